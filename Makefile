@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test test-heavy lint dev generate
+
+# ARGS go to the daemon: make run ARGS=--web.listen-address=127.0.0.1:9723
+run: $(VENV)/.installed
+	@if [ -e /proc/driver/nvidia ] || $(BIN)/python -c 'import ctypes; ctypes.CDLL("libnvidia-ml.so.1")' 2>/dev/null; then \
+		exec $(BIN)/gpu-health-exporter $(ARGS); \
+	else \
+		echo "No NVIDIA driver found: starting the demo, on eight simulated GPUs."; \
+		exec $(BIN)/gpu-health-exporter --demo $(ARGS); \
+	fi
+
+test: dev
+	$(BIN)/pytest -q -n 4 -m 'not heavy' $(ARGS)
+
+test-heavy: dev
+	$(BIN)/pytest -q -m heavy $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+dev: $(VENV)/.dev-installed
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	$(BIN)/python -m compileall -q exporter
+	touch $@
+
+$(VENV)/.dev-installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/python -m compileall -q exporter
+	touch $@ $(VENV)/.installed

@@ -1,0 +1,1 @@
+"""Owns the facts, schedules probes, keeps the state file and publishes snapshots."""

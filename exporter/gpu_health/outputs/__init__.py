@@ -1,0 +1,1 @@
+"""Outputs only format a snapshot."""

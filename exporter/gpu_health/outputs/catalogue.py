@@ -1,0 +1,128 @@
+"""Every metric family that /metrics can hold. The docs' reference is made from this."""
+
+from typing import Literal, NamedTuple
+
+from gpu_health.readings import READINGS, Gpm
+
+Level = Literal["gpu", "mig", "node"]
+
+
+class Family(NamedTuple):
+    name: str
+    help: str
+    labels: tuple[str, ...] = ()  # besides those that name the GPU or MIG instance
+    level: Level = "gpu"
+    counter: bool = False
+
+
+def _table(level: Level, *rows: tuple[str, str, str]) -> list[Family]:
+    return [
+        Family(name, help, tuple(labels.split()), level, name.endswith("_total")) for name, labels, help in rows
+    ]
+
+
+def for_instance(metric: str) -> str:
+    """A MIG instance's reading has a name of its own, so that no sum counts it with its GPU's."""
+    return metric.replace("gpu_", "gpu_mig_", 1)
+
+
+OWNER_LABELS = "slurm_job pod_uid pod_namespace pod_name user process"
+
+# fmt: off
+VERDICT = _table(
+    "gpu",
+    ("gpu_info", "name serial vbios minor", "What the GPU is. It stays while the GPU is lost."),
+    ("gpu_state", "state", "1 for the GPU's state: ready, busy, degraded, unknown or unavailable."),
+    ("gpu_available", "", "1 if a new process can use the GPU, 0 if it is busy or unavailable; absent if unknown."),
+    ("gpu_condition", "reason effect action", "1 for each condition of the GPU, present only while it holds."),
+    ("gpu_compute_mode", "mode", "1 for the compute mode: default, exclusive_process or prohibited."),
+    ("gpu_mig_enabled", "", "1 if MIG is on."),
+    ("gpu_mig_pending_enabled", "", "1 if MIG will be on after the next reset."),
+    ("gpu_mig_instances", "", "MIG compute instances."),
+    ("gpu_last_poll_timestamp_seconds", "", "When NVML last answered for the GPU."),
+)
+USE = _table(
+    "gpu",
+    ("gpu_processes", "", "Compute processes on the GPU, without the exporter's own probe."),
+    ("gpu_mps_server_running", "", "1 if an MPS server holds the GPU."),
+    ("gpu_owner_processes", OWNER_LABELS, "Compute processes of each owner."),
+    ("gpu_owner_memory_bytes", OWNER_LABELS, "GPU memory held by each owner."),
+    ("gpu_allocation_info", "slurm_job pod_namespace pod_name",
+     "1 for each job or pod that was given the GPU or instance, whether or not it has opened it."),
+    ("gpu_memory_used_bytes", "", "Memory in use; before driver 510 that includes the driver's reserve."),
+    ("gpu_memory_free_bytes", "", "Memory that is free."),
+    ("gpu_memory_total_bytes", "", "Memory installed."),
+    ("gpu_memory_reserved_bytes", "", "Memory that the driver keeps for itself."),
+)
+XIDS = _table(
+    "gpu",
+    ("gpu_xid_errors_total", "xid xid_severity", "Xid errors in this boot."),
+    ("gpu_xid_last_timestamp_seconds", "xid", "When that Xid last happened."),
+    ("gpu_xid_by_severity_total", "xid_severity",
+     "Xid errors in this boot by severity: critical, warning, application or info. Starts at 0."),
+)
+PROBES = _table(
+    "gpu",
+    ("gpu_probe_success", "", "1 if the last probe that went for a context passed."),
+    ("gpu_probe_last_success_timestamp_seconds", "", "When such a probe last passed."),
+    ("gpu_probe_attempts_total", "", "Probes that went for a context and passed or failed."),
+    ("gpu_probe_failures_total", "phase", "Failed probes, by the phase that failed."),
+    ("gpu_probe_duration_seconds", "phase", "How long each phase of the last probe took."),
+    ("gpu_probe_error_info", "phase error", "1 while the last probe failed, with its error."),
+    ("gpu_probe_skipped_total", "reason", "Probes that made no context or were cut short, by reason."),
+)
+TELEMETRY = list({
+    row.metric: Family(row.metric, row.help, row.label[:1] if row.label else (), "gpu", row.metric.endswith("_total"))
+    for row in READINGS if row.metric.startswith("gpu_")
+}.values())
+MIG = _table(
+    "mig",
+    ("gpu_mig_info", "profile gpu_instance compute_instance", "What the MIG instance is."),
+    ("gpu_mig_available", "", "1 if a new process can use the instance; absent if unknown."),
+    ("gpu_mig_condition", "reason effect action", "1 for each condition of the instance itself."),
+    ("gpu_mig_processes", "", "Compute processes on the instance."),
+    ("gpu_mig_memory_used_bytes", "", "The instance's memory in use."),
+    ("gpu_mig_memory_free_bytes", "", "The instance's free memory."),
+    ("gpu_mig_memory_total_bytes", "", "The instance's memory."),
+    *((for_instance(row.metric), "", row.help) for row in READINGS
+      if row.metric.startswith("gpu_") and isinstance(row.sources[0], Gpm)),
+)
+NODE = _table(
+    "node",
+    ("gpu_driver_up", "", "1 if NVML answers; absent while starting or paused."),
+    ("gpu_driver_info", "driver_version cuda_version", "The driver's version and the CUDA version that it supports."),
+    ("gpu_devices", "seen_by", "Whole GPUs seen by pci, nvml and cuda."),
+    ("gpu_node_condition", "reason effect action", "1 for each node-wide condition, present only while it holds."),
+    ("gpu_kernel_events_total", "event", "NVIDIA's kernel records of this boot that are not Xids."),
+)
+EXPORTER = _table(
+    "node",
+    ("gpu_exporter_build_info", "version python_version demo", "The exporter's version; demo is true if the GPUs are simulated."),
+    ("gpu_exporter_source_up", "source",
+     "1 if the source works: nvml_events, kmsg, cuda, state, pod_resources or job_mapping. "
+     "Absent while it is turned off, paused or not yet tried."),
+    ("gpu_exporter_snapshot_timestamp_seconds", "", "When this page was made."),
+    ("gpu_exporter_worker_starts_total", "", "Starts of the NVML worker."),
+    ("gpu_exporter_stuck_children", "", "Children that have outlived SIGKILL, stuck in the driver."),
+    ("gpu_exporter_kmsg_lost_records_total", "", "Kernel records overwritten before they were read."),
+    ("gpu_exporter_state_errors_total", "", "Times that the state file was damaged or could not be written."),
+    ("process_cpu_seconds_total", "", "CPU time of the serving process."),
+    ("process_resident_memory_bytes", "", "Resident memory of the serving process."),
+    ("process_virtual_memory_bytes", "", "Virtual memory of the serving process."),
+    ("process_start_time_seconds", "", "When the serving process started."),
+    ("process_open_fds", "", "Its open file descriptors."),
+    ("process_max_fds", "", "Its limit of file descriptors."),
+)
+# fmt: on
+
+SECTIONS = {
+    "Verdict and modes": VERDICT,
+    "Use and owners": USE,
+    "Xids": XIDS,
+    "Probes": PROBES,
+    "Telemetry": TELEMETRY,
+    "MIG instances": MIG,
+    "Node": NODE,
+    "The exporter itself": EXPORTER,
+}
+FAMILIES = {family.name: family for section in SECTIONS.values() for family in section}

@@ -1,0 +1,1 @@
+"""Sources observe and never judge."""

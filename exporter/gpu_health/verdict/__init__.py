@@ -1,0 +1,1 @@
+"""Pure functions from facts, policy and time to what they mean."""
