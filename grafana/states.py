@@ -1,0 +1,60 @@
+"""One colour for each state, and the numbers that stand for states where a panel needs a value."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, get_args
+
+from grafana_foundation_sdk.models.dashboard import ValueMap, ValueMappingResult
+
+from gpu_health.facts import Effect
+
+GREY = "#8e8e8e"
+TEAL = "#2aa198"
+
+# Mildest first. An effect has the colour of the state that it causes.
+COLOURS = {
+    "notice": GREY,
+    "ready": "green",
+    "busy": "blue",
+    "degraded": "orange",
+    "unknown": "purple",
+    "unavailable": "red",
+}
+RANKS = {name: rank for rank, name in enumerate(COLOURS, 1)}
+EFFECTS: tuple[Effect, ...] = get_args(Effect)
+PROBLEMS: tuple[Effect, ...] = ("unavailable", "unknown", "degraded")
+
+
+class Look(NamedTuple):
+    """How a value is shown."""
+
+    text: str
+    colour: str | None = None
+
+
+# A mode that can keep a process out has the colour of the state that results.
+COMPUTE_MODES = {
+    1: Look("default", COLOURS["ready"]),
+    2: Look("exclusive_process", COLOURS["busy"]),
+    3: Look("prohibited", COLOURS["unavailable"]),
+}
+# The current mode, plus twice the pending one.
+MIG_MODES = {
+    0: Look("off", GREY),
+    1: Look("on, off after a reset", COLOURS["degraded"]),
+    2: Look("off, on after a reset", COLOURS["degraded"]),
+    3: Look("on", TEAL),
+}
+
+
+def value_map(looks: Mapping[str, Look] | Mapping[int, Look]) -> ValueMap:
+    return ValueMap(
+        {
+            str(value): ValueMappingResult(text=look.text, color=look.colour, index=index)
+            for index, (value, look) in enumerate(looks.items())
+        }
+    )
+
+
+def ranks(names: Iterable[str]) -> dict[int, Look]:
+    """Turns the ranks of those states or effects back into their names and colours."""
+    return {RANKS[name]: Look(name, COLOURS[name]) for name in names}

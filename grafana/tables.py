@@ -1,0 +1,112 @@
+"""Tables of one instant query, and the columns that several of them share."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, cast
+
+from grafana_foundation_sdk.builders import common
+from grafana_foundation_sdk.builders.table import Panel
+from grafana_foundation_sdk.models import common as style
+from grafana_foundation_sdk.models import dashboard as model
+from grafana_foundation_sdk.models import units
+from grafana_foundation_sdk.models.prometheus import PromQueryFormat
+from grafana_foundation_sdk.models.table import Options
+
+from gpu_health.verdict.reasons import REASONS
+from grafana.board import DATASOURCE, NODE_UID, url
+from grafana.panels import query
+from grafana.states import COLOURS, EFFECTS, GREY, Look, ranks, value_map
+
+VALUE = "Value"  # Grafana's name for the column of sample values
+
+
+class Column(NamedTuple):
+    label: str
+    title: str
+    width: int | None = None
+    unit: str | None = None
+    looks: Mapping[str, Look] | Mapping[int, Look] | None = None
+    link: tuple[str, str] | None = None  # title and URL
+    wrap: bool = False
+
+
+def table(
+    title: str,
+    description: str,
+    expression: str,
+    *columns: Column,
+    empty: str,
+    width: int = 12,
+    height: int = 8,
+    by_value: bool = True,
+) -> Panel:
+    """Only these columns show. Rows are sorted by falling value, or else by the first column."""
+    labels = [column.label for column in columns]
+    layout = {
+        "includeByName": dict.fromkeys(labels, True),
+        "indexByName": {label: index for index, label in enumerate(labels)},
+        "renameByName": {column.label: column.title for column in columns},
+    }
+    order = columns[labels.index(VALUE) if by_value else 0]
+    panel = (
+        Panel()
+        .title(title)
+        .description(description)
+        .datasource(DATASOURCE)
+        .span(width)
+        .height(height)
+        .with_target(query(expression).instant().format(PromQueryFormat.TABLE))
+        .with_transformation(model.DataTransformerConfig("organize", options=layout))
+        .sort_by([common.TableSortByFieldState().display_name(order.title).desc(by_value)])
+        .no_value(empty)
+        .cell_options(style.TableAutoCellOptions())
+        .min_width(70)
+        .filterable(True)
+    )
+    for column in columns:
+        panel.override_by_name(column.title, _properties(column))
+    cast(Options, panel.build().options).footer = None  # the SDK's default, which Grafana 12's schema lacks
+    return panel
+
+
+def _properties(column: Column) -> list[model.DynamicConfigValue]:
+    coloured = column.looks and any(look.colour for look in column.looks.values())
+    properties = {
+        "noValue": "-",  # else an empty cell would repeat the empty table's text
+        "unit": column.unit or (None if column.label == VALUE else units.String),
+        "mappings": column.looks and [value_map(column.looks)],
+        "links": column.link and [{"title": column.link[0], "url": column.link[1]}],
+        "custom.width": column.width,
+        "custom.cellOptions": coloured and style.TableColorTextCellOptions(),
+        "custom.wrapText": column.wrap,
+    }
+    return [model.DynamicConfigValue(name, value) for name, value in properties.items() if value]
+
+
+_NODE_URL = url(NODE_UID) + "&var-instance=${__value.raw:percentencode}&${__url_time_range}"
+_SEVERITY_COLOURS = {
+    "critical": COLOURS["unavailable"],
+    "warning": COLOURS["degraded"],
+    "application": COLOURS["busy"],
+    "info": GREY,
+}
+
+NODE = Column("instance", "Node", link=("Open the node's dashboard", _NODE_URL))
+GPU = Column("gpu", "GPU", 80)
+ADDRESS = Column("pci_bus_id", "PCI address", 140)
+EFFECT = Column(VALUE, "Effect", 120, looks=ranks(EFFECTS))
+REASON = Column("reason", "Reason", 190)
+ACTION = Column("action", "Action", 110)
+REMEDY = Column(
+    "remedy",
+    "What to do",
+    looks={name: Look(reason.remedy) for name, reason in REASONS.items() if reason.scope != "doctor"},
+    wrap=True,
+)
+XID = Column("xid", "Xid", 70)
+SEVERITY = Column(
+    "xid_severity",
+    "Severity",
+    110,
+    looks={name: Look(name, colour) for name, colour in _SEVERITY_COLOURS.items()},
+)
+WHEN = Column(VALUE, "Last seen", 170, units.DatetimeISO)
