@@ -1,0 +1,31 @@
+# Any base with Python 3.10 or later and glibc will do. It needs no CUDA: the NVIDIA container
+# runtime mounts the host's driver libraries.
+ARG BASE=python:3.13-slim
+
+FROM ${BASE} AS build
+WORKDIR /src
+COPY pyproject.toml README.md ./
+COPY exporter exporter
+RUN python3 -m venv /opt/gpu-health-exporter \
+    && /opt/gpu-health-exporter/bin/pip install --no-cache-dir '.[kubernetes]' \
+    && /opt/gpu-health-exporter/bin/pip uninstall --yes pip setuptools
+
+FROM ${BASE}
+COPY --from=build /opt/gpu-health-exporter /opt/gpu-health-exporter
+COPY packaging/image/healthcheck /usr/local/bin/healthcheck
+
+# An uncommon uid: in the host's PID namespace it could signal any process that shared it.
+# Group 0 may write the state too, for `--user 0` without root's capabilities.
+RUN useradd --uid 60723 --user-group --no-log-init --no-create-home --home-dir /nonexistent \
+        --shell /usr/sbin/nologin gpu-health-exporter \
+    && install -d -o 60723 -g 0 -m 775 /var/lib/gpu-health-exporter
+USER 60723:60723
+
+# utility brings NVML; compute brings libcuda and its JIT, for the probes.
+ENV PATH=/opt/gpu-health-exporter/bin:$PATH \
+    NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=utility,compute
+
+EXPOSE 9723
+HEALTHCHECK --interval=30s --timeout=10s --start-period=15s CMD ["healthcheck"]
+ENTRYPOINT ["gpu-health-exporter"]
