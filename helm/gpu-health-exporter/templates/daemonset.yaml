@@ -1,0 +1,167 @@
+{{- $uid := include "exporter.uid" . }}
+{{- $nodes := deepCopy (.Values.nodeSelector | default dict) }}
+{{- with .Values.gpuOperatorLabel }}
+{{- $_ := set $nodes . "true" }}
+{{- end }}
+{{- if not (or $nodes .Values.affinity) }}
+{{- fail "Without gpuOperatorLabel, choose the GPU nodes with nodeSelector or affinity." }}
+{{- end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ include "exporter.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "exporter.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "exporter.selector" . | nindent 6 }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # More than one on a large cluster: a pod on a hung driver may never finish ending.
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels:
+        {{- include "exporter.labels" . | nindent 8 }}
+        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+      annotations:
+        kubectl.kubernetes.io/default-container: exporter
+        checksum/config: {{ toYaml .Values.config | sha256sum | quote }}
+        {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+    spec:
+      automountServiceAccountToken: false
+      # A Service's variables could begin with GPU_HEALTH_, like the exporter's settings.
+      enableServiceLinks: false
+      hostPID: {{ .Values.hostPID }}
+      terminationGracePeriodSeconds: 10
+      {{- with .Values.runtimeClassName }}
+      runtimeClassName: {{ . | quote }}
+      {{- end }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ . | quote }}
+      {{- end }}
+      {{- with $nodes }}
+      nodeSelector: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.affinity }}
+      affinity: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.tolerations }}
+      tolerations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      securityContext:
+        fsGroup: 60723
+        seccompProfile:
+          type: RuntimeDefault
+      initContainers:
+        # The kubelet makes a host folder as root, and fsGroup doesn't apply to it.
+        - name: own-state
+          {{- include "exporter.image" . | nindent 10 }}
+          command: [chown, -R, "{{ $uid }}:{{ $uid }}", /var/lib/gpu-health-exporter]
+          env:
+            - name: NVIDIA_VISIBLE_DEVICES
+              value: void
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [CHOWN]
+          volumeMounts:
+            - name: state
+              mountPath: /var/lib/gpu-health-exporter
+      containers:
+        # It requests no nvidia.com/gpu, which would take one from the jobs. The image asks the
+        # NVIDIA runtime for all of them.
+        - name: exporter
+          {{- include "exporter.image" . | nindent 10 }}
+          args:
+            - --config.file=/etc/gpu-health-exporter/config/config.yml
+            - --state.dir=/var/lib/gpu-health-exporter
+            {{- if .Values.webConfigSecret }}
+            - --web.config.file=/etc/gpu-health-exporter/web/web-config.yml
+            {{- end }}
+            {{- if .Values.podResources.enabled }}
+            - --owners.pod-resources=/run/pod-resources/kubelet.sock
+            {{- end }}
+          env:
+            # Not a flag, because the image's health check reads it too.
+            - name: GPU_HEALTH_WEB_LISTEN_ADDRESS
+              value: ":{{ .Values.port }}"
+            {{- if .Values.privileged }}
+            # The NVIDIA runtime refuses to start an unprivileged container that sets this.
+            - name: NVIDIA_MIG_MONITOR_DEVICES
+              value: all
+            {{- end }}
+            {{- with .Values.env }}{{ toYaml . | nindent 12 }}{{ end }}
+          ports:
+            - name: metrics
+              containerPort: {{ .Values.port }}
+          # Neither probe fails over a sick GPU.
+          livenessProbe:
+            {{- include "exporter.probe" (list . "/-/healthy") | nindent 12 }}
+            initialDelaySeconds: 15
+            periodSeconds: 30
+          readinessProbe:
+            {{- include "exporter.probe" (list . "/-/ready") | nindent 12 }}
+            periodSeconds: 15
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            runAsUser: {{ $uid }}
+            runAsGroup: {{ $uid }}
+            runAsNonRoot: {{ ne $uid "0" }}
+            readOnlyRootFilesystem: true
+            {{- if .Values.privileged }}
+            privileged: true
+            {{- else }}
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+            {{- end }}
+          volumeMounts:
+            - name: config
+              mountPath: /etc/gpu-health-exporter/config
+              readOnly: true
+            - name: state
+              mountPath: /var/lib/gpu-health-exporter
+            - name: tmp
+              mountPath: /tmp
+            {{- if .Values.webConfigSecret }}
+            - name: web
+              mountPath: /etc/gpu-health-exporter/web
+              readOnly: true
+            {{- end }}
+            {{- if .Values.podResources.enabled }}
+            # The folder, since the kubelet makes a new socket when it restarts.
+            - name: pod-resources
+              mountPath: /run/pod-resources
+              readOnly: true
+            {{- end }}
+      volumes:
+        - name: config
+          configMap:
+            name: {{ include "exporter.name" . }}
+        - name: state
+          hostPath:
+            path: {{ .Values.stateHostPath | quote }}
+            type: DirectoryOrCreate
+        - name: tmp
+          emptyDir: {}
+        {{- with .Values.webConfigSecret }}
+        - name: web
+          secret:
+            secretName: {{ . | quote }}
+            defaultMode: 288 # 0440
+        {{- end }}
+        {{- if .Values.podResources.enabled }}
+        - name: pod-resources
+          hostPath:
+            path: {{ .Values.podResources.hostPath | quote }}
+            type: Directory
+        {{- end }}

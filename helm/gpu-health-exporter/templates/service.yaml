@@ -1,0 +1,16 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "exporter.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "exporter.labels" . | nindent 4 }}
+spec:
+  # Each pod speaks for its own node, so there is nothing to balance.
+  clusterIP: None
+  # A pod that still waits for a slow driver has something to say.
+  publishNotReadyAddresses: true
+  selector: {{- include "exporter.selector" . | nindent 4 }}
+  ports:
+    - name: metrics
+      port: {{ .Values.port }}
+      targetPort: metrics

@@ -1,0 +1,115 @@
+"""What the chart renders."""
+
+import json
+
+import pytest
+import yaml
+from deploying import CHART, EVERYTHING, NAME, pod_of, render, run, template
+
+from gpu_health import __version__
+from programs import ROOT, need
+from servers import RULES
+
+
+def exporter(values):
+    (container,) = pod_of(render(values))["containers"]
+    return container
+
+
+def variables(container):
+    return {each["name"]: each["value"] for each in container["env"]}
+
+
+def test_helm_has_no_complaint():
+    run(need("helm"), "lint", "--strict", CHART, "--values=-", input=json.dumps(EVERYTHING))
+
+
+def test_it_has_the_programs_version():
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
+
+
+def test_by_default_it_has_no_privilege_and_takes_no_gpu():
+    objects = render({})
+    pod = pod_of(objects)
+    assert sorted(objects) == ["ConfigMap", "DaemonSet", "Service"]
+    assert pod["automountServiceAccountToken"] is False
+    assert pod["containers"][0]["securityContext"] == {
+        "runAsUser": 60723,
+        "runAsGroup": 60723,
+        "runAsNonRoot": True,
+        "readOnlyRootFilesystem": True,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+    }
+    assert "nvidia.com" not in json.dumps(pod["containers"])
+    assert [each["name"] for each in pod["volumes"] if "hostPath" in each] == ["state"]
+
+
+def test_only_a_privileged_container_asks_for_mig_monitoring():
+    assert "NVIDIA_MIG_MONITOR_DEVICES" not in variables(exporter({"podResources": {"enabled": True}}))
+    container = exporter({"privileged": True})
+    assert container["securityContext"]["privileged"]
+    assert variables(container)["NVIDIA_MIG_MONITOR_DEVICES"] == "all"
+
+
+@pytest.mark.parametrize(
+    ("values", "selector"),
+    [
+        ({"nodeSelector": {"pool": "a"}}, {"nvidia.com/gpu.deploy.client": "true", "pool": "a"}),
+        ({"gpuOperatorLabel": "old/label"}, {"old/label": "true"}),
+        ({"gpuOperatorLabel": "", "nodeSelector": {"pool": "a"}}, {"pool": "a"}),
+    ],
+)
+def test_the_operators_label_is_in_the_node_selector(values, selector):
+    assert pod_of(render(values))["nodeSelector"] == selector
+
+
+def test_probes_need_no_login_behind_a_web_config():
+    assert exporter({})["livenessProbe"]["httpGet"]["path"] == "/-/healthy"
+    container = exporter({"webConfigSecret": "web"})
+    assert container["livenessProbe"]["exec"]["command"] == ["healthcheck", "/-/healthy"]
+    assert container["readinessProbe"]["exec"]["command"] == ["healthcheck", "/-/ready"]
+
+
+def test_new_settings_replace_the_pods():
+    before, after = (render({"config": {"expect": {"gpus": n}}})["DaemonSet"][0] for n in (4, 8))
+    assert before["spec"]["template"] != after["spec"]["template"]
+
+
+def test_a_sites_relabelings_follow_ours():
+    extra = {"targetLabel": "cluster", "replacement": "a"}
+    values = {"serviceMonitor": {"enabled": True, "endpoint": {"scheme": "https", "relabelings": [extra]}}}
+    (endpoint,) = render(values)["ServiceMonitor"][0]["spec"]["endpoints"]
+    assert endpoint["scheme"] == "https"
+    assert endpoint["relabelings"][0]["targetLabel"] == "instance"
+    assert endpoint["relabelings"][-1] == extra
+
+
+def test_a_packaged_chart_has_the_repositorys_rules_and_dashboards(tmp_path):
+    run(need("helm"), "package", CHART, "--destination", tmp_path)
+    objects = render(EVERYTHING, next(tmp_path.glob("*.tgz")))
+
+    groups = [group for path in RULES for group in yaml.safe_load(path.read_text())["groups"]]
+    assert objects["PrometheusRule"][0]["spec"]["groups"] == groups
+
+    labelled = [each for each in objects["ConfigMap"] if "grafana_dashboard" in each["metadata"]["labels"]]
+    shipped = {name: json.loads(text) for each in labelled for name, text in each["data"].items()}
+    sources = (ROOT / "grafana/dashboards").glob("*.json")
+    assert shipped == {f"{NAME}-{path.name}": json.loads(path.read_text()) for path in sources}
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"priviliged": True}, "priviliged"),
+        ({"serviceMonitor": {"enbled": True}}, "enbled"),
+        ({"port": 99999}, "port"),
+        ({"stateHostPath": "/var/lib"}, "stateHostPath"),
+        ({"nodeSelector": {"gpu": True}}, "nodeSelector"),
+        ({"gpuOperatorLabel": ""}, "choose the GPU nodes"),
+    ],
+)
+def test_bad_values_are_refused_by_name(values, named):
+    result = template(values)
+    assert result.returncode != 0
+    assert named in result.stderr
