@@ -1,0 +1,72 @@
+# Information about the fleet: nodes that differ from the rest, and GPUs running out. A fleet is a job.
+groups:
+  - name: gpu-health-fleet
+    rules:
+      # The share of a node's GPUs in each mode. Prohibited mode has its own alert.
+      - record: gpu_node:mode:ratio
+        labels: {mode: exclusive_process}
+        expr: avg without (gpu, uuid, pci_bus_id) (gpu_compute_mode{mode="exclusive_process"})
+      - record: gpu_node:mode:ratio
+        labels: {mode: mig}
+        expr: avg without (gpu, uuid, pci_bus_id) (gpu_mig_enabled)
+
+      # A fleet that is split more evenly than three to one is taken to be mixed on purpose.
+      - alert: GpuModeDiffers
+        expr: |
+          gpu_node:mode:ratio > 0 and on (job, mode) avg by (job, mode) (gpu_node:mode:ratio) <= 0.25
+          or
+          gpu_node:mode:ratio < 1 and on (job, mode) avg by (job, mode) (gpu_node:mode:ratio) >= 0.75
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.instance }} has {{ $labels.mode }} mode on {{ humanizePercentage $value }} of its GPUs, unlike the fleet"
+          description: A job that works on the other nodes may fail on this one.
+          fix: Set the fleet's mode, or scrape nodes that are meant to differ under a job of their own.
+          runbook_url: &differs "{{ $externalLabels.runbook_base }}docs/runbooks/fleet_differs.md"
+
+      - record: job:gpu_driver_version:ratio
+        expr: |
+          count by (job, driver_version) (gpu_driver_info)
+          / on (job) group_left () count by (job) (gpu_driver_info)
+
+      - alert: GpuDriverDiffers
+        expr: |
+          gpu_driver_info
+          and on (job) job:gpu_driver_version:ratio >= 0.75
+          unless on (job, driver_version) job:gpu_driver_version:ratio >= 0.75
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.instance }} runs driver {{ $labels.driver_version }}, unlike the fleet"
+          description: A job that works on the other nodes may fail on this one.
+          fix: Install the fleet's driver, or finish the upgrade.
+          runbook_url: *differs
+
+      - record: gpu_node:available:sum
+        expr: sum without (gpu, uuid, pci_bus_id) (gpu_available)
+      - record: job:gpu_available:sum
+        expr: sum by (job) (gpu_node:available:sum)
+
+      # Silent where the node's own alert, or the fleet's, has said it.
+      - alert: GpuNoneAvailableOnNode
+        expr: |
+          gpu_node:available:sum == 0
+          unless ignoring (scope, reason, effect, action) gpu:problem:worst{scope="node"}
+          unless on (job) job:gpu_available:sum == 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: No GPU on {{ $labels.instance }} is available
+          description: Each is busy or unavailable, so a new process would be refused.
+          fix: Nothing if jobs are using them. gpu-health-exporter check on the node says why for each GPU.
+          runbook_url: &none "{{ $externalLabels.runbook_base }}docs/runbooks/none_available.md"
+
+      - alert: GpuNoneAvailable
+        expr: job:gpu_available:sum == 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: No GPU in job {{ $labels.job }} is available
+          description: Each is busy or unavailable, so a new process would be refused on every node.
+          fix: Nothing if jobs are using them. The fleet dashboard shows how many are busy and how many are broken.
+          runbook_url: *none

@@ -1,0 +1,124 @@
+# Trouble that shows in a GPU's metrics and is no condition. Each rule records gpu:symptom with a reason of
+# its own, and problems.rules.yml alerts on it when the GPU has nothing worse.
+#
+# A range longer than a few minutes may only go over series that few GPUs have: that keeps a large fleet cheap.
+groups:
+  - name: gpu-health-symptoms
+    rules:
+      # A fault brings Xids and link errors with it. Up to an hour after it, they are not news.
+      - record: gpu:fault:present
+        expr: |
+          group without (reason, effect, action) (
+            gpu_condition{effect!="notice", action=~"reset|reboot|replace"}
+            or gpu_condition{effect!="notice", reason=~"probe_failed|cuda_invisible"}
+          )
+      - record: gpu:fault:recent
+        expr: last_over_time(gpu:fault:present[1h])
+      # "offset 1ms" is the evaluation before this one, whatever the interval.
+      - record: gpu:fault:onset
+        expr: gpu:fault:present unless gpu:fault:recent offset 1ms
+
+      # Counted by UUID, so the history follows the card, and its replacement starts clean.
+      - record: gpu:symptom
+        labels: {reason: fault_recurring, action: investigate}
+        expr: |
+          group without (name, serial, vbios, minor) (gpu_info)
+          * on (uuid) group_left ()
+          (sum by (uuid) (count_over_time(gpu:fault:onset{uuid!=""}[7d])) >= 3)
+
+      # By age, not by increase(), which misses the Xid that creates a series. A restart keeps the time.
+      - record: gpu:xid_warning:recent
+        expr: |
+          gpu_xid_errors_total{xid_severity="warning"}
+          and ignoring (xid_severity) time() - gpu_xid_last_timestamp_seconds < 3600
+      - record: gpu:symptom
+        labels: {reason: xid_warning, action: investigate}
+        expr: count without (xid, xid_severity) (gpu:xid_warning:recent) unless gpu:fault:recent
+
+      # One crash logs a burst of Xids, so this counts the scrapes that saw new ones.
+      - record: gpu:xid_application:changes1h
+        expr: changes(gpu_xid_errors_total{xid_severity="application", xid!="other"}[1h]) >= 5
+      - record: gpu:symptom
+        labels: {reason: xid_repeating, action: investigate}
+        expr: max without (xid, xid_severity) (gpu:xid_application:changes1h) unless gpu:fault:recent
+
+      # The first failure creates this series, and two more within an hour are the symptom. Failures that
+      # another condition explains, or that GpuUnavailable or GpuDegraded has reported, don't count.
+      - record: gpu:probe_failures:nonzero
+        expr: sum without (phase, mig_uuid) (gpu_probe_failures_total > 0)
+      - record: gpu:symptom
+        labels: {reason: probe_flaky, action: investigate}
+        expr: |
+          changes(gpu:probe_failures:nonzero[1h]) >= 2
+          unless ignoring (alertname, alertstate, severity, scope, reason, effect, action) (
+            last_over_time(ALERTS{alertstate="firing", reason="probe_failed"}[1h])
+            or last_over_time(gpu_condition{reason="probe_failed", effect="notice"}[1h])
+            or last_over_time(gpu_condition{reason!="probe_failed", effect="unavailable"}[1h])
+          )
+          unless ignoring (gpu, uuid, pci_bus_id, reason, effect, action)
+            last_over_time(gpu_node_condition{reason!="gpu_missing", effect="unavailable"}[1h])
+
+      # DCGM's limit: 0.06 replays a minute for each GT/s and lane, so 16 at Gen4 x16 and 31 at Gen5 x16.
+      # It goes by the highest generation, because an idle link steps down.
+      - record: gpu:symptom
+        labels: {reason: pcie_replays, action: investigate}
+        expr: |
+          60 * (rate(gpu_pcie_replays_total[5m]) > 0)
+          > ceil(0.06 * 2 ^ gpu_pcie_link_max_generation * gpu_pcie_link_max_width)
+          unless gpu:fault:recent
+
+      # A link corrects a stray error by itself, so the alert waits for errors that keep coming. One recovery
+      # means that the link went down, so it is held for longer than the alert waits.
+      - record: gpu:nvlink_errors:increase5m
+        expr: increase(gpu_nvlink_errors_total[5m]) > 0
+      - record: gpu:symptom
+        labels: {reason: nvlink_errors, action: investigate}
+        expr: |
+          sum without (error_type) (
+            gpu:nvlink_errors:increase5m
+            or last_over_time(gpu:nvlink_errors:increase5m{error_type="recovery"}[1h])
+          )
+          unless gpu:fault:recent
+
+      - record: gpu:symptom
+        labels: {reason: too_hot, action: investigate}
+        expr: |
+          gpu_temperature_celsius > ignoring (limit) gpu_temperature_limit_celsius{limit="gpu_max"}
+          or
+          gpu_memory_temperature_celsius > ignoring (limit) gpu_temperature_limit_celsius{limit="memory_max"}
+
+      # DCGM's limits: 512 rows; 63 pages; or over 15 pages for uncorrected errors, two of them this week.
+      - record: gpu:symptom
+        labels: {reason: memory_worn, action: investigate}
+        expr: |
+          sum without (error_type) (gpu_remapped_rows_total{error_type="uncorrected"} >= 512)
+          or sum without (error_type) (gpu_retired_pages_total) >= 63
+          or sum without (error_type) (
+            gpu_retired_pages_total{error_type="uncorrected"} > 15
+            > gpu_retired_pages_total{error_type="uncorrected"} offset 7d + 1
+          )
+
+      - record: gpu:symptom
+        labels: {reason: inforom_corrupt, action: investigate}
+        expr: gpu_inforom_valid == 0
+
+      # The other actions that we know are the condition reset_required.
+      - record: gpu:symptom
+        labels: {reason: recovery_advised, action: investigate}
+        expr: gpu_recovery_action != 0 != 1 != 2 != 4 != 6 != 7
+
+      # Video work doesn't count as utilisation. MIG instances have an activity figure from Hopper on.
+      - record: gpu:busy:idle
+        expr: |
+          group without (reason, effect, action) (
+            gpu_condition{effect="busy"}
+            and ignoring (reason, effect, action) max_over_time(gpu_utilization_ratio[2m]) == 0
+            unless ignoring (reason, effect, action) gpu_encoder_utilization_ratio > 0
+            unless ignoring (reason, effect, action) gpu_decoder_utilization_ratio > 0
+            or
+            gpu_mig_condition{effect="busy"}
+            and ignoring (reason, effect, action) max_over_time(gpu_mig_graphics_activity_ratio[2m]) < 0.005
+          )
+      - record: gpu:symptom
+        labels: {reason: stuck_holder, action: investigate}
+        expr: count without (mig_uuid) (gpu:busy:idle)

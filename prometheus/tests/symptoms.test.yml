@@ -1,0 +1,184 @@
+# Each symptom on the node "sick", beside the healthy GPU that looks most like it on the node "well".
+rule_files: ["../*.rules.yml"]
+group_eval_order: [gpu-health-reasons, gpu-health-symptoms, gpu-health-exporter, gpu-health-problems, gpu-health-fleet]
+evaluation_interval: 1m
+
+tests:
+  - name: hardware
+    interval: 1m
+    input_series:
+      - {series: 'gpu_recovery_action{instance="sick", gpu="0"}', values: 3x20}
+      - {series: 'gpu_recovery_action{instance="sick", gpu="1"}', values: 9x20}
+      - {series: 'gpu_recovery_action{instance="well", gpu="0"}', values: 0x20}
+
+      - {series: 'gpu_temperature_celsius{instance="sick", gpu="2"}', values: 88x20}
+      - {series: 'gpu_temperature_limit_celsius{instance="sick", gpu="2", limit="gpu_max"}', values: 85x20}
+      - {series: 'gpu_memory_temperature_celsius{instance="sick", gpu="3"}', values: 97x20}
+      - {series: 'gpu_temperature_limit_celsius{instance="sick", gpu="3", limit="memory_max"}', values: 95x20}
+      - {series: 'gpu_temperature_celsius{instance="well", gpu="0"}', values: 88x20}
+      - {series: 'gpu_memory_temperature_celsius{instance="well", gpu="0"}', values: 94x20}
+      - {series: 'gpu_temperature_limit_celsius{instance="well", gpu="0", limit="gpu_max"}', values: 92x20}
+      - {series: 'gpu_temperature_limit_celsius{instance="well", gpu="0", limit="memory_max"}', values: 95x20}
+
+      # 20 replays a minute are too many for Gen4, and not for Gen5.
+      - {series: 'gpu_pcie_replays_total{instance="sick", gpu="4"}', values: 0+20x20}
+      - {series: 'gpu_pcie_link_max_generation{instance="sick", gpu="4"}', values: 4x20}
+      - {series: 'gpu_pcie_link_max_width{instance="sick", gpu="4"}', values: 16x20}
+      - {series: 'gpu_pcie_replays_total{instance="well", gpu="0"}', values: 0+20x20}
+      - {series: 'gpu_pcie_link_max_generation{instance="well", gpu="0"}', values: 5x20}
+      - {series: 'gpu_pcie_link_max_width{instance="well", gpu="0"}', values: 16x20}
+
+      # Errors that keep coming, one recovery, a stray error, and old ones.
+      - {series: 'gpu_nvlink_errors_total{instance="sick", gpu="5", error_type="crc_flit"}', values: 0+3x20}
+      - {series: 'gpu_nvlink_errors_total{instance="sick", gpu="6", error_type="recovery"}', values: 0 1x19}
+      - {series: 'gpu_nvlink_errors_total{instance="well", gpu="0", error_type="replay"}', values: 0 1x19}
+      - {series: 'gpu_nvlink_errors_total{instance="well", gpu="0", error_type="recovery"}', values: 4x20}
+
+      - {series: 'gpu_remapped_rows_total{instance="sick", gpu="7", error_type="uncorrected"}', values: 512x20}
+      - {series: 'gpu_retired_pages_total{instance="sick", gpu="8", error_type="corrected"}', values: 60x20}
+      - {series: 'gpu_retired_pages_total{instance="sick", gpu="8", error_type="uncorrected"}', values: 3x20}
+      - {series: 'gpu_remapped_rows_total{instance="well", gpu="0", error_type="uncorrected"}', values: 9x20}
+      - {series: 'gpu_retired_pages_total{instance="well", gpu="1", error_type="uncorrected"}', values: 20x20}
+
+      - {series: 'gpu_inforom_valid{instance="sick", gpu="9"}', values: 0x20}
+      - {series: 'gpu_inforom_valid{instance="well", gpu="0"}', values: 1x20}
+      - {series: 'gpu_exporter_build_info{instance="well"}', values: 1x20}
+    promql_expr_test:
+      - expr: &firing count by (alertname, instance, gpu) (ALERTS{alertstate="firing", severity="warning"})
+        eval_time: 4m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="GpuRecoveryAdvised", instance="sick", gpu="0"}', value: 1}
+          - {labels: '{alertname="GpuRecoveryAdvised", instance="sick", gpu="1"}', value: 1}
+          - {labels: '{alertname="GpuTooHot", instance="sick", gpu="2"}', value: 1}
+          - {labels: '{alertname="GpuTooHot", instance="sick", gpu="3"}', value: 1}
+          - {labels: '{alertname="GpuPcieReplays", instance="sick", gpu="4"}', value: 1}
+          - {labels: '{alertname="GpuNvlinkErrors", instance="sick", gpu="5"}', value: 1}
+          - {labels: '{alertname="GpuNvlinkErrors", instance="sick", gpu="6"}', value: 1}
+          - {labels: '{alertname="GpuMemoryWorn", instance="sick", gpu="7"}', value: 1}
+          - {labels: '{alertname="GpuMemoryWorn", instance="sick", gpu="8"}', value: 1}
+          - {labels: '{alertname="GpuInforomCorrupt", instance="sick", gpu="9"}', value: 1}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: GpuPcieReplays
+        exp_alerts:
+          - exp_labels: {instance: sick, gpu: "4", reason: pcie_replays, action: investigate, scope: gpu, severity: warning}
+            exp_annotations:
+              summary: GPU 4 on sick has 20 PCIe replays a minute
+              description: The link corrupts more packets than it should. Copies slow down, and the GPU may fall off the bus.
+              fix: Drain the node, and reseat the card and its riser.
+              runbook_url: docs/runbooks/pcie_replays.md
+
+  - name: Xids and probes
+    interval: 1m
+    input_series:
+      # The first Xids ever seen: their series begin at 1, so no counter increases.
+      - {series: 'gpu_xid_errors_total{instance="sick", gpu="0", pci_bus_id="p0", xid="92", xid_severity="warning"}', values: _x2 1x68}
+      - {series: 'gpu_xid_last_timestamp_seconds{instance="sick", gpu="0", pci_bus_id="p0", xid="92"}', values: _x2 100x68}
+      - {series: 'gpu_xid_errors_total{instance="sick", gpu="0", pci_bus_id="p0", xid="94", xid_severity="warning"}', values: _x2 1x68}
+      - {series: 'gpu_xid_last_timestamp_seconds{instance="sick", gpu="0", pci_bus_id="p0", xid="94"}', values: _x2 100x68}
+      # Yesterday's Xids, from an exporter that restarts.
+      - {series: 'gpu_xid_errors_total{instance="well", gpu="0", xid="94", xid_severity="warning"}', values: 7x4 stale _ 7x63}
+      - {series: 'gpu_xid_last_timestamp_seconds{instance="well", gpu="0", xid="94"}', values: -86400x4 stale _ -86400x63}
+      - {series: 'gpu_xid_errors_total{instance="well", gpu="0", xid="31", xid_severity="application"}', values: 90x4 stale _ 90x63}
+
+      # Five crashes after the first, against one crash that logs 500 lines.
+      - {series: 'gpu_xid_errors_total{instance="sick", gpu="1", pci_bus_id="p1", xid="31", xid_severity="application"}', values: 1+1x5 6x64}
+      - {series: 'gpu_xid_errors_total{instance="well", gpu="1", xid="13", xid_severity="application"}', values: 1 200 500x68}
+      - {series: 'gpu_xid_last_timestamp_seconds{instance="well", gpu="1", xid="13"}', values: 0 60 120x68}
+
+      # Three failed probes, on any instance and in any phase, against one, and against a restart.
+      - {series: 'gpu_probe_failures_total{instance="sick", gpu="2", mig_uuid="MIG-1", phase="context"}', values: 0 1 1 1 1 2x65}
+      - {series: 'gpu_probe_failures_total{instance="sick", gpu="2", mig_uuid="MIG-2", phase="kernel"}', values: 0 0 0 1x67}
+      - {series: 'gpu_probe_failures_total{instance="well", gpu="2", phase="context"}', values: 0 1x69}
+      - {series: 'gpu_probe_failures_total{instance="well", gpu="3", phase="context"}', values: 9x4 stale 0x64}
+      - {series: 'gpu_exporter_build_info{instance="well"}', values: 1x70}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 3m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="GpuXidWarning", instance="sick", gpu="0"}', value: 1}
+          - {labels: '{alertname="GpuXidRepeating", instance="sick", gpu="1"}', value: 1}
+          - {labels: '{alertname="GpuProbesFlaky", instance="sick", gpu="2"}', value: 1}
+      - expr: ALERTS or last_over_time(ALERTS{instance="well"}[2h])
+        eval_time: 70m
+        exp_samples: []
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: GpuXidWarning
+        exp_alerts:
+          - exp_labels: {instance: sick, gpu: "0", pci_bus_id: p0, reason: xid_warning, action: investigate, scope: gpu, severity: warning}
+            exp_annotations:
+              summary: GPU 0 on sick logged Xid 92, Xid 94
+              description: The driver reported an error within the last hour. The GPU still takes work.
+              fix: Read the Xid's line in the kernel log, and look its number up in the runbook.
+              runbook_url: docs/runbooks/xid_warning.md
+      - eval_time: 20m
+        alertname: GpuXidRepeating
+        exp_alerts:
+          - exp_labels: {instance: sick, gpu: "1", pci_bus_id: p1, reason: xid_repeating, action: investigate, scope: gpu, severity: warning}
+            exp_annotations:
+              summary: GPU 1 on sick keeps logging Xid 31
+              description: The same application Xid came five times or more within an hour, from a job's bug or from the card.
+              fix: If the kernel log names one program, tell its owner. If it names several, test the GPU.
+              runbook_url: docs/runbooks/xid_repeating.md
+
+  - name: holders
+    interval: 1m
+    input_series:
+      - {series: 'gpu_condition{instance="sick", gpu="0", pci_bus_id="p0", reason="exclusive_held", effect="busy", action="none"}', values: 1x60}
+      - {series: 'gpu_condition{instance="sick", gpu="0", pci_bus_id="p0", reason="memory_full", effect="busy", action="none"}', values: 1x60}
+      - {series: 'gpu_utilization_ratio{instance="sick", gpu="0", pci_bus_id="p0"}', values: 0x60}
+      - {series: 'gpu_owner_processes{instance="sick", gpu="0", pci_bus_id="p0", slurm_job="77", user="ada", process="python"}', values: 1x60}
+      - {series: 'gpu_allocation_info{instance="sick", gpu="0", pci_bus_id="p0", slurm_job="78"}', values: 1x60}
+      # One idle MIG instance, beside one that works.
+      - {series: 'gpu_mig_condition{instance="sick", gpu="1", pci_bus_id="p1", mig_uuid="MIG-1", reason="memory_full", effect="busy", action="none"}', values: 1x60}
+      - {series: 'gpu_mig_condition{instance="sick", gpu="1", pci_bus_id="p1", mig_uuid="MIG-2", reason="memory_full", effect="busy", action="none"}', values: 1x60}
+      - {series: 'gpu_mig_graphics_activity_ratio{instance="sick", gpu="1", pci_bus_id="p1", mig_uuid="MIG-1"}', values: 0x60}
+      - {series: 'gpu_mig_graphics_activity_ratio{instance="sick", gpu="1", pci_bus_id="p1", mig_uuid="MIG-2"}', values: 0.9x60}
+      - {series: 'gpu_owner_processes{instance="sick", gpu="1", pci_bus_id="p1", mig_uuid="MIG-1", pod_uid="u1", pod_namespace="ml", pod_name="notebook"}', values: 2x60}
+      - {series: 'gpu_owner_processes{instance="sick", gpu="1", pci_bus_id="p1", mig_uuid="MIG-2", pod_uid="u2", pod_namespace="ml", pod_name="train"}', values: 1x60}
+      # Holders that work now and then, decode video, or can't be measured; and a GPU that is merely idle.
+      - {series: 'gpu_condition{instance="well", gpu="0", reason="exclusive_held", effect="busy", action="none"}', values: 1x60}
+      - {series: 'gpu_utilization_ratio{instance="well", gpu="0"}', values: 0x29 0.4 0x29}
+      - {series: 'gpu_condition{instance="well", gpu="1", reason="exclusive_held", effect="busy", action="none"}', values: 1x60}
+      - {series: 'gpu_utilization_ratio{instance="well", gpu="1"}', values: 0x60}
+      - {series: 'gpu_decoder_utilization_ratio{instance="well", gpu="1"}', values: 0.5x60}
+      - {series: 'gpu_condition{instance="well", gpu="2", reason="memory_full", effect="busy", action="none"}', values: 1x60}
+      - {series: 'gpu_condition{instance="well", gpu="3", reason="exclusive_mode", effect="notice", action="none"}', values: 1x60}
+      - {series: 'gpu_utilization_ratio{instance="well", gpu="3"}', values: 0x60}
+      - {series: 'gpu_exporter_build_info{instance="well"}', values: 1x60}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 59m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 60m
+        exp_samples:
+          - {labels: '{alertname="GpuHolderStuck", instance="sick", gpu="0"}', value: 1}
+          - {labels: '{alertname="GpuHolderStuck", instance="sick", gpu="1"}', value: 1}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: GpuHolderStuck
+        exp_alerts:
+          - exp_labels: {instance: sick, gpu: "0", pci_bus_id: p0, reason: stuck_holder, action: investigate, scope: gpu, severity: warning}
+            exp_annotations:
+              summary: GPU 0 on sick is held and has done no work for an hour
+              description: >-
+                Other processes are refused, because it is in exclusive mode or its memory is full.
+                Held by 1 process(es) named python of user ada in Slurm job 77. Allocated to Slurm job 78.
+              fix: &fix Ask the owner, then end the job or process. gpu-health-exporter check on the node shows its pid.
+              runbook_url: docs/runbooks/stuck_holder.md
+          - exp_labels: {instance: sick, gpu: "1", pci_bus_id: p1, reason: stuck_holder, action: investigate, scope: gpu, severity: warning}
+            exp_annotations:
+              summary: GPU 1 on sick is held and has done no work for an hour
+              description: >-
+                Other processes are refused, because it is in exclusive mode or its memory is full.
+                MIG-1 is held by 2 process(es) in pod ml/notebook.
+              fix: *fix
+              runbook_url: docs/runbooks/stuck_holder.md
