@@ -185,6 +185,17 @@ groups:
 
       # A GPU's symptoms. "* 0 +" gives the alert the symptom's own value.
 
+      - alert: GpuWithoutVerdict
+        expr: gpu:problem:worst{reason="no_verdict"}
+        for: 15m
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "GPU {{ or $labels.gpu $labels.pci_bus_id }} on {{ $labels.instance }} is unknown, for no stated reason"
+          description: The exporter has neither a fresh reading of it nor an error that would say why.
+          fix: Read the exporter's log and try nvidia-smi on the node; restart the exporter if that works.
+          runbook_url: *runbook
+
       - alert: GpuRecoveryAdvised
         expr: gpu:problem:worst{reason="recovery_advised"} * 0 + ignoring (scope) group_left () gpu:symptom
         for: 5m

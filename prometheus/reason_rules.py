@@ -26,8 +26,8 @@ PRECEDENCE = """
     mig_change_pending config_mismatch probes_unavailable persistence_off
     exclusive_held memory_full exclusive_mode
 
-    recovery_advised too_hot xid_warning nvlink_errors pcie_replays probe_flaky xid_repeating stuck_holder
-    fault_recurring memory_worn inforom_corrupt
+    no_verdict recovery_advised too_hot xid_warning nvlink_errors pcie_replays probe_flaky xid_repeating
+    stuck_holder fault_recurring memory_worn inforom_corrupt
 """.split()  # noqa: SIM905
 
 

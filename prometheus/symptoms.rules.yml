@@ -102,6 +102,11 @@ groups:
         labels: {reason: inforom_corrupt, action: investigate}
         expr: gpu_inforom_valid == 0
 
+      # A condition that explains the state outranks this.
+      - record: gpu:symptom
+        labels: {reason: no_verdict, action: investigate}
+        expr: group without (state) (gpu_state{state="unknown"} == 1)
+
       # The other actions that we know are the condition reset_required.
       - record: gpu:symptom
         labels: {reason: recovery_advised, action: investigate}

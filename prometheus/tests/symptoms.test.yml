@@ -42,6 +42,12 @@ tests:
 
       - {series: 'gpu_inforom_valid{instance="sick", gpu="9"}', values: 0x20}
       - {series: 'gpu_inforom_valid{instance="well", gpu="0"}', values: 1x20}
+
+      # Unknown for good, against unknown at start-up and during a pause.
+      - {series: 'gpu_state{instance="sick", gpu="10", state="unknown"}', values: 1x20}
+      - {series: 'gpu_state{instance="well", gpu="0", state="unknown"}', values: 1 1 0x18}
+      - {series: 'gpu_state{instance="paused", gpu="0", state="unknown"}', values: 1x20}
+      - {series: 'gpu_node_condition{instance="paused", reason="paused", effect="unknown", action="none"}', values: 1x20}
       - {series: 'gpu_exporter_build_info{instance="well"}', values: 1x20}
     promql_expr_test:
       - expr: &firing count by (alertname, instance, gpu) (ALERTS{alertstate="firing", severity="warning"})
@@ -60,6 +66,7 @@ tests:
           - {labels: '{alertname="GpuMemoryWorn", instance="sick", gpu="7"}', value: 1}
           - {labels: '{alertname="GpuMemoryWorn", instance="sick", gpu="8"}', value: 1}
           - {labels: '{alertname="GpuInforomCorrupt", instance="sick", gpu="9"}', value: 1}
+          - {labels: '{alertname="GpuWithoutVerdict", instance="sick", gpu="10"}', value: 1}
     alert_rule_test:
       - eval_time: 20m
         alertname: GpuPcieReplays
