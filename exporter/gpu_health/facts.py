@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 MIB = 2**20
+STARTUP_FACTOR = 4  # first calls set the GPUs up, so they get this many times poll.timeout
+MOST_GPUS = 256
 
 State = Literal["unavailable", "unknown", "degraded", "busy", "ready"]
 Effect = Literal["unavailable", "unknown", "degraded", "busy", "notice"]
@@ -29,6 +31,14 @@ PHASES: tuple[Phase, ...] = get_args(Phase)
 SKIPS: tuple[Skip, ...] = get_args(Skip)
 KERNEL_EVENTS: tuple[KernelEvent, ...] = get_args(KernelEvent)
 
+# CUDA numbers them alike. 1 is the obsolete exclusive-thread mode, which shuts others out as well.
+NVML_COMPUTE_MODES: dict[int, ComputeMode] = {
+    0: "default",
+    1: "exclusive_process",
+    2: "prohibited",
+    3: "exclusive_process",
+}
+
 
 # What the sources see
 
@@ -44,6 +54,9 @@ class Identity:
     serial: str = ""
     vbios: str = ""
     minor: int | None = None
+
+    def __str__(self) -> str:
+        return f"GPU {self.address if self.index is None else self.index}"
 
 
 @dataclass(frozen=True)
@@ -62,6 +75,7 @@ class Owner:
     pod_name: str = ""
     user: str = ""
     process: str = ""
+    container: str = ""  # known only of a pod's allocation
 
 
 @dataclass(frozen=True)
@@ -109,6 +123,10 @@ class Poll:
     instances: tuple[MigInstance, ...] = ()
     telemetry: Mapping[str, float] = field(default_factory=dict)  # by `Reading.key`, in base units
 
+    def targets(self) -> dict[str, Usage]:
+        """What a process can open: each MIG instance by its UUID, else the whole GPU as ""."""
+        return {each.uuid: each.usage for each in self.instances} if self.mig else {"": self.usage}
+
 
 @dataclass(frozen=True)
 class Trouble:
@@ -148,6 +166,7 @@ class ProbeFailure:
     error: str  # a CUDA error's name, "timeout", "crash" or "wrong_result"
     code: int = 0
     detail: str = ""
+    library: str = ""  # the path of the libcuda that it loaded
 
 
 @dataclass(frozen=True)
@@ -162,6 +181,7 @@ class ProbeRecord:
     obstacle: ProbeFailure | None = None  # what keeps probes from running, through no fault of the GPU
     success: bool | None = None
     passed_at: float | None = None  # when the last probe that passed began
+    last_skip: Skip | None = None  # why the last probe made no context, if it made none
     attempts: int = 0
     failures: Mapping[Phase, int] = field(default_factory=dict)
     skips: Mapping[Skip, int] = field(default_factory=dict)
@@ -175,7 +195,9 @@ class ProbeRecord:
 class Fault:
     """Something that happened once and holds until it clears."""
 
-    kind: Literal["xid", "fallen_off_bus", "reset_required", "recovery_action", "wrong_result", "lockup", "sxid"]
+    kind: Literal[
+        "xid", "fallen_off_bus", "reset_required", "recovery_action", "wrong_result", "lockup", "sxid"
+    ]
     code: int  # the Xid, SXid or recovery action
     first_at: float
     last_at: float
@@ -196,9 +218,11 @@ class Gpu:
     identity: Identity
     poll: Poll | None = None  # the last one, however old
     trouble: Trouble | None = None  # since that poll
+    calm_since: float | None = None  # since when it has answered, and asked for no recovery
     pci: PciDevice | None = None
     faults: tuple[Fault, ...] = ()
     xids: tuple[XidCount, ...] = ()
+    last_xid: int = 0
     probes: Mapping[str, ProbeRecord] = field(default_factory=dict)  # by MIG UUID; "" for the whole GPU
     best: Mapping[str, float] = field(default_factory=dict)  # the most lanes and links it has had
     allocations: Mapping[str, tuple[Owner, ...]] = field(default_factory=dict)  # keyed as `probes` is

@@ -88,12 +88,15 @@ def _by(
     label: str, metric: str, help: str, unit: Unit, once: bool = False, **sources: Source | list[Source]
 ) -> list[Reading]:
     return [
-        Reading(metric, help, unit, tuple(each) if isinstance(each, list) else (each,), (label, value), once=once)
+        Reading(
+            metric, help, unit, tuple(each) if isinstance(each, list) else (each,), (label, value), once=once
+        )
         for value, each in sources.items()
     ]
 
 
 ALL_LINKS = 2**32 - 1
+NVLINK_RATE = "nvlink_bytes_per_second"  # worked out from the totals, for dcgm-exporter's names
 CLOCK_EVENT_BITS = {
     "idle": 0x1,
     "application_clocks": 0x2,
@@ -103,7 +106,10 @@ CLOCK_EVENT_BITS = {
     "hw_thermal": 0x40,
     "power_brake": 0x80,
 }
-_CLOCK_EVENTS = (Call("nvmlDeviceGetCurrentClocksEventReasons"), Call("nvmlDeviceGetCurrentClocksThrottleReasons"))
+_CLOCK_EVENTS = (
+    Call("nvmlDeviceGetCurrentClocksEventReasons"),
+    Call("nvmlDeviceGetCurrentClocksThrottleReasons"),
+)
 
 # fmt: off
 READINGS: tuple[Reading, ...] = (

@@ -17,7 +17,8 @@ class Family(NamedTuple):
 
 def _table(level: Level, *rows: tuple[str, str, str]) -> list[Family]:
     return [
-        Family(name, help, tuple(labels.split()), level, name.endswith("_total")) for name, labels, help in rows
+        Family(name, help, tuple(labels.split()), level, name.endswith("_total"))
+        for name, labels, help in rows
     ]
 
 

@@ -1,0 +1,5 @@
+import sys
+
+from gpu_health.cli import main
+
+sys.exit(main())

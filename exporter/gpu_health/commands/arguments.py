@@ -1,0 +1,56 @@
+"""What the commands' argument parsers share."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+from gpu_health import __version__
+from gpu_health.errors import BadSetting
+from gpu_health.text import printable, suggestion
+
+PROGRAM = "gpu-health-exporter"
+COMMANDS = {
+    "check": "Give one verdict, for a scheduler or a person.",
+    "doctor": "Explain why CUDA work fails, or would fail, in this very environment.",
+    "pause": "Make the daemon let go of the driver, as a GPU reset or a MIG change needs.",
+    "resume": "End every pause.",
+    "clear": "Make the daemon forget faults, after a repair. Counts stay.",
+}
+
+T = TypeVar("T")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(
+        self, command: str = "", description: str = "", epilog: str = "", usage: str = "[flags]"
+    ) -> None:
+        super().__init__(
+            prog=f"{PROGRAM} {command}".strip(),
+            usage=f"%(prog)s {usage}",
+            description=description or COMMANDS[command],
+            epilog=epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # or a later flag could break someone's abbreviation
+        )
+        self.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+
+    def error(self, message: str) -> NoReturn:
+        if unknown := re.match(r"unrecognized arguments: ([^\s=]+)", message):
+            flags = [flag for action in self._actions for flag in action.option_strings]
+            message = f"{unknown[1]} is not a flag or a command{suggestion(unknown[1], [*flags, *COMMANDS])}"
+        raise BadSetting(printable(message.removeprefix("argument "), 400))
+
+
+def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """An argument type that keeps the parser's own explanation."""
+
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{error}, not {text!r}") from None
+
+    return convert

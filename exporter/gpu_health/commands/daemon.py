@@ -1,0 +1,103 @@
+"""The daemon."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import time
+
+from gpu_health import __version__, configuration, logs, systemd
+from gpu_health.commands.arguments import COMMANDS, Parser
+from gpu_health.commands.setup import Stage, stage
+from gpu_health.launcher import Launcher
+from gpu_health.monitor import control
+from gpu_health.monitor.monitor import Monitor
+from gpu_health.settings import Settings
+from gpu_health.state_folder import StateFolder
+from gpu_health.web.access import Access
+from gpu_health.web.routes import Routes
+from gpu_health.web.server import Server, listen
+
+log = logging.getLogger("gpu_health")
+
+
+def run(argv: list[str], launcher: Launcher) -> int:
+    commands = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
+    parser = Parser(
+        description="Serves, for each NVIDIA GPU, whether a new process can use it, why not, and what fixes it.\n\n"
+        f"commands, each with its own --help:\n{commands}",
+        epilog="Exit status: 0; 1 if it can't listen; 2 for bad settings.",
+        usage="[COMMAND] [flags]",
+    )
+    parser.add_argument(
+        "--config.check", dest="only_check", action="store_true", help="Check the settings, and exit."
+    )
+    configuration.add_flags(parser)
+    arguments = parser.parse_args(argv)
+    settings = configuration.load(arguments)
+    access = _access(settings)
+    if arguments.only_check:
+        print("The settings are valid.")
+        return 0
+
+    listeners = [listener for address in settings.web_listen_address for listener in listen(address)]
+    logs.set_up(settings.log_level, settings.log_format)
+    with stage(settings, launcher) as staged:
+        try:
+            asyncio.run(_serve(staged, listeners, access))
+        except Exception:
+            log.exception("stopping over an internal error")
+            return 1
+    return 0
+
+
+def _access(settings: Settings) -> Access:
+    if not settings.web_config_file:
+        return Access()
+    from gpu_health.web.guarded import (
+        GuardedAccess,  # YAML and bcrypt are loaded only for those who need them
+    )
+
+    return GuardedAccess(settings.web_config_file)
+
+
+async def _serve(staged: Stage, listeners: list[socket.socket], access: Access) -> None:
+    settings, launcher, demo = staged
+    stop = asyncio.Event()
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop.set)
+    loop.add_signal_handler(signal.SIGHUP, log.info, "SIGHUP is ignored; settings are read at start")
+
+    folder = StateFolder(settings.state_path)
+    for _ in range(10):  # a command may hold the lock for an instant
+        if folder.claim() or not folder.contested:
+            break
+        time.sleep(0.02)
+    routes = Routes(demo=launcher.simulated, dcgm=settings.compat_dcgm)
+    monitor = Monitor(settings, launcher, folder, routes.publish)
+    routes.publish(monitor.snapshot)
+    server = Server(listeners, routes, access)
+    for url in server.urls():
+        log.info(
+            "listening",
+            extra={"url": url, "version": __version__, "demo": "true" if launcher.simulated else ""},
+        )
+    systemd.notify("READY=1")
+    gc.freeze()  # what start-up made stays, so no collection need walk it
+
+    work = [stop.wait(), monitor.run(), control.serve(folder, monitor), systemd.feed_watchdog()]
+    tasks = [asyncio.create_task(each) for each in (*work, *([demo.play()] if demo else []))]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        systemd.notify("STOPPING=1")
+        log.info("stopping")
+        server.close()
+        for task in tasks:
+            task.cancel()
+        await monitor.close()

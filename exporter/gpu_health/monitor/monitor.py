@@ -1,0 +1,297 @@
+"""Runs the sources and the probes, and publishes a snapshot whenever the facts change."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import replace
+
+from gpu_health import selection
+from gpu_health.facts import Facts, Fault, Identity, ProbeFailure, Severity, Skip, Snapshot, Verdict
+from gpu_health.launcher import Launcher
+from gpu_health.monitor.chronicle import Chronicle
+from gpu_health.monitor.ledger import NODE
+from gpu_health.monitor.observer import AT_ONCE, Observer
+from gpu_health.monitor.saved import Saved
+from gpu_health.monitor.scheduler import Scheduler
+from gpu_health.monitor.state_file import StateFile
+from gpu_health.monitor.tracked import Tracked
+from gpu_health.settings import Settings
+from gpu_health.sources import host
+from gpu_health.sources.child import Child
+from gpu_health.state_folder import StateFolder
+from gpu_health.verdict import clearing, probing
+from gpu_health.verdict.judge import judge
+
+_LONGEST_QUIET = 5.0  # holds expire and readings go stale even when no source speaks
+_SHORTEST_GAP = 0.05  # between snapshots; a large node's gap grows with their cost
+_WAIT_FOR_DISK = 0.2
+_WATCH_PAUSES = 0.25
+
+log = logging.getLogger(__name__)
+
+
+class Monitor:
+    """With `once` it serves a command: it probes until it has a verdict, and writes nothing."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        launcher: Launcher,
+        folder: StateFolder,
+        on_snapshot: Callable[[Snapshot], None],
+        once: bool = False,
+        selected: Callable[[Identity], bool] = lambda _: True,
+    ) -> None:
+        self.policy = settings.policy()
+        self._folder, self._on_snapshot = folder, on_snapshot
+        self._state_file = StateFile(folder, writable=not once)
+        boot_id = host.boot_id(settings.path_procfs)
+        saved = self._state_file.load(boot_id) or Saved(1, boot_id, time.monotonic())
+        self._chronicle = Chronicle()
+        self._due = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._not_before = 0.0
+        self._is_quiet = False  # nothing has changed since the last snapshot
+        self._xids_on: set[str] = set()
+        self._observer = Observer(
+            settings, self.policy, launcher, saved, self._publish_within, self._heard_xid
+        )
+        interval = math.inf if once else settings.probe_interval
+        self._scheduler = Scheduler(
+            self,
+            launcher,
+            interval,
+            settings.probe_timeout,
+            selected if self.policy.probes else lambda _: False,
+        )
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._nvml_task: asyncio.Task[None] | None = None
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._ready = False
+        self._unix_offset = 0.0
+        self._observer.pause = folder.pause()
+        self.snapshot = self._take_snapshot()
+
+    async def run(self) -> None:
+        """Until cancelled. If one of its parts fails, it raises: a monitor that is half alive would mislead."""
+        observer = self._observer
+        self._spawn(observer.kernel_log.run())
+        for source in observer.ownership.sources.values():
+            self._spawn(source.run())
+        self._spawn(self._publish_forever())
+        observer.pause = None
+        self.heed_pauses()
+        observer.changed()
+        await self._failure
+
+    async def close(self) -> None:
+        self._scheduler.close()
+        for task in self._tasks:
+            task.cancel()
+        ending = [asyncio.ensure_future(child.ended()) for child in self._children()]
+        await self._state_file.save(self._observer.saved(), patience=0.75, force=True)
+        await asyncio.gather(*ending)
+
+    @property
+    def settled(self) -> bool:
+        """Whether the latest snapshot has all that probing can add."""
+        return self._ready and not self._scheduler.has_work and self._is_quiet
+
+    def heed_pauses(self) -> None:
+        observer = self._observer
+        before, pause = observer.pause, self._folder.pause()
+        observer.pause = pause
+        if pause and not before:
+            self._scheduler.stop_running()
+            self._spawn(self._watch_pauses())
+        if pause and not pause.probes_only:
+            if self._nvml_task:
+                self._nvml_task.cancel()
+                self._nvml_task = None
+                for worker in observer.nvml.children:
+                    worker.end()
+                observer.let_go()
+        elif not self._nvml_task:
+            self._nvml_task = self._spawn(observer.nvml.run())
+        if pause != before:
+            observer.changed()
+
+    async def released(self, patience: float) -> list[int]:
+        """Waits for the children that a pause has ended, and returns the pids of those that still live."""
+        pause = self._observer.pause
+        children = [] if not pause else self._scheduler.children if pause.probes_only else self._children()
+        if children:
+            await asyncio.wait([child.exited for child in children], timeout=patience)
+        await self._publish()
+        return [child.pid for child in children if not child.exited.done()]
+
+    async def clear(self, names: Sequence[str]) -> tuple[int, bool]:
+        """Returns how many faults were forgotten, and whether that is saved. Raises LookupError for a bad name."""
+        observer = self._observer
+        gpus = [gpu.identity for gpu in self.facts().gpus]
+        addresses = (
+            {gpu.address for gpu in selection.pick(gpus, names)} if names else {*observer.inventory.tracked}
+        )
+        cleared = 0
+        for address, errors in observer.ledger.errors.items():
+            if not names or (address and address in addresses):
+                cleared += len(errors.drop_faults(lambda _: True))
+        for address in addresses - {NODE}:
+            self.tracked(address).forget_faults()
+        self._scheduler.bring_forward(lambda key: key[0] in addresses)
+        log.info(
+            "faults were cleared on request", extra={"gpus": ",".join(names) or "all", "faults": cleared}
+        )
+        saved = await self._state_file.save(observer.saved(), patience=3, force=True)
+        await self._publish()
+        return cleared, saved
+
+    # For the probes
+
+    def facts(self) -> Facts:
+        return self._observer.facts()
+
+    def tracked(self, address: str) -> Tracked:
+        return self._observer.inventory.tracked[address]
+
+    async def look(self, address: str) -> bool:
+        index = self._observer.inventory.indices.get(address)
+        asked_at = time.monotonic()
+        if index is None or not await self._observer.nvml.look(index):
+            return False
+        poll = self.tracked(address).poll  # the index may have come to mean another GPU
+        return poll is not None and poll.at >= asked_at
+
+    def probe_ended(self, gpu: Identity, target: str, outcome: ProbeFailure | Skip | None) -> None:
+        if isinstance(outcome, ProbeFailure) and outcome.error == "wrong_result":
+            now, where = time.monotonic(), f" on {target}" if target else ""
+            self._observer.add_fault(
+                gpu.address, Fault("wrong_result", 0, now, now, detail=outcome.detail + where)
+            )
+        if outcome is None or (isinstance(outcome, ProbeFailure) and not probing.is_obstacle(outcome)):
+            self._chronicle.note_probe(gpu, target, outcome)
+        self._observer.changed()
+
+    # Publishing
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        def ended(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()) and not self._failure.done():
+                self._failure.set_exception(error)
+
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(ended)
+        return task
+
+    def _children(self) -> list[Child]:
+        return [
+            each
+            for each in (*self._observer.nvml.children, *self._scheduler.children)
+            if not each.exited.done()
+        ]
+
+    async def _watch_pauses(self) -> None:
+        while self._observer.pause:
+            await asyncio.sleep(_WATCH_PAUSES)
+            self.heed_pauses()
+
+    def _heard_xid(self, address: str, xid: int, severity: Severity, unix: float, pid: int | None) -> None:
+        self._chronicle.note_xid(address, xid, severity, unix, pid)
+        self._xids_on.add(address)
+
+    def _publish_within(self, seconds: float) -> None:
+        self._is_quiet = False
+        self._set_alarm(max(time.monotonic() + seconds, self._not_before))
+
+    def _set_alarm(self, when: float) -> None:
+        if self._timer and self._timer.when() <= when:
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_at(when, self._due.set)
+
+    async def _publish_forever(self) -> None:
+        while True:
+            await self._due.wait()
+            self.heed_pauses()
+            await self._publish()
+
+    async def _publish(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._is_quiet = None, True
+        self._due.clear()
+        began = time.process_time()
+        snapshot = self._take_snapshot()
+        self._set_alarm(snapshot.at + min(self.policy.poll_interval, _LONGEST_QUIET) + 1)
+        while self._xids_on:
+            self._scheduler.after_xid(self._xids_on.pop())
+        self._scheduler.review(snapshot.facts)
+        # A count is saved before it is shown, so that no restart makes it fall.
+        saved, status = self._observer.saved(), self._state_file.status
+        await self._state_file.save(saved, _WAIT_FOR_DISK)
+        if snapshot.at >= self.snapshot.at:
+            self.snapshot = snapshot
+            self._on_snapshot(snapshot)
+        self._not_before = time.monotonic() + min(0.5, max(_SHORTEST_GAP, 4 * (time.process_time() - began)))
+        if status != self._state_file.status or self._state_file.is_behind(saved):
+            self._publish_within(AT_ONCE if status != self._state_file.status else 1)
+
+    def _take_snapshot(self) -> Snapshot:
+        observer = self._observer
+        observer.scan_bus()
+        now = time.monotonic()
+        if (
+            abs(time.time() - now - self._unix_offset) > 0.25
+        ):  # else timestamps would jitter from scrape to scrape
+            self._unix_offset = time.time() - now
+        facts = self._without_cleared_faults(observer.facts(), now)
+        statuses = observer.statuses() | {"state": self._state_file.status}
+        if not facts.paused:
+            statuses["cuda"] = self._scheduler.status(list(facts.gpus))
+        facts = replace(facts, sources={name: status for name, status in statuses.items() if status})
+        verdict = self._chronicle.date(judge(facts, self.policy, now), now)
+        self._chronicle.note(verdict, facts.sources)
+        self._ready |= "kmsg" in facts.sources and _first_poll_is_over(facts, verdict)
+        return Snapshot(
+            facts,
+            verdict,
+            now,
+            now + self._unix_offset,
+            self._ready,
+            tuple(self._chronicle.changes),
+            self._chronicle.recent_xids({gpu.identity.address: gpu.identity for gpu in facts.gpus}),
+            self._chronicle.recent_probes(),
+            {
+                "gpu_exporter_worker_starts_total": observer.nvml.starts,
+                "gpu_exporter_stuck_children": sum(child.stuck for child in self._children()),
+                "gpu_exporter_kmsg_lost_records_total": observer.kernel_log.lost,
+                "gpu_exporter_state_errors_total": self._state_file.errors,
+            },
+        )
+
+    def _without_cleared_faults(self, facts: Facts, now: float) -> Facts:
+        ledger, policy = self._observer.ledger, self.policy
+        cleared = []
+        if facts.faults:
+            cleared += ledger.of(NODE).drop_faults(lambda fault: clearing.has_expired(fault, policy, now))
+        for gpu in facts.gpus:
+            if done := [
+                fault for fault in gpu.faults if clearing.has_cleared(fault, gpu, facts, policy, now)
+            ]:
+                cleared += ledger.of(gpu.identity.address).drop_faults(done.__contains__)
+        return self._observer.facts() if cleared else facts
+
+
+def _first_poll_is_over(facts: Facts, verdict: Verdict) -> bool:
+    if facts.paused or verdict.driver_up is False:
+        return True
+    count = facts.driver.count
+    heard = sum(bool(each.gpu.poll or (each.gpu.trouble and each.conditions)) for each in verdict.gpus)
+    return count is not None and heard >= max(count, len(verdict.gpus))

@@ -1,0 +1,104 @@
+"""Reads and writes the state file. Whatever goes wrong with it is reported, and the daemon goes on."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+
+from gpu_health.facts import SourceStatus
+from gpu_health.monitor.saved import Saved, decode, encode
+from gpu_health.state_folder import StateFolder
+from gpu_health.text import printable
+from gpu_health.threads import in_background
+
+LARGEST = 4 * 2**20
+_RETRY_AFTER = 2.0
+_OVERDUE_AFTER = 10.0
+
+log = logging.getLogger(__name__)
+
+
+def read(folder: StateFolder) -> Saved | None:
+    """None if there is none. Raises OSError if it can't be read, and ValueError if it is damaged."""
+    try:
+        descriptor = os.open(folder.state_file, os.O_RDONLY | os.O_NONBLOCK)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    try:
+        data = os.read(descriptor, LARGEST + 1)
+    finally:
+        os.close(descriptor)
+    if len(data) > LARGEST:
+        raise ValueError(f"it is larger than {LARGEST >> 20} MiB")
+    return decode(data)
+
+
+class StateFile:
+    def __init__(self, folder: StateFolder, writable: bool) -> None:
+        self._folder, self._writable = folder, writable
+        self.status: SourceStatus | None = None
+        self.errors = 0
+        self._damage = ""
+        self._written: Saved | None = None
+        self._writing: asyncio.Future[None] | None = None
+        self._began = -_RETRY_AFTER
+
+    def load(self, boot_id: str) -> Saved | None:
+        """What this boot has saved."""
+        path = self._folder.state_file
+        try:
+            saved = read(self._folder)
+        except (OSError, ValueError) as error:
+            self.errors += 1
+            self._damage = f"{path} was damaged or unreadable ({printable(error)})"
+            log.warning("the state file is damaged or unreadable; counts are rebuilt from the kernel log",
+                        extra={"path": path, "error": error})  # fmt: skip
+            if self._writable and self._folder.claimed:
+                with contextlib.suppress(OSError):  # kept for whoever wants to know why
+                    path.replace(path.with_suffix(".damaged"))
+            else:
+                self.status = SourceStatus(False, self._damage)
+            return None
+        return saved if saved and saved.boot_id == boot_id else None
+
+    async def save(self, saved: Saved, patience: float, force: bool = False) -> bool:
+        """Waits only so long for the disk. Returns whether this state is on it."""
+        if not self._writable:
+            return False
+        if force and self._writing:
+            await asyncio.wait([self._writing], timeout=patience)
+        now = time.monotonic()
+        if self._writing:
+            if now - self._began > _OVERDUE_AFTER:
+                self._fail("a write does not finish")
+            return False
+        failing = self.status is not None and not self.status.up
+        if not force and (now - self._began < _RETRY_AFTER if failing else saved == self._written):
+            return not failing
+        self._began = now
+        if not self._folder.claimed:
+            self._fail(self._folder.problem)
+            return False
+        data = encode(saved)
+        writing = self._writing = in_background(lambda: self._folder.write(self._folder.state_file, data))
+        writing.add_done_callback(lambda _: self._finish(writing, saved))
+        await asyncio.wait([writing], timeout=patience)
+        return self._written is saved
+
+    def is_behind(self, saved: Saved) -> bool:
+        return self._writable and self._writing is not None and saved != self._written
+
+    def _finish(self, writing: asyncio.Future[None], saved: Saved) -> None:
+        self._writing = None
+        if error := writing.exception():
+            self._fail(str(error))
+        else:
+            self._written, self.status = saved, SourceStatus(True, self._damage)
+
+    def _fail(self, problem: str) -> None:
+        if self.status is None or self.status.up:
+            self.errors += 1
+        self.status = SourceStatus(False, f"the state file can't be written: {printable(problem)}")

@@ -1,0 +1,116 @@
+"""What the monitor keeps about one GPU between polls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from gpu_health.facts import Identity, MigInstance, Poll, ProbeRecord, Process, Usage
+from gpu_health.monitor.saved import SavedGpu
+from gpu_health.monitor.usage import OwnProbe, UsageTracker
+from gpu_health.sources.nvml_messages import RawPoll, RawUsage
+from gpu_health.verdict import driver
+from gpu_health.verdict.hardware_rules import LANES, LINKS
+
+# From a MIG instance's UUID and GPU instance ("" and None for the whole GPU), a pid and its memory.
+Describe = Callable[[Identity, str, int | None, int, int | None], Process]
+
+
+class Tracked:
+    def __init__(self, saved: SavedGpu) -> None:
+        self.identity = saved.identity
+        self.best = dict(saved.best)
+        self.poll: Poll | None = None
+        self.calm_since: float | None = None
+        self.probes: dict[str, ProbeRecord] = {}
+        self.own_probe: OwnProbe | None = None
+        self._saved = saved
+        self._trackers: dict[str, UsageTracker] = {}
+        self._mig_modes: tuple[bool | None, bool | None] | None = None
+
+    def learn(self, seen: Identity) -> None:
+        """What was learnt stays for the boot, so that no label changes during a fault."""
+        known = self.identity
+        self.identity = Identity(
+            known.address,
+            seen.index if known.index is None or not known.uuid else known.index,
+            known.uuid or seen.uuid,
+            seen.name or known.name,
+            known.serial or seen.serial,
+            seen.vbios or known.vbios,
+            known.minor if seen.minor is None else seen.minor,
+        )
+
+    def forget_poll(self) -> None:
+        self.poll = self.calm_since = None
+
+    def update(self, raw: RawPoll, describe: Describe, now: float) -> None:
+        targets = [each.uuid for each in raw.instances] if raw.mig else [""]
+        self._follow_layout(targets, (raw.mig, raw.mig_pending), now)
+
+        def follow(target: str, gpu_instance: int | None, usage: RawUsage) -> Usage:
+            own = self.own_probe
+            own = own if own and own.target == target and own.overlaps(raw.began) else None
+            return self._trackers[target].update(
+                usage, own, lambda pid, size: describe(self.identity, target, gpu_instance, pid, size), now
+            )
+
+        instances = []
+        for each in raw.instances if raw.mig else ():
+            with_mode = each.usage._replace(mode=each.usage.mode or raw.usage.mode)
+            usage = follow(each.uuid, each.gpu_instance, with_mode)
+            instances.append(
+                MigInstance(
+                    each.uuid, each.profile, each.gpu_instance, each.compute_instance, usage, each.telemetry
+                )
+            )
+        if raw.mig:  # the GPU's own list needs privilege, and adds nothing
+            processes = tuple(process for each in instances for process in each.usage.processes or ())
+            usage = Usage(raw.usage.mode, raw.usage.memory, processes)
+        else:
+            usage = follow("", None, raw.usage)
+        self.poll = Poll(now, usage, raw.mig, raw.mig_pending, tuple(instances), raw.telemetry)
+
+        self.calm_since = None if driver.recovery_action(self.poll) else self.calm_since or now
+        for key in (LANES, LINKS):
+            if raw.telemetry.get(key, 0) > self.best.get(key, 0):
+                self.best[key] = raw.telemetry[key]
+
+    def _follow_layout(
+        self, targets: list[str], mig_modes: tuple[bool | None, bool | None], now: float
+    ) -> None:
+        first = self._mig_modes is None
+        if not first and mig_modes == self._mig_modes and targets == list(self._trackers):
+            return
+        switched = not first and mig_modes != self._mig_modes
+        changed_at = self._saved.changed_at if first else now
+        self._trackers = {
+            target: self._trackers.get(target)
+            or UsageTracker(bool(target), first and target in self._saved.in_use, changed_at)
+            for target in targets
+        }
+        for tracker in self._trackers.values() if switched else ():
+            tracker.changed_at = now
+        self._mig_modes = mig_modes
+        self.probes = {target: record for target, record in self.probes.items() if target in (*targets, "")}
+        if (
+            "" in self.probes and "" not in targets
+        ):  # its counters stay, but they speak of nothing that exists
+            kept = self.probes[""]
+            self.probes[""] = ProbeRecord(attempts=kept.attempts, failures=kept.failures, skips=kept.skips)
+
+    def forget_faults(self) -> None:
+        self.best.clear()
+        self.probes = {
+            target: replace(record, failure=None, streak=0, failing_since=None)
+            for target, record in self.probes.items()
+        }
+
+    def saved(self) -> SavedGpu:
+        if self._mig_modes is None:
+            return replace(self._saved, identity=self.identity, best=dict(self.best))
+        in_use = tuple(target for target, tracker in self._trackers.items() if tracker.in_use)
+        changed_at = max(
+            filter(None, (tracker.changed_at for tracker in self._trackers.values())), default=None
+        )
+        return SavedGpu(self.identity, dict(self.best), in_use, changed_at)

@@ -1,0 +1,95 @@
+"""Follows who uses a GPU or MIG instance from poll to poll, with our own probe taken out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gpu_health.facts import MIB, Process, Usage
+from gpu_health.sources.nvml_messages import RawUsage
+
+# Before driver 510, "used" may include the driver's reserve. This much is allowed for it, or the least
+# that was ever used, if that is less.
+RESERVE_ALLOWANCE = 640 * MIB
+# An idle device shows some memory in use, a MIG instance more. Both stay below the smallest context.
+IDLE_NOISE, IDLE_INSTANCE_NOISE = 64 * MIB, 112 * MIB
+# Page tables and the like are charged to no process.
+BUSY_NOISE = 512 * MIB
+OWN_CONTEXT = 1024 * MIB  # more than a probe ever takes
+
+
+@dataclass
+class OwnProbe:
+    """A probe of ours that was told to make a context."""
+
+    pid: int
+    target: str
+    pid_is_listed: bool  # false in a container, where the driver may list it under the host's pid
+    ended_at: float | None = None
+
+    def overlaps(self, poll_began: float) -> bool:
+        return self.ended_at is None or self.ended_at >= poll_began
+
+
+class UsageTracker:
+    def __init__(self, is_instance: bool, was_in_use: bool = False, changed_at: float | None = None) -> None:
+        self._idle_noise = IDLE_INSTANCE_NOISE if is_instance else IDLE_NOISE
+        self._reserve = 0 if is_instance else RESERVE_ALLOWANCE
+        self._was_in_use = was_in_use  # when the last daemon ended
+        self._last: Usage | None = None
+        self.changed_at = changed_at
+
+    @property
+    def in_use(self) -> bool:
+        return self._last.in_use if self._last else self._was_in_use
+
+    def update(
+        self, raw: RawUsage, own: OwnProbe | None, describe: Callable[[int, int | None], Process], now: float
+    ) -> Usage:
+        last = self._last or Usage(raw.mode)
+        last_pids = {process.pid for process in last.processes or ()}
+        sizes = dict(raw.processes or {})
+        unexplained = self._unexplained(raw)
+        if own:
+            _drop_own(own, sizes, last_pids)
+            # The list and the memory are read one after the other, so our context may be in only one.
+            if (unexplained is None and not sizes) or 0 < (unexplained or 0) - (
+                last.unexplained or 0
+            ) <= OWN_CONTEXT:
+                unexplained = last.unexplained
+
+        in_use = bool(sizes or unexplained)
+        if last_pids - sizes.keys() or raw.mode != last.mode or (self.in_use and not in_use):
+            self.changed_at = now
+        provably_unowned = unexplained and raw.processes is not None
+        self._last = Usage(
+            raw.mode,
+            raw.memory,
+            None if raw.processes is None else tuple(describe(pid, size) for pid, size in sizes.items()),
+            unexplained,
+            (last.unexplained_since or now) if provably_unowned else None,
+            self.changed_at,
+        )
+        return self._last
+
+    def _unexplained(self, raw: RawUsage) -> int | None:
+        sizes = [*(raw.processes or {}).values(), *raw.graphics.values()]
+        if raw.memory is None or None in sizes:
+            return None
+        rest = raw.memory.used - sum(filter(None, sizes))
+        if raw.memory.reserved is None:
+            self._reserve = min(self._reserve, raw.memory.used)
+            rest -= self._reserve
+        noise = BUSY_NOISE + len(sizes) * IDLE_NOISE if raw.processes else self._idle_noise * (1 + len(sizes))
+        return rest if rest > noise else 0
+
+
+def _drop_own(own: OwnProbe, sizes: dict[int, int | None], last_pids: set[int]) -> None:
+    if own.pid in sizes:
+        del sizes[own.pid]
+    elif not own.pid_is_listed:
+        newcomers = [
+            pid for pid, size in sizes.items() if pid not in last_pids and (size or 0) <= OWN_CONTEXT
+        ]
+        if newcomers:
+            del sizes[newcomers[0]]

@@ -1,0 +1,119 @@
+"""dcgm-exporter's classic names, units and labels, as its release 4.2.3 serves them."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from gpu_health.facts import MIB, Gpu, Memory, Owner, Poll, Snapshot
+from gpu_health.outputs.catalogue import Family
+from gpu_health.outputs.samples import MOST_OWNERS, Group, Labels, Sample
+from gpu_health.readings import NVLINK_RATE, READINGS, Gpm
+from gpu_health.verdict import xids
+
+
+class Classic(NamedTuple):
+    name: str
+    ours: str  # a key of the telemetry
+    factor: float
+    unit: str
+    counter: bool = False
+
+
+XID_ERRORS = "DCGM_FI_DEV_XID_ERRORS"
+CLASSIC = (
+    Classic("DCGM_FI_DEV_SM_CLOCK", "gpu_clock_hertz:sm", 1e-6, "MHz"),
+    Classic("DCGM_FI_DEV_MEM_CLOCK", "gpu_clock_hertz:memory", 1e-6, "MHz"),
+    Classic("DCGM_FI_DEV_MEMORY_TEMP", "gpu_memory_temperature_celsius", 1, "°C"),
+    Classic("DCGM_FI_DEV_GPU_TEMP", "gpu_temperature_celsius", 1, "°C"),
+    Classic("DCGM_FI_DEV_POWER_USAGE", "gpu_power_watts", 1, "W"),
+    Classic("DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", "gpu_energy_joules_total", 1000, "mJ", counter=True),
+    Classic("DCGM_FI_DEV_PCIE_REPLAY_COUNTER", "gpu_pcie_replays_total", 1, "replays", counter=True),
+    Classic("DCGM_FI_DEV_GPU_UTIL", "gpu_utilization_ratio", 100, "percent"),
+    Classic("DCGM_FI_DEV_MEM_COPY_UTIL", "gpu_memory_utilization_ratio", 100, "percent"),
+    Classic("DCGM_FI_DEV_ENC_UTIL", "gpu_encoder_utilization_ratio", 100, "percent"),
+    Classic("DCGM_FI_DEV_DEC_UTIL", "gpu_decoder_utilization_ratio", 100, "percent"),
+    Classic(XID_ERRORS, "gpu_xid_errors_total", 1, "the latest Xid's number"),
+    Classic("DCGM_FI_DEV_FB_FREE", "gpu_memory_free_bytes", 1 / MIB, "whole MiB"),
+    Classic("DCGM_FI_DEV_FB_USED", "gpu_memory_used_bytes", 1 / MIB, "whole MiB"),
+    Classic(
+        "DCGM_FI_DEV_UNCORRECTABLE_REMAPPED_ROWS",
+        "gpu_remapped_rows_total:uncorrected",
+        1,
+        "rows",
+        counter=True,
+    ),
+    Classic(
+        "DCGM_FI_DEV_CORRECTABLE_REMAPPED_ROWS", "gpu_remapped_rows_total:corrected", 1, "rows", counter=True
+    ),
+    Classic("DCGM_FI_DEV_ROW_REMAP_FAILURE", "gpu_row_remap_failed", 1, "0 or 1"),
+    Classic("DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL", NVLINK_RATE, 1 / 1024 / 1000, "1000 KiB/s", counter=True),
+    Classic("DCGM_FI_DEV_VGPU_LICENSE_STATUS", "gpu_vgpu_licensed", 1, "0 or 1"),
+    Classic("DCGM_FI_PROF_GR_ENGINE_ACTIVE", "gpu_graphics_activity_ratio", 1, "0 to 1"),
+    Classic("DCGM_FI_PROF_PIPE_TENSOR_ACTIVE", "gpu_tensor_activity_ratio", 1, "0 to 1"),
+    Classic("DCGM_FI_PROF_DRAM_ACTIVE", "gpu_dram_activity_ratio", 1, "0 to 1"),
+    Classic("DCGM_FI_PROF_PCIE_TX_BYTES", "gpm_pcie_transmit", 1, "bytes/s"),
+    Classic("DCGM_FI_PROF_PCIE_RX_BYTES", "gpm_pcie_receive", 1, "bytes/s"),
+)
+FAMILIES = {
+    each.name: Family(each.name, f"As dcgm-exporter serves it ({each.unit}).", counter=each.counter)
+    for each in CLASSIC
+}
+_PROFILING = {row.key for row in READINGS if isinstance(row.sources[0], Gpm)}
+_HOSTNAME = os.environ.get("NODE_NAME") or socket.gethostname()
+
+
+def groups(snapshot: Snapshot) -> Iterator[Group]:
+    for verdict in snapshot.verdict.gpus:
+        gpu, identity, poll = verdict.gpu, verdict.gpu.identity, verdict.poll
+        if identity.index is None:
+            continue
+        labels = (
+            ("gpu", str(identity.index)),
+            ("UUID", identity.uuid),
+            ("pci_bus_id", identity.address.upper().rjust(16, "0")),
+            ("device", f"nvidia{identity.index}"),  # its index, not its minor number
+            ("modelName", identity.name),
+            ("Hostname", _HOSTNAME),
+            ("DCGM_FI_DRIVER_VERSION", snapshot.facts.driver.version),
+        )
+        for place, values, owners in _entities(gpu, poll):
+            for owner in dict.fromkeys(map(_owner_labels, owners[:MOST_OWNERS])) or [()]:
+                yield (*labels, *place, *owner), _samples(values, gpu.last_xid)
+
+
+def _entities(gpu: Gpu, poll: Poll | None) -> Iterator[tuple[Labels, Mapping[str, float], tuple[Owner, ...]]]:
+    """Under MIG, dcgm-exporter has series for each GPU instance, which repeat the whole GPU's readings."""
+    if not (poll and poll.instances):
+        values = {"gpu_vgpu_licensed": 0, **poll.telemetry, **_memory(poll.usage.memory)} if poll else {}
+        yield (), values, gpu.allocations.get("", ())
+        return
+    shared = {key: value for key, value in poll.telemetry.items() if key not in _PROFILING}
+    for number in dict.fromkeys(each.gpu_instance for each in poll.instances):
+        first, *others = (each for each in poll.instances if each.gpu_instance == number)
+        profile = first.profile.partition("c.")[2] or first.profile  # 1c.3g.40gb is part of 3g.40gb
+        owners = tuple(owner for each in (first, *others) for owner in gpu.allocations.get(each.uuid, ()))
+        values = {"gpu_vgpu_licensed": 0, **shared, **first.telemetry, **_memory(first.usage.memory)}
+        yield (("GPU_I_PROFILE", profile), ("GPU_I_ID", str(number))), values, owners
+
+
+def _memory(memory: Memory | None) -> dict[str, float]:
+    whole = {"gpu_memory_used_bytes": memory.used, "gpu_memory_free_bytes": memory.free} if memory else {}
+    return {key: size - size % MIB for key, size in whole.items()}
+
+
+def _owner_labels(owner: Owner) -> Labels:
+    if owner.slurm_job:
+        return (("hpc_job", owner.slurm_job),)
+    return ("container", owner.container), ("namespace", owner.pod_namespace), ("pod", owner.pod_name)
+
+
+def _samples(values: Mapping[str, float], last_xid: int) -> Iterator[Sample]:
+    for name, ours, factor, _, _ in CLASSIC:
+        if ours in values:
+            yield name, (), round(values[ours] * factor, 6 if factor < 1000 else 0)
+    if values or last_xid:
+        message = xids.summary(last_xid) if last_xid else "No Error"
+        yield XID_ERRORS, (("err_code", str(last_xid)), ("err_msg", message)), last_xid

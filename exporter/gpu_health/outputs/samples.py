@@ -1,0 +1,215 @@
+"""A snapshot as samples, grouped under the labels that they share."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterable, Iterator, Mapping
+
+from gpu_health import __version__
+from gpu_health.facts import (
+    COMPUTE_MODES,
+    KERNEL_EVENTS,
+    PHASES,
+    SEVERITIES,
+    SKIPS,
+    STATES,
+    Condition,
+    Gpu,
+    GpuVerdict,
+    InstanceVerdict,
+    Memory,
+    Owner,
+    Poll,
+    ProbeRecord,
+    Process,
+    Snapshot,
+)
+from gpu_health.outputs.catalogue import FAMILIES, for_instance
+from gpu_health.readings import READINGS
+
+MOST_OWNERS = 16  # on one GPU; the rest are summed as "other"
+
+Labels = tuple[tuple[str, str], ...]
+Sample = tuple[str, Labels, float | None]  # a sample whose value is None is absent
+Group = tuple[Labels, Iterable[Sample]]
+
+_READINGS: dict[str, tuple[str, Labels]] = {
+    row.key: (row.metric, (row.label,) if row.label else ()) for row in READINGS if row.metric in FAMILIES
+}
+_OWNER_LABELS = FAMILIES["gpu_owner_processes"].labels
+_ALLOCATION_LABELS = FAMILIES["gpu_allocation_info"].labels
+_NO_PROBES = ProbeRecord()
+
+
+def _text(value: object) -> str:
+    return "" if value is None else str(value)
+
+
+def groups(snapshot: Snapshot, demo: bool) -> Iterator[Group]:
+    for each in snapshot.verdict.gpus:
+        gpu, identity = each.gpu, each.gpu.identity
+        labels = (("gpu", _text(identity.index)), ("uuid", identity.uuid), ("pci_bus_id", identity.address))
+        yield labels, _gpu(each, snapshot)
+        for one in each.instances:
+            yield (*labels, ("mig_uuid", one.instance.uuid)), _instance(one, gpu, bool(each.poll), snapshot)
+    yield (), _node(snapshot, demo)
+
+
+def _conditions(metric: str, conditions: Iterable[Condition]) -> Iterator[Sample]:
+    for each in conditions:
+        yield metric, (("reason", each.reason), ("effect", each.effect), ("action", each.action)), 1
+
+
+def _gpu(verdict: GpuVerdict, snapshot: Snapshot) -> Iterator[Sample]:
+    gpu, identity = verdict.gpu, verdict.gpu.identity
+    about = (("name", identity.name), ("serial", identity.serial), ("vbios", identity.vbios))
+    yield "gpu_info", (*about, ("minor", _text(identity.minor))), 1
+    for state in STATES:
+        yield "gpu_state", (("state", state),), state == verdict.state
+    yield "gpu_available", (), verdict.available
+    yield from _conditions("gpu_condition", verdict.conditions)
+    yield "gpu_last_poll_timestamp_seconds", (), snapshot.unix_time(gpu.poll.at) if gpu.poll else None
+    yield from _xids(gpu)
+    yield from _probes(gpu.probes.get("", _NO_PROBES), snapshot)
+    yield from _allocations(gpu.allocations.get("", ()))
+    if verdict.poll:
+        yield from _poll(verdict.poll)
+
+
+def _poll(poll: Poll) -> Iterator[Sample]:
+    usage = poll.usage
+    for mode in COMPUTE_MODES if usage.mode else ():
+        yield "gpu_compute_mode", (("mode", mode),), mode == usage.mode
+    yield "gpu_mig_enabled", (), poll.mig
+    yield "gpu_mig_pending_enabled", (), poll.mig_pending
+    yield "gpu_mig_instances", (), None if poll.mig is None else len(poll.instances)
+    if usage.processes is not None:
+        yield "gpu_processes", (), len(usage.processes)
+        yield "gpu_mps_server_running", (), any(process.mps_server for process in usage.processes)
+        yield from _owners(usage.processes)
+    if usage.memory:
+        yield from _memory("gpu_memory", usage.memory)
+        yield "gpu_memory_reserved_bytes", (), usage.memory.reserved
+    for key, value in poll.telemetry.items():
+        if reading := _READINGS.get(key):
+            yield reading[0], reading[1], value
+
+
+def _memory(prefix: str, memory: Memory) -> Iterator[Sample]:
+    yield f"{prefix}_used_bytes", (), memory.used
+    yield f"{prefix}_free_bytes", (), memory.free
+    yield f"{prefix}_total_bytes", (), memory.total
+
+
+def _instance(verdict: InstanceVerdict, gpu: Gpu, fresh: bool, snapshot: Snapshot) -> Iterator[Sample]:
+    instance = verdict.instance
+    numbers = (
+        ("gpu_instance", _text(instance.gpu_instance)),
+        ("compute_instance", _text(instance.compute_instance)),
+    )
+    yield "gpu_mig_info", (("profile", instance.profile), *numbers), 1
+    yield "gpu_mig_available", (), verdict.available
+    yield from _conditions("gpu_mig_condition", verdict.conditions)
+    yield from _probes(gpu.probes.get(instance.uuid, _NO_PROBES), snapshot)
+    yield from _allocations(gpu.allocations.get(instance.uuid, ()))
+    if fresh:
+        usage = instance.usage
+        yield "gpu_mig_processes", (), None if usage.processes is None else len(usage.processes)
+        yield from _memory("gpu_mig_memory", usage.memory) if usage.memory else ()
+        for key, value in instance.telemetry.items():
+            if (metric := for_instance(key)) in FAMILIES:
+                yield metric, (), value
+
+
+def _owner_labels(owner: Owner, names: tuple[str, ...]) -> Labels:
+    return tuple((name, value) for name in names if (value := getattr(owner, name)))
+
+
+def _folded(named: Iterable[Labels]) -> Labels:
+    """The labels that stand for the owners past the limit."""
+    names = dict.fromkeys(name for labels in named for name, _ in labels) or ["slurm_job"]
+    return tuple((name, "other") for name in names)
+
+
+def _owners(processes: Iterable[Process]) -> Iterator[Sample]:
+    owned: dict[Labels, list[int | None]] = {}
+    for process in processes:
+        owned.setdefault(_owner_labels(process.owner, _OWNER_LABELS), []).append(process.memory)
+    if len(owned) > MOST_OWNERS:  # the largest keep their names
+        rest = sorted(owned, key=lambda labels: (-sum(filter(None, owned[labels])), labels))[MOST_OWNERS:]
+        sizes = [size for labels in rest for size in owned.pop(labels)]
+        owned.setdefault(_folded(rest), []).extend(sizes)
+    for labels, sizes in owned.items():
+        yield "gpu_owner_processes", labels, len(sizes)
+        yield "gpu_owner_memory_bytes", labels, None if None in sizes else sum(filter(None, sizes))
+
+
+def _allocations(owners: Iterable[Owner]) -> Iterator[Sample]:
+    given = list(dict.fromkeys(_owner_labels(owner, _ALLOCATION_LABELS) for owner in owners))
+    if rest := given[MOST_OWNERS:]:
+        given[MOST_OWNERS:] = [_folded(rest)]
+    for labels in given:
+        yield "gpu_allocation_info", labels, 1
+
+
+def _xids(gpu: Gpu) -> Iterator[Sample]:
+    by_severity = dict.fromkeys(SEVERITIES, 0)
+    latest: dict[str, float] = {}
+    for each in gpu.xids:
+        by_severity[each.severity] += each.count
+        latest[each.xid] = max(latest.get(each.xid, 0), each.last_unix)
+        yield "gpu_xid_errors_total", (("xid", each.xid), ("xid_severity", each.severity)), each.count
+    for xid, unix in latest.items():
+        yield "gpu_xid_last_timestamp_seconds", (("xid", xid),), unix
+    for severity, count in by_severity.items():
+        yield "gpu_xid_by_severity_total", (("xid_severity", severity),), count
+
+
+def _probes(record: ProbeRecord, snapshot: Snapshot) -> Iterator[Sample]:
+    yield "gpu_probe_success", (), record.success
+    yield (
+        "gpu_probe_last_success_timestamp_seconds",
+        (),
+        record.passed_at and snapshot.unix_time(record.passed_at),
+    )
+    yield "gpu_probe_attempts_total", (), record.attempts
+    for phase in PHASES:
+        yield "gpu_probe_failures_total", (("phase", phase),), record.failures.get(phase, 0)
+    for phase, seconds in record.durations.items():
+        yield "gpu_probe_duration_seconds", (("phase", phase),), round(seconds, 6)
+    for skip in SKIPS:
+        yield "gpu_probe_skipped_total", (("reason", skip),), record.skips.get(skip, 0)
+    if record.failure:
+        yield "gpu_probe_error_info", (("phase", record.failure.phase), ("error", record.failure.error)), 1
+
+
+def _each(metric: str, label: str, values: Mapping[str, float]) -> Iterator[Sample]:
+    return ((metric, ((label, name),), value) for name, value in values.items())
+
+
+def _node(snapshot: Snapshot, demo: bool) -> Iterator[Sample]:
+    facts, verdict, driver = snapshot.facts, snapshot.verdict, snapshot.facts.driver
+    yield "gpu_driver_up", (), verdict.driver_up
+    if driver.version and not driver.trouble:
+        yield (
+            "gpu_driver_info",
+            (("driver_version", driver.version), ("cuda_version", driver.cuda_version)),
+            1,
+        )
+    yield from _each("gpu_devices", "seen_by", verdict.devices)
+    yield from _conditions("gpu_node_condition", verdict.conditions)
+    yield from _each(
+        "gpu_kernel_events_total", "event", {each: facts.kernel_events.get(each, 0) for each in KERNEL_EVENTS}
+    )
+    build = (
+        ("version", __version__),
+        ("python_version", platform.python_version()),
+        ("demo", str(demo).lower()),
+    )
+    yield "gpu_exporter_build_info", build, 1
+    yield from _each(
+        "gpu_exporter_source_up", "source", {name: each.up for name, each in facts.sources.items()}
+    )
+    yield "gpu_exporter_snapshot_timestamp_seconds", (), round(snapshot.unix, 3)
+    for metric, value in snapshot.counters.items():
+        yield metric, (), value

@@ -1,0 +1,43 @@
+"""Names for GPUs, as people give them to `--gpus`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from gpu_health.facts import Identity
+from gpu_health.text import listed, printable
+
+_ADDRESS = re.compile(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(\.[0-7])?")
+
+
+def split(arguments: Iterable[str]) -> list[str]:
+    return [name for argument in arguments for name in re.split(r"[,\s]+", argument) if name]
+
+
+def matches(gpu: Identity, name: str) -> bool:
+    """By index, UUID or its beginning, PCI address, or device file."""
+    name = name.lower()
+    if re.fullmatch(r"[0-9]{1,9}", name):
+        return gpu.index == int(name)
+    if address := _ADDRESS.fullmatch(name):
+        return gpu.address.startswith(f"{int(address[1] or '0', 16):04x}:{address[2]}{address[3] or '.'}")
+    if name.startswith("gpu-") and len(name) > 4:
+        return gpu.uuid.lower().startswith(name)
+    return gpu.minor is not None and name == f"/dev/nvidia{gpu.minor}"
+
+
+def pick(gpus: Sequence[Identity], names: Iterable[str]) -> list[Identity]:
+    """Raises LookupError, with a line for the user, unless each name fits exactly one GPU."""
+    picked = []
+    for name in names:
+        found = [gpu for gpu in gpus if matches(gpu, name)]
+        if len(found) > 1:
+            raise LookupError(f"{printable(name)!r} fits {listed(found)}")
+        if not found:
+            known = (
+                listed((gpu.address if gpu.index is None else gpu.index for gpu in gpus), most=16) or "none"
+            )
+            raise LookupError(f"no GPU here is {printable(name)!r}; this node has {known}")
+        picked += found
+    return picked

@@ -1,0 +1,104 @@
+"""The demo: eight simulated GPUs that act out the failures that this exporter exists for."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpu_health.errors import UserError
+from gpu_health.settings import Settings
+from gpu_health.simulator.node import SimulatedNode
+
+# Quicker than on a real node, so that there is something to watch.
+_PACE = {
+    "poll_interval": 1,
+    "poll_timeout": 2,
+    "probe_interval": 10,
+    "probe_timeout": 10,
+    "probe_settle": 3,
+    "fault_hold": 15,
+}
+_TRAINER, _NOTEBOOK, _SERVER = 31337, 24601, 27182
+_POD = "7f3c2a10-5b1e-4c8d-9a42-0e6d1b2c3f45"
+# What `doctor --demo` finds: three GPUs, renumbered, and an entry that CUDA drops.
+VISIBLE_DEVICES = "7,1,4,9"
+
+
+class Demo:
+    def __init__(self, folder: Path) -> None:
+        self.node = node = SimulatedNode(folder / "node")
+        self._state = folder / "state"
+        node.configure(lively=True)
+        node.process(_TRAINER, "python", "0::/system.slice/slurmstepd.scope/job_4711/step_0/user/task_0")
+        node.process(
+            _NOTEBOOK, "jupyter", "0::/system.slice/slurmstepd.scope/job_4698/step_batch/user/task_0"
+        )
+        node.process(_SERVER, "tritonserver", f"0::/kubepods/burstable/pod{_POD}/{'0' * 64}")
+        self._break_things()
+
+    def adapt(self, settings: Settings) -> Settings:
+        """Points the settings at this node. Whatever else the user gave still holds."""
+        unless_given = {**_PACE, "state_dir": self._state}
+        changes = {
+            name: value for name, value in unless_given.items() if name not in settings.model_fields_set
+        }
+        node = self.node
+        return settings.model_copy(
+            update=changes | {"kmsg_path": node.kmsg, "path_procfs": node.procfs, "path_sysfs": node.sysfs}
+        )
+
+    def _break_things(self) -> None:
+        node = self.node
+        node.run(0, _TRAINER, 61_440)
+        node.read(0, utilization=94, clock_events=0x4)
+        node.set(1, mode="exclusive_process", processes=[(_NOTEBOOK, 1800, None)])
+        node.set(2, mig=True, readings={"nvlinks_up": 0})
+        node.fail(4, cuCtxCreate=801)
+        node.set(5, mig=True, instances=3, processes=[(_SERVER, 6000, 1)], readings={"nvlinks_up": 0})
+        node.log(node.xid_line(6, 79, "GPU has fallen off the bus."))
+
+    async def play(self) -> None:
+        while True:
+            for seconds in self._one_round():
+                await asyncio.sleep(seconds)
+
+    def _one_round(self) -> Iterator[float]:
+        """Each change, with how long to wait after it."""
+        node = self.node
+        yield 2
+        node.fail(3, nvml="hang")
+        node.fail(6, nvml=15)
+        yield 4
+        node.xid(0, 13)
+        yield 10
+        node.run(7, _TRAINER, 81_200)
+        node.read(7, utilization=96, clock_events=0x4)
+        yield 12
+        node.read(0, celsius=52, clock_events=0x48, sm_mhz=1110)
+        yield 12
+        node.log("watchdog: BUG: soft lockup - CPU#44 stuck for 23s! [nvidia-smi:18810]")
+        node.set(1, processes=[])
+        yield 10
+        node.repair(7)
+        node.read(7, ecc_uncorrected=2, remap_pending=1, recovery_action=1)
+        node.xid(7, 95)
+        node.set(2, instances=2)
+        yield 20
+        for slot in range(len(node.gpus)):
+            node.repair(slot)
+        node.reload_driver()
+        yield 15
+        self._break_things()
+
+
+@contextlib.contextmanager
+def open_demo() -> Iterator[Demo]:
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="gpu-health-demo-", ignore_cleanup_errors=True)
+    except OSError:
+        raise UserError("the demo needs a temporary folder that it can write to; set TMPDIR") from None
+    with folder as path:
+        yield Demo(Path(path))

@@ -1,0 +1,113 @@
+"""The simulated node as its two libraries see it: a folder that all of its processes share."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import signal
+import time
+from typing import Any
+
+FOLDER_VARIABLE = "SIMULATED_GPU_NODE"
+MIB = 2**20
+CONTEXT_MIB = 420
+RESERVED_MIB = 480
+
+Gpu = dict[str, Any]  # see `node.new_gpu`
+Client = tuple[int, int, int | None]  # pid, MiB, and which MIG instance
+
+
+class World:
+    def __init__(self) -> None:
+        self.folder = os.environ[FOLDER_VARIABLE]
+        self._loaded: tuple[object, dict[str, Any]] = (None, {})
+
+    @property
+    def node(self) -> dict[str, Any]:
+        """As it is now."""
+        path = f"{self.folder}/node.json"
+        status = os.stat(path)
+        stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
+        if stamp != self._loaded[0]:
+            with open(path, "rb") as file:
+                self._loaded = stamp, json.load(file)
+        return self._loaded[1]
+
+    def listed(self) -> list[Gpu]:
+        return [gpu for gpu in self.node["gpus"] if gpu["listed"]]
+
+    def fault(self, slot: int | None, symbol: str, group: str) -> int:
+        """Acts out the fault that is set for this call or its library, and returns the error code."""
+        call = symbol.partition("_")[0]
+        announced = False
+        while True:
+            node = self.node
+            faults = node["faults"] if slot is None else node["faults"] | node["gpus"][slot]["faults"]
+            fault = faults.get(call, faults.get(group)) if faults else None
+            if fault != "hang":
+                break
+            if not announced:
+                self.note("hang", gpu=slot, call=call)
+            announced = True
+            time.sleep(0.05)
+        if fault == "crash":
+            signal.raise_signal(signal.SIGSEGV)
+        if isinstance(fault, float):
+            time.sleep(fault)
+            return 0
+        return int(fault or 0)
+
+    def note(self, event: str, **details: object) -> None:
+        """Adds to the journal of what was done to the driver."""
+        if self.node["journal"]:
+            line = json.dumps({"event": event, "pid": os.getpid(), "at": time.monotonic(), **details})
+            with open(f"{self.folder}/journal", "a") as file:
+                file.write(line + "\n")
+
+    def clients(self, gpu: Gpu, instance: int | None = None) -> list[Client]:
+        """The jobs that the node was told of, and the contexts that real processes hold."""
+        found: list[Client] = [tuple(each) for each in gpu["processes"]]
+        folder = f"{self.folder}/contexts"
+        for name in os.listdir(folder):
+            slot, place, pid = name.split("_")
+            if int(slot) == gpu["slot"] and _is_held(f"{folder}/{name}"):
+                found.append((int(pid), CONTEXT_MIB, int(place) if place else None))
+        return [each for each in found if instance is None or each[2] == instance]
+
+    def hold_context(self, gpu: Gpu, instance: int | None) -> int:
+        """A context is a locked file, so that it ends when its process does."""
+        draft = f"{self.folder}/context-{os.getpid()}"
+        descriptor = os.open(draft, os.O_RDWR | os.O_CREAT)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        os.rename(
+            draft,
+            f"{self.folder}/contexts/{gpu['slot']}_{'' if instance is None else instance}_{os.getpid()}",
+        )
+        return descriptor
+
+    def memory(self, gpu: Gpu, instance: int | None) -> tuple[int, int, int]:
+        """Total, reserved and used, in bytes."""
+        used = sum(mib for _, mib, _ in self.clients(gpu, instance))
+        if instance is None:
+            return gpu["memory_mib"] * MIB, RESERVED_MIB * MIB, (used + gpu["leaked_mib"]) * MIB
+        return gpu["memory_mib"] * MIB // 8, 0, (used + 13) * MIB
+
+
+def _is_held(path: str) -> bool:
+    with contextlib.suppress(FileNotFoundError), open(path) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        os.unlink(path)
+    return False
+
+
+def instances(gpu: Gpu) -> range:
+    return range(gpu["instances"] if gpu["mig"] else 0)
+
+
+def uuid(gpu: Gpu, instance: int | None) -> str:
+    return str(gpu["uuid"]) if instance is None else f"MIG-{gpu['uuid'][4:-2]}{instance + 1:02x}"

@@ -1,0 +1,190 @@
+"""Starts and ends children. Nothing here waits without a deadline: a child in the driver may never die."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import gpu_health
+from gpu_health.children.channel import PARENT_VARIABLE
+
+LONGEST_MESSAGE = 4 * 2**20
+GRACE = 1.0  # between TERM and KILL, and after KILL
+
+log = logging.getLogger(__name__)
+
+Message = dict[str, Any]
+
+
+class Lines:
+    """Cuts a stream into lines, and drops those that are too long to be real."""
+
+    def __init__(self, longest: int) -> None:
+        self._longest = longest
+        self._partial = b""
+        self._dropping = False
+
+    def feed(self, data: bytes) -> list[bytes]:
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        if self._dropping and lines:
+            self._dropping = False
+            del lines[0]
+        if len(self._partial) > self._longest:
+            self._partial, self._dropping = b"", True
+        return [line for line in lines if 0 < len(line) <= self._longest]
+
+
+def _not_a_number(text: str) -> None:
+    raise ValueError(text)
+
+
+_decode = json.JSONDecoder(parse_constant=_not_a_number).decode
+
+
+def parse_message(line: bytes) -> Message | None:
+    try:
+        message = _decode(line.decode())
+    except (ValueError, RecursionError):
+        return None
+    return message if isinstance(message, dict) and isinstance(message.get("kind"), str) else None
+
+
+def _environment(given: Mapping[str, str]) -> dict[str, str]:
+    kept = {
+        name: value for name, value in given.items() if not name.startswith("PYTHON") or name == "PYTHONHOME"
+    }
+    kept.pop("NOTIFY_SOCKET", None)
+    path = [*filter(os.path.isabs, sys.path), str(Path(gpu_health.__file__).parents[1])]
+    return kept | {
+        "PYTHONPATH": os.pathsep.join(path),
+        "MALLOC_ARENA_MAX": "1",  # else each of the worker's threads gets a heap of its own
+        PARENT_VARIABLE: str(os.getpid()),
+    }
+
+
+class Child:
+    """A fresh interpreter that sends JSON lines. Raises OSError if it can't be started."""
+
+    def __init__(
+        self,
+        entry: str,
+        arguments: list[str],
+        environment: Mapping[str, str],
+        on_message: Callable[[Message], None],
+    ) -> None:
+        module, function = entry.split(":")
+        # -S saves start-up time. The current folder, which -c puts on the path, may be anyone's.
+        code = f"import sys; del sys.path[0]; from {module} import {function}; {function}()"
+        self._process = subprocess.Popen(
+            [sys.executable, "-S", "-c", code, *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,  # a stuck child must not hold our own stderr open
+            env=_environment(environment),
+            start_new_session=True,  # Ctrl-C is for us to pass on
+            bufsize=0,
+        )
+        assert self._process.stdin and self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
+        self.pid = self._process.pid
+        self.last_words: deque[str] = deque(maxlen=30)  # lines that were not messages
+        self.stuck = False  # it has outlived SIGKILL
+        self._loop = asyncio.get_running_loop()
+        self.exited: asyncio.Future[int] = self._loop.create_future()
+        self._on_message: Callable[[Message], None] | None = on_message
+        self._lines = Lines(LONGEST_MESSAGE)
+        self._reaping = False
+        os.set_blocking(self._input.fileno(), False)
+        os.set_blocking(self._output.fileno(), False)
+        self._loop.add_reader(self._output.fileno(), self._read)
+
+    def send(self, line: str) -> None:
+        with contextlib.suppress(OSError, ValueError):  # it is gone or not reading, which shows elsewhere
+            self._input.write(f"{line}\n".encode())
+
+    def end(self) -> None:
+        """TERM now and KILL soon. No more messages are passed on."""
+        if self._on_message is None or self.exited.done():
+            return
+        self._on_message = None
+        self._input.close()
+        self._process.terminate()
+        self._loop.call_later(GRACE, self._kill)
+        self._start_reaping()
+
+    async def ended(self) -> bool:
+        """End it, and say whether it is really gone."""
+        self.end()
+        await asyncio.wait([self.exited], timeout=0 if self.stuck else 2 * GRACE + 0.1)
+        return self.exited.done()
+
+    def _kill(self) -> None:
+        self._process.kill()
+        self._loop.call_later(GRACE, self._give_up)
+
+    def _give_up(self) -> None:
+        if self._process.poll() is None:
+            self.stuck = True
+            log.warning("a child has outlived SIGKILL", extra={"pid": self.pid})
+
+    def _read(self) -> None:
+        data = self._output.read(65536)
+        if data is None:
+            return
+        if not data:
+            self._close_output()
+            self._start_reaping()
+        for line in self._lines.feed(data or b"\n"):
+            message = parse_message(line)
+            if message is None:
+                self.last_words.append(line[:300].decode(errors="replace"))
+                log.debug("a child printed", extra={"pid": self.pid, "text": self.last_words[-1]})
+            elif self._on_message:
+                try:
+                    self._on_message(message)
+                except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+                    log.debug(
+                        "a child's message was malformed", extra={"pid": self.pid, "error": repr(error)}
+                    )
+
+    def _close_output(self) -> None:
+        if not self._output.closed:
+            self._loop.remove_reader(self._output.fileno())
+            self._output.close()
+
+    def _start_reaping(self) -> None:
+        if not self._reaping:
+            self._reaping = True
+            self._reap(0.001)
+
+    def _reap(self, delay: float) -> None:
+        # Polling needs no thread, no SIGCHLD handler and no pidfd, which the kernels of old drivers lack.
+        status = self._process.poll()
+        if status is None:
+            self._loop.call_later(delay, self._reap, min(2 * delay, 0.25))
+            return
+        self.stuck = False
+        self._input.close()
+        self._close_output()
+        self.exited.set_result(status)
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exit status {status}"
+    return f"signal {-status} ({signal.strsignal(-status)})"
+
+
+def was_killed(status: int) -> bool:
+    """By a signal that people and schedulers send, and crashes don't."""
+    return -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)

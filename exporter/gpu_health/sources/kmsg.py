@@ -1,0 +1,134 @@
+"""Follows /dev/kmsg, or a plain file of its records."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import stat
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from gpu_health.facts import KernelRecord, SourceStatus
+from gpu_health.sources.child import Lines
+from gpu_health.sources.kernel_lines import KernelLines
+
+LONGEST_RECORD = 8192  # the kernel's own limit is lower
+_RECORD = re.compile(rb"(\d{1,4}),(\d{1,19}),(-?\d{1,19}),[^;]*;")
+_ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
+_CHUNK = 16384  # about a millisecond's work, after which scrapes get their turn
+_FILE_INTERVAL = 0.5
+_REOPEN_INTERVAL = 2.0
+
+
+def parse_record(line: bytes) -> tuple[int, int, float, str] | None:
+    """Facility, sequence number, seconds since boot, and text."""
+    if not (header := _RECORD.match(line)):
+        return None
+    text = line[header.end() :]
+    if b"\\" in text:
+        text = _ESCAPE.sub(lambda escape: bytes.fromhex(escape[1].decode()), text)
+    return (
+        int(header[1]) >> 3,
+        int(header[2]),
+        int(header[3]) / 1e6,
+        text.decode(errors="replace").rstrip("\r"),
+    )
+
+
+class KernelLog:
+    """Passes on each of NVIDIA's records after `position`, with whether it was written just now."""
+
+    def __init__(
+        self,
+        path: Path,
+        position: int,
+        on_record: Callable[[KernelRecord, bool], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.position = position  # the sequence number of the last record read
+        self.lost = 0
+        self.status: SourceStatus | None = None  # None until the backlog has been read
+        self._path, self._on_record, self._on_change = path, on_record, on_change
+        self._parser = KernelLines()
+        self._following = False
+
+    async def run(self) -> None:
+        while True:
+            try:
+                descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+                try:
+                    await self._follow(descriptor)
+                finally:
+                    os.close(descriptor)
+            except OSError as error:
+                hint = "; it needs CAP_SYSLOG" if isinstance(error, PermissionError) else ""
+                self._set_status(SourceStatus(False, f"{self._path}: {error.strerror}{hint}"))
+                await asyncio.sleep(_REOPEN_INTERVAL)
+
+    def _set_status(self, status: SourceStatus) -> None:
+        if status != self.status:
+            self.status = status
+            self._on_change()
+
+    async def _follow(self, descriptor: int) -> None:
+        """Returns when the file has been replaced or cut short."""
+        plain = stat.S_ISREG(os.fstat(descriptor).st_mode)
+        lines = Lines(LONGEST_RECORD)
+        live = False
+        while True:
+            try:
+                data = os.read(descriptor, _CHUNK)
+            except BrokenPipeError:  # records were overwritten; the next one's number says how many
+                continue
+            except BlockingIOError:
+                data = None
+            if data:
+                for line in lines.feed(data):
+                    self._take(line, live, plain)
+                await asyncio.sleep(0)
+                continue
+            if data is not None and not plain:
+                raise OSError(0, "it ended, so it is not the kernel's log")
+            live = True
+            self._set_status(SourceStatus(True))
+            if not plain:
+                await _readable(descriptor)
+            elif not await self._grown(descriptor):
+                return
+
+    async def _grown(self, descriptor: int) -> bool:
+        inode, offset = os.fstat(descriptor).st_ino, os.lseek(descriptor, 0, os.SEEK_CUR)
+        while True:
+            await asyncio.sleep(_FILE_INTERVAL)
+            now = os.stat(self._path)
+            if now.st_ino != inode or now.st_size != offset:
+                # What was added to a rotated file just before it moved is read first.
+                return os.fstat(descriptor).st_size > offset
+
+    def _take(self, line: bytes, live: bool, plain: bool) -> None:
+        if not (parsed := parse_record(line)):
+            return
+        facility, sequence, written_at, text = parsed
+        if sequence <= self.position:
+            return
+        if self._following:
+            self.lost += sequence - self.position - 1
+        self._following, self.position = True, sequence
+        if facility:  # only the kernel can write facility 0
+            return
+        # The kernel's stamps drift from our clock by seconds a day, so a record heard live is dated by us.
+        now = time.monotonic()
+        if record := self._parser.parse(text, now if live and not plain else min(written_at, now)):
+            self._on_record(record, live)
+
+
+async def _readable(descriptor: int) -> None:
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)

@@ -1,0 +1,94 @@
+"""Turns the worker's messages into values. Anything malformed raises, and the message is dropped."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gpu_health.facts import NVML_COMPUTE_MODES, ComputeMode, Identity, Memory
+from gpu_health.sources.child import Message
+from gpu_health.text import printable
+
+
+class RawUsage(NamedTuple):
+    """As NVML has it, our own probe included."""
+
+    mode: ComputeMode | None
+    memory: Memory | None
+    processes: Mapping[int, int | None] | None  # pid: bytes
+    graphics: Mapping[int, int | None]
+
+
+class RawInstance(NamedTuple):
+    uuid: str
+    profile: str
+    gpu_instance: int
+    compute_instance: int
+    usage: RawUsage
+    telemetry: Mapping[str, float]
+
+
+class RawPoll(NamedTuple):
+    began: float
+    usage: RawUsage
+    mig: bool | None
+    mig_pending: bool | None
+    instances: tuple[RawInstance, ...]
+    telemetry: Mapping[str, float]
+
+
+def _optional_int(value: Any) -> int | None:
+    return None if value is None else int(value)
+
+
+def _flag(value: Any) -> bool | None:
+    return None if value is None else bool(value)
+
+
+def _sizes(pairs: Any) -> dict[int, int | None]:
+    return {int(pid): _optional_int(size) for pid, size in pairs}
+
+
+def _numbers(values: Any) -> dict[str, float]:
+    return {key: float(value) for key, value in values.items()}
+
+
+def _usage(usage: Message) -> RawUsage:
+    memory, processes = usage["memory"], usage["processes"]
+    return RawUsage(
+        NVML_COMPUTE_MODES.get(usage["mode"]),
+        Memory(**{name: int(size) for name, size in memory.items()}) if memory else None,
+        None if processes is None else _sizes(processes),
+        _sizes(usage["graphics"]),
+    )
+
+
+def identity(message: Message) -> Identity:
+    address, uuid, name, serial, vbios = (
+        printable(message[key]) for key in ("address", "uuid", "name", "serial", "vbios")
+    )
+    return Identity(
+        address, int(message["index"]), uuid, name, serial, vbios, _optional_int(message["minor"])
+    )
+
+
+def poll(message: Message) -> RawPoll:
+    instances = {
+        each["uuid"]: RawInstance(
+            printable(each["uuid"]),
+            printable(each["profile"]),
+            int(each["gpu_instance"]),
+            int(each["compute_instance"]),
+            _usage(each["usage"]),
+            _numbers(each["telemetry"]),
+        )
+        for each in message["instances"]
+    }
+    return RawPoll(
+        float(message["began"]),
+        _usage(message["usage"]),
+        _flag(message["mig"]),
+        _flag(message["mig_pending"]),
+        tuple(instances.values()),
+        _numbers(message["telemetry"]),
+    )

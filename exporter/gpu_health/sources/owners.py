@@ -1,0 +1,83 @@
+"""Whose process is that? Command lines are never read: they hold secrets, and reading one can hang."""
+
+from __future__ import annotations
+
+import pwd
+import re
+import threading
+import time
+from pathlib import Path
+
+from gpu_health.facts import Owner
+from gpu_health.sources.files import read_text
+from gpu_health.text import printable
+
+MPS_SERVER = "nvidia-cuda-mps"  # the kernel cuts names at 15 characters
+
+# Matched anywhere in a path: nesting and cgroup namespaces add prefixes.
+_SLURM_JOB = re.compile(
+    r"/slurm[^/\n]*/uid_\d+/job_(\d{1,12})(?![^/\n])"  # cgroup v1
+    r"|slurmstepd[^/\n]*/job_(\d{1,12})(?![^/\n])"  # v2
+    r"|slurmstepd[^/\n]*/(s[0-9A-Z]{13})(?![^/\n])"  # v2 from 26.05, where a SLUID stands for the job
+    r"|/\.\./job_(\d{1,12})/step_"  # v2, seen from another job's cgroup namespace
+)
+_POD = re.compile(r"[/-]pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32})(?![0-9a-f])")
+_UID = re.compile(r"^Uid:\s+(\d{1,10})", re.MULTILINE)
+_MOST_USERS = 4096
+
+
+def parse_cgroup(text: str) -> tuple[str, str]:
+    """The Slurm job and the pod's uid, each empty if there is none."""
+    job, pod = _SLURM_JOB.search(text), _POD.search(text)
+    return job[job.lastindex or 0] if job else "", pod[1].replace("_", "-") if pod else ""
+
+
+class UserNames:
+    """A directory server can take for ever, so a thread asks, and the uid stands in meanwhile."""
+
+    def __init__(self) -> None:
+        self._names: dict[int, str] = {}
+        self._asking: threading.Thread | None = None
+
+    def __call__(self, uid: int) -> str | None:
+        if uid not in self._names and not (self._asking and self._asking.is_alive()):
+            if len(self._names) >= _MOST_USERS:
+                self._names.clear()
+            self._asking = threading.Thread(target=self._look_up, args=(uid,), daemon=True)
+            self._asking.start()
+            self._asking.join(0.02)
+        return self._names.get(uid)
+
+    def _look_up(self, uid: int) -> None:
+        try:
+            self._names[uid] = printable(pwd.getpwuid(uid).pw_name)
+        except (KeyError, OverflowError):
+            self._names[uid] = str(uid)
+
+
+class Owners:
+    def __init__(self, procfs: Path, names: bool, max_age: float) -> None:
+        self._procfs, self._names, self._max_age = procfs, names, max_age
+        self._user_name = UserNames()
+        self._known: dict[int, tuple[Owner, bool]] = {}
+        self._known_since = time.monotonic()
+
+    def __call__(self, pid: int) -> tuple[Owner, bool]:
+        """The owner, and whether it is an MPS server. A process that we can't read has an empty owner."""
+        if (now := time.monotonic()) - self._known_since > self._max_age:  # pids are reused
+            self._known, self._known_since = {}, now
+        if pid in self._known:
+            return self._known[pid]
+        folder = f"{self._procfs}/{pid}"
+        name = read_text(f"{folder}/comm").removesuffix("\n")
+        job, pod = parse_cgroup(read_text(f"{folder}/cgroup"))
+        owner, complete = Owner(job, pod), True
+        if self._names:
+            uid = _UID.search(read_text(f"{folder}/status"))
+            user = self._user_name(int(uid[1])) if uid else ""
+            owner = Owner(job, pod, user=user or (uid[1] if uid else ""), process=printable(name))
+            complete = user is not None
+        found = owner, name.startswith(MPS_SERVER)
+        if complete:
+            self._known[pid] = found
+        return found

@@ -1,0 +1,61 @@
+"""Small pieces of wording that every layer shares."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime, timezone
+
+LONGEST_NAME = 256
+
+
+def printable(value: object, longest: int = LONGEST_NAME) -> str:
+    """Text from outside, made safe for a terminal, a log line and a label."""
+    text = str(value)[:longest]
+    return text if text.isprintable() else "".join(each if each.isprintable() else "\ufffd" for each in text)
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length or (seconds and seconds % length == 0):
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.0f}s" if seconds >= 1 or not seconds else f"{1000 * seconds:.0f}ms"
+
+
+def iso_time(unix: float, precision: str = "seconds") -> str:
+    moment = datetime.fromtimestamp(min(max(unix, 0), 2**35), timezone.utc)
+    return moment.isoformat(timespec=precision).replace("+00:00", "Z")
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:.0f} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def listed(items: Iterable[object], most: int = 4) -> str:
+    texts = [str(each) for each in items]
+    if len(texts) > most:
+        texts[most:] = [f"{len(texts) - most} more"]
+    return " and ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
+
+
+def describe_owner(owner: Mapping[str, object], pid: int | None = None) -> str:
+    """From an owner's fields, any of which may be empty or missing."""
+    name = owner.get("pod_name")
+    pod = f"{owner.get('pod_namespace')}/{name}" if name else owner.get("pod_uid")
+    particulars = {
+        "": owner.get("process"),
+        "user ": owner.get("user"),
+        "Slurm job ": owner.get("slurm_job"),
+        "pod ": pod,
+    }
+    known = ", ".join(f"{label}{value}" for label, value in particulars.items() if value)
+    return known if pid is None else f"pid {pid} ({known})" if known else f"pid {pid}"
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about a word that isn't known."""
+    import difflib  # only an error needs it
+
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else ""

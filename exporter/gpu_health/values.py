@@ -1,0 +1,40 @@
+"""Durations and addresses, as people type them. Each parser raises ValueError with what it expected."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_NUMBER = r"(?:[0-9]{1,12}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})"
+_PART = re.compile(rf"({_NUMBER}) *(ms|s|m|h|d) *")
+_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|([\w.-]{0,253})):([0-9]{1,5})", re.ASCII)
+LONGEST_DURATION = 365 * 86400
+
+
+def parse_duration(text: str) -> float:
+    """In seconds."""
+    text = text.strip().lower()
+    if re.fullmatch(_NUMBER, text):
+        text += "s"
+    if not text or len(text) > 64 or _PART.sub("", text):
+        raise ValueError("expected a duration such as 500ms, 5s, 2m or 1h30m")
+    seconds = sum(float(number) * _UNITS[unit] for number, unit in _PART.findall(text))
+    if seconds > LONGEST_DURATION:
+        raise ValueError("expected at most 365d")
+    return seconds
+
+
+class Address(NamedTuple):
+    host: str  # empty for all
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_address(text: str) -> Address:
+    match = _ADDRESS.fullmatch(text.strip())
+    if not match or int(match[3]) > 65535:
+        raise ValueError("expected host:port, such as :9723, 127.0.0.1:9723 or [::1]:9723")
+    return Address(match[1] or match[2], int(match[3]))

@@ -1,0 +1,44 @@
+"""When a fault clears by itself."""
+
+from __future__ import annotations
+
+from gpu_health.facts import Facts, Fault, Gpu, ProbeRecord
+from gpu_health.verdict import driver, probing
+from gpu_health.verdict.policy import Policy
+
+
+def has_expired(fault: Fault, policy: Policy, now: float) -> bool:
+    """Of the node's own faults, only a lockup ends with time alone."""
+    return fault.kind == "lockup" and now - fault.last_at >= policy.fault_hold
+
+
+def ripe_at(fault: Fault, gpu: Gpu, facts: Facts, policy: Policy, now: float) -> float | None:
+    """From when a probe's pass would clear the fault; None while nothing would."""
+    poll = driver.trusted_poll(gpu, facts, policy, now)
+    if not poll or gpu.calm_since is None:
+        return None
+    # A driver that can't say whether it has recovered gets the benefit of the doubt only for old history.
+    if driver.recovery_action(poll) is None and fault.last_at >= facts.first_start:
+        return None
+    return max(fault.last_at + policy.fault_hold, gpu.calm_since)
+
+
+def has_cleared(fault: Fault, gpu: Gpu, facts: Facts, policy: Policy, now: float) -> bool:
+    ripe = ripe_at(fault, gpu, facts, policy, now)
+    if ripe is None or now < ripe or not gpu.poll:
+        return False
+    if not policy.probes:
+        return True
+    for target in gpu.poll.targets():
+        record = gpu.probes.get(target, ProbeRecord())
+        if record.failure:
+            return False
+        passed = record.passed_at is not None and record.passed_at >= ripe
+        worth_waiting = probing.why_no_context(gpu, target, facts, policy, now) in (
+            None,
+            "settling",
+            "paused",
+        )
+        if worth_waiting and not (passed or record.obstacle):
+            return False
+    return True

@@ -1,0 +1,159 @@
+"""What failed probes mean: for one GPU, or for the node when every GPU fails to start CUDA alike."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpu_health.facts import Condition, Facts, Gpu, ProbeFailure, ProbeRecord
+from gpu_health.text import duration
+from gpu_health.verdict import fixes, probing
+from gpu_health.verdict.policy import Policy
+from gpu_health.verdict.reasons import condition
+
+FAILURES_FOR_A_VERDICT = 2
+
+_RELOAD_UVM = "End every CUDA process, then: sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm"
+_OTHER_LIBCUDA = "Take any compat folder off LD_LIBRARY_PATH, or reboot after an upgrade. List the copies: ldconfig -p | grep libcuda"
+# By CUDA's error: what it usually means when cuInit gives it, and the fix.
+INIT_ADVICE = {
+    3: (
+        "With NVML healthy, that is often nvidia_uvm's HMM mode.",
+        "End every CUDA process, then: sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm uvm_disable_hmm=1",
+    ),
+    100: (
+        "CUDA finds no device, though NVML does.",
+        "Check the device files, and that a container is given them: ls -l /dev/nvidia*",
+    ),
+    304: (
+        "A system call was refused, as a sandbox does.",
+        "Allow memfd_create, AF_UNIX and /proc/driver/nvidia in the unit or container.",
+    ),
+    803: ("That libcuda doesn't match the kernel module.", _OTHER_LIBCUDA),
+    804: ("That is a forward-compatibility libcuda, which these GPUs don't support.", _OTHER_LIBCUDA),
+    999: ("Usually nvidia_uvm is missing, blocked, or broken by a suspend.", _RELOAD_UVM),
+}
+START_FABRIC_MANAGER = (
+    "Start the Fabric Manager of the driver's version: "
+    "sudo systemctl restart nvidia-fabricmanager && journalctl -u nvidia-fabricmanager -n 30"
+)
+
+
+class Census(NamedTuple):
+    """How cuInit goes across the node."""
+
+    shared: ProbeRecord | None = None  # the failure that every GPU gives
+    undecided: bool = False  # some GPUs fail, and the others have not been tried since
+    visible: int | None = None
+
+
+def describe(failure: ProbeFailure) -> str:
+    if failure.error == "timeout":
+        return f"the probe timed out in phase {failure.phase}"
+    if failure.error == "crash":
+        return f"the probe crashed in phase {failure.phase} with {failure.detail}"
+    if not failure.code:
+        return failure.detail
+    return f"{failure.detail} gives {failure.error} ({failure.code}) in phase {failure.phase}"
+
+
+def init_error(record: ProbeRecord) -> str | None:
+    return record.failure.error if record.failure and record.failure.phase == "init" else None
+
+
+def take_census(facts: Facts, policy: Policy, now: float) -> Census:
+    if not policy.probes or facts.paused or facts.driver.count is None or facts.driver.trouble:
+        return Census()
+    polls = [(gpu, poll) for gpu in facts.gpus if (poll := probing.reachable(gpu, facts, policy, now))]
+    by_gpu = [[gpu.probes.get(target) for target in poll.targets()] for gpu, poll in polls]
+    records = [record for each in by_gpu for record in each if record]
+    everywhere = len(records) == sum(map(len, by_gpu))  # `check --gpus` probes only some
+    counted = everywhere and all(record.visible is not None for record in records)
+    visible = sum(any(record and record.visible for record in each) for each in by_gpu) if counted else None
+
+    failing = [record for record in records if init_error(record)]
+    if not everywhere or len({init_error(record) for record in failing}) != 1:
+        return Census(visible=visible)
+    if len(failing) < len(records):
+        began = min(record.failing_since or 0 for record in failing)
+        others = (record.checked_at for record in records if not init_error(record))
+        return Census(undecided=all(at is None or at < began for at in others), visible=visible)
+    worst = max(failing, key=lambda record: record.streak)
+    lone_and_invisible = (
+        sum(map(bool, by_gpu)) == 1 and worst.failure and worst.failure.code == probing.NO_DEVICE
+    )
+    confirmed = worst.streak >= FAILURES_FOR_A_VERDICT and not lone_and_invisible
+    return Census(shared=worst if confirmed else None, visible=visible)
+
+
+def node_conditions(census: Census, facts: Facts) -> Iterator[Condition]:
+    if census.shared and census.shared.failure:
+        yield init_failed(census.shared.failure, facts, "on every GPU")
+    obstacles = (record.obstacle for gpu in facts.gpus for record in gpu.probes.values())
+    if (obstacle := next(filter(None, obstacles), None)) and not (facts.paused or facts.driver.trouble):
+        yield probes_unavailable(obstacle)
+
+
+def init_failed(failure: ProbeFailure, facts: Facts, where: str) -> Condition:
+    if failure.code == probing.SYSTEM_NOT_READY:
+        message = f"The NVSwitch fabric isn't up: {where}, {describe(failure)}."
+        return condition("fabric_not_ready", message, START_FABRIC_MANAGER)
+    meaning, fix = INIT_ADVICE.get(failure.code, ("", _RELOAD_UVM))
+    library = (
+        f"The library is {failure.library} and the driver {facts.driver.version}." if failure.library else ""
+    )
+    message = " ".join(filter(None, [f"CUDA can't start: {where}, {describe(failure)}.", library, meaning]))
+    return condition("cuda_init_failed", message, fix)
+
+
+def probes_unavailable(obstacle: ProbeFailure) -> Condition:
+    install = (
+        "Install the driver's CUDA libraries. A container needs NVIDIA_DRIVER_CAPABILITIES=utility,compute"
+    )
+    if obstacle.error == "no_library":
+        return condition("probes_unavailable", f"libcuda.so.1 can't be loaded: {obstacle.detail}.", install)
+    if obstacle.phase == "init":
+        message = f"{obstacle.library or 'libcuda.so.1'} is the toolkit's stub, not the driver's library."
+        return condition(
+            "probes_unavailable", message, "Take the toolkit's stubs folder off LD_LIBRARY_PATH."
+        )
+    message = f"The driver's JIT (libnvidia-ptxjitcompiler) is missing or won't take the kernel: {describe(obstacle)}."
+    return condition("probes_unavailable", message, install)
+
+
+def failed_probe(gpu: Gpu, target: str, census: Census, facts: Facts, policy: Policy) -> Condition | None:
+    record = gpu.probes.get(target)
+    if not (record and record.failure) or record.streak < FAILURES_FOR_A_VERDICT:
+        return None
+    failure, identity = record.failure, gpu.identity
+    if failure.phase == "init" and (census.shared or census.undecided):
+        return None
+    if failure.phase == "init" and failure.code == probing.NO_DEVICE:
+        device = f"/dev/nvidia{'*' if identity.minor is None else identity.minor}"
+        return condition(
+            "cuda_invisible",
+            f"NVML lists {target or identity.uuid}, but CUDA doesn't: {describe(failure)}.",
+            f"Check that {device} exists and may be opened here. If so: {fixes.reset(identity, policy)}",
+        )
+    message = f"CUDA probes keep failing: {describe(failure)}."
+    fix = f"Read the kernel log (sudo dmesg -T | grep NVRM). With the GPU's jobs ended: {fixes.reset(identity, policy)}"
+    # The driver prints this line, with no address, when it refuses a context on a GPU that awaits a reset.
+    plea = facts.last_kernel_event.get("reset_required")
+    if plea and not plea.address and plea.at >= (record.failing_since or 0):
+        return condition(
+            "probe_failed", f"{message} The kernel log says that a reset is required.", fix, action="reset"
+        )
+    return condition("probe_failed", message, fix)
+
+
+def wrong_result(gpu: Gpu, policy: Policy) -> Condition | None:
+    for fault in gpu.faults:
+        if fault.kind == "wrong_result":
+            return condition(
+                "probe_failed",
+                f"A probe's kernel gave a wrong result ({fault.detail}), so jobs may compute wrong results too. "
+                f"That holds for at least {duration(policy.fault_hold)}.",
+                f"Replace the GPU if this returns. {fixes.recover('reset', gpu.identity, policy, then_clear=True)}",
+                since=fault.first_at,
+            )
+    return None

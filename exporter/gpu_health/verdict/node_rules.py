@@ -1,0 +1,115 @@
+"""Conditions of the whole node. Each shows once, not once for every GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gpu_health.facts import Condition, Facts, Fault, Trouble
+from gpu_health.text import counted, duration
+from gpu_health.verdict import clearing, driver, fault_rules, fixes
+from gpu_health.verdict.policy import Policy
+from gpu_health.verdict.reasons import condition
+
+_NEVER_ONE_GPUS = (driver.NO_PERMISSION, driver.DRIVER_NOT_LOADED, driver.VERSION_MISMATCH)
+
+
+def driver_trouble(facts: Facts, policy: Policy, now: float) -> Trouble | None:
+    """What keeps NVML from answering for the node as a whole."""
+    troubles = [gpu.trouble for gpu in facts.gpus]
+    codes = {trouble.code if trouble else None for trouble in troubles}
+    if trouble := driver.established(facts.driver.trouble, policy, now):
+        each_explained = bool(codes) and codes <= {driver.GPU_IS_LOST, driver.RESET_REQUIRED}
+        return None if each_explained and trouble.code in codes else trouble
+    return troubles[0] if len(codes) == 1 and codes <= set(_NEVER_ONE_GPUS) else None
+
+
+def conditions(facts: Facts, trouble: Trouble | None, policy: Policy, now: float) -> Iterator[Condition]:
+    if facts.pause and facts.paused:
+        until = facts.pause.until
+        how_long = (
+            "while a command runs" if until is None else f"for another {duration(max(1, round(until - now)))}"
+        )
+        message = f"The exporter has let go of the driver {how_long}."
+        yield condition("paused", message, f"When the work is done: {fixes.exporter('resume', policy)}")
+    elif trouble:
+        yield _driver(facts, trouble, policy)
+
+    counted_once = facts.driver.count is not None or (trouble and facts.pci_count is not None)
+    if counted_once and policy.expect_gpus and len(facts.gpus) < policy.expect_gpus:
+        yield condition(
+            "gpu_missing",
+            f"The node has {counted(len(facts.gpus), 'GPU')}, but {policy.expect_gpus} are expected.",
+            "Power-cycle the node, and reseat or replace a card that stays away. List them: lspci -d 10de:",
+        )
+
+    for fault in facts.faults:
+        if fault.kind == "lockup" and not clearing.has_expired(fault, policy, now):
+            yield _lockup(fault)
+    if fatal := [fault for fault in facts.faults if fault.kind == "sxid"]:
+        yield condition(
+            "nvswitch_fault",
+            f"The NVSwitch at {fatal[0].detail} logged the fatal SXid {fatal[0].code}, so jobs that span GPUs may fail.",
+            f"Drain the node and reboot it. After any other repair: {fixes.exporter('clear', policy)}",
+            since=fatal[0].first_at,
+        )
+
+
+def _lockup(fault: Fault) -> Condition:
+    return condition(
+        "driver_lockup",
+        f"The kernel reported {fault.detail} in NVIDIA code, which often comes before a hung driver.",
+        "Reboot if it repeats. Read the stack: sudo dmesg -T | grep -A 40 -E 'soft lockup|blocked for more than'",
+        since=fault.first_at,
+    )
+
+
+def _driver(facts: Facts, trouble: Trouble, policy: Policy) -> Condition:
+    if trouble.kind == "hung":
+        return fault_rules.hung(trouble, policy)
+    if trouble.code in (driver.DRIVER_NOT_LOADED, driver.LIBRARY_NOT_FOUND):
+        return _not_loaded(facts, trouble)
+    if trouble.code == driver.VERSION_MISMATCH:
+        return _mismatch(facts)
+    if trouble.code == driver.NO_PERMISSION:
+        return condition(
+            "no_permission",
+            f"Permission to open the NVIDIA device files is denied: {driver.describe(trouble)}.",
+            "Add this user to their group, or allow them in the unit or container. See: ls -l /dev/nvidia*",
+        )
+    what = (
+        f"The NVML worker keeps ending ({trouble.detail})"
+        if trouble.kind == "crash"
+        else driver.describe(trouble)
+    )
+    return condition(
+        "query_failed",
+        f"{what}. A container gets this when it loses its devices, as after systemctl daemon-reload.",
+        "If this works on the host, restart the exporter's container; the GPUs are not at fault: nvidia-smi -L",
+    )
+
+
+def _not_loaded(facts: Facts, trouble: Trouble) -> Condition:
+    if trouble.code == driver.LIBRARY_NOT_FOUND:
+        message = "libnvidia-ml.so.1 is not on the library path."
+        fix = "Install the NVIDIA driver. A container needs the NVIDIA runtime, as in: docker run --gpus all"
+    else:
+        message = f"The nvidia kernel module is not loaded: {driver.describe(trouble)}."
+        fix = "After a kernel upgrade it may need rebuilding (dkms status). Load it: sudo modprobe nvidia"
+    if facts.pci_count == 0:
+        message += " There is no NVIDIA GPU on the PCI bus."
+    if any(gpu.pci and gpu.pci.driver == "nouveau" for gpu in facts.gpus):
+        message += " nouveau has the GPUs."
+        fix = "Blacklist nouveau, rebuild the initramfs and reboot."
+    return condition("driver_not_loaded", message, fix)
+
+
+def _mismatch(facts: Facts) -> Condition:
+    logged = facts.last_kernel_event.get("api_mismatch")
+    logged_library, _, logged_module = (logged.detail if logged else "").partition(" ")
+    library = facts.driver.library_version or logged_library or "of an unknown version"
+    module = facts.driver.module_version or logged_module or "of another"
+    return condition(
+        "driver_mismatch",
+        f"The NVML library is {library}, but the loaded kernel module is {module}, as after an upgrade with no reboot.",
+        fixes.REBOOT,
+    )

@@ -1,0 +1,223 @@
+"""A small HTTP server on which stalled clients can't starve a scrape.
+
+Connections are capped, the oldest is dropped for a new one, and each has a deadline. It works on plain
+sockets, since asyncio's TLS transport takes hundreds of KiB for a client that never shakes hands.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import http
+import logging
+import resource
+import socket
+import ssl
+from collections.abc import Callable
+from typing import TypeVar
+
+import h11
+
+from gpu_health.errors import UserError
+from gpu_health.values import Address
+from gpu_health.web.access import Access
+from gpu_health.web.messages import Request, Response
+from gpu_health.web.routes import Routes
+
+MOST_CONNECTIONS = 128
+LARGEST_REQUEST = 16384
+REQUEST_DEADLINE = 10.0  # to shake hands and ask, and again to take the answer
+IDLE_DEADLINE = 300.0  # between requests
+_ACCEPTS_AT_ONCE = 8  # few, so that a real client is served before a flood has pushed it out
+_BACKLOG = 1024
+_ALWAYS = (("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff"))
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+def listen(address: Address) -> list[socket.socket]:
+    try:
+        if not address.host:
+            both = socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if both else socket.AF_INET
+            return [
+                socket.create_server(("", address.port), family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+            ]
+        found = {each[0]: each[4] for each in reversed(socket.getaddrinfo(*address, type=socket.SOCK_STREAM))}
+        listeners = []
+        for family, place in found.items():
+            try:
+                both = address.host == "::"
+                listeners.append(
+                    socket.create_server(place, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+                )
+            except OSError as error:  # localhost names ::1 even where IPv6 is off
+                if len(found) == 1 or error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                    raise
+        if not listeners:
+            raise OSError(errno.EADDRNOTAVAIL, "it is not an address of this machine")
+        return listeners
+    except (OSError, ValueError) as error:
+        reason = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
+        raise UserError(f"can't listen on {address}: {reason}") from None
+
+
+class Server:
+    def __init__(self, listeners: list[socket.socket], routes: Routes, access: Access) -> None:
+        self._listeners, self._routes, self._access = listeners, routes, access
+        self._loop = asyncio.get_running_loop()
+        self._connections: dict[_Connection, None] = {}  # oldest first
+        # Children and the state file need descriptors too.
+        self._most = max(4, min(MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 64))
+        for listener in listeners:
+            listener.setblocking(False)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+            self._watch(listener)
+
+    def urls(self) -> list[str]:
+        places = (listener.getsockname() for listener in self._listeners)
+        return [f"{'https' if self._access.tls() else 'http'}://{Address(*place[:2])}/" for place in places]
+
+    def close(self) -> None:
+        for listener in self._listeners:
+            self._loop.remove_reader(listener)
+            listener.close()
+        for connection in self._connections:
+            connection.task.cancel()
+
+    def _watch(self, listener: socket.socket) -> None:
+        if listener.fileno() >= 0:
+            self._loop.add_reader(listener, self._accept, listener)
+
+    def _accept(self, listener: socket.socket) -> None:
+        for _ in range(_ACCEPTS_AT_ONCE):
+            try:
+                client, address = listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError:  # out of descriptors or memory; don't spin on it
+                self._drop_oldest()
+                self._loop.remove_reader(listener)
+                self._loop.call_later(0.05, self._watch, listener)
+                return
+            if len(self._connections) >= self._most:
+                self._drop_oldest()
+            self._connections[
+                _Connection(client, address[0], self._routes, self._access, self._connections)
+            ] = None
+
+    def _drop_oldest(self) -> None:
+        if oldest := next(iter(self._connections), None):
+            del self._connections[oldest]
+            oldest.task.cancel()
+
+
+class _Connection:
+    def __init__(
+        self,
+        client: socket.socket,
+        address: str,
+        routes: Routes,
+        access: Access,
+        ranking: dict[_Connection, None],
+    ) -> None:
+        self._socket, self._address, self._routes, self._access, self._ranking = (
+            client,
+            address,
+            routes,
+            access,
+            ranking,
+        )
+        self._loop = asyncio.get_running_loop()
+        self._http = h11.Connection(h11.SERVER, max_incomplete_event_size=LARGEST_REQUEST)
+        client.setblocking(False)
+        self.task = self._loop.create_task(self._serve())
+        self.task.add_done_callback(self._close)
+        self._deadline = self._loop.call_later(REQUEST_DEADLINE, self.task.cancel)
+
+    def _close(self, task: asyncio.Task[None]) -> None:
+        self._deadline.cancel()
+        self._ranking.pop(self, None)
+        self._socket.close()
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a request failed", exc_info=error)
+
+    def _allow(self, seconds: float) -> None:
+        self._deadline.cancel()
+        self._deadline = self._loop.call_later(seconds, self.task.cancel)
+
+    async def _serve(self) -> None:
+        try:
+            if context := self._access.tls():
+                self._socket = secured = context.wrap_socket(
+                    self._socket, server_side=True, do_handshake_on_connect=False
+                )
+                await self._io(secured.do_handshake)
+            if self._access.admits(self._socket):
+                await self._answer_requests()
+        except OSError as error:
+            log.debug("a connection ended", extra={"client": self._address, "error": error})
+
+    async def _answer_requests(self) -> None:
+        while True:
+            try:
+                request = await self._read_request()
+            except h11.RemoteProtocolError as error:
+                await self._send(Response(error.error_status_hint, b"Bad request.\n"), with_body=True)
+                return
+            if request is None:
+                return
+            if self._ranking.pop(self, 0) is None:  # it is in use, so it is the youngest again
+                self._ranking[self] = None
+            self._allow(REQUEST_DEADLINE)
+            response = await self._access.refusal(request) or self._routes.answer(request)
+            await self._send(response, with_body=request.method != "HEAD")
+            if self._http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
+                return
+            self._http.start_next_cycle()
+            self._allow(IDLE_DEADLINE)
+            await asyncio.sleep(0)  # a client that never pauses must not keep the loop to itself
+
+    async def _read_request(self) -> Request | None:
+        while (event := self._http.next_event()) is h11.NEED_DATA:
+            self._http.receive_data(await self._io(lambda: self._socket.recv(LARGEST_REQUEST)))
+        if not isinstance(event, h11.Request):
+            return None
+        self._http.next_event()  # its end; with a body there is none, and the connection closes after the answer
+        path = event.target.partition(b"?")[0].decode(errors="replace")
+        return Request(event.method.decode(), path, dict(event.headers), self._address)
+
+    async def _send(self, response: Response, with_body: bool) -> None:
+        own = (("Content-Type", response.content_type), ("Content-Length", str(len(response.body))))
+        headers = list(dict((*own, *_ALWAYS, *self._access.headers, *response.headers)).items())
+        head = h11.Response(
+            status_code=response.status, reason=http.HTTPStatus(response.status).phrase, headers=headers
+        )
+        try:
+            parts = [self._http.send(head) or b""]
+            if with_body:
+                parts += self._http.send_with_data_passthrough(h11.Data(response.body)) or ()
+            self._http.send(h11.EndOfMessage())
+        except h11.LocalProtocolError:  # a request so broken that no answer fits it
+            raise ConnectionAbortedError from None
+        # A large body isn't copied: stalled clients would each hold their own.
+        for part in [b"".join(parts)] if len(response.body) < 32768 else parts:
+            rest = memoryview(part)
+            while rest:
+                rest = rest[await self._io(lambda: self._socket.send(rest), writing=True) :]  # noqa: B023
+
+    async def _io(self, operation: Callable[[], T], writing: bool = False) -> T:
+        while True:
+            try:
+                return operation()
+            except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError) as blocked:
+                write = isinstance(blocked, ssl.SSLWantWriteError) or (
+                    writing and isinstance(blocked, BlockingIOError)
+                )
+            loop, descriptor, ready = self._loop, self._socket.fileno(), asyncio.Event()
+            (loop.add_writer if write else loop.add_reader)(descriptor, ready.set)
+            try:
+                await ready.wait()
+            finally:
+                (loop.remove_writer if write else loop.remove_reader)(descriptor)
