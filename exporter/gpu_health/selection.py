@@ -9,10 +9,17 @@ from gpu_health.facts import Identity
 from gpu_health.text import listed, printable
 
 _ADDRESS = re.compile(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(\.[0-7])?")
+_NAME = re.compile(rf"[0-9]{{1,9}}|gpu-.+|/dev/nvidia[0-9]+|{_ADDRESS.pattern}")
 
 
-def split(arguments: Iterable[str]) -> list[str]:
-    return [name for argument in arguments for name in re.split(r"[,\s]+", argument) if name]
+def parse_names(text: str) -> list[str]:
+    """Empty is an error: a script's unset variable must not come to mean every GPU."""
+    names = re.findall(r"[^,\s]+", text)
+    if not names or not all(_NAME.fullmatch(name.lower()) for name in names):
+        raise ValueError(
+            "expected indices, GPU UUIDs, PCI addresses or /dev/nvidiaN, with commas between them"
+        )
+    return names
 
 
 def matches(gpu: Identity, name: str) -> bool:

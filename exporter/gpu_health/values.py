@@ -25,6 +25,12 @@ def parse_duration(text: str) -> float:
     return seconds
 
 
+def parse_timeout(text: str) -> float:
+    if not (seconds := parse_duration(text)):
+        raise ValueError("expected more than 0s")
+    return seconds
+
+
 class Address(NamedTuple):
     host: str  # empty for all
     port: int

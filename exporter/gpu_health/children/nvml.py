@@ -50,12 +50,7 @@ class Lane:
         self.current: tuple[str, float] | None = None
 
     def start(self, work: Callable[[], None]) -> None:
-        def run() -> None:
-            work()
-
-        # After a crash, faulthandler prints the guilty thread's frames. This one's name says whose it was.
-        run.__code__ = run.__code__.replace(co_name=f"lane_{self.name}")
-        threading.Thread(target=run, daemon=True).start()
+        threading.Thread(target=work, daemon=True).start()
 
     def call(self, function: str, *arguments: object) -> Any:
         """Call one of pynvml's wrappers."""

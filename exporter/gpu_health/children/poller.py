@@ -13,6 +13,7 @@ import pynvml
 from gpu_health.children.events import Events
 from gpu_health.children.nvml import Device, Lane, Refused, optional, send
 from gpu_health.children.telemetry import Telemetry
+from gpu_health.children.turns import Turns
 from gpu_health.children.usage import read_usage
 from gpu_health.readings import READINGS, Gpm
 
@@ -26,8 +27,9 @@ _INSTANCE_ROWS = [
 class SlowReadings:
     """Calls that sleep, made on a thread of their own. The next poll carries their answers."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, turns: Turns) -> None:
         self.lane = Lane(name)
+        self._turns = turns
         self._wake = threading.Event()
         self._job: tuple[Device, Telemetry] | None = None
         self._latest: tuple[float, dict[str, float]] = (0, {})
@@ -53,7 +55,8 @@ class SlowReadings:
             self._wake.clear()
             if job := self._job:
                 try:
-                    values = job[1].read()
+                    with self._turns.take(self.lane):
+                        values = job[1].read()
                 except Refused:  # the poll will meet it too, and say so
                     values = {}
                 self._latest = time.monotonic(), values
@@ -61,10 +64,11 @@ class SlowReadings:
 
 
 class Poller:
-    def __init__(self, index: int, events: Events, interval: float, timeout: float) -> None:
+    def __init__(self, index: int, events: Events, turns: Turns, interval: float, timeout: float) -> None:
         self.index = index
         self.lane = Lane(str(index))
-        self.slow = SlowReadings(str(index))
+        self.slow = SlowReadings(str(index), turns)
+        self._turns = turns
         self._events = events
         self._timeout, self._stale_after = timeout, interval + timeout
         self._wake = threading.Event()
@@ -89,7 +93,8 @@ class Poller:
             if (slow_call := self.slow.lane.current) and began - slow_call[1] >= self._timeout:
                 continue  # the GPU counts as hung, and an answer would make that flap
             try:
-                send("poll", index=self.index, began=began, **self._poll())
+                with self._turns.take(self.lane):
+                    send("poll", index=self.index, began=began, **self._poll())
             except Refused as refusal:
                 send("refused", index=self.index, began=began, call=refusal.call, code=refusal.code)
             except Exception as error:  # junk that pynvml chokes on must not end this GPU's polls

@@ -1,14 +1,13 @@
 """The NVML worker. Its main thread never calls the driver, so it can always say which calls are stuck.
 
-Its one argument is a JSON object: `interval`, `timeout`, and `left_out`, which maps the lanes that crashed
-an earlier worker to the time at which they may run again. An index on standard input polls that GPU at once.
+Its one argument is a JSON object with `Worker`'s parameters. `left_out` maps the lanes that crashed an earlier
+worker to the time at which they may run again. An index on standard input polls that GPU at once.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import faulthandler
 import json
 import os
 import re
@@ -22,6 +21,7 @@ import pynvml
 from gpu_health.children import channel, events
 from gpu_health.children.nvml import Lane, Refused, optional, send
 from gpu_health.children.poller import Poller
+from gpu_health.children.turns import Turns
 
 _MOST_GPUS = 256  # a larger count is junk, and must not start that many threads
 _WATCH_WHILE_STUCK = 1.0
@@ -43,9 +43,12 @@ def _system_text(lane: Lane, symbol: str) -> str:
 
 
 class Worker:
-    def __init__(self, interval: float, timeout: float, left_out: dict[str, float]) -> None:
+    def __init__(
+        self, interval: float, timeout: float, left_out: dict[str, float], take_turns_until: float
+    ) -> None:
         self._interval, self._timeout, self._left_out = interval, timeout, left_out
         self._lane = Lane("node")
+        self._turns = Turns(take_turns_until)
         self._recount = threading.Event()
         self._events = events.Events()
         self._pollers: list[Poller] = []
@@ -128,7 +131,8 @@ class Worker:
         reported = None
         while True:
             try:
-                count = self._lane.call("nvmlDeviceGetCount")
+                with self._turns.take(self._lane):
+                    count = self._lane.call("nvmlDeviceGetCount")
                 if count > _MOST_GPUS:
                     raise Refused("nvmlDeviceGetCount", pynvml.NVML_ERROR_UNKNOWN)
             except Refused as refusal:
@@ -145,13 +149,12 @@ class Worker:
 
     def _follow(self, count: int) -> None:
         for index in range(len(self._pollers), count):
-            self._pollers.append(Poller(index, self._events, self._interval, self._timeout))
+            self._pollers.append(Poller(index, self._events, self._turns, self._interval, self._timeout))
         self._count = count
         self._wake(range(count), on_beat=True)
 
 
 def main(library: object = None) -> None:
     channel.die_with_parent()
-    faulthandler.enable(all_threads=False)
     pynvml.nvmlLib = library
     Worker(**json.loads(sys.argv[1])).run()

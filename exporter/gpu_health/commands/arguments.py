@@ -9,6 +9,7 @@ from typing import NoReturn, TypeVar
 
 from gpu_health import __version__
 from gpu_health.errors import BadSetting
+from gpu_health.selection import parse_names
 from gpu_health.text import printable, suggestion
 
 PROGRAM = "gpu-health-exporter"
@@ -36,6 +37,17 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,  # or a later flag could break someone's abbreviation
         )
         self.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+
+    def add_gpus(self, help: str) -> None:
+        help += " By index, UUID, PCI address or /dev/nvidiaN."
+        self.add_argument(
+            "--gpus", action="extend", type=checked(parse_names), default=[], metavar="GPUS", help=help
+        )
+
+    def add_format(self) -> None:
+        self.add_argument(
+            "--format", type=str.lower, choices=("text", "json"), default="text", help="Default: text."
+        )
 
     def error(self, message: str) -> NoReturn:
         if unknown := re.match(r"unrecognized arguments: ([^\s=]+)", message):

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
-from collections.abc import Iterator
+import logging
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from gpu_health import logs
+from gpu_health.facts import Identity
 from gpu_health.launcher import Launcher
+from gpu_health.monitor.monitor import Monitor, Role
 from gpu_health.settings import Settings
+from gpu_health.state_folder import StateFolder
 
 if TYPE_CHECKING:
     from gpu_health.simulator.demo import Demo
@@ -28,3 +34,33 @@ def stage(settings: Settings, launcher: Launcher) -> Iterator[Stage]:
 
     with open_demo() as demo:
         yield Stage(demo.adapt(settings), demo.node.launcher(), demo)
+
+
+@contextlib.asynccontextmanager
+async def watching(
+    staged: Stage, role: Role, timeout: float, selected: Callable[[Identity], bool] = lambda _: True
+) -> AsyncIterator[Monitor]:
+    """A monitor for a command, once it has settled or the time is up."""
+    settings = staged.settings
+    if "log_level" in settings.model_fields_set:
+        logs.set_up(settings.log_level, settings.log_format)
+    else:  # the command's own output says it all
+        logging.disable()
+    settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def on_snapshot(_: object) -> None:
+        if monitor.settled and not settled.done():
+            settled.set_result(None)
+
+    monitor = Monitor(
+        settings, staged.launcher, StateFolder(settings.state_path), on_snapshot, role, selected
+    )
+    running = asyncio.create_task(monitor.run())
+    try:
+        await asyncio.wait([running, settled], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if running.done():
+            running.result()
+        yield monitor
+    finally:
+        running.cancel()
+        await monitor.close(patience=0.2)

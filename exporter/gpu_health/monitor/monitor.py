@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from gpu_health import selection
 from gpu_health.facts import Facts, Fault, Identity, ProbeFailure, Severity, Skip, Snapshot, Verdict
@@ -34,21 +35,28 @@ _WATCH_PAUSES = 0.25
 log = logging.getLogger(__name__)
 
 
-class Monitor:
-    """With `once` it serves a command: it probes until it has a verdict, and writes nothing."""
+class Role(NamedTuple):
+    keeps_watch: bool  # else it probes until it has a verdict, and writes nothing
+    speaks_for_node: bool  # else for one job, which sees only its own GPUs and which no pause stops
 
+
+DAEMON, CHECK, DOCTOR = Role(True, True), Role(False, True), Role(False, False)
+
+
+class Monitor:
     def __init__(
         self,
         settings: Settings,
         launcher: Launcher,
         folder: StateFolder,
         on_snapshot: Callable[[Snapshot], None],
-        once: bool = False,
+        role: Role = DAEMON,
         selected: Callable[[Identity], bool] = lambda _: True,
     ) -> None:
         self.policy = settings.policy()
-        self._folder, self._on_snapshot = folder, on_snapshot
-        self._state_file = StateFile(folder, writable=not once)
+        self._on_snapshot = on_snapshot
+        self._read_pause = folder.pause if role.speaks_for_node else lambda: None
+        self._state_file = StateFile(folder, writable=role.keeps_watch)
         boot_id = host.boot_id(settings.path_procfs)
         saved = self._state_file.load(boot_id) or Saved(1, boot_id, time.monotonic())
         self._chronicle = Chronicle()
@@ -58,9 +66,15 @@ class Monitor:
         self._is_quiet = False  # nothing has changed since the last snapshot
         self._xids_on: set[str] = set()
         self._observer = Observer(
-            settings, self.policy, launcher, saved, self._publish_within, self._heard_xid
+            settings,
+            self.policy,
+            launcher,
+            saved,
+            role.speaks_for_node,
+            self._publish_within,
+            self._heard_xid,
         )
-        interval = math.inf if once else settings.probe_interval
+        interval = settings.probe_interval if role.keeps_watch else math.inf
         self._scheduler = Scheduler(
             self,
             launcher,
@@ -73,7 +87,7 @@ class Monitor:
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._ready = False
         self._unix_offset = 0.0
-        self._observer.pause = folder.pause()
+        self._observer.pause = self._read_pause()
         self.snapshot = self._take_snapshot()
 
     async def run(self) -> None:
@@ -88,22 +102,30 @@ class Monitor:
         observer.changed()
         await self._failure
 
-    async def close(self) -> None:
+    async def close(self, patience: float = 3) -> None:
+        """Children that outlast our patience are killed when we exit."""
         self._scheduler.close()
         for task in self._tasks:
             task.cancel()
-        ending = [asyncio.ensure_future(child.ended()) for child in self._children()]
-        await self._state_file.save(self._observer.saved(), patience=0.75, force=True)
-        await asyncio.gather(*ending)
+        children = self._children()
+        for child in children:
+            child.end()
+        await self._state_file.save(self._observer.saved(), patience=patience / 4, force=True)
+        if children:
+            await asyncio.wait([child.exited for child in children], timeout=patience / 2)
 
     @property
     def settled(self) -> bool:
-        """Whether the latest snapshot has all that probing can add."""
-        return self._ready and not self._scheduler.has_work and self._is_quiet
+        """Whether the latest snapshot has all that polling and probing can add."""
+        return self._ready and self.has_probed and self._is_quiet
+
+    @property
+    def has_probed(self) -> bool:
+        return not self._scheduler.has_work
 
     def heed_pauses(self) -> None:
         observer = self._observer
-        before, pause = observer.pause, self._folder.pause()
+        before, pause = observer.pause, self._read_pause()
         observer.pause = pause
         if pause and not before:
             self._scheduler.stop_running()
@@ -126,7 +148,7 @@ class Monitor:
         children = [] if not pause else self._scheduler.children if pause.probes_only else self._children()
         if children:
             await asyncio.wait([child.exited for child in children], timeout=patience)
-        await self._publish()
+        await self.publish()
         return [child.pid for child in children if not child.exited.done()]
 
     async def clear(self, names: Sequence[str]) -> tuple[int, bool]:
@@ -147,7 +169,7 @@ class Monitor:
             "faults were cleared on request", extra={"gpus": ",".join(names) or "all", "faults": cleared}
         )
         saved = await self._state_file.save(observer.saved(), patience=3, force=True)
-        await self._publish()
+        await self.publish()
         return cleared, saved
 
     # For the probes
@@ -220,9 +242,9 @@ class Monitor:
         while True:
             await self._due.wait()
             self.heed_pauses()
-            await self._publish()
+            await self.publish()
 
-    async def _publish(self) -> None:
+    async def publish(self) -> Snapshot:
         if self._timer:
             self._timer.cancel()
         self._timer, self._is_quiet = None, True
@@ -242,6 +264,7 @@ class Monitor:
         self._not_before = time.monotonic() + min(0.5, max(_SHORTEST_GAP, 4 * (time.process_time() - began)))
         if status != self._state_file.status or self._state_file.is_behind(saved):
             self._publish_within(AT_ONCE if status != self._state_file.status else 1)
+        return snapshot
 
     def _take_snapshot(self) -> Snapshot:
         observer = self._observer

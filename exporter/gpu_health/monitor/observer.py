@@ -44,6 +44,7 @@ class Observer:
         policy: Policy,
         launcher: Launcher,
         saved: Saved,
+        counts_bus: bool,
         publish_within: Callable[[float], None],
         on_xid: Callable[[str, int, Severity, float, int | None], None],
     ) -> None:
@@ -54,7 +55,7 @@ class Observer:
         self.nvml = Nvml(launcher, settings.poll_interval, settings.poll_timeout, self)
         self.kernel_log = KernelLog(settings.kmsg_path, saved.kmsg_position, self._heard_record, self.changed)
         self.pause: Pause | None = None
-        self._pci = host.PciBus(settings.path_sysfs)
+        self._pci = host.PciBus(settings.path_sysfs) if counts_bus else None
         self._bus: dict[str, PciDevice] | None = None
         self._sees_host = host.sees_host_processes(settings.path_procfs)
         self._round: set[str] = set()
@@ -89,7 +90,7 @@ class Observer:
     # For the monitor
 
     def scan_bus(self) -> None:
-        self._bus = self._pci.gpus()
+        self._bus = self._pci.gpus() if self._pci else None
         self._round.clear()
         if self.kernel_log.status:  # until then, a record in the backlog may still find its event
             self.ledger.merger.forget_before(time.monotonic() - 2 * xids.MERGE_WINDOW)

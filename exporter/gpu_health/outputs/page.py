@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gpu_health.outputs import phrases
-from gpu_health.outputs.status import Document
+from gpu_health.outputs.phrases import Document
 
 _STYLE = (Path(__file__).parent / "page.css").read_text(encoding="utf-8")
 _SCRIPT = (Path(__file__).parent / "page.js").read_text(encoding="utf-8")
@@ -119,16 +119,6 @@ def render(document: Document) -> str:
     driver, gpus = document["driver"], document["gpus"]
     versions = driver["version"] and f"driver {driver['version']}, CUDA {driver['cuda_version']} · "
     host = "demo node" if document["demo"] else socket.gethostname()
-    notes = [
-        document["demo"] and "This is a demo: the GPUs are simulated.",
-        not document["ready"] and "Waiting for the driver's first answers.",
-        document["probes_paused"] and "Probes are paused.",
-        *(
-            f"The source {name} is down: {each['detail']}"
-            for name, each in document["sources"].items()
-            if not each["up"]
-        ),
-    ]
     main = _tag(
         "main",
         _tag(
@@ -137,7 +127,7 @@ def render(document: Document) -> str:
             _tag("p.identity", versions, "as of ", _time(document["time"]), " · ",
                  _tag("a", "metrics", href="metrics"), " · ", _tag("a", "status.json", href="status.json")),
         ),
-        *(_tag("p.note", note) for note in notes if note),
+        *(_tag("p.note", note) for note in phrases.notes(document)),
         *map(_condition, document["conditions"]),
         _tag("section.gpus", *map(_gpu, gpus)),
         _events("Changes", document["history"]),

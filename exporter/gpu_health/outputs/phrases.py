@@ -11,10 +11,10 @@ from gpu_health.text import counted, describe_owner, listed, size
 Document = dict[str, Any]
 
 _SKIPPED = {
-    "exclusive": "no context: exclusive mode",
-    "in_use": "no context: in use",
-    "settling": "no context: settling",
-    "unavailable": "not probed",
+    "exclusive": "skipped (exclusive)",
+    "in_use": "skipped (in use)",
+    "settling": "skipped (settling)",
+    "unavailable": "skipped",
     "paused": "paused",
     "killed": "killed from outside",
 }
@@ -44,7 +44,7 @@ def users(device: Document, most: int = 4) -> str:
 def probe(device: Document) -> str:
     if instances := device.get("mig_instances"):
         outcomes = Counter(probe(each) for each in instances)
-        return "; ".join(f"{count} {outcome}" for outcome, count in outcomes.items() if outcome)
+        return ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items() if outcome)
     record = device.get("probe") or {}
     if record.get("error"):
         return f"failed in {record['error']['phase']}: {record['error']['error']}"
@@ -57,3 +57,18 @@ def mode(gpu: Document) -> str:
     mig = f"MIG, {counted(len(gpu.get('mig_instances', ())), 'instance')}" if gpu.get("mig_enabled") else ""
     compute = (gpu.get("compute_mode") or "").replace("_", "-")
     return ", ".join(filter(None, [mig, "" if mig and compute == "default" else compute]))
+
+
+def notes(document: Document) -> list[str]:
+    """What a reader should know before trusting the rest."""
+    down = {
+        name: source["detail"] for name, source in document.get("sources", {}).items() if not source["up"]
+    }
+    said = {
+        "This is a demo: the GPUs are simulated.": document.get("demo"),
+        "The driver's first answers have not all come.": document.get("ready") is False,
+        "Probes are paused.": document.get("probes_paused"),
+    }
+    return [note for note, holds in said.items() if holds] + [
+        f"The source {name} is down: {detail}" for name, detail in down.items()
+    ]

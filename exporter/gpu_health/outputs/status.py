@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Any
 
 from gpu_health import __version__
 from gpu_health.facts import Condition, Event, Gpu, GpuVerdict, Identity, Owner, ProbeRecord, Snapshot, Usage
+from gpu_health.outputs.phrases import Document
 from gpu_health.text import iso_time
-
-Document = dict[str, Any]
 
 
 def document(snapshot: Snapshot, demo: bool) -> Document:

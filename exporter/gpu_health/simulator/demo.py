@@ -23,14 +23,14 @@ _PACE = {
 }
 _TRAINER, _NOTEBOOK, _SERVER = 31337, 24601, 27182
 _POD = "7f3c2a10-5b1e-4c8d-9a42-0e6d1b2c3f45"
-# What `doctor --demo` finds: three GPUs, renumbered, and an entry that CUDA drops.
-VISIBLE_DEVICES = "7,1,4,9"
 
 
 class Demo:
     def __init__(self, folder: Path) -> None:
         self.node = node = SimulatedNode(folder / "node")
         self._state = folder / "state"
+        # What `doctor --demo` finds: two GPUs, renumbered, and an entry that CUDA drops.
+        self.job_environment = {"CUDA_VISIBLE_DEVICES": "7,1,9"}
         node.configure(lively=True)
         node.process(_TRAINER, "python", "0::/system.slice/slurmstepd.scope/job_4711/step_0/user/task_0")
         node.process(

@@ -12,10 +12,18 @@ from gpu_health.facts import NVML_COMPUTE_MODES, PHASES, ComputeMode, Phase, Pro
 from gpu_health.launcher import Launcher
 from gpu_health.sources.child import Child, Message, describe_exit, was_killed
 
+# Joining another user's MPS daemon would make it retire its server. No daemon can ever listen here.
+NO_MPS = {"CUDA_MPS_PIPE_DIRECTORY": "/proc/no-mps-daemon"}
+
 
 class CudaDevice(NamedTuple):
     uuid: str  # 32 hex digits
     mode: ComputeMode | None
+
+    @property
+    def name(self) -> str:
+        digits = self.uuid
+        return f"GPU-{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
 
     def is_(self, uuid: str) -> bool:
         return uuid[4:].replace("-", "").lower() == self.uuid
@@ -25,8 +33,7 @@ def pinned_environment(uuid: str) -> dict[str, str]:
     """Ours, with nothing that could point CUDA elsewhere."""
     return {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")} | {
         "CUDA_VISIBLE_DEVICES": uuid,
-        # Joining a user's MPS daemon would make it retire its server. No daemon can ever listen here.
-        "CUDA_MPS_PIPE_DIRECTORY": "/proc/no-mps-daemon",
+        **NO_MPS,
         "CUDA_CACHE_DISABLE": "1",  # the JIT is under test too, and there may be no home folder
     }
 

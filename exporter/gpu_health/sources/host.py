@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import time
 from pathlib import Path
 
 from gpu_health.facts import PciDevice
@@ -73,3 +74,12 @@ class PciBus:
         with contextlib.suppress(OSError):
             return os.path.basename(os.readlink(f"{self._folder}/{address}/driver"))
         return ""
+
+
+def process_started() -> float:
+    """When this process began, on the monotonic clock: a timeout includes the interpreter's start."""
+    fields = read_text("/proc/self/stat").rpartition(") ")[2].split()
+    age = (
+        time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK") if fields else 0
+    )
+    return time.monotonic() - (age if 0 <= age < 2 else 0)  # any older, and it was a script that exec'd us

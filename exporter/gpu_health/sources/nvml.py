@@ -6,7 +6,6 @@ import asyncio
 import json
 import logging
 import os
-import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,14 +14,13 @@ from typing import Protocol
 from gpu_health.facts import MOST_GPUS, STARTUP_FACTOR, Driver, Identity, SourceStatus, Trouble
 from gpu_health.launcher import Launcher
 from gpu_health.sources import nvml_messages
+from gpu_health.sources.blame import Blame
 from gpu_health.sources.child import Child, Message, describe_exit, was_killed
 from gpu_health.sources.nvml_messages import RawPoll
 from gpu_health.text import printable
 
 MOST_STUCK_WORKERS = 2
 _LONGEST_RETRY = 6  # poll intervals between workers that fail
-_LEFT_OUT = 12  # poll intervals for a lane's first crash; it doubles with each, four times at most
-_CRASHED_LANE = re.compile(r" in lane_(\w+)$")
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +38,6 @@ class Nvml:
         self.starts = 0
         self.children: list[Child] = []  # the worker, and earlier ones that won't die
         self._looks: list[tuple[int, float, asyncio.Future[bool]]] = []
-        self._crashes: dict[str, int] = {}
-        self._left_out: dict[str, float] = {}
         self._handlers: dict[str, Callable[[Message], None]] = {
             "opened": self._on_opened,
             "failed": self._on_failed,
@@ -51,6 +47,7 @@ class Nvml:
             "refused": self._on_refused,
             "beat": self._on_beat,
             "events": self._on_events,
+            "turn": lambda message: self._blame.turn(str(message["lane"]), bool(message["begins"])),
             "xid": lambda message: listener.heard_xid(printable(message["address"]), int(message["xid"])),
         }
         self.driver = Driver()
@@ -64,7 +61,7 @@ class Nvml:
         self.events: SourceStatus | None = None
         self._worker: Child | None = None
         self._answering: set[int] = set()
-        self._left_out.clear()
+        self._blame = Blame(self._interval)
 
     async def look(self, index: int) -> bool:
         """Have this GPU polled afresh, and say whether it answered in time."""
@@ -96,7 +93,13 @@ class Nvml:
         self._started_at = self._heard_at = self._useful_at = time.monotonic()
         self._spoke = False
         self._replace = asyncio.get_running_loop().create_future()
-        options = {"interval": self._interval, "timeout": self._timeout, "left_out": self._left_out}
+        self._blame.new_worker()
+        options = {
+            "interval": self._interval,
+            "timeout": self._timeout,
+            "left_out": self._blame.left_out,
+            "take_turns_until": self._blame.take_turns_until,
+        }
         environment = {**os.environ, **self._launcher.environment}
         try:
             worker = Child(self._launcher.worker, [json.dumps(options)], environment, self._on_message)
@@ -139,24 +142,17 @@ class Nvml:
         """Returns whether one lane was to blame, so that the next worker can do without it."""
         status = worker.exited.result()
         how = describe_exit(status)
-        lanes = [found[1] for line in worker.last_words if (found := _CRASHED_LANE.search(line))]
-        lane = lanes[0] if lanes and lanes[0] != "node" else None
+        lane = None if was_killed(status) else self._blame.crashed(self.driver.opened_at is not None)
         if not failures or lane:
-            log.warning("the NVML worker ended", extra={"how": how, "lane": lane or ""})
-        if lane is None:
-            if self._useful_at == self._started_at and (failures >= 2 or not was_killed(status)):
-                said = [line for line in worker.last_words if "Error" in line and status > 0]
-                self._set_driver(
-                    trouble=Trouble("crash", detail=": ".join([how, *map(printable, said[-1:])]))
-                )
-            return False
-        crashes = self._crashes[lane] = self._crashes.get(lane, 0) + 1
-        self._left_out[lane] = time.monotonic() + max(5, _LEFT_OUT * self._interval) * 2 ** min(
-            crashes - 1, 4
-        )
-        if lane.isdigit():
+            log.warning("the NVML worker ended", extra={"how": how, "left_out": lane or ""})
+        if lane and lane.isdecimal():
             self.troubles[int(lane)] = Trouble("crash", detail=how)
-        return True
+        if lane:
+            self._set_driver(trouble=None)
+        elif failures >= 2 and self._useful_at == self._started_at:
+            said = [printable(line) for line in worker.last_words if "Error" in line and status > 0]
+            self._set_driver(trouble=Trouble("crash", detail=": ".join([how, *said[-1:]])))
+        return lane is not None
 
     def _set_driver(self, **changes: object) -> None:
         self.driver = replace(self.driver, **changes)  # type: ignore[arg-type]
@@ -195,7 +191,10 @@ class Nvml:
             self.identities.clear()  # an earlier worker's indices may have meant other GPUs
             self.troubles = {index: each for index, each in self.troubles.items() if each.kind == "crash"}
         self._answering &= set(range(count))
-        self._set_driver(count=count, trouble=None)
+        crashing = (
+            count and self.driver.trouble and self.driver.trouble.kind == "crash"
+        )  # only a GPU's answer ends that
+        self._set_driver(count=count, trouble=self.driver.trouble if crashing else None)
 
     def _on_identity(self, message: Message) -> None:
         identity = nvml_messages.identity(message)
@@ -208,14 +207,14 @@ class Nvml:
         self._useful_at = self._heard_at
         self._answering.add(index)
         self.troubles.pop(index, None)
-        if self._crashes and self._heard_at > self._left_out.get(str(index), 0) + _LEFT_OUT * self._interval:
-            self._crashes.pop(str(index), None)
         if self.driver.trouble:
             self._set_driver(trouble=None)
         self._end_looks(index, True, poll.began)
 
     def _on_refused(self, message: Message) -> None:
         index = self._index(message)
+        if self.driver.trouble and self.driver.trouble.kind == "crash":
+            self._set_driver(trouble=None)
         self._set_trouble(index, Trouble("error", printable(message["call"]), int(message["code"])))
 
     def _set_trouble(self, index: int, trouble: Trouble) -> None:

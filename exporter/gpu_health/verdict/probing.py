@@ -10,6 +10,7 @@ CONTEXT_MEMORY = 550 * MIB  # the most that a new context is known to take
 SPARE_MEMORY = 2048 * MIB  # what must be free before we share a GPU with a job
 
 NO_DEVICE, STUB_LIBRARY, SYSTEM_NOT_READY = 100, 34, 802
+MPS_ERRORS = range(805, 811)
 _JIT_ERRORS = {209, 218, 221, 222, 223}
 _CROWDED_ERRORS = {2, 46, 101}  # out of memory, unavailable, and how old drivers say unavailable
 
@@ -29,6 +30,10 @@ def is_held(usage: Usage) -> bool:
 
 def is_full(usage: Usage) -> bool:
     return usage.in_use and usage.memory is not None and usage.memory.free < CONTEXT_MEMORY
+
+
+def has_room(usage: Usage) -> bool:
+    return usage.memory is not None and usage.memory.free >= SPARE_MEMORY
 
 
 def crowded_out(failure: ProbeFailure, usage: Usage) -> bool:
@@ -55,8 +60,7 @@ def why_no_context(gpu: Gpu, target: str, facts: Facts, policy: Policy, now: flo
     exclusive = usage.mode == "exclusive_process"
     if exclusive and not policy.probe_exclusive:
         return "exclusive"
-    room = usage.memory is not None and usage.memory.free >= SPARE_MEMORY
-    if usage.in_use and not (policy.probe_in_use and room and not exclusive):
+    if usage.in_use and not (policy.probe_in_use and has_room(usage) and not exclusive):
         return "in_use"
     if not usage.in_use and usage.unexplained is None:  # a job that we can't see can't be ruled out
         return "unavailable"

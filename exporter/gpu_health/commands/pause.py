@@ -1,0 +1,92 @@
+"""`pause`: makes the daemon let go of the driver, for a time or while a command runs."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+
+from gpu_health.commands import control
+from gpu_health.commands.arguments import Parser, checked
+from gpu_health.errors import BadSetting, UserError
+from gpu_health.launcher import Launcher
+from gpu_health.state_folder import StateFolder
+from gpu_health.text import duration, listed, printable
+from gpu_health.values import parse_timeout
+
+DEFAULT = 600.0
+
+
+def run(argv: list[str], launcher: Launcher) -> int:
+    parser = Parser(
+        "pause",
+        usage="[flags] [-- COMMAND]",
+        epilog="With a command, the pause lasts while it runs.\n"
+        "Exit status: 0, or the command's; 1 if the driver is still held, and then the command is not run.",
+    )
+    parser.add_argument("--for", dest="seconds", type=checked(parse_timeout), metavar="DURATION",
+                        help="For how long at most. Default without a command: 10m.")  # fmt: skip
+    parser.add_argument("--probes", action="store_true", help="Stop only the probes, and change no state.")
+    split = argv.index("--") if "--" in argv else len(argv)
+    arguments, folder = control.parse(parser, argv[:split])
+    command = argv[split + 1 :]
+    if "--" in argv and not command:
+        raise BadSetting("expected a command after --")
+
+    seconds = arguments.seconds or (None if command else DEFAULT)
+    with control.plain_errors(folder):
+        pause = folder.add_pause(arguments.probes, seconds, while_alive=bool(command))
+    if not command:
+        if _let_go(folder):
+            what = "Probes are paused" if arguments.probes else "The daemon has let go of the driver"
+            print(f"{what} for {duration(seconds or 0)}.")
+        return 0
+    try:
+        _let_go(folder)
+        return _run(command)
+    finally:
+        try:
+            pause.unlink(missing_ok=True)
+            control.ask(folder, do="heed_pauses")
+        except (OSError, UserError):  # the pause ends with this process in any case
+            pass
+
+
+def _let_go(folder: StateFolder) -> bool:
+    """Returns whether there is a daemon."""
+    with control.plain_errors(folder):
+        answer = control.ask(folder, do="heed_pauses")
+    if answer is None:
+        control.say(
+            f"No daemon uses {printable(folder.path, 4096)}; one that starts there will heed this pause."
+        )
+    elif answer["held_by"]:
+        raise UserError(
+            f"the driver is still held: pid {listed(answer['held_by'])} is stuck in it, which takes a reboot"
+        )
+    return answer is not None
+
+
+def _run(command: list[str]) -> int:
+    try:
+        child = subprocess.Popen(command)
+    except OSError as error:
+        control.say(f"{printable(command[0])}: {error.strerror}")
+        return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does
+
+    def pass_on(number: int, _: object) -> None:
+        if number != signal.SIGINT or not _in_foreground():  # a terminal's Ctrl-C has reached it already
+            child.send_signal(number)
+
+    # The pause must last until the command has really ended.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, pass_on)
+    status = child.wait()
+    return status if status >= 0 else 128 - status
+
+
+def _in_foreground() -> bool:
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False

@@ -1,0 +1,146 @@
+"""`doctor`'s verdict: the common one, narrowed to a process's own GPUs and joined by its surroundings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpu_health.facts import (
+    Condition,
+    Facts,
+    Fault,
+    Gpu,
+    GpuVerdict,
+    ProbeFailure,
+    ProbeRecord,
+    Surroundings,
+    Verdict,
+    VisibleDevice,
+)
+from gpu_health.verdict import cuda_rules, doctor_rules, driver, probing, visible_devices
+from gpu_health.verdict.judge import judge, with_policy
+from gpu_health.verdict.policy import Policy
+from gpu_health.verdict.reasons import condition
+from gpu_health.verdict.visible_devices import Mask
+
+_SHUTS_OUT = ("unavailable", "busy")
+
+
+class Cause(NamedTuple):
+    device: VisibleDevice | None
+    condition: Condition
+
+
+class Diagnosis(NamedTuple):
+    verdict: Verdict
+    causes: tuple[Cause, ...]  # why CUDA work would fail here, the root first; none if it wouldn't
+
+
+def diagnose(facts: Facts, seen: Surroundings, policy: Policy, now: float) -> Diagnosis:
+    mask = None if seen.mask is None else visible_devices.parse(seen.mask, facts.driver.count, _names(facts))
+    own = _own_gpus(facts, seen, mask)
+    tried = replace(facts, gpus=tuple(_with_tries(gpu, seen, now) for gpu in facts.gpus))
+    # A job sees only its own GPUs, and a first call has had all the time that it will get.
+    verdict = judge(tried, replace(policy, probes=False, expect_gpus=None, startup_factor=1), now)
+    gpus = tuple(each for each in verdict.gpus if each.gpu.key in own)
+
+    node = [_in_this_light(each, facts, seen) for each in verdict.conditions]
+    driver_down = any(each.effect == "unavailable" for each in node)
+    narrowed = replace(facts, gpus=tuple(each.gpu for each in gpus))
+    local = [*doctor_rules.conditions(seen, mask, narrowed, driver_down), *_failures_nvml_cannot_place(seen)]
+    conditions = (*node, *with_policy(local, policy))
+    verdict = replace(verdict, conditions=conditions, gpus=gpus)
+    return Diagnosis(verdict, tuple(_causes(verdict, seen)))
+
+
+def _names(facts: Facts) -> dict[str, str]:
+    """The GPU's key for each name that CUDA may know a device by."""
+    names = {}
+    for gpu in facts.gpus:
+        if gpu.identity.uuid and not (gpu.trouble and gpu.trouble.kind == "unlisted"):
+            names[gpu.identity.uuid] = gpu.key
+        for each in gpu.poll.instances if gpu.poll else ():
+            names[each.uuid] = gpu.key
+            names[f"MIG-{gpu.identity.uuid}/{each.gpu_instance}/{each.compute_instance}"] = gpu.key
+    return names
+
+
+def _own_gpus(facts: Facts, seen: Surroundings, mask: Mask | None) -> set[str]:
+    """Those that CUDA shows, and those that it should."""
+    shown = {each.gpu.address for each in seen.devices if each.gpu}
+    here = [gpu for gpu in facts.gpus if gpu.poll or (gpu.trouble and gpu.trouble.kind != "unlisted")]
+    if mask is None:
+        return shown | {gpu.key for gpu in here}
+    names = _names(facts)
+    named = {names[each] for each in mask.kept if isinstance(each, str) and each in names}
+    if len(seen.devices) < len(mask.kept) and not named:  # a number can't be placed; these would explain it
+        named = {gpu.key for gpu in here if not (gpu.poll and gpu.poll.targets()) or gpu.trouble}
+    return shown | named
+
+
+def _with_tries(gpu: Gpu, seen: Surroundings, now: float) -> Gpu:
+    probes, faults = {}, gpu.faults
+    for device in seen.devices:
+        if device.tried and device.gpu and device.gpu.address == gpu.identity.address:
+            failure = device.failure
+            if failure and probing.is_obstacle(failure):
+                probes[device.target] = ProbeRecord(obstacle=failure)
+            elif failure:
+                probes[device.target] = ProbeRecord(
+                    failure, cuda_rules.FAILURES_FOR_A_VERDICT, now, success=False
+                )
+            else:
+                probes[device.target] = ProbeRecord(success=True, passed_at=now)
+            if failure and failure.error == "wrong_result":
+                faults += (Fault("wrong_result", 0, now, now, detail=failure.detail),)
+    # With no mask and no MIG instance to hide it, CUDA should have listed it.
+    all_shown = (
+        seen.mask is None and seen.devices and not any(each.target or not each.gpu for each in seen.devices)
+    )
+    if all_shown and gpu.identity not in (each.gpu for each in seen.devices):
+        unlisted = ProbeFailure("init", "CUDA_ERROR_NO_DEVICE", probing.NO_DEVICE, "cuDeviceGet")
+        probes[""] = ProbeRecord(unlisted, cuda_rules.FAILURES_FOR_A_VERDICT)
+    return replace(gpu, probes=probes, faults=faults)
+
+
+def _in_this_light(found: Condition, facts: Facts, seen: Surroundings) -> Condition:
+    """A container can have CUDA without NVML, and work."""
+    only_nvml = (
+        facts.driver.trouble and facts.driver.trouble.code == driver.LIBRARY_NOT_FOUND and seen.devices
+    )
+    return replace(found, effect="notice") if only_nvml and found.reason == "driver_not_loaded" else found
+
+
+def _failed(device: VisibleDevice) -> Condition | None:
+    if not device.failure or probing.is_obstacle(device.failure):
+        return None
+    message = f"On cuda:{device.cuda}, {cuda_rules.describe(device.failure)}."
+    return condition("probe_failed", message, "Use another GPU, and tell your admin.")
+
+
+def _failures_nvml_cannot_place(seen: Surroundings) -> list[Condition]:
+    return list(filter(None, (_failed(each) for each in seen.devices if not each.gpu)))[:1]
+
+
+def _causes(verdict: Verdict, seen: Surroundings) -> Iterator[Cause]:
+    if not seen.devices:  # whatever hides them comes before the bare fact that none is visible
+        yield from (
+            Cause(None, each) for each in verdict.conditions if each.reason == "visible_devices_invalid"
+        )
+        for gpu in (
+            verdict.gpus if any(each.reason == "no_visible_devices" for each in verdict.conditions) else ()
+        ):
+            yield from (Cause(None, each) for each in gpu.conditions if each.effect == "unavailable")
+    blocking = [each for each in verdict.conditions if each.effect in _SHUTS_OUT]
+    yield from (Cause(None, each) for each in blocking or (() if seen.devices else verdict.conditions))
+    for device in seen.devices:
+        if device.gpu and seen.asked in (None, device.cuda):
+            gpu = next(each for each in verdict.gpus if each.gpu.key == device.gpu.address)
+            found = [each for each in _conditions_of(gpu, device.target) if each.effect in _SHUTS_OUT]
+            yield from (Cause(device, each) for each in found or filter(None, [_failed(device)]))
+
+
+def _conditions_of(gpu: GpuVerdict, target: str) -> tuple[Condition, ...]:
+    own = next((each.conditions for each in gpu.instances if each.instance.uuid == target), ())
+    return (*own, *gpu.conditions)
