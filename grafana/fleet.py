@@ -12,8 +12,8 @@ from grafana.states import COLOURS, EFFECTS, MIG_MODES, PROBLEMS, ranks
 from grafana.tables import VALUE, Column, table
 
 EXPORTERS = f"gpu_exporter_build_info{{{JOB}}}"
-# A job may hold other exporters too. Ours are the targets that served its build info.
-DOWN = f"up{{{JOB}}} == 0 and on (job, instance) last_over_time({EXPORTERS}[1d])"
+# A job may hold other exporters too. Ours served its build info lately, or the alert rules remember them.
+DOWN = f"up{{{JOB}}} == 0 and on (job, instance) (last_over_time({EXPORTERS}[1h]) or gpu_node:up{{{JOB}}})"
 MOST_PROBLEMS = 500
 MOST_ROWS = 50
 
@@ -65,7 +65,8 @@ def _problems() -> Panel:
     return table(
         "What is wrong where",
         f"Each condition that makes a GPU or a whole node unavailable, unknown or degraded: the worst "
-        f"{MOST_PROBLEMS}. The node's status page has the exact message and command.",
+        f"{MOST_PROBLEMS}. The node's status page has the exact command, "
+        "and docs/runbooks a page for each reason.",
         copied(f"topk({MOST_PROBLEMS}, {ranked_conditions(JOB, JOB, PROBLEMS)})", "reason", "remedy"),
         tables.EFFECT,
         tables.NODE._replace(width=220),
@@ -97,7 +98,7 @@ def _reasons() -> Panel:
 def _exporters_down() -> Panel:
     return table(
         "Nodes that don't answer",
-        "Exporters that can't be scraped and answered within the last day. Nothing is known of their GPUs.",
+        "Exporters that can't be scraped. Without the alert rules, one leaves this list after an hour.",
         DOWN,
         tables.NODE,
         Column("job", "Job"),
@@ -109,12 +110,11 @@ def _exporters_down() -> Panel:
 
 def _history() -> list[Panel]:
     def states(title: str, description: str, names: tuple[str, ...]) -> Panel:
-        # Summing gpu_state itself over hours takes seconds on a large fleet.
-        recorded = f'job_state:gpu_state:sum{{{JOB}, state=~"{"|".join(names)}"}}'
+        recorded = f'job:gpu_state:sum{{{JOB}, state=~"{"|".join(names)}"}}'
         panel = tally(title, description, Line(f"sum by (state) ({recorded})", "{{state}}"), width=8)
         for name in names:
             panel.override_by_name(name, [fixed_colour(COLOURS[name])])
-        return panel.no_value("No data. Are the recording rules loaded?")
+        return panel.no_value("No data. Is dashboards.rules.yml loaded?")
 
     conditions = " or ".join(
         seen(f'{metric}{{{JOB}, effect=~"{"|".join(PROBLEMS)}"}}')
@@ -139,9 +139,10 @@ def _xids() -> list[Panel]:
             "Top Xids",
             "How many GPUs logged each Xid in the time range. GPUs are counted, not errors, so that one "
             "card's storm doesn't hide a fault of many.",
-            f"topk({MOST_ROWS}, count by (xid, xid_severity) ({recent}))",
+            copied(f"topk({MOST_ROWS}, count by (xid, xid_severity) ({recent}))", "xid", "meaning"),
             tables.XID,
-            tables.SEVERITY._replace(width=None),
+            tables.SEVERITY,
+            tables.MEANING,
             Column(VALUE, "GPUs", 90, units.LocaleFormat),
             empty="No Xid in this time range",
         ),

@@ -86,7 +86,7 @@ def _conditions() -> Panel:
     return table(
         "Conditions",
         "What holds now for each GPU and for the whole node, worst first. The node's status page has the "
-        "exact message and command.",
+        "exact command, and docs/runbooks a page for each reason.",
         copied(ranked_conditions(NODE, GPUS, EFFECTS), "reason", "remedy"),
         tables.EFFECT,
         tables.GPU,
@@ -193,11 +193,12 @@ def _kernel() -> list[Panel]:
         table(
             "Xids",
             "When each GPU last logged each Xid in the time range. The charts mark them too.",
-            f"({recent_xids(GPUS)}) * 1000",
+            copied(f"({recent_xids(GPUS)}) * 1000", "xid", "meaning"),
             tables.WHEN,
             tables.GPU,
             tables.XID,
-            tables.SEVERITY._replace(width=None),
+            tables.SEVERITY,
+            tables.MEANING,
             empty="No Xid in this time range",
             width=24,
             height=6,

@@ -11,6 +11,7 @@ from grafana_foundation_sdk.models import units
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 from grafana_foundation_sdk.models.table import Options
 
+from gpu_health.verdict import xids
 from gpu_health.verdict.reasons import REASONS
 from grafana.board import DATASOURCE, NODE_UID, url
 from grafana.panels import query
@@ -109,4 +110,5 @@ SEVERITY = Column(
     110,
     looks={name: Look(name, colour) for name, colour in _SEVERITY_COLOURS.items()},
 )
+MEANING = Column("meaning", "Meaning", looks={str(xid): Look(xids.summary(xid)) for xid in xids.XIDS})
 WHEN = Column(VALUE, "Last seen", 170, units.DatetimeISO)
