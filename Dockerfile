@@ -18,7 +18,7 @@ COPY packaging/image/healthcheck /usr/local/bin/healthcheck
 # Group 0 may write the state too, for `--user 0` without root's capabilities.
 RUN useradd --uid 60723 --user-group --no-log-init --no-create-home --home-dir /nonexistent \
         --shell /usr/sbin/nologin gpu-health-exporter \
-    && install -d -o 60723 -g 0 -m 775 /var/lib/gpu-health-exporter
+    && install -d -o 60723 -g 0 -m 2775 /var/lib/gpu-health-exporter
 USER 60723:60723
 
 # utility brings NVML; compute brings libcuda and its JIT, for the probes.

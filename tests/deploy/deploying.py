@@ -4,7 +4,9 @@ import contextlib
 import json
 import os
 import subprocess
+import sys
 import urllib.request
+from pathlib import Path
 
 import yaml
 
@@ -12,6 +14,7 @@ from programs import ROOT, missing, need
 from servers import PATIENCE, Server
 
 NAME = "gpu-health-exporter"
+EXPORTER = Path(sys.executable).with_name(NAME)
 CHART = ROOT / "helm" / NAME
 EVERYTHING = {name: {"enabled": True} for name in ("serviceMonitor", "prometheusRule", "dashboards")}
 

@@ -2,16 +2,13 @@
 
 import shlex
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-from deploying import NAME, attempt, run
+from deploying import EXPORTER, NAME, attempt, run
 
 from programs import ROOT, need
 
 UNIT = ROOT / "systemd" / f"{NAME}.service"
-EXPORTER = Path(sys.executable).with_name(NAME)
 
 
 def values(key):

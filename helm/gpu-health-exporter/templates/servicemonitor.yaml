@@ -8,7 +8,7 @@ metadata:
     {{- include "exporter.labels" . | nindent 4 }}
     {{- with .Values.serviceMonitor.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
-  # The rules expect job="gpu-health-exporter", whatever the release is called.
+  # job="gpu-health-exporter", whatever the release is called.
   jobLabel: app.kubernetes.io/name
   selector:
     matchLabels: {{- include "exporter.selector" . | nindent 6 }}
