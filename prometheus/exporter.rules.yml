@@ -6,14 +6,14 @@ groups:
       - record: gpu_node:empty
         expr: |
           group without (seen_by) (gpu_devices{seen_by="pci"} == 0)
-          unless ignoring (gpu, uuid, pci_bus_id, name, serial, vbios, minor) gpu_info
+          unless ignoring (gpu, uuid, pci_bus_id, name, serial, vbios, minor) gpu_info{gpu="0"}
 
       # The up series of the exporters on GPU nodes. It remembers one for as long as it stays down.
       - record: gpu_node:up
         expr: |
           up and on (job, instance) (gpu_exporter_build_info unless on (job, instance) gpu_node:empty)
           or
-          up == 0 and last_over_time(gpu_node:up[1h])
+          up == 0 and last_over_time(gpu_node:up[15m])
 
       - alert: GpuExporterDown
         expr: gpu_node:up == 0
@@ -42,7 +42,7 @@ groups:
           runbook_url: *down
 
       - alert: GpuExportersAbsent
-        expr: absent(gpu_exporter_build_info) unless on () last_over_time(gpu_node:up[1h])
+        expr: absent(gpu_exporter_build_info) unless on () ALERTS{alertname=~"GpuExporterDown|GpuExporterGone"}
         for: 15m
         labels: {severity: warning}
         annotations:

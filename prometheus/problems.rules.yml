@@ -27,8 +27,16 @@ groups:
       # counts as holding, unless it is somebody's doing. "offset 1ms" is the evaluation before this one.
       - record: gpu:condition:onset
         expr: gpu:condition:present{action!~"none|configure"} unless gpu:condition:present offset 1ms
+      # A pause hides what NVML showed, so what needs repair is kept through it, and doesn't page anew.
       - record: gpu:condition:holding
-        expr: group without () (gpu:condition:present or count_over_time(gpu:condition:onset[15m]) >= 3)
+        expr: |
+          group without () (
+            gpu:condition:present
+            or count_over_time(gpu:condition:onset[15m]) >= 3
+            or gpu:condition:holding{action=~"reset|reboot|replace"} offset 1ms
+              and ignoring (scope, gpu, uuid, pci_bus_id, reason, effect, action)
+              gpu_node_condition{reason="paused"}
+          )
 
       # By action and effect, never by reason, because a site can change a reason's effect.
       - record: gpu:problem:urgency
@@ -293,17 +301,19 @@ groups:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is held and has done no work for an hour"
           description: >-
             {{ $gpu := printf "job=%q,instance=%q,pci_bus_id=%q" $labels.job $labels.instance $labels.pci_bus_id -}}
-            {{ $idle := printf "and on (mig_uuid) gpu:busy:idle{%s}" $gpu -}}
             Other processes are refused, because it is in exclusive mode or its memory is full.
-            {{- range printf "gpu_owner_processes{%s} %s" $gpu $idle | query | sortByLabel "slurm_job" }}
-            {{ with .Labels.mig_uuid }}{{ . }} is held{{ else }}Held{{ end }} by {{ .Value }} process(es)
+            {{- range printf "gpu:busy:idle{%s,mig_uuid!=''}" $gpu | query | sortByLabel "mig_uuid" }}
+            Idle instance: {{ .Labels.mig_uuid }}.
+            {{- end }}
+            {{- range printf "gpu_owner_processes{%s}" $gpu | query | sortByLabel "pod_name" }}
+            On the GPU: {{ .Value }} process(es)
             {{- with .Labels.process }} named {{ . }}{{ end }}
             {{- with .Labels.user }} of user {{ . }}{{ end }}
             {{- with .Labels.slurm_job }} in Slurm job {{ . }}{{ end }}
             {{- if .Labels.pod_name }} in pod {{ .Labels.pod_namespace }}/{{ .Labels.pod_name }}
             {{- else if .Labels.pod_uid }} in pod {{ .Labels.pod_uid }}{{ end }}.
             {{- end }}
-            {{- range printf "gpu_allocation_info{%s} %s" $gpu $idle | query | sortByLabel "slurm_job" }}
+            {{- range printf "gpu_allocation_info{%s} and on (mig_uuid) gpu:busy:idle{%s}" $gpu $gpu | query }}
             Allocated to
             {{- with .Labels.slurm_job }} Slurm job {{ . }}{{ end }}
             {{- if .Labels.pod_name }} pod {{ .Labels.pod_namespace }}/{{ .Labels.pod_name }}{{ end }}.

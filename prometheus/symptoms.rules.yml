@@ -1,7 +1,8 @@
 # Trouble that shows in a GPU's metrics and is no condition. Each rule records gpu:symptom with a reason of
 # its own, and problems.rules.yml alerts on it when the GPU has nothing worse.
 #
-# A range longer than a few minutes may only go over series that few GPUs have: that keeps a large fleet cheap.
+# The cost lies in the series that every GPU has, so the rules read as few of those as they can,
+# and take long ranges only over series that few GPUs have.
 groups:
   - name: gpu-health-symptoms
     rules:
@@ -22,9 +23,10 @@ groups:
       - record: gpu:symptom
         labels: {reason: fault_recurring, action: investigate}
         expr: |
-          group without (name, serial, vbios, minor) (gpu_info)
-          * on (uuid) group_left ()
-          (sum by (uuid) (count_over_time(gpu:fault:onset{uuid!=""}[7d])) >= 3)
+          max without (name, serial, vbios, minor) (
+            gpu_info * on (uuid) group_left ()
+            (sum by (uuid) (count_over_time(gpu:fault:onset{uuid!=""}[7d])) >= 3)
+          )
 
       # By age, not by increase(), which misses the Xid that creates a series. A restart keeps the time.
       - record: gpu:xid_warning:recent
@@ -58,19 +60,15 @@ groups:
           unless ignoring (gpu, uuid, pci_bus_id, reason, effect, action)
             last_over_time(gpu_node_condition{reason!="gpu_missing", effect="unavailable"}[1h])
 
-      # DCGM's limit: 0.06 replays a minute for each GT/s and lane, so 16 at Gen4 x16 and 31 at Gen5 x16.
-      # It goes by the highest generation, because an idle link steps down.
+      # DCGM's limit for Gen5 x16, in replays a minute. Its limits for slower links are lower.
       - record: gpu:symptom
         labels: {reason: pcie_replays, action: investigate}
-        expr: |
-          60 * (rate(gpu_pcie_replays_total[5m]) > 0)
-          > ceil(0.06 * 2 ^ gpu_pcie_link_max_generation * gpu_pcie_link_max_width)
-          unless gpu:fault:recent
+        expr: 60 * (rate(gpu_pcie_replays_total[5m]) > 31 / 60) unless gpu:fault:recent
 
-      # A link corrects a stray error by itself, so the alert waits for errors that keep coming. One recovery
-      # means that the link went down, so it is held for longer than the alert waits.
+      # A link answers a CRC error with a replay, so the alert waits for replays that keep coming. One recovery
+      # means that replays were not enough, so it is held for longer than the alert waits.
       - record: gpu:nvlink_errors:increase5m
-        expr: increase(gpu_nvlink_errors_total[5m]) > 0
+        expr: increase(gpu_nvlink_errors_total{error_type=~"replay|recovery"}[5m]) > 0
       - record: gpu:symptom
         labels: {reason: nvlink_errors, action: investigate}
         expr: |
@@ -80,12 +78,13 @@ groups:
           )
           unless gpu:fault:recent
 
+      # "> 70" only saves work: the cards' own limits are higher.
       - record: gpu:symptom
         labels: {reason: too_hot, action: investigate}
         expr: |
-          gpu_temperature_celsius > ignoring (limit) gpu_temperature_limit_celsius{limit="gpu_max"}
+          gpu_temperature_celsius > 70 > ignoring (limit) gpu_temperature_limit_celsius{limit="gpu_max"}
           or
-          gpu_memory_temperature_celsius > ignoring (limit) gpu_temperature_limit_celsius{limit="memory_max"}
+          gpu_memory_temperature_celsius > 70 > ignoring (limit) gpu_temperature_limit_celsius{limit="memory_max"}
 
       # DCGM's limits: 512 rows; 63 pages; or over 15 pages for uncorrected errors, two of them this week.
       - record: gpu:symptom
@@ -112,14 +111,12 @@ groups:
         labels: {reason: recovery_advised, action: investigate}
         expr: gpu_recovery_action != 0 != 1 != 2 != 4 != 6 != 7
 
-      # Video work doesn't count as utilisation. MIG instances have an activity figure from Hopper on.
+      # MIG instances have an activity figure from Hopper on.
       - record: gpu:busy:idle
         expr: |
           group without (reason, effect, action) (
             gpu_condition{effect="busy"}
             and ignoring (reason, effect, action) max_over_time(gpu_utilization_ratio[2m]) == 0
-            unless ignoring (reason, effect, action) gpu_encoder_utilization_ratio > 0
-            unless ignoring (reason, effect, action) gpu_decoder_utilization_ratio > 0
             or
             gpu_mig_condition{effect="busy"}
             and ignoring (reason, effect, action) max_over_time(gpu_mig_graphics_activity_ratio[2m]) < 0.005

@@ -95,6 +95,10 @@ tests:
       - {series: 'gpu_condition{instance="worse", gpu="0", reason="gpu_lost", effect="unavailable", action="reboot"}', values: _x10 1x10}
       # The exporter restarts, and one scrape fails.
       - {series: 'gpu_condition{instance="restart", gpu="0", reason="xid_fault", effect="unavailable", action="reset"}', values: 1x9 stale 1x9}
+      # A long pause for the reset, in which only the logged fault shows.
+      - {series: 'gpu_condition{instance="pause", gpu="0", reason="reset_required", effect="unavailable", action="reset"}', values: 1x4 stale}
+      - {series: 'gpu_condition{instance="pause", gpu="0", reason="xid_fault", effect="unavailable", action="reset"}', values: 1x12 stale}
+      - {series: 'gpu_node_condition{instance="pause", reason="paused", effect="unknown", action="none"}', values: _x5 1x9 stale}
       # The driver hangs again and again, never for as long as the alert waits.
       - {series: 'gpu_condition{instance="flaps", gpu="0", reason="driver_hung", effect="unavailable", action="reboot"}', values: 1 stale _ 1 stale _ 1 stale _ 1 stale _ 1 stale _ 1 stale _ 1 stale _}
       # It hangs once.
@@ -121,6 +125,7 @@ tests:
           - {labels: '{instance="worse", reason="xid_fault"}', value: 10}
           - {labels: '{instance="worse", reason="gpu_lost"}', value: 9}
           - {labels: '{instance="restart", reason="xid_fault"}', value: 19}
+          - {labels: '{instance="pause", reason="reset_required"}', value: 15}
           - {labels: '{instance="flaps", reason="driver_hung"}', value: 13}
           - {labels: '{instance="repaired", reason="xid_fault"}', value: 8}
           - {labels: '{instance="probes", reason="probe_failed"}', value: 5}

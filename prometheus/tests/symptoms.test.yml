@@ -20,16 +20,13 @@ tests:
       - {series: 'gpu_temperature_limit_celsius{instance="well", gpu="0", limit="gpu_max"}', values: 92x20}
       - {series: 'gpu_temperature_limit_celsius{instance="well", gpu="0", limit="memory_max"}', values: 95x20}
 
-      # 20 replays a minute are too many for Gen4, and not for Gen5.
-      - {series: 'gpu_pcie_replays_total{instance="sick", gpu="4"}', values: 0+20x20}
-      - {series: 'gpu_pcie_link_max_generation{instance="sick", gpu="4"}', values: 4x20}
-      - {series: 'gpu_pcie_link_max_width{instance="sick", gpu="4"}', values: 16x20}
-      - {series: 'gpu_pcie_replays_total{instance="well", gpu="0"}', values: 0+20x20}
-      - {series: 'gpu_pcie_link_max_generation{instance="well", gpu="0"}', values: 5x20}
-      - {series: 'gpu_pcie_link_max_width{instance="well", gpu="0"}', values: 16x20}
+      # Replays that keep coming, a trickle, and one burst.
+      - {series: 'gpu_pcie_replays_total{instance="sick", gpu="4"}', values: 0+40x20}
+      - {series: 'gpu_pcie_replays_total{instance="well", gpu="0"}', values: 0+10x20}
+      - {series: 'gpu_pcie_replays_total{instance="well", gpu="1"}', values: 0x9 5000x10}
 
       # Errors that keep coming, one recovery, a stray error, and old ones.
-      - {series: 'gpu_nvlink_errors_total{instance="sick", gpu="5", error_type="crc_flit"}', values: 0+3x20}
+      - {series: 'gpu_nvlink_errors_total{instance="sick", gpu="5", error_type="replay"}', values: 0+3x20}
       - {series: 'gpu_nvlink_errors_total{instance="sick", gpu="6", error_type="recovery"}', values: 0 1x19}
       - {series: 'gpu_nvlink_errors_total{instance="well", gpu="0", error_type="replay"}', values: 0 1x19}
       - {series: 'gpu_nvlink_errors_total{instance="well", gpu="0", error_type="recovery"}', values: 4x20}
@@ -73,7 +70,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: sick, gpu: "4", reason: pcie_replays, action: investigate, scope: gpu, severity: warning}
             exp_annotations:
-              summary: GPU 4 on sick has 20 PCIe replays a minute
+              summary: GPU 4 on sick has 40 PCIe replays a minute
               description: The link corrupts more packets than it should. Copies slow down, and the GPU may fall off the bus.
               fix: Drain the node, and reseat the card and its riser.
               runbook_url: docs/runbooks/pcie_replays.md
@@ -148,14 +145,12 @@ tests:
       - {series: 'gpu_mig_condition{instance="sick", gpu="1", pci_bus_id="p1", mig_uuid="MIG-2", reason="memory_full", effect="busy", action="none"}', values: 1x60}
       - {series: 'gpu_mig_graphics_activity_ratio{instance="sick", gpu="1", pci_bus_id="p1", mig_uuid="MIG-1"}', values: 0x60}
       - {series: 'gpu_mig_graphics_activity_ratio{instance="sick", gpu="1", pci_bus_id="p1", mig_uuid="MIG-2"}', values: 0.9x60}
-      - {series: 'gpu_owner_processes{instance="sick", gpu="1", pci_bus_id="p1", mig_uuid="MIG-1", pod_uid="u1", pod_namespace="ml", pod_name="notebook"}', values: 2x60}
-      - {series: 'gpu_owner_processes{instance="sick", gpu="1", pci_bus_id="p1", mig_uuid="MIG-2", pod_uid="u2", pod_namespace="ml", pod_name="train"}', values: 1x60}
-      # Holders that work now and then, decode video, or can't be measured; and a GPU that is merely idle.
+      - {series: 'gpu_owner_processes{instance="sick", gpu="1", pci_bus_id="p1", pod_uid="u1", pod_namespace="ml", pod_name="notebook"}', values: 2x60}
+      - {series: 'gpu_allocation_info{instance="sick", gpu="1", pci_bus_id="p1", mig_uuid="MIG-1", pod_namespace="ml", pod_name="notebook"}', values: 1x60}
+      - {series: 'gpu_allocation_info{instance="sick", gpu="1", pci_bus_id="p1", mig_uuid="MIG-2", pod_namespace="ml", pod_name="train"}', values: 1x60}
+      # Holders that work now and then, or can't be measured; and a GPU that is merely idle.
       - {series: 'gpu_condition{instance="well", gpu="0", reason="exclusive_held", effect="busy", action="none"}', values: 1x60}
       - {series: 'gpu_utilization_ratio{instance="well", gpu="0"}', values: 0x29 0.4 0x29}
-      - {series: 'gpu_condition{instance="well", gpu="1", reason="exclusive_held", effect="busy", action="none"}', values: 1x60}
-      - {series: 'gpu_utilization_ratio{instance="well", gpu="1"}', values: 0x60}
-      - {series: 'gpu_decoder_utilization_ratio{instance="well", gpu="1"}', values: 0.5x60}
       - {series: 'gpu_condition{instance="well", gpu="2", reason="memory_full", effect="busy", action="none"}', values: 1x60}
       - {series: 'gpu_condition{instance="well", gpu="3", reason="exclusive_mode", effect="notice", action="none"}', values: 1x60}
       - {series: 'gpu_utilization_ratio{instance="well", gpu="3"}', values: 0x60}
@@ -178,7 +173,7 @@ tests:
               summary: GPU 0 on sick is held and has done no work for an hour
               description: >-
                 Other processes are refused, because it is in exclusive mode or its memory is full.
-                Held by 1 process(es) named python of user ada in Slurm job 77. Allocated to Slurm job 78.
+                On the GPU: 1 process(es) named python of user ada in Slurm job 77. Allocated to Slurm job 78.
               fix: &fix Ask the owner, then end the job or process. gpu-health-exporter check on the node shows its pid.
               runbook_url: docs/runbooks/stuck_holder.md
           - exp_labels: {instance: sick, gpu: "1", pci_bus_id: p1, reason: stuck_holder, action: investigate, scope: gpu, severity: warning}
@@ -186,6 +181,6 @@ tests:
               summary: GPU 1 on sick is held and has done no work for an hour
               description: >-
                 Other processes are refused, because it is in exclusive mode or its memory is full.
-                MIG-1 is held by 2 process(es) in pod ml/notebook.
+                Idle instance: MIG-1. On the GPU: 2 process(es) in pod ml/notebook. Allocated to pod ml/notebook.
               fix: *fix
               runbook_url: docs/runbooks/stuck_holder.md
