@@ -6,6 +6,7 @@ import pytest
 
 from gpu_health.verdict.reasons import REASONS
 from programs import ROOT
+from rig import run
 from servers import RULES
 
 FOLDER = ROOT / "docs/runbooks"
@@ -40,6 +41,12 @@ def test_links_lead_somewhere():
             assert target.exists(), (page.name, file)
             if anchor:
                 assert anchor in [each.lower().replace(" ", "-") for each in headings(target)], page.name
+
+
+def test_the_settings_that_they_name_exist():
+    named = {flag for page in PAGES for flag in re.findall(r"--[a-z]+\.[a-z.-]*[a-z]", page.read_text())}
+    assert "--fault.hold" in named
+    assert named - set(re.findall(r"--[a-z.-]+", run("--help").stdout)) == set()
 
 
 @pytest.mark.parametrize("command", [r"nvidia-smi -r\b", r"nvidia-smi .*-mig\b", "modprobe -r", "rmmod"])
