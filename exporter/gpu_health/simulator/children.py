@@ -1,4 +1,4 @@
-"""The children's entry points on a simulated node: the real code, with the simulator's libraries passed in."""
+"""The children's entry points on a simulated node: the real code, given the simulator's libraries."""
 
 
 def worker() -> None:

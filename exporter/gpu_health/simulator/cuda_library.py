@@ -1,4 +1,4 @@
-"""Stands in for libcuda.so.1, through C callbacks. It runs no PTX: a launch does the probe's sum on the host."""
+"""Stands in for libcuda.so.1, through C callbacks. It runs no PTX: the host does the probe's sum."""
 
 from __future__ import annotations
 
@@ -117,6 +117,7 @@ class CudaLibrary:
         return 0 if code in ERRORS else 1
 
     def _cuDeviceGetCount(self, count: Any) -> None:
+        self._world.note("cuda_started")
         count[0] = len(self._visible)
 
     def _cuDeviceGet(self, device: Any, ordinal: int) -> None:

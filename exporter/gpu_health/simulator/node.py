@@ -13,7 +13,7 @@ from typing import Any
 from gpu_health.launcher import Launcher
 from gpu_health.simulator.world import FOLDER_VARIABLE, Gpu
 
-Fault = int | float | str | None  # an error code, seconds of delay, "hang" or "crash"
+Fault = int | float | str | None  # an error code, seconds of delay, "hang", "crash" or "babble"
 
 
 def launcher(folder: Path) -> Launcher:
@@ -83,7 +83,7 @@ class SimulatedNode:
             (self.sysfs / "module/nvidia/version").write_text(self._node["driver"] + "\n")
         self._save()
 
-    def set(self, slot: int, **changes: object) -> None:
+    def set(self, slot: int, /, **changes: object) -> None:
         """Any of the keys of `new_gpu`."""
         _update(self.gpus[slot], changes)
         if changes.keys() & {"on_bus", "pci_driver"}:

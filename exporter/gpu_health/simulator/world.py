@@ -14,6 +14,7 @@ FOLDER_VARIABLE = "SIMULATED_GPU_NODE"
 MIB = 2**20
 CONTEXT_MIB = 420
 RESERVED_MIB = 480
+_BABBLE = b'\xff\x00 junk\n[1]\n{"kind": "poll"}\n{"kind": "junk", "at": NaN}\n{"kind": "a line with no end'
 
 Gpu = dict[str, Any]  # see `node.new_gpu`
 Client = tuple[int, int, int | None]  # pid, MiB, and which MIG instance
@@ -54,6 +55,9 @@ class World:
             time.sleep(0.05)
         if fault == "crash":
             signal.raise_signal(signal.SIGSEGV)
+        if fault == "babble":
+            os.write(1, _BABBLE)
+            return 0
         if isinstance(fault, float):
             time.sleep(fault)
             return 0
