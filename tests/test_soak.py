@@ -1,0 +1,30 @@
+"""A few steps of the endurance soak. `python -m bench.soak` runs all of it."""
+
+import subprocess
+import sys
+
+from programs import ROOT
+
+SEED = 14095  # its five steps meet these faults; a new kind of fault reshuffles them, and needs another seed
+FAULTS = [
+    "NVML hangs on a GPU",
+    "a GPU leaves the bus",
+    "MIG instances, one with a job",
+    "exclusive mode with a job",
+    "kill -9 of the daemon",
+    "300 clients stall",
+    "the clock jumps",
+    "the kernel log overruns",
+    "an Xid storm",
+]
+
+
+def test_a_short_soak_breaks_no_promise():
+    command = [sys.executable, "-m", "bench.soak", f"--seed={SEED}", "--steps=5", "--gpus=3"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    summary = " ".join(done.stdout.split())
+    thrown = summary.partition("Not thrown")[0]
+    assert [fault for fault in FAULTS if fault not in thrown] == []
+    assert "Violations: 0." in summary
