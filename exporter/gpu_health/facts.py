@@ -96,10 +96,15 @@ class Usage:
     unexplained: int | None = None  # bytes; 0 below the noise of an idle GPU, None if it can't be worked out
     unexplained_since: float | None = None
     changed_at: float | None = None  # when a process last left or a mode last changed
+    sibling_in_use: bool = False  # another compute instance, which shares this one's memory
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.processes or self.unexplained)
 
     @property
     def in_use(self) -> bool:
-        return bool(self.processes or self.unexplained)
+        return self.is_open or self.sibling_in_use
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ class Field(NamedTuple):
 
     name: str
     scope: int = 0
+    first_driver: tuple[int, ...] = ()  # where earlier drivers gave its number another meaning
 
 
 class Gpm(NamedTuple):
@@ -27,6 +28,9 @@ class Gpm(NamedTuple):
 
 
 Source = Call | Field | Gpm
+# Slow calls have a thread of their own, so the verdict never waits. Late ones are tried there just once,
+# after a while, so that no short-lived command makes them.
+Lane = Literal["poll", "slow", "late"]
 
 
 class Unit(NamedTuple):
@@ -65,7 +69,7 @@ class Reading(NamedTuple):
     label: tuple[str, str] | None = None
     mask: int = 0  # the reading is whether any of these bits is set
     once: bool = False  # it never changes
-    lane: Literal["poll", "slow"] = "poll"  # slow calls have their own thread, so the verdict never waits
+    lane: Lane = "poll"
 
     @property
     def key(self) -> str:
@@ -79,7 +83,7 @@ def _one(
     unit: Unit,
     *sources: Source,
     once: bool = False,
-    lane: Literal["poll", "slow"] = "poll",
+    lane: Lane = "poll",
 ) -> list[Reading]:
     return [Reading(metric, help, unit, sources, once=once, lane=lane)]
 
@@ -93,6 +97,10 @@ def _by(
         )
         for value, each in sources.items()
     ]
+
+
+def _time_held(reason: str) -> Field:
+    return Field(f"CLOCKS_EVENT_REASON_{reason}", first_driver=(580, 82))
 
 
 ALL_LINKS = 2**32 - 1
@@ -165,9 +173,9 @@ READINGS: tuple[Reading, ...] = (
               _CLOCK_EVENTS, ("reason", reason), mask=bit) for reason, bit in CLOCK_EVENT_BITS.items()),
     *_by("reason", "gpu_clock_event_seconds_total", "Time for which the clocks were held down.", NANOSECONDS,
          sw_power_cap=Field("PERF_POLICY_POWER"),
-         sw_thermal=[Field("CLOCKS_EVENT_REASON_SW_THERM_SLOWDOWN"), Field("PERF_POLICY_THERMAL")],
-         hw_thermal=Field("CLOCKS_EVENT_REASON_HW_THERM_SLOWDOWN"),
-         power_brake=Field("CLOCKS_EVENT_REASON_HW_POWER_BRAKE_SLOWDOWN")),
+         sw_thermal=[_time_held("SW_THERM_SLOWDOWN"), Field("PERF_POLICY_THERMAL")],
+         hw_thermal=_time_held("HW_THERM_SLOWDOWN"),
+         power_brake=_time_held("HW_POWER_BRAKE_SLOWDOWN")),
 
     # PCIe
     *_one("gpu_pcie_link_generation", "PCIe generation in use; an idle link steps down.", LINK,
@@ -234,7 +242,7 @@ READINGS: tuple[Reading, ...] = (
           Call("fabric", pick=1)),
     *_one("gpu_persistence_enabled", "1 if persistence mode is on.", FLAG, Call("nvmlDeviceGetPersistenceMode")),
     *_one("gpu_vgpu_licensed", "1 if this vGPU guest has its licence.", FLAG, Call("vgpu_licensed")),
-    *_one("gpu_inforom_valid", "1 if the InfoROM's checksum was right when the driver was opened.", FLAG,
-          Call("inforom_valid"), once=True, lane="slow"),
+    *_one("gpu_inforom_valid", "1 if the InfoROM's checksum was right, as read once after the start.", FLAG,
+          Call("inforom_valid"), lane="late"),
 )
 # fmt: on

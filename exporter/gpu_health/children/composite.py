@@ -52,8 +52,12 @@ def sram_threshold_exceeded(device: Device) -> int | None:
 
 
 def memory_unrepairable(device: Device) -> int | None:
-    status = (ctypes.c_uint * 2)(1 << 24 | 8, 0)  # version 1 of an 8-byte struct, then the flag
-    return status[1] if device.fill("nvmlDeviceGetUnrepairableMemoryFlag_v1", status) else None
+    # nvml.h has the flag alone, and pynvml a version before it. This buffer serves either.
+    version = 1 << 24 | 8
+    status = (ctypes.c_uint * 2)(version, 0)
+    if not device.fill("nvmlDeviceGetUnrepairableMemoryFlag_v1", status):
+        return None
+    return int(bool(status[1] if status[0] == version else status[0]))
 
 
 def vgpu_licensed(device: Device) -> bool | None:

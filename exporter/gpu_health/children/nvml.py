@@ -27,6 +27,8 @@ GRAVE = {pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED}
 _UNION_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by nvmlValueType_t
 _sending = threading.Lock()
 
+driver_version: list[int] = []  # the worker fills it in
+
 FieldId = tuple[int, int]  # field, scope
 
 

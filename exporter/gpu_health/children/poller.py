@@ -12,6 +12,7 @@ import pynvml
 
 from gpu_health.children.events import Events
 from gpu_health.children.nvml import Device, Lane, Refused, optional, send
+from gpu_health.children.slow import SlowReadings
 from gpu_health.children.telemetry import Telemetry
 from gpu_health.children.turns import Turns
 from gpu_health.children.usage import read_usage
@@ -22,45 +23,6 @@ _MOST_MIG_SLOTS = 64
 _INSTANCE_ROWS = [
     row for row in READINGS if row.metric.startswith("gpu_") and isinstance(row.sources[0], Gpm)
 ]
-
-
-class SlowReadings:
-    """Calls that sleep, made on a thread of their own. The next poll carries their answers."""
-
-    def __init__(self, name: str, turns: Turns) -> None:
-        self.lane = Lane(name)
-        self._turns = turns
-        self._wake = threading.Event()
-        self._job: tuple[Device, Telemetry] | None = None
-        self._latest: tuple[float, dict[str, float]] = (0, {})
-        self.lane.start(self._run)
-
-    def follow(self) -> None:
-        """Start afresh, on a new GPU."""
-        device = Device(self.lane)
-        self._job = device, Telemetry(device, (row for row in READINGS if row.lane == "slow"))
-        self._latest = (0, {})
-
-    def refresh(self, handle: Any) -> None:
-        if self._job:
-            self._job[0].handle = handle
-            self._wake.set()
-
-    def values(self, max_age: float) -> dict[str, float]:
-        at, values = self._latest
-        return values if time.monotonic() - at <= max_age else {}
-
-    def _run(self) -> None:
-        while self._wake.wait():
-            self._wake.clear()
-            if job := self._job:
-                try:
-                    with self._turns.take(self.lane):
-                        values = job[1].read()
-                except Refused:  # the poll will meet it too, and say so
-                    values = {}
-                self._latest = time.monotonic(), values
-                self.lane.starting = False
 
 
 class Poller:

@@ -10,7 +10,7 @@ import pynvml
 
 from gpu_health.children import composite
 from gpu_health.children.gpm import Sampler
-from gpu_health.children.nvml import GRAVE, Device, FieldId, Refused
+from gpu_health.children.nvml import GRAVE, Device, FieldId, Refused, driver_version
 from gpu_health.readings import NVLINK_RATE, Call, Field, Reading, Source
 
 _NOT_YET = Refused("", pynvml.NVML_ERROR_NOT_READY)
@@ -19,6 +19,10 @@ _NVLINK_TOTALS = ("gpu_nvlink_transmit_bytes_total", "gpu_nvlink_receive_bytes_t
 
 def _field_id(field: Field) -> FieldId:
     return getattr(pynvml, f"NVML_FI_DEV_{field.name}"), field.scope
+
+
+def _is_known_to_driver(source: Source) -> bool:
+    return not isinstance(source, Field) or tuple(driver_version) >= source.first_driver
 
 
 class Telemetry:
@@ -33,13 +37,15 @@ class Telemetry:
     def ask_everything_again(self) -> None:
         """What is supported can change, as when MIG is switched."""
         self._plan = [
-            (row, row.key, list(row.sources)) for row in self._rows if row.key not in self._constants
+            (row, row.key, list(filter(_is_known_to_driver, row.sources)))
+            for row in self._rows
+            if row.key not in self._constants
         ]
         self._field_ids = {
             source: _field_id(source)
             for row in self._rows
             for source in row.sources
-            if isinstance(source, Field)
+            if isinstance(source, Field) and _is_known_to_driver(source)
         }
 
     def close(self) -> None:

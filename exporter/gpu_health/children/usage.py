@@ -7,11 +7,12 @@ import struct
 
 import pynvml
 
-from gpu_health.children.nvml import Device, Refused
+from gpu_health.children.nvml import Device, Refused, optional
 
 _LARGEST_PID = 2**22
 _LARGEST_MEMORY = 2**50  # all ones means "not available"
 _MOST_PROCESSES = 16384
+_MOST_NUMA_NODES = 1024
 # pynvml only knows the newest symbol. Each record starts with a pid and a size, but they differ in length.
 _VERSIONS = (("_v3", 24), ("_v2", 24), ("", 16))
 _LONG_RECORD = 32  # what drivers 535.43 to 535.86 write in place of 24
@@ -63,6 +64,8 @@ def _memory(device: Device) -> dict[str, int] | None:
     memory = {name: getattr(answer, name) for name in names}
     if _LARGEST_MEMORY < memory["free"] < 2**64 - 1:  # it wraps below zero on an overfull GPU
         memory["free"] = 0
+    if "reserved" in memory:  # nvml.h says that "used" includes the reserve; drivers are seen to leave it out
+        memory["used"] = max(0, min(memory["used"], memory["total"] - memory["free"] - memory["reserved"]))
     return memory if memory["total"] and max(memory.values()) < _LARGEST_MEMORY else None
 
 
@@ -75,6 +78,7 @@ def _list_of(device: Device, kind: str) -> Processes:
 
 
 def read_usage(device: Device) -> dict[str, object]:
+    numa_node = optional(device.ask, "nvmlDeviceGetNumaNodeId")
     graphics, mps_clients = _list_of(device, "Graphics"), _list_of(device, "MPSCompute")
     compute = _processes(device, "Compute")
     if compute is not None:
@@ -83,5 +87,6 @@ def read_usage(device: Device) -> dict[str, object]:
         "processes": None if compute is None else list(compute.items()),
         "graphics": [each for each in graphics.items() if each[0] not in (compute or ())],
         "memory": _memory(device),
+        "os_managed": numa_node is not None and 0 <= numa_node < _MOST_NUMA_NODES,
         "mode": device.ask("nvmlDeviceGetComputeMode"),
     }

@@ -19,7 +19,7 @@ import time
 import pynvml
 
 from gpu_health.children import channel, events
-from gpu_health.children.nvml import Lane, Refused, optional, send
+from gpu_health.children.nvml import Lane, Refused, driver_version, optional, send
 from gpu_health.children.poller import Poller
 from gpu_health.children.turns import Turns
 
@@ -115,11 +115,9 @@ class Worker:
             self._report_failure(refusal)
             return
         cuda_version = f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else ""
-        send(
-            "opened",
-            version=_system_text(self._lane, "nvmlSystemGetDriverVersion"),
-            cuda_version=cuda_version,
-        )
+        version = _system_text(self._lane, "nvmlSystemGetDriverVersion")
+        driver_version[:] = map(int, re.findall(r"[0-9]{1,6}", version))
+        send("opened", version=version, cuda_version=cuda_version)
         if self._may_run(self._events.lane):
             self._events.start()
         else:

@@ -19,6 +19,7 @@ COMMANDS = {
     "pause": "Make the daemon let go of the driver, as a GPU reset or a MIG change needs.",
     "resume": "End every pause.",
     "clear": "Make the daemon forget faults, after a repair. Counts stay.",
+    "report": "Check this exporter against the real driver, and write a report that can be sent in.",
 }
 
 T = TypeVar("T")

@@ -52,7 +52,10 @@ class Ownership:
         }
 
     def _given(self, gpu: Identity, target: str, gpu_instance: int | None) -> tuple[Owner, ...]:
-        names = (target, f"{gpu.index}.{gpu_instance}") if target else (gpu.uuid, str(gpu.index))
+        # By UUID, by the job-mapping folder's name, and by that of GKE's device plugin.
+        names = (gpu.uuid, str(gpu.index), f"nvidia{gpu.minor}")
+        if target:
+            names = (target, f"{gpu.index}.{gpu_instance}", f"nvidia{gpu.minor}/gi{gpu_instance}")
         found = (
             each
             for source in self.sources.values()

@@ -8,9 +8,9 @@ from dataclasses import replace
 from gpu_health.facts import Identity, MigInstance, Poll, ProbeRecord, Process, Usage
 from gpu_health.monitor.saved import SavedGpu
 from gpu_health.monitor.usage import OwnProbe, UsageTracker
-from gpu_health.sources.nvml_messages import RawPoll, RawUsage
+from gpu_health.sources.nvml_messages import RawInstance, RawPoll, RawUsage
 from gpu_health.verdict import driver
-from gpu_health.verdict.hardware_rules import LANES, LINKS
+from gpu_health.verdict.hardware_rules import LANES, LINKS, steadied
 
 # From a MIG instance's UUID and GPU instance ("" and None for the whole GPU), a pid and its memory.
 Describe = Callable[[Identity, str, int | None, int, int | None], Process]
@@ -48,17 +48,21 @@ class Tracked:
         targets = [each.uuid for each in raw.instances] if raw.mig else [""]
         self._follow_layout(targets, (raw.mig, raw.mig_pending), now)
 
+        sharing = {"": {""}} | {
+            each.uuid: {other.uuid for other in raw.instances if other.gpu_instance == each.gpu_instance}
+            for each in raw.instances
+        }
+
         def follow(target: str, gpu_instance: int | None, usage: RawUsage) -> Usage:
             own = self.own_probe
-            own = own if own and own.target == target and own.overlaps(raw.began) else None
+            own = own if own and own.target in sharing[target] and own.overlaps(raw.began) else None
             return self._trackers[target].update(
                 usage, own, lambda pid, size: describe(self.identity, target, gpu_instance, pid, size), now
             )
 
         instances = []
         for each in raw.instances if raw.mig else ():
-            with_mode = each.usage._replace(mode=each.usage.mode or raw.usage.mode)
-            usage = follow(each.uuid, each.gpu_instance, with_mode)
+            usage = follow(each.uuid, each.gpu_instance, self._in_context(each, raw))
             instances.append(
                 MigInstance(
                     each.uuid, each.profile, each.gpu_instance, each.compute_instance, usage, each.telemetry
@@ -69,12 +73,26 @@ class Tracked:
             usage = Usage(raw.usage.mode, raw.usage.memory, processes)
         else:
             usage = follow("", None, raw.usage)
-        self.poll = Poll(now, usage, raw.mig, raw.mig_pending, tuple(instances), raw.telemetry)
+        telemetry = {**raw.telemetry, **steadied(raw.telemetry, self.poll.telemetry if self.poll else {})}
+        self.poll = Poll(now, usage, raw.mig, raw.mig_pending, tuple(instances), telemetry)
 
         self.calm_since = None if driver.recovery_action(self.poll) else self.calm_since or now
         for key in (LANES, LINKS):
-            if raw.telemetry.get(key, 0) > self.best.get(key, 0):
-                self.best[key] = raw.telemetry[key]
+            if telemetry.get(key, 0) > self.best.get(key, 0):
+                self.best[key] = telemetry[key]
+
+    def _in_context(self, instance: RawInstance, raw: RawPoll) -> RawUsage:
+        """An instance's usage, with what only its GPU or its siblings show."""
+        own = self.own_probe.pid if self.own_probe else None
+        siblings = {
+            pid: size
+            for other in raw.instances
+            if other is not instance and other.gpu_instance == instance.gpu_instance
+            for pid, size in (other.usage.processes or {}).items()
+            if pid != own
+        }
+        mode = instance.usage.mode or raw.usage.mode
+        return instance.usage._replace(mode=mode, os_managed=raw.usage.os_managed, siblings=siblings)
 
     def _follow_layout(
         self, targets: list[str], mig_modes: tuple[bool | None, bool | None], now: float

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpu_health.facts import MIB, Process, Usage
+from gpu_health.sources import host
 from gpu_health.sources.nvml_messages import RawUsage
 
 # Before driver 510, "used" may include the driver's reserve. This much is allowed for it, or the least
@@ -58,10 +59,10 @@ class UsageTracker:
             ) <= OWN_CONTEXT:
                 unexplained = last.unexplained
 
-        in_use = bool(sizes or unexplained)
+        in_use = bool(sizes or unexplained or raw.siblings)
         if last_pids - sizes.keys() or raw.mode != last.mode or (self.in_use and not in_use):
             self.changed_at = now
-        provably_unowned = unexplained and raw.processes is not None
+        provably_unowned = unexplained and raw.processes is not None and not raw.os_managed
         self._last = Usage(
             raw.mode,
             raw.memory,
@@ -69,18 +70,25 @@ class UsageTracker:
             unexplained,
             (last.unexplained_since or now) if provably_unowned else None,
             self.changed_at,
+            bool(raw.siblings),
         )
         return self._last
 
     def _unexplained(self, raw: RawUsage) -> int | None:
-        sizes = [*(raw.processes or {}).values(), *raw.graphics.values()]
+        if raw.os_managed and raw.processes is not None and host.in_host_pid_namespace():
+            return 0  # what is in use says nothing there, and the list is complete
+        sizes = [*(raw.processes or {}).values(), *raw.graphics.values(), *raw.siblings.values()]
         if raw.memory is None or None in sizes:
             return None
         rest = raw.memory.used - sum(filter(None, sizes))
         if raw.memory.reserved is None:
             self._reserve = min(self._reserve, raw.memory.used)
             rest -= self._reserve
-        noise = BUSY_NOISE + len(sizes) * IDLE_NOISE if raw.processes else self._idle_noise * (1 + len(sizes))
+        noise = (
+            BUSY_NOISE + len(sizes) * IDLE_NOISE
+            if raw.processes or raw.siblings
+            else self._idle_noise * (1 + len(sizes))
+        )
         return rest if rest > noise else 0
 
 

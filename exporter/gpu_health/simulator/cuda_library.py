@@ -75,6 +75,8 @@ class CudaLibrary:
             for gpu in gpus
             for each in (None, *world.instances(gpu))
         }
+        for gpu in gpus:  # the only form that drivers before 470 know
+            names |= {f"MIG-{gpu['uuid']}/{7 + each}/0": (gpu["slot"], each) for each in world.instances(gpu)}
         by_name = mask.startswith(("GPU-", "MIG-"))
         chosen: list[Visible] = []
         for entry in mask.split(","):

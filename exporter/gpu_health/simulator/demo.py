@@ -62,10 +62,10 @@ class Demo:
 
     async def play(self) -> None:
         while True:
-            for seconds in self._one_round():
+            for seconds in self.one_round():
                 await asyncio.sleep(seconds)
 
-    def _one_round(self) -> Iterator[float]:
+    def one_round(self) -> Iterator[float]:
         """Each change, with how long to wait after it."""
         node = self.node
         yield 2

@@ -57,6 +57,7 @@ DEFAULTS: dict[str, float | None] = {
     "vgpu_licensed": None,
     "inforom_valid": 1,
     "gpm": 1,
+    "numa_node": None,
 }
 # In the demo, these follow the load: (at full load, how far they wander).
 _LIVELY = {
@@ -85,6 +86,7 @@ _NUMBERS = {
     "GetPcieReplayCounter": "pcie_replays",
     "GetPcieThroughput": "pcie_kb_per_second",
     "GetPersistenceMode": "persistence",
+    "GetNumaNodeId": "numa_node",
 }
 # Calls that fill a struct: its members, and their readings.
 _STRUCTS = {
@@ -240,7 +242,7 @@ _OTHERS: dict[str, Callable[..., int | None]] = {
     ),
     "GetEncoderUtilization": lambda read, load, period: setattr(load, "value", read("video_utilization")),
     "GetDecoderUtilization": lambda read, load, period: setattr(load, "value", read("video_utilization")),
-    "GetUnrepairableMemoryFlag_v1": lambda read, status: status.__setitem__(1, read("unrepairable")),
+    "GetUnrepairableMemoryFlag_v1": lambda read, status: status.__setitem__(0, read("unrepairable")),
     "ValidateInforom": lambda read: 0 if read("inforom_valid") else pynvml.NVML_ERROR_CORRUPTED_INFOROM,
     "GpmSampleGet": _sample,
     "GpmMigSampleGet": _sample,

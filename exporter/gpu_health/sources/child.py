@@ -24,6 +24,7 @@ GRACE = 1.0  # between TERM and KILL, and after KILL
 log = logging.getLogger(__name__)
 
 Message = dict[str, Any]
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)  # what a bad message raises
 
 
 class Lines:
@@ -152,7 +153,7 @@ class Child:
             elif self._on_message:
                 try:
                     self._on_message(message)
-                except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+                except MALFORMED as error:
                     log.debug(
                         "a child's message was malformed", extra={"pid": self.pid, "error": repr(error)}
                     )

@@ -60,6 +60,7 @@ class Nvml:
         self.troubles: dict[int, Trouble] = {}
         self.events: SourceStatus | None = None
         self._worker: Child | None = None
+        self._started_at = self._heard_at = self._useful_at = time.monotonic()
         self._answering: set[int] = set()
         self._blame = Blame(self._interval)
 
@@ -102,7 +103,7 @@ class Nvml:
         }
         environment = {**os.environ, **self._launcher.environment}
         try:
-            worker = Child(self._launcher.worker, [json.dumps(options)], environment, self._on_message)
+            worker = Child(self._launcher.worker, [json.dumps(options)], environment, self.on_message)
         except OSError as error:
             self._set_driver(trouble=Trouble("crash", detail=f"it could not be started: {error.strerror}"))
             return False
@@ -167,7 +168,7 @@ class Nvml:
         if not self._replace.done():
             self._replace.set_result(None)
 
-    def _on_message(self, message: Message) -> None:
+    def on_message(self, message: Message) -> None:
         self._heard_at = time.monotonic()
         self._spoke = True
         self._handlers[message["kind"]](message)

@@ -17,6 +17,8 @@ class RawUsage(NamedTuple):
     memory: Memory | None
     processes: Mapping[int, int | None] | None  # pid: bytes
     graphics: Mapping[int, int | None]
+    os_managed: bool = False  # the memory is a NUMA node's, which the kernel uses and caches in too
+    siblings: Mapping[int, int | None] = {}  # processes of other compute instances that share the memory
 
 
 class RawInstance(NamedTuple):
@@ -60,6 +62,7 @@ def _usage(usage: Message) -> RawUsage:
         Memory(**{name: int(size) for name, size in memory.items()}) if memory else None,
         None if processes is None else _sizes(processes),
         _sizes(usage["graphics"]),
+        bool(usage["os_managed"]),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from gpu_health.text import printable
 
 _METHOD = "/v1.PodResourcesLister/List"
 _TIMEOUT = 10
+_SHARE = re.compile(r"(::|/vgpu)\d+$")  # of a GPU that several pods are given
 _LARGEST_ANSWER = 16 * 2**20
 
 # The part of the kubelet's api.proto that we read: message: (field, number, repeated, message or None for text).
@@ -66,5 +68,5 @@ def read_pod_resources(socket: Path) -> Allocations:
                 (each.resource_name, id) for each in container.devices for id in each.device_ids
             ):
                 if device.startswith(("GPU-", "MIG-")) or resource.startswith("nvidia.com/"):
-                    found.setdefault(device.partition("::")[0], {})[owner] = None  # a shared GPU ends in ::n
+                    found.setdefault(_SHARE.sub("", device), {})[owner] = None
     return {device: tuple(owners) for device, owners in found.items()}

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import signal
-import subprocess
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from gpu_health.facts import Torch
 from gpu_health.sources.files import read_text
+from gpu_health.sources.outside import run_outside
 from gpu_health.text import duration, printable
 
 DEFAULT_MPS_PIPE = "/tmp/nvidia-mps"
@@ -52,28 +51,15 @@ def mps_pipe(environment: Mapping[str, str]) -> tuple[str, bool]:
 
 
 def ask_torch(python: str, environment: Mapping[str, str], timeout: float) -> Torch:
-    with open(os.memfd_create("torch"), "w+b") as output:  # not a pipe, which a stuck child would keep open
-        try:
-            child = subprocess.Popen(
-                [python, "-c", _ASK_TORCH],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        except OSError as error:
-            return Torch(problem=f"it can't be run: {error.strerror}")
-        try:
-            problem = f"it ended with status {child.wait(timeout)} and no answer"
-        except subprocess.TimeoutExpired:
-            problem = f"it did not answer within {duration(timeout)} (--probe.timeout)"
-            with contextlib.suppress(OSError):
-                os.killpg(child.pid, signal.SIGKILL)
-        output.seek(max(0, output.seek(0, os.SEEK_END) - 65536))
-        _, marked, answer = output.read(65536).rpartition(_MARK)
+    try:
+        status, output = run_outside([python, "-c", _ASK_TORCH], environment, timeout)
+    except OSError as error:
+        return Torch(problem=f"it can't be run: {error.strerror}")
+    _, marked, answer = output.rpartition(_MARK)
     with contextlib.suppress(ValueError, TypeError):
         if marked:
             version, cuda_version, count, problem = json.loads(answer.partition(b"\n")[0])
             return Torch(printable(version), printable(cuda_version), int(count), printable(problem))
-    return Torch(problem=problem)
+    if status is None:
+        return Torch(problem=f"it did not answer within {duration(timeout)} (--probe.timeout)")
+    return Torch(problem=f"it ended with status {status} and no answer")

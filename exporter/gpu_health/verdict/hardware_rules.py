@@ -11,9 +11,11 @@ from gpu_health.verdict.cuda_rules import START_FABRIC_MANAGER
 from gpu_health.verdict.policy import Policy
 from gpu_health.verdict.reasons import condition
 
-LANES = "gpu_pcie_link_width"
+LANES = "pcie_lanes_when_awake"
+_LASTING_SLOWDOWN = "lasting_hw_slowdown"
 LINKS = "gpu_nvlinks:up"
 _MOST_LANES = "gpu_pcie_link_max_width"
+_SLOWEST_WORKING_STATE = 2  # P2
 _FABRIC_STATES: dict[float | None, str] = {1: "has not started", 2: "is still in progress"}
 
 _SEND_BACK = "Take the GPU out of service and send it back, with the report from: sudo nvidia-bug-report.sh"
@@ -38,10 +40,24 @@ _FLAGS = (
     ("thermal_slowdown", "gpu_clock_event_active:sw_thermal", "The driver holds the clocks down to shed heat{heat}.", _COOL),
     ("power_brake", "gpu_clock_event_active:power_brake", "The power supply's brake signal holds the clocks down.",
      "Check the power supplies and the GPU's power cables, and read the BMC's log: sudo ipmitool sel elist"),
-    ("thermal_slowdown", "gpu_clock_event_active:hw_slowdown",
+    ("thermal_slowdown", _LASTING_SLOWDOWN,
      "The hardware has cut the clocks{heat}. It doesn't say whether for heat or for power.", _COOL),
 )
 # fmt: on
+
+
+def steadied(readings: Mapping[str, float], earlier: Mapping[str, float]) -> dict[str, float]:
+    """Readings to judge by, for the two that one poll can get wrong."""
+    slowdown = "gpu_clock_event_active:hw_slowdown"  # it also flickers while the clocks change
+    steady = {_LASTING_SLOWDOWN: min(readings.get(slowdown, 0), earlier.get(slowdown, 0))}
+    # Some links drop lanes as they step down a generation to sleep.
+    stepped_down = readings.get("gpu_pcie_link_generation", 0) < readings.get(
+        "gpu_pcie_link_max_generation", 0
+    )
+    asleep = stepped_down and readings.get("gpu_performance_state", 0) > _SLOWEST_WORKING_STATE
+    if lanes := earlier.get(LANES) if asleep else readings.get("gpu_pcie_link_width"):
+        steady[LANES] = lanes
+    return steady
 
 
 def conditions(gpu: Gpu, poll: Poll, neighbours: Sequence[Poll], policy: Policy) -> Iterator[Condition]:
@@ -92,7 +108,7 @@ def _flags(gpu: Gpu, readings: Mapping[str, float], policy: Policy) -> Iterator[
         if (
             readings.get(key)
             and reason not in said
-            and not (key.endswith("hw_slowdown") and "power_brake" in said)
+            and not (key == _LASTING_SLOWDOWN and "power_brake" in said)
         ):
             said.add(reason)
             celsius = readings.get("gpu_temperature_celsius")

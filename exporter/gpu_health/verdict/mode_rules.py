@@ -33,6 +33,8 @@ def _largest_first(usage: Usage) -> list[Process]:
 def _holders(usage: Usage) -> str:
     if usage.processes:
         return listed(describe_owner(vars(each.owner), each.pid) for each in _largest_first(usage))
+    if usage.sibling_in_use:
+        return "a job on another compute instance of its GPU instance"
     return f"a process that can't be seen from here ({size(usage.unexplained or 0)} in use)"
 
 

@@ -25,7 +25,7 @@ def is_obstacle(failure: ProbeFailure) -> bool:
 def is_held(usage: Usage) -> bool:
     """With an MPS server on it, an exclusive GPU takes new clients."""
     mps = any(process.mps_server for process in usage.processes or ())
-    return usage.mode == "exclusive_process" and usage.in_use and not mps
+    return usage.mode == "exclusive_process" and usage.is_open and not mps
 
 
 def is_full(usage: Usage) -> bool:

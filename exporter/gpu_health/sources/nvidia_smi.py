@@ -1,0 +1,59 @@
+"""Asks nvidia-smi, as a second opinion on our readings."""
+
+from __future__ import annotations
+
+import csv
+import os
+from typing import NamedTuple
+
+from gpu_health.sources.outside import run_outside
+
+
+class Query(NamedTuple):
+    field: str
+    ours: str  # a key of the telemetry, or of a GPU in the status document
+    factor: float = 0  # from its unit to ours; 0 for text
+    tolerance: float = 0  # in its unit, for readings that move
+
+
+QUERIES = (
+    Query("index", "gpu"),
+    Query("name", "name"),
+    Query("serial", "serial"),
+    Query("compute_mode", "compute_mode"),
+    Query("memory.total", "total_bytes", 2**20, 1),
+    Query("memory.used", "used_bytes", 2**20, 64),
+    Query("utilization.gpu", "gpu_utilization_ratio", 0.01, 25),
+    Query("temperature.gpu", "gpu_temperature_celsius", 1, 3),
+    Query("temperature.memory", "gpu_memory_temperature_celsius", 1, 3),
+    Query("power.draw", "gpu_power_watts", 1, 50),
+    Query("enforced.power.limit", "gpu_power_limit_watts", 1, 0.01),
+    Query("clocks.max.sm", "gpu_clock_max_hertz:sm", 1e6),
+    Query("clocks.max.memory", "gpu_clock_max_hertz:memory", 1e6),
+    Query("pcie.link.width.current", "gpu_pcie_link_width", 1),
+    Query("pcie.link.gen.max", "gpu_pcie_link_max_generation", 1),
+    Query("ecc.errors.corrected.volatile.total", "gpu_ecc_errors_total:corrected", 1),
+    Query("ecc.errors.uncorrected.volatile.total", "gpu_ecc_errors_total:uncorrected", 1),
+    Query("ecc.errors.uncorrected.aggregate.total", "gpu_ecc_lifetime_errors_total:uncorrected", 1),
+)
+
+
+def ask(timeout: float) -> dict[str, dict[str, str]]:
+    """Each GPU's fields, by UUID; those that it can't give are left out. Raises OSError if it has no answer."""
+    fields = ["uuid", *(query.field for query in QUERIES)]
+    command = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"]
+    status, output = run_outside(command, os.environ, timeout)
+    text = output.decode(errors="replace")
+    if status != 0:
+        raise OSError(
+            "it did not answer in time" if status is None else f"exit status {status}: {text.strip()[:200]}"
+        )
+    rows = (row for row in csv.reader(text.splitlines(), skipinitialspace=True) if len(row) == len(fields))
+    return {
+        row[0]: {
+            field: value
+            for field, value in zip(fields, row, strict=True)
+            if value != "N/A" and value[:1] != "["
+        }
+        for row in rows
+    }
