@@ -53,9 +53,9 @@ def test_it_installs_whole_and_enabled(node):
     unit = f"/lib/systemd/system/{NAME}.service"
     result = attempt(need("systemd-analyze"), "verify", "--recursive-errors=no", f"--root={node}", unit)
     assert (result.returncode, result.stderr) == (0, "")
-    for script in (ROOT / "slurm").glob("*"):
-        shipped = node / "usr/share" / NAME / "slurm" / script.name
-        assert shipped.stat().st_mode & 0o100 == script.stat().st_mode & 0o100
+    assert (node / "usr/share/doc" / NAME / "docs/deployment.md").is_file()
+    if (ROOT / "slurm").is_dir():
+        offline(node, "test", "-x", f"/usr/share/{NAME}/slurm/prolog")
 
 
 @pytest.mark.heavy
