@@ -101,7 +101,7 @@ def test_a_fault_pages_once_and_its_repair_resolves_the_page(tmp_path, make_node
 
         # The runbook's steps, with the simulator doing the reset.
         assert node.command("pause", "--for=1m").returncode == 0
-        node.set(1, readings={}, faults={})
+        node.repair(1)
         assert node.command("clear", "--gpus=1").returncode == 0
         assert node.command("resume").returncode == 0
         becomes(lambda: exporter.verdict(1), "ready")
