@@ -26,10 +26,15 @@ def default_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), SYSTEM_FOLDER.name)
 
 
+def _carefully(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)
+
+
 def _is_locked(descriptor: int) -> bool:
+    """With the kind of lock that only someone who may write the file can take."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
+        fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
         return True
     return False
 
@@ -38,6 +43,7 @@ class StateFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.state_file = path / "state.json"
+        self._lock_file = path / "daemon.lock"
         self.problem = ""  # why it could not be claimed
         self.contested = False
         self._lock: int | None = None
@@ -50,42 +56,47 @@ class StateFolder:
         """Become the one process that may write the state file, until we end."""
         if self._lock is not None:
             return True
+        descriptor = None
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+            descriptor = os.open(self._lock_file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            self.problem = f"{self.path}: {'it is not a folder' if isinstance(error, FileExistsError) else error.strerror}"
-            return False
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            os.close(descriptor)
-            self.contested = isinstance(error, BlockingIOError)
-            self.problem = f"{self.path}: {'another daemon uses it' if self.contested else error.strerror}"
+            self.contested = descriptor is not None and isinstance(error, BlockingIOError | PermissionError)
+            reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+            self.problem = f"{self.path}: {'another daemon uses it' if self.contested else reason}"
+            if descriptor is not None:
+                os.close(descriptor)
             return False
         self._lock = descriptor
+        self.share(descriptor)
         return True
+
+    def share(self, file: int | str) -> None:
+        """Open that to whoever may write to the folder, and to nobody else."""
+        with contextlib.suppress(OSError):
+            folder = self.path.stat()
+            os.chmod(file, 0o600)
+            with contextlib.suppress(PermissionError):
+                os.chown(file, folder.st_uid if os.geteuid() == 0 else -1, folder.st_gid)
+            writers = folder.st_mode & (0o022 if os.stat(file).st_gid == folder.st_gid else 0o002)
+            os.chmod(file, 0o600 | writers | writers << 1)
 
     def has_daemon(self) -> bool:
         try:
-            with self._opened() as descriptor:
-                return _is_locked(descriptor)
+            with open(self._lock_file, "rb", opener=_carefully) as file:
+                return _is_locked(file.fileno())
         except FileNotFoundError:
             return False
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[int]:
-        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
-
-    @contextlib.contextmanager
     def socket_path(self) -> Iterator[str]:
         """A short name for it: a socket's path may have only 107 bytes."""
-        with self._opened() as descriptor:
+        descriptor = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
+        try:
             yield f"/proc/self/fd/{descriptor}/control.sock"
+        finally:
+            os.close(descriptor)
 
     def write(self, path: Path, data: bytes) -> None:
         os.close(self._write_and_lock(path, data))
@@ -94,10 +105,10 @@ class StateFolder:
         """All or nothing. Root may write here, so a link that the folder's owner left is not followed."""
         draft = path.with_name(f".{path.name}.draft")
         draft.unlink(missing_ok=True)
-        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX)
             os.fchmod(descriptor, 0o644)  # whatever the umask, the daemon's user must be able to read it
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
             while data:
                 data = data[os.write(descriptor, data) :]
             os.fsync(descriptor)
@@ -148,7 +159,7 @@ class StateFolder:
 
 def _read_pause(path: Path) -> Pause | None:
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
+        with open(path, "rb", opener=_carefully) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 return None
             saved = json.loads(file.read(4096))

@@ -15,6 +15,7 @@ from gpu_health.commands.setup import Stage, stage
 from gpu_health.launcher import Launcher
 from gpu_health.monitor import control
 from gpu_health.monitor.monitor import Monitor
+from gpu_health.outputs.phrases import HIDDEN_PROCESSES
 from gpu_health.settings import Settings
 from gpu_health.state_folder import StateFolder
 from gpu_health.web.access import Access
@@ -86,6 +87,8 @@ async def _serve(staged: Stage, listeners: list[socket.socket], access: Access) 
             "listening",
             extra={"url": url, "version": __version__, "demo": "true" if launcher.simulated else ""},
         )
+    if not monitor.snapshot.facts.sees_host_processes:
+        log.warning(HIDDEN_PROCESSES)
     systemd.notify("READY=1")
     gc.freeze()  # what start-up made stays, so no collection need walk it
 

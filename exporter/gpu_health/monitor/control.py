@@ -26,9 +26,7 @@ def _listen(folder: StateFolder) -> socket.socket:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
             listener.bind(path)
-            # Whoever may write to the folder may use the socket.
-            writers = os.stat(folder.path).st_mode & 0o222
-            os.chmod(path, 0o600 | writers)
+            folder.share(path)
     except OSError:
         listener.close()
         raise

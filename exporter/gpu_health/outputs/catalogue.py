@@ -102,6 +102,7 @@ EXPORTER = _table(
     ("gpu_exporter_source_up", "source",
      "1 if the source works: nvml_events, kmsg, cuda, state, pod_resources or job_mapping. "
      "Absent while it is turned off, paused or not yet tried."),
+    ("gpu_exporter_sees_host_processes", "", "1 if the host's processes can be seen, as owners need."),
     ("gpu_exporter_snapshot_timestamp_seconds", "", "When this page was made."),
     ("gpu_exporter_worker_starts_total", "", "Starts of the NVML worker."),
     ("gpu_exporter_stuck_children", "", "Children that have outlived SIGKILL, stuck in the driver."),

@@ -10,6 +10,10 @@ from gpu_health.text import counted, describe_owner, listed, size
 
 Document = dict[str, Any]
 
+HIDDEN_PROCESSES = (
+    "The host's processes can't be seen, so jobs show only as memory in use. "
+    "A container needs --pid host, or hostPID."
+)
 _SKIPPED = {
     "exclusive": "skipped (exclusive)",
     "in_use": "skipped (in use)",
@@ -67,6 +71,7 @@ def notes(document: Document) -> list[str]:
     said = {
         "This is a demo: the GPUs are simulated.": document.get("demo"),
         "The driver's first answers have not all come.": document.get("ready") is False,
+        HIDDEN_PROCESSES: document.get("sees_host_processes") is False and "diagnosis" not in document,
         "Probes are paused.": document.get("probes_paused"),
     }
     return [note for note, holds in said.items() if holds] + [

@@ -210,6 +210,7 @@ def _node(snapshot: Snapshot, demo: bool) -> Iterator[Sample]:
     yield from _each(
         "gpu_exporter_source_up", "source", {name: each.up for name, each in facts.sources.items()}
     )
+    yield "gpu_exporter_sees_host_processes", (), facts.sees_host_processes
     yield "gpu_exporter_snapshot_timestamp_seconds", (), round(snapshot.unix, 3)
     for metric, value in snapshot.counters.items():
         yield metric, (), value

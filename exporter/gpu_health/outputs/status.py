@@ -25,6 +25,7 @@ def document(snapshot: Snapshot, demo: bool) -> Document:
         },
         "seen_by": dict(verdict.devices),
         "probes_paused": facts.pause is not None,
+        "sees_host_processes": facts.sees_host_processes,
         "sources": {name: asdict(status) for name, status in facts.sources.items()},
         "conditions": _conditions(verdict.conditions, snapshot),
         "gpus": [_gpu(each, snapshot) for each in verdict.gpus],

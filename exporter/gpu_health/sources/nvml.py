@@ -112,12 +112,13 @@ class Nvml:
         self.starts += 1
         try:
             await self._supervise(worker)
+            died = worker.exited.done() and not self._replace.done()
         finally:
             self._worker = None
             self._answering.clear()
             self._end_looks(None, False)
             worker.end()
-        blamed = worker.exited.done() and self._note_death(worker, failures)
+        blamed = died and self._note_death(worker, failures)
         self._set_driver(opened_at=None)
         await worker.ended()
         return blamed or self._useful_at - self._started_at > self._interval

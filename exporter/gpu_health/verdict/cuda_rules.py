@@ -154,6 +154,7 @@ def wrong_result(gpu: Gpu, policy: Policy) -> Condition | None:
                 f"A probe's kernel gave a wrong result ({fault.detail}), so jobs may compute wrong results too. "
                 f"That holds for at least {duration(policy.fault_hold)}.",
                 f"Replace the GPU if this returns. {fixes.recover('reset', gpu.identity, policy, then_clear=True)}",
+                action="reset",
                 since=fault.first_at,
             )
     return None

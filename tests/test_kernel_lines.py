@@ -1,0 +1,65 @@
+"""The kernel's lines, as drivers of each age print them."""
+
+import pytest
+
+from gpu_health.sources.kernel_lines import KernelLines
+from gpu_health.sources.kmsg import parse_record
+
+GPU = "0000:3b:00.0"
+XID = "NVRM: Xid (PCI:0000:3b:00): "
+LOCKUP = "watchdog: BUG: soft lockup - CPU#3 stuck for 23s! [{}:812]"
+
+
+def kinds(*lines):
+    parser = KernelLines()
+    return [record.kind for line in lines if (record := parser.parse(line, 1.0))]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("NVRM: Xid (0000:3B:00): 14, Channel 00000001", {"kind": "xid", "address": GPU, "code": 14, "pid": None}),
+        (XID + "31, pid=77, Ch 00000010, intr 10000000", {"code": 31, "pid": 77}),
+        (XID + "79, pid='<unknown>', name=<unknown>, GPU has fallen off the bus.", {"kind": "xid", "code": 79}),
+        ("NVRM: Xid (PCI:0000:3b:00 GPU-I:03 GPU-CI:00): 43, pid=5, name=a, Ch 8", {"address": GPU, "code": 43}),
+        ("NVRM: Xid (PCI:00010000:3b:00): 13, x", {"address": "10000:3b:00.0"}),
+        (XID + "45, pid=5, name=a, Ch 1 caused by previous Xid 149", {"code": 45}),
+        (XID + "145, RLW_SRC_TRACK Fatal XC0 i0 Link 00", {"fatal": True}),
+        (XID + "145, pid=5, name=a Fatal b, RLW_RXPIPE Nonfatal XC0 i0 Link 13", {"fatal": False}),
+        (XID + "13, pid=5, name=Fatal, Graphics Exception", {"fatal": False}),
+        (XID + "154, GPU recovery action changed from 0x4 (Drain) to 0x1 (Reset Required)", {"recovery_action": 1}),
+        ("nvidia-nvswitch3: SXid (PCI:0000:05:00.0): 12028, Non-fatal, Link 2", {"kind": "sxid", "fatal": False}),
+        (f"NVRM: The NVIDIA GPU {GPU}\nNVRM: (PCI ID: 10de:26b5) has\nNVRM: fallen off the bus", {"address": GPU}),
+        ("NVRM: RmInitAdapter failed! (0x26:0xffff:1375)", {"kind": "init_failed", "address": ""}),
+        ("NVRM: API mismatch: the client has the version 535.54.03, but\nNVRM: this kernel module has the version "
+         "530.30.02.  Please", {"detail": "535.54.03 530.30.02"}),
+        ("NVRM: Assertion failed: Reset required [NV_ERR_RESET_REQUIRED] (0x62)", {"kind": "reset_required"}),
+        ("NVRM: loading NVIDIA UNIX Open Kernel Module for x86_64  580.65.06", {"kind": "driver_loaded"}),
+        ("INFO: task nvc:[driver]:6218 blocked for more than 120 seconds.", {"kind": "hung_task", "pid": 6218}),
+    ],
+)  # fmt: skip
+def test_nvidias_lines(line, expected):
+    assert vars(KernelLines().parse(line, 1.0)).items() >= expected.items()
+
+
+def test_look_alikes():
+    assert not kinds(
+        "r8169 0000:05:00.0 eth0: RTL8168h, XID 541, IRQ 52",
+        f"audit: comm={XID}79, forged",
+        f"NVRM: GPU {GPU}: rm_init_adapter failed, device minor number 1",
+        "NVRM: RmInitAdapter: Cannot initialize GSP firmware RM",
+        "nvidia-modeset: Loading NVIDIA UNIX Open Kernel Mode Setting Driver",
+        LOCKUP.format("my-nvidia-tool"),
+    )
+
+
+def test_a_stall_is_nvidias_if_its_stack_is():
+    frame, modules = " _nv013076rm+0x35/0x60 [nvidia]", "Modules linked in: nvidia_uvm(POE) nvidia(POE)"
+    assert kinds(LOCKUP.format("python"), modules, frame, frame) == ["soft_lockup"]
+    assert kinds(LOCKUP.format("nvidia-smi"), frame) == ["soft_lockup"]
+    assert not kinds(LOCKUP.format("python"), modules, f" ?{frame}", " nfs_wait+0x1/0x2 [nfs]", " </TASK>", frame)
+
+
+def test_record_format():
+    assert parse_record(rb"12,7,1500000,c,caller=T1;a;b\x0ac\x5cx41") == (1, 7, 1.5, "a;b\nc\\x41")
+    assert parse_record(b" SUBSYSTEM=pci") is None
