@@ -1,0 +1,63 @@
+"""The shipped rules and fleet panels, and how much history they read."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+ROOT = Path(__file__).resolve().parents[1]
+RULE_FILES = sorted([*ROOT.glob("prometheus/*.rules.yml"), *ROOT.glob("grafana/*.rules.yml")])
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+RANGE = 6 * 3600  # the dashboard's own
+STEP = 30  # as for a panel 720 pixels wide
+# An instant query decodes the series' open chunk, which is half full on average.
+LEAST_HISTORY = 15 * 60
+VARIABLES = {"$__range_s": RANGE, "$__range": f"{RANGE}s", "$__interval": f"{STEP}s", "$job": ".*"}
+
+Rule = dict[str, Any]
+
+
+class Query(NamedTuple):
+    title: str
+    expression: str
+    instant: bool
+
+
+def groups() -> dict[str, list[Rule]]:
+    files = [yaml.safe_load(path.read_text()) for path in RULE_FILES]
+    return {group["name"]: group["rules"] for file in files for group in file["groups"]}
+
+
+def rules() -> list[Rule]:
+    return [rule for members in groups().values() for rule in members]
+
+
+def panels() -> list[Query]:
+    dashboard = json.loads((ROOT / "grafana/dashboards/fleet.json").read_text())
+    return [
+        Query(panel["title"], _expanded(target["expr"]), target["instant"])
+        for outer in dashboard["panels"]
+        for panel in outer.get("panels", [outer])
+        for target in panel["targets"]
+    ]
+
+
+def history() -> dict[str, int]:
+    """For each metric that a query names, the seconds of it that are read, up to the dashboard's range."""
+    depths: dict[str, int] = {}
+    for query in [*panels(), *(Query("", rule["expr"], True) for rule in rules())]:
+        for name, number, unit in re.findall(
+            r"([\w:]+)(?=(?:\{[^}]*\})?(?:\[(\d+)(\w)\])?)", query.expression
+        ):
+            window = int(number) * SECONDS[unit] if number else 0
+            depth = min(RANGE, max(LEAST_HISTORY, window)) if query.instant else RANGE
+            depths[name] = max(depth, depths.get(name, 0))
+    return depths
+
+
+def _expanded(expression: str) -> str:
+    for name, value in VARIABLES.items():
+        expression = expression.replace(name, str(value))
+    return expression
