@@ -46,6 +46,8 @@ def test_one_cause_gives_one_reason(make_node):
     becomes(lambda: exporter.value("gpu_probe_failures_total", gpu=15) >= 2, True)
     assert (exporter.verdicts(), exporter.node_reasons()) == ([verdict for _, verdict in cases], set())
     assert [exporter.value("gpu_available", gpu=gpu) for gpu in (0, 2, 6, 9, 13)] == [1, 0, 0, 1, None]
+    assert exporter.value("gpu_node_gpus_available") == exporter.value("gpu_available")
+    assert exporter.value("gpu_node_gpus", state="busy") == 2
     for gpu in exporter.status()["gpus"]:
         assert all(all(condition.values()) for condition in gpu["conditions"])
 

@@ -76,6 +76,12 @@ def test_a_failing_reading_costs_only_itself_and_an_unsupported_one_is_not_asked
     assert exporter.labels("gpu_power_watts", "gpu") == {"0"}
 
 
+def test_heat_above_the_cards_own_limit(node):
+    node.read(0, celsius=87, memory_celsius=98)
+    found = node.start().series("gpu_temperature_excess_celsius")
+    assert [(each.labels["gpu"], each.labels["sensor"], each.value) for each in found] == [("0", "memory", 3)]
+
+
 def test_slow_reading_does_not_delay_the_verdict(node):
     node.fail(0, nvmlDeviceGetPcieThroughput="hang")
     exporter = node.start("--poll.timeout=1h")

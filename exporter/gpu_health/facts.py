@@ -186,6 +186,7 @@ class ProbeRecord:
     obstacle: ProbeFailure | None = None  # what keeps probes from running, through no fault of the GPU
     success: bool | None = None
     passed_at: float | None = None  # when the last probe that passed began
+    failed_at: float | None = None  # when the last probe that failed began
     last_skip: Skip | None = None  # why the last probe made no context, if it made none
     attempts: int = 0
     failures: Mapping[Phase, int] = field(default_factory=dict)

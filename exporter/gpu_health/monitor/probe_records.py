@@ -19,7 +19,9 @@ def started_cuda(record: ProbeRecord, began: float, durations: Durations) -> Pro
     if record.failure and record.failure.phase == "init":
         record = replace(record, failure=None, streak=0, failing_since=None)
     obstacle = None if record.obstacle and record.obstacle.phase == "init" else record.obstacle
-    return replace(record, checked_at=began, visible=True, obstacle=obstacle, durations=dict(durations))
+    return replace(
+        record, checked_at=began, visible=True, obstacle=obstacle, durations={**record.durations, **durations}
+    )
 
 
 def passed(record: ProbeRecord, began: float, durations: Durations) -> ProbeRecord:
@@ -28,6 +30,7 @@ def passed(record: ProbeRecord, began: float, durations: Durations) -> ProbeReco
         visible=True,
         success=True,
         passed_at=began,
+        failed_at=record.failed_at,
         attempts=record.attempts + 1,
         failures=record.failures,
         skips=record.skips,
@@ -43,6 +46,7 @@ def failed(
         failure=failure,
         streak=record.streak + 1,
         failing_since=record.failing_since or began,
+        failed_at=began,
         checked_at=began,
         visible=failure.phase != "init",
         obstacle=None,

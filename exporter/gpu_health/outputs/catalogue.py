@@ -40,6 +40,8 @@ VERDICT = _table(
     ("gpu_mig_enabled", "", "1 if MIG is on."),
     ("gpu_mig_pending_enabled", "", "1 if MIG will be on after the next reset."),
     ("gpu_mig_instances", "", "MIG compute instances."),
+    ("gpu_temperature_excess_celsius", "sensor",
+     "Degrees above the card's own operating limit, for gpu or memory; present only while it is above."),
     ("gpu_last_poll_timestamp_seconds", "", "When NVML last answered for the GPU."),
 )
 USE = _table(
@@ -66,9 +68,10 @@ PROBES = _table(
     "gpu",
     ("gpu_probe_success", "", "1 if the last probe that went for a context passed."),
     ("gpu_probe_last_success_timestamp_seconds", "", "When such a probe last passed."),
+    ("gpu_probe_last_failure_timestamp_seconds", "", "When a probe last failed; absent until one has."),
     ("gpu_probe_attempts_total", "", "Probes that went for a context and passed or failed."),
     ("gpu_probe_failures_total", "phase", "Failed probes, by the phase that failed."),
-    ("gpu_probe_duration_seconds", "phase", "How long each phase of the last probe took."),
+    ("gpu_probe_duration_seconds", "phase", "How long each phase took, in the last probe that reached it."),
     ("gpu_probe_error_info", "phase error", "1 while the last probe failed, with its error."),
     ("gpu_probe_skipped_total", "reason", "Probes that made no context or were cut short, by reason."),
 )
@@ -93,6 +96,9 @@ NODE = _table(
     ("gpu_driver_up", "", "1 if NVML answers; absent while starting or paused."),
     ("gpu_driver_info", "driver_version cuda_version", "The driver's version and the CUDA version that it supports."),
     ("gpu_devices", "seen_by", "Whole GPUs seen by pci, nvml and cuda."),
+    ("gpu_node_gpus", "state", "GPUs in each state: the sum of gpu_state, which is costly on a large fleet."),
+    ("gpu_node_gpus_available", "", "The sum of gpu_available; absent if that is, for every GPU."),
+    ("gpu_node_mode_ratio", "mode", "Share of the answering GPUs in a mode: exclusive_process or mig."),
     ("gpu_node_condition", "reason effect action", "1 for each node-wide condition, present only while it holds."),
     ("gpu_kernel_events_total", "event", "NVIDIA's kernel records of this boot that are not Xids."),
 )

@@ -74,22 +74,20 @@ def _table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> _Markup
     return _tag("div.scroll", _tag("table", head, *body))
 
 
+def _instance(instance: Document) -> _Markup:
+    probe = phrases.probe(instance)
+    details = filter(None, [phrases.memory(instance), probe and f"probe {probe}", phrases.users(instance)])
+    name = _tag("strong", instance["profile"], title=instance["mig_uuid"])
+    return _tag("p.instance", _badge(instance["state"]), " ", name, " ", " · ".join(details))
+
+
 def _gpu(gpu: Document) -> _Markup:
     readings = [
         (label, form.format(gpu["telemetry"][key]))
         for label, key, form in _READINGS
         if key in gpu["telemetry"]
     ]
-    instances = [
-        (
-            each["profile"],
-            _badge(each["state"]),
-            phrases.memory(each),
-            phrases.probe(each),
-            phrases.users(each),
-        )
-        for each in gpu["mig_instances"]
-    ]
+    instances = [_instance(each) for each in gpu["mig_instances"]]
     use = [] if instances else [("Probe", phrases.probe(gpu)), ("Used by", phrases.users(gpu))]
     return _tag(
         f"article.{gpu['state']}",
@@ -97,7 +95,7 @@ def _gpu(gpu: Document) -> _Markup:
         _tag("p.identity", " · ".join(filter(None, [gpu["name"], gpu["pci_bus_id"]])), title=gpu["uuid"]),
         *map(_condition, gpu["conditions"]),
         _facts([("Mode", phrases.mode(gpu)), ("Memory", phrases.memory(gpu)), *readings, *use]),
-        instances and _table(("Instance", "State", "Memory", "Probe", "Used by"), instances),
+        *instances,
     )
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import platform
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpu_health import __version__
 from gpu_health.facts import (
@@ -38,6 +39,7 @@ _READINGS: dict[str, tuple[str, Labels]] = {
 }
 _OWNER_LABELS = FAMILIES["gpu_owner_processes"].labels
 _ALLOCATION_LABELS = FAMILIES["gpu_allocation_info"].labels
+_SENSORS = {"gpu": "gpu_temperature_celsius", "memory": "gpu_memory_temperature_celsius"}
 _NO_PROBES = ProbeRecord()
 
 
@@ -93,6 +95,10 @@ def _poll(poll: Poll) -> Iterator[Sample]:
     for key, value in poll.telemetry.items():
         if reading := _READINGS.get(key):
             yield reading[0], reading[1], value
+    for sensor, key in _SENSORS.items():
+        limit = poll.telemetry.get(f"gpu_temperature_limit_celsius:{sensor}_max", math.inf)
+        if (excess := poll.telemetry.get(key, 0) - limit) > 0:
+            yield "gpu_temperature_excess_celsius", (("sensor", sensor),), excess
 
 
 def _memory(prefix: str, memory: Memory) -> Iterator[Sample]:
@@ -172,6 +178,11 @@ def _probes(record: ProbeRecord, snapshot: Snapshot) -> Iterator[Sample]:
         (),
         record.passed_at and snapshot.unix_time(record.passed_at),
     )
+    yield (
+        "gpu_probe_last_failure_timestamp_seconds",
+        (),
+        record.failed_at and snapshot.unix_time(record.failed_at),
+    )
     yield "gpu_probe_attempts_total", (), record.attempts
     for phase in PHASES:
         yield "gpu_probe_failures_total", (("phase", phase),), record.failures.get(phase, 0)
@@ -187,6 +198,24 @@ def _each(metric: str, label: str, values: Mapping[str, float]) -> Iterator[Samp
     return ((metric, ((label, name),), value) for name, value in values.items())
 
 
+def _sums(gpus: Sequence[GpuVerdict]) -> Iterator[Sample]:
+    """So that fleet-wide rules read a few series of each node, and not of each GPU."""
+    states = [each.state for each in gpus]
+    yield from _each(
+        "gpu_node_gpus", "state", {state: states.count(state) for state in STATES} if gpus else {}
+    )
+    known = [each.available for each in gpus if each.available is not None]
+    yield "gpu_node_gpus_available", (), sum(known) if known else None
+    polls = [each.poll for each in gpus if each.poll]
+    modes = {
+        "exclusive_process": [poll.usage.mode == "exclusive_process" for poll in polls if poll.usage.mode],
+        "mig": [poll.mig for poll in polls if poll.mig is not None],
+    }
+    yield from _each(
+        "gpu_node_mode_ratio", "mode", {mode: sum(on) / len(on) for mode, on in modes.items() if on}
+    )
+
+
 def _node(snapshot: Snapshot, demo: bool) -> Iterator[Sample]:
     facts, verdict, driver = snapshot.facts, snapshot.verdict, snapshot.facts.driver
     yield "gpu_driver_up", (), verdict.driver_up
@@ -197,6 +226,7 @@ def _node(snapshot: Snapshot, demo: bool) -> Iterator[Sample]:
             1,
         )
     yield from _each("gpu_devices", "seen_by", verdict.devices)
+    yield from _sums(verdict.gpus)
     yield from _conditions("gpu_node_condition", verdict.conditions)
     yield from _each(
         "gpu_kernel_events_total", "event", {each: facts.kernel_events.get(each, 0) for each in KERNEL_EVENTS}
