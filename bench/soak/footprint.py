@@ -23,7 +23,8 @@ class Footprint(NamedTuple):
 
 
 # What a sample may catch in passing: a write of the state file, a scrape, two probes and their pipes.
-_SLACK = Footprint(heap_mib=3, threads=1, descriptors=8, children=2)
+# The heap also keeps the 4 MiB that a full table of connections once took.
+_SLACK = Footprint(heap_mib=5, threads=1, descriptors=8, children=2)
 
 
 def check_flat(role: str, life: list[Footprint]) -> None:

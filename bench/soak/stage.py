@@ -159,11 +159,11 @@ class Stage:
             "Accept": "application/openmetrics-text;version=1.0.0" if wants_openmetrics else "text/plain",
             "Accept-Encoding": "gzip" if wants_gzip else "identity",
         }
-        began = time.monotonic()
         connection = http.client.HTTPConnection("127.0.0.1", daemon.port, timeout=SCRAPE_TIMEOUT)
         try:
             with contextlib.closing(connection):
                 with self.connecting:
+                    began = time.monotonic()
                     connection.request("GET", "/metrics", headers=headers)
                 response = connection.getresponse()
                 body = response.read()

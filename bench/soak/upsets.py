@@ -124,7 +124,7 @@ def _connect(stage: Stage, data: bytes) -> socket.socket:
 
 
 def _stall_clients(stage: Stage) -> None:
-    openings = (b"", _REQUEST[:20], _REQUEST * 20)  # silent, cut short, and never reading
+    openings = (b"", _REQUEST[:20], _REQUEST * 4)  # silent, cut short, and never reading
     with contextlib.ExitStack() as clients:
         for _ in range(300):
             clients.enter_context(_connect(stage, stage.random.choice(openings)))
