@@ -13,6 +13,10 @@ config: {}
 
 port: 9723
 
+# Also serves on this port of each node's 127.0.0.1, for the node-problem-detector plugin; 0 is off.
+# The cluster's network plugin must support host ports on loopback.
+hostPort: 0
+
 # A Secret whose key web-config.yml turns on TLS or logins. Its other keys appear beside that file,
 # so it can name them by relative path. Give serviceMonitor.endpoint the client's side.
 webConfigSecret: ""

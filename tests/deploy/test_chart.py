@@ -71,6 +71,12 @@ def test_probes_need_no_login_behind_a_web_config():
     assert container["readinessProbe"]["exec"]["command"] == ["healthcheck", "/-/ready"]
 
 
+def test_a_host_port_is_off_by_default_and_on_loopback_only():
+    port = {"name": "metrics", "containerPort": 9723}
+    assert exporter({})["ports"] == [port]
+    assert exporter({"hostPort": 9724})["ports"] == [port | {"hostPort": 9724, "hostIP": "127.0.0.1"}]
+
+
 def test_new_settings_replace_the_pods():
     before, after = (render({"config": {"expect": {"gpus": n}}})["DaemonSet"][0] for n in (4, 8))
     assert before["spec"]["template"] != after["spec"]["template"]
@@ -104,6 +110,8 @@ def test_a_packaged_chart_has_the_repositorys_rules_and_dashboards(tmp_path):
         ({"priviliged": True}, "priviliged"),
         ({"serviceMonitor": {"enbled": True}}, "enbled"),
         ({"port": 99999}, "port"),
+        ({"hostPort": 99999}, "hostPort"),
+        ({"hostPort": True}, "hostPort"),
         ({"stateHostPath": "/var/lib"}, "stateHostPath"),
         ({"nodeSelector": {"gpu": True}}, "nodeSelector"),
         ({"gpuOperatorLabel": ""}, "choose the GPU nodes"),

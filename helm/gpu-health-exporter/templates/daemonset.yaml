@@ -103,6 +103,10 @@ spec:
           ports:
             - name: metrics
               containerPort: {{ .Values.port }}
+              {{- with .Values.hostPort }}
+              hostPort: {{ . }}
+              hostIP: 127.0.0.1
+              {{- end }}
           # Neither probe fails over a sick GPU.
           livenessProbe:
             {{- include "exporter.probe" (list . "/-/healthy") | nindent 12 }}
