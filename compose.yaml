@@ -18,7 +18,6 @@ services:
     volumes:
       - ./compose/prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - ./prometheus:/etc/prometheus/rules:ro
-      - ./grafana:/etc/prometheus/grafana:ro
 
   alertmanager:
     image: prom/alertmanager:v0.28.1

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import yaml
 
 ROOT = Path(__file__).resolve().parents[1]
-RULE_FILES = sorted([*ROOT.glob("prometheus/*.rules.yml"), *ROOT.glob("grafana/*.rules.yml")])
+RULE_FILES = sorted(ROOT.glob("prometheus/*.rules.yml"))
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 RANGE = 6 * 3600  # the dashboard's own
 STEP = 30  # as for a panel 720 pixels wide

@@ -5,7 +5,6 @@ global:
 
 rule_files:
   - /etc/prometheus/rules/*.rules.yml
-  - /etc/prometheus/grafana/*.rules.yml
 
 alerting:
   alertmanagers:

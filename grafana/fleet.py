@@ -45,7 +45,7 @@ def _counts() -> list[Panel]:
         figure(
             state.capitalize(),
             MEANINGS[state],
-            f'sum(gpu_state{{{JOB}, state="{state}"}})',
+            f'sum(gpu_node_gpus{{{JOB}, state="{state}"}})',
             width=4,
             colour=COLOURS[state],
         )
@@ -114,7 +114,7 @@ def _history() -> list[Panel]:
         panel = tally(title, description, Line(f"sum by (state) ({recorded})", "{{state}}"), width=8)
         for name in names:
             panel.override_by_name(name, [fixed_colour(COLOURS[name])])
-        return panel.no_value("No data. Is dashboards.rules.yml loaded?")
+        return panel.no_value("No data. Is fleet.rules.yml loaded?")
 
     conditions = " or ".join(
         seen(f'{metric}{{{JOB}, effect=~"{"|".join(PROBLEMS)}"}}')

@@ -3,10 +3,11 @@ groups:
   - name: gpu-health-exporter
     rules:
       # No NVIDIA hardware: none on the bus, and none known from this boot (WSL2 has GPUs and no bus).
+      # A node that knows any GPU serves gpu_node_gpus for every state, even at 0.
       - record: gpu_node:empty
         expr: |
           group without (seen_by) (gpu_devices{seen_by="pci"} == 0)
-          unless ignoring (gpu, uuid, pci_bus_id, name, serial, vbios, minor) gpu_info{gpu="0"}
+          unless ignoring (state) gpu_node_gpus{state="ready"}
 
       # The up series of the exporters on GPU nodes. It remembers one for as long as it stays down.
       - record: gpu_node:up

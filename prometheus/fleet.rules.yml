@@ -2,20 +2,20 @@
 groups:
   - name: gpu-health-fleet
     rules:
-      # The share of a node's GPUs in each mode. Prohibited mode has its own alert.
-      - record: gpu_node:mode:ratio
-        labels: {mode: exclusive_process}
-        expr: avg without (gpu, uuid, pci_bus_id) (gpu_compute_mode{mode="exclusive_process"})
-      - record: gpu_node:mode:ratio
-        labels: {mode: mig}
-        expr: avg without (gpu, uuid, pci_bus_id) (gpu_mig_enabled)
+      # For the fleet dashboard's states over time. Summing hours of every node's series takes seconds.
+      - record: job:gpu_state:sum
+        expr: sum by (job, state) (gpu_node_gpus)
 
-      # A fleet that is split more evenly than three to one is taken to be mixed on purpose.
+      # Exclusive-process and MIG mode. Prohibited mode has its own alert.
+      - record: job:gpu_node_mode_ratio:avg
+        expr: avg by (job, mode) (gpu_node_mode_ratio)
+
+      # Rounded, the fleet's share is the 0 or 1 that each node should have. A fleet that is split more
+      # evenly than three to one is taken to be mixed on purpose.
       - alert: GpuModeDiffers
         expr: |
-          gpu_node:mode:ratio > 0 and on (job, mode) avg by (job, mode) (gpu_node:mode:ratio) <= 0.25
-          or
-          gpu_node:mode:ratio < 1 and on (job, mode) avg by (job, mode) (gpu_node:mode:ratio) >= 0.75
+          gpu_node_mode_ratio != on (job, mode) group_left ()
+          round(job:gpu_node_mode_ratio:avg <= 0.25 or job:gpu_node_mode_ratio:avg >= 0.75)
         for: 1h
         labels: {severity: info}
         annotations:
@@ -42,15 +42,13 @@ groups:
           fix: Install the fleet's driver, or finish the upgrade.
           runbook_url: *differs
 
-      - record: gpu_node:available:sum
-        expr: sum without (gpu, uuid, pci_bus_id) (gpu_available)
       - record: job:gpu_available:sum
-        expr: sum by (job) (gpu_node:available:sum)
+        expr: sum by (job) (gpu_node_gpus_available)
 
       # Silent where the node's own alert, or the fleet's, has said it.
       - alert: GpuNoneAvailableOnNode
         expr: |
-          gpu_node:available:sum == 0
+          gpu_node_gpus_available == 0
           unless ignoring (scope, reason, effect, action) gpu:problem:worst{scope="node"}
           unless on (job) job:gpu_available:sum == 0
         for: 15m

@@ -224,7 +224,7 @@ groups:
         keep_firing_for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is too hot: {{ $value }} °C"
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is too hot: {{ $value }} °C above its limit"
           description: Its die or its memory is above the card's own maximum operating temperature.
           fix: Check fans, airflow and the inlet temperature.
           runbook_url: *runbook

@@ -46,12 +46,12 @@ groups:
 
       # The first failure creates this series, and two more within an hour are the symptom. Failures that
       # another condition explains, or that GpuUnavailable or GpuDegraded has reported, don't count.
-      - record: gpu:probe_failures:nonzero
-        expr: sum without (phase, mig_uuid) (gpu_probe_failures_total > 0)
+      - record: gpu:probe_failure:latest
+        expr: max without (mig_uuid) (gpu_probe_last_failure_timestamp_seconds)
       - record: gpu:symptom
         labels: {reason: probe_flaky, action: investigate}
         expr: |
-          changes(gpu:probe_failures:nonzero[1h]) >= 2
+          changes(gpu:probe_failure:latest[1h]) >= 2
           unless ignoring (alertname, alertstate, severity, scope, reason, effect, action) (
             last_over_time(ALERTS{alertstate="firing", reason="probe_failed"}[1h])
             or last_over_time(gpu_condition{reason="probe_failed", effect="notice"}[1h])
@@ -78,13 +78,9 @@ groups:
           )
           unless gpu:fault:recent
 
-      # "> 70" only saves work: the cards' own limits are higher.
       - record: gpu:symptom
         labels: {reason: too_hot, action: investigate}
-        expr: |
-          gpu_temperature_celsius > 70 > ignoring (limit) gpu_temperature_limit_celsius{limit="gpu_max"}
-          or
-          gpu_memory_temperature_celsius > 70 > ignoring (limit) gpu_temperature_limit_celsius{limit="memory_max"}
+        expr: max without (sensor) (gpu_temperature_excess_celsius)
 
       # DCGM's limits: 512 rows; 63 pages; or over 15 pages for uncorrected errors, two of them this week.
       - record: gpu:symptom
@@ -101,7 +97,7 @@ groups:
         labels: {reason: inforom_corrupt, action: investigate}
         expr: gpu_inforom_valid == 0
 
-      # A condition that explains the state outranks this.
+      # A condition that explains the state outranks this. gpu_node_gpus is cheaper, but doesn't name the GPU.
       - record: gpu:symptom
         labels: {reason: no_verdict, action: investigate}
         expr: group without (state) (gpu_state{state="unknown"} == 1)

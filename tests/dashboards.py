@@ -6,7 +6,6 @@ import subprocess
 from programs import ROOT, TOOLS, missing, need
 
 FOLDER = ROOT / "grafana/dashboards"
-RULES = sorted([*ROOT.glob("prometheus/*.rules.yml"), *ROOT.glob("grafana/*.rules.yml")])
 DASHBOARDS = {path.stem: json.loads(path.read_text()) for path in sorted(FOLDER.glob("*.json"))}
 
 

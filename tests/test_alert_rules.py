@@ -109,7 +109,7 @@ def test_every_symptom_has_an_alert():
 
 def test_rules_name_only_metrics_that_exist():
     """A misspelt metric is no error in PromQL: its alert would just never fire."""
-    known = {*FAMILIES, *REASONS, *(rule.get("record") for rule in ALL_RULES), "gpu_max"}
+    known = {*FAMILIES, *REASONS, *(rule.get("record") for rule in ALL_RULES)}
     texts = [text for rule in ALL_RULES for text in (rule["expr"], *rule.get("annotations", {}).values())]
     assert set(re.findall(r"\b(?:job:)?gpu[_:][\w:]+", " ".join(texts))) - known == set()
 

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 import pytest
 import yaml
 
-from dashboards import RULES
 from programs import ROOT, need
+from servers import RULES
 
 
 @pytest.fixture(scope="module")

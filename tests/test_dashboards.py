@@ -9,11 +9,12 @@ import sys
 import pytest
 import yaml
 
-from dashboards import DASHBOARDS, FOLDER, RULES, column, expressions, panel, panels
+from dashboards import DASHBOARDS, FOLDER, column, expressions, panel, panels
 from gpu_health.facts import STATES
 from gpu_health.outputs.catalogue import FAMILIES
 from gpu_health.verdict.reasons import REASONS
 from programs import ROOT
+from servers import RULES
 
 each_dashboard = pytest.mark.parametrize("name", DASHBOARDS)
 

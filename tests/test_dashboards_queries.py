@@ -6,12 +6,12 @@ import time
 
 import pytest
 
-from dashboards import DASHBOARDS, RULES, column, in_grafana, panel, panels, settings
+from dashboards import DASHBOARDS, column, in_grafana, panel, panels, settings
 from gpu_health.outputs.catalogue import FAMILIES
 from gpu_health.verdict import xids
 from gpu_health.verdict.reasons import REASONS
 from rig import JOB, Node, becomes
-from servers import prometheus
+from servers import RULES, prometheus
 
 VERDICTS = [
     "busy exclusive_held exclusive_mode",

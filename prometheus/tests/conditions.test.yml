@@ -115,7 +115,7 @@ tests:
       - {series: 'gpu_devices{instance="expected", seen_by="pci"}', values: 0x35}
       - {series: 'gpu_node_condition{instance="expected", reason="gpu_missing", effect="unavailable", action="reboot"}', values: 1x35}
       - {series: 'gpu_devices{instance="wsl", seen_by="pci"}', values: 0x35}
-      - {series: 'gpu_info{instance="wsl", gpu="0", name="RTX"}', values: 1x35}
+      - {series: 'gpu_node_gpus{instance="wsl", state="ready"}', values: 0x35}
       - {series: 'gpu_node_condition{instance="wsl", reason="driver_not_loaded", effect="unavailable", action="configure"}', values: 1x35}
     promql_expr_test:
       - expr: group by (alertname, instance) (last_over_time(ALERTS[1h]))

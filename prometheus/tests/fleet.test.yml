@@ -5,28 +5,35 @@ evaluation_interval: 1m
 tests:
   - interval: 1m
     input_series:
-      - {series: 'gpu_compute_mode{job="alike", instance="a", gpu="0", mode="exclusive_process"}', values: 1x60}
-      - {series: 'gpu_compute_mode{job="alike", instance="b", gpu="0", mode="exclusive_process"}', values: 1x60}
-      - {series: 'gpu_compute_mode{job="alike", instance="c", gpu="0", mode="exclusive_process"}', values: 1x60}
-      - {series: 'gpu_compute_mode{job="alike", instance="d", gpu="0", mode="exclusive_process"}', values: 0x60}
-      - {series: 'gpu_mig_enabled{job="alike", instance="a", gpu="0"}', values: 0x60}
-      - {series: 'gpu_mig_enabled{job="alike", instance="b", gpu="0"}', values: 0x60}
-      - {series: 'gpu_mig_enabled{job="alike", instance="d", gpu="0"}', values: 0x60}
-      - {series: 'gpu_mig_enabled{job="alike", instance="d", gpu="1"}', values: 1x60}
+      - {series: 'gpu_node_mode_ratio{job="alike", instance="a", mode="exclusive_process"}', values: 1x60}
+      - {series: 'gpu_node_mode_ratio{job="alike", instance="b", mode="exclusive_process"}', values: 1x60}
+      - {series: 'gpu_node_mode_ratio{job="alike", instance="c", mode="exclusive_process"}', values: 1x60}
+      - {series: 'gpu_node_mode_ratio{job="alike", instance="d", mode="exclusive_process"}', values: 0x60}
+      - {series: 'gpu_node_mode_ratio{job="alike", instance="a", mode="mig"}', values: 0x60}
+      - {series: 'gpu_node_mode_ratio{job="alike", instance="b", mode="mig"}', values: 0x60}
+      - {series: 'gpu_node_mode_ratio{job="alike", instance="d", mode="mig"}', values: 0.5x60}
       - {series: 'gpu_driver_info{job="alike", instance="a", driver_version="570.1"}', values: 1x60}
       - {series: 'gpu_driver_info{job="alike", instance="b", driver_version="570.1"}', values: 1x60}
       - {series: 'gpu_driver_info{job="alike", instance="c", driver_version="570.1"}', values: 1x60}
       - {series: 'gpu_driver_info{job="alike", instance="d", driver_version="535.2"}', values: 1x60}
-      - {series: 'gpu_available{job="alike", instance="a", gpu="0"}', values: 0x60}
-      - {series: 'gpu_available{job="alike", instance="a", gpu="1"}', values: 1x60}
-      - {series: 'gpu_available{job="alike", instance="d", gpu="0"}', values: 0x60}
-      - {series: 'gpu_mig_enabled{job="mixed", instance="e", gpu="0"}', values: 0x60}
-      - {series: 'gpu_mig_enabled{job="mixed", instance="f", gpu="0"}', values: 1x60}
+      - {series: 'gpu_node_gpus_available{job="alike", instance="a"}', values: 1x60}
+      - {series: 'gpu_node_gpus_available{job="alike", instance="d"}', values: 0x60}
+      - {series: 'gpu_node_mode_ratio{job="mixed", instance="e", mode="mig"}', values: 0x60}
+      - {series: 'gpu_node_mode_ratio{job="mixed", instance="f", mode="mig"}', values: 1x60}
       - {series: 'gpu_driver_info{job="mixed", instance="e", driver_version="570.1"}', values: 1x60}
       - {series: 'gpu_driver_info{job="mixed", instance="f", driver_version="535.2"}', values: 1x60}
-      - {series: 'gpu_available{job="full", instance="g", gpu="0"}', values: 0x60}
-      - {series: 'gpu_available{job="full", instance="h", gpu="0"}', values: 0x60}
+      - {series: 'gpu_node_gpus_available{job="full", instance="g"}', values: 0x60}
+      - {series: 'gpu_node_gpus_available{job="full", instance="h"}', values: 0x60}
+      - {series: 'gpu_node_gpus{job="full", instance="g", state="busy"}', values: 8x60}
+      - {series: 'gpu_node_gpus{job="full", instance="g", state="unavailable"}', values: 0x60}
+      - {series: 'gpu_node_gpus{job="full", instance="h", state="busy"}', values: 7x60}
+      - {series: 'gpu_node_gpus{job="full", instance="h", state="unavailable"}', values: 1x60}
     promql_expr_test:
+      - expr: job:gpu_state:sum
+        eval_time: 1m
+        exp_samples:
+          - {labels: 'job:gpu_state:sum{job="full", state="busy"}', value: 15}
+          - {labels: 'job:gpu_state:sum{job="full", state="unavailable"}', value: 1}
       - expr: &firing count by (alertname, job, instance, mode) (ALERTS{alertstate="firing", severity="info"})
         eval_time: 14m
         exp_samples: []
@@ -43,3 +50,19 @@ tests:
           - {labels: '{alertname="GpuModeDiffers", job="alike", instance="d", mode="exclusive_process"}', value: 1}
           - {labels: '{alertname="GpuModeDiffers", job="alike", instance="d", mode="mig"}', value: 1}
           - {labels: '{alertname="GpuDriverDiffers", job="alike", instance="d"}', value: 1}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: GpuModeDiffers
+        exp_alerts:
+          - exp_labels: {job: alike, instance: d, mode: exclusive_process, severity: info}
+            exp_annotations:
+              summary: d has exclusive_process mode on 0% of its GPUs, unlike the fleet
+              description: &description A job that works on the other nodes may fail on this one.
+              fix: &fix Set the fleet's mode, or scrape nodes that are meant to differ under a job of their own.
+              runbook_url: docs/runbooks/fleet_differs.md
+          - exp_labels: {job: alike, instance: d, mode: mig, severity: info}
+            exp_annotations:
+              summary: d has mig mode on 50% of its GPUs, unlike the fleet
+              description: *description
+              fix: *fix
+              runbook_url: docs/runbooks/fleet_differs.md

@@ -14,7 +14,7 @@ tests:
       - {series: 'gpu_condition{instance="a", gpu="0", reason="probe_failed", effect="unavailable", action="investigate"}', values: 1x10}
       - {series: 'gpu_xid_errors_total{instance="a", gpu="0", xid="63", xid_severity="warning"}', values: 1x10}
       - {series: 'gpu_xid_last_timestamp_seconds{instance="a", gpu="0", xid="63"}', values: 0x10}
-      - {series: 'gpu_probe_failures_total{instance="a", gpu="0", phase="context"}', values: 0+1x10}
+      - {series: 'gpu_probe_last_failure_timestamp_seconds{instance="a", gpu="0"}', values: _ 60+60x9}
       - {series: 'gpu_recovery_action{instance="a", gpu="0"}', values: 3x10}
       - {series: 'gpu_exporter_stuck_children{instance="a"}', values: 1x10}
       # The bigger repair wins, whichever reason asks for it.
@@ -24,8 +24,8 @@ tests:
       - {series: 'gpu_condition{instance="a", gpu="2", reason="probe_failed", effect="degraded", action="investigate"}', values: 1x10}
       - {series: 'gpu_mig_condition{instance="a", gpu="2", mig_uuid="MIG-1", reason="probe_failed", effect="unavailable", action="investigate"}', values: 1x10}
       - {series: 'gpu_mig_condition{instance="a", gpu="2", mig_uuid="MIG-2", reason="probe_failed", effect="unavailable", action="investigate"}', values: 1x10}
-      - {series: 'gpu_probe_failures_total{instance="a", gpu="2", mig_uuid="MIG-1", phase="context"}', values: 0+1x10}
-      - {series: 'gpu_probe_failures_total{instance="a", gpu="2", mig_uuid="MIG-2", phase="context"}', values: 0+1x10}
+      - {series: 'gpu_probe_last_failure_timestamp_seconds{instance="a", gpu="2", mig_uuid="MIG-1"}', values: _ 60+60x9}
+      - {series: 'gpu_probe_last_failure_timestamp_seconds{instance="a", gpu="2", mig_uuid="MIG-2"}', values: _ 60+60x9}
       # Instances with a condition that their GPU doesn't show.
       - {series: 'gpu_mig_condition{instance="a", gpu="3", mig_uuid="MIG-3", reason="compute_prohibited", effect="unavailable", action="configure"}', values: 1x10}
       - {series: 'gpu_mig_condition{instance="a", gpu="3", mig_uuid="MIG-4", reason="compute_prohibited", effect="unavailable", action="configure"}', values: 1x10}
@@ -59,8 +59,8 @@ tests:
       - {series: 'gpu_node_condition{instance="fabric", reason="fabric_not_ready", effect="unavailable", action="configure"}', values: 1x5}
       - {series: 'gpu_condition{instance="fabric", gpu="0", reason="fabric_not_ready", effect="unavailable", action="configure"}', values: 1x5}
       - {series: 'gpu_condition{instance="fabric", gpu="1", reason="row_remap_failed", effect="unavailable", action="replace"}', values: 1x5}
-      - {series: 'gpu_available{instance="fabric", gpu="0"}', values: 0x5}
-      - {series: 'gpu_available{instance="healthy", gpu="0"}', values: 1x5}
+      - {series: 'gpu_node_gpus_available{instance="fabric"}', values: 0x5}
+      - {series: 'gpu_node_gpus_available{instance="healthy"}', values: 1x5}
       # Two conditions of one node, and the sources that fail with the driver.
       - {series: 'gpu_node_condition{instance="hung", reason="driver_hung", effect="unavailable", action="reboot"}', values: 1x5}
       - {series: 'gpu_node_condition{instance="hung", reason="driver_lockup", effect="degraded", action="investigate"}', values: 1x5}
@@ -109,13 +109,13 @@ tests:
       - {series: 'gpu_condition{instance="repaired", gpu="0", reason="xid_fault", effect="unavailable", action="reset"}', values: 1x7 stale}
       - {series: 'gpu_xid_errors_total{instance="repaired", gpu="0", xid="63", xid_severity="warning"}', values: 1x20}
       - {series: 'gpu_xid_last_timestamp_seconds{instance="repaired", gpu="0", xid="63"}', values: 0x20}
-      - {series: 'gpu_probe_failures_total{instance="repaired", gpu="0", phase="context"}', values: 0+1x7 7x12}
+      - {series: 'gpu_probe_last_failure_timestamp_seconds{instance="repaired", gpu="0"}', values: _ 60+60x6 420x12}
       - {series: 'gpu_nvlink_errors_total{instance="repaired", gpu="0", error_type="recovery"}', values: 0 1x19}
       # The same after failed probes, and after Fabric Manager was late at boot.
       - {series: 'gpu_condition{instance="probes", gpu="0", reason="probe_failed", effect="unavailable", action="investigate"}', values: 1x7 stale}
-      - {series: 'gpu_probe_failures_total{instance="probes", gpu="0", phase="context"}', values: 0+1x7 7x12}
+      - {series: 'gpu_probe_last_failure_timestamp_seconds{instance="probes", gpu="0"}', values: _ 60+60x6 420x12}
       - {series: 'gpu_node_condition{instance="boot", reason="fabric_not_ready", effect="unavailable", action="configure"}', values: 1x7 stale}
-      - {series: 'gpu_probe_failures_total{instance="boot", gpu="0", phase="init"}', values: 0+1x7 7x12}
+      - {series: 'gpu_probe_last_failure_timestamp_seconds{instance="boot", gpu="0"}', values: _ 60+60x6 420x12}
       - {series: 'gpu_exporter_build_info{instance="boot"}', values: 1x20}
     promql_expr_test:
       # Minutes spent firing, of the 21. "worse" and "restart" fire from minute 2 on, with no gap or overlap.

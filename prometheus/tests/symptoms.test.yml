@@ -11,14 +11,11 @@ tests:
       - {series: 'gpu_recovery_action{instance="sick", gpu="1"}', values: 9x20}
       - {series: 'gpu_recovery_action{instance="well", gpu="0"}', values: 0x20}
 
-      - {series: 'gpu_temperature_celsius{instance="sick", gpu="2"}', values: 88x20}
-      - {series: 'gpu_temperature_limit_celsius{instance="sick", gpu="2", limit="gpu_max"}', values: 85x20}
-      - {series: 'gpu_memory_temperature_celsius{instance="sick", gpu="3"}', values: 97x20}
-      - {series: 'gpu_temperature_limit_celsius{instance="sick", gpu="3", limit="memory_max"}', values: 95x20}
-      - {series: 'gpu_temperature_celsius{instance="well", gpu="0"}', values: 88x20}
-      - {series: 'gpu_memory_temperature_celsius{instance="well", gpu="0"}', values: 94x20}
-      - {series: 'gpu_temperature_limit_celsius{instance="well", gpu="0", limit="gpu_max"}', values: 92x20}
-      - {series: 'gpu_temperature_limit_celsius{instance="well", gpu="0", limit="memory_max"}', values: 95x20}
+      # The die too hot, both sensors too hot, and a peak that passes.
+      - {series: 'gpu_temperature_excess_celsius{instance="sick", gpu="2", sensor="gpu"}', values: 3x20}
+      - {series: 'gpu_temperature_excess_celsius{instance="sick", gpu="3", sensor="gpu"}', values: _x18 1x2}
+      - {series: 'gpu_temperature_excess_celsius{instance="sick", gpu="3", sensor="memory"}', values: 2x20}
+      - {series: 'gpu_temperature_excess_celsius{instance="well", gpu="0", sensor="gpu"}', values: _x15 1x3 stale}
 
       # Replays that keep coming, a trickle, and one burst.
       - {series: 'gpu_pcie_replays_total{instance="sick", gpu="4"}', values: 0+40x20}
@@ -66,6 +63,21 @@ tests:
           - {labels: '{alertname="GpuWithoutVerdict", instance="sick", gpu="10"}', value: 1}
     alert_rule_test:
       - eval_time: 20m
+        alertname: GpuTooHot
+        exp_alerts:
+          - exp_labels: {instance: sick, gpu: "2", reason: too_hot, action: investigate, scope: gpu, severity: warning}
+            exp_annotations:
+              summary: "GPU 2 on sick is too hot: 3 °C above its limit"
+              description: &hot Its die or its memory is above the card's own maximum operating temperature.
+              fix: &cool Check fans, airflow and the inlet temperature.
+              runbook_url: docs/runbooks/too_hot.md
+          - exp_labels: {instance: sick, gpu: "3", reason: too_hot, action: investigate, scope: gpu, severity: warning}
+            exp_annotations:
+              summary: "GPU 3 on sick is too hot: 2 °C above its limit"
+              description: *hot
+              fix: *cool
+              runbook_url: docs/runbooks/too_hot.md
+      - eval_time: 20m
         alertname: GpuPcieReplays
         exp_alerts:
           - exp_labels: {instance: sick, gpu: "4", reason: pcie_replays, action: investigate, scope: gpu, severity: warning}
@@ -93,11 +105,12 @@ tests:
       - {series: 'gpu_xid_errors_total{instance="well", gpu="1", xid="13", xid_severity="application"}', values: 1 200 500x68}
       - {series: 'gpu_xid_last_timestamp_seconds{instance="well", gpu="1", xid="13"}', values: 0 60 120x68}
 
-      # Three failed probes, on any instance and in any phase, against one, and against a restart.
-      - {series: 'gpu_probe_failures_total{instance="sick", gpu="2", mig_uuid="MIG-1", phase="context"}', values: 0 1 1 1 1 2x65}
-      - {series: 'gpu_probe_failures_total{instance="sick", gpu="2", mig_uuid="MIG-2", phase="kernel"}', values: 0 0 0 1x67}
-      - {series: 'gpu_probe_failures_total{instance="well", gpu="2", phase="context"}', values: 0 1x69}
-      - {series: 'gpu_probe_failures_total{instance="well", gpu="3", phase="context"}', values: 9x4 stale 0x64}
+      # Three failed probes, on any instance, against one, against two, and against a restart.
+      - {series: 'gpu_probe_last_failure_timestamp_seconds{instance="sick", gpu="2", mig_uuid="MIG-1"}', values: _ 60x3 300x65}
+      - {series: 'gpu_probe_last_failure_timestamp_seconds{instance="sick", gpu="2", mig_uuid="MIG-2"}', values: _x3 180x67}
+      - {series: 'gpu_probe_last_failure_timestamp_seconds{instance="well", gpu="2"}', values: _ 60x69}
+      - {series: 'gpu_probe_last_failure_timestamp_seconds{instance="well", gpu="3"}', values: -600x4 stale}
+      - {series: 'gpu_probe_last_failure_timestamp_seconds{instance="well", gpu="4"}', values: _ 60x3 300x65}
       - {series: 'gpu_exporter_build_info{instance="well"}', values: 1x70}
     promql_expr_test:
       - expr: *firing
