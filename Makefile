@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-heavy lint dev generate
+.PHONY: run test test-heavy lint dev generate deb bench bench-fleet soak
 
 # ARGS go to the daemon: make run ARGS=--web.listen-address=127.0.0.1:9723
 run: $(VENV)/.installed
@@ -23,6 +23,23 @@ lint: dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+generate: dev
+	$(BIN)/python docs/generate.py
+	$(BIN)/python prometheus/reason_rules.py
+	$(BIN)/python -m grafana.generate
+
+deb:
+	packaging/deb/build
+
+bench: dev
+	$(BIN)/python -m bench.cost $(ARGS)
+
+bench-fleet: dev
+	$(BIN)/python -m bench.fleet $(ARGS)
+
+soak: dev
+	$(BIN)/python -m bench.soak $(ARGS)
 
 dev: $(VENV)/.dev-installed
 

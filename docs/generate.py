@@ -122,7 +122,8 @@ def classic_names() -> Iterator[str]:
     nearest = {
         "gpm_pcie_transmit": "gpu_pcie_transmit_bytes_per_second",
         "gpm_pcie_receive": "gpu_pcie_receive_bytes_per_second",
-        "nvlink_bytes_per_second": "rate(gpu_nvlink_transmit_bytes_total[1m]) + rate(gpu_nvlink_receive_bytes_total[1m])",
+        "nvlink_bytes_per_second": "rate(gpu_nvlink_transmit_bytes_total[1m]) + "
+        "rate(gpu_nvlink_receive_bytes_total[1m])",
     }
     rows = ((f"`{each.name}`", each.unit, f"`{(labels | nearest).get(each.ours, each.ours)}`") for each in dcgm.CLASSIC)
     yield table(("Classic name", "Its unit", "Ours, in base units"), rows)

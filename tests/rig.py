@@ -60,9 +60,7 @@ def alive(pid):
 
 
 def environment(extra=None):
-    kept = {
-        name: value for name, value in os.environ.items() if not name.startswith(("CUDA_", "GPU_HEALTH_"))
-    }
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("CUDA_", "GPU_HEALTH_"))}
     return kept | (extra or {})
 
 
@@ -118,8 +116,7 @@ class Exporter:
         return [
             each
             for each in self.samples()
-            if each.name == name
-            and all(each.labels.get(key, "") == str(value) for key, value in labels.items())
+            if each.name == name and all(each.labels.get(key, "") == str(value) for key, value in labels.items())
         ]
 
     def value(self, name, /, **labels):
@@ -200,11 +197,7 @@ class Node(SimulatedNode):
 
     def driver_users(self):
         """The living processes that have opened NVML or started CUDA."""
-        return {
-            each["pid"]
-            for each in self.journal("nvml_open") + self.journal("cuda_init")
-            if alive(each["pid"])
-        }
+        return {each["pid"] for each in self.journal("nvml_open") + self.journal("cuda_init") if alive(each["pid"])}
 
     def close(self):
         for exporter in self.exporters:

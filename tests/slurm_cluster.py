@@ -85,9 +85,7 @@ class Cluster:
 
     def _write_files(self):
         folder = self.folder
-        (folder / "slurm.conf").write_text(
-            CONFIG.format(folder=folder, host=socket.gethostname().split(".")[0])
-        )
+        (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, host=socket.gethostname().split(".")[0]))
         (folder / "gres.conf").write_text(GRES.format(folder=folder))
         for name in ("nvidia0", "nvidia1"):
             (folder / name).symlink_to(os.devnull)
@@ -106,9 +104,7 @@ class Cluster:
         with (self.folder / f"{program}.log").open("wb") as log:
             command = [*self.inside, need(program), *arguments]
             self._processes.append(
-                subprocess.Popen(
-                    command, env=self.environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-                )
+                subprocess.Popen(command, env=self.environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
             )
         return self._processes[-1]
 

@@ -8,12 +8,12 @@ import sys
 
 import pynvml
 import pytest
-from programs import TOOLS, missing, need
-from rig import Exporter, becomes, run
 
 from gpu_health.children import cuda, kernel
 from gpu_health.readings import READINGS, Call, Field, Gpm
 from gpu_health.simulator.cuda_library import ERRORS
+from programs import TOOLS, missing, need
+from rig import Exporter, becomes, run
 
 # For each argument: its size, whether it is a pointer, and the size of what it points to (0 for "anything").
 CHECKER = """
@@ -59,7 +59,9 @@ def test_layouts_and_numbers_match_nvml_h():
     sources = {source for row in READINGS for source in row.sources}
     names = [f"NVML_FI_DEV_{each.name}" for each in sources if isinstance(each, Field)]
     names += [f"NVML_GPM_METRIC_{each.name}" for each in sources if isinstance(each, Gpm)]
-    assert all(hasattr(pynvml, each.function) for each in sources if isinstance(each, Call) and each.function[:4] == "nvml")
+    assert all(
+        hasattr(pynvml, each.function) for each in sources if isinstance(each, Call) and each.function[:4] == "nvml"
+    )
     structs = {
         "nvmlGpuFabricInfo_t": pynvml.c_nvmlGpuFabricInfo_t,
         "nvmlGpuFabricInfo_v2_t": pynvml.c_nvmlGpuFabricInfo_v2_t,
@@ -69,7 +71,14 @@ def test_layouts_and_numbers_match_nvml_h():
     }
     claims = [f"{name} == {getattr(pynvml, name)}" for name in names]
     claims += [f"sizeof({name}) == {ctypes.sizeof(struct)}" for name, struct in structs.items()]
-    claims += ["sizeof(nvmlProcessInfo_v1_t) == 16", "sizeof(nvmlProcessInfo_t) == 24", "offsetof(nvmlProcessInfo_t, usedGpuMemory) == 8"]
+    claims += [
+        "sizeof(nvmlProcessInfo_v1_t) == 16",
+        "sizeof(nvmlProcessInfo_t) == 24",
+        "offsetof(nvmlProcessInfo_t, usedGpuMemory) == 8",
+    ]
+    claims += ["sizeof(nvmlFieldValue_t) == 40", "offsetof(nvmlFieldValue_t, valueType) == 24"]
+    members = ("DOUBLE", "UNSIGNED_INT", "UNSIGNED_LONG", "UNSIGNED_LONG_LONG", "SIGNED_LONG_LONG", "SIGNED_INT")
+    claims += [f"NVML_VALUE_TYPE_{name} == {number}" for number, name in enumerate(members)]
     compiles("nvml.h", "#include <cstddef>\n#include <nvml.h>", claims)
 
 
@@ -81,7 +90,9 @@ def test_kernel_assembles_for_every_gpu_that_would_be_given_it(tmp_path, toolkit
     for architecture in architectures:
         for source in kernel.sources(architecture):
             (tmp_path / "probe.ptx").write_bytes(source)
-            subprocess.run([ptxas, f"-arch=sm_{architecture}", "probe.ptx", "-o", "probe.cubin"], cwd=tmp_path, check=True)
+            subprocess.run(
+                [ptxas, f"-arch=sm_{architecture}", "probe.ptx", "-o", "probe.cubin"], cwd=tmp_path, check=True
+            )
             assert kernel.ENTRY in (tmp_path / "probe.cubin").read_bytes()
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+
 from programs import ROOT
 
 PACKAGE = ROOT / "exporter/gpu_health"
@@ -21,7 +22,7 @@ MAY_IMPORT = {
     "outputs": {"verdict"},
     "web": {"outputs", "settings", "configuration", "yaml_file"},
     "simulator": {"children", "settings", "cli"},
-    "cli": {"commands"},
+    "cli": {"commands", "configuration"},
     "__main__": {"cli"},
 }
 

@@ -7,6 +7,7 @@ import socket
 import subprocess
 
 import pytest
+
 from rig import JOB, becomes, environment, run
 
 
@@ -44,11 +45,25 @@ def test_narrowing_probes_only_those_gpus(node):
     assert {each["gpu"] for each in node.journal("context")} == {0}
 
 
+def test_narrowing_to_a_gpu_that_never_gave_its_name_or_past_one_that_hangs(node):
+    node.fail(1, nvml=15)
+    assert node.command("check", f"--gpus={node.gpus[1]['uuid']}").stdout.startswith("GPU 1: gpu_lost")
+    node.fail(1, nvml="hang")
+    assert node.command("check", "--gpus=0", "--timeout=1h", "--poll.timeout=1h").returncode == 0
+
+
 def test_through_a_daemon(node):
     node.set(1, mode="exclusive_process", processes=[(JOB, 900, None)])
     exporter = node.start()
     gpu = node.gpus[1]
-    names = {"1": 1, gpu["uuid"][:12]: 1, "0000" + gpu["address"].upper(): 1, "/dev/nvidia0": 1, "/dev/nvidia1": 0, "7": 3}
+    names = {
+        "1": 1,
+        gpu["uuid"][:12]: 1,
+        "0000" + gpu["address"].upper(): 1,
+        "/dev/nvidia0": 1,
+        "/dev/nvidia1": 0,
+        "7": 3,
+    }
     for name, status in names.items():
         assert run("check", "--url", exporter.url, "--fail-on=exclusive_held", f"--gpus={name}").returncode == status
     exporter.stop()
@@ -80,7 +95,9 @@ def test_it_heeds_the_daemons_faults_and_pauses(node):
     assert node.journal("nvml_open") == opened
 
 
-@pytest.mark.parametrize("flag", ["--gpus=", "--gpus=first", "--fail-on=sad", "--timeout=0", "--url=ftp://x", "--url=http://[x"])
+@pytest.mark.parametrize(
+    "flag", ["--gpus=", "--gpus=first", "--fail-on=sad", "--timeout=0", "--url=ftp://x", "--url=http://[x"]
+)
 def test_bad_flag(flag):
     done = run("check", flag)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+
 from programs import ROOT
 from rig import Exporter, becomes, run
 
@@ -48,7 +49,8 @@ def test_commands_on_the_demo(command, words):
 def test_report_lists_where_nvidia_smi_differs(make_node, tmp_path):
     node = make_node(1)
     gpu = node.gpus[0]
-    answer = f"{gpu['uuid']}, 0, {gpu['name']}, {gpu['serial']}, Default, 81920, 0, 0, 77, N/A, 71.5, 700.00, 1980, 2619, 16, 5, 0, 0, 0"
+    answer = f"{gpu['uuid']}, 0, {gpu['name']}, {gpu['serial']}, Default, "
+    answer += "81920, 0, 0, 77, N/A, 71.5, 700.00, 1980, 2619, 16, 5, 0, 0, 0"
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{answer}'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     done = node.command("report", f"--output={tmp_path}/r.json", env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})

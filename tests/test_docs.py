@@ -3,11 +3,10 @@
 import re
 import runpy
 
-from programs import ROOT
-from rig import run
-
 from gpu_health.commands.arguments import COMMANDS
 from gpu_health.configuration import SETTINGS
+from programs import ROOT
+from rig import run
 
 PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
 
@@ -34,11 +33,16 @@ def test_links_lead_somewhere():
 
 def test_commands_in_the_docs_use_real_flags():
     common = {f"--{each.flag}" for each in SETTINGS.values()}
-    known = {name: common | set(re.findall(r"--[\w.-]*\w", run(*name.split(), "--help").stdout)) for name in ("", *COMMANDS)}
+    known = {
+        name: common | set(re.findall(r"--[\w.-]*\w", run(*name.split(), "--help").stdout)) for name in ("", *COMMANDS)
+    }
     used = [
         (page.name, command, flag)
         for page in PAGES
-        for command, rest in re.findall(rf"(?m)(?:^|`|sudo |bin/|srun )gpu-health-exporter (?:({'|'.join(COMMANDS)})\b|(?=--))([^`\n|&]*)", page.read_text())
+        for command, rest in re.findall(
+            rf"(?m)(?:^|`|sudo |bin/|srun )gpu-health-exporter (?:({'|'.join(COMMANDS)})\b|(?=--))([^`\n|&]*)",
+            page.read_text(),
+        )
         for flag in re.findall(r"(?<!\S)--[\w.-]*\w", rest.partition(" -- ")[0])
     ]
     assert used

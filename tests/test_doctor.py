@@ -4,10 +4,10 @@ import json
 import sys
 
 import pytest
-from rig import JOB
 
 from gpu_health.sources.surroundings import device_file_problems
 from gpu_health.verdict import visible_devices
+from rig import JOB
 
 A, B, C = "GPU-aa11", "GPU-ab22", "MIG-cc33"
 
@@ -65,6 +65,17 @@ def test_context_that_fails_while_nvml_looks_fine(node):
     assert doctor(node, "--device=0")["works"]
 
 
+@pytest.mark.parametrize(
+    ("setup", "reason"), [({"hidden_from_cuda": True}, "cuda_invisible"), ({"faults": {"nvml": 15}}, "gpu_lost")]
+)
+def test_own_gpu_that_cuda_or_nvml_cannot_name(node, setup, reason):
+    node.set(1, **setup)
+    first, second = (gpu["uuid"] for gpu in node.gpus)
+    found = doctor(node, mask=f"{first},{second}")
+    assert (found["works"], reason in found["reasons"], found["cause"][:5]) == (False, True, "GPU 1")
+    assert doctor(node, mask=first)["works"]
+
+
 def test_masking_and_renumbering(make_node):
     node = make_node(8)
     node.set(5, speed_rank=-1)
@@ -75,14 +86,21 @@ def test_masking_and_renumbering(make_node):
     assert not found["works"] and "invalid device ordinal" in found["cause"]
 
 
+def torch_that_says(version, cuda, count, available=True):
+    counting = f"is_available=lambda: {available}, device_count=lambda: {count}"
+    return f"__version__ = {version!r}; version = N(cuda={cuda!r}); cuda = N({counting}); print('a banner')"
+
+
 @pytest.mark.parametrize(
     ("torch", "reason"),
     [
-        ("__version__ = '1.13.0'; version = N(cuda='11.7'); cuda = N(device_count=lambda: 0)", "torch_miscounts"),
-        ("__version__ = '2.5.0'; version = N(cuda=None); cuda = N(device_count=lambda: 0)", "torch_without_cuda"),
-        ("__version__ = '2.5.0'; version = N(cuda='12.4'); cuda = N(device_count=lambda: 1); print('hi')", None),
+        (torch_that_says("2.5.0", "12.4", 1), None),
+        (torch_that_says("1.13.0", "11.7", 0), "torch_miscounts"),
+        (torch_that_says("2.5.0", None, 0), "torch_without_cuda"),
+        (torch_that_says("2.5.0", "12.4", 1, available=False), "torch_without_cuda"),
         ("raise ImportError('no libtorch')", "torch_without_cuda"),
     ],
+    ids=["fine", "miscounts", "cpu", "unavailable", "broken"],
 )
 def test_pytorch(node, torch, reason):
     found = doctor(node, python_with_torch(node, torch), mask=node.gpus[1]["uuid"])
@@ -107,9 +125,10 @@ def test_stub_library_and_stale_mps_pipe(node):
 def test_mig_instance_and_a_neighbours_nearly_full_gpu(node):
     node.set(0, processes=[(JOB, 80_000, None)])
     node.set(1, mig=True, instances=2, processes=[(JOB, 10_200, 1)])
-    assert doctor(node, mask="0")["devices"][0]["result"] == "not tried"
+    assert f"not tried, since pid {JOB}" in doctor(node, mask="0")["cause"]
     found = doctor(node, mask="1")
     assert found["works"] and found["devices"][0]["uuid"].startswith("MIG-")
+    assert [len(found["gpus"][0][key]) for key in ("mig_instances", "processes")] == [1, 0]
     assert [(each["gpu"], each["instance"]) for each in node.journal("context")] == [(1, 0)]
 
 
@@ -117,7 +136,10 @@ def test_mig_instance_and_a_neighbours_nearly_full_gpu(node):
 def test_bad_mask(node, mask, works):
     found = doctor(node, mask=mask)
     assert found["works"] == works
-    assert ("visible_devices_invalid" in found["reasons"], "no_visible_devices" in found["reasons"]) == (bool(mask), not works)
+    assert ("visible_devices_invalid" in found["reasons"], "no_visible_devices" in found["reasons"]) == (
+        bool(mask),
+        not works,
+    )
 
 
 @pytest.mark.parametrize(
@@ -156,4 +178,7 @@ def test_forms_of_the_mask(mask, kept, words):
 
 def test_missing_device_files(tmp_path):
     (tmp_path / "nvidiactl").touch()
-    assert device_file_problems([3], tmp_path) == (f"{tmp_path}/nvidia-uvm is missing", f"{tmp_path}/nvidia3 is missing")
+    assert device_file_problems([3], tmp_path) == (
+        f"{tmp_path}/nvidia-uvm is missing",
+        f"{tmp_path}/nvidia3 is missing",
+    )

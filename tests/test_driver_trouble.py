@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+
 from rig import JOB, Exporter, alive, becomes, family, soon
 
 OWN_LOSS = "unavailable gpu_lost"

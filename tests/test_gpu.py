@@ -5,6 +5,7 @@ import json
 import sys
 
 import pytest
+
 from rig import Exporter, becomes, run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not glob.glob("/dev/nvidia[0-9]*"), reason="needs an NVIDIA GPU")]

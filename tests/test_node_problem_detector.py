@@ -32,9 +32,7 @@ def test_it_follows_a_fault_and_its_repair(node):
     exporter = node.start()
     node.set(1, mode="prohibited")
     becomes(lambda: plugin(node, exporter), (1, "GPU 1: compute_prohibited"))
-    becomes(
-        lambda: plugin(node, exporter, "--boot-grace=1e12"), (2, "still booting: GPU 1: compute_prohibited")
-    )
+    becomes(lambda: plugin(node, exporter, "--boot-grace=1e12"), (2, "still booting: GPU 1: compute_prohibited"))
     node.set(1, mode="exclusive_process")
     becomes(lambda: plugin(node, exporter), (0, "ok: no GPU is unavailable"))
     becomes(lambda: plugin(node, exporter, "--fail-on", "exclusive_mode"), (1, "GPU 1: exclusive_mode"))
@@ -59,9 +57,7 @@ def test_whatever_keeps_it_from_a_verdict_is_unknown(node):
     node.fail(1, nvml=999)
     exporter = node.start()
     becomes(lambda: plugin(node, exporter), (2, "can't tell: GPU 1: query_failed"))
-    becomes(
-        lambda: plugin(node, exporter, accept_demo=False), (2, "can't tell: the daemon's GPUs are simulated")
-    )
+    becomes(lambda: plugin(node, exporter, accept_demo=False), (2, "can't tell: the daemon's GPUs are simulated"))
     assert plugin(node, exporter, "--exporter=false") == (2, "can't tell: check gave no verdict")
     assert plugin(node, exporter, "--exporter=no-such-program")[0] == 2
     assert plugin(node, exporter, "--no-such-flag")[0] == 2

@@ -6,9 +6,9 @@ import tempfile
 
 import grpc
 import pytest
-from rig import JOB, becomes
 
 from gpu_health.sources.owners import parse_cgroup
+from rig import JOB, becomes
 
 POD = "0b9c6d1e-2f3a-4b5c-8d7e-9f0a1b2c3d4e"
 SYSTEMD_POD = f"kubepods-burstable.slice/kubepods-burstable-pod{POD.replace('-', '_')}.slice"
@@ -100,7 +100,11 @@ def test_pod_names_from_a_real_grpc_server(node):
     node.process(JOB, "python", f"0::/kubepods/pod{POD}/{'a' * 64}")
     node.run(0, JOB, 900)
     first, second = (gpu["uuid"] for gpu in node.gpus)
-    answer = pod("train", "nvidia.com/gpu", first) + pod("idle", "nvidia.com/gpu", f"{second}::3") + pod("net", "rdma/hca", "1")
+    answer = (
+        pod("train", "nvidia.com/gpu", first)
+        + pod("idle", "nvidia.com/gpu", f"{second}::3")
+        + pod("net", "rdma/hca", "1")
+    )
     methods = {"List": grpc.unary_unary_rpc_method_handler(lambda request, context: answer)}
     kubelet = grpc.server(concurrent.futures.ThreadPoolExecutor(1))
     kubelet.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("v1.PodResourcesLister", methods)])

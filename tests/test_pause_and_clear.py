@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from rig import becomes, environment, soon
 
 from gpu_health import cli
+from rig import becomes, environment, soon
 
 
 def test_pause_lets_go_and_resume_finds_the_gpus_afresh(node):

@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+
 from rig import JOB, becomes, soon
 
 
@@ -174,7 +175,12 @@ def test_two_at_a_time_each_pinned_and_clear_of_mps(make_node):
     assert len(node.journal("cuda_init")) == 2
     node.fail(None, cuInit=None)
     becomes(lambda: exporter.value("gpu_probe_success"), 4)
-    assert {(each["gpu"], each["instance"]) for each in node.journal("context")} == {(0, 0), (0, 2), (1, None), (2, None)}
+    assert {(each["gpu"], each["instance"]) for each in node.journal("context")} == {
+        (0, 0),
+        (0, 2),
+        (1, None),
+        (2, None),
+    }
     for each in node.journal("cuda_init"):
         assert each["environment"]["CUDA_VISIBLE_DEVICES"].startswith(("GPU-", "MIG-"))
         assert not os.path.exists(each["environment"]["CUDA_MPS_PIPE_DIRECTORY"])

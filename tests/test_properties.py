@@ -56,8 +56,22 @@ def mutated(draw, value):
     return copy
 
 
-@given(st.lists(spliced("NVRM: ", "Xid (PCI:0000:3b:00): ", "154", "79", ", ", "pid=", "to 0x", "9" * 30, "INFO: task ",
-                        ":7 blocked for more than 1 seconds", "fallen off the bus", "f+0x1/0x2 [nvidia]", "\\x")))  # fmt: skip
+XID_PIECES = (
+    "NVRM: ",
+    "Xid (PCI:0000:3b:00): ",
+    "154",
+    "79",
+    ", ",
+    "pid=",
+    "to 0x",
+    "9" * 30,
+    "fallen off the bus",
+    "\\x",
+)
+STALL_PIECES = ("INFO: task ", ":7 blocked for more than 1 seconds", "f+0x1/0x2 [nvidia]")
+
+
+@given(st.lists(spliced(*XID_PIECES, *STALL_PIECES)))
 def test_kernel_records(texts):
     parser = KernelLines()
     for text in texts:
@@ -107,13 +121,21 @@ def test_state_file_is_refused_or_kept_whole(data):
     assert saved.decode(saved.encode(state)) == state
 
 
-USAGE = {"processes": [[7, 9]], "graphics": [], "memory": {"total": 9, "used": 1, "free": 8}, "mode": 0, "os_managed": False}
+USAGE = {
+    "processes": [[7, 9]],
+    "graphics": [],
+    "memory": {"total": 9, "used": 1, "free": 8},
+    "mode": 0,
+    "os_managed": False,
+}
 INSTANCE = {"uuid": "MIG-a", "profile": "", "gpu_instance": 1, "compute_instance": 0, "usage": USAGE, "telemetry": {}}
 MESSAGES = [
     {"kind": "opened", "version": "580", "cuda_version": "13.0"},
     {"kind": "count", "count": 2},
-    {"kind": "identity", "index": 0, "address": "0000:3b:00.0", "uuid": "", "name": "", "serial": "", "vbios": "", "minor": 0},
-    {"kind": "poll", "index": 0, "began": 1, "usage": USAGE, "mig": 1, "mig_pending": 1, "instances": [INSTANCE], "telemetry": {"a": 1}},
+    {"kind": "identity", "index": 0, "address": "0000:3b:00.0", "uuid": "", "name": "",
+     "serial": "", "vbios": "", "minor": 0},
+    {"kind": "poll", "index": 0, "began": 1, "usage": USAGE, "mig": 1, "mig_pending": 1,
+     "instances": [INSTANCE], "telemetry": {"a": 1}},
     {"kind": "refused", "index": 1, "call": "x", "code": 15},
     {"kind": "beat", "stuck": [{"lane": "1", "call": "x", "since": 1, "starting": False}]},
     {"kind": "xid", "address": "0000:3b:00.0", "xid": 13},
@@ -184,24 +206,34 @@ USAGES = st.builds(
     Usage,
     maybe(st.sampled_from(facts.COMPUTE_MODES)),
     maybe(st.sampled_from([Memory(2**35, 2**35 - free, free) for free in (0, 2**30, 2**35)])),
-    maybe(st.lists(st.builds(Process, st.just(7), maybe(st.just(MIB)), mps_server=st.booleans()), max_size=2).map(tuple)),
+    maybe(
+        st.lists(st.builds(Process, st.just(7), maybe(st.just(MIB)), mps_server=st.booleans()), max_size=2).map(tuple)
+    ),
     maybe(st.sampled_from([0, 2**30])),
     maybe(MOMENTS),
     maybe(MOMENTS),
 )
 READINGS = st.dictionaries(
-    st.sampled_from(["gpu_recovery_action", "gpu_fabric_ready", "gpu_row_remap_pending", "gpu_vgpu_licensed", "gpu_nvlinks:up"]),
+    st.sampled_from(
+        ["gpu_recovery_action", "gpu_fabric_ready", "gpu_row_remap_pending", "gpu_vgpu_licensed", "gpu_nvlinks:up"]
+    ),
     st.sampled_from([0, 1, 2, 3]),
 )
-INSTANCES = st.lists(st.builds(facts.MigInstance, st.sampled_from(["MIG-a", "MIG-b"]), usage=USAGES), unique_by=lambda each: each.uuid)
+INSTANCES = st.lists(
+    st.builds(facts.MigInstance, st.sampled_from(["MIG-a", "MIG-b"]), usage=USAGES), unique_by=lambda each: each.uuid
+)
 POLLS = st.builds(Poll, MOMENTS, USAGES, maybe(st.booleans()), maybe(st.booleans()), INSTANCES.map(tuple), READINGS)
 TROUBLES = maybe(
     st.builds(facts.Trouble, st.just("error"), code=st.sampled_from([4, 9, 15, 16, 18, 999]))
     | st.builds(facts.Trouble, st.sampled_from(["hung", "crash", "unlisted"]), since=MOMENTS, starting=st.booleans())
 )
-FAILURES = st.builds(facts.ProbeFailure, st.sampled_from(facts.PHASES), st.just("E"), st.sampled_from([0, 2, 46, 100, 802]))
+FAILURES = st.builds(
+    facts.ProbeFailure, st.sampled_from(facts.PHASES), st.just("E"), st.sampled_from([0, 2, 46, 100, 802])
+)
 RECORDS = st.builds(facts.ProbeRecord, maybe(FAILURES), st.integers(0, 2), maybe(MOMENTS), maybe(MOMENTS))
-FAULTS = st.builds(Fault, st.sampled_from(["xid", "recovery_action", "wrong_result"]), st.sampled_from([1, 79, 95]), MOMENTS, MOMENTS)
+FAULTS = st.builds(
+    Fault, st.sampled_from(["xid", "recovery_action", "wrong_result"]), st.sampled_from([1, 79, 95]), MOMENTS, MOMENTS
+)
 GPUS = st.builds(
     Gpu,
     st.none(),

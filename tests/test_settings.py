@@ -5,13 +5,13 @@ import re
 import socket
 
 import pytest
-from programs import ROOT
-from rig import run
 
 from gpu_health import configuration
 from gpu_health.commands.arguments import Parser
 from gpu_health.errors import BadSetting
 from gpu_health.settings import Settings
+from programs import ROOT
+from rig import run
 
 BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
     f"{name}: &{name} [{', '.join(['*' + chr(ord(name) - 1)] * 9)}]\n" for name in "bcdefghij"
@@ -59,6 +59,7 @@ CLEAN = "expect:\n  gpus: 8\n  mig: disabled\nprobe:\n  in-use: true\nxid:\n  se
         CLEAN.replace(" ", "\xa0"),
         f"---\n{CLEAN}poll:\nlog: {{}}\nexpect.nvlinks:\n---\n",
         "Expect: {GPUs: '08', MIG: Off}\nPROBE_IN_USE: 'Yes'\nxid.severity: [109 = Warning]\n",
+        CLEAN.replace("xid:\n  severity:\n    109", "xid.severity.109"),
         '--expect.gpus: "8"\n--expect.mig: DISABLED\n--probe.in-use: on\n--xid.severity: 109=warning\n',
     ],
 )
@@ -83,6 +84,7 @@ def test_file_as_people_save_it(load, file):
         ("a: &a [*a]", "expands past"),
         ("[" * 100_000, "expands past"),
         ("a: \0", "line 1"),
+        (r'a: "\U99999999"', "out of range"),
     ],
     ids=lambda value: value[:24],
 )

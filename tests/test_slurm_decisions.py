@@ -11,9 +11,7 @@ from slurm_site import HOOKS
 
 # Without bytecode, which the .deb would ship.
 with mock.patch.multiple(sys, path=[str(HOOKS), *sys.path], dont_write_bytecode=True):
-    job, leftovers, settings = (
-        importlib.import_module(f"hooks.{x}") for x in ("job", "leftovers", "settings")
-    )
+    job, leftovers, settings = (importlib.import_module(f"hooks.{x}") for x in ("job", "leftovers", "settings"))
 
 
 def gpus(*minors, mig=False):

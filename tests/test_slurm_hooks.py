@@ -53,9 +53,7 @@ class Site:
 
     def stands(self, state, reason=""):
         last = f"   Reason={reason} [root@2025-01-01T03:00:00]\n" if reason else ""
-        (self.folder / "node").write_text(
-            f"NodeName=n1 Arch=x86_64\n   State={state} ThreadsPerCore=1\n{last}"
-        )
+        (self.folder / "node").write_text(f"NodeName=n1 Arch=x86_64\n   State={state} ThreadsPerCore=1\n{last}")
 
     def start_daemon(self, *flags):
         exporter = self.node.start(*flags)
@@ -252,8 +250,7 @@ def test_a_daemon_with_tls_and_a_login_is_asked(site, node):
     hashed = bcrypt.hashpw(b"secret", bcrypt.gensalt(4)).decode()
     (folder / "login").write_text("slurm:secret\n")
     (folder / "web.yml").write_text(
-        "tls_server_config: {cert_file: server.pem, key_file: server.pem}\n"
-        f"basic_auth_users: {{slurm: '{hashed}'}}\n"
+        f"tls_server_config: {{cert_file: server.pem, key_file: server.pem}}\nbasic_auth_users: {{slurm: '{hashed}'}}\n"
     )
     # Only the daemon expects a third GPU.
     exporter = node.start(f"--web.config.file={folder}/web.yml", "--expect.gpus=3", ready=False)

@@ -5,9 +5,9 @@ import signal
 from pathlib import Path
 
 import pytest
-from rig import becomes
 
 from gpu_health.monitor import saved
+from rig import becomes
 
 VERSION_1 = Path(__file__).parent / "data/state-1.json"
 
@@ -75,7 +75,10 @@ def test_folder_that_cannot_be_written_until_later(node):
     node.state.write_text("a file")
     exporter = node.start()
     node.xid(0, 13)
-    becomes(lambda: (exporter.value("gpu_xid_errors_total"), exporter.value("gpu_exporter_source_up", source="state")), (1, 0))
+    becomes(
+        lambda: (exporter.value("gpu_xid_errors_total"), exporter.value("gpu_exporter_source_up", source="state")),
+        (1, 0),
+    )
     node.state.unlink()
     becomes(lambda: exporter.value("gpu_exporter_source_up", source="state"), 1)
     assert node.command("clear").returncode == 0

@@ -3,9 +3,10 @@
 import os
 
 import pytest
+from selenium import webdriver
+
 from programs import need
 from rig import JOB, becomes
-from selenium import webdriver
 
 MARKUP = "<img src=x onerror=document.title=1>"
 

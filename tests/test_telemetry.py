@@ -3,11 +3,10 @@
 import subprocess
 from collections import Counter
 
+from gpu_health.outputs import catalogue
 from programs import need
 from rig import JOB, becomes, soon
 from servers import prometheus
-
-from gpu_health.outputs import catalogue
 
 H100, OTHER_MODEL = {}, {"name": "NVIDIA L4"}
 

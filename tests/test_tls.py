@@ -4,6 +4,7 @@ import base64
 import contextlib
 import http.client
 import json
+import select
 import shutil
 import socket
 import ssl
@@ -11,12 +12,12 @@ import ssl
 import bcrypt
 import pytest
 import trustme
-from programs import ROOT
-from rig import becomes, run
-from servers import prometheus
 
 from gpu_health.errors import BadSetting
 from gpu_health.web.guarded import GuardedAccess
+from programs import ROOT
+from rig import becomes, run
+from servers import prometheus
 
 TLS = {"cert_file": "server.crt", "key_file": "server.key"}
 CLIENTS = {"client_auth_type": "RequireAndVerifyClientCert", "client_ca_file": "ca.crt"}
@@ -81,7 +82,9 @@ def test_real_prometheus_and_check_get_in_and_nobody_else(node, site):
     assert "401" in run("check", url, *flags).stderr
     assert "--url.ca-file" in run("check", url).stderr
 
-    assert [site.get(exporter, login="prometheus:open", certificate=name) for name in (None, "other")] == ["refused"] * 2
+    assert [site.get(exporter, login="prometheus:open", certificate=name) for name in (None, "other")] == [
+        "refused"
+    ] * 2
     for path in ("/", "/metrics", "/status.json", "/-/healthy", "/-/ready", "/nothing"):
         assert site.get(exporter, path, certificate="client") == 401
     for login in ("prometheus:shut", "nobody:open", "prometheus:open\0", "prometheus:" + "x" * 200, "prometheus"):
@@ -102,24 +105,25 @@ def test_renewal_needs_no_restart_and_a_bad_file_opens_nothing(node, site):
 
 def test_wrong_passwords_do_not_starve_a_scrape(node, site):
     exporter = node.start(site.write(basic_auth_users=users(cost=12)), ready=False)
-    right = authorization("prometheus:open")
-    assert exporter.get("/metrics", right).status == 200
     with contextlib.ExitStack() as stack:
-        for number in range(100):  # about half a minute of hashing
-            client = stack.enter_context(socket.create_connection(("127.0.0.1", exporter.port)))
+        guessers = [stack.enter_context(socket.create_connection(("127.0.0.1", exporter.port))) for _ in range(100)]
+        for number, guesser in enumerate(guessers):  # about half a minute of hashing
             header = authorization(f"prometheus:guess{number}")["Authorization"]
-            client.sendall(f"GET /metrics HTTP/1.1\r\nHost: x\r\nAuthorization: {header}\r\n\r\n".encode())
-        assert exporter.get("/metrics", right).status == 200
-        client.setblocking(False)
-        with pytest.raises(BlockingIOError):  # the last guess is still waiting its turn
-            client.recv(1)
+            guesser.sendall(f"GET /metrics HTTP/1.1\r\nHost: x\r\nAuthorization: {header}\r\n\r\n".encode())
+        assert exporter.get("/metrics").status == 401  # by now they are all queued
+        assert exporter.get("/metrics", authorization("prometheus:open")).status == 200
+        assert len(select.select(guessers, [], [], 0)[0]) < 50  # most are still waiting
 
 
 def test_headers_and_rate_limit(node, site):
     http_config = {"http2": False, "headers": {"X-Frame-Options": "deny"}}
-    exporter = node.start(site.write(http_server_config=http_config, rate_limit={"interval": "1h", "burst": 2}), ready=False)
+    exporter = node.start(
+        site.write(http_server_config=http_config, rate_limit={"interval": "1h", "burst": 2}), ready=False
+    )
     answers = [exporter.get("/metrics") for _ in range(3)]
-    assert [(each.status, each.getheader("X-Frame-Options")) for each in answers] == [(200, "deny")] * 2 + [(429, "deny")]
+    assert [(each.status, each.getheader("X-Frame-Options")) for each in answers] == [(200, "deny")] * 2 + [
+        (429, "deny")
+    ]
 
 
 def test_the_example_and_inline_keys_and_chosen_suites_work(site):

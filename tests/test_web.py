@@ -7,11 +7,11 @@ import socket
 
 import pytest
 from prometheus_client.openmetrics import parser as openmetrics
-from rig import JOB, becomes, run
 
 from gpu_health.outputs.catalogue import Family
 from gpu_health.outputs.exposition import TEXT, Exposition
 from gpu_health.web.server import LARGEST_REQUEST, MOST_CONNECTIONS
+from rig import JOB, becomes, run
 
 PROMETHEUS_ACCEPTS = "application/openmetrics-text;version=1.0.0;q=0.6,text/plain;version=0.0.4;q=0.3,*/*;q=0.2"
 
@@ -78,5 +78,7 @@ def test_port_that_is_taken():
 
 def test_exposition_guards_against_twins_and_labels_that_cannot_be_encoded():
     exposition = Exposition({"x": Family("x", "Help.")})
-    exposition.update([((), [("x", (("a", "\udcff\n"),), 1), ("x", (), 2), ("x", (), 3), ("x", (("a", "b"),), float("nan"))])])
+    exposition.update(
+        [((), [("x", (("a", "\udcff\n"),), 1), ("x", (), 2), ("x", (), 3), ("x", (("a", "b"),), float("nan"))])]
+    )
     assert exposition.page(TEXT).splitlines()[2:] == [b'x{a="?\\n"} 1.0', b"x 2.0"]

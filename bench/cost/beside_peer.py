@@ -48,9 +48,7 @@ def _xid_seconds(node: Node, ours: Subject) -> Iterator[float]:
         time.sleep(random.Random(count).uniform(0, 0.5))  # at no fixed point of the exporter's rhythm
         began = time.monotonic()
         with node.kmsg.open("a") as log:
-            log.write(
-                f"4,{count},{int(began * 1e6)},-;NVRM: Xid (PCI:{address[:-2]}): 13, pid=1, name=bench\n"
-            )
+            log.write(f"4,{count},{int(began * 1e6)},-;NVRM: Xid (PCI:{address[:-2]}): 13, pid=1, name=bench\n")
         # Parsing each whole page would add to the figure.
         counted = re.compile(rb'^gpu_xid_errors_total{.*xid="13".*} %d(\.0)?$' % count, re.MULTILINE)
         until(lambda: counted.search(get(ours.port, "/metrics")[1]), "the Xid")  # noqa: B023

@@ -41,9 +41,7 @@ class Node(NamedTuple):
 
 def nvml_answers() -> bool:
     question = "import pynvml; pynvml.nvmlInit(); assert pynvml.nvmlDeviceGetCount()"
-    return not subprocess.run(
-        [sys.executable, "-c", question], capture_output=True, timeout=PATIENCE
-    ).returncode
+    return not subprocess.run([sys.executable, "-c", question], capture_output=True, timeout=PATIENCE).returncode
 
 
 def real(folder: Path) -> Node:
@@ -73,9 +71,7 @@ def partitioned(folder: Path, gpus: int, instances: int, jobs: int) -> Simulated
     for slot in range(gpus):
         pids = range(50000 + slot, 50000 + jobs, gpus)
         for pid in pids:
-            simulator.process(
-                pid, "python", f"0::/system.slice/slurmstepd.scope/job_{pid}/step_0/user/task_0"
-            )
+            simulator.process(pid, "python", f"0::/system.slice/slurmstepd.scope/job_{pid}/step_0/user/task_0")
         held = [(pid, 500, place % instances) for place, pid in enumerate(pids)]
         simulator.set(slot, mig=True, instances=instances, processes=held)
     return simulator

@@ -58,9 +58,7 @@ class Page:
     def gpus(self) -> dict[str, Seen]:
         return {
             address: Seen(
-                " ".join(
-                    [*self.words("gpu_state", "state", pci_bus_id=address), *sorted(self.reasons(address))]
-                ),
+                " ".join([*self.words("gpu_state", "state", pci_bus_id=address), *sorted(self.reasons(address))]),
                 int(self.total("gpu_processes", pci_bus_id=address)),
                 int(self.total("gpu_mig_instances", pci_bus_id=address)),
             )

@@ -78,7 +78,5 @@ class Truth:
             for ban in self.bans:
                 here = ban.slot == context["gpu"] and ban.instance in (None, context["instance"])
                 if here and ban.since <= could_know and context["at"] <= ban.until:
-                    raise Violation(
-                        f"a probe made a context on GPU {ban.slot} during or just after {ban.why}"
-                    )
+                    raise Violation(f"a probe made a context on GPU {ban.slot} during or just after {ban.why}")
         return len(contexts)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import itertools
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -14,12 +15,17 @@ from gpu_health.errors import UserError
 from gpu_health.launcher import Launcher
 
 
+def _takes_a_value(flag: str) -> bool:
+    from gpu_health.configuration import SETTINGS  # slow to import, and seldom needed here
+
+    return not any(flag == f"--{each.flag}" and not each.kind for each in SETTINGS.values())
+
+
 def _split(arguments: list[str]) -> tuple[str, list[str]]:
     """The command, which may follow flags, and the other arguments."""
     for place, word in enumerate(itertools.takewhile(lambda word: word != "--", arguments)):
         before = arguments[place - 1] if place else ""
-        is_a_flags_value = before.startswith("--") and "=" not in before and before != "--demo"
-        if word in COMMANDS and not is_a_flags_value:
+        if word in COMMANDS and not (re.fullmatch(r"--(?!no-)[^=]+", before) and _takes_a_value(before)):
             return word, arguments[:place] + arguments[place + 1 :]
     return "daemon", arguments
 
@@ -30,9 +36,7 @@ def main(arguments: Sequence[str] | None = None, launcher: Launcher | None = Non
         reconfigure(errors="replace")  # a hook's locale may be plain C
     try:
         # Imported on demand, so that `check --url` starts quickly.
-        status: int = importlib.import_module(f"gpu_health.commands.{command}").run(
-            rest, launcher or Launcher()
-        )
+        status: int = importlib.import_module(f"gpu_health.commands.{command}").run(rest, launcher or Launcher())
         sys.stdout.flush()
     except UserError as error:
         print(f"{PROGRAM}: {error}", file=sys.stderr)

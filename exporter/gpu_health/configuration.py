@@ -41,16 +41,14 @@ SETTINGS = {
     for name, field in Settings.model_fields.items()
 }
 
+_TABLES = [name for name, each in SETTINGS.items() if "=" in each.kind]
+
 Given = dict[str, tuple[object, str]]  # by field: the value, and how to name it in an error
 
 
 def add_flags(parser: argparse.ArgumentParser, shown: bool = True) -> None:
-    group = parser.add_argument_group(
-        "settings", "Each is also a GPU_HEALTH_* variable and a key of the config file."
-    )
-    group.add_argument(
-        "--config.file", dest="config_file", metavar="FILE", help="Read settings from this YAML file."
-    )
+    group = parser.add_argument_group("settings", "Each is also a GPU_HEALTH_* variable and a key of the config file.")
+    group.add_argument("--config.file", dest="config_file", metavar="FILE", help="Read settings from this YAML file.")
     for name, (flag, _, kind, default, help) in SETTINGS.items():
         help += f" Default: {default}." if default else ""
         options: dict[str, Any] = {
@@ -62,9 +60,7 @@ def add_flags(parser: argparse.ArgumentParser, shown: bool = True) -> None:
             group.add_argument(f"--{flag}", action=action, metavar=kind.removesuffix("..."), **options)
         else:
             group.add_argument(f"--{flag}", nargs="?", const="true", metavar="BOOL", **options)
-            group.add_argument(
-                f"--no-{flag}", dest=name, action="store_const", const="false", help=argparse.SUPPRESS
-            )
+            group.add_argument(f"--no-{flag}", dest=name, action="store_const", const="false", help=argparse.SUPPRESS)
 
 
 def load(arguments: argparse.Namespace, environment: Mapping[str, str] = os.environ) -> Settings:
@@ -92,17 +88,10 @@ def _validate(given: Given) -> Settings:
 
 
 def explain(error: ErrorDetails) -> str:
-    message = (
-        error["msg"]
-        .removeprefix("Value error, ")
-        .replace("Input should be", "expected")
-        .partition(", unable")[0]
-    )
+    message = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected").partition(", unable")[0]
     value = error["input"]
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
-    return printable(
-        f"{message}, not {printable(value, 80)!r}" if message.startswith("expected") else message, 400
-    )
+    return printable(f"{message}, not {printable(value, 80)!r}" if message.startswith("expected") else message, 400)
 
 
 def _from_variables(environment: Mapping[str, str]) -> Iterator[tuple[str, tuple[object, str]]]:
@@ -123,7 +112,9 @@ def _from_file(path: Path) -> Given:
     given: Given = {}
     for name, value in _flatten(read_mapping(path), "", path):
         where = f"{path}: {SETTINGS[name].flag}"
-        if name in given:
+        if name in given and isinstance(value, dict) and isinstance(earlier := given[name][0], dict):
+            value = earlier | value
+        elif name in given:
             raise BadSetting(f"{where} is given twice")
         if isinstance(value, str) and SETTINGS[name].kind in ("FILE", "FOLDER", "SOCKET") and value[0] != "~":
             value = str(path.parent / value)
@@ -139,6 +130,8 @@ def _flatten(mapping: dict[str, Any], section: str, path: Path) -> Iterator[tupl
         if name in SETTINGS:
             if value not in (None, ""):
                 yield name, value
+        elif table := next((each for each in _TABLES if name.startswith(f"{each}_")), None):
+            yield table, {name.removeprefix(f"{table}_"): value}
         elif isinstance(value, dict) and (value or is_section):
             yield from _flatten(value, typed, path)
         elif is_section and value is not None:

@@ -201,9 +201,7 @@ class ProbeRecord:
 class Fault:
     """Something that happened once and holds until it clears."""
 
-    kind: Literal[
-        "xid", "fallen_off_bus", "reset_required", "recovery_action", "wrong_result", "lockup", "sxid"
-    ]
+    kind: Literal["xid", "fallen_off_bus", "reset_required", "recovery_action", "wrong_result", "lockup", "sxid"]
     code: int  # the Xid, SXid or recovery action
     first_at: float
     last_at: float
@@ -364,7 +362,9 @@ class Torch:
     version: str = ""
     cuda_version: str = ""  # empty for a build without CUDA
     count: int = 0
+    available: bool = False
     problem: str = ""  # why it could not be asked
+    timed_out: bool = False
 
 
 @dataclass(frozen=True)

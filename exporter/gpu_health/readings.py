@@ -92,9 +92,7 @@ def _by(
     label: str, metric: str, help: str, unit: Unit, once: bool = False, **sources: Source | list[Source]
 ) -> list[Reading]:
     return [
-        Reading(
-            metric, help, unit, tuple(each) if isinstance(each, list) else (each,), (label, value), once=once
-        )
+        Reading(metric, help, unit, tuple(each) if isinstance(each, list) else (each,), (label, value), once=once)
         for value, each in sources.items()
     ]
 

@@ -16,9 +16,7 @@ def parse_names(text: str) -> list[str]:
     """Empty is an error: a script's unset variable must not come to mean every GPU."""
     names = re.findall(r"[^,\s]+", text)
     if not names or not all(_NAME.fullmatch(name.lower()) for name in names):
-        raise ValueError(
-            "expected indices, GPU UUIDs, PCI addresses or /dev/nvidiaN, with commas between them"
-        )
+        raise ValueError("expected indices, GPU UUIDs, PCI addresses or /dev/nvidiaN, with commas between them")
     return names
 
 
@@ -34,6 +32,16 @@ def matches(gpu: Identity, name: str) -> bool:
     return gpu.minor is not None and name == f"/dev/nvidia{gpu.minor}"
 
 
+def cannot_know(gpu: Identity, name: str) -> bool:
+    """Whether the GPU lacks the kind of name that this is."""
+    kinds = {"gpu-": not gpu.uuid, "/dev/": gpu.minor is None}
+    return (
+        gpu.index is None
+        if name.isdecimal()
+        else any(name.lower().startswith(start) and lacks for start, lacks in kinds.items())
+    )
+
+
 def pick(gpus: Sequence[Identity], names: Iterable[str]) -> list[Identity]:
     """Raises LookupError, with a line for the user, unless each name fits exactly one GPU."""
     picked = []
@@ -42,9 +50,7 @@ def pick(gpus: Sequence[Identity], names: Iterable[str]) -> list[Identity]:
         if len(found) > 1:
             raise LookupError(f"{printable(name)!r} fits {listed(found)}")
         if not found:
-            known = (
-                listed((gpu.address if gpu.index is None else gpu.index for gpu in gpus), most=16) or "none"
-            )
+            known = listed((gpu.address if gpu.index is None else gpu.index for gpu in gpus), most=16) or "none"
             raise LookupError(f"no GPU here is {printable(name)!r}; this node has {known}")
         picked += found
     return picked

@@ -79,6 +79,8 @@ PeriodOrOff = Annotated[Duration, AfterValidator(lambda seconds: seconds and _pe
 File = Annotated[Path, PlainValidator(_path)]
 Switch = Annotated[bool, BeforeValidator(_word)]
 Word = BeforeValidator(_word)
+LevelWord = BeforeValidator(_word_or(warning="warn"))
+ModeWord = BeforeValidator(_word_or(exclusive="exclusive_process"))
 MigWord = BeforeValidator(_word_or(on="enabled", true="enabled", off="disabled", false="disabled"))
 ByXid = Annotated[dict[Annotated[int, Field(ge=0)], Severity], BeforeValidator(_pairs)]
 ByReason = Annotated[dict[Annotated[str, AfterValidator(_reason)], Effect], BeforeValidator(_pairs)]
@@ -121,11 +123,13 @@ class Settings(BaseModel):
         "condition.effect", {}, "REASON=EFFECT...",
         "Your own effect for a reason: unavailable, unknown, degraded, busy or notice.")
     expect_gpus: Annotated[int, Field(ge=0, le=MOST_GPUS)] | None = _setting(
-        "expect.gpus", None, "COUNT", "How many GPUs the node has. Once that is met, others on the PCI bus are ignored.")
+        "expect.gpus", None, "COUNT",
+        "How many GPUs the node has. Once that is met, others on the PCI bus are ignored.")
     expect_nvlinks: Annotated[int, Field(ge=0, le=255)] | None = _setting(
         "expect.nvlinks", None, "COUNT", "How many NVLinks each GPU should have up.")
-    expect_compute_mode: Annotated[ComputeMode, BeforeValidator(_word_or(exclusive="exclusive_process"))] | None = _setting(
-        "expect.compute-mode", None, "MODE", "The compute mode that GPUs should have: default, exclusive_process or prohibited.")
+    expect_compute_mode: Annotated[ComputeMode, ModeWord] | None = _setting(
+        "expect.compute-mode", None, "MODE",
+        "The compute mode that GPUs should have: default, exclusive_process or prohibited.")
     expect_mig: Annotated[Literal["enabled", "disabled"], MigWord] | None = _setting(
         "expect.mig", None, "MODE", "The MIG mode that GPUs should have: enabled or disabled.")
     owners_names: Switch = _setting(
@@ -134,7 +138,8 @@ class Settings(BaseModel):
         "owners.pod-resources", None, "SOCKET",
         "The kubelet's pod-resources socket, for pod names. It needs the kubernetes extra.")
     owners_job_mapping_dir: File | None = _setting(
-        "owners.job-mapping-dir", None, "FOLDER", "dcgm-exporter's job-mapping folder: a file for each GPU, a job on each line.")
+        "owners.job-mapping-dir", None, "FOLDER",
+        "dcgm-exporter's job-mapping folder: a file for each GPU, a job on each line.")
     compat_dcgm: Switch = _setting(
         "compat.dcgm", False, "", "Also serve dcgm-exporter's classic names and labels.")
     kmsg_path: File = _setting(
@@ -147,7 +152,7 @@ class Settings(BaseModel):
         "state.dir", None, "FOLDER",
         "For the state file, pauses and the control socket. By default $STATE_DIRECTORY, else "
         "/var/lib/gpu-health-exporter where it exists, else the user's state folder.")
-    log_level: Annotated[Literal["debug", "info", "warn", "error"], BeforeValidator(_word_or(warning="warn"))] = _setting(
+    log_level: Annotated[Literal["debug", "info", "warn", "error"], LevelWord] = _setting(
         "log.level", "info", "LEVEL", "debug, info, warn or error.")
     log_format: Annotated[Literal["logfmt", "json"], Word] = _setting(
         "log.format", "logfmt", "FORMAT", "logfmt or json.")

@@ -72,9 +72,7 @@ class _Converter:
 
 def _decode(data: bytes) -> str:
     try:
-        text = data.decode(
-            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeError:
         text = data.decode("cp1252", errors="replace")
     # Tabs, and the no-break spaces of text copied from a web page, are meant as spaces.
@@ -84,9 +82,7 @@ def _decode(data: bytes) -> str:
 def read_small_file(path: Path) -> bytes:
     try:
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-            os.set_blocking(
-                file.fileno(), True
-            )  # a pipe with no writer must not hang, and one with a writer may
+            os.set_blocking(file.fileno(), True)  # a pipe with no writer must not hang, and one with a writer may
             data = file.read(LARGEST + 1)
     except OSError as error:
         raise BadSetting(f"{printable(path, 4096)}: {error.strerror}") from None
@@ -108,6 +104,8 @@ def read_mapping(path: Path) -> dict[str, Any]:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise BadSetting(f"{path}: line {line}: a character that YAML doesn't allow") from None
+    except (ValueError, OverflowError):
+        raise BadSetting(f"{path}: an escape or a directive in it is out of range") from None
     documents = [each for each in documents if each is not None]
     if len(documents) > 1:
         raise BadSetting(f"{path}: it holds several documents; remove the --- between them")

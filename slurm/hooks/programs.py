@@ -29,9 +29,7 @@ def run(command: Sequence[str], settings: Settings, timeout: float) -> Outcome:
     try:
         # Files, since a child that is stuck in the driver would keep a pipe open.
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-            child = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=errors
-            )
+            child = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=errors)
             status = child.wait(timeout)
             output.seek(0)
             errors.seek(0)

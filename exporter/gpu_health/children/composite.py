@@ -18,7 +18,10 @@ _FABRIC_CALLS = (
 
 def nvlinks(device: Device) -> tuple[int, int] | None:
     """How many links are up, and how many down."""
-    states = [state for link in _LINKS if (state := device.ask("nvmlDeviceGetNvLinkState", link)) is not None]
+    device.links = device.links or list(_LINKS)
+    answers = {link: device.ask("nvmlDeviceGetNvLinkState", link) for link in device.links}
+    device.links = [link for link, state in answers.items() if state is not None]
+    states = [answers[link] for link in device.links]
     return (len(states) - states.count(0), states.count(0)) if states else None
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import pynvml
 
-from gpu_health.children.nvml import Device, Lane, Refused, send
+from gpu_health.children.nvml import Device, Lane, Refused
+from gpu_health.children.outbox import send
 
 WAIT = 2.0  # seconds that one wait takes when nothing happens
 _PAUSE_AFTER_ERROR = 1.0  # with a lost GPU, every wait fails at once
@@ -68,9 +69,7 @@ class Events:
                 time.sleep(10 * _PAUSE_AFTER_ERROR)
         self._watching.wait()
         time.sleep(0.1)  # lets the other GPUs register first; events queue meanwhile
-        symbol = (
-            "nvmlEventSetWait_v2" if hasattr(pynvml.nvmlLib, "nvmlEventSetWait_v2") else "nvmlEventSetWait"
-        )
+        symbol = "nvmlEventSetWait_v2" if hasattr(pynvml.nvmlLib, "nvmlEventSetWait_v2") else "nvmlEventSetWait"
         while True:
             self._wait(symbol)
 

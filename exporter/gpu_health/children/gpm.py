@@ -54,9 +54,7 @@ class Sampler:
         if self._gpu_instance is None:
             self._supported = self._device.fill("nvmlGpmSampleGet", later)
         else:
-            self._supported = self._device.fill(
-                "nvmlGpmMigSampleGet", ctypes.c_uint(self._gpu_instance), later
-            )
+            self._supported = self._device.fill("nvmlGpmMigSampleGet", ctypes.c_uint(self._gpu_instance), later)
         had_earlier, self._sampled_at = self._sampled_at is not None, time.monotonic()
         if not (self._supported and had_earlier):
             return
@@ -71,7 +69,5 @@ class Sampler:
             answer.metricId = getattr(pynvml, f"NVML_GPM_METRIC_{metric.name}")
         call("nvmlGpmMetricsGet", query)
         self._figures = {
-            metric: answer.value
-            for metric, answer in zip(_METRICS, answers, strict=True)
-            if not answer.nvmlReturn
+            metric: answer.value for metric, answer in zip(_METRICS, answers, strict=True) if not answer.nvmlReturn
         }

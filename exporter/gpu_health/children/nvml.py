@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import json
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import pynvml
-
-from gpu_health.children import channel
 
 # No such feature, symbol or struct version here, or not for us: the answer is absent, and nothing is wrong.
 UNSUPPORTED = {
@@ -24,18 +22,12 @@ UNSUPPORTED = {
 # These speak of the whole GPU, whichever call gives them.
 GRAVE = {pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED}
 
-_UNION_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by nvmlValueType_t
-_sending = threading.Lock()
+_FIELD = struct.Struct("II16xII8s")  # nvmlFieldValue_t: field, scope, type, result and value
+_UNION_MEMBERS = [struct.Struct(code) for code in "dILQqiH"]  # by nvmlValueType_t
 
 driver_version: list[int] = []  # the worker fills it in
 
 FieldId = tuple[int, int]  # field, scope
-
-
-def send(kind: str, **fields: object) -> None:
-    line = json.dumps({"kind": kind, **fields}, separators=(",", ":"))
-    with _sending:
-        channel.send_line(line)
 
 
 class Refused(Exception):
@@ -84,6 +76,11 @@ class Device:
         self.lane = lane
         self.handle: Any = None
         self.lacks: set[object] = set()
+        self.links: list[int] = []  # the NVLinks that it has, once known
+
+    def forget_what_it_lacks(self) -> None:
+        self.lacks.clear()
+        self.links = []
 
     def ask(self, function: str, *arguments: int) -> Any:
         return self._unless_lacking((function, arguments), self.lane.call, function, arguments)
@@ -99,19 +96,20 @@ class Device:
         return buffer.value.decode(errors="replace")
 
     def fields(self, wanted: Iterable[FieldId]) -> dict[FieldId, float | Refused]:
-        """The supported ones among these fields, from one call."""
+        """The supported ones among these fields, from one call. pynvml's structs would triple its cost."""
         ids = [each for each in wanted if each not in self.lacks]
-        function = "nvmlDeviceGetFieldValues"
-        answers = ids and self._unless_lacking(function, self.lane.call, function, (ids,))
+        request = b"".join([_FIELD.pack(*each, 0, 0, b"") for each in ids])
+        buffer = (pynvml.c_nvmlFieldValue_t * len(ids)).from_buffer_copy(request)
+        if not (ids and self.fill("nvmlDeviceGetFieldValues", ctypes.c_int(len(ids)), buffer)):
+            return {}
         values: dict[FieldId, float | Refused] = {}
-        for each, answer in zip(ids, answers or (), strict=False):
-            code, kind = answer.nvmlReturn, answer.valueType
+        for each, (_, _, kind, code, union) in zip(ids, _FIELD.iter_unpack(bytes(buffer)), strict=True):
             if code in UNSUPPORTED:
                 self.lacks.add(each)
-            elif code or not 0 <= kind < len(_UNION_MEMBERS):
-                values[each] = Refused(function, code or pynvml.NVML_ERROR_UNKNOWN)
+            elif code or kind >= len(_UNION_MEMBERS):
+                values[each] = Refused("nvmlDeviceGetFieldValues", code or pynvml.NVML_ERROR_UNKNOWN)
             else:
-                values[each] = getattr(answer.value, _UNION_MEMBERS[kind])
+                values[each] = _UNION_MEMBERS[kind].unpack_from(union)[0]
         return values
 
     def _unless_lacking(

@@ -11,7 +11,8 @@ from typing import Any
 import pynvml
 
 from gpu_health.children.events import Events
-from gpu_health.children.nvml import Device, Lane, Refused, optional, send
+from gpu_health.children.nvml import Device, Lane, Refused, optional
+from gpu_health.children.outbox import send
 from gpu_health.children.slow import SlowReadings
 from gpu_health.children.telemetry import Telemetry
 from gpu_health.children.turns import Turns
@@ -20,9 +21,7 @@ from gpu_health.readings import READINGS, Gpm
 
 _POLLS_BETWEEN_RETRIES = 120  # of what was unsupported
 _MOST_MIG_SLOTS = 64
-_INSTANCE_ROWS = [
-    row for row in READINGS if row.metric.startswith("gpu_") and isinstance(row.sources[0], Gpm)
-]
+_INSTANCE_ROWS = [row for row in READINGS if row.metric.startswith("gpu_") and isinstance(row.sources[0], Gpm)]
 
 
 class Poller:
@@ -34,6 +33,8 @@ class Poller:
         self._events = events
         self._timeout, self._stale_after = timeout, interval + timeout
         self._wake = threading.Event()
+        self.idle = threading.Event()
+        self.idle.set()
         self._on_beat = False
         self._gpu = Device(self.lane)
         self._instance = Device(self.lane)  # stands for each MIG instance in turn
@@ -45,10 +46,12 @@ class Poller:
 
     def wake(self, on_beat: bool) -> None:
         self._on_beat |= on_beat
+        self.idle.clear()
         self._wake.set()
 
     def _run(self) -> None:
         for polls in itertools.count(1):
+            self.idle.set()
             self._wake.wait()
             self._wake.clear()
             began = time.monotonic()
@@ -60,9 +63,7 @@ class Poller:
             except Refused as refusal:
                 send("refused", index=self.index, began=began, call=refusal.call, code=refusal.code)
             except Exception as error:  # junk that pynvml chokes on must not end this GPU's polls
-                send(
-                    "refused", index=self.index, began=began, call=repr(error), code=pynvml.NVML_ERROR_UNKNOWN
-                )
+                send("refused", index=self.index, began=began, call=repr(error), code=pynvml.NVML_ERROR_UNKNOWN)
             else:
                 if self._on_beat:
                     self._on_beat = False
@@ -72,8 +73,8 @@ class Poller:
                 self._ask_everything_again()
 
     def _ask_everything_again(self) -> None:
-        self._gpu.lacks.clear()
-        self._instance.lacks.clear()
+        self._gpu.forget_what_it_lacks()
+        self._instance.forget_what_it_lacks()
         self._telemetry.ask_everything_again()
 
     def _poll(self) -> dict[str, object]:
@@ -114,7 +115,7 @@ class Poller:
             identity[name] = optional(gpu.text, f"nvmlDeviceGet{symbol}") or ""
         send("identity", index=self.index, **identity)
         self._identity = identity
-        self._gpu.lacks.clear()
+        self._gpu.forget_what_it_lacks()
         optional(self._telemetry.close)
         self._telemetry = Telemetry(gpu, (row for row in READINGS if row.lane == "poll"))
         self.slow.follow()
@@ -124,9 +125,7 @@ class Poller:
         for slot in range(min(self._gpu.ask("nvmlDeviceGetMaxMigDeviceCount") or 0, _MOST_MIG_SLOTS)):
             try:
                 # Handles go stale and are reused, so none is kept.
-                self._instance.handle = self.lane.call(
-                    "nvmlDeviceGetMigDeviceHandleByIndex", self._gpu.handle, slot
-                )
+                self._instance.handle = self.lane.call("nvmlDeviceGetMigDeviceHandleByIndex", self._gpu.handle, slot)
                 instances.append(self._describe_instance())
             except Refused as refusal:
                 # An empty slot, or an instance destroyed just now. Any other error must not pass for

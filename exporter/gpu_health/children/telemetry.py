@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pynvml
@@ -11,10 +12,12 @@ import pynvml
 from gpu_health.children import composite
 from gpu_health.children.gpm import Sampler
 from gpu_health.children.nvml import GRAVE, Device, FieldId, Refused, driver_version
-from gpu_health.readings import NVLINK_RATE, Call, Field, Reading, Source
+from gpu_health.readings import NVLINK_RATE, Call, Field, Gpm, Reading, Source
 
 _NOT_YET = Refused("", pynvml.NVML_ERROR_NOT_READY)
 _NVLINK_TOTALS = ("gpu_nvlink_transmit_bytes_total", "gpu_nvlink_receive_bytes_total")
+
+_Step = tuple[str, Callable[[Any], Any], Reading]  # a row's key, its picker, and the row
 
 
 def _field_id(field: Field) -> FieldId:
@@ -23,6 +26,17 @@ def _field_id(field: Field) -> FieldId:
 
 def _is_known_to_driver(source: Source) -> bool:
     return not isinstance(source, Field) or tuple(driver_version) >= source.first_driver
+
+
+def _picker(source: Source) -> Callable[[Any], Any]:
+    """Takes a source's own part from the answer that it shares with others."""
+    if isinstance(source, Field):
+        return operator.methodcaller("get", _field_id(source))
+    if isinstance(source, Gpm):
+        return operator.methodcaller("get", source, _NOT_YET)
+    if isinstance(source.pick, str):
+        return operator.attrgetter(source.pick)
+    return (lambda answer: answer) if source.pick is None else operator.itemgetter(source.pick)
 
 
 class Telemetry:
@@ -36,17 +50,12 @@ class Telemetry:
 
     def ask_everything_again(self) -> None:
         """What is supported can change, as when MIG is switched."""
-        self._plan = [
-            (row, row.key, list(filter(_is_known_to_driver, row.sources)))
+        self._sources = {
+            row.key: list(filter(_is_known_to_driver, row.sources))
             for row in self._rows
             if row.key not in self._constants
-        ]
-        self._field_ids = {
-            source: _field_id(source)
-            for row in self._rows
-            for source in row.sources
-            if isinstance(source, Field) and _is_known_to_driver(source)
         }
+        self._make_plan()
 
     def close(self) -> None:
         self._sampler.close()
@@ -54,62 +63,63 @@ class Telemetry:
     def read(self) -> dict[str, float]:
         """The readings that can be had, in base units."""
         values = dict(self._constants)
-        answers: dict[object, Any] = {}  # each call is made once, however many rows it serves
-        for row, key, sources in self._plan:
-            raw = self._first_supported(sources, answers)
-            multiplier, divisor, low, high = row.unit
-            if raw is None or not low <= raw <= high:
-                continue
-            if row.mask:
-                values[key] = int(bool(int(raw) & row.mask))
-            else:
-                values[key] = raw * multiplier / divisor if divisor > 1 else raw * multiplier
-            if row.once:
-                self._constants[key] = values[key]
-                sources.clear()
-        self._plan = [step for step in self._plan if step[2]]
+        answers: dict[object, Any] = {}
+        try:
+            while not self._follow_plan(values, answers):
+                self._make_plan()
+        except Refused:  # it may have left the plan half changed
+            self._make_plan()
+            raise
         self._add_nvlink_rate(values)
         return values
 
-    def _first_supported(self, sources: list[Source], answers: dict[object, Any]) -> float | None:
-        while sources:
-            answer = self._answer(sources[0], answers)
-            if isinstance(answer, Refused):
-                if answer.code in GRAVE:
-                    raise answer
-                return None
-            if answer is not None:
-                return answer  # type: ignore[no-any-return]
-            del sources[0]
-        return None
+    def _make_plan(self) -> None:
+        """Groups the rows under the call that answers each one's first source, so that it is made once."""
+        remaining = (source for sources in self._sources.values() for source in sources)
+        self._field_ids = [_field_id(source) for source in remaining if isinstance(source, Field)]
+        self._plan: dict[object, tuple[Source, list[_Step]]] = {}
+        for row in self._rows:
+            for source in self._sources.get(row.key, [])[:1]:
+                call = source[:2] if isinstance(source, Call) else type(source)
+                self._plan.setdefault(call, (source, []))[1].append((row.key, _picker(source), row))
 
-    def _answer(self, source: Source, answers: dict[object, Any]) -> Any:
-        """A number, the refusal, or None if the source is unsupported."""
-        key = source[:2] if isinstance(source, Call) else type(source)
-        if key not in answers:
-            try:
-                answers[key] = self._fetch(source)
-            except Refused as refusal:
-                answers[key] = refusal.with_traceback(None)
-        answer = answers[key]
-        if answer is None or isinstance(answer, Refused):
-            return answer
-        if isinstance(source, Call):
-            if source.pick is None:
-                return answer
-            return answer[source.pick] if isinstance(source.pick, int) else getattr(answer, source.pick)
-        if isinstance(source, Field):
-            return answer.get(self._field_ids[source])
-        return answer.get(source, _NOT_YET)
+    def _follow_plan(self, values: dict[str, float], answers: dict[object, Any]) -> bool:
+        """Returns whether the plan still stands."""
+        stands = True
+        for call, (source, steps) in self._plan.items():
+            if call not in answers:
+                answers[call] = self._fetch(source)
+            answer = answers[call]
+            for key, pick, row in steps:
+                raw: Any = answer if answer is None or isinstance(answer, Refused) else pick(answer)
+                multiplier, divisor, low, high = row.unit
+                if raw is None:  # unsupported, so the next source gets its turn
+                    del self._sources[key][0]
+                    stands = False
+                elif isinstance(raw, Refused):
+                    if raw.code in GRAVE:
+                        raise raw
+                elif low <= raw <= high:
+                    value = min(raw & row.mask, 1) if row.mask else raw * multiplier
+                    values[key] = value / divisor if divisor > 1 else value
+                    if row.once:
+                        self._constants[key] = values[key]
+                        del self._sources[key]
+                        stands = False
+        return stands
 
     def _fetch(self, source: Source) -> Any:
-        if isinstance(source, Field):
-            return self._device.fields(self._field_ids.values())
-        if not isinstance(source, Call):
-            return self._sampler.figures()
-        if source.function.startswith("nvml"):
-            return self._device.ask(source.function, *source.args)
-        return getattr(composite, source.function)(self._device, *source.args)
+        """The answer, the refusal, or None if it is unsupported."""
+        try:
+            if isinstance(source, Field):
+                return self._device.fields(self._field_ids)
+            if isinstance(source, Gpm):
+                return self._sampler.figures()
+            if source.function.startswith("nvml"):
+                return self._device.ask(source.function, *source.args)
+            return getattr(composite, source.function)(self._device, *source.args)
+        except Refused as refusal:
+            return refusal.with_traceback(None)
 
     def _add_nvlink_rate(self, values: dict[str, float]) -> None:
         if not all(key in values for key in _NVLINK_TOTALS):

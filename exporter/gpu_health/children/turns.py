@@ -7,7 +7,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from gpu_health.children.nvml import Lane, send
+from gpu_health.children.nvml import Lane
+from gpu_health.children.outbox import send
 
 _LONGEST_WAIT = 1.0  # a hung call must not keep the others from their turn
 

@@ -28,6 +28,8 @@ def parse_processes(data: bytes, count: int, length: int) -> Processes:
     def sensible(found: list[tuple[int, int]]) -> list[tuple[int, int]]:
         return [(pid, size) for pid, size in found if 0 < pid <= _LARGEST_PID]
 
+    if not count:
+        return {}
     found = sensible(records(length))
     if len(found) < count and len(longer := sensible(records(_LONG_RECORD))) == count:
         found = longer
@@ -38,7 +40,7 @@ def parse_processes(data: bytes, count: int, length: int) -> Processes:
 
 
 def _processes(device: Device, kind: str) -> Processes | None:
-    room = 64
+    room = 16
     versions = list(_VERSIONS)
     while versions:
         suffix, length = versions[0]

@@ -15,16 +15,19 @@ import select
 import sys
 import threading
 import time
+from collections.abc import Iterable
 
 import pynvml
 
 from gpu_health.children import channel, events
-from gpu_health.children.nvml import Lane, Refused, driver_version, optional, send
+from gpu_health.children.nvml import Lane, Refused, driver_version, optional
+from gpu_health.children.outbox import batch, send
 from gpu_health.children.poller import Poller
 from gpu_health.children.turns import Turns
 
 _MOST_GPUS = 256  # a larger count is junk, and must not start that many threads
 _WATCH_WHILE_STUCK = 1.0
+_IN_SINGLE_FILE = 0.02  # seconds of a round; then the remaining GPUs are woken together
 
 
 def _library_version(lane: Lane) -> str:
@@ -43,9 +46,7 @@ def _system_text(lane: Lane, symbol: str) -> str:
 
 
 class Worker:
-    def __init__(
-        self, interval: float, timeout: float, left_out: dict[str, float], take_turns_until: float
-    ) -> None:
+    def __init__(self, interval: float, timeout: float, left_out: dict[str, float], take_turns_until: float) -> None:
         self._interval, self._timeout, self._left_out = interval, timeout, left_out
         self._lane = Lane("node")
         self._turns = Turns(take_turns_until)
@@ -59,24 +60,34 @@ class Worker:
         beat = time.monotonic() + self._interval
         unread = b""
         while True:
-            if time.monotonic() >= beat:
-                beat = max(beat + self._interval, time.monotonic() + self._interval / 2)
-                self._recount.set()
-                self._wake(range(self._count), on_beat=True)
-            wake_at = min(beat, self._report_stuck_calls())
+            with batch():
+                if time.monotonic() >= beat:
+                    beat = max(beat + self._interval, time.monotonic() + self._interval / 2)
+                    self._recount.set()
+                    self._poll_all()
+                wake_at = min(beat, self._report_stuck_calls())
             if select.select([0], [], [], max(0, wake_at - time.monotonic()))[0]:
                 if not (data := os.read(0, 4096)):
                     os._exit(0)
                 *lines, unread = (unread + data).split(b"\n")
-                self._wake([int(line) for line in lines], on_beat=False)
+                for poller in self._runnable(map(int, lines)):
+                    poller.wake(on_beat=False)
 
     def _may_run(self, lane: Lane) -> bool:
         return time.monotonic() >= self._left_out.get(lane.name, 0)
 
-    def _wake(self, indices: range | list[int], on_beat: bool) -> None:
-        for index in indices:
-            if index < len(self._pollers) and self._may_run(self._pollers[index].lane):
-                self._pollers[index].wake(on_beat)
+    def _runnable(self, indices: Iterable[int]) -> list[Poller]:
+        pollers = (self._pollers[index] for index in indices if index < len(self._pollers))
+        return [poller for poller in pollers if self._may_run(poller.lane)]
+
+    def _poll_all(self) -> None:
+        """Quick polls run one after another: side by side, they spend half their time passing the GIL around."""
+        deadline = time.monotonic() + _IN_SINGLE_FILE
+        for poller in self._runnable(range(self._count)):
+            was_idle = poller.idle.is_set()
+            poller.wake(on_beat=True)
+            if was_idle:
+                poller.idle.wait(deadline - time.monotonic())
 
     def _report_stuck_calls(self) -> float:
         """Also serves as the heartbeat. Returns the time by which to look again."""
@@ -149,7 +160,7 @@ class Worker:
         for index in range(len(self._pollers), count):
             self._pollers.append(Poller(index, self._events, self._turns, self._interval, self._timeout))
         self._count = count
-        self._wake(range(count), on_beat=True)
+        self._poll_all()
 
 
 def main(library: object = None) -> None:

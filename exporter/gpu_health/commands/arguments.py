@@ -26,9 +26,7 @@ T = TypeVar("T")
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(
-        self, command: str = "", description: str = "", epilog: str = "", usage: str = "[flags]"
-    ) -> None:
+    def __init__(self, command: str = "", description: str = "", epilog: str = "", usage: str = "[flags]") -> None:
         super().__init__(
             prog=f"{PROGRAM} {command}".strip(),
             usage=f"%(prog)s {usage}",
@@ -41,14 +39,10 @@ class Parser(argparse.ArgumentParser):
 
     def add_gpus(self, help: str) -> None:
         help += " By index, UUID, PCI address or /dev/nvidiaN."
-        self.add_argument(
-            "--gpus", action="extend", type=checked(parse_names), default=[], metavar="GPUS", help=help
-        )
+        self.add_argument("--gpus", action="extend", type=checked(parse_names), default=[], metavar="GPUS", help=help)
 
     def add_format(self) -> None:
-        self.add_argument(
-            "--format", type=str.lower, choices=("text", "json"), default="text", help="Default: text."
-        )
+        self.add_argument("--format", type=str.lower, choices=("text", "json"), default="text", help="Default: text.")
 
     def error(self, message: str) -> NoReturn:
         if unknown := re.match(r"unrecognized arguments: ([^\s=]+)", message):

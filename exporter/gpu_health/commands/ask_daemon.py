@@ -28,13 +28,7 @@ _FILES = {
 def _parse_url(text: str) -> SplitResult:
     try:
         url = urlsplit(text if "://" in text else f"http://{text}")
-        if (
-            url.scheme in ("http", "https")
-            and url.hostname
-            and url.port != 0
-            and text.isascii()
-            and " " not in text
-        ):
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0 and text.isascii() and " " not in text:
             base = url.path.removesuffix("/").removesuffix("/status.json").removesuffix("/metrics")
             return url._replace(path=f"{base}/status.json")
     except ValueError:
@@ -61,9 +55,7 @@ def _headers(arguments: argparse.Namespace) -> dict[str, str]:
             with Path(arguments.login_file).open("rb") as file:
                 login = file.readline(4096).removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
         except OSError as error:
-            raise CannotTell(
-                f"--url.login-file: {printable(arguments.login_file)}: {error.strerror}"
-            ) from None
+            raise CannotTell(f"--url.login-file: {printable(arguments.login_file)}: {error.strerror}") from None
     return {"Authorization": f"Basic {base64.b64encode(login).decode()}"} if login else {}
 
 
@@ -92,9 +84,7 @@ def _fetch(arguments: argparse.Namespace) -> Document:
     except ssl.SSLCertVerificationError as error:
         raise CannotTell(f"{where}: {error.verify_message}; see --url.ca-file") from None
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise CannotTell(
-            f"no answer from {where}: {printable(getattr(error, 'strerror', None) or error)}"
-        ) from None
+        raise CannotTell(f"no answer from {where}: {printable(getattr(error, 'strerror', None) or error)}") from None
     if response.status != 200:
         hint = "; see --url.login-file" if response.status == 401 else ""
         raise CannotTell(f"{where} answers {response.status} {printable(response.reason)}{hint}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import re
+import sys
 import time
 from collections.abc import Collection
 
@@ -60,6 +61,8 @@ def run(argv: list[str], launcher: Launcher) -> int:
         configuration.add_flags(parser := _parser(), shown=False)
         arguments = parser.parse_args(argv)
         settings = configuration.load(arguments)
+        if arguments.url and any(getattr(arguments, name) is not None for name in configuration.SETTINGS):
+            print("With --url the daemon's own settings apply, and not those given here.", file=sys.stderr)
 
     deadline = process_started() + arguments.timeout - min(_WINDING_UP, arguments.timeout / 4)
     if arguments.url:
@@ -73,9 +76,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     except (LookupError, TypeError, AttributeError, ValueError):
         if not arguments.url:
             raise
-        raise CannotTell(
-            f"{ask_daemon.describe(arguments.url)} is not this exporter's status document"
-        ) from None
+        raise CannotTell(f"{ask_daemon.describe(arguments.url)} is not this exporter's status document") from None
 
 
 def _report(document: Document, complete: bool, arguments: argparse.Namespace) -> int:
@@ -92,23 +93,24 @@ def _report(document: Document, complete: bool, arguments: argparse.Namespace) -
 
 def _narrowed(document: Document, names: list[str]) -> Document:
     gpus = {
-        Identity(gpu["pci_bus_id"], gpu["gpu"], gpu["uuid"], minor=gpu.get("minor")): gpu
-        for gpu in document["gpus"]
+        Identity(gpu["pci_bus_id"], gpu["gpu"], gpu["uuid"], minor=gpu.get("minor")): gpu for gpu in document["gpus"]
     }
-    # That some other GPU is missing says nothing of these.
-    conditions = [each for each in document["conditions"] if each["reason"] != "gpu_missing"]
-    try:
-        picked = selection.pick(list(gpus), names)
-    except LookupError as error:
-        if document.get("driver", {}).get("up"):
-            raise CannotTell(str(error)) from None
-        picked = []  # without the driver, names can't be known, and the node's condition is the answer
-    gpus_kept = [gpu for identity, gpu in gpus.items() if identity in picked]
+    picked: list[Identity] = []
+    for name in names:
+        try:
+            picked += selection.pick(list(gpus), [name])
+        except LookupError as error:
+            # A GPU that never answered has no UUID or minor number, and may be the one that is meant.
+            nameless = [gpu for gpu in gpus if selection.cannot_know(gpu, name)]
+            picked += nameless
+            if not nameless and document.get("driver", {}).get("up"):
+                raise CannotTell(str(error)) from None
     return {
         **document,
-        "conditions": conditions,
-        "gpus": gpus_kept,
-        "ready": bool(picked) and document.get("ready", True),
+        "ready": bool(picked),
+        # That some other GPU is missing says nothing of these.
+        "conditions": [each for each in document["conditions"] if each["reason"] != "gpu_missing"],
+        "gpus": [gpu for identity, gpu in gpus.items() if identity in picked],
     }
 
 
@@ -117,7 +119,7 @@ def conclude(document: Document, fail_on: Collection[str], complete: bool) -> tu
     if failing := _matching(document, {"unavailable", *fail_on}):
         return FAILED, failing
     unknown = _matching(document, {"unknown"})
-    if unknown or not complete or not (document["gpus"] or document.get("ready", True)):
+    if unknown or not complete or not document.get("ready", True):
         return CANNOT_TELL, f"can't tell: {unknown or 'no answer in time'}"
     return FINE, f"ok: {phrases.tally(document['gpus'])}"
 
@@ -134,6 +136,4 @@ def _matching(document: Document, names: set[str]) -> str:
         bare_state = [gpu["state"]] if gpu["state"] in names and not node_wide else []
         if found := reasons(gpu) or bare_state:
             by_reasons.setdefault(", ".join(found), []).append(phrases.gpu_name(gpu).removeprefix("GPU "))
-    return "; ".join(
-        [*node_wide, *(f"GPU {listed(gpus, most=8)}: {found}" for found, gpus in by_reasons.items())]
-    )
+    return "; ".join([*node_wide, *(f"GPU {listed(gpus, most=8)}: {found}" for found, gpus in by_reasons.items())])

@@ -17,9 +17,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
         raise UserError(f"no daemon uses {printable(folder.path, 4096)}; start it, or give its --state.dir")
     if "error" in answer:
         raise UserError(printable(answer["error"], 1024))
-    print(
-        f"Forgot {counted(answer['cleared'], 'fault')}. What the driver still reports stays until it is repaired."
-    )
+    print(f"Forgot {counted(answer['cleared'], 'fault')}. What the driver still reports stays until it is repaired.")
     if not answer["saved"]:
         control.say("The state file can't be written, so a restart would bring them back.")
     return 0

@@ -54,8 +54,6 @@ def ask(folder: StateFolder, **request: object) -> dict[str, Any] | None:
                 return answer
         except (FileNotFoundError, ConnectionError, BlockingIOError, TimeoutError, ValueError):
             if time.monotonic() > deadline:
-                raise UserError(
-                    f"the daemon that uses {printable(folder.path, 4096)} does not answer"
-                ) from None
+                raise UserError(f"the daemon that uses {printable(folder.path, 4096)} does not answer") from None
             time.sleep(0.05)
     return None

@@ -33,9 +33,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
         epilog="Exit status: 0; 1 if it can't listen; 2 for bad settings.",
         usage="[COMMAND] [flags]",
     )
-    parser.add_argument(
-        "--config.check", dest="only_check", action="store_true", help="Check the settings, and exit."
-    )
+    parser.add_argument("--config.check", dest="only_check", action="store_true", help="Check the settings, and exit.")
     configuration.add_flags(parser)
     arguments = parser.parse_args(argv)
     settings = configuration.load(arguments)

@@ -57,20 +57,18 @@ def run(argv: list[str], launcher: Launcher) -> int:
             document = asyncio.run(_consult(staged, arguments))
         except OSError as error:
             raise UserError(f"no process can be started here: {error.strerror}") from None
-    print(
-        json.dumps(document, indent=2)
-        if arguments.format == "json"
-        else "\n".join(consultation.report(document))
-    )
+    print(json.dumps(document, indent=2) if arguments.format == "json" else "\n".join(consultation.report(document)))
     return 0 if document["diagnosis"]["works"] else 1
 
 
 async def _consult(staged: Stage, arguments: argparse.Namespace) -> Document:
     settings, launcher, demo = staged
     environment = {**(demo.job_environment if demo else {}), **os.environ}
-    async with watching(staged, DOCTOR, settings.poll_timeout + _WORKER_START) as monitor:
+    entries = environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    own = entries if all(each.startswith("GPU-") for each in entries) else ()  # no need to wait for others'
+    async with watching(staged, DOCTOR, settings.poll_timeout + _WORKER_START, own) as monitor:
         examination = Examination(monitor, launcher, environment, settings.probe_timeout)
         facts, seen = await examination.run(arguments.device, arguments.python)
         verdict, causes = diagnose(facts, seen, monitor.policy, time.monotonic())
-        snapshot = replace(monitor.snapshot, facts=facts, verdict=verdict)
+        snapshot = replace(monitor.snapshot, facts=facts, verdict=verdict, ready=True)
     return consultation.document(snapshot, seen, causes, launcher.simulated)

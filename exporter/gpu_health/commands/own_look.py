@@ -6,9 +6,7 @@ import asyncio
 import time
 from dataclasses import replace
 
-from gpu_health import selection
 from gpu_health.commands.setup import Stage, stage, watching
-from gpu_health.facts import Identity
 from gpu_health.launcher import Launcher
 from gpu_health.monitor.monitor import CHECK
 from gpu_health.outputs import status
@@ -16,16 +14,11 @@ from gpu_health.outputs.phrases import Document
 from gpu_health.settings import Settings
 
 
-def take_look(
-    settings: Settings, launcher: Launcher, names: list[str], deadline: float
-) -> tuple[Document, bool]:
+def take_look(settings: Settings, launcher: Launcher, names: list[str], deadline: float) -> tuple[Document, bool]:
     """The status document, and whether the probes were done in time."""
 
-    def selected(gpu: Identity) -> bool:
-        return not names or any(selection.matches(gpu, name) for name in names)
-
     async def look(staged: Stage) -> tuple[Document, bool]:
-        async with watching(staged, CHECK, deadline - time.monotonic(), selected) as monitor:
+        async with watching(staged, CHECK, deadline - time.monotonic(), names) as monitor:
             # With no more time to give, a first call gets no more than any other.
             monitor.policy = replace(monitor.policy, startup_factor=1)
             snapshot = await monitor.publish()

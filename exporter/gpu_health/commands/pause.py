@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -36,20 +37,20 @@ def run(argv: list[str], launcher: Launcher) -> int:
     seconds = arguments.seconds or (None if command else DEFAULT)
     with control.plain_errors(folder):
         pause = folder.add_pause(arguments.probes, seconds, while_alive=bool(command))
-    if not command:
-        if _let_go(folder):
+    stays = False
+    try:
+        running = _let_go(folder)
+        if command:
+            return _run(command)
+        stays = True
+        if running:
             what = "Probes are paused" if arguments.probes else "The daemon has let go of the driver"
             print(f"{what} for {duration(seconds or 0)}.")
         return 0
-    try:
-        _let_go(folder)
-        return _run(command)
     finally:
-        try:
-            pause.unlink(missing_ok=True)
-            control.ask(folder, do="heed_pauses")
-        except (OSError, UserError):  # the pause ends with this process in any case
-            pass
+        if not stays:
+            with contextlib.suppress(OSError):
+                pause.unlink()  # the daemon watches its pauses, so it need not be told
 
 
 def _let_go(folder: StateFolder) -> bool:
@@ -57,9 +58,7 @@ def _let_go(folder: StateFolder) -> bool:
     with control.plain_errors(folder):
         answer = control.ask(folder, do="heed_pauses")
     if answer is None:
-        control.say(
-            f"No daemon uses {printable(folder.path, 4096)}; one that starts there will heed this pause."
-        )
+        control.say(f"No daemon uses {printable(folder.path, 4096)}; one that starts there will heed this pause.")
     elif answer["held_by"]:
         raise UserError(
             f"the driver is still held: pid {listed(answer['held_by'])} is stuck in it, which takes a reboot"
@@ -69,7 +68,7 @@ def _let_go(folder: StateFolder) -> bool:
 
 def _run(command: list[str]) -> int:
     try:
-        child = subprocess.Popen(command)
+        child = subprocess.Popen(command, close_fds=False)
     except OSError as error:
         control.say(f"{printable(command[0])}: {error.strerror}")
         return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does

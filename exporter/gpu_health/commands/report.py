@@ -35,18 +35,14 @@ def run(argv: list[str], launcher: Launcher) -> int:
     except OSError as error:
         raise UserError(f"{printable(arguments.output)}: {error.strerror}") from None
     print(*map(terminal.line, field_report.summary(report)), *terminal.report(report), sep="\n")
-    print(
-        f"\nWrote {printable(arguments.output)}. It holds the GPUs' UUIDs and serials, and their jobs' pids."
-    )
+    print(f"\nWrote {printable(arguments.output)}. It holds the GPUs' UUIDs and serials, and their jobs' pids.")
     return 0
 
 
 async def _gather(staged: Stage) -> Document:
     async with watching(staged, CHECK, _LONGEST_LOOK) as monitor:
         await asyncio.sleep(_BETWEEN_POLLS)
-        await asyncio.gather(
-            *(monitor.look(gpu.identity.address) for gpu in monitor.facts().gpus if gpu.poll)
-        )
+        await asyncio.gather(*(monitor.look(gpu.identity.address) for gpu in monitor.facts().gpus if gpu.poll))
         snapshot = await monitor.publish()
     document = status.document(snapshot, staged.launcher.simulated)
     try:
@@ -55,9 +51,7 @@ async def _gather(staged: Stage) -> Document:
         theirs, problem = await in_background(lambda: nvidia_smi.ask(staged.settings.poll_timeout)), ""
     except OSError as error:
         theirs, problem = {}, printable(error.strerror or error)
-    differences = {
-        gpu["uuid"]: _compare(gpu, theirs[gpu["uuid"]]) for gpu in document["gpus"] if gpu["uuid"] in theirs
-    }
+    differences = {gpu["uuid"]: _compare(gpu, theirs[gpu["uuid"]]) for gpu in document["gpus"] if gpu["uuid"] in theirs}
     return field_report.complete(document, differences, problem)
 
 

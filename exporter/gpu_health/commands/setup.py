@@ -5,11 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpu_health import logs
-from gpu_health.facts import Identity
 from gpu_health.launcher import Launcher
 from gpu_health.monitor.monitor import Monitor, Role
 from gpu_health.settings import Settings
@@ -37,9 +36,7 @@ def stage(settings: Settings, launcher: Launcher) -> Iterator[Stage]:
 
 
 @contextlib.asynccontextmanager
-async def watching(
-    staged: Stage, role: Role, timeout: float, selected: Callable[[Identity], bool] = lambda _: True
-) -> AsyncIterator[Monitor]:
+async def watching(staged: Stage, role: Role, timeout: float, names: Sequence[str] = ()) -> AsyncIterator[Monitor]:
     """A monitor for a command, once it has settled or the time is up."""
     settings = staged.settings
     if "log_level" in settings.model_fields_set:
@@ -52,9 +49,7 @@ async def watching(
         if monitor.settled and not settled.done():
             settled.set_result(None)
 
-    monitor = Monitor(
-        settings, staged.launcher, StateFolder(settings.state_path), on_snapshot, role, selected
-    )
+    monitor = Monitor(settings, staged.launcher, StateFolder(settings.state_path), on_snapshot, role, names)
     running = asyncio.create_task(monitor.run())
     try:
         await asyncio.wait([running, settled], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)

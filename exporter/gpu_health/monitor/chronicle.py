@@ -57,20 +57,14 @@ class Chronicle:
         def dated_gpu(each: GpuVerdict) -> GpuVerdict:
             if not (each.conditions or any(one.conditions for one in each.instances)):
                 return each
-            instances = (
-                replace(one, conditions=dated(one.instance.uuid, one.conditions)) for one in each.instances
-            )
+            instances = (replace(one, conditions=dated(one.instance.uuid, one.conditions)) for one in each.instances)
             return replace(each, conditions=dated(each.gpu.key, each.conditions), instances=tuple(instances))
 
-        return replace(
-            verdict, conditions=dated("", verdict.conditions), gpus=tuple(map(dated_gpu, verdict.gpus))
-        )
+        return replace(verdict, conditions=dated("", verdict.conditions), gpus=tuple(map(dated_gpu, verdict.gpus)))
 
     def note(self, verdict: Verdict, sources: Mapping[str, SourceStatus]) -> None:
         self._note(None, "", "", verdict.conditions)
-        node_wide = any(
-            each.effect != "notice" and each.reason != "gpu_missing" for each in verdict.conditions
-        )
+        node_wide = any(each.effect != "notice" and each.reason != "gpu_missing" for each in verdict.conditions)
         for each in verdict.gpus:
             waiting = each.state == "unknown" and not each.conditions
             said = self._said.get(each.gpu.key, ("", frozenset()))[1]
@@ -97,9 +91,7 @@ class Chronicle:
         ended = ", ".join(sorted(reasons_before - reasons))
         detail = " ".join([each.message for each in new] + ([f"Ended: {ended}."] if ended else []))
         named = ", ".join(each.reason for each in conditions)
-        self.changes.append(
-            Event(time.time(), gpu, ": ".join(filter(None, [state, named])) or "no conditions", detail)
-        )
+        self.changes.append(Event(time.time(), gpu, ": ".join(filter(None, [state, named])) or "no conditions", detail))
         serious = any(each.effect not in ("notice", "busy") and each.reason != "paused" for each in new)
         fields = _names(gpu) | {"state": state} if gpu else {}
         log.log(

@@ -61,9 +61,7 @@ async def serve(folder: StateFolder, monitor: Monitor) -> None:
                 break
         except OSError as error:
             if not warned:
-                log.warning(
-                    "pause and clear can't reach this daemon", extra={"path": folder.path, "error": error}
-                )
+                log.warning("pause and clear can't reach this daemon", extra={"path": folder.path, "error": error})
             warned = True
         await asyncio.sleep(_CLAIM_INTERVAL)
     server = await asyncio.start_unix_server(converse, sock=listener)

@@ -37,9 +37,7 @@ def _identify(ordinal: int, device: CudaDevice, facts: Facts, mask: str) -> Visi
 
 
 class Examination:
-    def __init__(
-        self, monitor: Monitor, launcher: Launcher, environment: Mapping[str, str], timeout: float
-    ) -> None:
+    def __init__(self, monitor: Monitor, launcher: Launcher, environment: Mapping[str, str], timeout: float) -> None:
         self._monitor, self._launcher, self._environment, self._timeout = (
             monitor,
             launcher,
@@ -53,9 +51,7 @@ class Examination:
         facts = self._monitor.facts()  # from before our contexts, which would pass for a job
         listing = await self._list(environment)
         mask = environment.get("CUDA_VISIBLE_DEVICES", "")
-        listed = (
-            [] if listing.failure else [_identify(*each, facts, mask) for each in enumerate(listing.devices)]
-        )
+        listed = [] if listing.failure else [_identify(*each, facts, mask) for each in enumerate(listing.devices)]
         devices = await asyncio.gather(*(self._try(each, asked) for each in listed))
         if any(each.failure or not each.tried for each in devices):  # a job may have come meanwhile
             await asyncio.gather(*(self._monitor.look(each.gpu.address) for each in devices if each.gpu))
@@ -73,9 +69,7 @@ class Examination:
             pipe,
             stale,
             bool(suspect) and not (await self._list({**environment, **NO_MPS})).failure,
-            await in_background(lambda: surroundings.ask_torch(python, environment, self._timeout))
-            if python
-            else None,
+            await in_background(lambda: surroundings.ask_torch(python, environment, self._timeout)) if python else None,
             asked,
         )
 

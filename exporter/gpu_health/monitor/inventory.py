@@ -86,9 +86,7 @@ class Inventory:
         spare = [address for address in ours if address not in claims]
         if len(present := [address for address in spare if address in bus]) >= count - len(named):
             spare = present
-        remembered = {
-            gpu.identity.index: address for address, gpu in ours.items() if gpu.identity.index is not None
-        }
+        remembered = {gpu.identity.index: address for address, gpu in ours.items() if gpu.identity.index is not None}
         matched = match_indices(count, named, spare, remembered)
         for index, address in matched.items():
             if ours[address].identity.index is None:

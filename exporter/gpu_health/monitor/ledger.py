@@ -51,9 +51,7 @@ class Errors:
 
 
 class Ledger:
-    def __init__(
-        self, policy: Policy, saved: Saved, on_xid: Callable[[str, int, Severity, float, int | None], None]
-    ):
+    def __init__(self, policy: Policy, saved: Saved, on_xid: Callable[[str, int, Severity, float, int | None], None]):
         self._policy, self._on_xid = policy, on_xid
         self.kernel_events = dict(saved.kernel_events)
         self.last_kernel_event = dict(saved.last_kernel_event)

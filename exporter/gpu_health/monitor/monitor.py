@@ -51,8 +51,10 @@ class Monitor:
         folder: StateFolder,
         on_snapshot: Callable[[Snapshot], None],
         role: Role = DAEMON,
-        selected: Callable[[Identity], bool] = lambda _: True,
+        names: Sequence[str] = (),
     ) -> None:
+        """With `names`, only those GPUs are probed and waited for."""
+        self._names = names
         self.policy = settings.policy()
         self._on_snapshot = on_snapshot
         self._read_pause = folder.pause if role.speaks_for_node else lambda: None
@@ -75,13 +77,7 @@ class Monitor:
             self._heard_xid,
         )
         interval = settings.probe_interval if role.keeps_watch else math.inf
-        self._scheduler = Scheduler(
-            self,
-            launcher,
-            interval,
-            settings.probe_timeout,
-            selected if self.policy.probes else lambda _: False,
-        )
+        self._scheduler = Scheduler(self, launcher, interval, settings.probe_timeout, self._is_probed)
         self._tasks: set[asyncio.Task[None]] = set()
         self._nvml_task: asyncio.Task[None] | None = None
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -117,7 +113,10 @@ class Monitor:
     @property
     def settled(self) -> bool:
         """Whether the latest snapshot has all that polling and probing can add."""
-        return self._ready and self.has_probed and self._is_quiet
+        heard = [gpu.identity for gpu in self.snapshot.facts.gpus if gpu.poll]
+        named = self._names and all(any(selection.matches(gpu, name) for gpu in heard) for name in self._names)
+        polled = self._ready or (bool(named) and "kmsg" in self.snapshot.facts.sources)
+        return polled and self.has_probed and self._is_quiet
 
     @property
     def has_probed(self) -> bool:
@@ -155,9 +154,7 @@ class Monitor:
         """Returns how many faults were forgotten, and whether that is saved. Raises LookupError for a bad name."""
         observer = self._observer
         gpus = [gpu.identity for gpu in self.facts().gpus]
-        addresses = (
-            {gpu.address for gpu in selection.pick(gpus, names)} if names else {*observer.inventory.tracked}
-        )
+        addresses = {gpu.address for gpu in selection.pick(gpus, names)} if names else {*observer.inventory.tracked}
         cleared = 0
         for address, errors in observer.ledger.errors.items():
             if not names or (address and address in addresses):
@@ -165,14 +162,16 @@ class Monitor:
         for address in addresses - {NODE}:
             self.tracked(address).forget_faults()
         self._scheduler.bring_forward(lambda key: key[0] in addresses)
-        log.info(
-            "faults were cleared on request", extra={"gpus": ",".join(names) or "all", "faults": cleared}
-        )
+        log.info("faults were cleared on request", extra={"gpus": ",".join(names) or "all", "faults": cleared})
         saved = await self._state_file.save(observer.saved(), patience=3, force=True)
         await self.publish()
         return cleared, saved
 
     # For the probes
+
+    def _is_probed(self, gpu: Identity) -> bool:
+        named = not self._names or any(selection.matches(gpu, name) for name in self._names)
+        return self.policy.probes and named
 
     def facts(self) -> Facts:
         return self._observer.facts()
@@ -191,9 +190,7 @@ class Monitor:
     def probe_ended(self, gpu: Identity, target: str, outcome: ProbeFailure | Skip | None) -> None:
         if isinstance(outcome, ProbeFailure) and outcome.error == "wrong_result":
             now, where = time.monotonic(), f" on {target}" if target else ""
-            self._observer.add_fault(
-                gpu.address, Fault("wrong_result", 0, now, now, detail=outcome.detail + where)
-            )
+            self._observer.add_fault(gpu.address, Fault("wrong_result", 0, now, now, detail=outcome.detail + where))
         if outcome is None or (isinstance(outcome, ProbeFailure) and not probing.is_obstacle(outcome)):
             self._chronicle.note_probe(gpu, target, outcome)
         self._observer.changed()
@@ -212,11 +209,7 @@ class Monitor:
         return task
 
     def _children(self) -> list[Child]:
-        return [
-            each
-            for each in (*self._observer.nvml.children, *self._scheduler.children)
-            if not each.exited.done()
-        ]
+        return [each for each in (*self._observer.nvml.children, *self._scheduler.children) if not each.exited.done()]
 
     async def _watch_pauses(self) -> None:
         while self._observer.pause:
@@ -270,9 +263,7 @@ class Monitor:
         observer = self._observer
         observer.scan_bus()
         now = time.monotonic()
-        if (
-            abs(time.time() - now - self._unix_offset) > 0.25
-        ):  # else timestamps would jitter from scrape to scrape
+        if abs(time.time() - now - self._unix_offset) > 0.25:  # else timestamps would jitter from scrape to scrape
             self._unix_offset = time.time() - now
         facts = self._without_cleared_faults(observer.facts(), now)
         statuses = observer.statuses() | {"state": self._state_file.status}
@@ -305,9 +296,7 @@ class Monitor:
         if facts.faults:
             cleared += ledger.of(NODE).drop_faults(lambda fault: clearing.has_expired(fault, policy, now))
         for gpu in facts.gpus:
-            if done := [
-                fault for fault in gpu.faults if clearing.has_cleared(fault, gpu, facts, policy, now)
-            ]:
+            if done := [fault for fault in gpu.faults if clearing.has_cleared(fault, gpu, facts, policy, now)]:
                 cleared += ledger.of(gpu.identity.address).drop_faults(done.__contains__)
         return self._observer.facts() if cleared else facts
 

@@ -138,9 +138,7 @@ class Observer:
         return Facts(
             tuple(gpus),
             driver,
-            None
-            if self._bus is None
-            else sum(each.driver not in host.PASSED_THROUGH for each in bus.values()),
+            None if self._bus is None else sum(each.driver not in host.PASSED_THROUGH for each in bus.values()),
             errors.get(NODE, _NO_ERRORS).faults,
             dict(self.ledger.kernel_events),
             dict(self.ledger.last_kernel_event),
@@ -157,9 +155,7 @@ class Observer:
         return replace(
             self._saved,
             gpus=tuple(gpu.saved() for gpu in self.inventory.tracked.values()),
-            errors={
-                address: each.frozen() for address, each in self.ledger.errors.items() if each != Errors()
-            },
+            errors={address: each.frozen() for address, each in self.ledger.errors.items() if each != Errors()},
             kernel_events=dict(self.ledger.kernel_events),
             last_kernel_event=dict(self.ledger.last_kernel_event),
             kmsg_position=self.kernel_log.position,

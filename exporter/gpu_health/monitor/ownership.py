@@ -26,13 +26,10 @@ class Ownership:
 
             readers["pod_resources"] = partial(read_pod_resources, settings.owners_pod_resources)
         self.sources = {
-            name: AllocationSource(read, interval, settings.poll_timeout, on_change)
-            for name, read in readers.items()
+            name: AllocationSource(read, interval, settings.poll_timeout, on_change) for name, read in readers.items()
         }
 
-    def describe(
-        self, gpu: Identity, target: str, gpu_instance: int | None, pid: int, memory: int | None
-    ) -> Process:
+    def describe(self, gpu: Identity, target: str, gpu_instance: int | None, pid: int, memory: int | None) -> Process:
         owner, mps_server = self._owners(pid)
         if self.sources:
             given = self._given(gpu, target, gpu_instance)
@@ -47,9 +44,7 @@ class Ownership:
         if not self.sources:
             return {}
         targets = {"": None} | {each.uuid: each.gpu_instance for each in (poll.instances if poll else ())}
-        return {
-            target: given for target, number in targets.items() if (given := self._given(gpu, target, number))
-        }
+        return {target: given for target, number in targets.items() if (given := self._given(gpu, target, number))}
 
     def _given(self, gpu: Identity, target: str, gpu_instance: int | None) -> tuple[Owner, ...]:
         # By UUID, by the job-mapping folder's name, and by that of GKE's device plugin.
@@ -57,9 +52,6 @@ class Ownership:
         if target:
             names = (target, f"{gpu.index}.{gpu_instance}", f"nvidia{gpu.minor}/gi{gpu_instance}")
         found = (
-            each
-            for source in self.sources.values()
-            for name in names
-            for each in source.allocations.get(name, ())
+            each for source in self.sources.values() for name in names for each in source.allocations.get(name, ())
         )
         return tuple(dict.fromkeys(found))

@@ -61,18 +61,12 @@ class ProbeRun:
             self.skip = "killed"
         if self.skip:
             listed = probe.devices and not probe.killed
-            record = (
-                probe_records.started_cuda(self.record, probe.began, probe.durations)
-                if listed
-                else self.record
-            )
+            record = probe_records.started_cuda(self.record, probe.began, probe.durations) if listed else self.record
             self._keep(probe_records.skipped(record, self.skip))
         elif failure and probing.is_obstacle(failure):
             self._keep(probe_records.obstructed(self.record, failure, probe.began))
         elif failure:
-            self._keep(
-                probe_records.failed(self.record, failure, probe.began, probe.durations, self._for_context)
-            )
+            self._keep(probe_records.failed(self.record, failure, probe.began, probe.durations, self._for_context))
         else:
             self._keep(probe_records.passed(self.record, probe.began, probe.durations))
         self._node.probe_ended(self._gpu.identity, self._target, self.skip or failure)
@@ -82,9 +76,7 @@ class ProbeRun:
         names = filter(None, (self._target, self._gpu.identity.uuid))
         for name in names:
             for ordinal, device in enumerate(self._probe.devices):
-                if device.is_(name) or (
-                    self._target and len(self._probe.devices) == 1 and "/" in self._target
-                ):
+                if device.is_(name) or (self._target and len(self._probe.devices) == 1 and "/" in self._target):
                     return ordinal
         self._probe.failure = ProbeFailure("init", "CUDA_ERROR_NO_DEVICE", probing.NO_DEVICE, "cuDeviceGet")
         return None
@@ -120,6 +112,4 @@ class ProbeRun:
             gpu, facts = await self._look()
             usage = gpu.poll.targets().get(self._target) if gpu and gpu.poll else None
             if gpu and usage and probing.crowded_out(probe.failure, usage):
-                self.skip = probing.why_no_context(
-                    gpu, self._target, facts, self._node.policy, time.monotonic()
-                )
+                self.skip = probing.why_no_context(gpu, self._target, facts, self._node.policy, time.monotonic())

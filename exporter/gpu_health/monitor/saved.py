@@ -59,7 +59,5 @@ def decode(data: bytes) -> Saved:
     except ValidationError as errors:
         first = errors.errors()[0]
         if first["loc"] == ("version",) and first["type"] == "literal_error":
-            raise ValueError(
-                f"its format version is {json.dumps(first['input'])[:20]}, not {VERSION}"
-            ) from None
+            raise ValueError(f"its format version is {json.dumps(first['input'])[:20]}, not {VERSION}") from None
         raise ValueError(": ".join([*map(str, first["loc"]), first["msg"]])) from None

@@ -119,9 +119,7 @@ class Scheduler:
                 wake = min(wake, self._plans[gpu.identity.address, target].due)
         if self._timer:
             self._timer.cancel()
-        self._timer = (
-            asyncio.get_running_loop().call_at(wake, self._review_now) if now < wake < math.inf else None
-        )
+        self._timer = asyncio.get_running_loop().call_at(wake, self._review_now) if now < wake < math.inf else None
 
     def _review_now(self) -> None:
         self.review(self._node.facts())
@@ -238,9 +236,5 @@ class Scheduler:
                     probes[target] = replace(probes[target], streak=0)
 
     def _all_others_fail(self, key: Key) -> bool:
-        others = (
-            self._node.tracked(address).probes.get(target) for address, target in self._plans.keys() - {key}
-        )
-        return all(
-            cuda_rules.init_error(record) for record in others if record and record.checked_at is not None
-        )
+        others = (self._node.tracked(address).probes.get(target) for address, target in self._plans.keys() - {key})
+        return all(cuda_rules.init_error(record) for record in others if record and record.checked_at is not None)

@@ -64,9 +64,7 @@ class Tracked:
         for each in raw.instances if raw.mig else ():
             usage = follow(each.uuid, each.gpu_instance, self._in_context(each, raw))
             instances.append(
-                MigInstance(
-                    each.uuid, each.profile, each.gpu_instance, each.compute_instance, usage, each.telemetry
-                )
+                MigInstance(each.uuid, each.profile, each.gpu_instance, each.compute_instance, usage, each.telemetry)
             )
         if raw.mig:  # the GPU's own list needs privilege, and adds nothing
             processes = tuple(process for each in instances for process in each.usage.processes or ())
@@ -94,9 +92,7 @@ class Tracked:
         mode = instance.usage.mode or raw.usage.mode
         return instance.usage._replace(mode=mode, os_managed=raw.usage.os_managed, siblings=siblings)
 
-    def _follow_layout(
-        self, targets: list[str], mig_modes: tuple[bool | None, bool | None], now: float
-    ) -> None:
+    def _follow_layout(self, targets: list[str], mig_modes: tuple[bool | None, bool | None], now: float) -> None:
         first = self._mig_modes is None
         if not first and mig_modes == self._mig_modes and targets == list(self._trackers):
             return
@@ -111,9 +107,7 @@ class Tracked:
             tracker.changed_at = now
         self._mig_modes = mig_modes
         self.probes = {target: record for target, record in self.probes.items() if target in (*targets, "")}
-        if (
-            "" in self.probes and "" not in targets
-        ):  # its counters stay, but they speak of nothing that exists
+        if "" in self.probes and "" not in targets:  # its counters stay, but they speak of nothing that exists
             kept = self.probes[""]
             self.probes[""] = ProbeRecord(attempts=kept.attempts, failures=kept.failures, skips=kept.skips)
 
@@ -128,7 +122,5 @@ class Tracked:
         if self._mig_modes is None:
             return replace(self._saved, identity=self.identity, best=dict(self.best))
         in_use = tuple(target for target, tracker in self._trackers.items() if tracker.in_use)
-        changed_at = max(
-            filter(None, (tracker.changed_at for tracker in self._trackers.values())), default=None
-        )
+        changed_at = max(filter(None, (tracker.changed_at for tracker in self._trackers.values())), default=None)
         return SavedGpu(self.identity, dict(self.best), in_use, changed_at)

@@ -54,9 +54,7 @@ class UsageTracker:
         if own:
             _drop_own(own, sizes, last_pids)
             # The list and the memory are read one after the other, so our context may be in only one.
-            if (unexplained is None and not sizes) or 0 < (unexplained or 0) - (
-                last.unexplained or 0
-            ) <= OWN_CONTEXT:
+            if (unexplained is None and not sizes) or 0 < (unexplained or 0) - (last.unexplained or 0) <= OWN_CONTEXT:
                 unexplained = last.unexplained
 
         in_use = bool(sizes or unexplained or raw.siblings)
@@ -96,8 +94,6 @@ def _drop_own(own: OwnProbe, sizes: dict[int, int | None], last_pids: set[int]) 
     if own.pid in sizes:
         del sizes[own.pid]
     elif not own.pid_is_listed:
-        newcomers = [
-            pid for pid, size in sizes.items() if pid not in last_pids and (size or 0) <= OWN_CONTEXT
-        ]
+        newcomers = [pid for pid, size in sizes.items() if pid not in last_pids and (size or 0) <= OWN_CONTEXT]
         if newcomers:
             del sizes[newcomers[0]]

@@ -16,10 +16,7 @@ class Family(NamedTuple):
 
 
 def _table(level: Level, *rows: tuple[str, str, str]) -> list[Family]:
-    return [
-        Family(name, help, tuple(labels.split()), level, name.endswith("_total"))
-        for name, labels, help in rows
-    ]
+    return [Family(name, help, tuple(labels.split()), level, name.endswith("_total")) for name, labels, help in rows]
 
 
 def for_instance(metric: str) -> str:
@@ -104,7 +101,8 @@ NODE = _table(
 )
 EXPORTER = _table(
     "node",
-    ("gpu_exporter_build_info", "version python_version demo", "The exporter's version; demo is true if the GPUs are simulated."),
+    ("gpu_exporter_build_info", "version python_version demo",
+     "The exporter's version; demo is true if the GPUs are simulated."),
     ("gpu_exporter_source_up", "source",
      "1 if the source works: nvml_events, kmsg, cuda, state, pod_resources or job_mapping. "
      "Absent while it is turned off, paused or not yet tried."),

@@ -52,6 +52,11 @@ def document(
         "sources",
     ):  # the daemon's business, and other GPUs'
         made[key] = type(made[key])()
+    own_instances = {each.uuid for each in seen.devices if each.target}
+    for gpu in made["gpus"]:
+        if gpu["mig_instances"]:  # the others are other people's
+            gpu["mig_instances"] = [each for each in gpu["mig_instances"] if each["mig_uuid"] in own_instances]
+            gpu["processes"] = [process for each in gpu["mig_instances"] for process in each["processes"]]
     made["environment"] = {**seen.variables, "libcuda": seen.library}
     made["devices"] = [
         {"cuda": each.cuda, "gpu": each.gpu and each.gpu.index, "uuid": each.uuid, "result": _tried(each)}
@@ -70,6 +75,14 @@ def document(
             if found.reason in _OWN_BUSINESS
             else "Use another GPU or node, and send your admin the lines above."
         )
+    elif untried := [each for each in seen.devices if not each.tried and seen.asked in (None, each.cuda)]:
+        cause, step = (
+            _why_untried(untried[0], made),
+            "Your job may run out of memory there. Use another GPU, or wait.",
+        )
+    elif any(each.failure for each in seen.devices):
+        cause = "Contexts work, but the driver's JIT doesn't, so only kernels built for this very GPU will run."
+        step = "If your program fails, have the driver's libnvidia-ptxjitcompiler installed."
     elif exclusive:
         cause, step = (
             "One process works, but exclusive mode will refuse a second.",
@@ -90,6 +103,15 @@ def document(
     return made
 
 
+def _why_untried(device: VisibleDevice, made: Document) -> str:
+    named = {
+        each.get("mig_uuid") or each["uuid"]: each for gpu in made["gpus"] for each in (gpu, *gpu["mig_instances"])
+    }
+    found = named.get(device.uuid, {})
+    users = phrases.users(found) or "a job"
+    return f"cuda:{device.cuda} was not tried, since {users} leaves too little: {phrases.memory(found)} is in use."
+
+
 def _for_admin(made: Document) -> Iterator[str]:
     holders = [
         ("The node", made),
@@ -103,11 +125,7 @@ def _for_admin(made: Document) -> Iterator[str]:
         or (each["effect"] in ("unavailable", "degraded") and each["reason"] not in _OWN_BUSINESS)
     ]
     if found:
-        job = (
-            f", Slurm job {made['environment']['SLURM_JOB_ID']}"
-            if "SLURM_JOB_ID" in made["environment"]
-            else ""
-        )
+        job = f", Slurm job {made['environment']['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in made["environment"] else ""
         host = "the demo node" if made["demo"] else socket.gethostname()
         yield f"On {host} at {made['time']} (driver {made['driver']['version'] or 'unknown'}{job}):"
     for name, each in found:
@@ -119,9 +137,7 @@ def _for_admin(made: Document) -> Iterator[str]:
 def report(made: Document) -> Iterator[str]:
     diagnosis, gpus = made["diagnosis"], {gpu["gpu"]: gpu for gpu in made["gpus"]}
     yield from (
-        terminal.line(f"{name}: {value!r}")
-        for name, value in made["environment"].items()
-        if value or name != "libcuda"
+        terminal.line(f"{name}: {value!r}") for name, value in made["environment"].items() if value or name != "libcuda"
     )
     if "CUDA_VISIBLE_DEVICES" not in made["environment"]:
         yield "CUDA_VISIBLE_DEVICES is not set."

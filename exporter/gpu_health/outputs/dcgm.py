@@ -45,9 +45,7 @@ CLASSIC = (
         "rows",
         counter=True,
     ),
-    Classic(
-        "DCGM_FI_DEV_CORRECTABLE_REMAPPED_ROWS", "gpu_remapped_rows_total:corrected", 1, "rows", counter=True
-    ),
+    Classic("DCGM_FI_DEV_CORRECTABLE_REMAPPED_ROWS", "gpu_remapped_rows_total:corrected", 1, "rows", counter=True),
     Classic("DCGM_FI_DEV_ROW_REMAP_FAILURE", "gpu_row_remap_failed", 1, "0 or 1"),
     Classic("DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL", NVLINK_RATE, 1 / 1024 / 1000, "1000 KiB/s", counter=True),
     Classic("DCGM_FI_DEV_VGPU_LICENSE_STATUS", "gpu_vgpu_licensed", 1, "0 or 1"),
@@ -58,8 +56,7 @@ CLASSIC = (
     Classic("DCGM_FI_PROF_PCIE_RX_BYTES", "gpm_pcie_receive", 1, "bytes/s"),
 )
 FAMILIES = {
-    each.name: Family(each.name, f"As dcgm-exporter serves it ({each.unit}).", counter=each.counter)
-    for each in CLASSIC
+    each.name: Family(each.name, f"As dcgm-exporter serves it ({each.unit}).", counter=each.counter) for each in CLASSIC
 }
 _PROFILING = {row.key for row in READINGS if isinstance(row.sources[0], Gpm)}
 _HOSTNAME = os.environ.get("NODE_NAME") or socket.gethostname()

@@ -20,9 +20,7 @@ TEXT = "text/plain; version=0.0.4; charset=utf-8"
 OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
 _END = b"# EOF\n"
 
-_Series = dict[
-    tuple[str, Labels], tuple[float, bytes, bytes]
-]  # the value, the line up to it, and the whole line
+_Series = dict[tuple[str, Labels], tuple[float, bytes, bytes]]  # the value, the line up to it, and the whole line
 
 
 class _Only:

@@ -30,16 +30,11 @@ def complete(document: Document, differences: Mapping[str, list[Document]], smi_
 def summary(report: Document) -> Iterator[str]:
     for gpu in report["gpus"]:
         differing = gpu["differs_from_nvidia_smi"]
-        fields = (
-            "not compared"
-            if differing is None
-            else ", ".join(each["field"] for each in differing) or "nothing"
-        )
-        yield f"{gpu['pci_bus_id']} {gpu['name']}: {len(gpu['telemetry'])} readings; differs from nvidia-smi in: {fields}"
+        fields = "not compared" if differing is None else ", ".join(each["field"] for each in differing) or "nothing"
+        yield f"{gpu['pci_bus_id']} {gpu['name']}: {len(gpu['telemetry'])} readings"
+        yield f"  differs from nvidia-smi in: {fields}"
         for device in (gpu, *gpu["mig_instances"]):
             if seconds := (device["probe"] or {}).get("seconds"):
-                yield "  probe: " + ", ".join(
-                    f"{phase} {1000 * each:.0f} ms" for phase, each in seconds.items()
-                )
+                yield "  probe: " + ", ".join(f"{phase} {1000 * each:.0f} ms" for phase, each in seconds.items())
     if report["nvidia_smi_problem"]:
         yield f"nvidia-smi could not be asked: {report['nvidia_smi_problem']}"

@@ -15,7 +15,10 @@ from gpu_health.outputs.phrases import Document
 _STYLE = (Path(__file__).parent / "page.css").read_text(encoding="utf-8")
 _SCRIPT = (Path(__file__).parent / "page.js").read_text(encoding="utf-8")
 _SCRIPT_HASH = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
-_POLICY = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{_SCRIPT_HASH}'; connect-src 'self'"
+_POLICY = (
+    "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
+    f"script-src 'sha256-{_SCRIPT_HASH}'; connect-src 'self'"
+)
 _SHOWN_EVENTS = 50
 
 # Label, key of the telemetry, and how to show it.
@@ -83,9 +86,7 @@ def _instance(instance: Document) -> _Markup:
 
 def _gpu(gpu: Document) -> _Markup:
     readings = [
-        (label, form.format(gpu["telemetry"][key]))
-        for label, key, form in _READINGS
-        if key in gpu["telemetry"]
+        (label, form.format(gpu["telemetry"][key])) for label, key, form in _READINGS if key in gpu["telemetry"]
     ]
     instances = [_instance(each) for each in gpu["mig_instances"]]
     use = [] if instances else [("Probe", phrases.probe(gpu)), ("Used by", phrases.users(gpu))]

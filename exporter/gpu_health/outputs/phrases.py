@@ -11,8 +11,7 @@ from gpu_health.text import counted, describe_owner, listed, size
 Document = dict[str, Any]
 
 HIDDEN_PROCESSES = (
-    "The host's processes can't be seen, so jobs show only as memory in use. "
-    "A container needs --pid host, or hostPID."
+    "The host's processes can't be seen, so jobs show only as memory in use. A container needs --pid host, or hostPID."
 )
 _SKIPPED = {
     "exclusive": "skipped (exclusive)",
@@ -65,9 +64,7 @@ def mode(gpu: Document) -> str:
 
 def notes(document: Document) -> list[str]:
     """What a reader should know before trusting the rest."""
-    down = {
-        name: source["detail"] for name, source in document.get("sources", {}).items() if not source["up"]
-    }
+    down = {name: source["detail"] for name, source in document.get("sources", {}).items() if not source["up"]}
     said = {
         "This is a demo: the GPUs are simulated.": document.get("demo"),
         "The driver's first answers have not all come.": document.get("ready") is False,

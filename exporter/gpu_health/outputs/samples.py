@@ -71,7 +71,8 @@ def _gpu(verdict: GpuVerdict, snapshot: Snapshot) -> Iterator[Sample]:
     yield "gpu_available", (), verdict.available
     yield from _conditions("gpu_condition", verdict.conditions)
     yield "gpu_last_poll_timestamp_seconds", (), snapshot.unix_time(gpu.poll.at) if gpu.poll else None
-    yield from _xids(gpu)
+    if "kmsg" in snapshot.facts.sources:  # until the backlog is read, a count may be below one already shown
+        yield from _xids(gpu)
     yield from _probes(gpu.probes.get("", _NO_PROBES), snapshot)
     yield from _allocations(gpu.allocations.get("", ()))
     if verdict.poll:
@@ -201,9 +202,7 @@ def _each(metric: str, label: str, values: Mapping[str, float]) -> Iterator[Samp
 def _sums(gpus: Sequence[GpuVerdict]) -> Iterator[Sample]:
     """So that fleet-wide rules read a few series of each node, and not of each GPU."""
     states = [each.state for each in gpus]
-    yield from _each(
-        "gpu_node_gpus", "state", {state: states.count(state) for state in STATES} if gpus else {}
-    )
+    yield from _each("gpu_node_gpus", "state", {state: states.count(state) for state in STATES} if gpus else {})
     known = [each.available for each in gpus if each.available is not None]
     yield "gpu_node_gpus_available", (), sum(known) if known else None
     polls = [each.poll for each in gpus if each.poll]
@@ -211,9 +210,7 @@ def _sums(gpus: Sequence[GpuVerdict]) -> Iterator[Sample]:
         "exclusive_process": [poll.usage.mode == "exclusive_process" for poll in polls if poll.usage.mode],
         "mig": [poll.mig for poll in polls if poll.mig is not None],
     }
-    yield from _each(
-        "gpu_node_mode_ratio", "mode", {mode: sum(on) / len(on) for mode, on in modes.items() if on}
-    )
+    yield from _each("gpu_node_mode_ratio", "mode", {mode: sum(on) / len(on) for mode, on in modes.items() if on})
 
 
 def _node(snapshot: Snapshot, demo: bool) -> Iterator[Sample]:
@@ -228,18 +225,16 @@ def _node(snapshot: Snapshot, demo: bool) -> Iterator[Sample]:
     yield from _each("gpu_devices", "seen_by", verdict.devices)
     yield from _sums(verdict.gpus)
     yield from _conditions("gpu_node_condition", verdict.conditions)
-    yield from _each(
-        "gpu_kernel_events_total", "event", {each: facts.kernel_events.get(each, 0) for each in KERNEL_EVENTS}
-    )
+    if "kmsg" in facts.sources:
+        counts: dict[str, float] = {each: facts.kernel_events.get(each, 0) for each in KERNEL_EVENTS}
+        yield from _each("gpu_kernel_events_total", "event", counts)
     build = (
         ("version", __version__),
         ("python_version", platform.python_version()),
         ("demo", str(demo).lower()),
     )
     yield "gpu_exporter_build_info", build, 1
-    yield from _each(
-        "gpu_exporter_source_up", "source", {name: each.up for name, each in facts.sources.items()}
-    )
+    yield from _each("gpu_exporter_source_up", "source", {name: each.up for name, each in facts.sources.items()})
     yield "gpu_exporter_sees_host_processes", (), facts.sees_host_processes
     yield "gpu_exporter_snapshot_timestamp_seconds", (), round(snapshot.unix, 3)
     for metric, value in snapshot.counters.items():

@@ -137,7 +137,5 @@ def _gpu(verdict: GpuVerdict, snapshot: Snapshot) -> Document:
             }
             for each in gpu.xids
         ],
-        "telemetry": {
-            key: value for key, value in (poll.telemetry if poll else {}).items() if key.startswith("gpu_")
-        },
+        "telemetry": {key: value for key, value in (poll.telemetry if poll else {}).items() if key.startswith("gpu_")},
     }

@@ -70,20 +70,14 @@ class CudaLibrary:
             gpus.sort(key=lambda gpu: gpu["speed_rank"])
         if (mask := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
             return [(gpu["slot"], None) for gpu in gpus]
-        names = {
-            world.uuid(gpu, each): (gpu["slot"], each)
-            for gpu in gpus
-            for each in (None, *world.instances(gpu))
-        }
+        names = {world.uuid(gpu, each): (gpu["slot"], each) for gpu in gpus for each in (None, *world.instances(gpu))}
         for gpu in gpus:  # the only form that drivers before 470 know
             names |= {f"MIG-{gpu['uuid']}/{7 + each}/0": (gpu["slot"], each) for each in world.instances(gpu)}
         by_name = mask.startswith(("GPU-", "MIG-"))
         chosen: list[Visible] = []
         for entry in mask.split(","):
             if by_name:
-                found = [
-                    device for name, device in names.items() if len(entry) > 4 and name.startswith(entry)
-                ]
+                found = [device for name, device in names.items() if len(entry) > 4 and name.startswith(entry)]
             else:
                 number = re.match(r"\s*\+?(\d+)", entry)
                 found = [(gpu["slot"], None) for gpu in gpus[int(number[1]) :][:1]] if number else []
@@ -95,16 +89,12 @@ class CudaLibrary:
         return chosen
 
     def _cuInit(self, flags: int) -> int:
-        self._world.note(
-            "cuda_init", environment={k: v for k, v in os.environ.items() if k.startswith("CUDA_")}
-        )
+        self._world.note("cuda_init", environment={k: v for k, v in os.environ.items() if k.startswith("CUDA_")})
         if (masked := self._masked()) is None:
             return 101
         for slot, instance in masked:
             gpu = self._gpu(slot)
-            if gpu["hidden_from_cuda"] or (
-                gpu["mig"] and not gpu["instances"] and not gpu["empty_mig_is_listed"]
-            ):
+            if gpu["hidden_from_cuda"] or (gpu["mig"] and not gpu["instances"] and not gpu["empty_mig_is_listed"]):
                 continue
             if world.instances(gpu):  # one MIG instance hides everything else
                 self._visible = [(slot, instance or 0)]
@@ -147,9 +137,7 @@ class CudaLibrary:
         if fault := self._world.fault(slot, "cuCtxCreate", "cuda"):
             return fault
         gpu = self._gpu(slot)
-        taken = gpu["mode"] == "exclusive_process" and (
-            self._world.clients(gpu, instance) or gpu["leaked_mib"]
-        )
+        taken = gpu["mode"] == "exclusive_process" and (self._world.clients(gpu, instance) or gpu["leaked_mib"])
         if taken or gpu["mode"] == "prohibited" or (gpu["mig"] and instance is None):
             return 46
         total, reserved, used = self._world.memory(gpu, instance)

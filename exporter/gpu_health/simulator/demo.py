@@ -33,18 +33,14 @@ class Demo:
         self.job_environment = {"CUDA_VISIBLE_DEVICES": "7,1,9"}
         node.configure(lively=True)
         node.process(_TRAINER, "python", "0::/system.slice/slurmstepd.scope/job_4711/step_0/user/task_0")
-        node.process(
-            _NOTEBOOK, "jupyter", "0::/system.slice/slurmstepd.scope/job_4698/step_batch/user/task_0"
-        )
+        node.process(_NOTEBOOK, "jupyter", "0::/system.slice/slurmstepd.scope/job_4698/step_batch/user/task_0")
         node.process(_SERVER, "tritonserver", f"0::/kubepods/burstable/pod{_POD}/{'0' * 64}")
         self._break_things()
 
     def adapt(self, settings: Settings) -> Settings:
         """Points the settings at this node. Whatever else the user gave still holds."""
         unless_given = {**_PACE, "state_dir": self._state}
-        changes = {
-            name: value for name, value in unless_given.items() if name not in settings.model_fields_set
-        }
+        changes = {name: value for name, value in unless_given.items() if name not in settings.model_fields_set}
         node = self.node
         return settings.model_copy(
             update=changes | {"kmsg_path": node.kmsg, "path_procfs": node.procfs, "path_sysfs": node.sysfs}

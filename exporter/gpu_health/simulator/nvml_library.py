@@ -46,9 +46,7 @@ def _text(buffer: Any, text: str) -> None:
 
 
 def _set_handle(reference: Any, slot: int, instance: int | None = None) -> None:
-    ctypes.c_void_p.from_buffer(out(reference)).value = (slot + 1) << 8 | (
-        0 if instance is None else instance + 1
-    )
+    ctypes.c_void_p.from_buffer(out(reference)).value = (slot + 1) << 8 | (0 if instance is None else instance + 1)
 
 
 class NvmlLibrary:
@@ -151,9 +149,7 @@ class NvmlLibrary:
         out(count).value = _MIG_SLOTS
 
     def _GetMigDeviceHandleByIndex(self, gpu: Gpu, _: int | None, index: Any, handle: Any) -> int:
-        instance = number(index) - (
-            _MIG_SLOTS - len(world.instances(gpu))
-        )  # the first slots are the empty ones
+        instance = number(index) - (_MIG_SLOTS - len(world.instances(gpu)))  # the first slots are the empty ones
         if instance < 0:
             return int(pynvml.NVML_ERROR_NOT_FOUND)
         _set_handle(handle, gpu["slot"], instance)

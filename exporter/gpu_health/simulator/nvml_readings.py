@@ -175,9 +175,7 @@ def answer(call: str, gpu: Gpu, node: dict[str, Any], *arguments: Any) -> int:
 
 def without_device(call: str, *arguments: Any) -> int:
     if call == "GpmSampleAlloc":
-        ctypes.c_void_p.from_buffer(out(arguments[0])).value = address = (
-            max(filter(None, _samples), default=0) + 8
-        )
+        ctypes.c_void_p.from_buffer(out(arguments[0])).value = address = max(filter(None, _samples), default=0) + 8
         _samples[address] = 0
     elif call == "GpmMetricsGet":
         query = out(arguments[0])
@@ -237,9 +235,7 @@ _OTHERS: dict[str, Callable[..., int | None]] = {
     "GetBAR1MemoryInfo": _bar1,
     "GetClockInfo": _clock,
     "GetMaxClockInfo": lambda read, kind, mhz: _clock(lambda name: int(DEFAULTS[name] or 0), kind, mhz),
-    "GetTemperatureThreshold": lambda read, kind, celsius: setattr(
-        celsius, "value", (95, 92, 95, 87)[number(kind)]
-    ),
+    "GetTemperatureThreshold": lambda read, kind, celsius: setattr(celsius, "value", (95, 92, 95, 87)[number(kind)]),
     "GetEncoderUtilization": lambda read, load, period: setattr(load, "value", read("video_utilization")),
     "GetDecoderUtilization": lambda read, load, period: setattr(load, "value", read("video_utilization")),
     "GetUnrepairableMemoryFlag_v1": lambda read, status: status.__setitem__(0, read("unrepairable")),

@@ -33,9 +33,7 @@ def read_job_mapping(folder: Path) -> Allocations:
 class AllocationSource:
     """Reads on a thread, since the folder may be remote and the kubelet slow."""
 
-    def __init__(
-        self, read: Callable[[], Allocations], interval: float, timeout: float, on_change: Callable[[], None]
-    ):
+    def __init__(self, read: Callable[[], Allocations], interval: float, timeout: float, on_change: Callable[[], None]):
         self._read, self._interval, self._timeout, self._on_change = read, interval, timeout, on_change
         self.allocations: Allocations = {}
         self.status: SourceStatus | None = None

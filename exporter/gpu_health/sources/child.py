@@ -19,6 +19,7 @@ import gpu_health
 from gpu_health.children.channel import PARENT_VARIABLE
 
 LONGEST_MESSAGE = 4 * 2**20
+_PIPE_SIZE = 65536
 GRACE = 1.0  # between TERM and KILL, and after KILL
 
 log = logging.getLogger(__name__)
@@ -61,9 +62,7 @@ def parse_message(line: bytes) -> Message | None:
 
 
 def _environment(given: Mapping[str, str]) -> dict[str, str]:
-    kept = {
-        name: value for name, value in given.items() if not name.startswith("PYTHON") or name == "PYTHONHOME"
-    }
+    kept = {name: value for name, value in given.items() if not name.startswith("PYTHON") or name == "PYTHONHOME"}
     kept.pop("NOTIFY_SOCKET", None)
     path = [*filter(os.path.isabs, sys.path), str(Path(gpu_health.__file__).parents[1])]
     return kept | {
@@ -139,7 +138,7 @@ class Child:
             log.warning("a child has outlived SIGKILL", extra={"pid": self.pid})
 
     def _read(self) -> None:
-        data = self._output.read(65536)
+        data = self._output.read(_PIPE_SIZE)
         if data is None:
             return
         if not data:
@@ -154,9 +153,7 @@ class Child:
                 try:
                     self._on_message(message)
                 except MALFORMED as error:
-                    log.debug(
-                        "a child's message was malformed", extra={"pid": self.pid, "error": repr(error)}
-                    )
+                    log.debug("a child's message was malformed", extra={"pid": self.pid, "error": repr(error)})
 
     def _close_output(self) -> None:
         if not self._output.closed:

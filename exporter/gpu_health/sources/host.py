@@ -64,11 +64,7 @@ class PciBus:
         if not (vendor and kind):  # it is still appearing
             return None
         # A virtual function belongs to the GPU that it was cut from.
-        return (
-            vendor == NVIDIA
-            and kind.startswith(DISPLAY_CONTROLLER)
-            and not os.path.lexists(f"{folder}/physfn")
-        )
+        return vendor == NVIDIA and kind.startswith(DISPLAY_CONTROLLER) and not os.path.lexists(f"{folder}/physfn")
 
     def _driver(self, address: str) -> str:
         with contextlib.suppress(OSError):
@@ -79,7 +75,5 @@ class PciBus:
 def process_started() -> float:
     """When this process began, on the monotonic clock: a timeout includes the interpreter's start."""
     fields = read_text("/proc/self/stat").rpartition(") ")[2].split()
-    age = (
-        time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK") if fields else 0
-    )
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK") if fields else 0
     return time.monotonic() - (age if 0 <= age < 2 else 0)  # any older, and it was a script that exec'd us

@@ -75,9 +75,7 @@ def _sxid(text: str, at: float) -> KernelRecord | None:
 
 
 def _driver_line(text: str, at: float) -> KernelRecord | None:
-    if text.startswith(
-        "NVRM: Xid"
-    ):  # a malformed one, whose process name must not pass for the driver's words
+    if text.startswith("NVRM: Xid"):  # a malformed one, whose process name must not pass for the driver's words
         return None
     for kind, pattern in _DRIVER_LINES:
         if pattern.match(text):

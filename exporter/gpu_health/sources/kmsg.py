@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import re
 import stat
@@ -13,13 +14,13 @@ from pathlib import Path
 from gpu_health.facts import KernelRecord, SourceStatus
 from gpu_health.sources.child import Lines
 from gpu_health.sources.kernel_lines import KernelLines
+from gpu_health.sources.waiting import FileWatch, readable
 
 LONGEST_RECORD = 8192  # the kernel's own limit is lower
 _RECORD = re.compile(rb"(\d{1,4}),(\d{1,19}),(-?\d{1,19}),[^;]*;")
 _ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
 _CHUNK = 16384  # about a millisecond's work, after which scrapes get their turn
-_FILE_INTERVAL = 0.5
-_REOPEN_INTERVAL = 2.0
+_REOPEN_INTERVAL = 0.8
 
 
 def parse_record(line: bytes) -> tuple[int, int, float, str] | None:
@@ -57,11 +58,13 @@ class KernelLog:
     async def run(self) -> None:
         while True:
             try:
-                descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
-                try:
-                    await self._follow(descriptor)
-                finally:
-                    os.close(descriptor)
+                with contextlib.ExitStack() as stack:
+                    descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+                    stack.callback(os.close, descriptor)
+                    plain = stat.S_ISREG(os.fstat(descriptor).st_mode)
+                    watch = stack.enter_context(contextlib.closing(FileWatch(descriptor))) if plain else None
+                    await self._follow(descriptor, watch)
+                await asyncio.sleep(0.01)
             except OSError as error:
                 hint = "; it needs CAP_SYSLOG" if isinstance(error, PermissionError) else ""
                 self._set_status(SourceStatus(False, f"{self._path}: {error.strerror}{hint}"))
@@ -72,9 +75,8 @@ class KernelLog:
             self.status = status
             self._on_change()
 
-    async def _follow(self, descriptor: int) -> None:
-        """Returns when the file has been replaced or cut short."""
-        plain = stat.S_ISREG(os.fstat(descriptor).st_mode)
+    async def _follow(self, descriptor: int, watch: FileWatch | None) -> None:
+        """`watch` is for a plain file. Returns when that has been replaced or cut short."""
         lines = Lines(LONGEST_RECORD)
         live = False
         while True:
@@ -86,26 +88,20 @@ class KernelLog:
                 data = None
             if data:
                 for line in lines.feed(data):
-                    self._take(line, live, plain)
+                    self._take(line, live, plain=bool(watch))
                 await asyncio.sleep(0)
                 continue
-            if data is not None and not plain:
+            if data is not None and not watch:
                 raise OSError(0, "it ended, so it is not the kernel's log")
+            if watch and self._was_replaced(descriptor):
+                return
             live = True
             self._set_status(SourceStatus(True))
-            if not plain:
-                await _readable(descriptor)
-            elif not await self._grown(descriptor):
-                return
+            await (watch.maybe_changed() if watch else readable(descriptor))
 
-    async def _grown(self, descriptor: int) -> bool:
-        inode, offset = os.fstat(descriptor).st_ino, os.lseek(descriptor, 0, os.SEEK_CUR)
-        while True:
-            await asyncio.sleep(_FILE_INTERVAL)
-            now = os.stat(self._path)
-            if now.st_ino != inode or now.st_size != offset:
-                # What was added to a rotated file just before it moved is read first.
-                return os.fstat(descriptor).st_size > offset
+    def _was_replaced(self, descriptor: int) -> bool:
+        now = os.stat(self._path)
+        return now.st_ino != os.fstat(descriptor).st_ino or now.st_size < os.lseek(descriptor, 0, os.SEEK_CUR)
 
     def _take(self, line: bytes, live: bool, plain: bool) -> None:
         if not (parsed := parse_record(line)):
@@ -122,13 +118,3 @@ class KernelLog:
         now = time.monotonic()
         if record := self._parser.parse(text, now if live and not plain else min(written_at, now)):
             self._on_record(record, live)
-
-
-async def _readable(descriptor: int) -> None:
-    loop = asyncio.get_running_loop()
-    ready = asyncio.Event()
-    loop.add_reader(descriptor, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(descriptor)

@@ -45,15 +45,9 @@ def ask(timeout: float) -> dict[str, dict[str, str]]:
     status, output = run_outside(command, os.environ, timeout)
     text = output.decode(errors="replace")
     if status != 0:
-        raise OSError(
-            "it did not answer in time" if status is None else f"exit status {status}: {text.strip()[:200]}"
-        )
+        raise OSError("it did not answer in time" if status is None else f"exit status {status}: {text.strip()[:200]}")
     rows = (row for row in csv.reader(text.splitlines(), skipinitialspace=True) if len(row) == len(fields))
     return {
-        row[0]: {
-            field: value
-            for field, value in zip(fields, row, strict=True)
-            if value != "N/A" and value[:1] != "["
-        }
+        row[0]: {field: value for field, value in zip(fields, row, strict=True) if value != "N/A" and value[:1] != "["}
         for row in rows
     }

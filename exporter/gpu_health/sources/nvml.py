@@ -131,14 +131,10 @@ class Nvml:
             if now >= deadline:
                 log.warning("the NVML worker has gone silent; replacing it")
                 return
-            if (
-                not self._spoke and now - self._started_at >= self._timeout
-            ):  # loading a library stops every thread
+            if not self._spoke and now - self._started_at >= self._timeout:  # loading a library stops every thread
                 self._on_stuck_node(Trouble("hung", "loading NVML", since=self._started_at, starting=True))
             wait = deadline - now if self._spoke else min(self._timeout, 1)
-            await asyncio.wait(
-                [worker.exited, self._replace], timeout=wait, return_when=asyncio.FIRST_COMPLETED
-            )
+            await asyncio.wait([worker.exited, self._replace], timeout=wait, return_when=asyncio.FIRST_COMPLETED)
 
     def _note_death(self, worker: Child, failures: int) -> bool:
         """Returns whether one lane was to blame, so that the next worker can do without it."""
@@ -245,12 +241,8 @@ class Nvml:
 
     def _on_stuck_node(self, trouble: Trouble) -> None:
         indices = range(self.driver.count or 0)
-        each_is_hung = bool(indices) and all(
-            i in self.troubles and self.troubles[i].kind == "hung" for i in indices
-        )
-        if (
-            self._useful_at == self._started_at and not each_is_hung
-        ):  # once a GPU answered, each speaks for itself
+        each_is_hung = bool(indices) and all(i in self.troubles and self.troubles[i].kind == "hung" for i in indices)
+        if self._useful_at == self._started_at and not each_is_hung:  # once a GPU answered, each speaks for itself
             earlier = self.driver.trouble
             self._set_driver(trouble=earlier if earlier and earlier.kind == "hung" else trouble)
 

@@ -52,7 +52,7 @@ def _sizes(pairs: Any) -> dict[int, int | None]:
 
 
 def _numbers(values: Any) -> dict[str, float]:
-    return {key: float(value) for key, value in values.items()}
+    return dict(zip(values, map(float, values.values()), strict=True))
 
 
 def _usage(usage: Message) -> RawUsage:
@@ -70,9 +70,7 @@ def identity(message: Message) -> Identity:
     address, uuid, name, serial, vbios = (
         printable(message[key]) for key in ("address", "uuid", "name", "serial", "vbios")
     )
-    return Identity(
-        address, int(message["index"]), uuid, name, serial, vbios, _optional_int(message["minor"])
-    )
+    return Identity(address, int(message["index"]), uuid, name, serial, vbios, _optional_int(message["minor"]))
 
 
 def poll(message: Message) -> RawPoll:

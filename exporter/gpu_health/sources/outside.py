@@ -11,9 +11,7 @@ from collections.abc import Mapping
 _KEPT = 2**18
 
 
-def run_outside(
-    command: list[str], environment: Mapping[str, str], timeout: float
-) -> tuple[int | None, bytes]:
+def run_outside(command: list[str], environment: Mapping[str, str], timeout: float) -> tuple[int | None, bytes]:
     """Its exit status (None after the timeout) and the end of its output. Raises OSError if it can't start."""
     with open(os.memfd_create("output"), "w+b") as output:  # not a pipe, which a stuck child would keep open
         child = subprocess.Popen(

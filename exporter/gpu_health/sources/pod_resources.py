@@ -64,9 +64,7 @@ def read_pod_resources(socket: Path) -> Allocations:
         for container in pod.containers:
             namespace, name = printable(pod.namespace), printable(pod.name)
             owner = Owner(pod_namespace=namespace, pod_name=name, container=printable(container.name))
-            for resource, device in (
-                (each.resource_name, id) for each in container.devices for id in each.device_ids
-            ):
+            for resource, device in ((each.resource_name, id) for each in container.devices for id in each.device_ids):
                 if device.startswith(("GPU-", "MIG-")) or resource.startswith("nvidia.com/"):
                     found.setdefault(_SHARE.sub("", device), {})[owner] = None
     return {device: tuple(owners) for device, owners in found.items()}

@@ -19,9 +19,10 @@ _ASK_TORCH = f"""
 import json
 try:
     import torch
-    answer = [str(torch.__version__), torch.version.cuda or "", int(torch.cuda.device_count()), ""]
+    count = int(torch.cuda.device_count())
+    answer = [str(torch.__version__), torch.version.cuda or "", count, bool(torch.cuda.is_available()), ""]
 except BaseException as error:
-    answer = ["", "", 0, "%s: %s" % (type(error).__name__, error)]
+    answer = ["", "", 0, False, "%s: %s" % (type(error).__name__, error)]
 print("\\n" + {_MARK.decode()!r} + json.dumps(answer), flush=True)
 """
 
@@ -45,9 +46,7 @@ def mps_pipe(environment: Mapping[str, str]) -> tuple[str, bool]:
     except OSError:
         return "", False
     pid = read_text(f"{folder}/nvidia-cuda-mps-control.pid").strip()
-    return f"{printable(folder)} (owned by uid {owner})", not (
-        pid.isdecimal() and os.path.exists(f"/proc/{pid}")
-    )
+    return f"{printable(folder)} (owned by uid {owner})", not (pid.isdecimal() and os.path.exists(f"/proc/{pid}"))
 
 
 def ask_torch(python: str, environment: Mapping[str, str], timeout: float) -> Torch:
@@ -58,8 +57,8 @@ def ask_torch(python: str, environment: Mapping[str, str], timeout: float) -> To
     _, marked, answer = output.rpartition(_MARK)
     with contextlib.suppress(ValueError, TypeError):
         if marked:
-            version, cuda_version, count, problem = json.loads(answer.partition(b"\n")[0])
-            return Torch(printable(version), printable(cuda_version), int(count), printable(problem))
+            version, cuda_version, count, available, problem = json.loads(answer.partition(b"\n")[0])
+            return Torch(printable(version), printable(cuda_version), int(count), bool(available), printable(problem))
     if status is None:
-        return Torch(problem=f"it did not answer within {duration(timeout)} (--probe.timeout)")
+        return Torch(problem=f"it did not answer within {duration(timeout)}", timed_out=True)
     return Torch(problem=f"it ended with status {status} and no answer")

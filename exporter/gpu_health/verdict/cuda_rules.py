@@ -12,14 +12,18 @@ from gpu_health.verdict.policy import Policy
 from gpu_health.verdict.reasons import condition
 
 FAILURES_FOR_A_VERDICT = 2
+_NEVER_ONE_GPUS = (802, 803, 804)  # the fabric, and the wrong libcuda
 
-_RELOAD_UVM = "End every CUDA process, then: sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm"
-_OTHER_LIBCUDA = "Take any compat folder off LD_LIBRARY_PATH, or reboot after an upgrade. List the copies: ldconfig -p | grep libcuda"
+_RELOAD_UVM = "End every CUDA process, then: {pause} -- sh -c 'rmmod nvidia_uvm && modprobe nvidia_uvm'"
+_OTHER_LIBCUDA = (
+    "Take any compat folder off LD_LIBRARY_PATH, or reboot after an upgrade. "
+    "List the copies: ldconfig -p | grep libcuda"
+)
 # By CUDA's error: what it usually means when cuInit gives it, and the fix.
 INIT_ADVICE = {
     3: (
         "With NVML healthy, that is often nvidia_uvm's HMM mode.",
-        "End every CUDA process, then: sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm uvm_disable_hmm=1",
+        "End every CUDA process, then: {pause} -- sh -c 'rmmod nvidia_uvm && modprobe nvidia_uvm uvm_disable_hmm=1'",
     ),
     100: (
         "CUDA finds no device, though NVML does.",
@@ -72,51 +76,44 @@ def take_census(facts: Facts, policy: Policy, now: float) -> Census:
     visible = sum(any(record and record.visible for record in each) for each in by_gpu) if counted else None
 
     failing = [record for record in records if init_error(record)]
-    if not everywhere or len({init_error(record) for record in failing}) != 1:
+    whole_node = everywhere or all(each.failure and each.failure.code in _NEVER_ONE_GPUS for each in failing)
+    if not whole_node or len({init_error(record) for record in failing}) != 1:
         return Census(visible=visible)
     if len(failing) < len(records):
         began = min(record.failing_since or 0 for record in failing)
         others = (record.checked_at for record in records if not init_error(record))
         return Census(undecided=all(at is None or at < began for at in others), visible=visible)
     worst = max(failing, key=lambda record: record.streak)
-    lone_and_invisible = (
-        sum(map(bool, by_gpu)) == 1 and worst.failure and worst.failure.code == probing.NO_DEVICE
-    )
+    lone_and_invisible = sum(map(bool, by_gpu)) == 1 and worst.failure and worst.failure.code == probing.NO_DEVICE
     confirmed = worst.streak >= FAILURES_FOR_A_VERDICT and not lone_and_invisible
     return Census(shared=worst if confirmed else None, visible=visible)
 
 
-def node_conditions(census: Census, facts: Facts) -> Iterator[Condition]:
+def node_conditions(census: Census, facts: Facts, policy: Policy) -> Iterator[Condition]:
     if census.shared and census.shared.failure:
-        yield init_failed(census.shared.failure, facts, "on every GPU")
+        yield init_failed(census.shared.failure, facts, policy, "on every GPU")
     obstacles = (record.obstacle for gpu in facts.gpus for record in gpu.probes.values())
     if (obstacle := next(filter(None, obstacles), None)) and not (facts.paused or facts.driver.trouble):
         yield probes_unavailable(obstacle)
 
 
-def init_failed(failure: ProbeFailure, facts: Facts, where: str) -> Condition:
+def init_failed(failure: ProbeFailure, facts: Facts, policy: Policy, where: str) -> Condition:
     if failure.code == probing.SYSTEM_NOT_READY:
         message = f"The NVSwitch fabric isn't up: {where}, {describe(failure)}."
         return condition("fabric_not_ready", message, START_FABRIC_MANAGER)
     meaning, fix = INIT_ADVICE.get(failure.code, ("", _RELOAD_UVM))
-    library = (
-        f"The library is {failure.library} and the driver {facts.driver.version}." if failure.library else ""
-    )
+    library = f"The library is {failure.library} and the driver {facts.driver.version}." if failure.library else ""
     message = " ".join(filter(None, [f"CUDA can't start: {where}, {describe(failure)}.", library, meaning]))
-    return condition("cuda_init_failed", message, fix)
+    return condition("cuda_init_failed", message, fix.format(pause=fixes.exporter("pause", policy)))
 
 
 def probes_unavailable(obstacle: ProbeFailure) -> Condition:
-    install = (
-        "Install the driver's CUDA libraries. A container needs NVIDIA_DRIVER_CAPABILITIES=utility,compute"
-    )
+    install = "Install the driver's CUDA libraries. A container needs NVIDIA_DRIVER_CAPABILITIES=utility,compute"
     if obstacle.error == "no_library":
         return condition("probes_unavailable", f"libcuda.so.1 can't be loaded: {obstacle.detail}.", install)
     if obstacle.phase == "init":
         message = f"{obstacle.library or 'libcuda.so.1'} is the toolkit's stub, not the driver's library."
-        return condition(
-            "probes_unavailable", message, "Take the toolkit's stubs folder off LD_LIBRARY_PATH."
-        )
+        return condition("probes_unavailable", message, "Take the toolkit's stubs folder off LD_LIBRARY_PATH.")
     message = f"The driver's JIT (libnvidia-ptxjitcompiler) is missing or won't take the kernel: {describe(obstacle)}."
     return condition("probes_unavailable", message, install)
 

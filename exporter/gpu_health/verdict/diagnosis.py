@@ -25,6 +25,7 @@ from gpu_health.verdict.reasons import condition
 from gpu_health.verdict.visible_devices import Mask
 
 _SHUTS_OUT = ("unavailable", "busy")
+_SYMPTOMS = ("no_visible_devices", "device_out_of_range", "torch_miscounts")  # which a sick GPU would explain
 
 
 class Cause(NamedTuple):
@@ -38,9 +39,9 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(facts: Facts, seen: Surroundings, policy: Policy, now: float) -> Diagnosis:
-    mask = None if seen.mask is None else visible_devices.parse(seen.mask, facts.driver.count, _names(facts))
+    mask = _read_mask(facts, seen)
     own = _own_gpus(facts, seen, mask)
-    tried = replace(facts, gpus=tuple(_with_tries(gpu, seen, now) for gpu in facts.gpus))
+    tried = replace(facts, gpus=tuple(_with_tries(gpu, seen, mask, now) for gpu in facts.gpus))
     # A job sees only its own GPUs, and a first call has had all the time that it will get.
     verdict = judge(tried, replace(policy, probes=False, expect_gpus=None, startup_factor=1), now)
     gpus = tuple(each for each in verdict.gpus if each.gpu.key in own)
@@ -52,6 +53,20 @@ def diagnose(facts: Facts, seen: Surroundings, policy: Policy, now: float) -> Di
     conditions = (*node, *with_policy(local, policy))
     verdict = replace(verdict, conditions=conditions, gpus=gpus)
     return Diagnosis(verdict, tuple(_causes(verdict, seen)))
+
+
+def _nameless(facts: Facts) -> set[str]:
+    """GPUs that NVML lists, but that are too sick to give their UUIDs."""
+    return {gpu.key for gpu in facts.gpus if gpu.trouble and gpu.trouble.kind != "unlisted" and not gpu.identity.uuid}
+
+
+def _read_mask(facts: Facts, seen: Surroundings) -> Mask | None:
+    if seen.mask is None:
+        return None
+    mask = visible_devices.parse(seen.mask, facts.driver.count, _names(facts))
+    if mask.problem and seen.mask.startswith("GPU-") and _nameless(facts):  # the UUID may be one of theirs
+        return visible_devices.parse(seen.mask, None, ())
+    return mask
 
 
 def _names(facts: Facts) -> dict[str, str]:
@@ -74,12 +89,15 @@ def _own_gpus(facts: Facts, seen: Surroundings, mask: Mask | None) -> set[str]:
         return shown | {gpu.key for gpu in here}
     names = _names(facts)
     named = {names[each] for each in mask.kept if isinstance(each, str) and each in names}
-    if len(seen.devices) < len(mask.kept) and not named:  # a number can't be placed; these would explain it
-        named = {gpu.key for gpu in here if not (gpu.poll and gpu.poll.targets()) or gpu.trouble}
+    short = len(seen.devices) < len(mask.kept) and not any(each.target for each in seen.devices)
+    if short and isinstance(mask.kept[0], int):  # a number can't be placed; these would explain it
+        named |= {gpu.key for gpu in here if not (gpu.poll and gpu.poll.targets()) or gpu.trouble}
+    if any(not each.gpu for each in seen.devices) or (short and len(named) < len(mask.kept)):
+        named |= _nameless(facts)
     return shown | named
 
 
-def _with_tries(gpu: Gpu, seen: Surroundings, now: float) -> Gpu:
+def _with_tries(gpu: Gpu, seen: Surroundings, mask: Mask | None, now: float) -> Gpu:
     probes, faults = {}, gpu.faults
     for device in seen.devices:
         if device.tried and device.gpu and device.gpu.address == gpu.identity.address:
@@ -87,28 +105,31 @@ def _with_tries(gpu: Gpu, seen: Surroundings, now: float) -> Gpu:
             if failure and probing.is_obstacle(failure):
                 probes[device.target] = ProbeRecord(obstacle=failure)
             elif failure:
-                probes[device.target] = ProbeRecord(
-                    failure, cuda_rules.FAILURES_FOR_A_VERDICT, now, success=False
-                )
+                probes[device.target] = ProbeRecord(failure, cuda_rules.FAILURES_FOR_A_VERDICT, now, success=False)
             else:
                 probes[device.target] = ProbeRecord(success=True, passed_at=now)
             if failure and failure.error == "wrong_result":
                 faults += (Fault("wrong_result", 0, now, now, detail=failure.detail),)
-    # With no mask and no MIG instance to hide it, CUDA should have listed it.
-    all_shown = (
-        seen.mask is None and seen.devices and not any(each.target or not each.gpu for each in seen.devices)
-    )
-    if all_shown and gpu.identity not in (each.gpu for each in seen.devices):
+    if _should_be_shown(gpu, seen, mask) and gpu.identity not in (each.gpu for each in seen.devices):
         unlisted = ProbeFailure("init", "CUDA_ERROR_NO_DEVICE", probing.NO_DEVICE, "cuDeviceGet")
         probes[""] = ProbeRecord(unlisted, cuda_rules.FAILURES_FOR_A_VERDICT)
     return replace(gpu, probes=probes, faults=faults)
 
 
+def _should_be_shown(gpu: Gpu, seen: Surroundings, mask: Mask | None) -> bool:
+    if any(each.target or not each.gpu for each in seen.devices):  # a MIG instance hides the rest
+        return False
+    if mask is None:
+        return bool(seen.devices)
+    started = not seen.failure or seen.failure.code == probing.NO_DEVICE
+    shown = {each.uuid for each in seen.devices}
+    # CUDA may drop all that follow it, so only the first that is missing is to blame.
+    return started and gpu.identity.uuid == next((each for each in mask.kept if each not in shown), None)
+
+
 def _in_this_light(found: Condition, facts: Facts, seen: Surroundings) -> Condition:
     """A container can have CUDA without NVML, and work."""
-    only_nvml = (
-        facts.driver.trouble and facts.driver.trouble.code == driver.LIBRARY_NOT_FOUND and seen.devices
-    )
+    only_nvml = facts.driver.trouble and facts.driver.trouble.code == driver.LIBRARY_NOT_FOUND and seen.devices
     return replace(found, effect="notice") if only_nvml and found.reason == "driver_not_loaded" else found
 
 
@@ -125,15 +146,16 @@ def _failures_nvml_cannot_place(seen: Surroundings) -> list[Condition]:
 
 def _causes(verdict: Verdict, seen: Surroundings) -> Iterator[Cause]:
     if not seen.devices:  # whatever hides them comes before the bare fact that none is visible
-        yield from (
-            Cause(None, each) for each in verdict.conditions if each.reason == "visible_devices_invalid"
-        )
-        for gpu in (
-            verdict.gpus if any(each.reason == "no_visible_devices" for each in verdict.conditions) else ()
-        ):
-            yield from (Cause(None, each) for each in gpu.conditions if each.effect == "unavailable")
+        yield from (Cause(None, each) for each in verdict.conditions if each.reason == "visible_devices_invalid")
     blocking = [each for each in verdict.conditions if each.effect in _SHUTS_OUT]
-    yield from (Cause(None, each) for each in blocking or (() if seen.devices else verdict.conditions))
+    yield from (Cause(None, each) for each in blocking if each.reason not in _SYMPTOMS)
+    if seen.asked is None or seen.asked >= len(seen.devices):
+        shown = {each.gpu for each in seen.devices}
+        for gpu in (each for each in verdict.gpus if each.gpu.identity not in shown):
+            for why in (each for each in gpu.conditions if each.effect == "unavailable"):
+                yield Cause(None, replace(why, message=f"{gpu.gpu.identity} can't be used. {why.message}"))
+    symptoms = [each for each in blocking if each.reason in _SYMPTOMS]
+    yield from (Cause(None, each) for each in symptoms or (() if seen.devices else verdict.conditions))
     for device in seen.devices:
         if device.gpu and seen.asked in (None, device.cuda):
             gpu = next(each for each in verdict.gpus if each.gpu.key == device.gpu.address)

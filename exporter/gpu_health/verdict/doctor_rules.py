@@ -9,13 +9,17 @@ from dataclasses import replace
 from gpu_health.facts import Condition, Facts, ProbeFailure, Surroundings, Torch
 from gpu_health.text import counted, listed, printable
 from gpu_health.verdict import cuda_rules, probing
+from gpu_health.verdict.policy import Policy
 from gpu_health.verdict.reasons import condition
 from gpu_health.verdict.visible_devices import Mask
 
 _INVALID_DEVICE = 101
 _PRIVATE_PIPE = 'Keep clear of it: export CUDA_MPS_PIPE_DIRECTORY="$(mktemp -d)"'
 _ASK_FOR_A_GPU = "Ask the scheduler for a GPU (srun --gpus=1, or docker run --gpus all)"
-_GET_DEVICE_FILES = "Start a container with its GPUs (docker run --gpus all). On a host, an admin runs: sudo nvidia-modprobe -u -c0"
+_UNHIDE = f"{_ASK_FOR_A_GPU}. Outside a scheduler: unset CUDA_VISIBLE_DEVICES"
+_GET_DEVICE_FILES = (
+    "Start a container with its GPUs (docker run --gpus all). On a host, an admin runs: sudo nvidia-modprobe -u -c0"
+)
 
 
 def _setting(seen: Surroundings) -> str:
@@ -27,12 +31,15 @@ def conditions(seen: Surroundings, mask: Mask | None, facts: Facts, driver_down:
     # If CUDA shows more than we foretold, it took the entry after all.
     invalid = mask.problem if mask and count <= len(mask.kept) else ""
     if invalid:
-        fix = "Name each GPU once, with commas between, as in: export CUDA_VISIBLE_DEVICES=0,1. In a job, leave it as the scheduler set it."
+        fix = (
+            "In a job, leave it as the scheduler set it. Else name each GPU once, with commas between, as in: "
+            "export CUDA_VISIBLE_DEVICES=0,1"
+        )
+        if mask and not mask.kept and re.match(r"\s*(-|[a-zA-Z]+\s*$)", seen.mask or ""):  # it was meant to hide them
+            fix = _UNHIDE
         yield condition("visible_devices_invalid", f"{_setting(seen)}: {invalid}", fix)
 
-    finds_none = (
-        not failure or failure.code == probing.NO_DEVICE or (invalid and failure.code == _INVALID_DEVICE)
-    )
+    finds_none = not failure or failure.code == probing.NO_DEVICE or (invalid and failure.code == _INVALID_DEVICE)
     if failure and not finds_none and not driver_down:
         yield _cannot_start(seen, failure, facts)
     elif not count and not driver_down:
@@ -54,14 +61,10 @@ def conditions(seen: Surroundings, mask: Mask | None, facts: Facts, driver_down:
 def _cannot_start(seen: Surroundings, failure: ProbeFailure, facts: Facts) -> Condition:
     if probing.is_obstacle(failure):  # for the daemon that only stops probes; here it stops all CUDA work
         return replace(cuda_rules.probes_unavailable(failure), effect="unavailable")
-    found = cuda_rules.init_failed(failure, facts, "in this environment")
+    found = cuda_rules.init_failed(failure, facts, Policy(), "in this environment")
     if failure.code in probing.MPS_ERRORS or seen.works_without_mps:
         pipe = seen.mps_pipe or printable(seen.variables.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
-        whose = (
-            "is stale: its daemon is gone"
-            if seen.mps_is_stale
-            else "leads to a daemon that won't take this client"
-        )
+        whose = "is stale: its daemon is gone" if seen.mps_is_stale else "leads to a daemon that won't take this client"
         proof = " Without MPS, CUDA starts." if seen.works_without_mps else ""
         message = f"CUDA can't start: {cuda_rules.describe(failure)}. The MPS pipe in {pipe} {whose}.{proof}"
         return replace(found, message=message, fix=_PRIVATE_PIPE, action="configure")
@@ -74,7 +77,7 @@ def _none_visible(seen: Surroundings, mask: Mask | None, facts: Facts) -> Condit
     count = facts.driver.count
     if mask and not mask.kept:
         why = f"{_setting(seen)} hides {'every GPU' if count is None else f'all of the {count} that NVML lists'}"
-        fix = f"{_ASK_FOR_A_GPU}. Outside a scheduler: unset CUDA_VISIBLE_DEVICES"
+        fix = _UNHIDE
     elif not count:
         why, fix = "this job or container was given none", f"{_ASK_FOR_A_GPU}."
     elif any(gpu.poll and gpu.poll.mig and not gpu.poll.instances for gpu in facts.gpus):
@@ -103,9 +106,9 @@ def _masks(seen: Surroundings, mask: Mask, facts: Facts) -> Iterator[Condition]:
         if isinstance(mask.kept[0] if mask.kept else "", int)
     )
     if misleading and seen.variables.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        remarks.append(
-            "Its numbers count in CUDA's order, fastest first, unless CUDA_DEVICE_ORDER=PCI_BUS_ID."
-        )
+        remarks.append("Its numbers count in CUDA's order, fastest first, unless CUDA_DEVICE_ORDER=PCI_BUS_ID.")
+    if len(devices) < len(mask.kept):
+        remarks.append(f"It names {len(mask.kept)}, so CUDA has left some out.")
     if any(each.target for each in devices):
         remarks.append(
             "A MIG-enabled GPU stands for its first instance, and a visible instance may hide other devices."
@@ -125,16 +128,18 @@ def _torch(torch: Torch, seen: Surroundings, facts: Facts) -> Condition | None:
     count, supported = len(seen.devices), facts.driver.cuda_version
     install = f"Install a PyTorch built for CUDA {supported or 'as new as the driver'} or older into that interpreter."
     if torch.problem:
-        return condition(
-            "torch_without_cuda", f"That interpreter's PyTorch can't be asked: {torch.problem}.", install
-        )
+        install = "Run this again with a longer --probe.timeout." if torch.timed_out else install
+        return condition("torch_without_cuda", f"That interpreter's PyTorch can't be asked: {torch.problem}.", install)
     if not torch.cuda_version:
         return condition("torch_without_cuda", f"PyTorch {torch.version} is a build without CUDA.", install)
     if supported and _major(torch.cuda_version) > _major(supported) and "compat" not in seen.library:
-        message = f"PyTorch {torch.version} is built for CUDA {torch.cuda_version}, but the driver supports only {supported}."
+        message = (
+            f"PyTorch {torch.version} is built for CUDA {torch.cuda_version}, but the driver supports only {supported}."
+        )
         return condition("torch_without_cuda", message, install)
     if torch.count == count:
-        return None
+        message = f"PyTorch {torch.version} counts the devices, but torch.cuda.is_available() is false."
+        return condition("torch_without_cuda", message, install) if count and not torch.available else None
     message = f"PyTorch {torch.version} counts {counted(torch.count, 'device')}, but the driver {count}."
     if torch.version.startswith("1.13") and "-" in (seen.mask or ""):
         message += " PyTorch 1.13 misreads UUIDs and negative numbers in CUDA_VISIBLE_DEVICES."

@@ -62,26 +62,20 @@ def query_failed(gpu: Gpu, trouble: Trouble) -> Condition:
 def _lost(gpu: Gpu, trouble: Trouble | None, faults: list[Fault], facts: Facts) -> Condition | None:
     if fell := next(filter(fell_off_the_bus, faults), None):
         how = "Xid 79" if fell.kind == "xid" else "the kernel log says so"
-        return condition(
-            "gpu_lost", f"The GPU has fallen off the bus ({how}).", _POWER_CYCLE, since=fell.first_at
-        )
+        return condition("gpu_lost", f"The GPU has fallen off the bus ({how}).", _POWER_CYCLE, since=fell.first_at)
     if trouble and trouble.code == driver.GPU_IS_LOST:
         return condition("gpu_lost", f"{driver.describe(trouble)}.", _POWER_CYCLE)
     if not trouble or trouble.kind != "unlisted":
         return None
     if not gpu.pci:
-        return condition(
-            "gpu_lost", "NVML no longer lists the GPU, and it is not on the PCI bus.", _POWER_CYCLE
-        )
+        return condition("gpu_lost", "NVML no longer lists the GPU, and it is not on the PCI bus.", _POWER_CYCLE)
     message = "The GPU is on the PCI bus, but NVML doesn't list it."
     failed = facts.last_kernel_event.get("init_failed")
     if gpu.pci.driver not in ("nvidia", ""):
         message += f" It is bound to {gpu.pci.driver}, not to nvidia."
     elif failed and failed.address == gpu.identity.address:
         message += " The kernel log says that RmInitAdapter failed."
-    container = (
-        f" If this is a container that was given only some GPUs, set --expect.gpus={facts.driver.count}"
-    )
+    container = f" If this is a container that was given only some GPUs, set --expect.gpus={facts.driver.count}"
     return condition("gpu_lost", message, _POWER_CYCLE + container)
 
 

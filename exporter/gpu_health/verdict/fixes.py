@@ -34,6 +34,4 @@ def clear(gpu: Identity, policy: Policy) -> str:
 def recover(action: Action, gpu: Identity, policy: Policy, then_clear: bool) -> str:
     if action == "reboot":
         return REBOOT
-    return f"End the GPU's jobs, then: {reset(gpu, policy)}" + (
-        f" && {clear(gpu, policy)}" if then_clear else ""
-    )
+    return f"End the GPU's jobs, then: {reset(gpu, policy)}" + (f" && {clear(gpu, policy)}" if then_clear else "")

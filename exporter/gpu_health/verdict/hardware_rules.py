@@ -20,9 +20,7 @@ _FABRIC_STATES: dict[float | None, str] = {1: "has not started", 2: "is still in
 
 _SEND_BACK = "Take the GPU out of service and send it back, with the report from: sudo nvidia-bug-report.sh"
 _RESET = "Once the GPU's jobs have ended: {reset}"
-_COOL = (
-    "Check the fans, the airflow and the inlet temperature, and watch: {smi} -q -d TEMPERATURE,PERFORMANCE"
-)
+_COOL = "Check the fans, the airflow and the inlet temperature, and watch: {smi} -q -d TEMPERATURE,PERFORMANCE"
 
 # (reason, reading, message, fix): the reason holds while the reading is not 0. Its first such row speaks.
 # fmt: off
@@ -30,14 +28,18 @@ _FLAGS = (
     ("row_remap_failed", "gpu_row_remap_failed", "A faulty memory row could not be replaced by a spare.", _SEND_BACK),
     ("memory_unrepairable", "gpu_sram_threshold_exceeded", "Uncorrectable SRAM errors have passed NVIDIA's limit.",
      _SEND_BACK),
-    ("memory_unrepairable", "gpu_memory_unrepairable", "The driver marks the GPU's memory as beyond repair.", _SEND_BACK),
+    ("memory_unrepairable", "gpu_memory_unrepairable", "The driver marks the GPU's memory as beyond repair.",
+     _SEND_BACK),
     ("row_remap_pending", "gpu_row_remap_pending", "A faulty memory row will be replaced at the next reset.", _RESET),
-    ("row_remap_pending", "gpu_retired_pages_pending", "A faulty memory page will be retired when the driver next loads.",
+    ("row_remap_pending", "gpu_retired_pages_pending",
+     "A faulty memory page will be retired when the driver next loads.",
      "Reboot if it stays after a reset. " + _RESET),
     ("ecc_uncorrectable", "gpu_ecc_errors_total:uncorrected",
      "Uncorrected ECC errors since the driver loaded: {value:.0f}.", _RESET),
-    ("thermal_slowdown", "gpu_clock_event_active:hw_thermal", "The hardware has cut the clocks to shed heat{heat}.", _COOL),
-    ("thermal_slowdown", "gpu_clock_event_active:sw_thermal", "The driver holds the clocks down to shed heat{heat}.", _COOL),
+    ("thermal_slowdown", "gpu_clock_event_active:hw_thermal",
+     "The hardware has cut the clocks to shed heat{heat}.", _COOL),
+    ("thermal_slowdown", "gpu_clock_event_active:sw_thermal",
+     "The driver holds the clocks down to shed heat{heat}.", _COOL),
     ("power_brake", "gpu_clock_event_active:power_brake", "The power supply's brake signal holds the clocks down.",
      "Check the power supplies and the GPU's power cables, and read the BMC's log: sudo ipmitool sel elist"),
     ("thermal_slowdown", _LASTING_SLOWDOWN,
@@ -51,9 +53,7 @@ def steadied(readings: Mapping[str, float], earlier: Mapping[str, float]) -> dic
     slowdown = "gpu_clock_event_active:hw_slowdown"  # it also flickers while the clocks change
     steady = {_LASTING_SLOWDOWN: min(readings.get(slowdown, 0), earlier.get(slowdown, 0))}
     # Some links drop lanes as they step down a generation to sleep.
-    stepped_down = readings.get("gpu_pcie_link_generation", 0) < readings.get(
-        "gpu_pcie_link_max_generation", 0
-    )
+    stepped_down = readings.get("gpu_pcie_link_generation", 0) < readings.get("gpu_pcie_link_max_generation", 0)
     asleep = stepped_down and readings.get("gpu_performance_state", 0) > _SLOWEST_WORKING_STATE
     if lanes := earlier.get(LANES) if asleep else readings.get("gpu_pcie_link_width"):
         steady[LANES] = lanes
@@ -65,16 +65,15 @@ def conditions(gpu: Gpu, poll: Poll, neighbours: Sequence[Poll], policy: Policy)
     readings, identity = poll.telemetry, gpu.identity
     yield from _flags(gpu, readings, policy)
     if readings.get("gpu_fabric_ready") == 0:
-        progress = _FABRIC_STATES.get(
-            readings.get("gpu_fabric_state"), "has failed, or the fabric is unhealthy"
-        )
+        progress = _FABRIC_STATES.get(readings.get("gpu_fabric_state"), "has failed, or the fabric is unhealthy")
         message = f"The GPU's registration with the NVSwitch fabric {progress}."
         yield condition("fabric_not_ready", message, START_FABRIC_MANAGER)
     if readings.get("gpu_vgpu_licensed") == 0:
         yield condition(
             "vgpu_unlicensed",
             "This vGPU has no licence, so the driver slows or refuses CUDA work.",
-            "Check the token and the licence server: sudo systemctl restart nvidia-gridd && journalctl -u nvidia-gridd -n 30",
+            "Check the token and the licence server: "
+            "sudo systemctl restart nvidia-gridd && journalctl -u nvidia-gridd -n 30",
         )
     if readings.get("gpu_persistence_enabled") == 0:
         yield condition(
@@ -89,7 +88,8 @@ def conditions(gpu: Gpu, poll: Poll, neighbours: Sequence[Poll], policy: Policy)
         yield condition(
             "pcie_degraded",
             f"The PCIe link has {counted(readings[LANES], 'lane')}, but {short}.",
-            f"Power-cycle the node, and reseat the card if that doesn't help. Compare: sudo lspci -vv -s {identity.address} | grep Lnk",
+            "Power-cycle the node, and reseat the card if that doesn't help. "
+            f"Compare: sudo lspci -vv -s {identity.address} | grep Lnk",
         )
     # MIG turns the links off, and a card with none up may simply have no bridge.
     bridged = neighbours if readings.get(LINKS) else ()
@@ -97,7 +97,8 @@ def conditions(gpu: Gpu, poll: Poll, neighbours: Sequence[Poll], policy: Policy)
         yield condition(
             "nvlink_down",
             f"The GPU has {counted(readings[LINKS], 'NVLink')} up, but {short}.",
-            f"See which are down (nvidia-smi nvlink -s -i {fixes.name(identity)}). {_RESET.format(reset=fixes.reset(identity, policy))}",
+            f"See which are down (nvidia-smi nvlink -s -i {fixes.name(identity)}). "
+            + _RESET.format(reset=fixes.reset(identity, policy)),
         )
 
 
@@ -105,18 +106,12 @@ def _flags(gpu: Gpu, readings: Mapping[str, float], policy: Policy) -> Iterator[
     said = set()
     for reason, key, message, fix in _FLAGS:
         # Plain hardware slowdown is set along with the power brake, and then adds nothing.
-        if (
-            readings.get(key)
-            and reason not in said
-            and not (key == _LASTING_SLOWDOWN and "power_brake" in said)
-        ):
+        if readings.get(key) and reason not in said and not (key == _LASTING_SLOWDOWN and "power_brake" in said):
             said.add(reason)
             celsius = readings.get("gpu_temperature_celsius")
             yield condition(
                 reason,
-                message.format(
-                    value=readings[key], heat=f" (the GPU is at {celsius:.0f} °C)" if celsius else ""
-                ),
+                message.format(value=readings[key], heat=f" (the GPU is at {celsius:.0f} °C)" if celsius else ""),
                 fix.format(reset=fixes.reset(gpu.identity, policy), smi=fixes.smi(gpu.identity, "").strip()),
             )
 

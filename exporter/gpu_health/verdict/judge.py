@@ -43,9 +43,7 @@ def state_of(conditions: Iterable[Condition], known: bool = True) -> tuple[State
 def with_policy(conditions: Iterable[Condition], policy: Policy) -> tuple[Condition, ...]:
     """With the site's own effects, worst first."""
     effects = policy.condition_effect
-    changed = (
-        replace(each, effect=effects[each.reason]) if each.reason in effects else each for each in conditions
-    )
+    changed = (replace(each, effect=effects[each.reason]) if each.reason in effects else each for each in conditions)
     order = (*STATES, "notice")
     return tuple(sorted(changed, key=lambda each: order.index(each.effect)))
 
@@ -54,7 +52,7 @@ def judge(facts: Facts, policy: Policy, now: float) -> Verdict:
     trouble = None if facts.paused else node_rules.driver_trouble(facts, policy, now)
     census = cuda_rules.take_census(facts, policy, now)
     conditions = with_policy(
-        (*node_rules.conditions(facts, trouble, policy, now), *cuda_rules.node_conditions(census, facts)),
+        (*node_rules.conditions(facts, trouble, policy, now), *cuda_rules.node_conditions(census, facts, policy)),
         policy,
     )
     polls = [driver.trusted_poll(gpu, facts, policy, now) for gpu in facts.gpus]
@@ -63,12 +61,9 @@ def judge(facts: Facts, policy: Policy, now: float) -> Verdict:
         if poll and gpu.identity.name:
             by_model.setdefault(gpu.identity.name, []).append(poll)
 
-    node = _Node(
-        facts, policy, now, trouble, census, tuple(c for c in conditions if c.reason not in _TOUCH_NO_GPU)
-    )
+    node = _Node(facts, policy, now, trouble, census, tuple(c for c in conditions if c.reason not in _TOUCH_NO_GPU))
     gpus = tuple(
-        node.judge(gpu, poll, by_model.get(gpu.identity.name, ()))
-        for gpu, poll in zip(facts.gpus, polls, strict=True)
+        node.judge(gpu, poll, by_model.get(gpu.identity.name, ())) for gpu, poll in zip(facts.gpus, polls, strict=True)
     )
     all_hung = bool(gpus) and all(any(c.reason == "driver_hung" for c in each.conditions) for each in gpus)
     up = False if trouble or all_hung else None if facts.paused or facts.driver.count is None else True
@@ -102,16 +97,10 @@ class _Node:
         # Where the operator has made light of why there is no poll, that reason's effect stands.
         known = bool(poll or (gpu.trouble and conditions) or self.trouble or self.facts.paused)
         fresh = poll if poll and self.now - poll.at <= self.policy.stale_after else None
-        return GpuVerdict(
-            gpu, *state_of((*self.conditions, *conditions), known), conditions, fresh, tuple(instances)
-        )
+        return GpuVerdict(gpu, *state_of((*self.conditions, *conditions), known), conditions, fresh, tuple(instances))
 
     def _own_conditions(self, gpu: Gpu, poll: Poll | None, neighbours: Sequence[Poll]) -> list[Condition]:
-        if (
-            self.trouble
-            and gpu.trouble
-            and gpu.trouble.code not in (driver.GPU_IS_LOST, driver.RESET_REQUIRED)
-        ):
+        if self.trouble and gpu.trouble and gpu.trouble.code not in (driver.GPU_IS_LOST, driver.RESET_REQUIRED):
             gpu = replace(gpu, trouble=None)  # the node's condition says it once
         own = list(fault_rules.conditions(gpu, poll, self.facts, self.policy, self.now))
         if not own and gpu.trouble and gpu.trouble.kind in ("error", "crash"):
@@ -135,9 +124,7 @@ class _Node:
         reasons = {each.reason for each in own}
         if "gpu_lost" in reasons:
             return []
-        found = list(
-            mode_rules.occupancy(gpu.identity, usage, self.facts.sees_host_processes, self.policy, self.now)
-        )
+        found = list(mode_rules.occupancy(gpu.identity, usage, self.facts.sees_host_processes, self.policy, self.now))
         if usage.mode == "prohibited" and "compute_prohibited" not in reasons:
             found.append(mode_rules.prohibited(gpu.identity))
         explained = any(each.effect == "unavailable" for each in own) or any(
@@ -145,9 +132,7 @@ class _Node:
         )
         failure = record.failure if (record := gpu.probes.get(target)) else None
         if failure and not explained and not probing.crowded_out(failure, usage):
-            found += filter(
-                None, [cuda_rules.failed_probe(gpu, target, self.census, self.facts, self.policy)]
-            )
+            found += filter(None, [cuda_rules.failed_probe(gpu, target, self.census, self.facts, self.policy)])
         return found
 
 

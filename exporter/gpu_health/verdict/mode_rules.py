@@ -46,7 +46,7 @@ def _free_it(gpu: Identity, usage: Usage) -> str:
     if not usage.processes:
         return f"Use another GPU, or find the holder on the host: {_find_holders(gpu)}"
     pids = ",".join(str(process.pid) for process in _largest_first(usage)[:4])
-    return f"Use another GPU, or wait. To see whether the holder is stuck and should be ended: ps -o pid,user,etime,stat,comm -p {pids}"
+    return f"Use another GPU, or wait. To see whether the holder is stuck: ps -o pid,user,etime,stat,comm -p {pids}"
 
 
 def configuration(gpu: Gpu, poll: Poll, policy: Policy) -> Iterator[Condition]:
@@ -93,9 +93,7 @@ def prohibited(gpu: Identity) -> Condition:
     )
 
 
-def occupancy(
-    gpu: Identity, usage: Usage, sees_host: bool, policy: Policy, now: float
-) -> Iterator[Condition]:
+def occupancy(gpu: Identity, usage: Usage, sees_host: bool, policy: Policy, now: float) -> Iterator[Condition]:
     """For a whole GPU, or one MIG instance."""
     if probing.is_held(usage):
         message = f"Held in exclusive-process mode by {_holders(usage)}."
@@ -106,11 +104,7 @@ def occupancy(
             f"context. In use by {_holders(usage)}."
         )
         yield condition("memory_full", message, _free_it(gpu, usage))
-    if (
-        sees_host
-        and usage.unexplained_since is not None
-        and now - usage.unexplained_since >= UNACCOUNTED_AFTER
-    ):
+    if sees_host and usage.unexplained_since is not None and now - usage.unexplained_since >= UNACCOUNTED_AFTER:
         yield condition(
             "memory_unaccounted",
             f"{size(usage.unexplained or 0)} is in use that no listed process explains.",

@@ -26,9 +26,7 @@ def driver_trouble(facts: Facts, policy: Policy, now: float) -> Trouble | None:
 def conditions(facts: Facts, trouble: Trouble | None, policy: Policy, now: float) -> Iterator[Condition]:
     if facts.pause and facts.paused:
         until = facts.pause.until
-        how_long = (
-            "while a command runs" if until is None else f"for another {duration(max(1, round(until - now)))}"
-        )
+        how_long = "while a command runs" if until is None else f"for another {duration(max(1, round(until - now)))}"
         message = f"The exporter has let go of the driver {how_long}."
         yield condition("paused", message, f"When the work is done: {fixes.exporter('resume', policy)}")
     elif trouble:
@@ -48,7 +46,7 @@ def conditions(facts: Facts, trouble: Trouble | None, policy: Policy, now: float
     if fatal := [fault for fault in facts.faults if fault.kind == "sxid"]:
         yield condition(
             "nvswitch_fault",
-            f"The NVSwitch at {fatal[0].detail} logged the fatal SXid {fatal[0].code}, so jobs that span GPUs may fail.",
+            f"The NVSwitch at {fatal[0].detail} logged the fatal SXid {fatal[0].code}, so multi-GPU jobs may fail.",
             f"Drain the node and reboot it. After any other repair: {fixes.exporter('clear', policy)}",
             since=fatal[0].first_at,
         )
@@ -76,11 +74,7 @@ def _driver(facts: Facts, trouble: Trouble, policy: Policy) -> Condition:
             f"Permission to open the NVIDIA device files is denied: {driver.describe(trouble)}.",
             "Add this user to their group, or allow them in the unit or container. See: ls -l /dev/nvidia*",
         )
-    what = (
-        f"The NVML worker keeps ending ({trouble.detail})"
-        if trouble.kind == "crash"
-        else driver.describe(trouble)
-    )
+    what = f"The NVML worker keeps ending ({trouble.detail})" if trouble.kind == "crash" else driver.describe(trouble)
     return condition(
         "query_failed",
         f"{what}. A container gets this when it loses its devices, as after systemctl daemon-reload.",

@@ -63,9 +63,7 @@ def _index(entry: str, count: int | None, remarks: list[str]) -> int:
             "whatever their numbers on the host"
         )
     if match[2].strip():
-        remarks.append(
-            f"Of {printable(entry, 80)!r} only the leading {index} counts; put commas between numbers."
-        )
+        remarks.append(f"Of {printable(entry, 80)!r} only the leading {index} counts; put commas between numbers.")
     return index
 
 
@@ -78,9 +76,7 @@ def _uuid(entry: str, count: int | None, uuids: Collection[str]) -> str:
     if count is None or name in found:
         return name
     if len(found) != 1:
-        raise _Dropped(
-            f"fits {len(found)} devices" if found else "is the UUID of no device that this process may open"
-        )
+        raise _Dropped(f"fits {len(found)} devices" if found else "is the UUID of no device that this process may open")
     return found[0]
 
 

@@ -49,9 +49,7 @@ def _auth_type(name: str) -> str:
 
 def _hashes(users: dict[str, Any]) -> dict[str, str]:
     for user, hashed in users.items():
-        if not (
-            isinstance(hashed, str) and _BCRYPT.fullmatch(hashed)
-        ):  # it may be a password, so don't show it
+        if not (isinstance(hashed, str) and _BCRYPT.fullmatch(hashed)):  # it may be a password, so don't show it
             raise ValueError(f"{user} needs a bcrypt hash of cost 4 to 16, such as htpasswd -nBC 10 prints")
     return users
 
@@ -71,9 +69,7 @@ def _headers(given: dict[str, str]) -> dict[str, str]:
 
 def _no_http2(wanted: bool) -> bool:
     if wanted:
-        raise ValueError(
-            "it can't be honoured, since only HTTP/1.1 is served; remove the key or set it to false"
-        )
+        raise ValueError("it can't be honoured, since only HTTP/1.1 is served; remove the key or set it to false")
     return wanted
 
 
@@ -136,9 +132,7 @@ class WebConfig(_Section):
 
 def read(path: Path) -> WebConfig:
     try:
-        return WebConfig.model_validate(
-            {key: value for key, value in read_mapping(path).items() if value != {}}
-        )
+        return WebConfig.model_validate({key: value for key, value in read_mapping(path).items() if value != {}})
     except ValidationError as errors:
         first = errors.errors()[0]
         where = printable(".".join(map(str, first["loc"])))

@@ -14,9 +14,7 @@ from gpu_health.web.access import Access
 from gpu_health.web.logins import Logins
 from gpu_health.web.messages import Request, Response
 
-_UNAUTHORIZED = Response(
-    401, b"Unauthorized.\n", headers=(("WWW-Authenticate", 'Basic realm="gpu-health-exporter"'),)
-)
+_UNAUTHORIZED = Response(401, b"Unauthorized.\n", headers=(("WWW-Authenticate", 'Basic realm="gpu-health-exporter"'),))
 _TOO_MANY = Response(429, b"Too many requests.\n")
 
 log = logging.getLogger(__name__)
@@ -45,14 +43,10 @@ class GuardedAccess(Access):
         self._stamps = {self._path: _stamp(self._path)}
         new, old = config.read(self._path), self._config
         # A file caught half-written must not open the server to everyone.
-        if (old.tls_server_config and not new.tls_server_config) or (
-            old.basic_auth_users and not new.basic_auth_users
-        ):
+        if (old.tls_server_config and not new.tls_server_config) or (old.basic_auth_users and not new.basic_auth_users):
             raise BadSetting(f"{self._path}: turning TLS or logins off takes a restart")
         if new.tls_server_config:
-            self._stamps |= {
-                path: _stamp(path) for path in tls.files(new.tls_server_config, self._path.parent)
-            }
+            self._stamps |= {path: _stamp(path) for path in tls.files(new.tls_server_config, self._path.parent)}
             self._context = tls.context(new.tls_server_config, self._path)
         if new.basic_auth_users != old.basic_auth_users:
             self._logins = Logins(new.basic_auth_users)
@@ -81,9 +75,7 @@ class GuardedAccess(Access):
 
     async def refusal(self, request: Request) -> Response | None:
         self._refresh()
-        if self._logins and not await self._logins.accepts(
-            request.headers.get(b"authorization", b""), request.client
-        ):
+        if self._logins and not await self._logins.accepts(request.headers.get(b"authorization", b""), request.client):
             return _UNAUTHORIZED
         # Counted after the login, so that strangers can't use up a real scrape's share.
         limit, now = self._config.rate_limit, time.monotonic()

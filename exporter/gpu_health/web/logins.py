@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import functools
 import hmac
 import os
-import weakref
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import bcrypt
 
@@ -15,6 +16,14 @@ from gpu_health.threads import in_background
 
 _MOST_REMEMBERED = 1024  # wrong logins
 _BCRYPT_READS = 72  # bytes of a password
+_PENALTY = 5.0  # seconds for which a wrong answer is held back while others wait
+
+
+class _Attempt(NamedTuple):
+    user: bytes
+    password: bytes
+    digest: bytes
+    verdict: asyncio.Future[bool]
 
 
 class Logins:
@@ -23,9 +32,8 @@ class Logins:
         self._secret = os.urandom(32)  # passwords are remembered only as keyed digests
         self._right: dict[bytes, bytes] = {}
         self._wrong: set[bytes] = set()
-        self._hashing = asyncio.Lock()
-        self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
-        self._running: asyncio.Future[bool] | None = None
+        self._waiting: dict[str, list[_Attempt]] = {}  # by client address
+        self._hasher: asyncio.Task[None] | None = None
 
     async def accepts(self, authorization: bytes, client: str) -> bool:
         scheme, _, encoded = authorization.partition(b" ")
@@ -39,15 +47,27 @@ class Logins:
         digest = hmac.digest(self._secret, user + b":" + password, "sha256")
         if (known := self._remembered(user, digest)) is not None:
             return known
-        # Each address has one place in the queue, however many connections it opens.
-        turn = self._turns.setdefault(client, asyncio.Lock())
-        async with turn, self._hashing:
-            if (known := self._remembered(user, digest)) is not None:
-                return known
-            if self._running:  # its client was dropped, but one hash at a time is all the CPU that we take
-                await asyncio.wait([self._running])
-            self._running = in_background(lambda: self._verify(user, password, digest))
-            return await asyncio.shield(self._running)
+        attempt = _Attempt(user, password, digest, asyncio.get_running_loop().create_future())
+        still_there = [each for each in self._waiting.get(client, ()) if not each.verdict.done()]
+        self._waiting[client] = [*still_there, attempt]
+        if not self._hasher or self._hasher.done():
+            self._hasher = asyncio.create_task(self._hash_all())
+        if not (right := await attempt.verdict) and self._waiting:
+            await asyncio.sleep(_PENALTY)  # or the guesser would be back at the head of the queue at once
+        return right
+
+    async def _hash_all(self) -> None:
+        """One at a time, which is all the CPU that we take. Addresses take turns, each with its newest attempt."""
+        while self._waiting:
+            client = next(iter(self._waiting))
+            *rest, (user, password, digest, verdict) = self._waiting.pop(client)
+            if rest:
+                self._waiting[client] = rest
+            right = self._remembered(user, digest)
+            if right is None and not verdict.done():
+                right = await in_background(functools.partial(self._verify, user, password, digest))
+            if not verdict.done():  # its client may have been dropped
+                verdict.set_result(bool(right))
 
     def _remembered(self, user: bytes, digest: bytes) -> bool | None:
         if hmac.compare_digest(self._right.get(user, b""), digest):

@@ -18,9 +18,7 @@ from gpu_health.web.messages import Request, Response
 
 _JSON, _HTML = "application/json", "text/html; charset=utf-8"
 _CONTENT_TYPES = {"/metrics": TEXT, "/status.json": _JSON, "/": _HTML}
-_KEEP_READY = (
-    600.0  # a form of /metrics that was asked for this recently is made before it is asked for again
-)
+_KEEP_READY = 600.0  # a form of /metrics that was asked for this recently is made before it is asked for again
 
 Form = tuple[str, bool]  # content type, and whether it is compressed
 
@@ -43,9 +41,7 @@ class Routes:
 
     def publish(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
-        process = [
-            (each.name, (), each.value) for metric in self._process.collect() for each in metric.samples
-        ]
+        process = [(each.name, (), each.value) for metric in self._process.collect() for each in metric.samples]
         self._exposition.update(
             itertools.chain(
                 samples.groups(snapshot, self._demo),

@@ -10,6 +10,7 @@ import asyncio
 import errno
 import http
 import logging
+import re
 import resource
 import socket
 import ssl
@@ -30,6 +31,7 @@ REQUEST_DEADLINE = 10.0  # to shake hands and ask, and again to take the answer
 IDLE_DEADLINE = 300.0  # between requests
 _ACCEPTS_AT_ONCE = 8  # few, so that a real client is served before a flood has pushed it out
 _BACKLOG = 1024
+_PROXY_FORM = re.compile(rb"^https?://[^/]*")
 _ALWAYS = (("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff"))
 
 T = TypeVar("T")
@@ -41,17 +43,13 @@ def listen(address: Address) -> list[socket.socket]:
         if not address.host:
             both = socket.has_dualstack_ipv6()
             family = socket.AF_INET6 if both else socket.AF_INET
-            return [
-                socket.create_server(("", address.port), family=family, backlog=_BACKLOG, dualstack_ipv6=both)
-            ]
+            return [socket.create_server(("", address.port), family=family, backlog=_BACKLOG, dualstack_ipv6=both)]
         found = {each[0]: each[4] for each in reversed(socket.getaddrinfo(*address, type=socket.SOCK_STREAM))}
         listeners = []
         for family, place in found.items():
             try:
                 both = address.host == "::"
-                listeners.append(
-                    socket.create_server(place, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
-                )
+                listeners.append(socket.create_server(place, family=family, backlog=_BACKLOG, dualstack_ipv6=both))
             except OSError as error:  # localhost names ::1 even where IPv6 is off
                 if len(found) == 1 or error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                     raise
@@ -103,9 +101,7 @@ class Server:
                 return
             if len(self._connections) >= self._most:
                 self._drop_oldest()
-            self._connections[
-                _Connection(client, address[0], self._routes, self._access, self._connections)
-            ] = None
+            self._connections[_Connection(client, address[0], self._routes, self._access, self._connections)] = None
 
     def _drop_oldest(self) -> None:
         if oldest := next(iter(self._connections), None):
@@ -185,7 +181,7 @@ class _Connection:
         if not isinstance(event, h11.Request):
             return None
         self._http.next_event()  # its end; with a body there is none, and the connection closes after the answer
-        path = event.target.partition(b"?")[0].decode(errors="replace")
+        path = _PROXY_FORM.sub(b"", event.target).partition(b"?")[0].decode(errors="replace")
         return Request(event.method.decode(), path, dict(event.headers), self._address)
 
     async def _send(self, response: Response, with_body: bool) -> None:
@@ -212,9 +208,7 @@ class _Connection:
             try:
                 return operation()
             except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError) as blocked:
-                write = isinstance(blocked, ssl.SSLWantWriteError) or (
-                    writing and isinstance(blocked, BlockingIOError)
-                )
+                write = isinstance(blocked, ssl.SSLWantWriteError) or (writing and isinstance(blocked, BlockingIOError))
             loop, descriptor, ready = self._loop, self._socket.fileno(), asyncio.Event()
             (loop.add_writer if write else loop.add_reader)(descriptor, ready.set)
             try:

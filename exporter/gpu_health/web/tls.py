@@ -49,11 +49,7 @@ def _no_password() -> str:
 
 def context(tls: Tls, config_file: Path) -> ssl.SSLContext:
     def pem(inline: str, name: str) -> bytes:
-        return (
-            inline.encode()
-            if inline
-            else read_small_file(config_file.parent / name).removeprefix(b"\xef\xbb\xbf")
-        )
+        return inline.encode() if inline else read_small_file(config_file.parent / name).removeprefix(b"\xef\xbb\xbf")
 
     made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     made.minimum_version, made.maximum_version = _VERSIONS[tls.min_version], _VERSIONS[tls.max_version]
@@ -67,9 +63,7 @@ def context(tls: Tls, config_file: Path) -> ssl.SSLContext:
         if tls.client_auth_type in _VERIFY:
             step = f"{tls.client_ca_file or 'client_ca'} holds no PEM certificate"
             made.verify_mode = _VERIFY[tls.client_auth_type]
-            made.load_verify_locations(
-                cadata=pem(tls.client_ca, tls.client_ca_file).decode("ascii", "ignore")
-            )
+            made.load_verify_locations(cadata=pem(tls.client_ca, tls.client_ca_file).decode("ascii", "ignore"))
         step = "this OpenSSL can't honour cipher_suites or curve_preferences"
         # As in Go, TLS 1.3's suites are always on.
         if suites := [_openssl_name(each) for each in tls.cipher_suites if each not in _TLS13_SUITES]:
