@@ -30,9 +30,7 @@ EVALUATION_INTERVAL = 30  # seconds, as in prometheus/prometheus.yml
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description="Time the rules and the fleet dashboard on a synthetic fleet."
-    )
+    parser = argparse.ArgumentParser(description="Time the rules and the fleet dashboard on a synthetic fleet.")
     parser.add_argument("--nodes", type=int, default=1000, help="of 8 GPUs each (default: %(default)s)")
     parser.add_argument("--prometheus", default="prometheus", help="the program, from .tools/bin or PATH")
     arguments = parser.parse_args()
@@ -79,9 +77,7 @@ def backfill(server: Prometheus, history: Mapping[str, int]) -> int:
             if "onset" in rule["record"]:  # it marks a moment
                 times = times[:1]
             found = server.api("query", query=rule["expr"])["result"]
-            samples += server.write(
-                Series(each["metric"] | labels, float(each["value"][1]), times) for each in found
-            )
+            samples += server.write(Series(each["metric"] | labels, float(each["value"][1]), times) for each in found)
     return samples
 
 
@@ -112,9 +108,7 @@ def time_rules(server: Prometheus, folder: Path, interval: int) -> float:
             if rule["health"] != "ok":
                 raise SystemExit(f"{rule['name']} failed: {rule.get('lastError')}")
             by_group[group][number] += rule["evaluationTime"]
-            by_rule[f"{rule['name']} {rule.get('labels', {}).get('reason', '')}"][number] += rule[
-                "evaluationTime"
-            ]
+            by_rule[f"{rule['name']} {rule.get('labels', {}).get('reason', '')}"][number] += rule["evaluationTime"]
     together: list[float] = [run["evaluationTime"] for run in measured]
     alerts = len(server.api("alerts")["alerts"])
     report(f"Rule groups, with {alerts:,} alerts", {"together": together, **by_group})
@@ -144,9 +138,7 @@ def ask(server: Prometheus, query: Query) -> int:
 def report(title: str, times: Mapping[str, list[float]], most: int | None = None) -> None:
     print(f"\n{title:<50}    best  median   worst")
     for name, each in sorted(times.items(), key=lambda pair: -statistics.median(pair[1]))[:most]:
-        print(
-            f"  {name:<48} {min(each):5.3f} s {statistics.median(each):5.3f} s {max(each):5.3f} s", flush=True
-        )
+        print(f"  {name:<48} {min(each):5.3f} s {statistics.median(each):5.3f} s {max(each):5.3f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -100,9 +100,7 @@ class Prometheus:
     def _send(self, message: bytearray) -> None:
         # A Snappy block may be one uncompressed literal, which saves a dependency.
         block = _varint(len(message)) + struct.pack("<BI", 63 << 2, len(message) - 1) + message
-        self._request(
-            "write", block, {"Content-Type": "application/x-protobuf", "Content-Encoding": "snappy"}
-        )
+        self._request("write", block, {"Content-Type": "application/x-protobuf", "Content-Encoding": "snappy"})
 
     def _request(self, path: str, body: bytes | None, headers: dict[str, str]) -> bytes:
         request = urllib.request.Request(f"{self.url}/api/v1/{path}", body, headers)
@@ -132,8 +130,6 @@ def _label(name: str, value: str) -> bytes:
 @cache
 def _samples(value: float | None, times: range) -> bytes:
     return b"".join(
-        _field(
-            2, struct.pack("<BdB", 1 << 3 | 1, at if value is None else value, 2 << 3) + _varint(at * 1000)
-        )
+        _field(2, struct.pack("<BdB", 1 << 3 | 1, at if value is None else value, 2 << 3) + _varint(at * 1000))
         for at in times
     )

@@ -48,9 +48,7 @@ def history() -> dict[str, int]:
     """For each metric that a query names, the seconds of it that are read, up to the dashboard's range."""
     depths: dict[str, int] = {}
     for query in [*panels(), *(Query("", rule["expr"], True) for rule in rules())]:
-        for name, number, unit in re.findall(
-            r"([\w:]+)(?=(?:\{[^}]*\})?(?:\[(\d+)(\w)\])?)", query.expression
-        ):
+        for name, number, unit in re.findall(r"([\w:]+)(?=(?:\{[^}]*\})?(?:\[(\d+)(\w)\])?)", query.expression):
             window = int(number) * SECONDS[unit] if number else 0
             depth = min(RANGE, max(LEAST_HISTORY, window)) if query.instant else RANGE
             depths[name] = max(depth, depths.get(name, 0))

@@ -27,9 +27,7 @@ MEANINGS = {
 
 
 def dashboard() -> Dashboard:
-    frame = board.frame(
-        "GPU health: fleet", board.FLEET_UID, "Which GPUs can't be used, why, and what to do."
-    )
+    frame = board.frame("GPU health: fleet", board.FLEET_UID, "Which GPUs can't be used, why, and what to do.")
     rows = [
         Row("Now", [*_counts(), _problems(), _reasons(), _exporters_down()]),
         Row("Over time", _history()),
@@ -117,8 +115,7 @@ def _history() -> list[Panel]:
         return panel.no_value("No data. Is fleet.rules.yml loaded?")
 
     conditions = " or ".join(
-        seen(f'{metric}{{{JOB}, effect=~"{"|".join(PROBLEMS)}"}}')
-        for metric in ("gpu_condition", "gpu_node_condition")
+        seen(f'{metric}{{{JOB}, effect=~"{"|".join(PROBLEMS)}"}}') for metric in ("gpu_condition", "gpu_node_condition")
     )
     return [
         states("GPUs by state", "All GPUs. The total falls when exporters stop answering.", STATES),

@@ -27,9 +27,7 @@ class ValueAsTime(AnnotationQuery):
 
 def dashboard() -> Dashboard:
     frame = (
-        board.frame(
-            "GPU health: node", board.NODE_UID, "One node's GPUs: states, causes, owners and telemetry."
-        )
+        board.frame("GPU health: node", board.NODE_UID, "One node's GPUs: states, causes, owners and telemetry.")
         .with_variable(board.picker("instance", "Node", f"gpu_exporter_build_info{{{JOB}}}"))
         .with_variable(board.multi_picker("gpu", "GPU", f"gpu_info{{{NODE}}}"))
         .link(board.link("Fleet", board.FLEET_UID))
@@ -62,9 +60,7 @@ def _summary() -> list[Panel]:
 
     return [
         answers("Exporter answers", "Whether the last scrape worked. If not, the tables are empty.", "up"),
-        answers(
-            "Driver answers", "Whether NVML answers. Not known while starting or paused.", "gpu_driver_up"
-        ),
+        answers("Driver answers", "Whether NVML answers. Not known while starting or paused.", "gpu_driver_up"),
         figure(
             "GPUs seen by",
             "Whole GPUs on the PCI bus, in NVML and in CUDA. On a healthy host the three agree.",

@@ -60,9 +60,7 @@ def chart(title: str, description: str, unit: str, *lines: Line, width: int = 12
         .axis_soft_min(0)
         .color_scheme(build.FieldColor().mode(model.FieldColorModeId.PALETTE_CLASSIC))
         .legend(_legend())
-        .tooltip(
-            common.VizTooltipOptions().mode(style.TooltipDisplayMode.MULTI).sort(style.SortOrder.DESCENDING)
-        )
+        .tooltip(common.VizTooltipOptions().mode(style.TooltipDisplayMode.MULTI).sort(style.SortOrder.DESCENDING))
     )
     if unit == units.PercentUnit:
         panel.axis_soft_max(1)

@@ -17,9 +17,7 @@ def seen(series: str) -> str:
     return f"(max_over_time({series}[$__interval]) or {series})"
 
 
-def ranked(
-    metric: str, where: str, label: str, names: Iterable[str], wrap: Callable[[str], str] = str
-) -> str:
+def ranked(metric: str, where: str, label: str, names: Iterable[str], wrap: Callable[[str], str] = str) -> str:
     """Series whose label is one of those states or effects, each multiplied by its rank."""
     selectors = {name: f'{metric}{{{where}, {label}="{name}"}}' for name in names}
     return " or ".join(f"{wrap(selector)} * {RANKS[name]}" for name, selector in selectors.items())

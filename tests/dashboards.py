@@ -28,9 +28,7 @@ def column(table, title):
 
 def expressions(name):
     annotations = DASHBOARDS[name]["annotations"].get("list", [])
-    return [
-        each["expr"] for each in annotations + [target for one in panels(name) for target in one["targets"]]
-    ]
+    return [each["expr"] for each in annotations + [target for one in panels(name) for target in one["targets"]]]
 
 
 def settings(panel):
@@ -39,9 +37,7 @@ def settings(panel):
     found = [config["defaults"]]
     for override in config["overrides"]:
         flat = {each["id"]: each["value"] for each in override["properties"]}
-        custom = {
-            key.removeprefix("custom."): flat.pop(key) for key in list(flat) if key.startswith("custom.")
-        }
+        custom = {key.removeprefix("custom."): flat.pop(key) for key in list(flat) if key.startswith("custom.")}
         found.append(flat | {"custom": custom})
     return found
 
@@ -57,8 +53,6 @@ def in_grafana(body, given=None):
         const grafana = require("@grafana/data"), given = JSON.parse(require("fs").readFileSync(0, "utf8"));
         (async () => {{ {body} }})().then((result) => console.log(JSON.stringify(result)));"""
     command = [need("node"), "--require", "global-jsdom/register", "--eval", script]
-    done = subprocess.run(
-        command, cwd=grafana_packages(), input=json.dumps(given), capture_output=True, text=True
-    )
+    done = subprocess.run(command, cwd=grafana_packages(), input=json.dumps(given), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])  # a library may greet first

@@ -42,12 +42,7 @@ def hurried_rules(folder):
 
 
 def delivered(hook, status):
-    return [
-        (path, alert)
-        for path, message in hook.calls
-        for alert in message["alerts"]
-        if alert["status"] == status
-    ]
+    return [(path, alert) for path, message in hook.calls for alert in message["alerts"] if alert["status"] == status]
 
 
 @pytest.mark.parametrize("program", ["prometheus", "prometheus3"])
@@ -108,9 +103,7 @@ def test_a_fault_pages_once_and_its_repair_resolves_the_page(tmp_path, make_node
         server.until(lambda: delivered(hook, "resolved"), "the resolution")
         becomes(alerts, [])  # Xid 63 is still recent, and is no news
         assert delivered(hook, "resolved")[0][1]["fingerprint"] == page["fingerprint"]
-        assert {rule["health"] for group in server.api("rules")["groups"] for rule in group["rules"]} == {
-            "ok"
-        }
+        assert {rule["health"] for group in server.api("rules")["groups"] for rule in group["rules"]} == {"ok"}
 
 
 def test_alertmanager_routes_by_severity_and_holds_back_what_can_wait(manager):
@@ -136,8 +129,6 @@ def test_alertmanager_routes_by_severity_and_holds_back_what_can_wait(manager):
     def fates():
         with urllib.request.urlopen(url) as response:
             held = sorted(json.load(response), key=lambda alert: alert["labels"]["case"])
-        return [
-            "inhibited" if each["status"]["inhibitedBy"] else each["receivers"][0]["name"] for each in held
-        ]
+        return ["inhibited" if each["status"]["inhibitedBy"] else each["receivers"][0]["name"] for each in held]
 
     becomes(fates, [case[-1] for case in cases])

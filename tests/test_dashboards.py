@@ -22,9 +22,7 @@ each_dashboard = pytest.mark.parametrize("name", DASHBOARDS)
 def test_the_committed_json_is_current(tmp_path):
     pytest.importorskip("grafana_foundation_sdk", reason="Grafana's SDK needs Python 3.11")
     subprocess.run([sys.executable, "-m", "grafana.generate", tmp_path], cwd=ROOT, check=True)
-    made, committed = (
-        {path.name: path.read_text() for path in each.iterdir()} for each in (tmp_path, FOLDER)
-    )
+    made, committed = ({path.name: path.read_text() for path in each.iterdir()} for each in (tmp_path, FOLDER))
     stale = sorted(name for name in made | committed if made.get(name) != committed.get(name))
     assert not stale, "run python -m grafana.generate"
 
@@ -59,9 +57,7 @@ def test_every_variable_is_defined(name):
     assert set(re.findall(r"\$\{?([a-z]\w*)", json.dumps(DASHBOARDS[name]))) == defined
 
 
-@pytest.mark.parametrize(
-    ("name", "filters"), [("fleet", ['job=~"$job"']), ("node", ['instance="$instance"'])]
-)
+@pytest.mark.parametrize(("name", "filters"), [("fleet", ['job=~"$job"']), ("node", ['instance="$instance"'])])
 def test_every_selector_heeds_the_pickers(name, filters):
     for expression in expressions(name):
         selectors = re.findall(r"\{.*?\}", expression)
@@ -87,9 +83,7 @@ def test_the_dashboards_link_to_each_other(name, other):
 
 def test_every_node_in_a_fleet_table_is_a_link():
     tables = [each for each in panels("fleet") if each["type"] == "table"]
-    with_nodes = [
-        each for each in tables if "instance" in each["transformations"][0]["options"]["indexByName"]
-    ]
+    with_nodes = [each for each in tables if "instance" in each["transformations"][0]["options"]["indexByName"]]
     assert with_nodes
     for table in with_nodes:
         assert "var-instance=${__value.raw" in column(table, "Node")["links"][0]["url"]

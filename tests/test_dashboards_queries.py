@@ -147,9 +147,7 @@ def the_fleet_adds_up(fleet):
     top = {"13 application": "2", "79 critical": "1"}
     assert fleet.shown("fleet", "Top Xids", "xid", "xid_severity") == top
     assert fleet.shown("fleet", "Top Xids", "xid", __range_s="0") == {}
-    assert fleet.shown("fleet", "Failing probes", "phase", "error") == {
-        "context CUDA_ERROR_DEVICE_UNAVAILABLE": "1"
-    }
+    assert fleet.shown("fleet", "Failing probes", "phase", "error") == {"context CUDA_ERROR_DEVICE_UNAVAILABLE": "1"}
 
 
 def the_node_tells_its_story(fleet):
@@ -178,9 +176,7 @@ def the_node_tells_its_story(fleet):
     # GPUs that the driver never listed have no index, and must not merge into one row.
     driverless = {"instance": fleet.nodes["driverless"]}
     assert list(fleet.shown("node", "State", "pci_bus_id", **driverless).values()) == ["unavailable"] * 2
-    assert fleet.shown("node", "Condition history", "reason", **driverless) == {
-        "driver_not_loaded": "unavailable"
-    }
+    assert fleet.shown("node", "Condition history", "reason", **driverless) == {"driver_not_loaded": "unavailable"}
     assert fleet.shown("node", "Exporter answers", instance=fleet.nodes["dead"]) == {"": "no"}
 
 
@@ -236,9 +232,7 @@ def test_grafanas_own_code_turns_the_answers_into_readable_tables(tmp_path):
             }
             for name, each in tables
         ]
-    drawn = {
-        name: list(zip(*columns, strict=True)) for name, columns in in_grafana(DRAW_TABLES, given).items()
-    }
+    drawn = {name: list(zip(*columns, strict=True)) for name, columns in in_grafana(DRAW_TABLES, given).items()}
 
     for one in given:
         header = drawn[one["name"]][0]

@@ -47,13 +47,9 @@ def complaints(folder, pairs):
     """What TypeScript says against those claims."""
     lines = [PRELUDE]
     for plugin in PLUGINS.values():
-        module = (
-            f"@grafana/schema/dist/esm/raw/composable/{plugin.lower()}/panelcfg/x/{plugin}PanelCfg_types.gen"
-        )
+        module = f"@grafana/schema/dist/esm/raw/composable/{plugin.lower()}/panelcfg/x/{plugin}PanelCfg_types.gen"
         lines.append(f'import type * as {plugin} from "{module}";')
-    lines += [
-        f"const _{n}: Json<{kind}> = {json.dumps(value, indent=1)};" for n, (kind, value) in enumerate(pairs)
-    ]
+    lines += [f"const _{n}: Json<{kind}> = {json.dumps(value, indent=1)};" for n, (kind, value) in enumerate(pairs)]
     (folder / "claims.ts").write_text("\n".join(lines))
     (folder / "node_modules").symlink_to(grafana_packages())
     flags = "--noEmit --strict --skipLibCheck --moduleResolution bundler --module esnext --target esnext"

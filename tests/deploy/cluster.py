@@ -33,9 +33,7 @@ class Cluster:
     def call(self, path, method="GET", body=None):
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": kind}
-        request = urllib.request.Request(
-            self.url + path, body and json.dumps(body).encode(), headers, method=method
-        )
+        request = urllib.request.Request(self.url + path, body and json.dumps(body).encode(), headers, method=method)
         context = ssl.create_default_context(cafile=self.authority)
         with urllib.request.urlopen(request, timeout=PATIENCE, context=context) as response:
             return response.read()

@@ -111,10 +111,7 @@ def test_it_runs_with_the_charts_commands_user_and_mounts(buildah, image, tmp_pa
         return buildah.inside(
             f"--user={security['runAsUser']}",
             f"--env={ADDRESS}=127.0.0.1:{port}",
-            *(
-                f"--volume={tmp_path / each['name']}:{each['mountPath']}"
-                for each in container["volumeMounts"]
-            ),
+            *(f"--volume={tmp_path / each['name']}:{each['mountPath']}" for each in container["volumeMounts"]),
         )
 
     (setup,), (container,) = pod["initContainers"], pod["containers"]

@@ -80,7 +80,5 @@ def test_the_driver_is_touched_before_start_only_for_missing_device_files(tmp_pa
         (tmp_path / name).chmod(0o755)
     commands = [line.lstrip("-+").replace("/dev/", "./") for line in values("ExecStartPre")]
     path = {"PATH": f"{tmp_path}:/usr/bin:/bin"}
-    output = "".join(
-        run(*shlex.split(each), cwd=tmp_path, env=path, stdin=subprocess.DEVNULL) for each in commands
-    )
+    output = "".join(run(*shlex.split(each), cwd=tmp_path, env=path, stdin=subprocess.DEVNULL) for each in commands)
     assert output.splitlines() == called
