@@ -48,6 +48,32 @@ def test_container_that_loses_its_devices(node):
     becomes(exporter.verdicts, ["ready"] * 2)
 
 
+def test_only_gpu_is_lost_from_the_start(make_node):
+    node = make_node(1)
+    node.fail(None, nvml=15)
+    exporter = node.start()
+    assert (exporter.node_reasons(), exporter.verdicts()) == (set(), [OWN_LOSS])
+
+
+def test_gpu_that_arrives_while_another_hangs(node):
+    node.set(1, listed=False, on_bus=False)
+    node.fail(0, nvmlDeviceGetComputeMode="hang")
+    exporter = node.start(ready=False)
+    soon(lambda: node.journal("hang"))
+    node.repair(1)
+    becomes(lambda: exporter.verdicts()[1:], ["ready"])
+    node.repair(0)
+    becomes(exporter.verdicts, ["ready"] * 2)
+
+
+def test_passing_refusal_does_not_silence_a_reading(node):
+    exporter = node.start("--poll.interval=500ms")
+    node.fail(0, nvmlDeviceGetComputeMode=4)
+    becomes(lambda: exporter.series("gpu_compute_mode", gpu=0), [])
+    node.set(0, mode="prohibited", faults={})
+    becomes(lambda: exporter.verdict(0), "unavailable compute_prohibited")
+
+
 @pytest.mark.parametrize("driver", ["418.87.01", "450.51.06", "470.256.02", "535.54.03", "550.54.15"])
 def test_old_drivers(make_node, driver):
     node = make_node(3)

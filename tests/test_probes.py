@@ -119,9 +119,10 @@ def test_job_that_wins_the_race_for_an_exclusive_gpu_is_no_failure(make_node):
 
 
 def test_no_context_until_settled_even_across_a_restart(make_node):
-    node = make_node(3)
+    node = make_node(4)
     node.run(0, JOB, 2000)
     node.run(1, JOB, 2000)
+    node.set(3, mode="prohibited")
     node.set(2, mode="prohibited")
     first = node.start("--probe.settle=1h")
     node.repair(0)
@@ -129,8 +130,9 @@ def test_no_context_until_settled_even_across_a_restart(make_node):
     becomes(lambda: first.labels("gpu_probe_skipped_total", "gpu", reason="settling"), {"0", "2"})
     first.stop()
     node.repair(1)
+    node.repair(3)
     second = node.start("--probe.settle=1h")
-    becomes(lambda: second.labels("gpu_probe_skipped_total", "gpu", reason="settling"), {"0", "1", "2"})
+    becomes(lambda: second.labels("gpu_probe_skipped_total", "gpu", reason="settling"), {"0", "1", "2", "3"})
     assert node.journal("context") == []
 
 
@@ -190,3 +192,25 @@ def test_probes_off(node):
     exporter = node.start("--probe.interval=0")
     exporter.after_polls()
     assert (exporter.verdicts(), node.journal("cuda_init")) == (["ready"] * 2, [])
+
+
+def test_explained_failure_raises_nothing_even_after_the_repair(make_node):
+    node = make_node(1)
+    node.set(0, readings={"recovery_action": 1}, faults={"cuInit": 999})
+    exporter = node.start("--probe.interval=1h")
+    soon(lambda: exporter.value("gpu_probe_failures_total") >= 2)
+    assert (exporter.node_reasons(), exporter.verdicts()) == (set(), ["unavailable reset_required"])
+    node.repair(0)
+    becomes(lambda: exporter.value("gpu_probe_success"), 1)
+    assert not [each for each in exporter.status()["history"] if "probe_failed" in each["summary"]]
+
+
+def test_mig_turned_on_between_polls_is_no_failure(make_node):
+    node = make_node(1)
+    node.fail(0, cuInit="hang")
+    exporter = node.start("--poll.interval=1h")
+    soon(lambda: node.journal("hang"))
+    node.set(0, mig=True, faults={"cuInit": 100})
+    becomes(exporter.verdicts, ["unavailable mig_no_instances"])
+    soon(lambda: exporter.value("gpu_probe_skipped_total"))
+    assert exporter.value("gpu_probe_failures_total") == 0

@@ -180,7 +180,7 @@ class ProbeRecord:
 
     failure: ProbeFailure | None = None  # of the last probe
     streak: int = 0  # failures in a row
-    failing_since: float | None = None
+    failing_since: float | None = None  # with this error
     checked_at: float | None = None  # when the last probe that got an answer from cuInit began
     visible: bool | None = None  # whether CUDA listed it then
     obstacle: ProbeFailure | None = None  # what keeps probes from running, through no fault of the GPU

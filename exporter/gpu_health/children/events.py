@@ -11,8 +11,10 @@ import pynvml
 
 from gpu_health.children.nvml import Device, Lane, Refused
 from gpu_health.children.outbox import send
+from gpu_health.children.turns import Turns
 
 WAIT = 2.0  # seconds that one wait takes when nothing happens
+_PAUSE_WHEN_QUIET = 0.4  # if a wait was cut short
 _PAUSE_AFTER_ERROR = 1.0  # with a lost GPU, every wait fails at once
 
 
@@ -21,7 +23,8 @@ def _pointer(handle: Any) -> int | None:
 
 
 class Events:
-    def __init__(self) -> None:
+    def __init__(self, turns: Turns) -> None:
+        self._turns = turns
         self.lane = Lane("events")
         self._set: Any = None
         self._addresses: dict[int | None, str] = {}
@@ -61,7 +64,8 @@ class Events:
     def _run(self) -> None:
         while self._set is None:
             try:
-                self._set = self.lane.call("nvmlEventSetCreate")
+                with self._turns.take(self.lane):
+                    self._set = self.lane.call("nvmlEventSetCreate")
             except Refused as refusal:
                 self.report(f"{refusal.call} gives error {refusal.code}")
             self._tried_to_create.set()
@@ -76,12 +80,14 @@ class Events:
     def _wait(self, symbol: str) -> None:
         event = pynvml.c_nvmlEventData_t()
         began = time.monotonic()
+        milliseconds = 1 if self._turns.in_force else int(1000 * WAIT)  # a turn must be short
         try:
-            self.lane.call_symbol(symbol, self._set, ctypes.byref(event), ctypes.c_uint(int(1000 * WAIT)))
+            with self._turns.take(self.lane):
+                self.lane.call_symbol(symbol, self._set, ctypes.byref(event), ctypes.c_uint(milliseconds))
         except Refused as refusal:
             quiet = refusal.code == pynvml.NVML_ERROR_TIMEOUT
             self.report("" if quiet else f"{symbol} gives error {refusal.code}")
-            time.sleep(max(0, began + _PAUSE_AFTER_ERROR - time.monotonic()))
+            time.sleep(max(0, began + (_PAUSE_WHEN_QUIET if quiet else _PAUSE_AFTER_ERROR) - time.monotonic()))
             return
         self.report("")
         address = self._addresses.get(_pointer(event.device))

@@ -76,6 +76,7 @@ class Device:
         self.lane = lane
         self.handle: Any = None
         self.lacks: set[object] = set()
+        self._has_answered: set[object] = set()
         self.links: list[int] = []  # the NVLinks that it has, once known
 
     def forget_what_it_lacks(self) -> None:
@@ -118,12 +119,15 @@ class Device:
         if key in self.lacks:
             return None
         try:
-            return call(function, self.handle, *arguments)
+            answer = call(function, self.handle, *arguments)
         except Refused as refusal:
             if refusal.code not in UNSUPPORTED:
                 raise
-            self.lacks.add(key)
+            if key not in self._has_answered and refusal.code != pynvml.NVML_ERROR_NO_PERMISSION:  # else it may pass
+                self.lacks.add(key)
             return None
+        self._has_answered.add(key)
+        return answer
 
 
 def optional(read: Callable[..., Any], *arguments: object) -> Any:

@@ -20,10 +20,14 @@ class Turns:
         self._holder: Lane | None = None
         self._taken_at = 0.0
 
+    @property
+    def in_force(self) -> bool:
+        return time.monotonic() < self._until
+
     @contextlib.contextmanager
     def take(self, lane: Lane) -> Iterator[None]:
         """The parent is told of each turn, so that it knows whose it was when the worker died."""
-        if time.monotonic() >= self._until:
+        if not self.in_force:
             yield
             return
         with self._changed:

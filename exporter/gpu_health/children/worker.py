@@ -51,7 +51,7 @@ class Worker:
         self._lane = Lane("node")
         self._turns = Turns(take_turns_until)
         self._recount = threading.Event()
-        self._events = events.Events()
+        self._events = events.Events(self._turns)
         self._pollers: list[Poller] = []
         self._count = 0
 

@@ -67,6 +67,8 @@ class Inventory:
         for index in range(count):
             if index not in by_index and index in nvml.troubles:  # no bus to look it up on
                 found.append((Tracked(SavedGpu(Identity(index=index))), nvml.troubles[index]))
+        if len(found) == 1 and (trouble := nvml.driver.trouble) and trouble.code in driver.GRAVE:
+            return [(found[0][0], trouble)]  # it can mean no other
         return found
 
     def _addresses(

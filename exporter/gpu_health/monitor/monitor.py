@@ -266,11 +266,15 @@ class Monitor:
         if abs(time.time() - now - self._unix_offset) > 0.25:  # else timestamps would jitter from scrape to scrape
             self._unix_offset = time.time() - now
         facts = self._without_cleared_faults(observer.facts(), now)
+        verdict = judge(facts, self.policy, now)
+        if self._scheduler.doubt_failures_once_explained(verdict):
+            facts = observer.facts()
+            verdict = judge(facts, self.policy, now)
         statuses = observer.statuses() | {"state": self._state_file.status}
         if not facts.paused:
             statuses["cuda"] = self._scheduler.status(list(facts.gpus))
         facts = replace(facts, sources={name: status for name, status in statuses.items() if status})
-        verdict = self._chronicle.date(judge(facts, self.policy, now), now)
+        verdict = self._chronicle.date(verdict, now)
         self._chronicle.note(verdict, facts.sources)
         self._ready |= "kmsg" in facts.sources and _first_poll_is_over(facts, verdict)
         return Snapshot(

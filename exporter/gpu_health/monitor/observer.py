@@ -92,7 +92,7 @@ class Observer:
     def scan_bus(self) -> None:
         self._bus = self._pci.gpus() if self._pci else None
         self._round.clear()
-        if self.kernel_log.status:  # until then, a record in the backlog may still find its event
+        if self.kernel_log.status and self.kernel_log.status.up:  # until then, an old record may yet find its event
             self.ledger.merger.forget_before(time.monotonic() - 2 * xids.MERGE_WINDOW)
 
     def let_go(self) -> None:

@@ -14,6 +14,11 @@ def skipped(record: ProbeRecord, reason: Skip) -> ProbeRecord:
     return replace(record, last_skip=reason, skips={**record.skips, reason: record.skips.get(reason, 0) + 1})
 
 
+def only_counts(record: ProbeRecord) -> ProbeRecord:
+    """For a GPU that MIG has split: its counters stay, but the rest speaks of nothing that exists."""
+    return ProbeRecord(attempts=record.attempts, failures=record.failures, skips=record.skips)
+
+
 def started_cuda(record: ProbeRecord, began: float, durations: Durations) -> ProbeRecord:
     """cuInit worked and listed the device, which disproves only failures of that phase."""
     if record.failure and record.failure.phase == "init":
@@ -45,7 +50,7 @@ def failed(
         record,
         failure=failure,
         streak=record.streak + 1,
-        failing_since=record.failing_since or began,
+        failing_since=record.failing_since if record.failure and record.failure.error == failure.error else began,
         failed_at=began,
         checked_at=began,
         visible=failure.phase != "init",

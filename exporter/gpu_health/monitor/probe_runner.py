@@ -42,8 +42,9 @@ class ProbeRun:
         return self._gpu.probes.get(self._target, ProbeRecord())
 
     def _keep(self, record: ProbeRecord) -> None:
-        if self._target in self._gpu.probes:  # its MIG instance may be gone by now
-            self._gpu.probes[self._target] = record
+        if self._target in self._gpu.probes:  # its MIG instance may be gone by now, or MIG turned on
+            exists = not self._gpu.poll or self._target in self._gpu.poll.targets()
+            self._gpu.probes[self._target] = record if exists else probe_records.only_counts(record)
 
     async def run(self) -> None:
         probe = self._probe
@@ -53,6 +54,11 @@ class ProbeRun:
             if not self.skip:
                 self._for_context = True
                 await self._exercise(ordinal)
+        elif probe.failure and probe.failure.code:  # the device may have gone since the last poll
+            _, facts = await self._look()
+            gpu = find(facts, self._gpu.identity.address)
+            if gpu and (gpu.trouble or (gpu.poll and self._target not in gpu.poll.targets())):
+                self.skip = "unavailable"
         self.conclude()
 
     def conclude(self) -> None:
@@ -60,7 +66,7 @@ class ProbeRun:
         if probe.killed:
             self.skip = "killed"
         if self.skip:
-            listed = probe.devices and not probe.killed
+            listed = probe.devices and not probe.killed and not (failure and failure.phase == "init")
             record = probe_records.started_cuda(self.record, probe.began, probe.durations) if listed else self.record
             self._keep(probe_records.skipped(record, self.skip))
         elif failure and probing.is_obstacle(failure):

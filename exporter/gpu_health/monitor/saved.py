@@ -20,6 +20,7 @@ class SavedGpu:
     best: dict[str, float] = field(default_factory=dict)
     in_use: tuple[str, ...] = ()  # the targets that were; one that is idle at the next start has to settle
     changed_at: float | None = None
+    modes: str = ""  # only compared, to see whether they changed while no daemon ran
 
 
 @dataclass(frozen=True)

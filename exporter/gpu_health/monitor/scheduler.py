@@ -8,19 +8,21 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from gpu_health.facts import Facts, Gpu, Identity, ProbeFailure, ProbeRecord, Skip, SourceStatus
+from gpu_health.facts import Condition, Facts, Gpu, Identity, ProbeFailure, ProbeRecord, Skip, SourceStatus, Verdict
 from gpu_health.launcher import Launcher
 from gpu_health.monitor import probe_records
 from gpu_health.monitor.probe_runner import Node, ProbeRun
 from gpu_health.sources.child import Child
 from gpu_health.sources.cuda import Probe, pinned_environment
 from gpu_health.verdict import clearing, cuda_rules, probing
+from gpu_health.verdict.judge import explains_failures
 
 MOST_AT_ONCE = 2
 MOST_STUCK = 4  # probes that have outlived SIGKILL; past that, none is started
 RETRY = 1.0  # after a first failure, and the least time between a target's probes
 RETRY_WHILE_FAILING = 60.0
 AFTER_XID = 5.0
+_FROM_PROBES = ("probe_failed", "cuda_invisible")
 
 Key = tuple[str, str]  # a GPU's address, and a MIG instance's UUID or ""
 
@@ -54,6 +56,7 @@ class Scheduler:
         self._children: dict[str, Child] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._spawn_error = ""
+        self._explained: set[str] = set()
         self._closed = False
         self.has_work = True
 
@@ -75,6 +78,25 @@ class Scheduler:
         for key, plan in self._plans.items():
             if wanted(key):
                 plan.due, plan.urgent = min(plan.due, max(time.monotonic(), plan.ended + RETRY)), True
+
+    def doubt_failures_once_explained(self, verdict: Verdict) -> bool:
+        """When the condition that explained them ends, failures must be seen again. Returns whether any were."""
+
+        def explains(conditions: tuple[Condition, ...]) -> bool:
+            return explains_failures(each for each in conditions if each.reason not in _FROM_PROBES)
+
+        before, whole_node = self._explained, explains(verdict.conditions)
+        explained = (each.gpu for each in verdict.gpus if whole_node or explains(each.conditions))
+        self._explained = {gpu.identity.address for gpu in explained}
+        doubted = set()
+        for address in filter(None, before - self._explained):
+            probes = self._node.tracked(address).probes
+            for target, record in probes.items():
+                if record.streak > 1:
+                    probes[target] = replace(record, streak=1)
+                    doubted.add((address, target))
+        self.bring_forward(doubted.__contains__)
+        return bool(doubted)
 
     def after_xid(self, address: str) -> None:
         now = time.monotonic()
@@ -104,14 +126,17 @@ class Scheduler:
                 continue
             for target in (gpu.poll.targets() if gpu.poll else None) or ("",):
                 key = (gpu.identity.address, target)
-                plan = self._plans[key] = plans.get(key) or Plan()
-                self._node.tracked(key[0]).probes.setdefault(target, ProbeRecord())
+                records = self._node.tracked(key[0]).probes
+                plan = self._plans[key] = (target in records and plans.get(key)) or Plan()  # a new card has none
+                record = records.setdefault(target, ProbeRecord())
                 if key[0] in self._running:
                     continue
                 due, soon = self._when(gpu, target, plan, facts, now)
                 self.has_work |= soon
                 if due <= now:
-                    waiting.append((due, gpu, target))
+                    # A retry goes first, except after cuInit, whose meaning depends on the other GPUs.
+                    is_retry = record.streak == 1 and not cuda_rules.init_error(record)
+                    waiting.append((-1 if is_retry else due, gpu, target))
                 else:
                     wake = min(wake, due)
         for _, gpu, target in sorted(waiting, key=lambda each: each[0]):
@@ -170,6 +195,8 @@ class Scheduler:
         if address in self._running or len(self._running) >= MOST_AT_ONCE:
             return True
         for_context = probing.why_no_context(gpu, target, facts, self._node.policy, now) is None
+        if plan.began < plan.xid_probe <= now:
+            plan.xid_probe = now
         plan.began, plan.urgent, plan.owes_start, plan.owes_context = now, False, False, False
         plan.due = now + self._interval
         if (earlier := self._children.get(address)) and not earlier.exited.done():
@@ -203,7 +230,10 @@ class Scheduler:
             plan.owes_context = not run.only_cuda_knew
         else:
             self._plan_next(plan, run.record)
-        self._compare_with_others(key, before, run.record)
+        # Whether cuInit fails for one GPU or for the node shows only if all are tried at about one time.
+        was, is_now = ((cuda_rules.init_error(each), bool(each.obstacle)) for each in (before, run.record))
+        if was != is_now:
+            self.bring_forward(lambda other: other != key)
         await probe.child.ended()
 
     def _finished(self, address: str, plan: Plan, task: asyncio.Task[None]) -> None:
@@ -221,20 +251,3 @@ class Scheduler:
             plan.due, plan.urgent = plan.ended + min(RETRY, self._interval), True
         elif (record.failure or record.obstacle) and self._interval < math.inf:
             plan.due = plan.ended + min(self._interval, RETRY_WHILE_FAILING)
-
-    def _compare_with_others(self, key: Key, before: ProbeRecord, after: ProbeRecord) -> None:
-        """Whether cuInit fails for one GPU or for the node shows only if all are tried at about one time."""
-        was, is_now = (cuda_rules.init_error(record) or bool(record.obstacle) for record in (before, after))
-        if bool(was) == bool(is_now):
-            return
-        self.bring_forward(lambda other: other != key)
-        if not is_now and before.streak and self._all_others_fail(key):
-            # The node has recovered, so the others' failures have to be seen again before they count.
-            for address, target in self._plans:
-                probes = self._node.tracked(address).probes
-                if target in probes and cuda_rules.init_error(probes[target]):
-                    probes[target] = replace(probes[target], streak=0)
-
-    def _all_others_fail(self, key: Key) -> bool:
-        others = (self._node.tracked(address).probes.get(target) for address, target in self._plans.keys() - {key})
-        return all(cuda_rules.init_error(record) for record in others if record and record.checked_at is not None)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gpu_health.facts import Identity, MigInstance, Poll, ProbeRecord, Process, Usage
+from gpu_health.monitor import probe_records
 from gpu_health.monitor.saved import SavedGpu
 from gpu_health.monitor.usage import OwnProbe, UsageTracker
 from gpu_health.sources.nvml_messages import RawInstance, RawPoll, RawUsage
@@ -25,6 +26,7 @@ class Tracked:
         self.probes: dict[str, ProbeRecord] = {}
         self.own_probe: OwnProbe | None = None
         self._saved = saved
+        self._modes = ""
         self._trackers: dict[str, UsageTracker] = {}
         self._mig_modes: tuple[bool | None, bool | None] | None = None
 
@@ -46,6 +48,7 @@ class Tracked:
 
     def update(self, raw: RawPoll, describe: Describe, now: float) -> None:
         targets = [each.uuid for each in raw.instances] if raw.mig else [""]
+        self._modes = f"{raw.usage.mode} {raw.mig} {raw.mig_pending} {len(targets)}"
         self._follow_layout(targets, (raw.mig, raw.mig_pending), now)
 
         sharing = {"": {""}} | {
@@ -97,7 +100,7 @@ class Tracked:
         if not first and mig_modes == self._mig_modes and targets == list(self._trackers):
             return
         switched = not first and mig_modes != self._mig_modes
-        changed_at = self._saved.changed_at if first else now
+        changed_at = self._saved.changed_at if first and self._saved.modes in ("", self._modes) else now
         self._trackers = {
             target: self._trackers.get(target)
             or UsageTracker(bool(target), first and target in self._saved.in_use, changed_at)
@@ -107,9 +110,8 @@ class Tracked:
             tracker.changed_at = now
         self._mig_modes = mig_modes
         self.probes = {target: record for target, record in self.probes.items() if target in (*targets, "")}
-        if "" in self.probes and "" not in targets:  # its counters stay, but they speak of nothing that exists
-            kept = self.probes[""]
-            self.probes[""] = ProbeRecord(attempts=kept.attempts, failures=kept.failures, skips=kept.skips)
+        if "" in self.probes and "" not in targets:
+            self.probes[""] = probe_records.only_counts(self.probes[""])
 
     def forget_faults(self) -> None:
         self.best.clear()
@@ -123,4 +125,4 @@ class Tracked:
             return replace(self._saved, identity=self.identity, best=dict(self.best))
         in_use = tuple(target for target, tracker in self._trackers.items() if tracker.in_use)
         changed_at = max(filter(None, (tracker.changed_at for tracker in self._trackers.values())), default=None)
-        return SavedGpu(self.identity, dict(self.best), in_use, changed_at)
+        return SavedGpu(self.identity, dict(self.best), in_use, changed_at, self._modes)

@@ -31,13 +31,12 @@ class Blame:
         elif lane in self._in_turn:
             self._in_turn.remove(lane)
 
-    def crashed(self, had_opened: bool) -> str | None:
+    def crashed(self) -> str | None:
         """The lane that is now left out, if one was to blame."""
         now = time.monotonic()
         took_turns, self.take_turns_until = now < self.take_turns_until, now + self._period
-        # Any earlier turn that is still open has hung. Only the wait for events runs out of turn.
-        lane = self._in_turn[-1] if self._in_turn else "events"
-        if not (took_turns and had_opened) or lane == "node" or now < self.left_out.get(lane, 0):
+        lane = self._in_turn[-1] if took_turns and self._in_turn else None  # any earlier open turn has hung
+        if lane is None or lane == "node":
             return None
         crashes = self._crashes[lane] = self._crashes.get(lane, 0) + 1
         self.left_out[lane] = now + self._period * 2 ** min(crashes - 1, _MOST_DOUBLINGS)

@@ -20,6 +20,7 @@ from gpu_health.sources.nvml_messages import RawPoll
 from gpu_health.text import printable
 
 MOST_STUCK_WORKERS = 2
+_GPU_IS_LOST, _RESET_REQUIRED = 15, 16
 _LONGEST_RETRY = 6  # poll intervals between workers that fail
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,8 @@ class Nvml:
         self._worker: Child | None = None
         self._started_at = self._heard_at = self._useful_at = time.monotonic()
         self._answering: set[int] = set()
+        self._counted = self._warned = False
+        self._count_failure: Message | None = None  # held back while a GPU still answers
         self._blame = Blame(self._interval)
 
     async def look(self, index: int) -> bool:
@@ -92,7 +95,8 @@ class Nvml:
     async def _run_worker(self, failures: int) -> bool:
         """Returns whether it was of use for a while."""
         self._started_at = self._heard_at = self._useful_at = time.monotonic()
-        self._spoke = False
+        self._spoke = self._counted = self._warned = False
+        self._count_failure = None
         self._replace = asyncio.get_running_loop().create_future()
         self._blame.new_worker()
         options = {
@@ -140,7 +144,7 @@ class Nvml:
         """Returns whether one lane was to blame, so that the next worker can do without it."""
         status = worker.exited.result()
         how = describe_exit(status)
-        lane = None if was_killed(status) else self._blame.crashed(self.driver.opened_at is not None)
+        lane = None if was_killed(status) else self._blame.crashed()
         if not failures or lane:
             log.warning("the NVML worker ended", extra={"how": how, "left_out": lane or ""})
         if lane and lane.isdecimal():
@@ -176,7 +180,8 @@ class Nvml:
 
     def _on_failed(self, message: Message) -> None:
         trouble = Trouble("error", printable(message["call"]), int(message["code"]))
-        if self._answering:  # while a GPU answers, the driver is up; if none does, the next count will say so
+        self._count_failure = message if self._answering else None
+        if self._answering:
             return
         self.troubles = {index: each for index, each in self.troubles.items() if each.kind != "hung"}
         self.events = SourceStatus(False, "NVML does not answer")
@@ -185,7 +190,10 @@ class Nvml:
 
     def _on_count(self, message: Message) -> None:
         count = min(max(0, int(message["count"])), MOST_GPUS)
-        if count != self.driver.count and self._useful_at == self._started_at:
+        first, self._counted, self._count_failure = not self._counted, True, None
+        if (ended := self.driver.trouble) and ended.code not in (0, _GPU_IS_LOST, _RESET_REQUIRED):
+            self.troubles = {index: each for index, each in self.troubles.items() if each.code != ended.code}
+        if first and count != self.driver.count:
             self.identities.clear()  # an earlier worker's indices may have meant other GPUs
             self.troubles = {index: each for index, each in self.troubles.items() if each.kind == "crash"}
         self._answering &= set(range(count))
@@ -221,6 +229,8 @@ class Nvml:
         earlier = self.troubles.get(index)
         if not (earlier and earlier.kind == trouble.kind == "hung"):  # a hang is as old as its first call
             self.troubles[index] = trouble
+        if self._count_failure and not self._answering:
+            self._on_failed(self._count_failure)
         self._listener.changed()
 
     def _on_beat(self, message: Message) -> None:
@@ -245,6 +255,9 @@ class Nvml:
         if self._useful_at == self._started_at and not each_is_hung:  # once a GPU answered, each speaks for itself
             earlier = self.driver.trouble
             self._set_driver(trouble=earlier if earlier and earlier.kind == "hung" else trouble)
+        elif self._answering and not self._warned:
+            self._warned = True
+            log.warning("an NVML call hangs, so GPUs that come or go won't be noticed", extra={"call": trouble.call})
 
     def _on_events(self, message: Message) -> None:
         self.events = SourceStatus(not message["problem"], printable(message["problem"]))

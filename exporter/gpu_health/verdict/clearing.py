@@ -25,20 +25,20 @@ def ripe_at(fault: Fault, gpu: Gpu, facts: Facts, policy: Policy, now: float) ->
 
 def has_cleared(fault: Fault, gpu: Gpu, facts: Facts, policy: Policy, now: float) -> bool:
     ripe = ripe_at(fault, gpu, facts, policy, now)
-    if ripe is None or now < ripe or not gpu.poll:
+    if ripe is None or not gpu.poll or gpu.poll.at < ripe:
         return False
     if not policy.probes:
         return True
     for target in gpu.poll.targets():
         record = gpu.probes.get(target, ProbeRecord())
-        if record.failure:
-            return False
         passed = record.passed_at is not None and record.passed_at >= ripe
         worth_waiting = probing.why_no_context(gpu, target, facts, policy, now) in (
             None,
             "settling",
             "paused",
         )
-        if worth_waiting and not (passed or record.obstacle):
+        if worth_waiting and (record.failure or not (passed or record.obstacle)):
+            return False
+        if record.failure and record.failure.phase == "init":  # which is tried even where no context is
             return False
     return True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from gpu_health.facts import Condition, Facts, Gpu, ProbeFailure, ProbeRecord
@@ -65,28 +65,37 @@ def init_error(record: ProbeRecord) -> str | None:
     return record.failure.error if record.failure and record.failure.phase == "init" else None
 
 
-def take_census(facts: Facts, policy: Policy, now: float) -> Census:
+def take_census(facts: Facts, explained: Collection[str], policy: Policy, now: float) -> Census:
+    """`explained` has the keys of the GPUs whose own conditions would make CUDA fail."""
     if not policy.probes or facts.paused or facts.driver.count is None or facts.driver.trouble:
         return Census()
-    polls = [(gpu, poll) for gpu in facts.gpus if (poll := probing.reachable(gpu, facts, policy, now))]
-    by_gpu = [[gpu.probes.get(target) for target in poll.targets()] for gpu, poll in polls]
-    records = [record for each in by_gpu for record in each if record]
-    everywhere = len(records) == sum(map(len, by_gpu))  # `check --gpus` probes only some
-    counted = everywhere and all(record.visible is not None for record in records)
-    visible = sum(any(record and record.visible for record in each) for each in by_gpu) if counted else None
-
-    failing = [record for record in records if init_error(record)]
-    whole_node = everywhere or all(each.failure and each.failure.code in _NEVER_ONE_GPUS for each in failing)
-    if not whole_node or len({init_error(record) for record in failing}) != 1:
+    by_gpu = {
+        gpu.key: [gpu.probes.get(target) for target in poll.targets()]
+        for gpu in facts.gpus
+        if (poll := probing.reachable(gpu, facts, policy, now)) and poll.targets()
+    }
+    records = [record for each in by_gpu.values() for record in each]  # None where `check --gpus` leaves one out
+    counted = all(record and record.visible is not None for record in records)
+    visible = sum(any(record and record.visible for record in each) for each in by_gpu.values()) if counted else None
+    failing = {key: [each for each in found if each and init_error(each)] for key, found in by_gpu.items()}
+    failing = {key: found for key, found in failing.items() if found}
+    if not failing:
         return Census(visible=visible)
-    if len(failing) < len(records):
-        began = min(record.failing_since or 0 for record in failing)
-        others = (record.checked_at for record in records if not init_error(record))
-        return Census(undecided=all(at is None or at < began for at in others), visible=visible)
-    worst = max(failing, key=lambda record: record.streak)
-    lone_and_invisible = sum(map(bool, by_gpu)) == 1 and worst.failure and worst.failure.code == probing.NO_DEVICE
-    confirmed = worst.streak >= FAILURES_FOR_A_VERDICT and not lone_and_invisible
-    return Census(shared=worst if confirmed else None, visible=visible)
+
+    newest = max((each for found in failing.values() for each in found), key=lambda each: each.failing_since or 0)
+    tried = [each for each in records if each and each.checked_at is not None]
+    began = min((each.failing_since or 0 for each in tried if init_error(each) == init_error(newest)), default=0)
+    others = [each for each in tried if init_error(each) != init_error(newest)]
+    if any((each.checked_at or 0) >= began for each in others):  # since then, one has given another answer
+        return Census(visible=visible)
+    code = newest.failure.code if newest.failure else 0
+    confirmed = [key for key, found in failing.items() if any(each.streak >= FAILURES_FOR_A_VERDICT for each in found)]
+    heard_enough = len(tried) == len(records) or len(confirmed) > 1 or code in _NEVER_ONE_GPUS
+    if not (heard_enough and all(map(init_error, others))):
+        return Census(undecided=all(records), visible=visible)
+    one_gpus_affair = len(failing) == 1 and (code == probing.NO_DEVICE or len(facts.gpus) > 1)
+    has_other_cause = one_gpus_affair or all(key in explained for key in failing)
+    return Census(newest if confirmed and (code in _NEVER_ONE_GPUS or not has_other_cause) else None, visible=visible)
 
 
 def node_conditions(census: Census, facts: Facts, policy: Policy) -> Iterator[Condition]:

@@ -8,6 +8,8 @@ from gpu_health.verdict.policy import Policy
 INVALID_ARGUMENT, NO_PERMISSION, DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND = 2, 4, 9, 12
 GPU_IS_LOST, RESET_REQUIRED, VERSION_MISMATCH = 15, 16, 18
 
+GRAVE = (GPU_IS_LOST, RESET_REQUIRED)  # these speak of one GPU, whichever call gives them
+
 _ERRORS = {
     1: "not initialised",
     2: "invalid argument",

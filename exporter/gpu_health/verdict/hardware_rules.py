@@ -93,10 +93,11 @@ def conditions(gpu: Gpu, poll: Poll, neighbours: Sequence[Poll], policy: Policy)
         )
     # MIG turns the links off, and a card with none up may simply have no bridge.
     bridged = neighbours if readings.get(LINKS) else ()
-    if not poll.mig and (short := _shortfall(gpu, readings, LINKS, bridged, policy.expect_nvlinks)):
+    links = {LINKS: 0, **readings} if policy.expect_nvlinks else readings
+    if not poll.mig and (short := _shortfall(gpu, links, LINKS, bridged, policy.expect_nvlinks)):
         yield condition(
             "nvlink_down",
-            f"The GPU has {counted(readings[LINKS], 'NVLink')} up, but {short}.",
+            f"The GPU has {counted(links[LINKS], 'NVLink')} up, but {short}.",
             f"See which are down (nvidia-smi nvlink -s -i {fixes.name(identity)}). "
             + _RESET.format(reset=fixes.reset(identity, policy)),
         )

@@ -48,27 +48,58 @@ def with_policy(conditions: Iterable[Condition], policy: Policy) -> tuple[Condit
     return tuple(sorted(changed, key=lambda each: order.index(each.effect)))
 
 
+def explains_failures(conditions: Iterable[Condition]) -> bool:
+    """Whether CUDA is bound to fail, whatever effect the site gives the reason."""
+    return any(REASONS[each.reason].effect == "unavailable" and each.reason not in _TOUCH_NO_GPU for each in conditions)
+
+
 def judge(facts: Facts, policy: Policy, now: float) -> Verdict:
     trouble = None if facts.paused else node_rules.driver_trouble(facts, policy, now)
-    census = cuda_rules.take_census(facts, policy, now)
-    conditions = with_policy(
-        (*node_rules.conditions(facts, trouble, policy, now), *cuda_rules.node_conditions(census, facts, policy)),
-        policy,
-    )
-    polls = [driver.trusted_poll(gpu, facts, policy, now) for gpu in facts.gpus]
+    polls = {gpu.key: driver.trusted_poll(gpu, facts, policy, now) for gpu in facts.gpus}
     by_model: dict[str, list[Poll]] = {}
-    for gpu, poll in zip(facts.gpus, polls, strict=True):
-        if poll and gpu.identity.name:
+    for gpu in facts.gpus:
+        if (poll := polls[gpu.key]) and gpu.identity.name:
             by_model.setdefault(gpu.identity.name, []).append(poll)
-
+    own = {
+        gpu.key: _own_conditions(gpu, polls[gpu.key], by_model.get(gpu.identity.name, ()), trouble, facts, policy, now)
+        for gpu in facts.gpus
+    }
+    census = cuda_rules.take_census(facts, [key for key in own if explains_failures(own[key])], policy, now)
+    of_cuda = cuda_rules.node_conditions(census, facts, policy)
+    conditions = with_policy((*node_rules.conditions(facts, trouble, policy, now), *of_cuda), policy)
     node = _Node(facts, policy, now, trouble, census, tuple(c for c in conditions if c.reason not in _TOUCH_NO_GPU))
-    gpus = tuple(
-        node.judge(gpu, poll, by_model.get(gpu.identity.name, ())) for gpu, poll in zip(facts.gpus, polls, strict=True)
-    )
+    gpus = tuple(node.judge(gpu, polls[gpu.key], own[gpu.key]) for gpu in facts.gpus)
     all_hung = bool(gpus) and all(any(c.reason == "driver_hung" for c in each.conditions) for each in gpus)
-    up = False if trouble or all_hung else None if facts.paused or facts.driver.count is None else True
+    down = trouble or all_hung or driver.established(facts.driver.trouble, policy, now)
+    up = False if down else None if facts.paused or facts.driver.count is None else True
     devices = {"pci": facts.pci_count, "nvml": facts.driver.count if up else None, "cuda": census.visible}
     return Verdict(conditions, gpus, up, {by: count for by, count in devices.items() if count is not None})
+
+
+def _own_conditions(
+    gpu: Gpu,
+    poll: Poll | None,
+    neighbours: Sequence[Poll],
+    node_trouble: Trouble | None,
+    facts: Facts,
+    policy: Policy,
+    now: float,
+) -> list[Condition]:
+    """Those that rest neither on who uses the GPU nor on its probes' errors."""
+    if node_trouble and gpu.trouble and gpu.trouble.code not in driver.GRAVE:
+        gpu = replace(gpu, trouble=None)  # the node's condition says it once
+    own = list(fault_rules.conditions(gpu, poll, facts, policy, now))
+    if not own and gpu.trouble and gpu.trouble.kind in ("error", "crash"):
+        own.append(fault_rules.query_failed(gpu, gpu.trouble))
+    if wrong := cuda_rules.wrong_result(gpu, policy):
+        own.append(wrong)
+    if poll and not any(each.reason == "gpu_lost" for each in own):
+        own += mode_rules.configuration(gpu, poll, policy)
+        own += hardware_rules.conditions(gpu, poll, neighbours, policy)
+    failing = any(record.streak >= cuda_rules.FAILURES_FOR_A_VERDICT for record in gpu.probes.values())
+    # Without its licence a vGPU is slowed at first, and later refused.
+    refused = "vgpu_unlicensed" if failing else None
+    return [replace(each, effect="unavailable") if each.reason == refused else each for each in own]
 
 
 @dataclass(frozen=True)
@@ -82,8 +113,8 @@ class _Node:
     census: cuda_rules.Census
     conditions: tuple[Condition, ...]
 
-    def judge(self, gpu: Gpu, poll: Poll | None, neighbours: Sequence[Poll]) -> GpuVerdict:
-        own = self._own_conditions(gpu, poll, neighbours)
+    def judge(self, gpu: Gpu, poll: Poll | None, own: list[Condition]) -> GpuVerdict:
+        own = [each for each in own if all(each.reason != node_wide.reason for node_wide in self.conditions)]
         instances: list[InstanceVerdict] = []
         if poll and poll.mig:
             shared = (*self.conditions, *with_policy(own, self.policy))
@@ -99,26 +130,6 @@ class _Node:
         fresh = poll if poll and self.now - poll.at <= self.policy.stale_after else None
         return GpuVerdict(gpu, *state_of((*self.conditions, *conditions), known), conditions, fresh, tuple(instances))
 
-    def _own_conditions(self, gpu: Gpu, poll: Poll | None, neighbours: Sequence[Poll]) -> list[Condition]:
-        if self.trouble and gpu.trouble and gpu.trouble.code not in (driver.GPU_IS_LOST, driver.RESET_REQUIRED):
-            gpu = replace(gpu, trouble=None)  # the node's condition says it once
-        own = list(fault_rules.conditions(gpu, poll, self.facts, self.policy, self.now))
-        if not own and gpu.trouble and gpu.trouble.kind in ("error", "crash"):
-            own.append(fault_rules.query_failed(gpu, gpu.trouble))
-        if wrong := cuda_rules.wrong_result(gpu, self.policy):
-            own.append(wrong)
-        if poll and not any(each.reason == "gpu_lost" for each in own):
-            own += mode_rules.configuration(gpu, poll, self.policy)
-            own += hardware_rules.conditions(gpu, poll, neighbours, self.policy)
-        node_wide = {each.reason for each in self.conditions}
-        failing = any(record.streak >= cuda_rules.FAILURES_FOR_A_VERDICT for record in gpu.probes.values())
-        return [
-            # Without its licence a vGPU is slowed at first, and later refused.
-            replace(each, effect="unavailable") if failing and each.reason == "vgpu_unlicensed" else each
-            for each in own
-            if each.reason not in node_wide
-        ]
-
     def _of_target(self, gpu: Gpu, target: str, usage: Usage, own: list[Condition]) -> list[Condition]:
         """What holds for the whole GPU (""), or for one MIG instance, beyond the GPU's own conditions."""
         reasons = {each.reason for each in own}
@@ -127,9 +138,7 @@ class _Node:
         found = list(mode_rules.occupancy(gpu.identity, usage, self.facts.sees_host_processes, self.policy, self.now))
         if usage.mode == "prohibited" and "compute_prohibited" not in reasons:
             found.append(mode_rules.prohibited(gpu.identity))
-        explained = any(each.effect == "unavailable" for each in own) or any(
-            REASONS[each.reason].effect == "unavailable" for each in self.conditions
-        )
+        explained = any(each.effect == "unavailable" for each in own) or explains_failures(self.conditions)
         failure = record.failure if (record := gpu.probes.get(target)) else None
         if failure and not explained and not probing.crowded_out(failure, usage):
             found += filter(None, [cuda_rules.failed_probe(gpu, target, self.census, self.facts, self.policy)])

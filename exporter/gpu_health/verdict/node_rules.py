@@ -18,7 +18,7 @@ def driver_trouble(facts: Facts, policy: Policy, now: float) -> Trouble | None:
     troubles = [gpu.trouble for gpu in facts.gpus]
     codes = {trouble.code if trouble else None for trouble in troubles}
     if trouble := driver.established(facts.driver.trouble, policy, now):
-        each_explained = bool(codes) and codes <= {driver.GPU_IS_LOST, driver.RESET_REQUIRED}
+        each_explained = bool(codes) and codes <= set(driver.GRAVE)
         return None if each_explained and trouble.code in codes else trouble
     return troubles[0] if len(codes) == 1 and codes <= set(_NEVER_ONE_GPUS) else None
 
@@ -74,6 +74,9 @@ def _driver(facts: Facts, trouble: Trouble, policy: Policy) -> Condition:
             f"Permission to open the NVIDIA device files is denied: {driver.describe(trouble)}.",
             "Add this user to their group, or allow them in the unit or container. See: ls -l /dev/nvidia*",
         )
+    if trouble.code in driver.GRAVE:
+        message = f"{driver.describe(trouble)}, and doesn't say for which GPU."
+        return condition("query_failed", message, fixes.REBOOT, action="reboot")
     what = f"The NVML worker keeps ending ({trouble.detail})" if trouble.kind == "crash" else driver.describe(trouble)
     return condition(
         "query_failed",

@@ -15,6 +15,8 @@ FELL_OFF_THE_BUS = 79
 MERGE_WINDOW = 5.0
 _RUN = 0.05  # sightings this close together are kept as one run, so a storm takes no memory
 
+_MOST_RUNS = 256
+
 Channel = Literal["nvml", "kernel"]
 
 
@@ -77,16 +79,17 @@ class Merger:
         return True
 
     def keep(self, sighting: Sighting) -> None:
-        own = self._unpaired.setdefault(sighting[:3], deque())
+        own = self._unpaired.setdefault(sighting[:3], deque(maxlen=_MOST_RUNS))
         if own and 0 <= sighting.at - own[-1].at < _RUN:
             own[-1] = own[-1]._replace(times=own[-1].times + sighting.times)
         else:
             own.append(sighting)
-        while own[0].at < sighting.at - 2 * MERGE_WINDOW:
-            own.popleft()
 
     def forget_before(self, moment: float) -> None:
-        self._unpaired = {key: runs for key, runs in self._unpaired.items() if runs and runs[-1].at >= moment}
+        for runs in self._unpaired.values():
+            while runs and runs[0].at < moment:
+                runs.popleft()
+        self._unpaired = {key: runs for key, runs in self._unpaired.items() if runs}
 
     def __iter__(self) -> Iterator[Sighting]:
         return (run for runs in self._unpaired.values() for run in runs)
