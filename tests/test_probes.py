@@ -202,7 +202,7 @@ def test_explained_failure_raises_nothing_even_after_the_repair(make_node):
     assert (exporter.node_reasons(), exporter.verdicts()) == (set(), ["unavailable reset_required"])
     node.repair(0)
     becomes(lambda: exporter.value("gpu_probe_success"), 1)
-    assert not [each for each in exporter.status()["history"] if "probe_failed" in each["summary"]]
+    assert not [each for each in exporter.status()["history"] if "_failed" in each["summary"]]
 
 
 def test_mig_turned_on_between_polls_is_no_failure(make_node):

@@ -56,7 +56,7 @@ class Scheduler:
         self._children: dict[str, Child] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._spawn_error = ""
-        self._explained: set[str] = set()
+        self._explained: set[tuple[str, str]] = set()  # GPUs, and whose condition explains their failures
         self._closed = False
         self.has_work = True
 
@@ -86,10 +86,14 @@ class Scheduler:
             return explains_failures(each for each in conditions if each.reason not in _FROM_PROBES)
 
         before, whole_node = self._explained, explains(verdict.conditions)
-        explained = (each.gpu for each in verdict.gpus if whole_node or explains(each.conditions))
-        self._explained = {gpu.identity.address for gpu in explained}
+        self._explained = {
+            (each.gpu.identity.address, by)
+            for each in verdict.gpus
+            for by, holds in (("node", whole_node), ("gpu", explains(each.conditions)))
+            if holds and each.gpu.identity.address
+        }
         doubted = set()
-        for address in filter(None, before - self._explained):
+        for address, _ in before - self._explained:
             probes = self._node.tracked(address).probes
             for target, record in probes.items():
                 if record.streak > 1:
