@@ -10,7 +10,8 @@ from prometheus_client.openmetrics import parser as openmetrics
 
 from gpu_health.outputs.catalogue import Family
 from gpu_health.outputs.exposition import TEXT, Exposition
-from gpu_health.web.server import LARGEST_REQUEST, MOST_CONNECTIONS
+from gpu_health.web.messages import LARGEST_REQUEST
+from gpu_health.web.server import MOST_CONNECTIONS
 from rig import JOB, becomes, run
 
 PROMETHEUS_ACCEPTS = "application/openmetrics-text;version=1.0.0;q=0.6,text/plain;version=0.0.4;q=0.3,*/*;q=0.2"

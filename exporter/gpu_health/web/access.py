@@ -18,5 +18,5 @@ class Access:
         """Asked once the handshake is done."""
         return True
 
-    async def refusal(self, request: Request) -> Response | None:
+    async def refusal(self, request: Request, client: str) -> Response | None:
         return None

@@ -73,9 +73,9 @@ class GuardedAccess(Access):
         certificate = connection.getpeercert() if isinstance(connection, ssl.SSLSocket) else None
         return any(name[1] in allowed for name in (certificate or {}).get("subjectAltName", ()))
 
-    async def refusal(self, request: Request) -> Response | None:
+    async def refusal(self, request: Request, client: str) -> Response | None:
         self._refresh()
-        if self._logins and not await self._logins.accepts(request.headers.get(b"authorization", b""), request.client):
+        if self._logins and not await self._logins.accepts(request.headers.get(b"authorization", b""), client):
             return _UNAUTHORIZED
         # Counted after the login, so that strangers can't use up a real scrape's share.
         limit, now = self._config.rate_limit, time.monotonic()

@@ -29,7 +29,7 @@ class _Attempt(NamedTuple):
 class Logins:
     def __init__(self, hashes: Mapping[str, str]) -> None:
         self._hashes = {user.encode(): hashed.encode() for user, hashed in hashes.items()}
-        self._secret = os.urandom(32)  # passwords are remembered only as keyed digests
+        self._secret = os.urandom(32)  # for the digests by which logins are remembered
         self._right: dict[bytes, bytes] = {}
         self._wrong: set[bytes] = set()
         self._waiting: dict[str, list[_Attempt]] = {}  # by client address

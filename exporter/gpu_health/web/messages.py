@@ -1,18 +1,63 @@
-"""Requests and responses, as the routes see them."""
+"""Requests and responses, and their form on the wire."""
 
+from __future__ import annotations
+
+import functools
+import http
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
+
+import h11
+
+LARGEST_REQUEST = 16384
+_PROXY_FORM = re.compile(rb"^https?://[^/]*")
+_ALWAYS = (("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff"))
+
+Headers = tuple[tuple[str, str], ...]
 
 
 class Request(NamedTuple):
     method: str
     path: str
     headers: Mapping[bytes, bytes]  # names in lower case
-    client: str  # its address
+    keep_alive: bool
 
 
 class Response(NamedTuple):
     status: int
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
-    headers: tuple[tuple[str, str], ...] = ()
+    headers: Headers = ()
+
+
+@functools.lru_cache(maxsize=16)  # a scraper sends the same bytes every time, and parsing is most of a scrape's cost
+def parse_request(head: bytes) -> Request | Response | None:
+    """The request, or the answer to a bad one; None while it is incomplete."""
+    if len(head) > LARGEST_REQUEST:
+        return Response(431, b"The request is too large.\n")
+    parser = h11.Connection(h11.SERVER, max_incomplete_event_size=LARGEST_REQUEST)
+    parser.receive_data(head)
+    try:
+        request = parser.next_event()
+        if not isinstance(request, h11.Request):
+            return None
+        parser.next_event()  # its end. A body is never read, so with one the connection can't be kept.
+    except h11.RemoteProtocolError as error:
+        return Response(error.error_status_hint, b"Bad request.\n")
+    path = _PROXY_FORM.sub(b"", request.target).partition(b"?")[0].decode(errors="replace")
+    return Request(request.method.decode(), path, dict(request.headers), parser.their_state is h11.DONE)
+
+
+def response_head(response: Response, site_headers: Headers, keep_alive: bool) -> bytes:
+    start = _start_of_head(response.status, response.content_type, site_headers + response.headers, keep_alive)
+    return b"%sContent-Length: %d\r\n\r\n" % (start, len(response.body))
+
+
+@functools.lru_cache(maxsize=32)
+def _start_of_head(status: int, content_type: str, headers: Headers, keep_alive: bool) -> bytes:
+    fields = dict((("Content-Type", content_type), *_ALWAYS, *headers)) | (
+        {} if keep_alive else {"Connection": "close"}
+    )
+    lines = [f"HTTP/1.1 {status} {http.HTTPStatus(status).phrase}", *map(": ".join, fields.items()), ""]
+    return "\r\n".join(lines).encode()

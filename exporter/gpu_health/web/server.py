@@ -8,31 +8,26 @@ from __future__ import annotations
 
 import asyncio
 import errno
-import http
+import functools
 import logging
-import re
 import resource
 import socket
 import ssl
 from collections.abc import Callable
 from typing import TypeVar
 
-import h11
-
 from gpu_health.errors import UserError
 from gpu_health.values import Address
 from gpu_health.web.access import Access
-from gpu_health.web.messages import Request, Response
+from gpu_health.web.messages import LARGEST_REQUEST, Request, Response, parse_request, response_head
 from gpu_health.web.routes import Routes
 
 MOST_CONNECTIONS = 128
-LARGEST_REQUEST = 16384
 REQUEST_DEADLINE = 10.0  # to shake hands and ask, and again to take the answer
 IDLE_DEADLINE = 300.0  # between requests
 _ACCEPTS_AT_ONCE = 8  # few, so that a real client is served before a flood has pushed it out
 _BACKLOG = 1024
-_PROXY_FORM = re.compile(rb"^https?://[^/]*")
-_ALWAYS = (("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff"))
+_COPIED = 32768
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -126,7 +121,7 @@ class _Connection:
             ranking,
         )
         self._loop = asyncio.get_running_loop()
-        self._http = h11.Connection(h11.SERVER, max_incomplete_event_size=LARGEST_REQUEST)
+        self._unread = b""
         client.setblocking(False)
         self.task = self._loop.create_task(self._serve())
         self.task.add_done_callback(self._close)
@@ -156,52 +151,37 @@ class _Connection:
             log.debug("a connection ended", extra={"client": self._address, "error": error})
 
     async def _answer_requests(self) -> None:
-        while True:
-            try:
-                request = await self._read_request()
-            except h11.RemoteProtocolError as error:
-                await self._send(Response(error.error_status_hint, b"Bad request.\n"), with_body=True)
-                return
-            if request is None:
-                return
+        while isinstance(request := await self._read_request(), Request):
             if self._ranking.pop(self, 0) is None:  # it is in use, so it is the youngest again
                 self._ranking[self] = None
             self._allow(REQUEST_DEADLINE)
-            response = await self._access.refusal(request) or self._routes.answer(request)
-            await self._send(response, with_body=request.method != "HEAD")
-            if self._http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
+            response = await self._access.refusal(request, self._address) or self._routes.answer(request)
+            await self._send(response, request.keep_alive, with_body=request.method != "HEAD")
+            if not request.keep_alive:
                 return
-            self._http.start_next_cycle()
             self._allow(IDLE_DEADLINE)
             await asyncio.sleep(0)  # a client that never pauses must not keep the loop to itself
+        if request:
+            await self._send(request, keep_alive=False, with_body=True)
 
-    async def _read_request(self) -> Request | None:
-        while (event := self._http.next_event()) is h11.NEED_DATA:
-            self._http.receive_data(await self._io(lambda: self._socket.recv(LARGEST_REQUEST)))
-        if not isinstance(event, h11.Request):
-            return None
-        self._http.next_event()  # its end; with a body there is none, and the connection closes after the answer
-        path = _PROXY_FORM.sub(b"", event.target).partition(b"?")[0].decode(errors="replace")
-        return Request(event.method.decode(), path, dict(event.headers), self._address)
+    async def _read_request(self) -> Request | Response | None:
+        """None once the client has closed."""
+        while True:
+            head, end, rest = self._unread.partition(b"\r\n\r\n")
+            if head + end and (request := parse_request(head + end)):
+                self._unread = rest
+                return request
+            if end or not (data := await self._io(lambda: self._socket.recv(LARGEST_REQUEST))):
+                return None
+            self._unread += data
 
-    async def _send(self, response: Response, with_body: bool) -> None:
-        own = (("Content-Type", response.content_type), ("Content-Length", str(len(response.body))))
-        headers = list(dict((*own, *_ALWAYS, *self._access.headers, *response.headers)).items())
-        head = h11.Response(
-            status_code=response.status, reason=http.HTTPStatus(response.status).phrase, headers=headers
-        )
-        try:
-            parts = [self._http.send(head) or b""]
-            if with_body:
-                parts += self._http.send_with_data_passthrough(h11.Data(response.body)) or ()
-            self._http.send(h11.EndOfMessage())
-        except h11.LocalProtocolError:  # a request so broken that no answer fits it
-            raise ConnectionAbortedError from None
+    async def _send(self, response: Response, keep_alive: bool, with_body: bool) -> None:
+        head, body = response_head(response, self._access.headers, keep_alive), response.body if with_body else b""
         # A large body isn't copied: stalled clients would each hold their own.
-        for part in [b"".join(parts)] if len(response.body) < 32768 else parts:
+        for part in [head + body] if len(body) < _COPIED else [head, body]:
             rest = memoryview(part)
             while rest:
-                rest = rest[await self._io(lambda: self._socket.send(rest), writing=True) :]  # noqa: B023
+                rest = rest[await self._io(functools.partial(self._socket.send, rest), writing=True) :]
 
     async def _io(self, operation: Callable[[], T], writing: bool = False) -> T:
         while True:
