@@ -19,7 +19,7 @@ def send(kind: str, **fields: object) -> None:
     line = _encode({"kind": kind, **fields})
     with _lock:
         _lines.append(line)
-    if kind not in ("poll", "refused", "beat") or not _batching.is_set():  # a crash must not lose the others
+    if kind not in ("poll", "refused") or not _batching.is_set():  # a crash must not lose the others
         _flush()
 
 

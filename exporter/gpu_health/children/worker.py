@@ -27,7 +27,8 @@ from gpu_health.children.turns import Turns
 
 _MOST_GPUS = 256  # a larger count is junk, and must not start that many threads
 _WATCH_WHILE_STUCK = 1.0
-_IN_SINGLE_FILE = 0.02  # seconds of a round; then the remaining GPUs are woken together
+_QUICK_POLL = 0.015  # once a GPU takes longer, the rest of the round are woken together
+_BATCH = 8
 
 
 def _library_version(lane: Lane) -> str:
@@ -60,12 +61,11 @@ class Worker:
         beat = time.monotonic() + self._interval
         unread = b""
         while True:
-            with batch():
-                if time.monotonic() >= beat:
-                    beat = max(beat + self._interval, time.monotonic() + self._interval / 2)
-                    self._recount.set()
-                    self._poll_all()
-                wake_at = min(beat, self._report_stuck_calls())
+            if time.monotonic() >= beat:
+                beat = max(beat + self._interval, time.monotonic() + self._interval / 2)
+                self._recount.set()
+                self._poll_all()
+            wake_at = min(beat, self._report_stuck_calls())
             if select.select([0], [], [], max(0, wake_at - time.monotonic()))[0]:
                 if not (data := os.read(0, 4096)):
                     os._exit(0)
@@ -82,12 +82,13 @@ class Worker:
 
     def _poll_all(self) -> None:
         """Quick polls run one after another: side by side, they spend half their time passing the GIL around."""
-        deadline = time.monotonic() + _IN_SINGLE_FILE
-        for poller in self._runnable(range(self._count)):
-            was_idle = poller.idle.is_set()
-            poller.wake(on_beat=True)
-            if was_idle:
-                poller.idle.wait(deadline - time.monotonic())
+        pollers, quick = self._runnable(range(self._count)), True
+        for first in range(0, len(pollers), _BATCH):
+            with batch():
+                for poller in pollers[first : first + _BATCH]:
+                    was_idle = poller.idle.is_set()
+                    poller.wake(on_beat=True)
+                    quick = quick and (not was_idle or poller.idle.wait(_QUICK_POLL))
 
     def _report_stuck_calls(self) -> float:
         """Also serves as the heartbeat. Returns the time by which to look again."""
