@@ -1,4 +1,4 @@
-"""Measures the exporter beside nvitop-exporter, in about 3 minutes. Exits 1 if a target is missed."""
+"""Measures the exporter beside nvitop-exporter, in about 5 minutes. Exits 1 if a target is missed."""
 
 import argparse
 import itertools

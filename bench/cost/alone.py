@@ -14,7 +14,7 @@ from gpu_health.simulator.node import SimulatedNode
 from gpu_health.sources.cuda import Probe, pinned_environment
 
 PROBES = 15
-POLL_INTERVAL, POLLS, SCRAPES = 2, 4, 200
+POLL_INTERVAL, POLLS, SCRAPES = 2, 12, 200
 GROWTH = 8  # each larger node has eight times the GPUs, or the GPUs and instances together
 
 

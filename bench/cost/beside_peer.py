@@ -15,7 +15,7 @@ from bench.daemon import get, until
 POLL_INTERVAL, SCRAPE_INTERVAL, PROBE_INTERVAL = 5, 15, 300
 FLAGS = (f"--poll.interval={POLL_INTERVAL}", f"--probe.interval={PROBE_INTERVAL}")
 SCRAPES_FOR_CPU, SCRAPES_AFTER_POLLS, SCRAPES_IN_A_ROW = 3, 8, 500
-XIDS, STARTS = 8, 5
+HEALTH_CHECKS, XIDS, STARTS = 7, 8, 5
 
 
 def _scrapes(subjects: tuple[Subject, Subject], count: int, gap: float) -> list[list[float]]:
@@ -28,6 +28,13 @@ def _scrapes(subjects: tuple[Subject, Subject], count: int, gap: float) -> list[
                 time.sleep(max(0, began + (done - 0.5 + place / 2) * gap - time.monotonic()))
             times[place].append(subject.scrape_ms())
     return times
+
+
+def _health_checks_after_rest(ours: Subject) -> Iterator[float]:
+    """The floor for a first scrape: what a request costs when both ends have been asleep."""
+    for _ in range(HEALTH_CHECKS):
+        time.sleep(POLL_INTERVAL / 2)
+        yield ours.health_check_ms()
 
 
 def _wait_for_first_probes(ours: Subject) -> None:
@@ -96,6 +103,7 @@ def rows(node: Node) -> Iterator[Row]:
         in_a_row = _scrapes(both, SCRAPES_IN_A_ROW, 0)
         yield from scrape_rows("scrape", *in_a_row)
         yield from scrape_rows("first scrape after a poll", rare[0] + first[0], rare[1] + first[1])
+        yield Row("/-/healthy after as long a rest, median (ms)", statistics.median(_health_checks_after_rest(ours)))
         yield Row("memory (MiB PSS)", ours.pss_mib(), theirs.pss_mib(), 50)
         yield Row(f"Xid to /metrics, worst of {XIDS} (s)", max(_xid_seconds(node, ours)), target=1)
     yield from scrape_rows("scrape with the driver hung *", _scrapes_while_hung(node), in_a_row[1])

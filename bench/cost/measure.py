@@ -30,18 +30,24 @@ class Subject(NamedTuple):
     pid: int
     port: int
 
-    def scrape_ms(self) -> float:
-        """From connecting to the last compressed byte."""
+    def _timed(self, path: str) -> tuple[float, http.client.HTTPResponse]:
+        """Milliseconds from connecting to the last byte."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
         began = time.perf_counter()
         with contextlib.closing(connection):
-            connection.request("GET", "/metrics", headers={"Accept-Encoding": "gzip"})
+            connection.request("GET", path, headers={"Accept-Encoding": "gzip"})
             response = connection.getresponse()
             response.read()
-            took = time.perf_counter() - began
+            return 1000 * (time.perf_counter() - began), response
+
+    def health_check_ms(self) -> float:
+        return self._timed("/-/healthy")[0]
+
+    def scrape_ms(self) -> float:
+        took, response = self._timed("/metrics")
         if (response.status, response.getheader("Content-Encoding")) != (200, "gzip"):
             raise RuntimeError(f"port {self.port} gave no compressed page, with status {response.status}")
-        return 1000 * took
+        return took
 
     def samples(self) -> list[Sample]:
         families = text_string_to_metric_families(get(self.port, "/metrics")[1].decode())
