@@ -19,8 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from bench import fleet_nodes, fleet_queries
-from bench.fleet_prometheus import Prometheus, Series, get, until
-from bench.fleet_queries import LEAST_HISTORY, RANGE, ROOT, RULE_FILES, STEP, Query
+from bench.daemon import ROOT, get, until
+from bench.fleet_prometheus import Prometheus, Series
+from bench.fleet_queries import LEAST_HISTORY, RANGE, RULE_FILES, STEP, Query
 
 RULES_BUDGET = 2.0  # seconds for all groups together
 PANEL_BUDGET = 1.0  # seconds for each query
@@ -48,7 +49,7 @@ def main() -> int:
         panels = time_panels(server)
         if time.time() > end:
             raise SystemExit("the samples ran out before the end, so these times are too low")
-        [memory] = re.findall(r"(?m)^process_resident_memory_bytes (.*)", get(f"{server.url}/metrics"))
+        [memory] = re.findall(r"(?m)^process_resident_memory_bytes (.*)", get(server.port, "/metrics")[1].decode())
         print(f"\nPrometheus holds {float(memory) / 2**30:.1f} GiB; load average {os.getloadavg()[0]:.1f}")
     print(f"All rule groups: {rules:.2f} s of {RULES_BUDGET} s")
     print(f"Slowest panel: {panels:.2f} s of {PANEL_BUDGET} s")
@@ -99,7 +100,7 @@ def time_rules(server: Prometheus, folder: Path, interval: int) -> float:
                 runs.setdefault(group["lastEvaluation"], group)
         return len(runs) > REPEATS
 
-    until(evaluated, "the rules")
+    until(evaluated, "the rules", within=120, every=0.2)
     by_group: dict[str, list[float]] = defaultdict(lambda: [0.0] * REPEATS)
     by_rule: dict[str, list[float]] = defaultdict(lambda: [0.0] * REPEATS)
     measured = list(runs.values())[1:]  # the first run lacks the results that later rules record

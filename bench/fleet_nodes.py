@@ -1,12 +1,11 @@
 """A synthetic fleet, copied from scrapes of the real exporter on a healthy and a sick simulated node."""
 
-import subprocess
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.fleet_prometheus import Series, free_port, get, until
+from bench.daemon import Daemon, get, paths_of, until
+from bench.fleet_prometheus import Series
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpu_health.simulator.node import SimulatedNode
@@ -81,31 +80,19 @@ def series(nodes: int, well: Scrape, ill: Scrape, history: Mapping[str, int], en
 def _scrape(folder: Path, change: Callable[[SimulatedNode], None], expected: Mapping[str, int]) -> Scrape:
     node = SimulatedNode(folder)
     node.process(JOB, "python", "0::/system.slice/slurmstepd.scope/job_4711/step_0/user/task_0")
-    address = f"127.0.0.1:{free_port()}"
-    flags = {
-        "kmsg.path": node.kmsg,
-        "path.procfs": node.procfs,
-        "path.sysfs": node.sysfs,
-        "state.dir": folder / "state",
-        "log.level": "error",
-        "poll.interval": "500ms",
-        "probe.interval": "2s",
-        "probe.settle": "500ms",
-        "web.listen-address": address,
-    }
+    pace = ["--poll.interval=500ms", "--probe.interval=2s", "--probe.settle=500ms"]
+    daemon = Daemon(["gpu_health.simulator", str(folder), *paths_of(node), *pace], folder / "exporter.log")
 
     def holding(counts: Mapping[str, int]) -> Scrape | None:
-        text = get(f"http://{address}/metrics")
+        text = get(daemon.port, "/metrics")[1].decode()
         samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
         if any(sum(each.name == name for each in samples) < count for name, count in counts.items()):
             return None
         return Scrape([({"__name__": each.name, **each.labels}, each.value) for each in samples], len(text))
 
-    command = [sys.executable, "-m", "gpu_health.simulator", str(folder)]
-    with subprocess.Popen([*command, *(f"--{name}={value}" for name, value in flags.items())]) as exporter:
-        try:
-            until(lambda: holding(dict.fromkeys(LATE, 8)), "the first probes and slow readings")
-            change(node)
-            return until(lambda: holding(expected), "the exporter to see the changes")
-        finally:
-            exporter.terminate()
+    try:
+        until(lambda: holding(dict.fromkeys(LATE, 8)), "the first probes and slow readings", every=0.2)
+        change(node)
+        return until(lambda: holding(expected), "the exporter to see the changes", every=0.2)
+    finally:
+        daemon.kill()

@@ -6,17 +6,16 @@ import signal
 import socket
 import struct
 import subprocess
-import time
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-T = TypeVar("T")
-PATIENCE = 120  # seconds
+from bench.daemon import PATIENCE, get, until
+
 REQUEST_BYTES = 4 * 2**20
 
 
@@ -26,31 +25,16 @@ class Series(NamedTuple):
     times: range  # Unix seconds
 
 
-def free_port() -> int:
+def _free_port() -> int:
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return int(listener.getsockname()[1])
 
 
-def until(read: Callable[[], T | None], what: str) -> T:
-    """The first true result of `read`, which may fail to connect at first."""
-    deadline = time.monotonic() + PATIENCE
-    while time.monotonic() < deadline:
-        with contextlib.suppress(OSError):
-            if result := read():
-                return result
-        time.sleep(0.2)
-    raise SystemExit(f"gave up waiting for {what}")
-
-
-def get(url: str) -> str:
-    with urllib.request.urlopen(url, timeout=PATIENCE) as response:
-        return str(response.read().decode())
-
-
 class Prometheus:
     def __init__(self, program: str, folder: Path) -> None:
-        address = f"127.0.0.1:{free_port()}"
+        self.port = _free_port()
+        address = f"127.0.0.1:{self.port}"
         self.url = f"http://{address}"
         self._config = folder / "prometheus.yml"
         self._config.write_text("{}")
@@ -74,7 +58,12 @@ class Prometheus:
         self._process.wait()
 
     def wait(self) -> None:
-        until(lambda: get(f"{self.url}/-/ready"), "Prometheus")
+        def is_ready() -> bool:
+            with contextlib.suppress(ConnectionError):
+                return get(self.port, "/-/ready")[0] == 200
+            return False
+
+        until(is_ready, "Prometheus", every=0.2)
 
     def configure(self, config: Mapping[str, object]) -> None:
         self._config.write_text(json.dumps(config))

@@ -2,12 +2,11 @@
 
 import json
 import re
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
+from bench.daemon import ROOT
 
-ROOT = Path(__file__).resolve().parents[1]
 RULE_FILES = sorted(ROOT.glob("prometheus/*.rules.yml"))
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 RANGE = 6 * 3600  # the dashboard's own

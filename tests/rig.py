@@ -14,8 +14,9 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
+from bench.daemon import paths_of
+from bench.processes import alive, family
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpu_health.simulator.node import SimulatedNode
@@ -41,22 +42,6 @@ def becomes(read, expected, within=PATIENCE):
 def soon(read):
     """Waits until that is true."""
     becomes(lambda: bool(read()), True)
-
-
-def family(pid):
-    """The process and its living descendants."""
-    found = [pid]
-    for path in Path(f"/proc/{pid}/task").glob("*/children"):
-        with contextlib.suppress(OSError):
-            found += [each for child in path.read_text().split() for each in family(int(child))]
-    return found
-
-
-def alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
 
 
 def environment(extra=None):
@@ -173,13 +158,7 @@ class Node(SimulatedNode):
         self.process(JOB, "python")
 
     def paths(self):
-        places = {
-            "kmsg.path": self.kmsg,
-            "path.procfs": self.procfs,
-            "path.sysfs": self.sysfs,
-            "state.dir": self.state,
-        }
-        return [f"--{flag}={place}" for flag, place in places.items()]
+        return paths_of(self)
 
     def start(self, *flags, env=None, ready=True):
         """The daemon, with quick intervals that later flags override."""

@@ -7,8 +7,10 @@ import signal
 import socket
 import subprocess
 
+from bench.processes import family
+
 from programs import missing, need
-from rig import PATIENCE, becomes, family, soon
+from rig import PATIENCE, becomes, soon
 from slurm_site import HOOKS
 
 CONFIG = """\

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pynvml
 import pytest
@@ -109,5 +110,6 @@ def test_real_libraries_with_no_kernel_module(node):
     becomes(lambda: (exporter.value("gpu_exporter_worker_starts_total") or 0) >= 3, True)
     assert exporter.node_reasons() == {"driver_not_loaded"}
     assert "NVML error 9" in exporter.condition("driver_not_loaded")["message"]
+    assert str(library.parent) not in Path(f"/proc/{exporter.process.pid}/maps").read_text()
     done = run("doctor", *node.paths(), env=real)
     assert (done.returncode, "kernel module is not loaded" in done.stdout) == (1, True)

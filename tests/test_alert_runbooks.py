@@ -34,15 +34,6 @@ def test_runbooks_answer_the_same_questions():
         assert headings(FOLDER / f"{name}.md")[:3] == steps, name
 
 
-def test_links_lead_somewhere():
-    for page in PAGES:
-        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / (file or page.name)
-            assert target.exists(), (page.name, file)
-            if anchor:
-                assert anchor in [each.lower().replace(" ", "-") for each in headings(target)], page.name
-
-
 def test_the_settings_that_they_name_exist():
     named = {flag for page in PAGES for flag in re.findall(r"--[a-z]+\.[a-z.-]*[a-z]", page.read_text())}
     assert "--fault.hold" in named

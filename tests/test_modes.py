@@ -1,7 +1,5 @@
 """Compute modes, MIG and memory: what each makes of a GPU's state."""
 
-from pathlib import Path
-
 from rig import JOB, becomes
 
 FULL = 81_300
@@ -16,7 +14,6 @@ def test_healthy_node(make_node):
     assert [exporter.value("gpu_devices", seen_by=by) for by in ("pci", "nvml", "cuda")] == [4, 4, 4]
     assert exporter.labels("gpu_exporter_source_up", "source") == {"nvml_events", "kmsg", "cuda", "state"}
     assert node.driver_users().isdisjoint({exporter.process.pid})
-    assert "nvidia" not in Path(f"/proc/{exporter.process.pid}/maps").read_text()
 
 
 def test_one_cause_gives_one_reason(make_node):

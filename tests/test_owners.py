@@ -1,7 +1,6 @@
 """Who holds a GPU, and who has been given one."""
 
 import concurrent.futures
-import os
 import tempfile
 
 import grpc
@@ -41,14 +40,16 @@ def test_cgroup_paths(cgroup, job, pod):
 def test_owners_are_summed_and_named_only_on_request(node, names):
     for pid in (JOB, JOB + 1):
         node.process(pid, "my-big-idea", slurm(4711))
-    os.mkfifo(node.procfs / str(JOB) / "cmdline")  # reading it would hang, as it can for a stuck process
+    (node.procfs / str(JOB) / "cmdline").write_text("train.py\0--token=secret-words\0")
     node.set(0, mode="exclusive_process", processes=[(JOB, 1000, None), (JOB + 1, 500, None), (JOB + 2, 9, None)])
     exporter = node.start(*(["--owners.names"] if names else []))
     owner = {"slurm_job": "4711", "user": "root" if names else "", "process": "my-big-idea" if names else ""}
     becomes(lambda: exporter.value("gpu_owner_memory_bytes", **owner), 1500 * 2**20)
     assert exporter.value("gpu_owner_processes") == 3
     assert exporter.status()["gpus"][0]["processes"][2]["pid"] == JOB + 2  # though it has gone
-    assert [b"my-big-idea" in exporter.get(path).body for path in ("/", "/status.json", "/metrics")] == [names] * 3
+    pages = [exporter.get(path).body for path in ("/", "/status.json", "/metrics")]
+    assert [b"my-big-idea" in page for page in pages] == [names] * 3
+    assert not any(b"train.py" in page or b"secret-words" in page for page in pages)
 
 
 def test_owners_past_sixteen_fold_into_other(node):

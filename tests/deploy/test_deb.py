@@ -54,8 +54,7 @@ def test_it_installs_whole_and_enabled(node):
     result = attempt(need("systemd-analyze"), "verify", "--recursive-errors=no", f"--root={node}", unit)
     assert (result.returncode, result.stderr) == (0, "")
     assert (node / "usr/share/doc" / NAME / "docs/deployment.md").is_file()
-    if (ROOT / "slurm").is_dir():
-        offline(node, "test", "-x", f"/usr/share/{NAME}/slurm/prolog")
+    offline(node, "test", "-x", f"/usr/share/{NAME}/slurm/prolog")
 
 
 @pytest.mark.heavy

@@ -55,7 +55,8 @@ def daemon(folder, web_config):
 @pytest.mark.parametrize("name", WEB_CONFIGS)
 def test_it_passes_whatever_guards_the_port(tmp_path, name):
     with daemon(tmp_path, WEB_CONFIGS[name]) as server:
-        assert [check(server.port).stderr for _ in range(2)] == ["", ""]
+        checks = [check(server.port) for _ in range(2)]
+        assert [(each.returncode, each.stderr) for each in checks] == [(0, "")] * 2
 
 
 def test_it_fails_when_the_port_is_open_but_the_exporter_is_stuck(tmp_path):
