@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpu_health import cli
-from rig import becomes, environment, soon
+from rig import becomes, environment, run, soon
 
 
 def test_pause_lets_go_and_resume_finds_the_gpus_afresh(node):
@@ -105,3 +105,9 @@ def test_without_permission(node, capsys, command):
             Path(folder).chmod(0o755)
     said = capsys.readouterr().err
     assert (status, said.count("\n"), "Permission denied" in said) == (1, 1, True)
+
+
+@pytest.mark.parametrize("command", ["pause", "resume", "clear"])
+def test_a_command_meant_for_the_demo_leaves_the_real_state_folder_alone(tmp_path, command):
+    done = run(command, "--demo", env={"STATE_DIRECTORY": str(tmp_path)})
+    assert (done.returncode, "--state.dir" in done.stderr, list(tmp_path.iterdir())) == (2, True, [])

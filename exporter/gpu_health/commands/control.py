@@ -13,7 +13,7 @@ from typing import Any
 
 from gpu_health import configuration
 from gpu_health.commands.arguments import Parser
-from gpu_health.errors import UserError
+from gpu_health.errors import BadSetting, UserError
 from gpu_health.state_folder import StateFolder
 from gpu_health.text import printable
 
@@ -24,7 +24,10 @@ _ANSWER = 15.0
 def parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, StateFolder]:
     configuration.add_flags(parser, shown=False)
     arguments = parser.parse_args(argv)
-    return arguments, StateFolder(configuration.load(arguments).state_path)
+    settings = configuration.load(arguments)
+    if settings.demo and not settings.state_dir:  # the usual folder is a real daemon's
+        raise BadSetting("--demo: give the demo's --state.dir too, as the fixes on its page do")
+    return arguments, StateFolder(settings.state_path)
 
 
 def say(text: str) -> None:
