@@ -106,8 +106,9 @@ def settings() -> Iterator[str]:
 def xids() -> Iterator[str]:
     yield "# Xids"
     yield (
-        "The codes are those of NVIDIA's Xid Catalog of October 2025, and the advice follows it wherever it gives "
-        "any. Summaries and severities are model-labelled, not NVIDIA's: an Xid is critical where the advice is a "
+        "The codes are those of NVIDIA's Xid Catalog of October 2025, as transcribed in gpud, and 173 from NVIDIA's "
+        "open kernel modules. The advice follows the catalog wherever it gives any. "
+        "Summaries and severities are model-labelled, not NVIDIA's: an Xid is critical where the advice is a "
         "reset or a reboot. An Xid that isn't listed is a warning, and 144 to 150 are critical when their record "
         "says `Fatal`. Change any with `--xid.severity`; 109 is the likeliest false alarm."
     )

@@ -206,8 +206,9 @@ def _kernel() -> list[Panel]:
         ).no_value("No Xid was reported"),
         tally(
             "Other kernel records in this boot",
-            "The running count of NVIDIA's records that are not Xids, such as lockups and NVSwitch errors.",
+            "The running count of records that are not Xids: lockups, NVSwitch errors, NCCL crashes, NIC trouble.",
             Line(f"gpu_kernel_events_total{{{NODE}}}", "{{event}}"),
+            Line(f"gpu_interconnect_events_total{{{NODE}}}", "{{event}}"),
         ),
     ]
 

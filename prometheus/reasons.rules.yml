@@ -98,7 +98,7 @@ groups:
     expr: vector(32)
     labels:
       reason: vgpu_unlicensed
-      cause: A vGPU guest lacks its licence, so it is slowed or refused.
+      cause: A vGPU guest lacks its licence, so it is slowed. It is unavailable once probes fail too.
       fix: Restart nvidia-gridd, and check its token and the licence server.
   - record: gpu:reason:rank
     expr: vector(31)

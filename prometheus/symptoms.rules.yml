@@ -67,8 +67,9 @@ groups:
 
       # A link answers a CRC error with a replay, so the alert waits for replays that keep coming. One recovery
       # means that replays were not enough, so it is held for longer than the alert waits.
+      # NVLink 5 counts symbol errors instead of replays.
       - record: gpu:nvlink_errors:increase5m
-        expr: increase(gpu_nvlink_errors_total{error_type=~"replay|recovery"}[5m]) > 0
+        expr: increase(gpu_nvlink_errors_total{error_type=~"replay|recovery|symbol"}[5m]) > 0
       - record: gpu:symptom
         labels: {reason: nvlink_errors, action: investigate}
         expr: |

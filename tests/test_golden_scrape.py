@@ -7,7 +7,7 @@ from pathlib import Path
 from rig import JOB, becomes
 
 GOLDEN = Path(__file__).parent / "data/golden.prom"
-VOLATILE = re.compile(r"(?m)^((?:process_\w+|\w+_timestamp_seconds|gpu_probe_duration_seconds)(?:\{.*\})?) \S+$")
+VOLATILE = re.compile(r"(?m)^((?:process_\w+|\w+_timestamp_seconds|\w+_duration_seconds)(?:\{.*\})?) \S+$")
 
 
 def test_golden_scrape(make_node):

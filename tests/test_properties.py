@@ -134,7 +134,7 @@ MESSAGES = [
     {"kind": "count", "count": 2},
     {"kind": "identity", "index": 0, "address": "0000:3b:00.0", "uuid": "", "name": "",
      "serial": "", "vbios": "", "minor": 0},
-    {"kind": "poll", "index": 0, "began": 1, "usage": USAGE, "mig": 1, "mig_pending": 1,
+    {"kind": "poll", "index": 0, "began": 1, "took": 0, "usage": USAGE, "mig": 1, "mig_pending": 1,
      "instances": [INSTANCE], "telemetry": {"a": 1}},
     {"kind": "refused", "index": 1, "call": "x", "code": 15},
     {"kind": "beat", "stuck": [{"lane": "1", "call": "x", "since": 1, "starting": False}]},

@@ -81,6 +81,21 @@ def test_heat_above_the_cards_own_limit(node):
     assert [(each.labels["gpu"], each.labels["sensor"], each.value) for each in found] == [("0", "memory", 3)]
 
 
+def test_where_the_errors_are(node):
+    node.read(0, sram_corrected=5, sram_uncorrected=1, exhausted_banks=2, nvlink_symbol_errors=3)
+    exporter = node.start("--probe.interval=0")
+    becomes(lambda: exporter.value("gpu_row_remap_exhausted_banks"), 2)
+    sram = exporter.series("gpu_ecc_sram_errors_total", gpu=0)
+    assert {each.labels["error_type"]: each.value for each in sram} == {"corrected": 5, "uncorrected": 1}
+    symbol_errors = [exporter.value("gpu_nvlink_errors_total", gpu=gpu, error_type="symbol") for gpu in (0, 1)]
+    assert symbol_errors == [3 * 18, None]
+
+
+def test_poll_duration_is_the_slowest_gpus(node):
+    node.fail(1, nvmlDeviceGetPowerUsage=0.5)
+    assert node.start("--probe.interval=0").value("gpu_exporter_poll_duration_seconds") >= 0.5
+
+
 def test_slow_reading_does_not_delay_the_verdict(node):
     node.fail(0, nvmlDeviceGetPcieThroughput="hang")
     exporter = node.start("--poll.timeout=1h")

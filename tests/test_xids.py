@@ -119,6 +119,23 @@ def test_node_wide_records(node):
     assert [exporter.value("gpu_kernel_events_total", event=each) for each in ("sxid", "soft_lockup")] == [2, 2]
 
 
+def test_interconnect_records_are_counted_once_and_change_no_state(node):
+    crash = "python[2536]: segfault at 7f797fe00000 ip 00007f7c7ac69996 sp 00007f7c12fd7c30 error 4 in {}[7f7c+d3d3]"
+    node.log(
+        crash.format("libnccl.so.2"),
+        crash.format("libc.so.6"),
+        "nvidia-peermem nv_get_p2p_free_callback:127 ERROR detected invalid context, skipping further processing",
+        "mlx5_core 0000:5c:00.0: mlx5_pcie_event:299:(pid 26): Detected insufficient power on the PCIe slot (27W).",
+        "mlx5_core 0000:5c:00.0: Port module event[error]: module 0, Cable error, High Temperature",
+        "mlx5_core 0000:5c:00.0: Port module event: module 0, Cable unplugged",
+    )
+    node.start().stop()
+    exporter = node.start()
+    assert [each.value for each in exporter.series("gpu_interconnect_events_total")] == [1] * 4
+    assert (exporter.value("gpu_kernel_events_total"), exporter.value("gpu_exporter_state_errors_total")) == (0, 0)
+    assert (exporter.verdicts(), exporter.node_reasons()) == (["ready"] * 2, set())
+
+
 def test_kernel_log_that_is_missing_rotated_or_overrun(node):
     node.kmsg.unlink()
     exporter = node.start()

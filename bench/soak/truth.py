@@ -8,7 +8,7 @@ from bench.soak.page import Page, Seen, Series, Violation
 
 from gpu_health.simulator.node import SimulatedNode
 
-_LAST_THE_BOOT = ("gpu_xid_", "gpu_kernel_events_")  # other counters start again with the daemon
+_LAST_THE_BOOT = ("gpu_xid_", "gpu_kernel_events_", "gpu_interconnect_")  # the rest start again with the daemon
 # On a loaded machine a call really can overrun the soak's short timeouts. That must pass, but is no lie.
 _TIMEOUTS = {"driver_hung", "probe_failed"}
 

@@ -20,16 +20,22 @@ ComputeMode = Literal["default", "exclusive_process", "prohibited"]
 Severity = Literal["critical", "warning", "application", "info"]
 Phase = Literal["init", "context", "memory", "kernel", "verify"]
 Skip = Literal["exclusive", "in_use", "settling", "unavailable", "paused", "killed"]
-KernelEvent = Literal[
+DriverEvent = Literal[
     "sxid", "fallen_off_bus", "init_failed", "api_mismatch", "soft_lockup", "hung_task", "reset_required"
 ]
+InterconnectEvent = Literal["nccl_segfault", "peermem_invalid_context", "nic_power", "nic_overheat"]
+KernelEvent = Literal[DriverEvent, InterconnectEvent]
 
 STATES: tuple[State, ...] = get_args(State)  # worst first
 COMPUTE_MODES: tuple[ComputeMode, ...] = get_args(ComputeMode)
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 PHASES: tuple[Phase, ...] = get_args(Phase)
 SKIPS: tuple[Skip, ...] = get_args(Skip)
-KERNEL_EVENTS: tuple[KernelEvent, ...] = get_args(KernelEvent)
+DRIVER_EVENTS: tuple[KernelEvent, ...] = get_args(DriverEvent)
+INTERCONNECT_EVENTS: tuple[KernelEvent, ...] = get_args(InterconnectEvent)
+
+GPU_IS_LOST, RESET_REQUIRED = 15, 16  # NVML's error codes
+DEFAULT_MPS_PIPE = "/tmp/nvidia-mps"
 
 # CUDA numbers them alike. 1 is the obsolete exclusive-thread mode, which shuts others out as well.
 NVML_COMPUTE_MODES: dict[int, ComputeMode] = {
@@ -127,6 +133,7 @@ class Poll:
     mig_pending: bool | None = None
     instances: tuple[MigInstance, ...] = ()
     telemetry: Mapping[str, float] = field(default_factory=dict)  # by `Reading.key`, in base units
+    took: float = 0
 
     def targets(self) -> dict[str, Usage]:
         """What a process can open: each MIG instance by its UUID, else the whole GPU as ""."""
@@ -153,7 +160,7 @@ class PciDevice:
 
 @dataclass(frozen=True)
 class KernelRecord:
-    """One of NVIDIA's lines in the kernel log."""
+    """A line of the kernel log that bears on the GPUs."""
 
     kind: KernelEvent | Literal["xid", "driver_loaded"]
     at: float = 0

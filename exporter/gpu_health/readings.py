@@ -76,6 +76,11 @@ class Reading(NamedTuple):
         """Its name in a GPU's telemetry."""
         return f"{self.metric}:{self.label[1]}" if self.label else self.metric
 
+    @property
+    def is_profiling(self) -> bool:
+        """Such a reading can be had for each MIG instance too."""
+        return isinstance(self.sources[0], Gpm)
+
 
 def _one(
     metric: str,
@@ -200,7 +205,8 @@ READINGS: tuple[Reading, ...] = (
          crc_data=Field("NVLINK_CRC_DATA_ERROR_COUNT_TOTAL"),
          replay=[Field("NVLINK_REPLAY_ERROR_COUNT_TOTAL"), Call("nvlink_sum", (161,))],
          recovery=[Field("NVLINK_RECOVERY_ERROR_COUNT_TOTAL"), Call("nvlink_sum", (162,)),
-                   Call("nvlink_sum", (215,))]),
+                   Call("nvlink_sum", (215,))],
+         symbol=Call("nvlink_sum", (221,))),
     *_one("gpu_nvlink_transmit_bytes_total", "Data sent over all NVLinks.", KIB,
           Field("NVLINK_THROUGHPUT_DATA_TX", ALL_LINKS)),
     *_one("gpu_nvlink_receive_bytes_total", "Data received over all NVLinks.", KIB,
@@ -211,6 +217,9 @@ READINGS: tuple[Reading, ...] = (
     *_by("error_type", "gpu_ecc_errors_total", "ECC errors since the driver loaded.", WIDE_COUNT,
          corrected=[Field("ECC_SBE_VOL_TOTAL"), Call("nvmlDeviceGetTotalEccErrors", (0, 0))],
          uncorrected=[Field("ECC_DBE_VOL_TOTAL"), Call("nvmlDeviceGetTotalEccErrors", (1, 0))]),
+    *(Reading("gpu_ecc_sram_errors_total", "The part of gpu_ecc_errors_total that was in SRAM.", WIDE_COUNT,
+              (Call("nvmlDeviceGetMemoryErrorCounter", (kind, 0, 7)),), ("error_type", name), lane="slow")
+      for kind, name in enumerate(("corrected", "uncorrected"))),
     *_by("error_type", "gpu_ecc_lifetime_errors_total", "ECC errors in the card's life.", WIDE_COUNT,
          corrected=[Field("ECC_SBE_AGG_TOTAL"), Call("nvmlDeviceGetTotalEccErrors", (0, 1))],
          uncorrected=[Field("ECC_DBE_AGG_TOTAL"), Call("nvmlDeviceGetTotalEccErrors", (1, 1))]),
@@ -219,8 +228,10 @@ READINGS: tuple[Reading, ...] = (
          uncorrected=[Field("REMAPPED_UNC"), Call("nvmlDeviceGetRemappedRows", pick=1)]),
     *_one("gpu_row_remap_pending", "1 if a row replacement awaits a reset.", FLAG,
           Field("REMAPPED_PENDING"), Call("nvmlDeviceGetRemappedRows", pick=2)),
-    *_one("gpu_row_remap_failed", "1 if a row could ever not be replaced.", FLAG,
+    *_one("gpu_row_remap_failed", "1 if a row replacement has ever failed.", FLAG,
           Field("REMAPPED_FAILURE"), Call("nvmlDeviceGetRemappedRows", pick=3)),
+    *_one("gpu_row_remap_exhausted_banks", "Memory banks that have no spare row left.", COUNT,
+          Call("nvmlDeviceGetRowRemapperHistogram", pick="none"), lane="slow"),
     *_by("error_type", "gpu_retired_pages_total", "Memory pages retired (before Ampere), by cause.", COUNT,
          corrected=Field("RETIRED_SBE"), uncorrected=Field("RETIRED_DBE")),
     *_one("gpu_retired_pages_pending", "1 if a page's retirement awaits a driver reload.", FLAG,

@@ -25,6 +25,8 @@ tests:
       # Errors that keep coming, one recovery, a stray error, and old ones.
       - {series: 'gpu_nvlink_errors_total{instance="sick", gpu="5", error_type="replay"}', values: 0+3x20}
       - {series: 'gpu_nvlink_errors_total{instance="sick", gpu="6", error_type="recovery"}', values: 0 1x19}
+      - {series: 'gpu_nvlink_errors_total{instance="sick", gpu="11", error_type="symbol"}', values: 0+3x20}
+      - {series: 'gpu_nvlink_errors_total{instance="well", gpu="1", error_type="symbol"}', values: 0 1x19}
       - {series: 'gpu_nvlink_errors_total{instance="well", gpu="0", error_type="replay"}', values: 0 1x19}
       - {series: 'gpu_nvlink_errors_total{instance="well", gpu="0", error_type="recovery"}', values: 4x20}
 
@@ -57,6 +59,7 @@ tests:
           - {labels: '{alertname="GpuPcieReplays", instance="sick", gpu="4"}', value: 1}
           - {labels: '{alertname="GpuNvlinkErrors", instance="sick", gpu="5"}', value: 1}
           - {labels: '{alertname="GpuNvlinkErrors", instance="sick", gpu="6"}', value: 1}
+          - {labels: '{alertname="GpuNvlinkErrors", instance="sick", gpu="11"}', value: 1}
           - {labels: '{alertname="GpuMemoryWorn", instance="sick", gpu="7"}', value: 1}
           - {labels: '{alertname="GpuMemoryWorn", instance="sick", gpu="8"}', value: 1}
           - {labels: '{alertname="GpuInforomCorrupt", instance="sick", gpu="9"}', value: 1}

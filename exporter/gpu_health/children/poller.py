@@ -17,11 +17,11 @@ from gpu_health.children.slow import SlowReadings
 from gpu_health.children.telemetry import Telemetry
 from gpu_health.children.turns import Turns
 from gpu_health.children.usage import read_usage
-from gpu_health.readings import READINGS, Gpm
+from gpu_health.readings import READINGS
 
 _POLLS_BETWEEN_RETRIES = 120  # of what was unsupported
 _MOST_MIG_SLOTS = 64
-_INSTANCE_ROWS = [row for row in READINGS if row.metric.startswith("gpu_") and isinstance(row.sources[0], Gpm)]
+_INSTANCE_ROWS = [row for row in READINGS if row.metric.startswith("gpu_") and row.is_profiling]
 
 
 class Poller:
@@ -59,7 +59,8 @@ class Poller:
                 continue  # the GPU counts as hung, and an answer would make that flap
             try:
                 with self._turns.take(self.lane):
-                    send("poll", index=self.index, began=began, **self._poll())
+                    answers = self._poll()
+                    send("poll", index=self.index, began=began, took=time.monotonic() - began, **answers)
             except Refused as refusal:
                 send("refused", index=self.index, began=began, call=refusal.call, code=refusal.code)
             except Exception as error:  # junk that pynvml chokes on must not end this GPU's polls

@@ -35,7 +35,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     except OSError as error:
         raise UserError(f"{printable(arguments.output)}: {error.strerror}") from None
     print(*map(terminal.line, field_report.summary(report)), *terminal.report(report), sep="\n")
-    print(f"\nWrote {printable(arguments.output)}. It holds the GPUs' UUIDs and serials, and their jobs' pids.")
+    print(f"\nWrote {printable(arguments.output)}. It holds the GPUs' UUIDs and serials, and the ids of their jobs.")
     return 0
 
 
@@ -51,25 +51,6 @@ async def _gather(staged: Stage) -> Document:
         theirs, problem = await in_background(lambda: nvidia_smi.ask(staged.settings.poll_timeout)), ""
     except OSError as error:
         theirs, problem = {}, printable(error.strerror or error)
-    differences = {gpu["uuid"]: _compare(gpu, theirs[gpu["uuid"]]) for gpu in document["gpus"] if gpu["uuid"] in theirs}
+    listed = (gpu for gpu in document["gpus"] if gpu["uuid"] in theirs)
+    differences = {gpu["uuid"]: nvidia_smi.differences(gpu, theirs[gpu["uuid"]]) for gpu in listed}
     return field_report.complete(document, differences, problem)
-
-
-def _compare(gpu: Document, theirs: dict[str, str]) -> list[Document]:
-    ours = {**gpu, **(gpu["memory"] or {}), **gpu["telemetry"]}
-    return [
-        {"field": query.field, "nvidia_smi": theirs.get(query.field), "ours": ours.get(query.ours)}
-        for query in nvidia_smi.QUERIES
-        if not _agrees(query, ours.get(query.ours), theirs.get(query.field))
-    ]
-
-
-def _agrees(query: nvidia_smi.Query, ours: object, theirs: str | None) -> bool:
-    if theirs is None or ours in (None, ""):
-        return theirs is None and ours in (None, "")
-    try:
-        if query.factor:
-            return abs(float(str(ours)) / query.factor - float(theirs)) <= query.tolerance + 1e-6
-    except ValueError:
-        return False
-    return str(ours).lower() == theirs.lower()

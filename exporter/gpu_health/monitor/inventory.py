@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from gpu_health.facts import MOST_GPUS, Identity, PciDevice, Trouble
-from gpu_health.monitor.matching import match_indices
+from gpu_health.monitor.matching import bus_order, match_indices
 from gpu_health.monitor.saved import SavedGpu
 from gpu_health.monitor.tracked import Tracked
 from gpu_health.sources.host import PASSED_THROUGH
@@ -56,7 +56,7 @@ class Inventory:
             and max(count, sum(gpu.identity.index is not None for gpu in ours.values())) >= self._expected
         )
         found = []
-        for address, gpu in sorted(ours.items(), key=lambda item: (len(item[0]), item[0])):
+        for address, gpu in sorted(ours.items(), key=lambda item: bus_order(item[0])):
             if address in self.indices:
                 trouble = nvml.troubles.get(self.indices[address])
                 if trouble and trouble.code == driver.INVALID_ARGUMENT and "HandleByIndex" in trouble.call:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 
-def _bus_order(address: str) -> tuple[int, str]:
+def bus_order(address: str) -> tuple[int, str]:
     return len(address), address  # a longer domain is a larger one
 
 
@@ -12,7 +12,7 @@ def match_indices(
 ) -> dict[int, str]:
     """Addresses for the indices below `count` that are not in `named`. NVML numbers GPUs in bus order."""
     matched: dict[int, str] = {}
-    spare = sorted(set(addresses) - set(named.values()), key=_bus_order)
+    spare = sorted(set(addresses) - set(named.values()), key=bus_order)
     start, low = 0, ""
     for end in [*sorted(named), count]:  # each run of unnamed indices lies between two named ones
         high = named.get(end)
@@ -20,7 +20,7 @@ def match_indices(
         between = [
             each
             for each in spare
-            if _bus_order(low) < _bus_order(each) and (high is None or _bus_order(each) < _bus_order(high))
+            if bus_order(low) < bus_order(each) and (high is None or bus_order(each) < bus_order(high))
         ]
         if len(between) > len(run) and all(remembered.get(index) in between for index in run):
             between = [remembered[index] for index in run]

@@ -261,7 +261,7 @@ class Monitor:
 
     def _take_snapshot(self) -> Snapshot:
         observer = self._observer
-        observer.scan_bus()
+        observer.begin_snapshot()
         now = time.monotonic()
         if abs(time.time() - now - self._unix_offset) > 0.25:  # else timestamps would jitter from scrape to scrape
             self._unix_offset = time.time() - now

@@ -59,7 +59,7 @@ class Observer:
         self._bus: dict[str, PciDevice] | None = None
         self._sees_host = host.sees_host_processes(settings.path_procfs)
         self._round: set[str] = set()
-        self.scan_bus()
+        self._scan_bus()
         self.facts()  # so that the kernel log's backlog meets GPUs that are known
 
     # What the NVML source tells its listener
@@ -87,10 +87,13 @@ class Observer:
         self.ledger.kernel_record(record, live)
         self.changed()
 
+    def _scan_bus(self) -> None:
+        self._bus = self._pci.gpus() if self._pci else None
+
     # For the monitor
 
-    def scan_bus(self) -> None:
-        self._bus = self._pci.gpus() if self._pci else None
+    def begin_snapshot(self) -> None:
+        self._scan_bus()
         self._round.clear()
         if self.kernel_log.status and self.kernel_log.status.up:  # until then, an old record may yet find its event
             self.ledger.merger.forget_before(time.monotonic() - 2 * xids.MERGE_WINDOW)

@@ -75,7 +75,7 @@ class Tracked:
         else:
             usage = follow("", None, raw.usage)
         telemetry = {**raw.telemetry, **steadied(raw.telemetry, self.poll.telemetry if self.poll else {})}
-        self.poll = Poll(now, usage, raw.mig, raw.mig_pending, tuple(instances), telemetry)
+        self.poll = Poll(now, usage, raw.mig, raw.mig_pending, tuple(instances), telemetry, raw.took)
 
         self.calm_since = None if driver.recovery_action(self.poll) else self.calm_since or now
         for key in (LANES, LINKS):

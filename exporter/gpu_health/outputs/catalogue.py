@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from gpu_health.readings import READINGS, Gpm
+from gpu_health.readings import READINGS
 
 Level = Literal["gpu", "mig", "node"]
 
@@ -86,7 +86,7 @@ MIG = _table(
     ("gpu_mig_memory_free_bytes", "", "The instance's free memory."),
     ("gpu_mig_memory_total_bytes", "", "The instance's memory."),
     *((for_instance(row.metric), "", row.help) for row in READINGS
-      if row.metric.startswith("gpu_") and isinstance(row.sources[0], Gpm)),
+      if row.metric.startswith("gpu_") and row.is_profiling),
 )
 NODE = _table(
     "node",
@@ -94,10 +94,13 @@ NODE = _table(
     ("gpu_driver_info", "driver_version cuda_version", "The driver's version and the CUDA version that it supports."),
     ("gpu_devices", "seen_by", "Whole GPUs seen by pci, nvml and cuda."),
     ("gpu_node_gpus", "state", "GPUs in each state: the sum of gpu_state, which is costly on a large fleet."),
-    ("gpu_node_gpus_available", "", "The sum of gpu_available; absent if that is, for every GPU."),
+    ("gpu_node_gpus_available", "", "The sum of gpu_available; absent if every GPU is unknown."),
     ("gpu_node_mode_ratio", "mode", "Share of the answering GPUs in a mode: exclusive_process or mig."),
     ("gpu_node_condition", "reason effect action", "1 for each node-wide condition, present only while it holds."),
     ("gpu_kernel_events_total", "event", "NVIDIA's kernel records of this boot that are not Xids."),
+    ("gpu_interconnect_events_total", "event",
+     "Kernel records of this boot about what joins the GPUs: nccl_segfault, peermem_invalid_context, nic_power "
+     "or nic_overheat. They change no GPU's state."),
 )
 EXPORTER = _table(
     "node",
@@ -108,6 +111,7 @@ EXPORTER = _table(
      "Absent while it is turned off, paused or not yet tried."),
     ("gpu_exporter_sees_host_processes", "", "1 if the host's processes can be seen, as owners need."),
     ("gpu_exporter_snapshot_timestamp_seconds", "", "When this page was made."),
+    ("gpu_exporter_poll_duration_seconds", "", "How long the slowest of the answering GPUs' last polls took."),
     ("gpu_exporter_worker_starts_total", "", "Starts of the NVML worker."),
     ("gpu_exporter_stuck_children", "", "Children that have outlived SIGKILL, stuck in the driver."),
     ("gpu_exporter_kmsg_lost_records_total", "", "Kernel records overwritten before they were read."),

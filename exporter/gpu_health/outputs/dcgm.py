@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gpu_health.facts import MIB, Gpu, Memory, Owner, Poll, Snapshot
 from gpu_health.outputs.catalogue import Family
 from gpu_health.outputs.samples import MOST_OWNERS, Group, Labels, Sample
-from gpu_health.readings import NVLINK_RATE, READINGS, Gpm
+from gpu_health.readings import NVLINK_RATE, READINGS
 from gpu_health.verdict import xids
 
 
@@ -58,7 +58,7 @@ CLASSIC = (
 FAMILIES = {
     each.name: Family(each.name, f"As dcgm-exporter serves it ({each.unit}).", counter=each.counter) for each in CLASSIC
 }
-_PROFILING = {row.key for row in READINGS if isinstance(row.sources[0], Gpm)}
+_PROFILING = {row.key for row in READINGS if row.is_profiling}
 _HOSTNAME = os.environ.get("NODE_NAME") or socket.gethostname()
 
 

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from gpu_health import __version__
 from gpu_health.facts import (
     COMPUTE_MODES,
-    KERNEL_EVENTS,
+    DRIVER_EVENTS,
+    INTERCONNECT_EVENTS,
     PHASES,
     SEVERITIES,
     SKIPS,
@@ -40,6 +41,7 @@ _READINGS: dict[str, tuple[str, Labels]] = {
 _OWNER_LABELS = FAMILIES["gpu_owner_processes"].labels
 _ALLOCATION_LABELS = FAMILIES["gpu_allocation_info"].labels
 _SENSORS = {"gpu": "gpu_temperature_celsius", "memory": "gpu_memory_temperature_celsius"}
+_KERNEL_EVENTS = {"gpu_kernel_events_total": DRIVER_EVENTS, "gpu_interconnect_events_total": INTERCONNECT_EVENTS}
 _NO_PROBES = ProbeRecord()
 
 
@@ -226,8 +228,8 @@ def _node(snapshot: Snapshot, demo: bool) -> Iterator[Sample]:
     yield from _sums(verdict.gpus)
     yield from _conditions("gpu_node_condition", verdict.conditions)
     if "kmsg" in facts.sources:
-        counts: dict[str, float] = {each: facts.kernel_events.get(each, 0) for each in KERNEL_EVENTS}
-        yield from _each("gpu_kernel_events_total", "event", counts)
+        for metric, events in _KERNEL_EVENTS.items():
+            yield from _each(metric, "event", {each: facts.kernel_events.get(each, 0) for each in events})
     build = (
         ("version", __version__),
         ("python_version", platform.python_version()),
@@ -237,5 +239,7 @@ def _node(snapshot: Snapshot, demo: bool) -> Iterator[Sample]:
     yield from _each("gpu_exporter_source_up", "source", {name: each.up for name, each in facts.sources.items()})
     yield "gpu_exporter_sees_host_processes", (), facts.sees_host_processes
     yield "gpu_exporter_snapshot_timestamp_seconds", (), round(snapshot.unix, 3)
+    durations = (round(each.poll.took, 6) for each in verdict.gpus if each.poll)
+    yield "gpu_exporter_poll_duration_seconds", (), max(durations, default=None)
     for metric, value in snapshot.counters.items():
         yield metric, (), value

@@ -38,11 +38,15 @@ DEFAULTS: dict[str, float | None] = {
     "pcie_kb_per_second": 1200,
     "nvlinks_up": NVLINKS,
     "nvlink_errors": 0,
+    "nvlink_symbol_errors": None,
     "nvlink_kib": 0,
     "ecc_enabled": 1,
     "ecc_corrected": 0,
     "ecc_uncorrected": 0,
     "ecc_lifetime": 0,
+    "sram_corrected": 0,
+    "sram_uncorrected": 0,
+    "exhausted_banks": 0,
     "remapped_rows": 0,
     "remap_pending": 0,
     "remap_failed": 0,
@@ -95,6 +99,7 @@ _STRUCTS = {
     "GetUtilizationRates": {"gpu": "utilization", "memory": "utilization"},
     "GetGpuFabricInfo": {"state": "fabric_state", "status": "fabric_status"},
     "GetGpuFabricInfoV": {"state": "fabric_state", "status": "fabric_status"},
+    "GetRowRemapperHistogram": {"none": "exhausted_banks"},
     "GetSramEccErrorStatus": {"bThresholdExceeded": "sram_threshold_exceeded"},
     "GpmQueryDeviceSupport": {"isSupportedDevice": "gpm"},
 }
@@ -107,6 +112,7 @@ _FIELDS = {
         "CLOCKS_EVENT_REASON_HW_POWER_BRAKE_SLOWDOWN",
         "pcie_replays": "PCIE_REPLAY_COUNTER",
         "nvlink_errors": "NVLINK_ERROR_DL_CRC NVLINK_ERROR_DL_REPLAY NVLINK_ERROR_DL_RECOVERY",
+        "nvlink_symbol_errors": "NVLINK_COUNT_SYMBOL_ERRORS",
         "nvlink_kib": "NVLINK_THROUGHPUT_DATA_TX NVLINK_THROUGHPUT_DATA_RX",
         "ecc_enabled": "ECC_CURRENT",
         "ecc_corrected": "ECC_SBE_VOL_TOTAL",
@@ -192,7 +198,7 @@ def _fields(read: Read, count: Any, fields: Any) -> None:
     for field in fields:
         try:
             name = _FIELDS.get(field.fieldId)
-            if name is None or (name == "nvlink_errors" and field.scopeId >= NVLINKS):
+            if name is None or (name.endswith("_errors") and field.scopeId >= NVLINKS):
                 raise _Unsupported
             field.valueType, field.value.ullVal = pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG, read(name)
         except _Unsupported:
@@ -223,6 +229,13 @@ def _clock(read: Read, kind: Any, mhz: Any) -> None:
     mhz.value = read("memory_mhz" if number(kind) == pynvml.NVML_CLOCK_MEM else "sm_mhz")
 
 
+def _memory_errors(read: Read, kind: Any, counter: Any, location: Any, count: Any) -> None:
+    if (number(counter), number(location)) != (pynvml.NVML_VOLATILE_ECC, pynvml.NVML_MEMORY_LOCATION_SRAM):
+        raise _Unsupported
+    corrected = number(kind) == pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED
+    count.value = read("sram_corrected" if corrected else "sram_uncorrected")
+
+
 def _sample(read: Read, *arguments: Any) -> None:
     _samples[_address(arguments[-1])] = read("utilization")
 
@@ -233,6 +246,7 @@ _OTHERS: dict[str, Callable[..., int | None]] = {
     "GetGridLicensableFeatures_v4": _licence,
     "GetVirtualizationMode": _virtualization,
     "GetBAR1MemoryInfo": _bar1,
+    "GetMemoryErrorCounter": _memory_errors,
     "GetClockInfo": _clock,
     "GetMaxClockInfo": lambda read, kind, mhz: _clock(lambda name: int(DEFAULTS[name] or 0), kind, mhz),
     "GetTemperatureThreshold": lambda read, kind, celsius: setattr(celsius, "value", (95, 92, 95, 87)[number(kind)]),

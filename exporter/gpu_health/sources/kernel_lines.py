@@ -1,4 +1,4 @@
-"""Picks NVIDIA's records out of the kernel's messages."""
+"""Picks the records that bear on GPUs out of the kernel's messages."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from gpu_health.facts import KernelRecord
+from gpu_health.facts import InterconnectEvent, KernelRecord
 from gpu_health.text import printable
 
 _ADDRESS = r"(?P<domain>[0-9a-fA-F]{4,8}):(?P<bus>[0-9a-fA-F]{2}):(?P<device>[0-9a-fA-F]{2})(?:\.(?P<function>[0-7]))?"
@@ -30,6 +30,13 @@ _DRIVER_LINES = (
     ("fallen_off_bus", re.compile(r"NVRM: .*fallen off the bus", re.DOTALL)),
     ("reset_required", re.compile(r"NVRM: .*(NV_ERR_RESET_REQUIRED|needs to be reset|[Rr]eset [Rr]equired)")),
 )
+
+_INTERCONNECT_LINES: dict[InterconnectEvent, re.Pattern[str]] = {
+    "nccl_segfault": re.compile(r".{0,64}\[\d+\]: segfault at .{0,100} in libnccl\.so"),
+    "peermem_invalid_context": re.compile(r"nvidia-peermem.*ERROR detected invalid context"),
+    "nic_power": re.compile(r"mlx5_.*Detected insufficient power on the PCIe slot"),
+    "nic_overheat": re.compile(r"mlx5_.*Cable error, High Temperature"),
+}
 
 _STALLS = (
     (
@@ -101,6 +108,9 @@ class KernelLines:
                 if record := parser(text, at):
                     return record
             return None
+        for event, pattern in _INTERCONNECT_LINES.items():
+            if pattern.match(text):
+                return KernelRecord(event, at)
         for kind, pattern in _STALLS:
             if match := pattern.match(text):
                 stall = KernelRecord(kind, at, pid=int(match[2]))  # type: ignore[arg-type]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpu_health.sources.outside import run_outside
 
@@ -51,3 +51,24 @@ def ask(timeout: float) -> dict[str, dict[str, str]]:
         row[0]: {field: value for field, value in zip(fields, row, strict=True) if value != "N/A" and value[:1] != "["}
         for row in rows
     }
+
+
+def differences(gpu: dict[str, Any], theirs: dict[str, str]) -> list[dict[str, Any]]:
+    """Between a GPU of the status document and its fields from `ask`."""
+    ours = {**gpu, **(gpu["memory"] or {}), **gpu["telemetry"]}
+    return [
+        {"field": query.field, "nvidia_smi": theirs.get(query.field), "ours": ours.get(query.ours)}
+        for query in QUERIES
+        if not _agrees(query, ours.get(query.ours), theirs.get(query.field))
+    ]
+
+
+def _agrees(query: Query, ours: object, theirs: str | None) -> bool:
+    if theirs is None or ours in (None, ""):
+        return theirs is None and ours in (None, "")
+    try:
+        if query.factor:
+            return abs(float(str(ours)) / query.factor - float(theirs)) <= query.tolerance + 1e-6
+    except ValueError:
+        return False
+    return str(ours).lower() == theirs.lower()

@@ -11,7 +11,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
-from gpu_health.facts import MOST_GPUS, STARTUP_FACTOR, Driver, Identity, SourceStatus, Trouble
+from gpu_health.facts import (
+    GPU_IS_LOST,
+    MOST_GPUS,
+    RESET_REQUIRED,
+    STARTUP_FACTOR,
+    Driver,
+    Identity,
+    SourceStatus,
+    Trouble,
+)
 from gpu_health.launcher import Launcher
 from gpu_health.sources import nvml_messages
 from gpu_health.sources.blame import Blame
@@ -20,7 +29,6 @@ from gpu_health.sources.nvml_messages import RawPoll
 from gpu_health.text import printable
 
 MOST_STUCK_WORKERS = 2
-_GPU_IS_LOST, _RESET_REQUIRED = 15, 16
 _LONGEST_RETRY = 6  # poll intervals between workers that fail
 
 log = logging.getLogger(__name__)
@@ -191,7 +199,7 @@ class Nvml:
     def _on_count(self, message: Message) -> None:
         count = min(max(0, int(message["count"])), MOST_GPUS)
         first, self._counted, self._count_failure = not self._counted, True, None
-        if (ended := self.driver.trouble) and ended.code not in (0, _GPU_IS_LOST, _RESET_REQUIRED):
+        if (ended := self.driver.trouble) and ended.code not in (0, GPU_IS_LOST, RESET_REQUIRED):
             self.troubles = {index: each for index, each in self.troubles.items() if each.code != ended.code}
         if first and count != self.driver.count:
             self.identities.clear()  # an earlier worker's indices may have meant other GPUs

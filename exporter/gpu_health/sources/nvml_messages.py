@@ -32,6 +32,7 @@ class RawInstance(NamedTuple):
 
 class RawPoll(NamedTuple):
     began: float
+    took: float
     usage: RawUsage
     mig: bool | None
     mig_pending: bool | None
@@ -87,6 +88,7 @@ def poll(message: Message) -> RawPoll:
     }
     return RawPoll(
         float(message["began"]),
+        float(message["took"]),
         _usage(message["usage"]),
         _flag(message["mig"]),
         _flag(message["mig_pending"]),

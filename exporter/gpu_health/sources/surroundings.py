@@ -8,12 +8,11 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from gpu_health.facts import Torch
+from gpu_health.facts import DEFAULT_MPS_PIPE, Torch
 from gpu_health.sources.files import read_text
 from gpu_health.sources.outside import run_outside
 from gpu_health.text import duration, printable
 
-DEFAULT_MPS_PIPE = "/tmp/nvidia-mps"
 _MARK = b"torch answers: "
 _ASK_TORCH = f"""
 import json

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpu_health.facts import Condition, Facts, ProbeFailure, Surroundings, Torch
+from gpu_health.facts import DEFAULT_MPS_PIPE, Condition, Facts, ProbeFailure, Surroundings, Torch
 from gpu_health.text import counted, listed, printable
 from gpu_health.verdict import cuda_rules, probing
 from gpu_health.verdict.policy import Policy
@@ -63,7 +63,7 @@ def _cannot_start(seen: Surroundings, failure: ProbeFailure, facts: Facts) -> Co
         return replace(cuda_rules.probes_unavailable(failure), effect="unavailable")
     found = cuda_rules.init_failed(failure, facts, Policy(), "in this environment")
     if failure.code in probing.MPS_ERRORS or seen.works_without_mps:
-        pipe = seen.mps_pipe or printable(seen.variables.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
+        pipe = seen.mps_pipe or printable(seen.variables.get("CUDA_MPS_PIPE_DIRECTORY", DEFAULT_MPS_PIPE))
         whose = "is stale: its daemon is gone" if seen.mps_is_stale else "leads to a daemon that won't take this client"
         proof = " Without MPS, CUDA starts." if seen.works_without_mps else ""
         message = f"CUDA can't start: {cuda_rules.describe(failure)}. The MPS pipe in {pipe} {whose}.{proof}"

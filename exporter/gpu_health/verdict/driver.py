@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from gpu_health.facts import Action, Facts, Gpu, Poll, Trouble
+from gpu_health.facts import GPU_IS_LOST, RESET_REQUIRED, Action, Facts, Gpu, Poll, Trouble
 from gpu_health.verdict.policy import Policy
 
 INVALID_ARGUMENT, NO_PERMISSION, DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND = 2, 4, 9, 12
-GPU_IS_LOST, RESET_REQUIRED, VERSION_MISMATCH = 15, 16, 18
+VERSION_MISMATCH = 18
 
 GRAVE = (GPU_IS_LOST, RESET_REQUIRED)  # these speak of one GPU, whichever call gives them
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gpu_health.facts import Action, Condition, Facts, Fault, Gpu, Poll, Trouble
+from gpu_health.facts import GPU_IS_LOST, RESET_REQUIRED, Action, Condition, Facts, Fault, Gpu, Poll, Trouble
 from gpu_health.text import duration, listed
 from gpu_health.verdict import driver, fixes, xids
 from gpu_health.verdict.policy import Policy
@@ -63,7 +63,7 @@ def _lost(gpu: Gpu, trouble: Trouble | None, faults: list[Fault], facts: Facts) 
     if fell := next(filter(fell_off_the_bus, faults), None):
         how = "Xid 79" if fell.kind == "xid" else "the kernel log says so"
         return condition("gpu_lost", f"The GPU has fallen off the bus ({how}).", _POWER_CYCLE, since=fell.first_at)
-    if trouble and trouble.code == driver.GPU_IS_LOST:
+    if trouble and trouble.code == GPU_IS_LOST:
         return condition("gpu_lost", f"{driver.describe(trouble)}.", _POWER_CYCLE)
     if not trouble or trouble.kind != "unlisted":
         return None
@@ -85,7 +85,7 @@ def _reset_required(
     pleas: list[tuple[Action, str]] = []
     if poll and (asked := driver.RECOVERY_ACTIONS.get(driver.recovery_action(poll))):
         pleas.append((asked[0], f"The driver asks for {asked[1]}."))
-    if trouble and trouble.code == driver.RESET_REQUIRED:
+    if trouble and trouble.code == RESET_REQUIRED:
         pleas.append(("reset", f"{driver.describe(trouble)}."))
     logged = [fault for fault in faults if fault.kind in ("recovery_action", "reset_required")]
     for fault in logged:

@@ -91,7 +91,8 @@ REASONS: dict[str, Reason] = {
         "The GPU has fewer NVLinks than it had or expect.nvlinks, or some but fewer than its like neighbours.",
         "Reset the GPU; check the bridge or baseboard if the links stay down."),
     "vgpu_unlicensed": Reason(
-        "gpu", "degraded", "configure", "A vGPU guest lacks its licence, so it is slowed or refused.",
+        "gpu", "degraded", "configure",
+        "A vGPU guest lacks its licence, so it is slowed. It is unavailable once probes fail too.",
         "Restart nvidia-gridd, and check its token and the licence server."),
     "memory_unaccounted": Reason(
         "gpu", "degraded", "investigate",
@@ -160,9 +161,8 @@ def condition(
     fix: str,
     *,
     action: Action | None = None,
-    effect: Effect | None = None,
     since: float | None = None,
 ) -> Condition:
-    """A condition with its reason's usual effect and action, unless the rule knows better."""
+    """A condition with its reason's effect, and its usual action unless the rule knows better."""
     usual = REASONS[reason]
-    return Condition(reason, effect or usual.effect, action or usual.action, message, fix, since)
+    return Condition(reason, usual.effect, action or usual.action, message, fix, since)
