@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from rig import JOB, becomes, environment, run
+from rig import JOB, becomes, environment, run, soon
 
 
 @pytest.mark.parametrize(
@@ -114,3 +114,40 @@ def test_colour_on_a_terminal_and_no_escape_from_a_name(node):
     with open(reader, "rb", buffering=0) as screen:
         shown = screen.read(65536)
     assert b"\033[32mready" in shown and b"pwned" in shown and b"\033]" not in shown
+
+
+def test_it_heeds_the_running_daemons_failed_probes_where_it_may_not_try_its_own(make_node):
+    node = make_node(1)
+    node.fail(0, cuCtxCreate=801)
+    exporter = node.start()
+    becomes(exporter.verdicts, ["unavailable probe_failed"])
+    node.run(0, JOB, 900)
+    becomes(lambda: exporter.value("gpu_processes"), 1)
+    done = node.command("check")
+    assert (done.returncode, done.stdout.splitlines()[0]) == (1, "GPU 0: probe_failed")
+    exporter.stop()
+    assert node.command("check").returncode == 0
+
+
+def test_its_probe_is_no_job_to_the_daemon(make_node):
+    node = make_node(1)
+    exporter = node.start("--probe.interval=0")
+    node.fail(0, cuLaunchKernel="hang")
+    with subprocess.Popen([*node.program, "check", *node.paths()], env=environment()) as check:
+        soon(lambda: node.journal("hang"))
+        soon(lambda: exporter.value("gpu_memory_used_bytes"))
+        processes = exporter.value("gpu_processes")
+        node.repair(0)
+    assert (processes, check.returncode) == (0, 0)
+
+
+def test_a_gpu_that_is_asked_about_alone_is_still_held_against_its_neighbours(node):
+    node.read(0, pcie_width=4)
+    node.fail(1, nvmlDeviceGetPowerUsage=0.1)
+    assert node.command("check", "--gpus=0", "--fail-on=degraded", "--probe.interval=0").returncode == 1
+
+
+@pytest.mark.parametrize("flag", ["--gpus", "--timeout", "--url"])
+def test_two_dashes_are_no_value(flag):
+    done = run("check", "--demo", f"{flag}=--")
+    assert (done.returncode, flag in done.stderr) == (2, True)

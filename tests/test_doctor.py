@@ -182,3 +182,12 @@ def test_missing_device_files(tmp_path):
         f"{tmp_path}/nvidia-uvm is missing",
         f"{tmp_path}/nvidia3 is missing",
     )
+
+
+def test_a_gpu_that_cuda_cannot_see_under_a_mask_of_numbers(make_node):
+    node = make_node(3)
+    node.set(2, hidden_from_cuda=True)
+    whole = doctor(node, mask="0,1,2")
+    assert (whole["works"], "cuda_invisible" in whole["reasons"]) == (False, True)
+    assert "visible_devices_invalid" in doctor(node, mask="0,2")["reasons"]
+    assert doctor(node, mask="0,1")["reasons"] == {"visible_devices_masks"}

@@ -225,3 +225,25 @@ def test_without_a_driver_it_never_falls_back_to_the_simulator(node):
     exporter.wait_for_port()
     becomes(exporter.node_reasons, {"driver_not_loaded"})
     assert exporter.labels("gpu_exporter_build_info", "demo") == {"false"}
+
+
+def test_a_slow_reading_that_hangs_stays_hung_under_new_workers(make_node):
+    node = make_node(1)
+    node.fail(0, nvmlDeviceGetPcieThroughput="hang")
+    exporter = node.start("--poll.timeout=500ms", "--probe.interval=0", ready=False)
+    soon(lambda: exporter.value("gpu_condition", reason="driver_hung"))
+    workers = len(node.journal("nvml_open"))
+    soon(lambda: len({each["pid"] for each in node.journal("hang")}) > workers)
+    exporter.after_polls(2)
+    assert exporter.verdicts() == ["unavailable driver_hung"]
+    assert exporter.status()["history"][0]["summary"] == "unavailable: driver_hung"
+    node.repair(0)
+    becomes(exporter.verdicts, ["ready"])
+
+
+def test_a_crash_is_not_blamed_on_a_neighbour_that_is_only_slow(node):
+    node.fail(0, nvmlDeviceGetMigMode=1.3, nvmlDeviceGetComputeMode="crash")
+    node.fail(1, nvmlDeviceGetComputeMode=0.6)
+    exporter = node.start("--probe.interval=0", ready=False)
+    becomes(exporter.verdicts, ["unknown query_failed", "ready"])
+    assert "left_out=1" not in exporter.log.read_text()

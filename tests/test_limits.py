@@ -24,6 +24,7 @@ from gpu_health.web.routes import Routes
 from rig import JOB, PATIENCE, becomes, run, soon
 
 PTRACE_SEIZE = 0x4206
+REQUEST = b"GET /-/healthy HTTP/1.1\r\nHost: x\r\n\r\n"
 
 
 @pytest.fixture
@@ -88,13 +89,14 @@ def test_more_gpus_than_any_node_has(make_node):
 @pytest.mark.parametrize(
     ("deadline", "sent", "answered"),
     [
-        ("REQUEST_DEADLINE", b"GET /-/hea", False),
-        ("IDLE_DEADLINE", b"GET /-/healthy HTTP/1.1\r\nHost: x\r\n\r\n", True),
+        ("REQUEST_DEADLINE", REQUEST[:10], False),
+        ("REQUEST_DEADLINE", REQUEST + REQUEST[:10], True),
+        ("IDLE_DEADLINE", REQUEST, True),
     ],
 )
 def test_a_slow_or_idle_client_is_closed(monkeypatch, deadline, sent, answered):
     monkeypatch.setattr(server, "REQUEST_DEADLINE", 3600)
-    monkeypatch.setattr(server, deadline, 0.1)
+    monkeypatch.setattr(server, deadline, 1)
 
     async def until_closed():
         listener = socket.create_server(("127.0.0.1", 0))

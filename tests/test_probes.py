@@ -214,3 +214,57 @@ def test_mig_turned_on_between_polls_is_no_failure(make_node):
     becomes(exporter.verdicts, ["unavailable mig_no_instances"])
     soon(lambda: exporter.value("gpu_probe_skipped_total"))
     assert exporter.value("gpu_probe_failures_total") == 0
+
+
+def test_a_wrong_result_belongs_to_its_mig_instance_until_that_is_gone(make_node):
+    node = make_node(1)
+    node.set(0, mig=True, instances=2, flips_a_bit=True, processes=[(JOB, 1000, 1)])
+    exporter = node.start()
+    becomes(exporter.verdicts, ["degraded probe_failed"])
+    assert exporter.value("gpu_mig_available") == 1
+    node.set(0, mig=False, instances=0, flips_a_bit=False, processes=[])
+    becomes(exporter.verdicts, ["unavailable probe_failed"])
+
+
+def test_a_hidden_job_that_comes_and_goes_during_a_probe_starts_the_settling(make_node):
+    node = make_node(1)
+    node.fail(0, cuLaunchKernel="hang")
+    exporter = node.start("--probe.settle=1h", "--probe.timeout=1h")
+    soon(lambda: node.journal("hang"))
+    node.set(0, leaked_mib=900)
+    soon(lambda: exporter.status()["gpus"][0]["unexplained_memory_bytes"])
+    node.repair(0)
+    soon(lambda: exporter.value("gpu_probe_skipped_total", reason="settling"))
+    assert len(node.journal("context")) == 1
+
+
+def test_a_full_gpu_explains_why_cuinit_finds_no_memory(make_node):
+    node = make_node(1)
+    node.set(0, processes=[(JOB, 81_300, None)], faults={"cuInit": 2})
+    exporter = node.start()
+    soon(lambda: exporter.value("gpu_probe_skipped_total", reason="in_use") >= 3)
+    assert (exporter.verdicts(), exporter.node_reasons()) == (["busy memory_full"], set())
+
+
+def test_a_gpu_is_never_ready_while_cuinit_keeps_failing(node):
+    node.fail(None, cuInit=999)
+    exporter = node.start()
+    becomes(exporter.node_reasons, {"cuda_init_failed"})
+    before = exporter.log.read_text()
+    node.fail(1, nvml=15)
+    becomes(exporter.verdicts, ["unavailable probe_failed", "unavailable gpu_lost"])
+    assert "state=ready" not in exporter.log.read_text().removeprefix(before)
+
+
+@pytest.mark.parametrize("hold", ["3s", "1h"])
+def test_a_failure_that_no_probe_may_test_again_ends_as_a_fault_would(make_node, hold):
+    node = make_node(1)
+    node.fail(0, cuCtxCreate=801)
+    exporter = node.start(f"--fault.hold={hold}")
+    becomes(exporter.verdicts, ["unavailable probe_failed"])
+    node.set(0, mode="exclusive_process")
+    if hold == "1h":
+        soon(lambda: exporter.value("gpu_probe_skipped_total", reason="exclusive"))
+        assert exporter.verdicts() == ["unavailable exclusive_mode probe_failed"]
+        node.reload_driver()
+    becomes(exporter.verdicts, ["ready exclusive_mode"])

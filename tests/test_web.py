@@ -50,6 +50,13 @@ def test_formats_and_routes(node):
     assert b" 200 " in raw(exporter, b"GET /metrics HTTP/1.0\r\n\r\n")
 
 
+def test_requests_in_a_row_however_their_lines_end(node):
+    request = b"GET /-/healthy HTTP/1.1\r\nHost: x\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", node.start().port), 30) as client:
+        client.sendall(request + b"\r\n" + request.replace(b"\r", b"") * 2 + b"GET /-/healthy HTTP/1.0\r\n\r\n")
+        assert client.makefile("rb").read().count(b"Healthy.") == 4
+
+
 def test_stalled_clients_do_not_starve_a_scrape(node):
     exporter = node.start()
     with contextlib.ExitStack() as stack:

@@ -214,6 +214,7 @@ class Fault:
     last_at: float
     fatal: bool = False
     detail: str = ""
+    target: str = ""  # the MIG instance that gave a wrong result
 
 
 @dataclass(frozen=True)
@@ -278,6 +279,7 @@ class Facts:
     pause: Pause | None = None
     sees_host_processes: bool = False
     first_start: float = 0  # of the daemon, in this boot
+    driver_loaded_at: float = 0  # as far as the kernel log has said since we started
 
     @property
     def paused(self) -> bool:

@@ -4,7 +4,8 @@ import ctypes
 import os
 
 PARENT_VARIABLE = "GPU_HEALTH_PARENT_PID"
-_PR_SET_PDEATHSIG = 1
+PROBE_NAME = "gpu-health-cuda"  # the kernel keeps 15 characters
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _SIGKILL = 9
 
 
@@ -12,6 +13,11 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_SIGKILL))
     if str(os.getppid()) != os.environ.get(PARENT_VARIABLE):  # it died before we asked
         os._exit(1)
+
+
+def take_probe_name() -> None:
+    """By which the daemon and `check` tell each other's probes from jobs."""
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, PROBE_NAME.encode())
 
 
 def send_line(line: str) -> None:

@@ -25,8 +25,11 @@ _INSTANCE_ROWS = [row for row in READINGS if row.metric.startswith("gpu_") and r
 
 
 class Poller:
-    def __init__(self, index: int, events: Events, turns: Turns, interval: float, timeout: float) -> None:
+    def __init__(
+        self, index: int, events: Events, turns: Turns, interval: float, timeout: float, suspect: bool
+    ) -> None:
         self.index = index
+        self._suspect = suspect  # it hung or crashed an earlier worker
         self.lane = Lane(str(index))
         self.slow = SlowReadings(str(index), turns)
         self._turns = turns
@@ -83,6 +86,9 @@ class Poller:
         gpu.handle = self.lane.call("nvmlDeviceGetHandleByIndex", self.index)
         self._identify()
         optional(self._events.watch, gpu, self._identity["address"])
+        if self._suspect:  # a slow call may have been the cause, and an answer before it would pass for recovery
+            self.slow.read_all_now(gpu.handle)
+            self._suspect = False
         telemetry = self._telemetry.read() | self.slow.values(self._stale_after)
 
         # What a probe's safety rests on is read last, so that it is the freshest.

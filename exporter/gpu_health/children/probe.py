@@ -90,6 +90,7 @@ def exercise(call: Cuda, device: int) -> None:
 
 def main(library: object = None) -> None:
     channel.die_with_parent()
+    channel.take_probe_name()
     report(kind="phase", phase="init")
     try:
         call = Cuda(library or ctypes.CDLL(LIBRARY))

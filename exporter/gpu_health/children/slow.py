@@ -24,11 +24,11 @@ class _Subject:
         self._late: dict[str, float] = {}
         self._rounds = 0
 
-    def read(self) -> None:
+    def read(self, late_too: bool = False) -> None:
         self._rounds += 1
         try:
             values = self._slow.read()
-            if self._rounds == _LATE_ROUND:
+            if late_too or self._rounds == _LATE_ROUND:
                 self.device.lane.starting = True  # it reads flash memory, so it gets a first call's allowance
                 self._late = Telemetry(self.device, (row for row in READINGS if row.lane == "late")).read()
         except Refused:  # the poll will meet it too, and say so
@@ -52,6 +52,11 @@ class SlowReadings:
     def refresh(self, handle: Any) -> None:
         self._subject.device.handle = handle
         self._wake.set()
+
+    def read_all_now(self, handle: Any) -> None:
+        """On the caller's thread, so only before the first refresh."""
+        self._subject.device.handle = handle
+        self._subject.read(late_too=True)
 
     def values(self, max_age: float) -> dict[str, float]:
         at, values = self._subject.latest

@@ -10,12 +10,11 @@ from collections.abc import Iterator
 from gpu_health.children.nvml import Lane
 from gpu_health.children.outbox import send
 
-_LONGEST_WAIT = 1.0  # a hung call must not keep the others from their turn
-
 
 class Turns:
-    def __init__(self, until: float) -> None:
+    def __init__(self, until: float, longest: float) -> None:
         self._until = until
+        self._longest = longest  # a hung call must not keep the others from their turn
         self._changed = threading.Condition()
         self._holder: Lane | None = None
         self._taken_at = 0.0
@@ -31,7 +30,7 @@ class Turns:
             yield
             return
         with self._changed:
-            while self._holder and (patience := self._taken_at + _LONGEST_WAIT - time.monotonic()) > 0:
+            while self._holder and (patience := self._taken_at + self._longest - time.monotonic()) > 0:
                 self._changed.wait(patience)
             self._holder, self._taken_at = lane, time.monotonic()
         send("turn", lane=lane.name, begins=True)

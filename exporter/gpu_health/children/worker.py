@@ -47,10 +47,18 @@ def _system_text(lane: Lane, symbol: str) -> str:
 
 
 class Worker:
-    def __init__(self, interval: float, timeout: float, left_out: dict[str, float], take_turns_until: float) -> None:
-        self._interval, self._timeout, self._left_out = interval, timeout, left_out
+    def __init__(
+        self,
+        interval: float,
+        timeout: float,
+        left_out: dict[str, float],
+        suspects: list[int],
+        take_turns_until: float,
+        longest_turn: float,
+    ) -> None:
+        self._interval, self._timeout, self._left_out, self._suspects = interval, timeout, left_out, suspects
         self._lane = Lane("node")
-        self._turns = Turns(take_turns_until)
+        self._turns = Turns(take_turns_until, longest_turn)
         self._recount = threading.Event()
         self._events = events.Events(self._turns)
         self._pollers: list[Poller] = []
@@ -159,7 +167,8 @@ class Worker:
 
     def _follow(self, count: int) -> None:
         for index in range(len(self._pollers), count):
-            self._pollers.append(Poller(index, self._events, self._turns, self._interval, self._timeout))
+            suspect = index in self._suspects
+            self._pollers.append(Poller(index, self._events, self._turns, self._interval, self._timeout, suspect))
         self._count = count
         self._poll_all()
 

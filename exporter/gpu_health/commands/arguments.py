@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from gpu_health import __version__
 from gpu_health.errors import BadSetting
@@ -43,6 +43,12 @@ class Parser(argparse.ArgumentParser):
 
     def add_format(self) -> None:
         self.add_argument("--format", type=str.lower, choices=("text", "json"), default="text", help="Default: text.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        for word in args:
+            if word.startswith("--") and word.partition("=")[2] == "--":  # argparse would drop it, unchecked
+                self.error(f"{word.partition('=')[0]}: expected a value, not '--'")
+        return super().parse_known_args(args, namespace)
 
     def error(self, message: str) -> NoReturn:
         if unknown := re.match(r"unrecognized arguments: ([^\s=]+)", message):

@@ -7,6 +7,7 @@ import gc
 import logging
 import signal
 import socket
+import sys
 import time
 
 from gpu_health import __version__, configuration, logs, systemd
@@ -26,6 +27,9 @@ log = logging.getLogger("gpu_health")
 
 
 def run(argv: list[str], launcher: Launcher) -> int:
+    # Until the main loop takes these over.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGHUP, lambda *_: None)
     commands = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
     parser = Parser(
         description="Serves, for each NVIDIA GPU, whether a new process can use it, why not, and what fixes it.\n\n"

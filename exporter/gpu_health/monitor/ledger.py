@@ -22,7 +22,7 @@ class Errors:
 
     counts: dict[tuple[str, Severity], tuple[int, float]] = field(default_factory=dict)  # and the last time
     last_xid: int = 0
-    faults: dict[tuple[str, int], Fault] = field(default_factory=dict)
+    faults: dict[tuple[str, int, str], Fault] = field(default_factory=dict)
 
     def count(self, xid: int, severity: Severity, unix: float) -> None:
         key = (str(xid), severity)
@@ -35,7 +35,7 @@ class Errors:
         self.last_xid = xid
 
     def add_fault(self, fault: Fault) -> None:
-        key = (fault.kind, fault.code if fault.kind == "xid" else 0)
+        key = (fault.kind, fault.code if fault.kind == "xid" else 0, fault.target)
         if earlier := self.faults.get(key):
             first_at, last_at = min(earlier.first_at, fault.first_at), max(earlier.last_at, fault.last_at)
             kept = earlier if fault.kind == "sxid" else fault  # the first fatal SXid is the cause of the rest
@@ -55,6 +55,7 @@ class Ledger:
         self._policy, self._on_xid = policy, on_xid
         self.kernel_events = dict(saved.kernel_events)
         self.last_kernel_event = dict(saved.last_kernel_event)
+        self.driver_loaded_at = 0.0
         self.errors: dict[str, Errors] = {}
         for address, kept in saved.errors.items():
             errors = self.errors[address] = Errors(last_xid=kept.last_xid)
@@ -83,6 +84,7 @@ class Ledger:
             for errors in self.errors.values():
                 errors.drop_faults(lambda fault: fault.last_at <= record.at + 0.001)
             self.last_kernel_event.clear()
+            self.driver_loaded_at = record.at
         else:
             self._kernel_event(record.kind, record)
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from gpu_health import selection
 from gpu_health.facts import Facts, Fault, Identity, ProbeFailure, Severity, Skip, Snapshot, Verdict
 from gpu_health.launcher import Launcher
+from gpu_health.monitor import probe_records
 from gpu_health.monitor.chronicle import Chronicle
 from gpu_health.monitor.ledger import NODE
 from gpu_health.monitor.observer import AT_ONCE, Observer
@@ -31,6 +32,7 @@ _LONGEST_QUIET = 5.0  # holds expire and readings go stale even when no source s
 _SHORTEST_GAP = 0.05  # between snapshots; a large node's gap grows with their cost
 _WAIT_FOR_DISK = 0.2
 _WATCH_PAUSES = 0.25
+_WAIT_FOR_NEIGHBOURS = 1.0  # links are judged against theirs, but one that hangs must not hold up a prolog
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +63,8 @@ class Monitor:
         self._state_file = StateFile(folder, writable=role.keeps_watch)
         boot_id = host.boot_id(settings.path_procfs)
         saved = self._state_file.load(boot_id) or Saved(1, boot_id, time.monotonic())
+        if role.keeps_watch or not _has_daemon(folder):
+            saved = saved.without_failed_probes()
         self._chronicle = Chronicle()
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -81,7 +85,8 @@ class Monitor:
         self._tasks: set[asyncio.Task[None]] = set()
         self._nvml_task: asyncio.Task[None] | None = None
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._ready = False
+        self._ready = self._waited_for_neighbours = False
+        self._named_answered = asyncio.Event()
         self._unix_offset = 0.0
         self._observer.pause = self._read_pause()
         self.snapshot = self._take_snapshot()
@@ -93,6 +98,8 @@ class Monitor:
         for source in observer.ownership.sources.values():
             self._spawn(source.run())
         self._spawn(self._publish_forever())
+        if self._names:
+            self._spawn(self._wait_for_neighbours())
         observer.pause = None
         self.heed_pauses()
         observer.changed()
@@ -113,9 +120,7 @@ class Monitor:
     @property
     def settled(self) -> bool:
         """Whether the latest snapshot has all that polling and probing can add."""
-        heard = [gpu.identity for gpu in self.snapshot.facts.gpus if gpu.poll]
-        named = self._names and all(any(selection.matches(gpu, name) for gpu in heard) for name in self._names)
-        polled = self._ready or (bool(named) and "kmsg" in self.snapshot.facts.sources)
+        polled = self._ready or (self._waited_for_neighbours and "kmsg" in self.snapshot.facts.sources)
         return polled and self.has_probed and self._is_quiet
 
     @property
@@ -189,8 +194,9 @@ class Monitor:
 
     def probe_ended(self, gpu: Identity, target: str, outcome: ProbeFailure | Skip | None) -> None:
         if isinstance(outcome, ProbeFailure) and outcome.error == "wrong_result":
-            now, where = time.monotonic(), f" on {target}" if target else ""
-            self._observer.add_fault(gpu.address, Fault("wrong_result", 0, now, now, detail=outcome.detail + where))
+            now = time.monotonic()
+            fault = Fault("wrong_result", 0, now, now, detail=outcome.detail, target=target)
+            self._observer.add_fault(gpu.address, fault)
         if outcome is None or (isinstance(outcome, ProbeFailure) and not probing.is_obstacle(outcome)):
             self._chronicle.note_probe(gpu, target, outcome)
         self._observer.changed()
@@ -215,6 +221,12 @@ class Monitor:
         while self._observer.pause:
             await asyncio.sleep(_WATCH_PAUSES)
             self.heed_pauses()
+
+    async def _wait_for_neighbours(self) -> None:
+        await self._named_answered.wait()
+        await asyncio.sleep(_WAIT_FOR_NEIGHBOURS)
+        self._waited_for_neighbours = True
+        self._observer.changed()
 
     def _heard_xid(self, address: str, xid: int, severity: Severity, unix: float, pid: int | None) -> None:
         self._chronicle.note_xid(address, xid, severity, unix, pid)
@@ -277,6 +289,8 @@ class Monitor:
         verdict = self._chronicle.date(verdict, now)
         self._chronicle.note(verdict, facts.sources)
         self._ready |= "kmsg" in facts.sources and _first_poll_is_over(facts, verdict)
+        if all(any(gpu.poll and selection.matches(gpu.identity, name) for gpu in facts.gpus) for name in self._names):
+            self._named_answered.set()
         return Snapshot(
             facts,
             verdict,
@@ -296,10 +310,14 @@ class Monitor:
 
     def _without_cleared_faults(self, facts: Facts, now: float) -> Facts:
         ledger, policy = self._observer.ledger, self.policy
-        cleared = []
+        cleared: list[object] = []
         if facts.faults:
             cleared += ledger.of(NODE).drop_faults(lambda fault: clearing.has_expired(fault, policy, now))
         for gpu in facts.gpus:
+            for target, record in gpu.probes.items():
+                if clearing.failure_has_lapsed(gpu, target, facts, policy, now):
+                    self.tracked(gpu.identity.address).probes[target] = probe_records.forgiven(record)
+                    cleared.append(record)
             if done := [fault for fault in gpu.faults if clearing.has_cleared(fault, gpu, facts, policy, now)]:
                 cleared += ledger.of(gpu.identity.address).drop_faults(done.__contains__)
         return self._observer.facts() if cleared else facts
@@ -311,3 +329,10 @@ def _first_poll_is_over(facts: Facts, verdict: Verdict) -> bool:
     count = facts.driver.count
     heard = sum(bool(each.gpu.poll or (each.gpu.trouble and each.conditions)) for each in verdict.gpus)
     return count is not None and heard >= max(count, len(verdict.gpus))
+
+
+def _has_daemon(folder: StateFolder) -> bool:
+    try:
+        return folder.has_daemon()
+    except OSError:
+        return False

@@ -148,6 +148,7 @@ class Observer:
             pause=self.pause,
             sees_host_processes=self._sees_host,
             first_start=self._saved.first_start,
+            driver_loaded_at=self.ledger.driver_loaded_at,
         )
 
     def statuses(self) -> dict[str, SourceStatus | None]:

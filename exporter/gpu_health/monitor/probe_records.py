@@ -19,10 +19,14 @@ def only_counts(record: ProbeRecord) -> ProbeRecord:
     return ProbeRecord(attempts=record.attempts, failures=record.failures, skips=record.skips)
 
 
+def forgiven(record: ProbeRecord) -> ProbeRecord:
+    return replace(record, failure=None, streak=0, failing_since=None)
+
+
 def started_cuda(record: ProbeRecord, began: float, durations: Durations) -> ProbeRecord:
     """cuInit worked and listed the device, which disproves only failures of that phase."""
     if record.failure and record.failure.phase == "init":
-        record = replace(record, failure=None, streak=0, failing_since=None)
+        record = forgiven(record)
     obstacle = None if record.obstacle and record.obstacle.phase == "init" else record.obstacle
     return replace(
         record, checked_at=began, visible=True, obstacle=obstacle, durations={**record.durations, **durations}

@@ -55,10 +55,12 @@ class ProbeRun:
                 self._for_context = True
                 await self._exercise(ordinal)
         elif probe.failure and probe.failure.code:  # the device may have gone since the last poll
-            _, facts = await self._look()
+            fresh, facts = await self._look()
             gpu = find(facts, self._gpu.identity.address)
             if gpu and (gpu.trouble or (gpu.poll and self._target not in gpu.poll.targets())):
                 self.skip = "unavailable"
+            else:
+                self._skip_if_crowded_out(fresh, facts)
         self.conclude()
 
     def conclude(self) -> None:
@@ -115,7 +117,9 @@ class ProbeRun:
         probe.child.exited.add_done_callback(lambda _: setattr(own, "ended_at", time.monotonic()))
         await probe.exercise(ordinal)
         if probe.failure and probe.failure.code:  # a job may have won the race for the GPU
-            gpu, facts = await self._look()
-            usage = gpu.poll.targets().get(self._target) if gpu and gpu.poll else None
-            if gpu and usage and probing.crowded_out(probe.failure, usage):
-                self.skip = probing.why_no_context(gpu, self._target, facts, self._node.policy, time.monotonic())
+            self._skip_if_crowded_out(*await self._look())
+
+    def _skip_if_crowded_out(self, gpu: Gpu | None, facts: Facts) -> None:
+        failure, usage = self._probe.failure, gpu.poll.targets().get(self._target) if gpu and gpu.poll else None
+        if failure and gpu and usage and probing.crowded_out(failure, usage):
+            self.skip = probing.why_no_context(gpu, self._target, facts, self._node.policy, time.monotonic())

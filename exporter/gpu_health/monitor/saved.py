@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from gpu_health.facts import Fault, Identity, KernelEvent, KernelRecord, XidCount
+from gpu_health.facts import Fault, Identity, KernelEvent, KernelRecord, ProbeFailure, XidCount
 from gpu_health.verdict.xids import Sighting
 
 VERSION = 1
@@ -21,6 +21,7 @@ class SavedGpu:
     in_use: tuple[str, ...] = ()  # the targets that were; one that is idle at the next start has to settle
     changed_at: float | None = None
     modes: str = ""  # only compared, to see whether they changed while no daemon ran
+    failing: dict[str, ProbeFailure] = field(default_factory=dict)  # by target; for `check`, while the daemon runs
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ class Saved:
     # These two are written along with any other change, and are no reason to write by themselves.
     kmsg_position: int = field(default=-1, compare=False)
     unpaired: tuple[Sighting, ...] = field(default=(), compare=False)
+
+    def without_failed_probes(self) -> Saved:
+        return replace(self, gpus=tuple(replace(gpu, failing={}) for gpu in self.gpus))
 
 
 _FORMAT = TypeAdapter(Saved)

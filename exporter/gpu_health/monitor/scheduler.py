@@ -85,15 +85,22 @@ class Scheduler:
         def explains(conditions: tuple[Condition, ...]) -> bool:
             return explains_failures(each for each in conditions if each.reason not in _FROM_PROBES)
 
-        before, whole_node = self._explained, explains(verdict.conditions)
+        before = self._explained
+        of_node = {each.reason for each in verdict.conditions if explains((each,))}
         self._explained = {
             (each.gpu.identity.address, by)
             for each in verdict.gpus
-            for by, holds in (("node", whole_node), ("gpu", explains(each.conditions)))
+            for by, holds in (
+                ("node", bool(of_node - {"cuda_init_failed"})),
+                ("cuinit", "cuda_init_failed" in of_node),
+                ("gpu", explains(each.conditions)),
+            )
             if holds and each.gpu.identity.address
         }
         doubted = set()
-        for address, _ in before - self._explained:
+        for address, by in before - self._explained:
+            if by == "cuinit" and verdict.devices.get("cuda") == 0:  # it only has another name now
+                continue
             probes = self._node.tracked(address).probes
             for target, record in probes.items():
                 if record.streak > 1:

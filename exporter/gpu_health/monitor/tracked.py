@@ -11,6 +11,7 @@ from gpu_health.monitor.saved import SavedGpu
 from gpu_health.monitor.usage import OwnProbe, UsageTracker
 from gpu_health.sources.nvml_messages import RawInstance, RawPoll, RawUsage
 from gpu_health.verdict import driver
+from gpu_health.verdict.cuda_rules import FAILURES_FOR_A_VERDICT
 from gpu_health.verdict.hardware_rules import LANES, LINKS, steadied
 
 # From a MIG instance's UUID and GPU instance ("" and None for the whole GPU), a pid and its memory.
@@ -23,7 +24,7 @@ class Tracked:
         self.best = dict(saved.best)
         self.poll: Poll | None = None
         self.calm_since: float | None = None
-        self.probes: dict[str, ProbeRecord] = {}
+        self.probes = {target: ProbeRecord(each, FAILURES_FOR_A_VERDICT) for target, each in saved.failing.items()}
         self.own_probe: OwnProbe | None = None
         self._saved = saved
         self._modes = ""
@@ -115,14 +116,17 @@ class Tracked:
 
     def forget_faults(self) -> None:
         self.best.clear()
-        self.probes = {
-            target: replace(record, failure=None, streak=0, failing_since=None)
-            for target, record in self.probes.items()
-        }
+        self.probes = {target: probe_records.forgiven(record) for target, record in self.probes.items()}
 
     def saved(self) -> SavedGpu:
         if self._mig_modes is None:
             return replace(self._saved, identity=self.identity, best=dict(self.best))
         in_use = tuple(target for target, tracker in self._trackers.items() if tracker.in_use)
         changed_at = max(filter(None, (tracker.changed_at for tracker in self._trackers.values())), default=None)
-        return SavedGpu(self.identity, dict(self.best), in_use, changed_at, self._modes)
+        failing = {
+            target: record.failure
+            for target, record in self.probes.items()
+            # Anyone may try cuInit again, but not always a context.
+            if record.failure and record.failure.phase != "init" and record.streak >= FAILURES_FOR_A_VERDICT
+        }
+        return SavedGpu(self.identity, dict(self.best), in_use, changed_at, self._modes, failing)

@@ -51,11 +51,14 @@ class UsageTracker:
         last_pids = {process.pid for process in last.processes or ()}
         sizes = dict(raw.processes or {})
         unexplained = self._unexplained(raw)
-        if own:
-            _drop_own(own, sizes, last_pids)
-            # The list and the memory are read one after the other, so our context may be in only one.
-            if (unexplained is None and not sizes) or 0 < (unexplained or 0) - (last.unexplained or 0) <= OWN_CONTEXT:
+        # The list and the memory are read one after the other, so our context may be in the memory alone.
+        if own and _drop_own(own, sizes, last_pids) is None:
+            growth = (unexplained or 0) - (last.unexplained or 0)
+            if (unexplained is None and not sizes) or 0 < growth <= OWN_CONTEXT:
                 unexplained = last.unexplained
+        if raw.mode != "exclusive_process":  # there, another's probe does shut us out
+            for pid in filter(host.is_probe, _small_newcomers(sizes, last_pids)):
+                del sizes[pid]
 
         in_use = bool(sizes or unexplained or raw.siblings)
         if last_pids - sizes.keys() or raw.mode != last.mode or (self.in_use and not in_use):
@@ -90,10 +93,13 @@ class UsageTracker:
         return rest if rest > noise else 0
 
 
-def _drop_own(own: OwnProbe, sizes: dict[int, int | None], last_pids: set[int]) -> None:
+def _small_newcomers(sizes: dict[int, int | None], last_pids: set[int]) -> list[int]:
+    return [pid for pid, size in sizes.items() if pid not in last_pids and (size or 0) <= OWN_CONTEXT]
+
+
+def _drop_own(own: OwnProbe, sizes: dict[int, int | None], last_pids: set[int]) -> int | None:
+    """Returns its memory, if that was listed."""
     if own.pid in sizes:
-        del sizes[own.pid]
-    elif not own.pid_is_listed:
-        newcomers = [pid for pid, size in sizes.items() if pid not in last_pids and (size or 0) <= OWN_CONTEXT]
-        if newcomers:
-            del sizes[newcomers[0]]
+        return sizes.pop(own.pid)
+    newcomers = [] if own.pid_is_listed else _small_newcomers(sizes, last_pids)
+    return sizes.pop(newcomers[0]) if newcomers else None

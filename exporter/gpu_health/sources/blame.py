@@ -7,6 +7,7 @@ import time
 _INTERVALS = 12  # polls for which a lane is first left out, and for which a new worker's lanes take turns
 _SHORTEST = 5.0
 _MOST_DOUBLINGS = 4
+_SHORT_TURN, _LONG_TURN = 1.0, 5.0  # seconds after which the next lane starts anyway
 
 
 class Blame:
@@ -14,6 +15,7 @@ class Blame:
         self._period = max(_SHORTEST, _INTERVALS * poll_interval)
         self.left_out: dict[str, float] = {}  # until when
         self.take_turns_until = 0.0
+        self.longest_turn = _SHORT_TURN
         self._crashes: dict[str, int] = {}
         self._in_turn: list[str] = []
 
@@ -35,6 +37,11 @@ class Blame:
         """The lane that is now left out, if one was to blame."""
         now = time.monotonic()
         took_turns, self.take_turns_until = now < self.take_turns_until, now + self._period
+        if not took_turns:
+            self.longest_turn = _SHORT_TURN
+        elif len(set(self._in_turn)) > 1 and self.longest_turn < _LONG_TURN:  # the earlier one may just be slow
+            self.longest_turn = _LONG_TURN
+            return None
         lane = self._in_turn[-1] if took_turns and self._in_turn else None  # any earlier open turn has hung
         if lane is None or lane == "node":
             return None

@@ -111,7 +111,9 @@ class Nvml:
             "interval": self._interval,
             "timeout": self._timeout,
             "left_out": self._blame.left_out,
+            "suspects": [index for index, each in self.troubles.items() if each.kind in ("hung", "crash")],
             "take_turns_until": self._blame.take_turns_until,
+            "longest_turn": self._blame.longest_turn,
         }
         environment = {**os.environ, **self._launcher.environment}
         try:

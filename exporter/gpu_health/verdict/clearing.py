@@ -42,3 +42,12 @@ def has_cleared(fault: Fault, gpu: Gpu, facts: Facts, policy: Policy, now: float
         if record.failure and record.failure.phase == "init":  # which is tried even where no context is
             return False
     return True
+
+
+def failure_has_lapsed(gpu: Gpu, target: str, facts: Facts, policy: Policy, now: float) -> bool:
+    """A failed probe that no other may follow ends as a fault would. cuInit is always tried again."""
+    record = gpu.probes[target]
+    if not (record.failure and record.failed_at) or record.failure.phase == "init":
+        return False
+    old = record.failed_at <= facts.driver_loaded_at or now - record.failed_at >= policy.fault_hold
+    return old and probing.why_no_context(gpu, target, facts, policy, now) in ("exclusive", "in_use")

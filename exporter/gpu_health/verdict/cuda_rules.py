@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from gpu_health.facts import Condition, Facts, Gpu, ProbeFailure, ProbeRecord
+from gpu_health.facts import Condition, Facts, Gpu, Poll, ProbeFailure, ProbeRecord
 from gpu_health.text import duration
 from gpu_health.verdict import fixes, probing
 from gpu_health.verdict.policy import Policy
@@ -152,9 +152,10 @@ def failed_probe(gpu: Gpu, target: str, census: Census, facts: Facts, policy: Po
     return condition("probe_failed", message, fix)
 
 
-def wrong_result(gpu: Gpu, policy: Policy) -> Condition | None:
+def wrong_result(gpu: Gpu, target: str, poll: Poll | None, policy: Policy) -> Condition | None:
+    """Once its MIG instance is gone, the fault is the whole GPU's: any new one may have the same silicon."""
     for fault in gpu.faults:
-        if fault.kind == "wrong_result":
+        if fault.kind == "wrong_result" and target == (fault.target if poll and fault.target in poll.targets() else ""):
             return condition(
                 "probe_failed",
                 f"A probe's kernel gave a wrong result ({fault.detail}), so jobs may compute wrong results too. "

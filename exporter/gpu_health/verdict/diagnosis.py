@@ -40,8 +40,9 @@ class Diagnosis(NamedTuple):
 
 def diagnose(facts: Facts, seen: Surroundings, policy: Policy, now: float) -> Diagnosis:
     mask = _read_mask(facts, seen)
-    own = _own_gpus(facts, seen, mask)
-    tried = replace(facts, gpus=tuple(_with_tries(gpu, seen, mask, now) for gpu in facts.gpus))
+    hiding = None if mask and seen.devices and _numbers_them_all(mask, facts) else mask
+    own = _own_gpus(facts, seen, hiding)
+    tried = replace(facts, gpus=tuple(_with_tries(gpu, seen, hiding, now) for gpu in facts.gpus))
     # A job sees only its own GPUs, and a first call has had all the time that it will get.
     verdict = judge(tried, replace(policy, probes=False, expect_gpus=None, startup_factor=1), now)
     gpus = tuple(each for each in verdict.gpus if each.gpu.key in own)
@@ -60,12 +61,22 @@ def _nameless(facts: Facts) -> set[str]:
     return {gpu.key for gpu in facts.gpus if gpu.trouble and gpu.trouble.kind != "unlisted" and not gpu.identity.uuid}
 
 
+def _numbers_them_all(mask: Mask, facts: Facts) -> bool:
+    """As Slurm does for a job that may open only its own GPUs. Such a mask hides none."""
+    return mask.kept == tuple(range(facts.driver.count or 0))
+
+
 def _read_mask(facts: Facts, seen: Surroundings) -> Mask | None:
     if seen.mask is None:
         return None
     mask = visible_devices.parse(seen.mask, facts.driver.count, _names(facts))
     if mask.problem and seen.mask.startswith("GPU-") and _nameless(facts):  # the UUID may be one of theirs
         return visible_devices.parse(seen.mask, None, ())
+    shown, sound = len(seen.devices), all(gpu.poll and not (gpu.trouble or gpu.poll.mig) for gpu in facts.gpus)
+    short = 0 < shown < len(mask.kept) and isinstance(mask.kept[0], int)
+    if sound and short and not _numbers_them_all(mask, facts):
+        problem = f"CUDA drops the entry {mask.kept[shown]} and all after it: it can use fewer GPUs than NVML lists."
+        return mask._replace(kept=mask.kept[:shown], problem=problem)
     return mask
 
 
@@ -109,7 +120,7 @@ def _with_tries(gpu: Gpu, seen: Surroundings, mask: Mask | None, now: float) -> 
             else:
                 probes[device.target] = ProbeRecord(success=True, passed_at=now)
             if failure and failure.error == "wrong_result":
-                faults += (Fault("wrong_result", 0, now, now, detail=failure.detail),)
+                faults += (Fault("wrong_result", 0, now, now, detail=failure.detail, target=device.target),)
     if _should_be_shown(gpu, seen, mask) and gpu.identity not in (each.gpu for each in seen.devices):
         unlisted = ProbeFailure("init", "CUDA_ERROR_NO_DEVICE", probing.NO_DEVICE, "cuDeviceGet")
         probes[""] = ProbeRecord(unlisted, cuda_rules.FAILURES_FOR_A_VERDICT)

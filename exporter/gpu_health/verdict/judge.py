@@ -91,7 +91,7 @@ def _own_conditions(
     own = list(fault_rules.conditions(gpu, poll, facts, policy, now))
     if not own and gpu.trouble and gpu.trouble.kind in ("error", "crash"):
         own.append(fault_rules.query_failed(gpu, gpu.trouble))
-    if wrong := cuda_rules.wrong_result(gpu, policy):
+    if wrong := cuda_rules.wrong_result(gpu, "", poll, policy):
         own.append(wrong)
     if poll and not any(each.reason == "gpu_lost" for each in own):
         own += mode_rules.configuration(gpu, poll, policy)
@@ -140,7 +140,9 @@ class _Node:
             found.append(mode_rules.prohibited(gpu.identity))
         explained = any(each.effect == "unavailable" for each in own) or explains_failures(self.conditions)
         failure = record.failure if (record := gpu.probes.get(target)) else None
-        if failure and not explained and not probing.crowded_out(failure, usage):
+        if target and (wrong := cuda_rules.wrong_result(gpu, target, gpu.poll, self.policy)):
+            found += [] if "probe_failed" in reasons else [wrong]
+        elif failure and not explained and not probing.crowded_out(failure, usage):
             found += filter(None, [cuda_rules.failed_probe(gpu, target, self.census, self.facts, self.policy)])
         return found
 

@@ -39,7 +39,7 @@ def has_room(usage: Usage) -> bool:
 def crowded_out(failure: ProbeFailure, usage: Usage) -> bool:
     """Whether a job or a mode explains the failure."""
     shut = usage.mode == "prohibited" or (usage.mode == "exclusive_process" and usage.in_use)
-    return failure.code in _CROWDED_ERRORS and failure.phase != "init" and (shut or is_full(usage))
+    return failure.code in _CROWDED_ERRORS and (shut or is_full(usage))
 
 
 def reachable(gpu: Gpu, facts: Facts, policy: Policy, now: float) -> Poll | None:

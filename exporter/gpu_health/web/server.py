@@ -10,6 +10,7 @@ import asyncio
 import errno
 import functools
 import logging
+import re
 import resource
 import socket
 import ssl
@@ -28,6 +29,7 @@ IDLE_DEADLINE = 300.0  # between requests
 _ACCEPTS_AT_ONCE = 8  # few, so that a real client is served before a flood has pushed it out
 _BACKLOG = 1024
 _COPIED = 32768
+_END_OF_HEAD = re.compile(rb"\n\r?\n")
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -122,6 +124,7 @@ class _Connection:
         )
         self._loop = asyncio.get_running_loop()
         self._unread = b""
+        self._is_idle = False
         client.setblocking(False)
         self.task = self._loop.create_task(self._serve())
         self.task.add_done_callback(self._close)
@@ -160,6 +163,7 @@ class _Connection:
             if not request.keep_alive:
                 return
             self._allow(IDLE_DEADLINE)
+            self._is_idle = True
             await asyncio.sleep(0)  # a client that never pauses must not keep the loop to itself
         if request:
             await self._send(request, keep_alive=False, with_body=True)
@@ -167,10 +171,15 @@ class _Connection:
     async def _read_request(self) -> Request | Response | None:
         """None once the client has closed."""
         while True:
-            head, end, rest = self._unread.partition(b"\r\n\r\n")
-            if head + end and (request := parse_request(head + end)):
-                self._unread = rest
+            end = _END_OF_HEAD.search(self._unread)
+            size = end.end() if end else len(self._unread)
+            head = self._unread[:size].removeprefix(b"\r\n")  # some clients leave one after their last request
+            if head and (request := parse_request(head)):
+                self._unread = self._unread[size:]
                 return request
+            if head and self._is_idle:
+                self._is_idle = False
+                self._allow(REQUEST_DEADLINE)
             if end or not (data := await self._io(lambda: self._socket.recv(LARGEST_REQUEST))):
                 return None
             self._unread += data
