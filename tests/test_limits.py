@@ -4,8 +4,11 @@ import asyncio
 import contextlib
 import ctypes
 import os
+import select
 import signal
 import socket
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -152,3 +155,15 @@ def test_check_gives_up_on_an_endless_document():
         threading.Thread(target=babble, daemon=True).start()
         done = run("check", f"--url=http://127.0.0.1:{listener.getsockname()[1]}", "--timeout=1h")
     assert done.returncode == 3
+
+
+def test_a_log_that_nobody_reads_loses_lines_and_blocks_nothing():
+    code = (
+        "import logging, sys; from gpu_health import logs; logs.set_up('info', 'logfmt')\n"
+        "for _ in range(5000): logging.info('x' * 1000)\n"
+        "print('done', flush=True)"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert select.select([process.stdout], [], [], PATIENCE)[0] or process.kill()
+        assert 0 < len(process.stderr.readlines()) < 5000
+        assert process.stdout.read() == b"done\n"
