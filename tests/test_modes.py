@@ -12,7 +12,7 @@ def test_healthy_node(make_node):
     assert exporter.verdicts() == ["ready"] * 4
     assert exporter.node_reasons() == set()
     assert [exporter.value("gpu_devices", seen_by=by) for by in ("pci", "nvml", "cuda")] == [4, 4, 4]
-    assert exporter.labels("gpu_exporter_source_up", "source") == {"nvml_events", "kmsg", "cuda", "state"}
+    becomes(lambda: exporter.labels("gpu_exporter_source_up", "source"), {"nvml_events", "kmsg", "cuda", "state"})
     assert node.driver_users().isdisjoint({exporter.process.pid})
 
 

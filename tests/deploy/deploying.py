@@ -3,12 +3,14 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import urllib.request
 from pathlib import Path
 
 import yaml
+from bench.processes import family
 
 from programs import ROOT, missing, need
 from servers import PATIENCE, Server
@@ -46,7 +48,10 @@ def started(command, log, port=None, **options):
     try:
         yield Server(process, port, log)
     finally:
-        process.kill()
+        # A child that has changed its user no longer dies with its parent.
+        for pid in family(process.pid) if process.poll() is None else ():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         process.wait()
 
 

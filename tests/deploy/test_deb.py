@@ -72,8 +72,8 @@ def test_it_runs_as_the_unit_would_and_a_purge_leaves_nothing(node, tmp_path):
     flags = [f"--config.file=/{CONFIG}", f"--web.listen-address=127.0.0.1:{port}", "--kmsg.path=/tmp/kmsg"]
     with started([*inside(node), *user, NAME, *flags], tmp_path / "log", port, env=ENVIRONMENT) as exporter:
         # Only the NVML child can find this out, so it has found its libraries.
-        page = metrics_with(exporter, 'reason="driver_not_loaded"')
-        assert 'gpu_exporter_source_up{source="state"} 1' in page
+        metrics_with(exporter, 'reason="driver_not_loaded"')
+        metrics_with(exporter, 'gpu_exporter_source_up{source="state"} 1')
 
         offline(node, NAME, "pause", "--for", "10m")
         metrics_with(exporter, 'reason="paused"')

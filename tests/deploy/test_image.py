@@ -88,10 +88,10 @@ def test_without_the_kernel_log_it_says_so_and_works_on(buildah, image, tmp_path
     inside = buildah.inside(*user, f"--env={ADDRESS}=127.0.0.1:{port}")
     command = [*inside, *image["Entrypoint"], "--kmsg.path=/dev/absent"]
     with started(command, tmp_path / "log", port) as exporter:
-        page = metrics_with(exporter, 'reason="driver_not_loaded"')
-        assert 'gpu_exporter_source_up{source="kmsg"} 0' in page
-        assert 'gpu_exporter_source_up{source="state"} 1' in page
-        assert "/dev/absent" in exporter.log.read_text()
+        metrics_with(exporter, 'reason="driver_not_loaded"')
+        metrics_with(exporter, 'gpu_exporter_source_up{source="kmsg"} 0')
+        metrics_with(exporter, 'gpu_exporter_source_up{source="state"} 1')
+        exporter.until(lambda: "/dev/absent" in exporter.log.read_text(), "the log to name it")
         run(*inside, NAME, "clear")
 
 
