@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from gpu_health.facts import MIB, Process, Usage
 from gpu_health.sources import host
 from gpu_health.sources.nvml_messages import RawUsage
+from gpu_health.sources.owners import is_probe
 
 # Before driver 510, "used" may include the driver's reserve. This much is allowed for it, or the least
 # that was ever used, if that is less.
@@ -57,7 +58,7 @@ class UsageTracker:
             if (unexplained is None and not sizes) or 0 < growth <= OWN_CONTEXT:
                 unexplained = last.unexplained
         if raw.mode != "exclusive_process":  # there, another's probe does shut us out
-            for pid in filter(host.is_probe, _small_newcomers(sizes, last_pids)):
+            for pid in filter(is_probe, _small_newcomers(sizes, last_pids)):
                 del sizes[pid]
 
         in_use = bool(sizes or unexplained or raw.siblings)

@@ -6,7 +6,6 @@ import re
 import time
 from pathlib import Path
 
-from gpu_health.children.channel import PROBE_NAME
 from gpu_health.facts import PciDevice
 from gpu_health.sources.files import read_text
 
@@ -23,12 +22,6 @@ def boot_id(procfs: Path = Path("/proc")) -> str:
 def sees_host_processes(procfs: Path) -> bool:
     """Kernel threads exist only in the host's pid namespace."""
     return read_text(procfs / "2/comm").strip() == "kthreadd"
-
-
-def is_probe(pid: int) -> bool:
-    """Anyone can take the name, so it counts only for root's processes and our own user's."""
-    status = read_text(f"/proc/{pid}/status")
-    return status.startswith(f"Name:\t{PROBE_NAME}\n") and any(f"\nUid:\t{uid}\t" in status for uid in (0, os.getuid()))
 
 
 def in_host_pid_namespace() -> bool:

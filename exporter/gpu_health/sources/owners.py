@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import pwd
 import re
 import threading
 import time
 from pathlib import Path
 
+from gpu_health.children.channel import PROBE_NAME
 from gpu_health.facts import Owner
 from gpu_health.sources.files import read_text
 from gpu_health.text import printable
@@ -30,6 +32,13 @@ def parse_cgroup(text: str) -> tuple[str, str]:
     """The Slurm job and the pod's uid, each empty if there is none."""
     job, pod = _SLURM_JOB.search(text), _POD.search(text)
     return job[job.lastindex or 0] if job else "", pod[1].replace("_", "-") if pod else ""
+
+
+def is_probe(pid: int) -> bool:
+    """Anyone can take the name, so it counts only for root's processes and our own user's."""
+    status = read_text(f"/proc/{pid}/status")
+    uid = _UID.search(status)
+    return status.startswith(f"Name:\t{PROBE_NAME}\n") and uid is not None and int(uid[1]) in (0, os.getuid())
 
 
 class UserNames:
