@@ -85,8 +85,8 @@ class Monitor:
         self._tasks: set[asyncio.Task[None]] = set()
         self._nvml_task: asyncio.Task[None] | None = None
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._ready = self._waited_for_neighbours = False
-        self._named_answered = asyncio.Event()
+        self._ready = False
+        self._neighbours_due = math.inf  # until the named GPUs have answered
         self._unix_offset = 0.0
         self._observer.pause = self._read_pause()
         self.snapshot = self._take_snapshot()
@@ -98,8 +98,6 @@ class Monitor:
         for source in observer.ownership.sources.values():
             self._spawn(source.run())
         self._spawn(self._publish_forever())
-        if self._names:
-            self._spawn(self._wait_for_neighbours())
         observer.pause = None
         self.heed_pauses()
         observer.changed()
@@ -120,7 +118,7 @@ class Monitor:
     @property
     def settled(self) -> bool:
         """Whether the latest snapshot has all that polling and probing can add."""
-        polled = self._ready or (self._waited_for_neighbours and "kmsg" in self.snapshot.facts.sources)
+        polled = self._ready or (self.snapshot.at >= self._neighbours_due and "kmsg" in self.snapshot.facts.sources)
         return polled and self.has_probed and self._is_quiet
 
     @property
@@ -222,12 +220,6 @@ class Monitor:
             await asyncio.sleep(_WATCH_PAUSES)
             self.heed_pauses()
 
-    async def _wait_for_neighbours(self) -> None:
-        await self._named_answered.wait()
-        await asyncio.sleep(_WAIT_FOR_NEIGHBOURS)
-        self._waited_for_neighbours = True
-        self._observer.changed()
-
     def _heard_xid(self, address: str, xid: int, severity: Severity, unix: float, pid: int | None) -> None:
         self._chronicle.note_xid(address, xid, severity, unix, pid)
         self._xids_on.add(address)
@@ -257,6 +249,7 @@ class Monitor:
         began = time.process_time()
         snapshot = self._take_snapshot()
         self._set_alarm(snapshot.at + min(self.policy.poll_interval, _LONGEST_QUIET) + 1)
+        self._wait_for_neighbours(snapshot)
         while self._xids_on:
             self._scheduler.after_xid(self._xids_on.pop())
         self._scheduler.review(snapshot.facts)
@@ -270,6 +263,13 @@ class Monitor:
         if status != self._state_file.status or self._state_file.is_behind(saved):
             self._publish_within(AT_ONCE if status != self._state_file.status else 1)
         return snapshot
+
+    def _wait_for_neighbours(self, snapshot: Snapshot) -> None:
+        heard = [gpu.identity for gpu in snapshot.facts.gpus if gpu.poll]
+        if self._names and all(any(selection.matches(gpu, name) for gpu in heard) for name in self._names):
+            self._neighbours_due = min(self._neighbours_due, snapshot.at + _WAIT_FOR_NEIGHBOURS)
+        if snapshot.at < self._neighbours_due:
+            self._set_alarm(self._neighbours_due)
 
     def _take_snapshot(self) -> Snapshot:
         observer = self._observer
@@ -289,8 +289,6 @@ class Monitor:
         verdict = self._chronicle.date(verdict, now)
         self._chronicle.note(verdict, facts.sources)
         self._ready |= "kmsg" in facts.sources and _first_poll_is_over(facts, verdict)
-        if all(any(gpu.poll and selection.matches(gpu.identity, name) for gpu in facts.gpus) for name in self._names):
-            self._named_answered.set()
         return Snapshot(
             facts,
             verdict,
