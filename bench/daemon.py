@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -28,6 +29,12 @@ def until(read: Callable[[], T | None], what: str, within: float = PATIENCE, eve
             raise TimeoutError(f"waited {within:.0f} s for {what}")
         time.sleep(every)
     return result
+
+
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return int(listener.getsockname()[1])
 
 
 def get(port: int, path: str) -> tuple[int, bytes]:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import signal
-import socket
 import struct
 import subprocess
 import urllib.error
@@ -14,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.daemon import PATIENCE, get, until
+from bench.daemon import PATIENCE, free_port, get, until
 
 REQUEST_BYTES = 4 * 2**20
 
@@ -25,15 +24,9 @@ class Series(NamedTuple):
     times: range  # Unix seconds
 
 
-def _free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return int(listener.getsockname()[1])
-
-
 class Prometheus:
     def __init__(self, program: str, folder: Path) -> None:
-        self.port = _free_port()
+        self.port = free_port()
         address = f"127.0.0.1:{self.port}"
         self.url = f"http://{address}"
         self._config = folder / "prometheus.yml"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from string import ascii_uppercase
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from grafana_foundation_sdk.builders import common, prometheus, stat, statetimeline, timeseries
 from grafana_foundation_sdk.builders import dashboard as build
@@ -14,6 +14,8 @@ from grafana_foundation_sdk.models import units
 
 from grafana.board import DATASOURCE
 from grafana.states import Look, value_map
+
+_Panel = TypeVar("_Panel", stat.Panel, statetimeline.Panel, timeseries.Panel)
 
 
 class Line(NamedTuple):
@@ -32,12 +34,7 @@ def figure(
     """A number that takes its colour once it is above 0."""
     steps = [model.Threshold(None, "text"), model.Threshold(1, colour)]
     return (
-        stat.Panel()
-        .title(title)
-        .description(description)
-        .datasource(DATASOURCE)
-        .span(width)
-        .height(4)
+        _framed(stat.Panel(), title, description, width, height=4)
         .with_target(query(expression).instant().legend_format(legend or title))
         .unit(units.LocaleFormat)
         .thresholds(build.ThresholdsConfig().mode(model.ThresholdsMode.ABSOLUTE).steps(steps))
@@ -49,12 +46,7 @@ def figure(
 
 def chart(title: str, description: str, unit: str, *lines: Line, width: int = 12) -> timeseries.Panel:
     panel = (
-        timeseries.Panel()
-        .title(title)
-        .description(description)
-        .datasource(DATASOURCE)
-        .span(width)
-        .height(8)
+        _framed(timeseries.Panel(), title, description, width, height=8)
         .targets(_targets(lines))
         .unit(unit)
         .axis_soft_min(0)
@@ -86,12 +78,7 @@ def timeline(
     title: str, description: str, looks: Mapping[int, Look], *lines: Line, width: int = 12
 ) -> statetimeline.Panel:
     return (
-        statetimeline.Panel()
-        .title(title)
-        .description(description)
-        .datasource(DATASOURCE)
-        .span(width)
-        .height(8)
+        _framed(statetimeline.Panel(), title, description, width, height=8)
         .targets(_targets(lines))
         .mappings([value_map(looks)])
         # Coloured by thresholds, the default, the panel would merge values and ignore the mappings.
@@ -106,6 +93,10 @@ def timeline(
 
 def fixed_colour(colour: str) -> model.DynamicConfigValue:
     return model.DynamicConfigValue("color", model.FieldColor(model.FieldColorModeId.FIXED, colour))
+
+
+def _framed(panel: _Panel, title: str, description: str, width: int, height: int) -> _Panel:
+    return panel.title(title).description(description).datasource(DATASOURCE).span(width).height(height)
 
 
 def _targets(lines: tuple[Line, ...]) -> list[Builder[Dataquery]]:

@@ -6,7 +6,6 @@ with prometheus(tmp_path, [exporter.port], rules=RULES) as server:
 
 import contextlib
 import json
-import socket
 import subprocess
 import threading
 import time
@@ -16,6 +15,8 @@ import urllib.request
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import NamedTuple
+
+from bench.daemon import free_port
 
 from programs import ROOT, need
 
@@ -70,12 +71,6 @@ class Prometheus(Server):
     def wait_for(self, expression):
         """The query's samples, once it has any."""
         return self.until(lambda: self.query(expression), expression)
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 @contextlib.contextmanager

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from bench.cost.measure import Subject
-from bench.daemon import ROOT, get, until
+from bench.daemon import ROOT, free_port, get, until
 
 NAME, VERSION = "nvitop-exporter", "1.7.2"
 _HOME = ROOT / ".tools" / NAME
@@ -23,8 +22,7 @@ def install() -> None:
 
 @contextlib.contextmanager
 def running(interval: float, environment: Mapping[str, str], log: Path) -> Iterator[Subject]:
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        port = placeholder.getsockname()[1]
+    port = free_port()
     flags = ["--hostname=peer", "--bind-address=127.0.0.1", f"--port={port}", f"--interval={interval}"]
     with log.open("wb") as file:
         process = subprocess.Popen(

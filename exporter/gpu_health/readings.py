@@ -94,10 +94,18 @@ def _one(
 
 
 def _by(
-    label: str, metric: str, help: str, unit: Unit, once: bool = False, **sources: Source | list[Source]
+    label: str,
+    metric: str,
+    help: str,
+    unit: Unit,
+    once: bool = False,
+    lane: Lane = "poll",
+    **sources: Source | list[Source],
 ) -> list[Reading]:
     return [
-        Reading(metric, help, unit, tuple(each) if isinstance(each, list) else (each,), (label, value), once=once)
+        Reading(
+            metric, help, unit, tuple(each) if isinstance(each, list) else (each,), (label, value), once=once, lane=lane
+        )
         for value, each in sources.items()
     ]
 
@@ -217,9 +225,10 @@ READINGS: tuple[Reading, ...] = (
     *_by("error_type", "gpu_ecc_errors_total", "ECC errors since the driver loaded.", WIDE_COUNT,
          corrected=[Field("ECC_SBE_VOL_TOTAL"), Call("nvmlDeviceGetTotalEccErrors", (0, 0))],
          uncorrected=[Field("ECC_DBE_VOL_TOTAL"), Call("nvmlDeviceGetTotalEccErrors", (1, 0))]),
-    *(Reading("gpu_ecc_sram_errors_total", "The part of gpu_ecc_errors_total that was in SRAM.", WIDE_COUNT,
-              (Call("nvmlDeviceGetMemoryErrorCounter", (kind, 0, 7)),), ("error_type", name), lane="slow")
-      for kind, name in enumerate(("corrected", "uncorrected"))),
+    *_by("error_type", "gpu_ecc_sram_errors_total", "The part of gpu_ecc_errors_total that was in SRAM.", WIDE_COUNT,
+         lane="slow",
+         corrected=Call("nvmlDeviceGetMemoryErrorCounter", (0, 0, 7)),
+         uncorrected=Call("nvmlDeviceGetMemoryErrorCounter", (1, 0, 7))),
     *_by("error_type", "gpu_ecc_lifetime_errors_total", "ECC errors in the card's life.", WIDE_COUNT,
          corrected=[Field("ECC_SBE_AGG_TOTAL"), Call("nvmlDeviceGetTotalEccErrors", (0, 1))],
          uncorrected=[Field("ECC_DBE_AGG_TOTAL"), Call("nvmlDeviceGetTotalEccErrors", (1, 1))]),
@@ -255,3 +264,5 @@ READINGS: tuple[Reading, ...] = (
           Call("inforom_valid"), lane="late"),
 )
 # fmt: on
+
+INSTANCE_READINGS = [row for row in READINGS if row.metric.startswith("gpu_") and row.is_profiling]

@@ -7,10 +7,11 @@ import secrets
 import ssl
 import urllib.request
 
+from bench.daemon import free_port
 from deploying import run, started
 
 from programs import need
-from servers import PATIENCE, free_port
+from servers import PATIENCE
 
 
 class Cluster:

@@ -3,11 +3,11 @@
 import shutil
 
 import pytest
+from bench.daemon import free_port
 from deploying import NAME, attempt, contained, metrics_with, run, started
 
 from gpu_health import __version__
 from programs import ROOT, need
-from servers import free_port
 
 ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
 CONFIG = f"etc/{NAME}/config.yml"

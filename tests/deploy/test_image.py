@@ -6,10 +6,11 @@ import shutil
 import urllib.request
 
 import pytest
+from bench.daemon import free_port
 from deploying import NAME, attempt, contained, metrics_with, pod_of, render, run, started
 
 from programs import ROOT, need
-from servers import PATIENCE, free_port
+from servers import PATIENCE
 
 ADDRESS = "GPU_HEALTH_WEB_LISTEN_ADDRESS"
 

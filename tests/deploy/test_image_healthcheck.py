@@ -8,10 +8,10 @@ import sys
 import bcrypt
 import pytest
 import trustme
+from bench.daemon import free_port
 from deploying import EXPORTER, attempt, started
 
 from programs import ROOT
-from servers import free_port
 
 TLS = {"cert_file": "server.pem", "key_file": "server.pem"}
 CLIENTS = TLS | {"client_ca_file": "ca.pem", "client_auth_type": "RequireAndVerifyClientCert"}

@@ -17,11 +17,10 @@ from gpu_health.children.slow import SlowReadings
 from gpu_health.children.telemetry import Telemetry
 from gpu_health.children.turns import Turns
 from gpu_health.children.usage import read_usage
-from gpu_health.readings import READINGS
+from gpu_health.readings import INSTANCE_READINGS, READINGS
 
 _POLLS_BETWEEN_RETRIES = 120  # of what was unsupported
 _MOST_MIG_SLOTS = 64
-_INSTANCE_ROWS = [row for row in READINGS if row.metric.startswith("gpu_") and row.is_profiling]
 
 
 class Poller:
@@ -151,7 +150,7 @@ class Poller:
         if not uuid.startswith("MIG-"):  # before driver 470, CUDA knows an instance by this form
             uuid = f"MIG-{self._identity['uuid']}/{gpu_instance}/{compute_instance}"
         if gpu_instance not in self._instance_telemetry:
-            self._instance_telemetry[gpu_instance] = Telemetry(self._gpu, _INSTANCE_ROWS, gpu_instance)
+            self._instance_telemetry[gpu_instance] = Telemetry(self._gpu, INSTANCE_READINGS, gpu_instance)
         return {
             "uuid": uuid,
             "profile": self._profile(),

@@ -70,10 +70,7 @@ def failed(
 def obstructed(record: ProbeRecord, obstacle: ProbeFailure, began: float) -> ProbeRecord:
     started = obstacle.phase != "init"
     return replace(
-        skipped(record, "unavailable"),
-        failure=None,
-        streak=0,
-        failing_since=None,
+        skipped(forgiven(record), "unavailable"),
         checked_at=began if started else None,
         visible=started or None,
         obstacle=obstacle,

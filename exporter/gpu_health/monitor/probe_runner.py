@@ -86,7 +86,7 @@ class ProbeRun:
             for ordinal, device in enumerate(self._probe.devices):
                 if device.is_(name) or (self._target and len(self._probe.devices) == 1 and "/" in self._target):
                     return ordinal
-        self._probe.failure = ProbeFailure("init", "CUDA_ERROR_NO_DEVICE", probing.NO_DEVICE, "cuDeviceGet")
+        self._probe.failure = probing.NOT_LISTED
         return None
 
     async def _look(self) -> tuple[Gpu | None, Facts]:

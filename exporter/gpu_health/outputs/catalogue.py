@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from gpu_health.readings import READINGS
+from gpu_health.readings import INSTANCE_READINGS, READINGS
 
 Level = Literal["gpu", "mig", "node"]
 
@@ -85,8 +85,7 @@ MIG = _table(
     ("gpu_mig_memory_used_bytes", "", "The instance's memory in use."),
     ("gpu_mig_memory_free_bytes", "", "The instance's free memory."),
     ("gpu_mig_memory_total_bytes", "", "The instance's memory."),
-    *((for_instance(row.metric), "", row.help) for row in READINGS
-      if row.metric.startswith("gpu_") and row.is_profiling),
+    *((for_instance(row.metric), "", row.help) for row in INSTANCE_READINGS),
 )
 NODE = _table(
     "node",

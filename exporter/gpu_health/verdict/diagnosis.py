@@ -12,7 +12,6 @@ from gpu_health.facts import (
     Fault,
     Gpu,
     GpuVerdict,
-    ProbeFailure,
     ProbeRecord,
     Surroundings,
     Verdict,
@@ -122,8 +121,7 @@ def _with_tries(gpu: Gpu, seen: Surroundings, mask: Mask | None, now: float) -> 
             if failure and failure.error == "wrong_result":
                 faults += (Fault("wrong_result", 0, now, now, detail=failure.detail, target=device.target),)
     if _should_be_shown(gpu, seen, mask) and gpu.identity not in (each.gpu for each in seen.devices):
-        unlisted = ProbeFailure("init", "CUDA_ERROR_NO_DEVICE", probing.NO_DEVICE, "cuDeviceGet")
-        probes[""] = ProbeRecord(unlisted, cuda_rules.FAILURES_FOR_A_VERDICT)
+        probes[""] = ProbeRecord(probing.NOT_LISTED, cuda_rules.FAILURES_FOR_A_VERDICT)
     return replace(gpu, probes=probes, faults=faults)
 
 

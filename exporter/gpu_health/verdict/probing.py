@@ -10,6 +10,7 @@ CONTEXT_MEMORY = 550 * MIB  # the most that a new context is known to take
 SPARE_MEMORY = 2048 * MIB  # what must be free before we share a GPU with a job
 
 NO_DEVICE, STUB_LIBRARY, SYSTEM_NOT_READY = 100, 34, 802
+NOT_LISTED = ProbeFailure("init", "CUDA_ERROR_NO_DEVICE", NO_DEVICE, "cuDeviceGet")  # though cuInit worked
 MPS_ERRORS = range(805, 811)
 _JIT_ERRORS = {209, 218, 221, 222, 223}
 _CROWDED_ERRORS = {2, 46, 101}  # out of memory, unavailable, and how old drivers say unavailable
