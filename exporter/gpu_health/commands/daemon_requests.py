@@ -15,6 +15,8 @@ async def answer(monitor: Monitor, demo: bool, request: Request) -> Answer:
     if request["do"] == "probe":
         probed, snapshot = await monitor.probe(request["gpus"], request["claim"], request["deadline"])
         return {"outcomes": probed.outcomes, "held_by": probed.held_by, "status": status.document(snapshot, demo)}
+    if request["do"] == "heed_qualify":
+        return {"held_by": await monitor.let_go(_CHILDREN_END_WITHIN)}
     facts, names = monitor.refresh(), request.get("gpus", [])
     try:
         # A GPU that has not answered yet may turn out to be the one that a pause means.

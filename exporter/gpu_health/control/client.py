@@ -64,3 +64,12 @@ def ask_to_probe(folder: StateFolder, request: Probe) -> Answer | None:
         if accepted:
             raise CannotTell(_silent(folder)) from None
         return None
+
+
+def tell_of_qualify(folder: StateFolder, timeout: float) -> bool:
+    """Whether a daemon has taken note. One that is too old hangs up."""
+    try:
+        with _send(folder, {"do": "heed_qualify"}, timeout) as (_, lines):
+            return bool(lines.readline())
+    except OSError:
+        return False

@@ -28,7 +28,13 @@ class Probe(TypedDict):
     deadline: float  # on the monotonic clock
 
 
-Request = PausesChanged | Clear | Probe
+class QualifyChanged(TypedDict):
+    """A run has begun or ended, or there are new results. The state folder has the rest."""
+
+    do: Literal["heed_qualify"]
+
+
+Request = PausesChanged | Clear | Probe | QualifyChanged
 
 
 class Answer(TypedDict, total=False):

@@ -1,0 +1,45 @@
+"""What `qualify` found on one GPU or MIG instance. It is stored, so add fields with defaults only."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+# "slow" means that all data was right. "cant_tell" condemns nothing, and ends nothing.
+QualifyOutcome = Literal["passed", "slow", "failed", "cant_tell"]
+Transfer = Literal["memory", "host_to_gpu", "gpu_to_host", "peer"]  # in bytes a second; "peer" is the best of its peers
+Arithmetic = Literal["fp32", "tensor"]  # in floating-point operations a second
+Speed = Literal[Transfer, Arithmetic]
+
+QUALIFY_OUTCOMES: tuple[QualifyOutcome, ...] = get_args(QualifyOutcome)
+TRANSFERS: tuple[Speed, ...] = get_args(Transfer)
+ARITHMETIC: tuple[Speed, ...] = get_args(Arithmetic)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What speeds depend on besides the card. They compare only where this is equal."""
+
+    power_limit_watts: float | None = None
+    slot_lanes: int | None = None
+    slot_generation: int | None = None
+    mig_profile: str = ""
+
+
+@dataclass(frozen=True)
+class Qualification:
+    uuid: str  # the card's, also for a MIG instance
+    address: str  # its slot
+    outcome: QualifyOutcome
+    target: str = ""  # the MIG instance's UUID; empty for the whole GPU
+    cause: str = ""  # one word for scripts, such as "memory"; empty for a pass
+    message: str = ""  # what was found, in whole sentences that don't name the GPU
+    seconds: float = 0  # for how long it was tested
+    speeds: Mapping[Speed, float] = field(default_factory=dict)  # only those that were measured
+    setting: Setting = Setting()
+    # These are filled in when it is recorded.
+    number: int = 0  # each result of a node has a higher one than the last, whatever the clock does
+    unix: float = 0
+    boot_id: str = ""
+    at: float = 0  # on that boot's monotonic clock
