@@ -1,9 +1,17 @@
-# No image is published: build the Dockerfile and push it where your nodes can pull.
+# platforms/ has what the GPU Operator, GKE and EKS need on top of these; see docs/kubernetes.md.
+
+# No image is published: build the Dockerfile, push it where your nodes can pull, and name it here.
+# The default name works only for an image that you loaded onto each node yourself.
 image:
   repository: gpu-health-exporter
   tag: "" # default: the chart's appVersion
+  digest: "" # sha256:..., which decides over the tag
   pullPolicy: IfNotPresent
 imagePullSecrets: []
+
+# When Helm asks the cluster whether the pods can start, and refuses if they can't: install, always
+# or never. It needs to read nodes, namespaces and the cluster's classes.
+clusterChecks: install
 
 # The exporter's settings, as in its config file. The chart itself sets web.*, state.dir and
 # owners.pod-resources.
@@ -21,9 +29,15 @@ hostPort: 0
 # so it can name them by relative path. Give serviceMonitor.endpoint the client's side.
 webConfigSecret: ""
 
-# Runs the container privileged, as root. Nothing less lets a pod read the kernel log or see
-# every MIG instance, so MIG nodes need it.
+# Runs the container privileged, as root. Nothing less lets a pod read the kernel log.
 privileged: false
+
+# Merged over the container's own security context, which drops every capability.
+# Short of privileged, MIG nodes and Bottlerocket need SYS_ADMIN. The NVIDIA runtime only looks that
+# it is allowed, so the exporter still runs as its own user, who can't use it.
+securityContext: {}
+#  capabilities:
+#    add: [SYS_ADMIN]
 
 # Shows the host's processes. Without it, GPUs have no owners.
 hostPID: true
@@ -41,10 +55,26 @@ stateHostPath: /var/lib/gpu-health-exporter
 # Use "" where the NVIDIA runtime is the nodes' default and has no RuntimeClass.
 runtimeClassName: nvidia
 
+# Where no runtime brings the driver's libraries: the host's folder that holds its lib64/ and bin/.
+# It needs privileged, which brings the devices.
+hostDriverPath: ""
+
+# Gets the GPUs from a DRA driver, by a claim with admin access, which takes none from the jobs.
+# The namespace needs the label resource.kubernetes.io/admin-access=true.
+dra:
+  enabled: false
+  deviceClassName: gpu.nvidia.com
+
+# Claims of your own, as in a pod's spec. The exporter's container gets each of them.
+resourceClaims: []
+#  - name: gpus
+#    resourceClaimTemplateName: all-gpus
+
 # The pods run where this label is "true". The GPU Operator changes it before a driver upgrade or a
 # MIG change, which the exporter's open handles would block.
 #   Operator 26.7 and later   nvidia.com/gpu.deploy.client
 #   earlier                   nvidia.com/gpu.deploy.dcgm-exporter
+#   Operator in DRA mode      nvidia.com/gpu.deploy.dcgm-exporter-dra
 #   no Operator               "", and choose the GPU nodes with nodeSelector or affinity
 gpuOperatorLabel: nvidia.com/gpu.deploy.client
 nodeSelector: {}
@@ -53,7 +83,11 @@ affinity: {}
 # A node that was tainted for being sick is the one that most needs watching.
 tolerations:
   - operator: Exists
+
+# With system-node-critical, a full node makes room for the pod and never evicts it.
 priorityClassName: ""
+# Adds a ResourceQuota for that class, without which GKE admits system-* pods only to kube-system.
+priorityClassQuota: false
 
 # No limits: a throttled probe can time out, and one past a memory limit takes the exporter with it.
 resources:
@@ -63,7 +97,11 @@ resources:
 
 podAnnotations: {}
 podLabels: {}
+
+# For the exporter's container, as in a pod's spec. A variable here replaces the chart's of that name.
 env: []
+extraVolumes: []
+extraVolumeMounts: []
 
 # These two need the Prometheus Operator. labels must match what your Prometheus selects.
 serviceMonitor:
@@ -78,6 +116,8 @@ prometheusRule:
   # Where alerts and dashboards find docs/runbooks/: an Ingress to the exporter, or a copy of the repository.
   # The default is the Service's address, which opens only where the cluster's names resolve.
   runbookBase: ""
+  # Names of alerts to leave out, from docs/alerts.md.
+  disabledAlerts: []
 
 # One ConfigMap a dashboard, labelled for Grafana's sidecar.
 dashboards:

@@ -17,7 +17,7 @@ def exporter(values):
 
 
 def variables(container):
-    return {each["name"]: each["value"] for each in container["env"]}
+    return {each["name"]: each.get("value") for each in container["env"]}
 
 
 def test_helm_has_no_complaint():

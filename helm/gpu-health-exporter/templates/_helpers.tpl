@@ -1,3 +1,8 @@
+{{/*
+helm upgrade --reuse-values brings none of the defaults that are newer than the release it upgrades.
+So the templates must take any value that 0.1.0 lacked for absent.
+*/}}
+
 {{- define "exporter.name" -}}
 {{- $name := printf "%s-%s" .Release.Name .Chart.Name -}}
 {{- ternary .Release.Name $name (contains .Chart.Name .Release.Name) | trunc 63 | trimSuffix "-" -}}
@@ -16,13 +21,74 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{- end }}
 
 {{- define "exporter.image" -}}
-image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+{{- $repository := required "No image is published. Build the Dockerfile, push it where your nodes can pull, and set image.repository." .Values.image.repository -}}
+image: "{{ $repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ with .Values.image.digest }}@{{ . }}{{ end }}"
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
-{{/* The image's own user, unless a feature needs root. */}}
-{{- define "exporter.uid" -}}
-{{- if or .Values.privileged .Values.podResources.enabled }}0{{ else }}60723{{ end -}}
+{{- define "exporter.nodeSelector" -}}
+{{- $labels := deepCopy (.Values.nodeSelector | default dict) }}
+{{- with .Values.gpuOperatorLabel }}{{ $_ := set $labels . "true" }}{{ end }}
+{{- toYaml $labels }}
+{{- end }}
+
+{{/* The container runs as the image's own user, unless a feature needs root. */}}
+{{- define "exporter.securityContext" -}}
+{{- $given := deepCopy (.Values.securityContext | default dict) }}
+{{- $uid := int (dig "runAsUser" (ternary 0 60723 (or .Values.privileged .Values.podResources.enabled | empty | not)) $given) }}
+{{- $own := dict "runAsUser" $uid "runAsGroup" $uid "runAsNonRoot" (ne $uid 0) "readOnlyRootFilesystem" true }}
+{{- if .Values.privileged }}
+{{- $_ := set $own "privileged" true }}
+{{- else }}
+{{- $_ := set $own "allowPrivilegeEscalation" false }}
+{{- $_ := set $own "capabilities" (dict "drop" (list "ALL")) }}
+{{- end }}
+{{- toYaml (mergeOverwrite $own $given) }}
+{{- end }}
+
+{{/* Not empty if the NVIDIA runtime takes the container for privileged: it goes by SYS_ADMIN. */}}
+{{- define "exporter.sysAdmin" -}}
+{{- $added := dig "capabilities" "add" list (.Values.securityContext | default dict) }}
+{{- if or .Values.privileged (has "SYS_ADMIN" $added) (has "ALL" $added) }}true{{ end }}
+{{- end }}
+
+{{- define "exporter.env" -}}
+{{- /* The address is not a flag, because the image's health check reads it too. */}}
+{{- $own := list
+  (dict "name" "GPU_HEALTH_WEB_LISTEN_ADDRESS" "value" (printf ":%d" (int .Values.port)))
+  (dict "name" "NODE_NAME" "valueFrom" (dict "fieldRef" (dict "fieldPath" "spec.nodeName")))
+}}
+{{- /* The NVIDIA runtime refuses to start any other container that sets this. */}}
+{{- if include "exporter.sysAdmin" . }}
+{{- $own = append $own (dict "name" "NVIDIA_MIG_MONITOR_DEVICES" "value" "all") }}
+{{- end }}
+{{- if .Values.hostDriverPath }}
+{{- $own = append $own (dict "name" "LD_LIBRARY_PATH" "value" "/usr/local/nvidia/lib64") }}
+{{- end }}
+{{- $given := .Values.env | default list }}
+{{- $replaced := dict }}
+{{- range $given }}{{ $_ := set $replaced .name true }}{{ end }}
+{{- $kept := list }}
+{{- range $own }}{{ if not (hasKey $replaced .name) }}{{ $kept = append $kept . }}{{ end }}{{ end }}
+{{- toYaml (concat $kept $given) }}
+{{- end }}
+
+{{/* A claim's template can't be changed, so other contents get another name. */}}
+{{- define "exporter.claimName" -}}
+{{ include "exporter.name" . }}-{{ include "exporter.claim" . | sha256sum | trunc 8 }}
+{{- end }}
+
+{{- define "exporter.claim" -}}
+devices:
+  requests:
+    - name: gpus
+      exactly:
+        deviceClassName: {{ .Values.dra.deviceClassName | default "gpu.nvidia.com" | quote }}
+        allocationMode: All
+        adminAccess: true
+        # A GPU that was tainted for being sick is the one that most needs watching.
+        tolerations:
+          - operator: Exists
 {{- end }}
 
 {{/* Takes (list . PATH). The kubelet can't log in, so behind TLS or a login the image's check asks. */}}

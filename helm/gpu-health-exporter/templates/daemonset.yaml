@@ -1,11 +1,12 @@
-{{- $uid := include "exporter.uid" . }}
-{{- $nodes := deepCopy (.Values.nodeSelector | default dict) }}
-{{- with .Values.gpuOperatorLabel }}
-{{- $_ := set $nodes . "true" }}
+{{- $security := include "exporter.securityContext" . | fromYaml }}
+{{- $claims := .Values.resourceClaims | default list }}
+{{- if (.Values.dra).enabled }}
+{{- $claims = append $claims (dict "name" "admin-access" "resourceClaimTemplateName" (include "exporter.claimName" .)) }}
 {{- end }}
-{{- if not (or $nodes .Values.affinity) }}
-{{- fail "Without gpuOperatorLabel, choose the GPU nodes with nodeSelector or affinity." }}
-{{- end }}
+{{- $resources := deepCopy (.Values.resources | default dict) }}
+{{- range $claims }}
+{{- $_ := set $resources "claims" (append ($resources.claims | default list) (pick . "name") | uniq) }}
+{{- end -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -41,7 +42,7 @@ spec:
       {{- with .Values.priorityClassName }}
       priorityClassName: {{ . | quote }}
       {{- end }}
-      {{- with $nodes }}
+      {{- with include "exporter.nodeSelector" . | fromYaml }}
       nodeSelector: {{- toYaml . | nindent 8 }}
       {{- end }}
       {{- with .Values.affinity }}
@@ -53,6 +54,9 @@ spec:
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets: {{- toYaml . | nindent 8 }}
       {{- end }}
+      {{- with $claims }}
+      resourceClaims: {{- toYaml . | nindent 8 }}
+      {{- end }}
       securityContext:
         fsGroup: 60723
         seccompProfile:
@@ -61,7 +65,7 @@ spec:
         # The kubelet makes a host folder as root, and fsGroup doesn't apply to it.
         - name: own-state
           {{- include "exporter.image" . | nindent 10 }}
-          command: [chown, -R, "{{ $uid }}:{{ $uid }}", /var/lib/gpu-health-exporter]
+          command: [chown, -R, "{{ int $security.runAsUser }}:{{ int $security.runAsGroup }}", /var/lib/gpu-health-exporter]
           env:
             - name: NVIDIA_VISIBLE_DEVICES
               value: void
@@ -90,16 +94,7 @@ spec:
             {{- if .Values.podResources.enabled }}
             - --owners.pod-resources=/run/pod-resources/kubelet.sock
             {{- end }}
-          env:
-            # Not a flag, because the image's health check reads it too.
-            - name: GPU_HEALTH_WEB_LISTEN_ADDRESS
-              value: ":{{ .Values.port }}"
-            {{- if .Values.privileged }}
-            # The NVIDIA runtime refuses to start an unprivileged container that sets this.
-            - name: NVIDIA_MIG_MONITOR_DEVICES
-              value: all
-            {{- end }}
-            {{- with .Values.env }}{{ toYaml . | nindent 12 }}{{ end }}
+          env: {{- include "exporter.env" . | nindent 12 }}
           ports:
             - name: metrics
               containerPort: {{ .Values.port }}
@@ -115,19 +110,8 @@ spec:
           readinessProbe:
             {{- include "exporter.probe" (list . "/-/ready") | nindent 12 }}
             periodSeconds: 15
-          resources: {{- toYaml .Values.resources | nindent 12 }}
-          securityContext:
-            runAsUser: {{ $uid }}
-            runAsGroup: {{ $uid }}
-            runAsNonRoot: {{ ne $uid "0" }}
-            readOnlyRootFilesystem: true
-            {{- if .Values.privileged }}
-            privileged: true
-            {{- else }}
-            allowPrivilegeEscalation: false
-            capabilities:
-              drop: [ALL]
-            {{- end }}
+          resources: {{- toYaml $resources | nindent 12 }}
+          securityContext: {{- toYaml $security | nindent 12 }}
           volumeMounts:
             - name: config
               mountPath: /etc/gpu-health-exporter/config
@@ -147,6 +131,12 @@ spec:
               mountPath: /run/pod-resources
               readOnly: true
             {{- end }}
+            {{- if .Values.hostDriverPath }}
+            - name: driver
+              mountPath: /usr/local/nvidia
+              readOnly: true
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         - name: config
           configMap:
@@ -169,3 +159,9 @@ spec:
             path: {{ .Values.podResources.hostPath | quote }}
             type: Directory
         {{- end }}
+        {{- with .Values.hostDriverPath }}
+        - name: driver
+          hostPath:
+            path: {{ . | quote }}
+        {{- end }}
+        {{- with .Values.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}

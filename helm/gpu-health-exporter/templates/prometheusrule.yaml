@@ -1,9 +1,21 @@
 {{- if .Values.prometheusRule.enabled }}
+{{- $disabled := .Values.prometheusRule.disabledAlerts | default list }}
+{{- $unknown := $disabled }}
 {{- $groups := list }}
 {{- range $path, $_ := .Files.Glob "files/prometheus/*.rules.yml" }}
 {{- $groups = concat $groups ($.Files.Get $path | fromYaml).groups }}
 {{- else }}
 {{- fail "files/prometheus is a link into the repository. To move the chart, use helm package." }}
+{{- end }}
+{{- range $groups }}
+{{- $kept := list }}
+{{- range .rules }}
+{{- if has .alert $disabled }}{{ $unknown = without $unknown .alert }}{{ else }}{{ $kept = append $kept . }}{{ end }}
+{{- end }}
+{{- $_ := set . "rules" $kept }}
+{{- end }}
+{{- with $unknown }}
+{{- fail (printf "prometheusRule.disabledAlerts: no alert is called %s. docs/alerts.md lists them." (join " or " .)) }}
 {{- end }}
 {{- /* instance is the node's name here, where the exporter doesn't listen. */}}
 {{- $scheme := ternary "https" "http" (eq (lower (dig "scheme" "http" (.Values.serviceMonitor.endpoint | default dict))) "https") }}

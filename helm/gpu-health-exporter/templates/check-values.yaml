@@ -1,0 +1,48 @@
+{{- /* Refuses values that contradict each other. It renders nothing. */}}
+
+{{- if not (or .Values.gpuOperatorLabel .Values.nodeSelector .Values.affinity) }}
+{{- fail "Without gpuOperatorLabel, choose the GPU nodes with nodeSelector or affinity." }}
+{{- end }}
+
+{{- $security := include "exporter.securityContext" . | fromYaml }}
+{{- $root := eq (int $security.runAsUser) 0 }}
+{{- if ne (empty $security.privileged) (empty .Values.privileged) }}
+{{- fail "securityContext.privileged contradicts the value privileged. Set only that one." }}
+{{- end }}
+{{- if and .Values.privileged (hasKey $security "allowPrivilegeEscalation") (not $security.allowPrivilegeEscalation) }}
+{{- fail "securityContext.allowPrivilegeEscalation can't be false while privileged is true." }}
+{{- end }}
+{{- if and .Values.podResources.enabled (not $root) }}
+{{- fail "podResources.enabled needs root, who alone can open the kubelet's socket. Remove securityContext.runAsUser." }}
+{{- end }}
+{{- if and $root $security.runAsNonRoot }}
+{{- fail "securityContext.runAsNonRoot contradicts privileged, podResources.enabled or runAsUser, which make the container root." }}
+{{- end }}
+{{- if and .Values.hostDriverPath (not (or .Values.privileged (.Values.dra).enabled .Values.resourceClaims)) }}
+{{- fail "hostDriverPath brings only the libraries. The container gets the GPUs' devices from privileged=true." }}
+{{- end }}
+{{- range ($security.capabilities).add }}
+{{- if hasPrefix "CAP_" . }}
+{{- fail (printf "securityContext.capabilities.add: Kubernetes calls it %s, not %s." (trimPrefix "CAP_" .) .) }}
+{{- end }}
+{{- end }}
+
+{{- $volumes := list "config" "state" "tmp" "web" "pod-resources" }}
+{{- if .Values.hostDriverPath }}{{ $volumes = append $volumes "driver" }}{{ end }}
+{{- range .Values.extraVolumes }}
+{{- if has .name $volumes }}
+{{- fail (printf "extraVolumes: the name %s is taken." .name) }}
+{{- end }}
+{{- $volumes = append $volumes .name }}
+{{- end }}
+{{- range .Values.extraVolumeMounts }}
+{{- if not (has .name $volumes) }}
+{{- fail (printf "extraVolumeMounts: extraVolumes has no %s." .name) }}
+{{- end }}
+{{- end }}
+
+{{- range .Values.resourceClaims }}
+{{- if eq (empty .resourceClaimName) (empty .resourceClaimTemplateName) }}
+{{- fail (printf "resourceClaims: %s needs either resourceClaimName or resourceClaimTemplateName." .name) }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,17 @@
+{{- if .Values.priorityClassQuota }}
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: {{ include "exporter.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "exporter.labels" . | nindent 4 }}
+spec:
+  # It is here to exist, not to limit.
+  hard:
+    pods: 1M
+  scopeSelector:
+    matchExpressions:
+      - scopeName: PriorityClass
+        operator: In
+        values: [{{ required "priorityClassQuota needs a priorityClassName." .Values.priorityClassName | quote }}]
+{{- end }}
