@@ -4,13 +4,15 @@ import os
 
 import pytest
 
-from gpu_health.slurm import findings, leftovers, prolog, way_back
-from gpu_health.slurm.devices import Device, named
-from gpu_health.slurm.findings import LEFTOVER, Card, Finding
+from gpu_health.scheduling import findings, way_back
+from gpu_health.scheduling.devices import Device, named
+from gpu_health.scheduling.findings import LEFTOVER, Card, Finding
+from gpu_health.scheduling.way_back import Drain
+from gpu_health.slurm import leftovers, prolog
+from gpu_health.slurm.findings import drain_reason, from_reason
 from gpu_health.slurm.job import Job
 from gpu_health.slurm.leftovers import Baseline
 from gpu_health.slurm.node import Standing
-from gpu_health.slurm.way_back import Drain
 from gpu_health.sources import slurm_hooks
 from slurm_status import MIB, condition, gpu, instance, process, status
 
@@ -42,15 +44,12 @@ def test_a_failing_mig_instance_stops_only_its_own_job():
 )
 def test_a_released_reason_is_understood(text):
     reason = f"gpu-health: {text} (auto)"
-    assert findings.drain_reason(findings.from_reason(reason)) == reason
-    assert (
-        findings.drain_reason(findings.from_reason(findings.drain_reason(findings.from_reason(reason), "x: y")))
-        == reason
-    )
+    assert drain_reason(from_reason(reason)) == reason
+    assert drain_reason(from_reason(drain_reason(from_reason(reason), "x: y"))) == reason
 
 
 def test_a_reason_that_names_only_some_gpus_is_the_whole_nodes():
-    assert findings.from_reason("gpu-health: GPU 0, 1 and 9 more: gpu_lost (auto)") == [Finding("gpu_lost")]
+    assert from_reason("gpu-health: GPU 0, 1 and 9 more: gpu_lost (auto)") == [Finding("gpu_lost")]
 
 
 def drained_for(card, cards=(0, 1)):
@@ -81,7 +80,7 @@ RECURRING = condition("fault_recurring", "degraded", "investigate")
         (NAMELESS, [gpu(0), gpu(1)], {}, None),
         (NAMELESS, [gpu(0, uuid="GPU-1")], {}, "is gone"),
         (RELEASED, [gpu(0), gpu(1)], {}, None),
-        (RELEASED, [gpu(1, index=0)], {}, "shows 1 of Slurm's 2 GPUs"),
+        (RELEASED, [gpu(1, index=0)], {}, "shows 1 of its 2 GPUs"),
         (WHOLE_NODE, [gpu(0), gpu(1)], {}, None),
         (WHOLE_NODE, [gpu(0), gpu(1)], {"GPU-1": "failed"}, "GPU 1 has yet to pass"),
         (WHOLE_NODE, [gpu(0)], {}, "the card GPU-1 is gone"),
@@ -90,7 +89,7 @@ RECURRING = condition("fault_recurring", "degraded", "investigate")
 )
 def test_the_way_back_needs_evidence(drain, gpus, outcomes, said):
     passed = dict.fromkeys(["GPU-0", "GPU-1", "GPU-new", "MIG-a", "MIG-b"], "passed")
-    obstacle = way_back.obstacle(drain, status(*gpus), passed | outcomes, slurm_gpus=2, has_jobs=False)
+    obstacle = way_back.obstacle(drain, status(*gpus), passed | outcomes, expected_gpus=2, has_jobs=False)
     assert said in obstacle.text if said else obstacle is None
 
 

@@ -28,14 +28,17 @@ MAY_IMPORT = {
     "monitor": {"sources", "verdict", "probing", "config", "control", "history"},
     "outputs": {"verdict"},
     "doctor": {"control", "sources", "verdict", "probing", "monitor", "outputs"},
-    "slurm": {"history", "sources", "config", "control"},
+    "scheduling": set(),
+    "controller": {"scheduling", "verdict", "web"},
+    "slurm": {"scheduling", "history", "sources", "config", "control"},
     "web": {"outputs", "config", "history"},
     "simulator": {"history", "verdict", "worker", "probe", "config", "cli"},
     "cli": {"commands", "import_path"},
     "__main__": {"cli"},
 }
 # These take the time as an argument, and touch nothing outside.
-PURE = """verdict/*.py model/*.py probing/plan.py probing/records.py monitor/node.py monitor/inventory.py
+PURE = """scheduling/[!_]*.py
+verdict/*.py model/*.py probing/plan.py probing/records.py monitor/node.py monitor/inventory.py
 monitor/faults.py monitor/gpu_state.py monitor/usage.py monitor/xid_merger.py monitor/matching.py
 monitor/tenants.py monitor/dates.py monitor/cards.py history/pending.py history/changes.py history/answer.py""".split()  # noqa: SIM905
 HARMLESS = """__future__ bisect collections csv dataclasses functools itertools math pathlib re shlex typing
@@ -71,7 +74,7 @@ def test_the_pure_parts_have_no_clock_and_no_way_out(pattern):
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        ("commands.daemon", {"pynvml", "grpc", "yaml", "bcrypt", "gpu_health.simulator"}),
+        ("commands.daemon", {"pynvml", "grpc", "yaml", "bcrypt", "lightkube", "gpu_health.simulator"}),
         ("commands.slurm", {"pydantic", "asyncio", "pynvml"}),
         ("commands.history", {"pydantic", "asyncio"}),
         ("worker.main", {"pydantic", "asyncio", "dataclasses", "gpu_health.simulator"}),

@@ -63,6 +63,10 @@ def add_flags(parser: argparse.ArgumentParser, many: bool = False) -> None:
                            help=f"{help} Several give a row for each.")  # fmt: skip
     else:
         group.add_argument("--url", type=_one_url, help=help)
+    add_credential_flags(group)
+
+
+def add_credential_flags(group: argparse._ArgumentGroup) -> None:
     for name, help in _FILES.items():
         group.add_argument(f"--url.{name}", dest=name.replace("-", "_"), metavar="FILE", help=help)
 
@@ -71,7 +75,7 @@ def describe(url: SplitResult) -> str:
     return printable(f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}")
 
 
-def _read_login(path: str) -> bytes:
+def read_login(path: str) -> bytes:
     try:
         with Path(path).open("rb") as file:
             return file.readline(4096).removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
@@ -79,7 +83,7 @@ def _read_login(path: str) -> bytes:
         raise CannotTell(f"--url.login-file: {printable(path)}: {error.strerror}") from None
 
 
-def _tls_context(arguments: argparse.Namespace) -> ssl.SSLContext:
+def tls_context(arguments: argparse.Namespace) -> ssl.SSLContext:
     flag = "ca-file"
     try:
         context = ssl.create_default_context(cafile=arguments.ca_file)
@@ -95,8 +99,8 @@ class Client:
     """Reads the login and the certificates once, however many daemons it asks."""
 
     def __init__(self, arguments: argparse.Namespace, urls: Iterable[SplitResult]) -> None:
-        self._tls = _tls_context(arguments) if any(url.scheme == "https" for url in urls) else None
-        self._login = _read_login(arguments.login_file) if arguments.login_file else None
+        self._tls = tls_context(arguments) if any(url.scheme == "https" for url in urls) else None
+        self._login = read_login(arguments.login_file) if arguments.login_file else None
 
     def _headers(self, url: SplitResult) -> dict[str, str]:
         in_url = f"{unquote(url.username)}:{unquote(url.password or '')}".encode() if url.username else b""

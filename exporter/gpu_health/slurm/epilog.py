@@ -6,9 +6,10 @@ import functools
 import time
 
 from gpu_health.errors import CannotTell
-from gpu_health.slurm import admin_comment, findings, leftovers
-from gpu_health.slurm.devices import named
-from gpu_health.slurm.findings import Card
+from gpu_health.scheduling import findings
+from gpu_health.scheduling.devices import named
+from gpu_health.scheduling.findings import Card
+from gpu_health.slurm import admin_comment, leftovers
 from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.job import Job
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from gpu_health.errors import CannotTell
 from gpu_health.model.status import Status
-from gpu_health.slurm import findings, leftovers, way_back
-from gpu_health.slurm.devices import Device
-from gpu_health.slurm.findings import Finding
+from gpu_health.scheduling import findings, way_back
+from gpu_health.scheduling.devices import Device
+from gpu_health.scheduling.findings import Finding
+from gpu_health.scheduling.way_back import Drain
+from gpu_health.slurm import leftovers
 from gpu_health.slurm.hook import Hook, Probed
 from gpu_health.slurm.node import Standing
 from gpu_health.slurm.slurm_conf import count_gpus
-from gpu_health.slurm.way_back import Drain
 
 _LONGEST_JOB = 90 * 86400
 

@@ -11,15 +11,17 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from gpu_health.errors import CannotTell
 from gpu_health.model.facts import Claim
 from gpu_health.model.status import Outcome, Status
-from gpu_health.slurm import findings, numbering, slurm_conf
-from gpu_health.slurm.findings import Card, Finding
+from gpu_health.scheduling import findings
+from gpu_health.scheduling.findings import Card, Finding
+from gpu_health.scheduling.way_back import Drain
+from gpu_health.slurm import numbering, slurm_conf
+from gpu_health.slurm.findings import drain_reason, from_reason
 from gpu_health.slurm.job import Job
 from gpu_health.slurm.log import Log
 from gpu_health.slurm.node import Node, Standing
 from gpu_health.slurm.numbering import Allotment
 from gpu_health.slurm.records import Records
 from gpu_health.slurm.settings import HookSettings
-from gpu_health.slurm.way_back import Drain
 
 if TYPE_CHECKING:
     from gpu_health.history.query import Query
@@ -108,7 +110,7 @@ class Hook:
             return None
         if (saved := self.records.drain()) and standing.reason in saved.reasons:
             return saved
-        named = tuple(findings.from_reason(standing.reason))
+        named = tuple(from_reason(standing.reason))
         return Drain(named, named)
 
     def add_findings(self, found: Sequence[Finding], status: Status) -> None:
@@ -128,7 +130,7 @@ class Hook:
     def drain(
         self, standing: Standing, earlier: Drain, found: Sequence[Finding], status: Status, note: str = ""
     ) -> None:
-        reason = findings.drain_reason(found, note)
+        reason = drain_reason(found, note)
         if standing.is_taken:
             self.log.info(f"leaving the reason {standing.reason!r} in place of {reason!r}")
             return

@@ -9,8 +9,8 @@ from datetime import datetime
 
 from gpu_health.model.facts import MIB
 from gpu_health.model.status import GpuStatus, ProcessStatus
-from gpu_health.slurm.devices import Device, all_parts
-from gpu_health.slurm.findings import LEFTOVER, Card, Finding
+from gpu_health.scheduling.devices import Device, all_parts
+from gpu_health.scheduling.findings import LEFTOVER, Card, Finding
 from gpu_health.slurm.job import Job
 from gpu_health.sources.files import read_text
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from gpu_health.model.facts import MAX_GPUS
 from gpu_health.model.status import GpuStatus
-from gpu_health.slurm.devices import Device, all_parts, named
+from gpu_health.scheduling.devices import Device, all_parts, named
 from gpu_health.slurm.job import Job
 from gpu_health.slurm.slurm_conf import SlurmConf, count_gpus
 

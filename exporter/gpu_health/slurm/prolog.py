@@ -6,9 +6,9 @@ import time
 
 from gpu_health.errors import CannotTell, UserError
 from gpu_health.model.status import Status
-from gpu_health.slurm import findings
-from gpu_health.slurm.devices import Device, named
-from gpu_health.slurm.findings import Card, Finding
+from gpu_health.scheduling import findings
+from gpu_health.scheduling.devices import Device, named
+from gpu_health.scheduling.findings import Card, Finding
 from gpu_health.slurm.hook import Hook, Probed
 from gpu_health.slurm.job import Job
 from gpu_health.slurm.leftovers import Baseline

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from gpu_health.control.state_folder import StateFolder
+from gpu_health.scheduling.way_back import Drain
 from gpu_health.slurm.leftovers import Baseline
 from gpu_health.slurm.numbering import Allotment
-from gpu_health.slurm.way_back import Drain
 from gpu_health.sources import slurm_hooks
 from gpu_health.sources.files import read_text
 

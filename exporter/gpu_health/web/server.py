@@ -15,13 +15,12 @@ import resource
 import socket
 import ssl
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from gpu_health.config.values import Address
 from gpu_health.errors import UserError
 from gpu_health.web.access import Access
 from gpu_health.web.messages import LARGEST_REQUEST, Request, Response, parse_request, response_head
-from gpu_health.web.routes import Routes
 
 MAX_CONNECTIONS = 128
 REQUEST_DEADLINE = 10.0  # to shake hands and ask, and again to take the answer
@@ -33,6 +32,10 @@ _END_OF_HEAD = re.compile(rb"\n\r?\n")
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
+
+
+class Routes(Protocol):
+    async def answer(self, request: Request) -> Response: ...
 
 
 def listen(address: Address) -> list[socket.socket]:

@@ -1,4 +1,4 @@
-"""May a node that we drained go back into service? Only on evidence about each card that took it out."""
+"""May a node that we took out go back into service? Only on evidence about each card that took it out."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpu_health.model.status import GpuStatus, Outcome, Status
-from gpu_health.slurm.devices import Device, all_parts
-from gpu_health.slurm.findings import Card, Finding, has_condition
+from gpu_health.model.status import GpuStatus, Status
+from gpu_health.scheduling.devices import Device, all_parts
+from gpu_health.scheduling.findings import Card, Finding, has_condition
 
 _REPAIRS = {"reset", "reboot", "replace"}
 _AWAITS_RESET = {"mig_change_pending"}  # though its action is to configure
@@ -18,7 +18,7 @@ _PASSING_SKIPS = {"timeout", "killed", "paused", "settling", "failed"}  # the ne
 
 @dataclass(frozen=True)
 class Drain:
-    """Why we drained the node. It outlasts a reboot."""
+    """Why we drained or tainted the node. It outlasts a reboot."""
 
     findings: tuple[Finding, ...] = ()  # all since the node left service
     current: tuple[Finding, ...] = ()  # those that the reason names
@@ -46,18 +46,18 @@ def to_probe(drain: Drain, gpus: list[GpuStatus]) -> list[GpuStatus]:
 
 
 def obstacle(
-    drain: Drain, status: Status, outcomes: Mapping[str, Outcome], slurm_gpus: int, has_jobs: bool
+    drain: Drain, status: Status, outcomes: Mapping[str, str], expected_gpus: int, has_jobs: bool
 ) -> Obstacle | None:
-    """What keeps a node out that shows no fault any more. `outcomes` are of probes that have just ended."""
+    """What keeps a node out that shows no fault any more. `outcomes` are of probes since it left, by device."""
     gpus = status["gpus"]
     return (
-        _absent(drain, gpus, slurm_gpus)
+        _absent(drain, gpus, expected_gpus)
         or _unrepaired(drain, gpus)
         or _unproven(to_probe(drain, gpus), status, outcomes, has_jobs)
     )
 
 
-def _absent(drain: Drain, gpus: list[GpuStatus], slurm_gpus: int) -> Obstacle | None:
+def _absent(drain: Drain, gpus: list[GpuStatus], expected_gpus: int) -> Obstacle | None:
     neighbours = {card.uuid for card in drain.cards}
     for card in drain.suspects:
         gpu = card.find(gpus)
@@ -65,8 +65,8 @@ def _absent(drain: Drain, gpus: list[GpuStatus], slurm_gpus: int) -> Obstacle | 
         if not gpu or (card.address and not card.uuid and gpu["uuid"] in neighbours):
             return Obstacle(f"the card {card.uuid or card.address or card.label} is gone, so an admin must decide")
     is_vague = drain.is_node_wide or not all(card.uuid for card in drain.suspects)
-    if is_vague and (count := len(all_parts(gpus))) < max(slurm_gpus, 1):
-        return Obstacle(f"the node shows {count} of Slurm's {slurm_gpus} GPUs, so an admin must decide")
+    if is_vague and (count := len(all_parts(gpus))) < max(expected_gpus, 1):
+        return Obstacle(f"the node shows {count} of its {expected_gpus} GPUs, so an admin must decide")
     return None
 
 
@@ -83,11 +83,11 @@ def _unrepaired(drain: Drain, gpus: list[GpuStatus]) -> Obstacle | None:
 
 
 def _unproven(
-    suspects: list[GpuStatus], status: Status, outcomes: Mapping[str, Outcome], has_jobs: bool
+    suspects: list[GpuStatus], status: Status, outcomes: Mapping[str, str], has_jobs: bool
 ) -> Obstacle | None:
     for gpu in suspects:
         for part in Device(gpu).parts:
-            outcome: str = outcomes.get(part.name, "timeout")
+            outcome = outcomes.get(part.name, "timeout")
             label = Card.of(gpu).label
             if outcome == "passed":
                 continue
