@@ -8,27 +8,36 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from gpu_health import __version__
+from gpu_health.commands.examples import EXAMPLES
 from gpu_health.config.values import parse_timeout
 from gpu_health.errors import BadSetting
 from gpu_health.selection import parse_names
 from gpu_health.text import printable, suggestion
 
 PROGRAM = "gpu-health-exporter"
-COMMANDS = {
-    "check": "Give one verdict, for a scheduler or a person.",
+COMMANDS = {  # in the order of --help: what most people need comes first
     "doctor": "Explain why CUDA work fails, or would fail, in this very environment.",
+    "check": "Give one verdict, for a scheduler or a person.",
+    "history": "Say what happened to a GPU, a job or a pod, and whether it was the hardware.",
     "explain": "Print a reason's runbook, or what an Xid means. It needs no network and no GPU.",
     "probe": "Try a real CUDA context on GPUs now, as before a job or after a repair.",
     "pause": "Make the daemon let go of the driver, as a GPU reset or a MIG change needs.",
     "resume": "End every pause.",
     "clear": "Make the daemon forget faults, after a repair. Counts stay.",
-    "history": "Say what happened to a GPU, a job or a pod, and whether it was the hardware.",
     "bundle": "Write what a vendor asks for about a card to one file.",
     "report": "Check this exporter against the real driver, and write a report that can be sent in.",
     "slurm": "Run one of Slurm's hooks, or check their settings.",
+    "completion": "Print the script that completes commands and flags in a shell.",
 }
 
 T = TypeVar("T")
+
+
+class HelpWanted(Exception):
+    """Carries the parser out of a command, to be printed or to be read for completion."""
+
+    def __init__(self, parser: Parser) -> None:
+        self.parser = parser
 
 
 class Parser(argparse.ArgumentParser):
@@ -36,12 +45,21 @@ class Parser(argparse.ArgumentParser):
         super().__init__(
             prog=f"{PROGRAM} {command}".strip(),
             usage=f"%(prog)s {usage}",
-            description=description or COMMANDS[command],
+            description=f"{description or COMMANDS[command]}\n\n{_examples(command)}".rstrip(),
             epilog=epilog,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
+            formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=30),
+            add_help=False,
             allow_abbrev=False,  # or a later flag could break someone's abbreviation
         )
-        self.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+        # The program's usage names these two, so that each command's list can begin with its own flags.
+        self.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
+        self.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}", help=argparse.SUPPRESS)
+
+    def arguments(self) -> list[argparse.Action]:
+        return self._actions
+
+    def print_help(self, file: object = None) -> NoReturn:
+        raise HelpWanted(self)
 
     def add_gpus(self, help: str, instances: bool = False) -> None:
         help += " By index, UUID, PCI address or /dev/nvidiaN." + (" MIG instances by UUID." if instances else "")
@@ -54,7 +72,7 @@ class Parser(argparse.ArgumentParser):
             type=checked(parse_timeout),
             default=default,
             metavar="DURATION",
-            help=f"Default: {default:g}s.",
+            help=f"How long it may take. Default: {default:g}s.",
         )
 
     def add_format(self) -> None:
@@ -71,6 +89,11 @@ class Parser(argparse.ArgumentParser):
             flags = [flag for action in self._actions for flag in action.option_strings]
             message = f"{unknown[1]} is not a flag or a command{suggestion(unknown[1], [*flags, *COMMANDS])}"
         raise BadSetting(printable(message.removeprefix("argument "), 400))
+
+
+def _examples(command: str) -> str:
+    rows = {" ".join(filter(None, (PROGRAM, command, words))): use for words, use in EXAMPLES.get(command, {}).items()}
+    return "\n".join(f"  {line:{max(map(len, rows))}}  # {use}" for line, use in rows.items())
 
 
 def checked(parse: Callable[[str], T]) -> Callable[[str], T]:

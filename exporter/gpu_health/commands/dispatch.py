@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Sequence
 from typing import TextIO
 
-from gpu_health.commands.arguments import COMMANDS, PROGRAM
+from gpu_health.commands.arguments import COMMANDS, PROGRAM, HelpWanted
 from gpu_health.errors import CannotTell, UserError
 from gpu_health.launcher import Launcher
 
@@ -32,6 +32,16 @@ def _split(arguments: list[str]) -> tuple[str, list[str]]:
     return "daemon", arguments
 
 
+def _run(command: str, arguments: list[str], launcher: Launcher) -> int:
+    try:
+        # Imported on demand, so that `check --url` starts quickly.
+        status: int = importlib.import_module(f"gpu_health.commands.{command}").run(arguments, launcher)
+    except HelpWanted as wanted:
+        print(wanted.parser.format_help(), end="")
+        return 0
+    return status
+
+
 def dispatch(arguments: Sequence[str], launcher: Launcher | None) -> int:
     command, rest = _split(list(arguments))
     for name in ("stdin", "stdout", "stderr"):  # a closed one's number would go to the next file that is opened
@@ -40,8 +50,7 @@ def dispatch(arguments: Sequence[str], launcher: Launcher | None) -> int:
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="replace")  # a hook's locale may be plain C
     try:
-        # Imported on demand, so that `check --url` starts quickly.
-        status: int = importlib.import_module(f"gpu_health.commands.{command}").run(rest, launcher or Launcher())
+        status = _run(command, rest, launcher or Launcher())
         sys.stdout.flush()
     except UserError as error:
         _complain(str(error))

@@ -42,25 +42,34 @@ SETTINGS = {
 }
 
 _TABLES = [name for name, each in SETTINGS.items() if "=" in each.kind]
+_USUAL_FOR_THE_DAEMON = ("web_listen_address", "web_config_file", "expect_gpus", "owners_names", "compat_dcgm", "demo")
+_USUAL_FOR_A_COMMAND = ("state_dir", "demo")
 
 Given = dict[str, tuple[object, str]]  # by field: the value, and how to name it in an error
 
 
-def add_flags(parser: argparse.ArgumentParser, shown: bool = True) -> None:
-    group = parser.add_argument_group("settings", "Each is also a GPU_HEALTH_* variable and a key of the config file.")
-    group.add_argument("--config.file", dest="config_file", metavar="FILE", help="Read settings from this YAML file.")
+def add_flags(parser: argparse.ArgumentParser, shown: bool = True) -> argparse._ArgumentGroup:
+    """Gives the group that the help shows first. Unless all are `shown`, the help has only that one."""
+    if shown:
+        usual = parser.add_argument_group(
+            "settings that most sites need",
+            "Every setting is also a GPU_HEALTH_* variable and a key of the config file.",
+        )
+    else:
+        usual = parser.add_argument_group("settings; the daemon's others are taken too")
+    others = parser.add_argument_group("other settings")
+    usual.add_argument("--config.file", dest="config_file", metavar="FILE", help="Read settings from this YAML file.")
     for name, (flag, _, kind, default, help) in SETTINGS.items():
         help += f" Default: {default}." if default else ""
-        options: dict[str, Any] = {
-            "dest": name,
-            "help": help if shown or name == "state_dir" else argparse.SUPPRESS,
-        }
+        group = usual if name in (_USUAL_FOR_THE_DAEMON if shown else _USUAL_FOR_A_COMMAND) else others
+        options: dict[str, Any] = {"dest": name, "help": help if shown or group is usual else argparse.SUPPRESS}
         if kind:
             action = "append" if kind.endswith("...") else "store"
             group.add_argument(f"--{flag}", action=action, metavar=kind.removesuffix("..."), **options)
         else:
             group.add_argument(f"--{flag}", nargs="?", const="true", metavar="BOOL", **options)
             group.add_argument(f"--no-{flag}", dest=name, action="store_const", const="false", help=argparse.SUPPRESS)
+    return usual
 
 
 def load(arguments: argparse.Namespace, environment: Mapping[str, str] = os.environ) -> Settings:

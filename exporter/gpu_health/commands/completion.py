@@ -1,0 +1,104 @@
+"""`completion`: a shell's completion script, made from the commands' own parsers."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+from collections.abc import Sequence
+from typing import Any, Literal, get_args, get_origin
+
+import shtab
+
+from gpu_health import runbooks
+from gpu_health.commands.arguments import COMMANDS, PROGRAM, HelpWanted, Parser
+from gpu_health.config.settings import Settings
+from gpu_health.launcher import Launcher
+from gpu_health.model.reasons import REASONS
+from gpu_health.model.verdicts import STATES
+
+# In --config.file=a, shtab would have fish take the flag for a part of the path.
+_FISH_VALUE = "(commandline -ct | string replace -r -- '^--[^=]*=' '')"
+_FILE = shtab.FILE | {"fish": f"(__fish_complete_path {_FISH_VALUE})"}
+_FOLDER = shtab.DIRECTORY | {"fish": f"(__fish_complete_directories {_FISH_VALUE})"}
+_PATHS = {"FILE": _FILE, "PATH": _FILE, "SOCKET": _FILE, "FOLDER": _FOLDER}  # by how the help shows the value
+
+# Bash splits words at = and :, as in --format=json or --url gpu1:9723, and shtab would take the pieces for arguments.
+# Of the values that we complete, only one that follows its flag's = is split from anything.
+_BASH_JOINING = """
+_gpu_health_exporter() {
+  local word words=() joins=
+  for word in "${COMP_WORDS[@]:0:COMP_CWORD+1}"; do
+    if [[ $word == = && ${words[-1]} == --* ]]; then
+      words+=("") joins=1
+    elif [[ $word == [=:] ]]; then
+      words[-1]+=$word joins=1
+    elif [[ $joins && $word ]]; then
+      words[-1]+=$word joins=
+    else
+      words+=("$word") joins=
+    fi
+  done
+  local COMP_WORDS=("${words[@]}") COMP_CWORD=$((${#words[@]} - 1))
+  _shtab_gpu_health_exporter
+}
+complete -o bashdefault -F _gpu_health_exporter gpu-health-exporter
+"""
+
+
+def run(argv: list[str], launcher: Launcher) -> int:
+    parser = Parser("completion", usage="{bash,zsh,fish}", epilog="The packages install these scripts by themselves.")
+    parser.add_argument("shell", choices=("bash", "zsh", "fish"), help="The shell to complete in.")
+    print(script(parser.parse_args(argv).shell))
+    return 0
+
+
+def script(shell: str) -> str:
+    program = argparse.ArgumentParser(PROGRAM)
+    program.add_argument("--version", action="store_true", help="Print the version.")
+    _describe(parser_of("daemon"), program, shell)
+    commands = program.add_subparsers()
+    for name, summary in COMMANDS.items():
+        _describe(parser_of(name), commands.add_parser(name, help=summary), shell)
+    return shtab.complete(program, shell) + (_BASH_JOINING if shell == "bash" else "")
+
+
+def parser_of(command: str) -> Parser:
+    """The one that the command's --help shows, so a new command or flag needs nothing here."""
+    try:
+        importlib.import_module(f"gpu_health.commands.{command}").run(["--help"], Launcher())
+    except HelpWanted as wanted:
+        return wanted.parser
+    raise AssertionError(f"{command} has no --help")
+
+
+def _describe(real: Parser, outline: argparse.ArgumentParser, shell: str) -> None:
+    """Copies the arguments that the help shows, with what may follow each."""
+    for action in real.arguments():
+        if action.help == argparse.SUPPRESS:
+            continue
+        if action.nargs == 0 or action.metavar == "BOOL":
+            outline.add_argument(*action.option_strings, action="store_true", help=action.help)
+            continue
+        # To zsh, a closing = says that the value may follow it or come as the next word.
+        names = [flag + "=" * (shell == "zsh") for flag in action.option_strings] or [action.dest]
+        copy = outline.add_argument(*names, action="append", choices=_choices(action) or None, help=action.help)
+        if paths := _PATHS.get(str(action.metavar or action.dest).upper()):
+            copy.complete = paths  # type: ignore[attr-defined]
+
+
+def _choices(action: argparse.Action) -> Sequence[str]:
+    if action.dest in Settings.model_fields:
+        return _literals(Settings.model_fields[action.dest].annotation)
+    if action.dest == "fail_on":
+        return [*STATES, *REASONS]
+    if action.metavar == "REASON | XID":
+        return runbooks.names()
+    return list(action.choices or ())
+
+
+def _literals(kind: Any) -> list[str]:
+    if get_origin(kind) is Literal:
+        return list(get_args(kind))
+    if get_origin(kind) is dict:  # its values are pairs, not words
+        return []
+    return [word for part in get_args(kind) for word in _literals(part)]
