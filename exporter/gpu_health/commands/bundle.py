@@ -55,7 +55,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     settings = loading.load(arguments).model_copy(update={"owners_names": False})
     name = f"gpu-bundle-{socket.gethostname().partition('.')[0]}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}"
     output: Path = arguments.output or Path(f"{name}.tar.gz")
-    with stage(settings, launcher) as staged:
+    with stage(settings, launcher, PROBE) as staged:
         if staged.demo and not settings.state_dir:
             staged.demo.with_past()
         gathered = asyncio.run(_gather(staged, arguments.gpus, arguments.timeout))
@@ -110,7 +110,7 @@ async def _gather(staged: Stage, names: list[str], timeout: float) -> bundle.Bun
 
 async def _look(staged: Stage, timeout: float) -> Snapshot:
     deadline = time.monotonic() + timeout
-    async with watching(staged, PROBE, timeout) as monitor:
+    async with watching(staged, timeout) as monitor:
         if (time_left := deadline - time.monotonic() - _BETWEEN_POLLS) > 0:
             await asyncio.sleep(_BETWEEN_POLLS)
             looks = (monitor.look(gpu.identity.address) for gpu in monitor.refresh().gpus if gpu.poll)

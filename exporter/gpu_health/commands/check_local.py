@@ -11,7 +11,7 @@ from gpu_health.config.settings import Settings
 from gpu_health.launcher import Launcher
 from gpu_health.model.facts import Claim
 from gpu_health.model.status import Outcome, Status
-from gpu_health.monitor.role import CHECK, PROBE
+from gpu_health.monitor.role import PROBE
 from gpu_health.outputs import status
 
 
@@ -19,7 +19,7 @@ def take_look(settings: Settings, launcher: Launcher, names: list[str], deadline
     """The status document, and whether the probes were done in time."""
 
     async def look(staged: Stage) -> tuple[Status, bool]:
-        async with watching(staged, CHECK, deadline - time.monotonic(), names) as monitor:
+        async with watching(staged, deadline - time.monotonic(), names) as monitor:
             snapshot = await monitor.last_word()
             complete = monitor.has_probed and "kmsg" in snapshot.facts.sources
             return status.document(snapshot, staged.launcher.simulated), complete
@@ -35,9 +35,9 @@ def probe_alone(
     """The status document, each probe's outcome, and the pids of the probes that won't end."""
 
     async def probe(staged: Stage) -> tuple[Status, dict[str, Outcome], list[int]]:
-        async with watching(staged, PROBE, deadline - time.monotonic(), names) as monitor:
+        async with watching(staged, deadline - time.monotonic(), names) as monitor:
             answer, _ = await monitor.probe(names, claim, deadline)
             return status.document(await monitor.last_word(), staged.launcher.simulated), *answer
 
-    with stage(settings.model_copy(update={"owners_names": True}), launcher) as staged:
+    with stage(settings.model_copy(update={"owners_names": True}), launcher, PROBE) as staged:
         return asyncio.run(probe(staged))

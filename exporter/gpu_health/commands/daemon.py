@@ -75,7 +75,7 @@ def _access(settings: Settings) -> Access:
 
 
 async def _serve(staged: Stage, listeners: list[socket.socket], access: Access) -> None:
-    settings, launcher, demo = staged
+    settings, launcher, demo = staged.settings, staged.launcher, staged.demo
     stop = asyncio.Event()
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -95,7 +95,7 @@ async def _serve(staged: Stage, listeners: list[socket.socket], access: Access) 
         if not settings.demo:
             for_users.publish(snapshot)
 
-    monitor = Monitor(settings, launcher, folder, publish)
+    monitor = Monitor(settings, launcher, folder, publish, staged.role)
     routes.publish(monitor.snapshot)
     routes.history = HistoryRoute(monitor.history.answer)
     server = Server(listeners, routes, access)

@@ -94,7 +94,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
 
 
 def _examine(staged: Stage, policy: Policy, arguments: argparse.Namespace) -> tuple[Diagnosis, Environment]:
-    settings, _, demo = staged
+    settings, demo = staged.settings, staged.demo
     variables = {**(demo.job_environment if demo else {}), **os.environ}
     seen = environment.read(variables, settings.path_procfs, settings.path_sysfs, arguments.device)
     known = daemon_findings.read(StateFolder(settings.state_path))
@@ -120,7 +120,7 @@ async def _try_cuda(
     for_nvml, for_cuda = settings.poll_timeout + _WORKER_START, timeout
     if daemon_knowledge.may_meet_a_hang(known, seen):
         for_nvml, for_cuda = _NVML_BESIDE_A_HANG, min(timeout, _CUDA_BESIDE_A_HANG)
-    async with watching(staged, DOCTOR, for_nvml, daemon_knowledge.named_uuids(seen)) as monitor:
+    async with watching(staged, for_nvml, daemon_knowledge.named_uuids(seen)) as monitor:
         setup = try_devices.Setup(monitor, staged.launcher, variables, timeout, settings.state_path, known)
         trial = try_devices.Trial(setup, seen)
         seen = await trial.try_devices(await trial.list_devices(for_cuda))

@@ -13,7 +13,6 @@ from gpu_health.config import loading
 from gpu_health.errors import UserError
 from gpu_health.launcher import Launcher
 from gpu_health.model.status import Status
-from gpu_health.monitor.role import CHECK
 from gpu_health.outputs import field_report, status, terminal
 from gpu_health.outputs.field_report import Document
 from gpu_health.sources import nvidia_smi
@@ -42,7 +41,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
 
 
 async def _gather(staged: Stage) -> Document:
-    async with watching(staged, CHECK, _LONGEST_LOOK) as monitor:
+    async with watching(staged, _LONGEST_LOOK) as monitor:
         await asyncio.sleep(_BETWEEN_POLLS)
         await asyncio.gather(*(monitor.look(gpu.identity.address) for gpu in monitor.refresh().gpus if gpu.poll))
         snapshot = await monitor.publish()

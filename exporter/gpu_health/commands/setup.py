@@ -14,7 +14,7 @@ from gpu_health.control import daemon_policy
 from gpu_health.control.state_folder import StateFolder
 from gpu_health.launcher import Launcher
 from gpu_health.monitor.monitor import Monitor
-from gpu_health.monitor.role import DAEMON, DOCTOR, Role
+from gpu_health.monitor.role import CHECK, Role
 from gpu_health.sources import cgroups
 
 if TYPE_CHECKING:
@@ -24,23 +24,29 @@ if TYPE_CHECKING:
 class Stage(NamedTuple):
     settings: Settings
     launcher: Launcher
+    role: Role
     demo: Demo | None = None
+    slurm_job: str = ""  # the one that we run in
 
 
 @contextlib.contextmanager
-def stage(settings: Settings, launcher: Launcher, role: Role | None = None) -> Iterator[Stage]:
+def stage(settings: Settings, launcher: Launcher, role: Role = CHECK) -> Iterator[Stage]:
+    """Inside a job, any role sees only that job's GPUs."""
     if not settings.demo:
-        is_for_a_job = role is DOCTOR or cgroups.in_slurm_job(settings.path_procfs)
-        yield Stage(settings if role is DAEMON else daemon_policy.inherit(settings, is_for_a_job), launcher)
+        if job := cgroups.own_slurm_job(settings.path_procfs):
+            role = role._replace(sees_whole_node=False)
+        if not role.keeps_watch:
+            settings = daemon_policy.inherit(settings, not role.sees_whole_node, role.needs_allocations)
+        yield Stage(settings, launcher, role, slurm_job=job)
         return
     from gpu_health.simulator.demo import open_demo
 
     with open_demo() as demo:
-        yield Stage(demo.adapt(settings), demo.node.launcher(), demo)
+        yield Stage(demo.adapt(settings), demo.node.launcher(), role, demo)
 
 
 @contextlib.asynccontextmanager
-async def watching(staged: Stage, role: Role, timeout: float, names: Sequence[str] = ()) -> AsyncIterator[Monitor]:
+async def watching(staged: Stage, timeout: float, names: Sequence[str] = ()) -> AsyncIterator[Monitor]:
     """A monitor for a command, once it has settled or the time is up."""
     settings = staged.settings
     if "log_level" in settings.model_fields_set:
@@ -53,7 +59,7 @@ async def watching(staged: Stage, role: Role, timeout: float, names: Sequence[st
         if monitor.settled and not settled.done():
             settled.set_result(None)
 
-    monitor = Monitor(settings, staged.launcher, StateFolder(settings.state_path), on_snapshot, role, names)
+    monitor = Monitor(settings, staged.launcher, StateFolder(settings.state_path), on_snapshot, staged.role, names)
     running = asyncio.create_task(monitor.run())
     try:
         await asyncio.wait([running, settled], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)

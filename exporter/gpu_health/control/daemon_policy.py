@@ -17,12 +17,14 @@ _FILE = "policy.json"
 _NEVER = ("probe_exclusive", "probe_in_use")
 _POLICY = [field.name for field in fields(Policy) if field.name in Settings.model_fields and field.name not in _NEVER]
 _PATHS = ["kmsg_path", "path_procfs", "path_sysfs"]
+_ALLOCATIONS = ["owners_pod_resources", "owners_job_mapping_dir"]
 
 
 @contextlib.contextmanager
 def published(folder: StateFolder, settings: Settings) -> Iterator[None]:
     """The file counts only while its lock is held, so it ends with the daemon."""
-    policy = {name: value for name in (*_POLICY, *_PATHS) if (value := getattr(settings, name)) is not None}
+    names = (*_POLICY, *_PATHS, *_ALLOCATIONS)
+    policy = {name: value for name in names if (value := getattr(settings, name)) is not None}
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # the state file's own write reports a folder that can't be written
             if not settings.demo:
@@ -32,11 +34,12 @@ def published(folder: StateFolder, settings: Settings) -> Iterator[None]:
         yield
 
 
-def inherit(settings: Settings, is_for_a_job: bool) -> Settings:
+def inherit(settings: Settings, is_for_a_job: bool, with_allocations: bool = False) -> Settings:
     """These settings, with the daemon's for whatever the user has left unset."""
+    wanted = (*_POLICY, *_PATHS, *(_ALLOCATIONS if with_allocations else ()))
     try:
         data, daemon_runs = read_with_lock(settings.state_path / _FILE)
-        given = {name: value for name, value in json.loads(data).items() if name in (*_POLICY, *_PATHS)}
+        given = {name: value for name, value in json.loads(data).items() if name in wanted}
         theirs = Settings.model_validate(given)
     except (OSError, ValueError, AttributeError, RecursionError):
         return settings

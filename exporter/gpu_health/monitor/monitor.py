@@ -31,7 +31,7 @@ from gpu_health.probing import on_demand
 from gpu_health.probing.attempt import Setup
 from gpu_health.probing.records import Key, Result
 from gpu_health.probing.runner import Runner
-from gpu_health.sources import cgroups, child_messages, device_files, host
+from gpu_health.sources import child_messages, device_files, host
 from gpu_health.sources.child import Child
 from gpu_health.sources.slurm_hooks import SlurmHooks
 from gpu_health.tasks import Tasks
@@ -58,8 +58,6 @@ class Monitor:
         names: Sequence[str] = (),
     ) -> None:
         """With `names`, only those GPUs are probed and waited for."""
-        if cgroups.in_slurm_job(settings.path_procfs):
-            role = role._replace(sees_whole_node=False)
         if not role.sees_whole_node:  # the node's count says nothing of a job's share
             settings = settings.model_copy(update={"expect_gpus": None})
         self.policy = settings.policy()

@@ -86,6 +86,10 @@ class Node:
         listing = self._run("scontrol", "listpids").stdout  # it fails where there is none
         return set(re.findall(r"^-?[0-9]+ +([0-9]+) ", listing, re.MULTILINE))
 
+    def names_of_this_host(self) -> list[str]:
+        """What slurm.conf calls it, which need not be its host name."""
+        return self._run("scontrol", "show", "aliases").stdout.split()
+
     def update(self, *changes: str) -> None:
         self._ask("scontrol", "update", f"NodeName={self.name}", *changes)
 

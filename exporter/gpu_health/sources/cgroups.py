@@ -21,6 +21,10 @@ def parse_cgroup(text: str) -> tuple[str, str]:
     return job[job.lastindex or 0] if job else "", pod[1].replace("_", "-") if pod else ""
 
 
+def own_slurm_job(procfs: Path) -> str:
+    """The one that we ourselves run in; empty if there is none."""
+    return parse_cgroup(read_text(procfs / "self/cgroup"))[0]
+
+
 def in_slurm_job(procfs: Path) -> bool:
-    """Whether we ourselves run in one."""
-    return bool(parse_cgroup(read_text(procfs / "self/cgroup"))[0])
+    return bool(own_slurm_job(procfs))
