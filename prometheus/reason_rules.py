@@ -21,12 +21,12 @@ PRECEDENCE = """
     gpu_lost driver_mismatch driver_hung nvswitch_fault gpu_missing
     reset_required xid_fault ecc_uncorrectable row_remap_pending
     driver_not_loaded fabric_not_ready compute_prohibited mig_no_instances vgpu_unlicensed
-    cuda_init_failed cuda_invisible probe_failed
+    qualify_failed cuda_init_failed cuda_invisible probe_failed
     paused no_permission query_failed
     driver_lockup power_brake thermal_slowdown nvlink_down fabric_degraded pcie_degraded clocks_stuck
-    memory_unaccounted
+    memory_unaccounted qualify_slow
     mig_change_pending config_mismatch probes_unavailable persistence_off
-    exclusive_held memory_full exclusive_mode
+    qualifying exclusive_held memory_full exclusive_mode
 
     no_verdict recovery_advised too_hot xid_warning nvlink_errors pcie_replays probe_flaky xid_repeating
     fault_recurring memory_worn inforom_corrupt

@@ -5,209 +5,227 @@ groups:
 - name: gpu-health-reasons
   rules:
   - record: gpu:reason:rank
-    expr: vector(50)
+    expr: vector(53)
     labels:
       reason: row_remap_failed
       cause: Part of its memory is faulty and could not be replaced by a spare. No reset cures that.
       fix: Take the GPU out of service and send it back.
   - record: gpu:reason:rank
-    expr: vector(49)
+    expr: vector(52)
     labels:
       reason: memory_unrepairable
       cause: Its memory has errors beyond repair. No reset cures that.
       fix: Take the GPU out of service and send it back.
   - record: gpu:reason:rank
-    expr: vector(48)
+    expr: vector(51)
     labels:
       reason: gpu_lost
       cause: It has dropped off the PCIe bus, or the driver can't reach it. Any work on it is lost.
       fix: Drain and power-cycle the node. If the action is configure, run gpu-health-exporter check instead.
   - record: gpu:reason:rank
-    expr: vector(47)
+    expr: vector(50)
     labels:
       reason: driver_mismatch
       cause: The driver's libraries and its kernel module differ in version, as they do after an upgrade.
       fix: Reboot, or reload the NVIDIA modules.
   - record: gpu:reason:rank
-    expr: vector(46)
+    expr: vector(49)
     labels:
       reason: driver_hung
       cause: The NVIDIA driver has stopped answering. nvidia-smi and jobs are likely to hang too.
       fix: Drain the node and reboot it.
   - record: gpu:reason:rank
-    expr: vector(45)
+    expr: vector(48)
     labels:
       reason: nvswitch_fault
       cause: An NVSwitch reported a fatal error, so multi-GPU jobs may fail or hang.
       fix: Drain the node and reboot it.
   - record: gpu:reason:rank
-    expr: vector(44)
+    expr: vector(47)
     labels:
       reason: gpu_missing
       cause: It has fewer GPUs than it should. Those that are there may still work.
       fix: Power-cycle the node; reseat or replace the card if it stays away.
   - record: gpu:reason:rank
-    expr: vector(43)
+    expr: vector(46)
     labels:
       reason: reset_required
       cause: The driver has met an error that it can't recover from without a reset or a reboot.
       fix: End the GPU's jobs and reset it, or reboot if the action says so.
   - record: gpu:reason:rank
-    expr: vector(42)
+    expr: vector(45)
     labels:
       reason: xid_fault
       cause: The driver reported a critical error, and the GPU has not recovered from it.
       fix: End the GPU's jobs and reset it, or reboot if the action says so.
   - record: gpu:reason:rank
-    expr: vector(41)
+    expr: vector(44)
     labels:
       reason: ecc_uncorrectable
       cause: Its memory had an error that ECC could not correct. A job that used it may have died.
       fix: Reset the GPU once its jobs have ended.
   - record: gpu:reason:rank
-    expr: vector(40)
+    expr: vector(43)
     labels:
       reason: row_remap_pending
       cause: It found faulty memory, which it will replace with a spare at its next reset.
       fix: Reset the GPU once its jobs have ended.
   - record: gpu:reason:rank
-    expr: vector(39)
+    expr: vector(42)
     labels:
       reason: driver_not_loaded
       cause: The NVIDIA driver is not loaded or not installed.
       fix: Run gpu-health-exporter check on the node; else modprobe nvidia says why it won't load.
   - record: gpu:reason:rank
-    expr: vector(38)
+    expr: vector(41)
     labels:
       reason: fabric_not_ready
       cause: The NVSwitch fabric is not up, so CUDA programs can't start.
       fix: Start Fabric Manager where the NVSwitches are. A confidential GPU must be set ready.
   - record: gpu:reason:rank
-    expr: vector(37)
+    expr: vector(40)
     labels:
       reason: compute_prohibited
       cause: Its compute mode is set to prohibited, so every CUDA process is refused.
       fix: Set the default mode with nvidia-smi -c 0.
   - record: gpu:reason:rank
-    expr: vector(36)
+    expr: vector(39)
     labels:
       reason: mig_no_instances
       cause: MIG is on but has no instance, so jobs see a GPU and fail on their first CUDA call.
       fix: Create MIG instances, or turn MIG off.
   - record: gpu:reason:rank
-    expr: vector(35)
+    expr: vector(38)
     labels:
       reason: vgpu_unlicensed
       cause: This virtual GPU has no licence, so the driver slows it down and may refuse work.
       fix: Restart nvidia-gridd, and check its token and the licence server.
   - record: gpu:reason:rank
-    expr: vector(34)
+    expr: vector(37)
+    labels:
+      reason: qualify_failed
+      cause: It gave wrong data or an error in a deep test, so jobs may crash or compute wrong results.
+      fix: Keep the GPU out of service until it is repaired and passes gpu-health-exporter qualify, or send it back.
+  - record: gpu:reason:rank
+    expr: vector(36)
     labels:
       reason: cuda_init_failed
       cause: CUDA fails to start on every GPU, although nvidia-smi works.
       fix: 'Run gpu-health-exporter check on the node: each CUDA error has its own fix.'
   - record: gpu:reason:rank
-    expr: vector(33)
+    expr: vector(35)
     labels:
       reason: cuda_invisible
       cause: nvidia-smi lists it, but CUDA programs can't find it.
       fix: Check its device file, the container's or cgroup's device list, and the kernel log.
   - record: gpu:reason:rank
-    expr: vector(32)
+    expr: vector(34)
     labels:
       reason: probe_failed
       cause: A small CUDA test program failed on it, and jobs will fail in the same way.
       fix: Run gpu-health-exporter check on the node for this error's fix, and read the kernel log.
   - record: gpu:reason:rank
-    expr: vector(31)
+    expr: vector(33)
     labels:
       reason: paused
       cause: Someone paused the exporter and has not resumed it, so a fault could go unseen.
       fix: Run gpu-health-exporter resume when the work is done.
   - record: gpu:reason:rank
-    expr: vector(30)
+    expr: vector(32)
     labels:
       reason: no_permission
       cause: The exporter is not allowed to open the NVIDIA device files, so a fault could go unseen.
       fix: Give its user, unit or container access to /dev/nvidia*.
   - record: gpu:reason:rank
-    expr: vector(29)
+    expr: vector(31)
     labels:
       reason: query_failed
       cause: The driver gives the exporter errors or no fresh readings, so a fault could go unseen.
       fix: Try nvidia-smi on the host; restart the exporter's container if the host is fine.
   - record: gpu:reason:rank
-    expr: vector(28)
+    expr: vector(30)
     labels:
       reason: driver_lockup
       cause: The kernel reported a CPU or a task stuck in the NVIDIA driver. A hang often follows.
       fix: Read the stack in the kernel log; reboot if it repeats.
   - record: gpu:reason:rank
-    expr: vector(27)
+    expr: vector(29)
     labels:
       reason: power_brake
       cause: The power supply is holding its clocks down, so jobs run slowly.
       fix: Check the power supplies and the GPU's power cables.
   - record: gpu:reason:rank
-    expr: vector(26)
+    expr: vector(28)
     labels:
       reason: thermal_slowdown
       cause: It is too hot and has lowered its clocks, so jobs run slowly.
       fix: Check fans, airflow and the inlet temperature.
   - record: gpu:reason:rank
-    expr: vector(25)
+    expr: vector(27)
     labels:
       reason: nvlink_down
       cause: Some of its NVLinks are down, so multi-GPU jobs run slowly or fail.
       fix: Reset the GPU; check the bridge or baseboard if the links stay down.
   - record: gpu:reason:rank
-    expr: vector(24)
+    expr: vector(26)
     labels:
       reason: fabric_degraded
       cause: Its NVSwitch fabric has lost capacity, so multi-GPU jobs run slowly.
       fix: Find the links or switches that are down; reset the GPU once they are back.
   - record: gpu:reason:rank
-    expr: vector(23)
+    expr: vector(25)
     labels:
       reason: pcie_degraded
       cause: Its PCIe link is narrower or slower than it should be, so copies to and from it are slow.
       fix: Power-cycle the node; reseat the card and its riser if the lanes stay away.
   - record: gpu:reason:rank
-    expr: vector(22)
+    expr: vector(24)
     labels:
       reason: clocks_stuck
       cause: Under load it stays below a third of its top clock, for no known reason, so jobs run slowly.
       fix: Remove any clock lock; else cut the machine's mains power for a minute.
   - record: gpu:reason:rank
-    expr: vector(21)
+    expr: vector(23)
     labels:
       reason: memory_unaccounted
       cause: Some of its memory is in use although no process owns it, so jobs get less of it.
       fix: End whatever still holds the device file, or reset the GPU.
   - record: gpu:reason:rank
-    expr: vector(20)
+    expr: vector(22)
+    labels:
+      reason: qualify_slow
+      cause: In a deep test it was at least 20% slower than its neighbours or than it used to be.
+      fix: Check its cooling, power and slot, then run gpu-health-exporter qualify again.
+  - record: gpu:reason:rank
+    expr: vector(21)
     labels:
       reason: mig_change_pending
       cause: MIG was switched on or off, and the change won't apply until the GPU is reset.
       fix: Reset the GPU to apply the change, or reboot if it is passed through to a virtual machine.
   - record: gpu:reason:rank
-    expr: vector(19)
+    expr: vector(20)
     labels:
       reason: config_mismatch
       cause: Its compute mode or MIG mode is not the one that this node should have.
       fix: Set the expected mode, or change the setting.
   - record: gpu:reason:rank
-    expr: vector(18)
+    expr: vector(19)
     labels:
       reason: probes_unavailable
       cause: The exporter can't run its CUDA test, so a GPU that fails only in CUDA looks ready.
       fix: Install the driver's CUDA libraries; give a container the compute capability.
   - record: gpu:reason:rank
-    expr: vector(17)
+    expr: vector(18)
     labels:
       reason: persistence_off
       cause: Persistence mode is off, so each job takes seconds longer to start.
       fix: Enable nvidia-persistenced.
+  - record: gpu:reason:rank
+    expr: vector(17)
+    labels:
+      reason: qualifying
+      cause: Someone is testing it at full load with gpu-health-exporter qualify.
+      fix: Wait. It gives way to a job, to probe --reserved and to pause.
   - record: gpu:reason:rank
     expr: vector(16)
     labels:
@@ -263,7 +281,7 @@ groups:
     labels:
       reason: fault_recurring
       cause: This card has had at least three faults in 7 days. Resets and reboots have not cured it.
-      fix: Take the GPU out of service and run the vendor's diagnostics; gpu-health-exporter bundle makes the ticket.
+      fix: Take the GPU out of service. After a repair, a pass of gpu-health-exporter qualify starts the count again.
   - record: gpu:reason:rank
     expr: vector(4)
     labels:

@@ -98,10 +98,10 @@ groups:
       - record: gpu:busy:idle
         expr: |
           group without (reason, effect, action) (
-            gpu_condition{effect="busy"}
+            gpu_condition{effect="busy", reason!="qualifying"}
             and ignoring (reason, effect, action) max_over_time(gpu_utilization_ratio[2m]) == 0
             or
-            gpu_mig_condition{effect="busy"}
+            gpu_mig_condition{effect="busy", reason!="qualifying"}
             and ignoring (reason, effect, action) max_over_time(gpu_mig_graphics_activity_ratio[2m]) < 0.005
           )
       - record: gpu:symptom
@@ -110,6 +110,7 @@ groups:
 
       # Counted by UUID, so the history follows the card, and its replacement starts clean. Once the exporter has
       # raised the condition of this name, its count decides: only that one starts again after clear or qualify.
+      # So it does for a week after a pass.
       - record: gpu:symptom
         labels: {reason: fault_recurring, action: investigate}
         expr: |
@@ -118,6 +119,7 @@ groups:
             (
               sum by (uuid) (count_over_time(gpu:fault:onset{uuid!=""}[7d])) >= 3
               unless on (uuid) last_over_time(gpu_condition{reason="fault_recurring"}[7d])
+              unless on (uuid) gpu_qualify_last_timestamp_seconds{outcome="passed"} > time() - 7 * 86400
             )
           )
 

@@ -93,7 +93,7 @@ class Machine:
         self.cards.identify(replace(NEIGHBOUR, address=SLOT))
 
     def recurs(self):
-        gpu = Gpu(self.seated, card_faults=self.cards.faults_of(self.seated, has_failed=False))
+        gpu = Gpu(self.seated, card_faults=self.cards.of(self.seated, has_failed=False).faults)
         return bool(list(history_rules.recurring(gpu, Policy(), self.now)))
 
 

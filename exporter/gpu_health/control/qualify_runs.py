@@ -22,6 +22,7 @@ from gpu_health.control import client, pauses
 from gpu_health.control.state_folder import StateFolder, read_with_lock
 from gpu_health.errors import CannotTell
 from gpu_health.model.facts import WHOLE_GPU, Identity
+from gpu_health.model.qualification import QualifyRun
 from gpu_health.sources import host
 from gpu_health.sources.files import read_text
 from gpu_health.text import printable
@@ -47,9 +48,8 @@ class Run(NamedTuple):
     path: Path
     targets: tuple[Target, ...]
     pid: int
-    until: float  # when it means to end
     in_job: bool
-    children: tuple[int, ...] | None  # None if its pids are not the ones that the driver lists
+    facts: QualifyRun
     is_going: bool
     left_behind: tuple[int, ...]  # once it is over, the children that are still alive
 
@@ -149,8 +149,8 @@ def end(folder: StateFolder, names: Sequence[str], who: str, deadline: float, sp
 def _first_line(targets: Sequence[Target], seconds: float, in_job: bool) -> bytes:
     # A job numbers its GPUs from 0, so its indices would name the wrong ones to anyone else.
     named = [[asdict(replace(gpu, index=None) if in_job else gpu), instance] for gpu, instance in targets]
-    run = {"targets": named, "pid": os.getpid(), "until": time.monotonic() + seconds, "in_job": in_job}
-    return json.dumps(run | {"pids_of": _pid_space(), "host_pids": host.in_host_pid_namespace()}).encode() + b"\n"
+    run = {"pid": os.getpid(), "pids_of": _pid_space(), "until": time.monotonic() + seconds, "in_job": in_job}
+    return json.dumps({"targets": named, **run}).encode() + b"\n"
 
 
 def _read(path: Path) -> Run | None:
@@ -162,8 +162,10 @@ def _read(path: Path) -> Run | None:
         if not (is_going or left):
             return None
         targets = tuple(Target(Identity(**gpu), str(instance)) for gpu, instance in run["targets"])
-        pids = tuple(int(pid) for pid, _ in children) if run["host_pids"] else None
-        return Run(path, targets, int(run["pid"]), float(run["until"]), run["in_job"], pids, is_going, tuple(left))
+        pids = frozenset(int(pid) for pid, _ in children if are_our_pids)
+        are_listed, is_ours = are_our_pids and host.in_host_pid_namespace(), are_our_pids and run["pid"] == os.getpid()
+        facts = QualifyRun(float(run["until"]) if is_going else time.monotonic(), pids, are_listed, is_ours)
+        return Run(path, targets, int(run["pid"]), run["in_job"], facts, is_going, tuple(left))
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return None
 

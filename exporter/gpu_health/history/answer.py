@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from gpu_health.history.entries import Entry, Finding
 from gpu_health.history.query import Query
 from gpu_health.model.facts import Identity, Owner, Severity
 from gpu_health.model.history import HistoryEvent
+from gpu_health.model.qualification import Qualification, QualifyOutcome, describe_speeds
 from gpu_health.model.verdicts import Condition
-from gpu_health.text import listed
+from gpu_health.text import duration, listed
 from gpu_health.verdict import xids
 from gpu_health.verdict.history_rules import HARDWARE_REASONS
 
@@ -19,6 +21,12 @@ _OF_SEVERITY: dict[Severity, Finding] = {
     "warning": "unclear",
     "application": "own_code",
     "info": "nothing",
+}
+_OF_QUALIFY: dict[QualifyOutcome, tuple[str, Finding]] = {
+    "passed": ("Passed qualify", "nothing"),
+    "slow": ("Slow in qualify", "unclear"),
+    "failed": ("Failed qualify", "hardware"),
+    "cant_tell": ("Qualify could not tell", "nothing"),
 }
 # An uncorrectable memory error that ended one process. It is only a warning, since the GPU goes on working.
 _CONTAINED_MEMORY_ERROR = 94
@@ -37,6 +45,29 @@ def xid_entry(
     detail, finding = "" if xid is None else f"{xids.summary(xid)}.", of_xid(xid or 0, severity, len(owners))
     return Entry(
         "xid", unix, summary, card, is_guess, detail, xid=xid, severity=severity, owners=owners, finding=finding
+    )
+
+
+def qualify_entry(card: Identity, result: Qualification) -> Entry:
+    summary, finding = _OF_QUALIFY[result.outcome]
+    setting = {name: value for name, value in vars(result.setting).items() if isinstance(value, int | float)}
+    limit = result.setting.power_limit_watts
+    ran = f"It ran for {duration(result.seconds)}{f', at a power limit of {limit:.0f} W' if limit else ''}"
+    sentences = [
+        result.target and f"On {result.target}.",
+        result.message,
+        f"{': '.join(filter(None, [ran, describe_speeds(result.speeds)]))}.",
+    ]
+    return Entry(
+        "qualify",
+        result.unix,
+        ": ".join(filter(None, [summary, result.cause])),
+        replace(card, address=result.address),
+        detail=" ".join(filter(None, sentences)),
+        reason=f"qualify_{result.outcome}",
+        finding=finding,
+        counters={"seconds": result.seconds, **setting, **{str(name): speed for name, speed in result.speeds.items()}},
+        boot_id=result.boot_id,
     )
 
 

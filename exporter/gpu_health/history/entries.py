@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, get_args
 
 from gpu_health.model.facts import Identity, Owner
 
-Kind = Literal["xid", "kernel", "fault", "state", "probe", "repair"]
+Kind = Literal["xid", "kernel", "fault", "state", "probe", "repair", "qualify"]
 # What an entry says to a job that it is tied to, weakest first. The file holds the place in this list.
 Finding = Literal["nothing", "unclear", "own_code", "hardware"]
 FINDINGS: tuple[Finding, ...] = get_args(Finding)
@@ -42,7 +42,7 @@ class Entry:
     line: str = ""  # the kernel's, as it wrote it
     owners: tuple[Owner, ...] = ()
     finding: Finding = "nothing"
-    counters: Mapping[str, float] = field(default_factory=dict)  # the card's, at the last poll before a fault
+    counters: Mapping[str, float] = field(default_factory=dict)  # the card's before a fault, or the speeds in qualify
     count: int = 1
     last_unix: float | None = None
     boot_id: str = ""  # if it is not this boot's

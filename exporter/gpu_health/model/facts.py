@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, NewType, get_args
 
+from gpu_health.model.qualification import Qualification, QualifyRun
 from gpu_health.model.reading_keys import ReadingKey
 
 MIB = 2**20
@@ -102,7 +103,7 @@ class Process:
 
 @dataclass(frozen=True)
 class Usage:
-    """Who uses a GPU or a MIG instance. Our own probe is left out."""
+    """Who uses a GPU or a MIG instance. Our own probe is left out, and so is `qualify`."""
 
     mode: ComputeMode | None = None
     memory: Memory | None = None
@@ -266,7 +267,7 @@ class Proof:
     """That a new context worked."""
 
     at: float
-    by: Literal["probe", "job"]
+    by: Literal["probe", "job", "qualify"]
 
 
 # What the monitor remembers
@@ -326,6 +327,12 @@ class Gpu:
     hidden_instances: int = 0  # MIG instances that the kernel module has, while NVML shows us none
     xid_hits: tuple[XidHit, ...] = ()  # oldest first
     card_faults: tuple[float, ...] = ()  # when each of this card's hardware faults began, in earlier boots too
+    qualifying: Mapping[str, QualifyRun] = field(default_factory=dict)  # by target
+    qualified: Mapping[str, Qualification] = field(default_factory=dict)  # each target's last result, of any boot
+    qualify_findings: tuple[Qualification, ...] = ()  # the failures and slow runs that still hold, oldest first
+
+    def qualify_run(self, target: str) -> QualifyRun | None:
+        return self.qualifying.get(target) or self.qualifying.get(WHOLE_GPU)
 
     def proof(self, target: str) -> Proof | None:
         """A GPU that MIG has split has the latest proof of any of its instances."""

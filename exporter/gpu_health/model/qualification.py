@@ -17,6 +17,15 @@ TRANSFERS: tuple[Speed, ...] = get_args(Transfer)
 ARITHMETIC: tuple[Speed, ...] = get_args(Arithmetic)
 
 
+def describe_speeds(speeds: Mapping[Speed, float]) -> str:
+    """Such as: memory 2650 GB/s, host to GPU 51.2 GB/s."""
+    said = []
+    for name, speed in speeds.items():
+        value, unit = (speed / 1e9, "GB/s") if name in TRANSFERS else (speed / 1e12, "TFLOP/s")
+        said.append(f"{name.replace('_', ' ').replace('gpu', 'GPU')} {value:{'.0f' if value >= 100 else '.3g'}} {unit}")
+    return ", ".join(said)
+
+
 @dataclass(frozen=True)
 class Setting:
     """What speeds depend on besides the card. They compare only where this is equal."""
@@ -43,3 +52,18 @@ class Qualification:
     unix: float = 0
     boot_id: str = ""
     at: float = 0  # on that boot's monotonic clock
+
+    @property
+    def proves(self) -> bool:
+        """That the data was right."""
+        return self.outcome in ("passed", "slow")
+
+
+@dataclass(frozen=True)
+class QualifyRun:
+    """One that is under way."""
+
+    until: float  # when it means to end
+    children: frozenset[int] = frozenset()
+    pids_are_listed: bool = True  # else, as in a container, the driver may know them by other pids
+    is_ours: bool = False  # this very process runs it, and must see all that might be a job

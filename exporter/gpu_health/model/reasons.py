@@ -13,7 +13,7 @@ ReasonName = Literal[
     "mig_change_pending", "config_mismatch", "probe_failed", "cuda_invisible", "driver_hung", "gpu_lost",
     "reset_required", "xid_fault", "fabric_not_ready", "row_remap_failed", "memory_unrepairable",
     "row_remap_pending", "ecc_uncorrectable", "thermal_slowdown", "power_brake", "pcie_degraded", "nvlink_down",
-    "fabric_degraded", "clocks_stuck", "fault_recurring",
+    "fabric_degraded", "clocks_stuck", "fault_recurring", "qualifying", "qualify_failed", "qualify_slow",
     "vgpu_unlicensed", "memory_unaccounted", "persistence_off", "query_failed", "driver_not_loaded",
     "driver_mismatch", "cuda_init_failed", "driver_lockup", "nvswitch_fault", "no_permission", "paused",
     "gpu_missing", "probes_unavailable", "visible_devices_masks", "visible_devices_invalid", "no_visible_devices",
@@ -135,7 +135,19 @@ REASONS: dict[ReasonName, Reason] = {
     "fault_recurring": Reason(
         "gpu", "degraded", "investigate",
         "This card had three hardware faults in 7 days, with a repair or reboot between each.",
-        "Take the GPU out of service and run the vendor's diagnostics; gpu-health-exporter bundle makes the ticket."),
+        "Take the GPU out of service. After a repair, a pass of gpu-health-exporter qualify starts the count again."),
+    "qualifying": Reason(
+        "gpu", "busy", "none", "The qualify command is testing the GPU.",
+        "Wait. It gives way to a job, to probe --reserved and to pause.",
+        requested=True, users_own=True),
+    "qualify_failed": Reason(
+        "gpu", "unavailable", "investigate",
+        "The card failed qualify, and has not passed it since. That outlasts a reboot, and ends with clear.",
+        "Keep the GPU out of service until it is repaired and passes gpu-health-exporter qualify, or send it back."),
+    "qualify_slow": Reason(
+        "gpu", "degraded", "investigate",
+        "In its last qualify the card was 20% slower than its same-model neighbours or than it used to be.",
+        "Check its cooling, power and slot, then run gpu-health-exporter qualify again."),
     "vgpu_unlicensed": Reason(
         "gpu", "degraded", "configure",
         "A vGPU guest lacks its licence, so it is slowed. It is unavailable once probes fail too.",

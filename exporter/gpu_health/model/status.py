@@ -9,6 +9,7 @@ from typing import Literal
 from typing_extensions import NotRequired, TypedDict  # pydantic needs these before Python 3.12
 
 from gpu_health.model.facts import ComputeMode, Phase, Severity, Skip
+from gpu_health.model.qualification import QualifyOutcome, Speed
 from gpu_health.model.reasons import Action, Effect, ReasonName
 from gpu_health.model.verdicts import State
 
@@ -73,13 +74,29 @@ class ProofStatus(TypedDict):
     """When a new context was last known to work, and what showed it."""
 
     time: str
-    by: Literal["probe", "job"]
+    by: Literal["probe", "job", "qualify"]
+
+
+class QualifyStatus(TypedDict):
+    """The last result of `qualify`. Transfers are in bytes a second; fp32 and tensor in operations a second."""
+
+    time: str
+    outcome: QualifyOutcome
+    cause: str
+    message: str
+    seconds: float
+    speeds: dict[Speed, float]
+    power_limit_watts: float | None
+    pci_bus_id: str
+    slot_lanes: int | None
+    slot_generation: int | None
 
 
 class DeviceStatus(TypedDict):
     """What a whole GPU and a MIG instance have in common."""
 
     proof: NotRequired[ProofStatus | None]
+    qualify: NotRequired[QualifyStatus | None]
     state: State
     available: bool | None
     conditions: list[ConditionStatus]

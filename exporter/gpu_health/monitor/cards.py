@@ -1,12 +1,14 @@
-"""What is remembered of each card from boot to boot: its recent faults, and whether we wait for it to come back."""
+"""What is remembered of each card from boot to boot: its faults, its `qualify` results, and whether we await it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from gpu_health.model.facts import MAX_GPUS, Gpu, Identity
+from gpu_health.model.qualification import Qualification
 from gpu_health.model.verdicts import GpuVerdict
+from gpu_health.monitor import card_results
 from gpu_health.monitor.state_format import Card, Saved
 from gpu_health.verdict import history_rules
 
@@ -25,10 +27,12 @@ def in_this_boot(saved: Saved, boot_id: str, now: float, unix: float) -> tuple[C
             card.is_seated,
             history_rules.recent((began + shift for began in card.faults), now),
             is_awaited=card.is_awaited or (card.had_fault and card.is_seated),
+            qualified=tuple(replace(result, at=result.at + shift) for result in card.qualified),
+            cleared_through=card.cleared_through,
         )
         for card in saved.cards
     )
-    return tuple(card for card in moved if card.is_seated or card.faults or card.is_awaited)
+    return tuple(card for card in moved if card.is_seated or card.faults or card.is_awaited or card.qualified)
 
 
 class Cards:
@@ -86,6 +90,23 @@ class Cards:
                 self._put(replace(card, failing_since=None))
         return counted
 
+    def take_results(
+        self, results: Mapping[str, Sequence[Qualification]], boot_id: str, now: float, unix: float
+    ) -> list[tuple[Identity, Qualification]]:
+        """Returns those that are news. A card's results wait until NVML has named it."""
+        news = []
+        for uuid in results.keys() & self._cards.keys():
+            for result in results[uuid]:
+                if result.number > card_results.last_number(card := self._cards[uuid]):
+                    at = result.at if result.boot_id == boot_id else now - max(0, unix - result.unix)
+                    self._put(card_results.with_result(card, replace(result, at=at)))
+                    news.append((card.identity, result))
+        return sorted(news, key=lambda new: new[1].number)
+
+    def follow_targets(self, uuid: str, targets: Collection[str]) -> None:
+        if (card := self._cards.get(uuid)) and card.qualified:
+            self._put(card_results.with_targets(card, targets))
+
     def note_repair(self, at: float) -> None:
         """Something was done that may have mended any card: a driver reload, or a pause for a reset."""
         for card in self.saved():
@@ -99,12 +120,13 @@ class Cards:
             if is_cleared(card.identity.address) and (card.is_seated or card.is_awaited):
                 recurs = len(history_rules.recent(card.faults, now)) >= history_rules.FAULTS_TO_RECUR
                 faults = () if recurs else card.faults
-                self._put(replace(card, faults=faults, is_repaired=True, had_fault=False, is_awaited=False))
-                ended += recurs + card.is_awaited
+                ended += recurs + card.is_awaited + len(card_results.findings(card))
+                cleared = replace(card, faults=faults, cleared_through=card_results.last_number(card))
+                self._put(replace(cleared, is_repaired=True, had_fault=False, is_awaited=False))
         return ended
 
-    def faults_of(self, gpu: Identity, has_failed: bool) -> tuple[float, ...]:
-        return card.faults if (card := self._of(gpu, has_failed)) else ()
+    def of(self, gpu: Identity, has_failed: bool) -> Card:
+        return self._of(gpu, has_failed) or Card(gpu)
 
     def absent(self, unnamed: Collection[str]) -> tuple[Identity, ...]:
         """`unnamed` are the slots that hold a card whose UUID we don't know. An absent card has no index or device."""

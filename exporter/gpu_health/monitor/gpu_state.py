@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from gpu_health.model.facts import WHOLE_GPU, Identity, MigInstance, Owner, Poll, Process, Proof, Trend, Usage
+from gpu_health.model.qualification import QualifyRun
 from gpu_health.monitor.state_format import SavedGpu
 from gpu_health.monitor.usage import Host, UsageTracker
 from gpu_health.probing.records import OwnContext
@@ -71,7 +73,14 @@ class GpuState:
     def forget_best(self) -> None:
         self.best.clear()
 
-    def update(self, raw: RawPoll, contexts: Mapping[str, OwnContext], helpers: Helpers, now: float) -> Poll:
+    def update(
+        self,
+        raw: RawPoll,
+        contexts: Mapping[str, OwnContext],
+        qualifying: Mapping[str, QualifyRun],
+        helpers: Helpers,
+        now: float,
+    ) -> Poll:
         at = min(now, raw.began + raw.took)  # an answer that waited in the pipe is as old as it is
         if memory.os_manages_memory(self.identity.name):
             raw = raw._replace(usage=raw.usage._replace(os_managed=True))
@@ -84,9 +93,8 @@ class GpuState:
         def follow(target: str, gpu_instance: int | None, usage: RawUsage) -> Usage:
             sharing = [mig.uuid for mig in raw.instances if mig.gpu_instance == gpu_instance] or [target]
             tracker, own = self._trackers[target], [contexts[other] for other in sharing if other in contexts]
-            found = tracker.update(
-                usage, own, lambda pid, size: helpers.describe(self.identity, target, gpu_instance, pid, size), now
-            )
+            describe = functools.partial(helpers.describe, self.identity, target, gpu_instance)
+            found = tracker.update(usage, own, describe, now, qualifying.get(target) or qualifying.get(WHOLE_GPU))
             if tracker.job_appeared and follows_on:
                 self.prove(target, Proof(at, "job"))
             return found

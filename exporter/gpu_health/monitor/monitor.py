@@ -226,11 +226,13 @@ class Monitor:
         return replace(saved, began=began, url=self.url, unix_offset=self._unix_offset, saved_at=time.monotonic())
 
     def _disk_status(self) -> SourceStatus | None:
-        """One source stands for both files, so that a full disk is one alert."""
+        """One source stands for all files, so that a full disk is one alert."""
         state, history = self._state_file.status, self.history.status
         if not state or not (state.up and history.up):
             return history if state and state.up else state
-        return SourceStatus(True, "; ".join(filter(None, [state.detail, history.detail])))
+        return SourceStatus(
+            True, "; ".join(filter(None, [state.detail, history.detail, self._observer.qualify.trouble]))
+        )
 
     def _act_on(self, snapshot: Snapshot) -> None:
         facts = snapshot.facts

@@ -9,7 +9,9 @@ from dataclasses import replace
 
 from gpu_health import selection
 from gpu_health.model.facts import NODE, Facts, Fault, Gpu, Identity, KernelRecord, Owner, Pause, Poll, Proof, Trouble
+from gpu_health.model.qualification import Qualification, QualifyRun
 from gpu_health.model.verdicts import Verdict
+from gpu_health.monitor import card_results
 from gpu_health.monitor.cards import Cards
 from gpu_health.monitor.faults import Errors, Faults, HeardXid, Moment
 from gpu_health.monitor.gpu_state import GpuState, Helpers
@@ -65,9 +67,12 @@ class NodeState:
             self._tenants.pop(identity.address, None)
         return was_swapped
 
-    def polled(self, address: str, raw: RawPoll, now: float) -> None:
+    def polled(
+        self, address: str, raw: RawPoll, now: float, qualifying: Mapping[str, Mapping[str, QualifyRun]] = {}
+    ) -> None:
         gpu = self._inventory.known[address]
-        poll = gpu.update(raw, self.records.contexts(address, raw.began), self._helpers, now)
+        contexts, runs = self.records.contexts(address, raw.began), qualifying.get(gpu.identity.uuid, {})
+        poll = gpu.update(raw, contexts, runs, self._helpers, now)
         if address not in self._tenants:
             self._tenants[address] = Tenants((), self._policy.stale_after)
         given = [owner for owners in self._allocations(gpu.identity, poll).values() for owner in owners]
@@ -144,6 +149,7 @@ class NodeState:
                 gpu.note_trouble()
             elif gpu.poll:
                 self.records.keep_only(gpu.identity.address, gpu.poll)
+                self.cards.follow_targets(gpu.identity.uuid, gpu.poll.targets())
         if "kmsg" in seen.sources and seen.sources["kmsg"].up:  # until then, an old record may yet find its event
             faults.merger.forget_old(now)
         facts = self.facts()
@@ -238,7 +244,7 @@ class NodeState:
     def _gpu(self, state: GpuState, trouble: Trouble | None) -> Gpu:
         seen, address = self._seen, state.identity.address
         errors = self._faults.errors.get(address, _NO_ERRORS) if address else _NO_ERRORS
-        counted = errors.frozen()
+        counted, card = errors.frozen(), self.cards.of(state.identity, has_failed=trouble is not None)
         gpu = Gpu(
             state.identity,
             state.poll,
@@ -251,14 +257,26 @@ class NodeState:
             self.records.of(address),
             dict(state.best),
             self._allocations(state.identity, state.poll),
-            dict(state.proofs),
+            self._proofs(state, card.qualified),
             xid_heard_at=errors.xid_heard_at,
             hidden_instances=seen.hidden_instances.get(address, 0),
             xid_hits=counted.hits,
-            card_faults=self.cards.faults_of(state.identity, has_failed=trouble is not None),
+            card_faults=card.faults,
+            qualifying=seen.qualifying.get(state.identity.uuid, {}),
+            qualified={result.target: result for result in card.qualified},
+            qualify_findings=card_results.findings(card),
         )
         names = [name for pause in seen.pauses for name in pause.gpus]
         return replace(gpu, probes_paused=frozenset(selection.targets(gpu, names))) if names else gpu
+
+    def _proofs(self, state: GpuState, results: Iterable[Qualification]) -> dict[str, Proof]:
+        """Like any other, a proof by `qualify` is for one boot."""
+        proofs = dict(state.proofs)
+        for result in results:
+            is_current = result.boot_id == self._saved.boot_id and state.poll and result.target in state.poll.targets()
+            if result.proves and is_current and (result.target not in proofs or proofs[result.target].at < result.at):
+                proofs[result.target] = Proof(result.at, "qualify")
+        return proofs
 
     def saved(self, kmsg_position: int, kmsg_stamp: float | None) -> Saved:
         faults = self._faults

@@ -19,6 +19,7 @@ from gpu_health.monitor.gpu_state import Helpers
 from gpu_health.monitor.node import NodeState
 from gpu_health.monitor.ownership import Ownership
 from gpu_health.monitor.pace import AT_ONCE, Pace
+from gpu_health.monitor.qualify_watch import QualifyWatch
 from gpu_health.monitor.recording import Recording
 from gpu_health.monitor.role import Role
 from gpu_health.monitor.seen import Seen
@@ -74,6 +75,7 @@ class Observer:
         self._nvml_task: asyncio.Task[None] | None = None
         self._round: set[str] = set()
         self._pauses: tuple[Pause, ...] = ()
+        self.qualify = QualifyWatch(folder, settings.poll_timeout)
         self.refresh()  # so that the kernel log's backlog meets GPUs that are known
 
     def start(self, tasks: Tasks) -> None:
@@ -111,7 +113,8 @@ class Observer:
         self.recording.identified(identity, self.node.cards.identify(identity), time.time())
 
     def polled(self, address: str, poll: RawPoll) -> None:
-        self.node.polled(address, poll, time.monotonic())
+        now = time.monotonic()
+        self.node.polled(address, poll, now, self.qualify.runs(now, since=poll.began))
         self._round.add(address)
         is_complete = len(self._round) + len(self.nvml.troubles) >= (self.nvml.driver.count or 0)
         self._pace.changed(AT_ONCE if is_complete else _REST_OF_THE_ROUND)
@@ -149,6 +152,8 @@ class Observer:
 
     def refresh(self) -> Facts:
         """Brings the node's state up to now, and returns the facts."""
+        for card, result in self.node.cards.take_results(self.qualify.results(), self.recording.boot_id, *_moment()):
+            self.recording.qualified(card, result)
         self.node.advance(self._seen(), time.monotonic())
         return self.node.facts()
 
@@ -184,4 +189,5 @@ class Observer:
             device_files.missing_for_nvml() if driver.module_version else "",
             self._pace.awake_since(),
             machine=self._machine,
+            qualifying=self.qualify.runs(time.monotonic()),
         )

@@ -22,6 +22,7 @@ from gpu_health.model.facts import (
     ProbeFailure,
     XidCount,
 )
+from gpu_health.model.qualification import Qualification
 from gpu_health.model.snapshot import Event, Snapshot
 from gpu_health.monitor.faults import HeardXid, Moment
 from gpu_health.monitor.node import NodeState
@@ -183,6 +184,9 @@ class Recording:
             card, is_guess = self._node.card_in(gpu.address)
             entry = Entry("probe", moment.unix, "A probe failed", card, is_guess, detail, reason=failure.error)
             self.pending.begin(likeness, entry, moment.now)
+
+    def qualified(self, card: Identity, result: Qualification) -> None:
+        self.pending.add(answer.qualify_entry(card, result), key=f"qualify {result.number}")
 
     def cleared(self, addresses: Sequence[str] | None, unix: float) -> None:
         self.pending.end_runs()  # what comes after a repair is not a repeat of what came before

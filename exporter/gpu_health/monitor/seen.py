@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpu_health.model.facts import Driver, Identity, Machine, Pause, SourceStatus, Trouble
+from gpu_health.model.qualification import QualifyRun
 from gpu_health.sources.pci import Bus
 
 
@@ -20,3 +21,4 @@ class Seen(NamedTuple):
     missing_control_file: str = ""
     awake_since: float = 0
     machine: Machine = Machine()
+    qualifying: Mapping[str, Mapping[str, QualifyRun]] = {}  # by the card's UUID, then by target

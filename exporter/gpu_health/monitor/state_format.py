@@ -19,6 +19,7 @@ from gpu_health.model.facts import (
     XidCount,
     XidHit,
 )
+from gpu_health.model.qualification import Qualification
 from gpu_health.monitor.xid_merger import Sighting
 
 VERSION = 1
@@ -64,6 +65,8 @@ class Card:
     is_repaired: bool = False  # since then
     had_fault: bool = False  # in this boot
     is_awaited: bool = False  # it had one in an earlier boot, and has not been seen since
+    qualified: tuple[Qualification, ...] = ()  # each target's last result, and before a "can't tell" its last verdict
+    cleared_through: int = 0  # the number of the last of those that `clear` has ended
 
 
 @dataclass(frozen=True)

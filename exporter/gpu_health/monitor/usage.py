@@ -1,4 +1,4 @@
-"""Follows who uses a GPU or MIG instance from poll to poll, with our own probes taken out."""
+"""Follows who uses a GPU or MIG instance from poll to poll, with our probes and `qualify` taken out."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from gpu_health.model.facts import MIB, Process, Usage
+from gpu_health.model.qualification import QualifyRun
 from gpu_health.probing.records import OwnContext
 from gpu_health.sources.nvml_messages import RawUsage
 from gpu_health.verdict import memory
@@ -30,6 +31,7 @@ class UsageTracker:
         self._was_in_use = was_in_use  # when the last daemon ended
         self._last: Usage | None = None
         self._doubtful: set[int] = set()  # newcomers that had ended before we could tell them from a probe
+        self._qualifying: set[int] = set()  # the children of qualify that are still listed
         self.changed_at = changed_at
         self.job_appeared = False  # in the last poll
 
@@ -38,7 +40,12 @@ class UsageTracker:
         return self._last.in_use if self._last else self._was_in_use
 
     def update(
-        self, raw: RawUsage, own: Collection[OwnContext], describe: Callable[[int, int | None], Process], now: float
+        self,
+        raw: RawUsage,
+        own: Collection[OwnContext],
+        describe: Callable[[int, int | None], Process],
+        now: float,
+        qualify: QualifyRun | None = None,
     ) -> Usage:
         last = self._last or Usage(raw.mode)
         last_pids = {process.pid for process in last.processes or ()}
@@ -48,6 +55,14 @@ class UsageTracker:
             for pid in memory.compositors(jobs, raw.graphics):
                 del jobs[pid]
         unexplained = self._unexplained(raw, desktop)
+        own_pids = {context.pid for context in own}
+        self._qualifying &= jobs.keys()
+        if qualify:  # it takes and frees memory between the reading of the list and that of the total
+            children = _children_of(qualify, {*jobs, *raw.siblings})
+            own_pids |= children
+            self._qualifying |= children
+            jobs = {pid: size for pid, size in jobs.items() if pid not in children}
+            unexplained = unexplained if qualify.is_ours else unexplained and 0
         for context in own:
             # The list and the memory are read one after the other, so our context may be in the memory alone.
             if _drop_own(context, jobs, last_pids) is None:
@@ -57,13 +72,12 @@ class UsageTracker:
         other_probes = list(filter(self._host.is_probe, _small_newcomers(jobs, last_pids)))
         for pid in other_probes:
             del jobs[pid]
-        own_pids = {context.pid for context in own}
         sibling_in_use = any(pid not in own_pids and not self._host.is_probe(pid) for pid in raw.siblings)
 
         in_use = bool(jobs or unexplained or sibling_in_use)
-        if last_pids - jobs.keys() or raw.mode != last.mode or (self.in_use and not in_use):
+        if qualify or last_pids - jobs.keys() or raw.mode != last.mode or (self.in_use and not in_use):
             self.changed_at = now
-        self._note_newcomers(jobs.keys() - last_pids if last.processes is not None else set(), jobs)
+        self._note_newcomers(jobs.keys() - last_pids - self._qualifying if last.processes is not None else set(), jobs)
         provably_unowned = unexplained and raw.processes is not None and not (raw.os_managed or desktop)
         self._last = Usage(
             raw.mode,
@@ -95,6 +109,11 @@ class UsageTracker:
         jobs = (raw.processes or {}).keys() - memory.compositors(raw.processes or {}, raw.graphics)
         is_working = bool(jobs or raw.siblings) or (desktop and list_is_complete)
         return memory.unexplained(raw.memory, reserve, memory.Users(sizes.values(), self._is_instance, is_working))
+
+
+def _children_of(run: QualifyRun, listed: set[int]) -> set[int]:
+    """Where pids can't be matched, all are taken for its own. If one is a job, the run gives way to that."""
+    return listed & run.children or (set() if run.is_ours or run.pids_are_listed else listed)
 
 
 def _small_newcomers(sizes: memory.Sizes, last_pids: set[int]) -> list[int]:

@@ -99,7 +99,7 @@ def _card(card: CardReport) -> Iterator[str]:
     events = card.history["events"] if card.history else []
     if counters := _counters(status["telemetry"] if status else {}):
         yield from ("", "Counters:", *_fields(counters, "  "))
-    if fault := next((event for event in reversed(events) if event["counters"]), None):
+    if fault := next((event for event in reversed(events) if event["kind"] == "fault" and event["counters"]), None):
         yield from (
             "",
             f"Counters just before the fault at {fault['time']}:",

@@ -43,7 +43,7 @@ VERDICT = _table(
 )
 USE = _table(
     "gpu",
-    ("gpu_processes", "", "Compute processes on the GPU, without the exporter's own probe."),
+    ("gpu_processes", "", "Compute processes on the GPU, without the exporter's own probe or qualify."),
     ("gpu_mps_server_running", "", "1 if an MPS server holds the GPU."),
     ("gpu_owner_processes", OWNER_LABELS, "Compute processes of each owner."),
     ("gpu_owner_memory_bytes", OWNER_LABELS, "GPU memory held by each owner."),
@@ -66,7 +66,7 @@ XIDS = _table(
 PROBES = _table(
     "gpu",
     ("gpu_last_proof_timestamp_seconds", "",
-     "When a new context was last known to work, by a probe or a job's new process; absent until one has."),
+     "When a new context was last known to work, by a probe, qualify or a job's new process; absent until one has."),
     ("gpu_probe_success", "", "1 if the last probe that went for a context passed."),
     ("gpu_probe_last_success_timestamp_seconds", "", "When such a probe last passed."),
     ("gpu_probe_last_failure_timestamp_seconds", "", "When a probe last failed; absent until one has."),
@@ -75,6 +75,15 @@ PROBES = _table(
     ("gpu_probe_duration_seconds", "phase", "How long each phase took, in the last probe that reached it."),
     ("gpu_probe_error_info", "phase error", "1 while the last probe failed, with its error."),
     ("gpu_probe_skipped_total", "reason", "Probes that made no context or were cut short, by reason."),
+)
+QUALIFY = _table(
+    "gpu",
+    ("gpu_qualify_last_timestamp_seconds", "outcome",
+     "When qualify last ended on the card or instance, in any boot, and how: passed, slow, failed or cant_tell."),
+    ("gpu_qualify_memory_bytes_per_second", "",
+     "The memory bandwidth in that run. Absent for a MIG instance, and while the GPU is unavailable."),
+    ("gpu_qualify_flops", "unit",
+     "Floating-point operations a second in that run: of the tensor cores, or else in fp32. Absent likewise."),
 )
 TELEMETRY = list({
     row.metric: Family(row.metric, row.help, row.label[:1] if row.label else (), "gpu", row.metric.endswith("_total"))
@@ -139,6 +148,7 @@ SECTIONS = {
     "Use and owners": USE,
     "Xids": XIDS,
     "Probes": PROBES,
+    "Qualify": QUALIFY,
     "Telemetry": TELEMETRY,
     "MIG instances": MIG,
     "Node": NODE,

@@ -80,19 +80,23 @@ def _facts(pairs: Iterable[tuple[str, str]]) -> Markup:
     return tag("dl", *(tag("div", tag("dt", name), tag("dd", value), key=name) for name, value in pairs if value))
 
 
-def _use(device: DeviceStatus) -> list[tuple[str, str]]:
-    return [("Last probe", phrases.probe(device)), ("Used by", phrases.users(device))]
+def _use(device: DeviceStatus, status: Status) -> list[tuple[str, str]]:
+    return [
+        ("Last probe", phrases.probe(device)),
+        ("Qualify", phrases.qualified(device, status)),
+        ("Used by", phrases.users(device)),
+    ]
 
 
 def _instance(place: int, instance: InstanceStatus, gpu: GpuStatus, status: Status) -> Markup:
-    facts = [("Proof", phrases.proof(instance, status)), ("Memory", phrases.memory(instance)), *_use(instance)]
+    facts = [("Proof", phrases.proof(instance, status)), ("Memory", phrases.memory(instance))]
     return tag(
         f"div.instance.{instance['state']}",
         tag("h4", f"MIG {place}: {instance['profile']}", _badge(instance["state"])),
         tag("p.faint", instance["mig_uuid"]),
         _verdict(instance, usability.causes(status, gpu, instance)),
         *(condition_block(condition, instance, status) for condition in instance["conditions"]),
-        _facts(facts),
+        _facts([*facts, *_use(instance, status)]),
         id=_anchor(instance),
     )
 
@@ -107,7 +111,7 @@ def card(gpu: GpuStatus, status: Status) -> Markup:
         tag("p.faint", joined(" · ", [gpu["name"], gpu["pci_bus_id"]]), title=gpu["uuid"]),
         _verdict(gpu, usability.causes(status, gpu)),
         *(condition_block(condition, gpu, status) for condition in gpu["conditions"]),
-        _facts([*facts, *readings, *([] if instances else _use(gpu))]),
+        _facts([*facts, *readings, *([] if instances else _use(gpu, status))]),
         *(_instance(place, instance, gpu, status) for place, instance in enumerate(instances)),
         id=_anchor(gpu),
     )

@@ -6,6 +6,7 @@ from collections import Counter
 from datetime import datetime
 
 from gpu_health.model.facts import Skip
+from gpu_health.model.qualification import describe_speeds
 from gpu_health.model.status import DeviceStatus, GpuNames, GpuStatus, Status
 from gpu_health.text import counted, describe_owner, duration, listed, size
 from gpu_health.verdict.summary import label
@@ -44,7 +45,8 @@ def users(device: DeviceStatus, most: int = 4) -> str:
     processes = [describe_owner(process, process["pid"]) for process in device.get("processes", ())]
     given = [f"given to {describe_owner(owner)}" for owner in device.get("allocations", ())]
     unseen = ["a process that can't be seen"] if device.get("unexplained_memory_bytes") else []
-    return listed(processes or unseen + given, most)
+    ours = ["qualify"] if any(found["reason"] == "qualifying" for found in device.get("conditions", ())) else []
+    return listed(ours + (processes or unseen + given), most)
 
 
 def probe(device: DeviceStatus) -> str:
@@ -81,6 +83,13 @@ def proof(device: DeviceStatus, status: Status) -> str:
     if skipped := record["skipped"] or (device["state"] == "unavailable" and "unavailable"):
         return f"never ({_WHY_NEVER.get(skipped, 'skipped')})"
     return "never (not probed yet)"
+
+
+def qualified(device: DeviceStatus, status: Status) -> str:
+    if not (result := device.get("qualify")):
+        return ""
+    outcome = "can't tell" if result["outcome"] == "cant_tell" else result["outcome"]
+    return ": ".join(filter(None, [f"{outcome}, {age(result['time'], status)} ago", describe_speeds(result["speeds"])]))
 
 
 def gpu_proof(gpu: GpuStatus, status: Status) -> str:

@@ -23,6 +23,7 @@ from gpu_health.model.facts import (
     ProbeRecord,
     Process,
 )
+from gpu_health.model.qualification import Speed
 from gpu_health.model.reading_keys import ReadingKey
 from gpu_health.model.readings import READINGS
 from gpu_health.model.snapshot import Snapshot
@@ -80,6 +81,9 @@ def _gpu(verdict: GpuVerdict, snapshot: Snapshot) -> Iterator[Sample]:
     if "kmsg" in snapshot.facts.sources:  # until the backlog is read, a count may be below one already shown
         yield from _xids(gpu)
     yield from _probes(gpu, WHOLE_GPU, snapshot)
+    yield from _qualified(gpu, WHOLE_GPU)
+    if (result := gpu.qualified.get(WHOLE_GPU)) and verdict.state != "unavailable":
+        yield from _speeds(result.speeds)
     yield from _allocations(gpu.allocations.get(WHOLE_GPU, ()))
     if verdict.poll:
         yield from _poll(verdict.poll)
@@ -124,6 +128,7 @@ def _instance(verdict: InstanceVerdict, gpu: Gpu, fresh: bool, snapshot: Snapsho
     yield "gpu_mig_available", (), verdict.available
     yield from _conditions("gpu_mig_condition", verdict.conditions)
     yield from _probes(gpu, instance.uuid, snapshot)
+    yield from _qualified(gpu, instance.uuid)
     yield from _allocations(gpu.allocations.get(instance.uuid, ()))
     if fresh:
         usage = instance.usage
@@ -204,6 +209,18 @@ def _probes(gpu: Gpu, target: str, snapshot: Snapshot) -> Iterator[Sample]:
         yield "gpu_probe_skipped_total", (("reason", skip),), record.skips.get(skip, 0)
     if record.failure:
         yield "gpu_probe_error_info", (("phase", record.failure.phase), ("error", record.failure.error)), 1
+
+
+def _qualified(gpu: Gpu, target: str) -> Iterator[Sample]:
+    if result := gpu.qualified.get(target):
+        yield "gpu_qualify_last_timestamp_seconds", (("outcome", result.outcome),), round(result.unix, 3)
+
+
+def _speeds(speeds: Mapping[Speed, float]) -> Iterator[Sample]:
+    """The limit of series leaves room for two, and a faulty GPU needs that room for its errors and conditions."""
+    unit: Speed = "tensor" if "tensor" in speeds else "fp32"
+    yield "gpu_qualify_memory_bytes_per_second", (), speeds.get("memory")
+    yield "gpu_qualify_flops", (("unit", unit),), speeds.get(unit)
 
 
 def _each(metric: str, label: str, values: Mapping[str, float]) -> Iterator[Sample]:

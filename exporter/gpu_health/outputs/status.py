@@ -7,6 +7,7 @@ from typing import cast
 
 from gpu_health import __version__
 from gpu_health.model.facts import WHOLE_GPU, Gpu, Identity, Memory, Owner, ProbeRecord, Process, Usage
+from gpu_health.model.qualification import Qualification
 from gpu_health.model.snapshot import Event, Snapshot
 from gpu_health.model.status import (
     ConditionStatus,
@@ -19,6 +20,7 @@ from gpu_health.model.status import (
     OwnerStatus,
     ProbeStatus,
     ProcessStatus,
+    QualifyStatus,
     Status,
     XidEventStatus,
 )
@@ -118,6 +120,21 @@ def _probe(record: ProbeRecord, snapshot: Snapshot) -> ProbeStatus:
     }
 
 
+def _qualified(result: Qualification) -> QualifyStatus:
+    return {
+        "time": iso_time(result.unix),
+        "outcome": result.outcome,
+        "cause": result.cause,
+        "message": result.message,
+        "seconds": result.seconds,
+        "speeds": dict(result.speeds),
+        "power_limit_watts": result.setting.power_limit_watts,
+        "pci_bus_id": result.address,
+        "slot_lanes": result.setting.slot_lanes,
+        "slot_generation": result.setting.slot_generation,
+    }
+
+
 def _device(
     verdict: GpuVerdict | InstanceVerdict, gpu: Gpu, target: str, usage: Usage, snapshot: Snapshot
 ) -> DeviceStatus:
@@ -127,6 +144,7 @@ def _device(
         "available": verdict.available,
         "conditions": [_condition(found, snapshot) for found in verdict.conditions],
         "proof": {"time": _time(proof.at, snapshot), "by": proof.by} if proof else None,
+        "qualify": _qualified(gpu.qualified[target]) if target in gpu.qualified else None,
         "compute_mode": usage.mode,
         "memory": _memory(usage.memory) if usage.memory else None,
         "unexplained_memory_bytes": usage.unexplained,

@@ -56,6 +56,8 @@ def awaits_poll(gpu: Gpu, facts: Facts, policy: Policy, now: float) -> bool:
 def why_no_start(gpu: Gpu, target: str, facts: Facts, policy: Policy, now: float, claim: Claim = "none") -> Skip | None:
     if probe_safety.is_paused(gpu, target, facts, claim):
         return "paused"
+    if gpu.qualify_run(target):
+        return "in_use"
     if driver.may_be_dead(gpu.trouble):  # cuInit tells a dead GPU from one that only NVML can't read
         return None if driver.a_neighbour_answers(gpu, facts, policy, now) else "unavailable"
     poll = probe_safety.reachable(gpu, facts, policy, now)

@@ -91,14 +91,14 @@ class Runner:
         self.review(self.setup.node.refresh())
 
     def stop(self, facts: Facts) -> set[Key]:
-        """Ends the probes that a pause forbids, and returns every target whose child must therefore be gone."""
+        """Ends the probes that a pause or `qualify` forbids, and returns every target whose child must be gone."""
 
-        def is_paused(key: Key, claim: Claim) -> bool:
+        def is_forbidden(key: Key, claim: Claim) -> bool:
             gpu = facts.gpu(key.address)
-            return gpu is None or probe_safety.is_paused(gpu, key.target, facts, claim)
+            return not gpu or bool(gpu.qualify_run(key.target)) or probe_safety.is_paused(gpu, key.target, facts, claim)
 
         claims: dict[Key, Claim] = {key: running.claim for key, running in self._running.items()}
-        stopped = {key for key in (*self._attempts, *claims) if is_paused(key, claims.get(key, "none"))}
+        stopped = {key for key in (*self._attempts, *claims) if is_forbidden(key, claims.get(key, "none"))}
         self.cancel(stopped)
         return stopped
 

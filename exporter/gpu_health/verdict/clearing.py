@@ -25,7 +25,7 @@ def ripe_at(fault: Fault, gpu: Gpu, facts: Facts, policy: Policy, now: float) ->
 
 def has_cleared(fault: Fault, gpu: Gpu, facts: Facts, policy: Policy, now: float) -> bool:
     ripe = ripe_at(fault, gpu, facts, policy, now)
-    if ripe is None or not gpu.poll or gpu.poll.at < ripe:
+    if ripe is None or not gpu.poll or gpu.poll.at < ripe or gpu.qualifying:  # a probe will follow that
         return False
     if fault.kind == "wrong_result":  # only a right result can disprove it
         targets = [fault.target] if fault.target in gpu.poll.targets() else list(gpu.poll.targets())
@@ -53,7 +53,7 @@ def failure_has_lapsed(gpu: Gpu, target: str, facts: Facts, policy: Policy, now:
         return False
     if record.failed_at <= facts.driver_loaded_at:
         return True
-    if now - record.failed_at < policy.fault_hold:
+    if now - record.failed_at < policy.fault_hold or gpu.qualify_run(target):
         return False
     if not policy.probes:
         return True

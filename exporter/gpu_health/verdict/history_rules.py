@@ -13,8 +13,8 @@ from gpu_health.verdict import fixes
 from gpu_health.verdict.policy import Policy
 
 FAULTS_TO_RECUR, RECURS_WITHIN = 3, 7 * 86400.0
-# No repair ends these, so seeing one again after a reboot is not a new fault.
-_LASTING: tuple[ReasonName, ...] = ("row_remap_failed", "memory_unrepairable")
+# No reset or reboot ends these, so seeing one again after a reboot is not a new fault.
+_LASTING: tuple[ReasonName, ...] = ("row_remap_failed", "memory_unrepairable", "qualify_failed")
 _REPAIRABLE: tuple[ReasonName, ...] = ("gpu_lost", "reset_required", "xid_fault", "ecc_uncorrectable")
 HARDWARE_REASONS = (*_REPAIRABLE, *_LASTING)
 # The driver or the host may be to blame for these, so they are never held against a card.
@@ -54,7 +54,8 @@ def recurring(gpu: Gpu, policy: Policy, now: float) -> Iterator[Condition]:
         Step(
             "Keep it out of service, and make the vendor's ticket", f"{fixes.exporter('bundle', policy)} --gpus {name}"
         ),
-        Step("If you trust it again, start the count anew", f"{fixes.exporter('clear', policy)} --gpus {name}"),
+        Step("After a repair, a pass starts the count anew", f"{fixes.exporter('qualify', policy)} --gpus {name}"),
+        Step("If you trust it without that, start the count anew", f"{fixes.exporter('clear', policy)} --gpus {name}"),
         since=faults[FAULTS_TO_RECUR - 1],
     )
 

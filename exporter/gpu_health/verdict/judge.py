@@ -20,6 +20,7 @@ from gpu_health.verdict import (
     mode_rules,
     node_rules,
     probe_safety,
+    qualify_rules,
     query_rules,
     startup_causes,
 )
@@ -119,7 +120,10 @@ def _own_conditions(
         own += mode_rules.configuration(gpu, poll, facts.machine, policy)
         own += hardware_rules.conditions(gpu, poll, policy)
         own += link_rules.conditions(gpu, poll, neighbours, facts, policy)
-    if poll or own:  # alone, it would pass a GPU that has not answered for a usable one
+    of_qualify = list(qualify_rules.results(gpu, WHOLE_GPU, policy))
+    own += [found for found in of_qualify if found.reason == "qualify_failed"]
+    if poll or own:  # alone, these would pass a GPU that has not answered for a usable one
+        own += [found for found in of_qualify if found.reason == "qualify_slow"]
         own += history_rules.recurring(gpu, policy, now)
     if any(cuda_rules.is_confirmed(record, policy) for record in gpu.probes.values()):
         return [replace(found, effect="unavailable") if found.traits.refuses_work else found for found in own]
@@ -184,6 +188,9 @@ class _Node:
             return []
         reasons = {found.reason for found in own}
         found = list(mode_rules.occupancy(gpu.identity, usage, self.facts.sees_host_processes, self.policy, self.now))
+        found += qualify_rules.running(gpu, target, self.now)
+        if target != WHOLE_GPU:
+            found += [one for one in qualify_rules.results(gpu, target, self.policy) if one.reason not in reasons]
         if usage.mode == "prohibited" and "compute_prohibited" not in reasons:
             found.append(mode_rules.prohibited(gpu.identity, self.policy))
         explained = self.excuse or any(other.effect == "unavailable" for other in own)

@@ -74,6 +74,8 @@ def why_no_context(
         return "unavailable"
     if driver.recovery_action(poll) in driver.RECOVERY_ACTIONS or poll.telemetry.get("gpu_fabric_ready") == 0:
         return "unavailable"
+    if gpu.qualify_run(target):
+        return "in_use"
     exclusive = usage.mode == "exclusive_process"
     if exclusive and not may_open_exclusive(policy, claim):
         return "exclusive"

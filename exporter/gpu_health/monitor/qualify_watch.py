@@ -1,0 +1,71 @@
+"""Reads what `qualify` leaves in the state folder: the runs that are under way, and the results."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from gpu_health.control import qualify_results, qualify_runs
+from gpu_health.control.qualify_runs import Run
+from gpu_health.control.state_folder import StateFolder
+from gpu_health.model.qualification import Qualification, QualifyRun
+from gpu_health.text import printable
+
+# Past these, its children count as any other process, so that a stuck one is seen and alerts.
+_OVERDUE_AFTER = 300.0
+_CHILDREN_END_WITHIN = 10.0
+
+Runs = dict[str, dict[str, QualifyRun]]  # by the card's UUID, then by target
+
+log = logging.getLogger(__name__)
+
+
+class QualifyWatch:
+    def __init__(self, folder: StateFolder, poll_timeout: float) -> None:
+        self._folder, self._poll_timeout = folder, poll_timeout
+        self._runs: dict[Path, Run] = {}
+        self._ended_at: dict[Path, float] = {}  # when each was first seen to be over
+        self._gone: list[tuple[Run, float]] = []  # of late, with when that was seen
+        self._version: object = None
+        self._results: dict[str, list[Qualification]] = {}
+        self.trouble = ""
+
+    def runs(self, now: float, since: float | None = None) -> Runs:
+        """With `since`, also those that may have been under way then: a poll's answer is a little old."""
+        found = qualify_runs.current(self._folder, tidy=self._folder.claimed)
+        self._ended_at = {run.path: self._ended_at.get(run.path, now) for run in found if not run.is_going}
+        before, self._runs = self._runs, {run.path: run for run in found if self._counts(run, now)}
+        self._gone = [(run, at) for run, at in self._gone if now - at < self._poll_timeout]
+        self._gone += [(run, now) for path, run in before.items() if path not in self._runs]
+        return _by_card([*(run for run, at in self._gone if since is not None and since < at), *self._runs.values()])
+
+    def _counts(self, run: Run, now: float) -> bool:
+        return now < min(run.facts.until + _OVERDUE_AFTER, self._ended_at.get(run.path, now) + _CHILDREN_END_WITHIN)
+
+    def results(self) -> dict[str, list[Qualification]]:
+        """By the card's UUID, oldest first. The file is read only when it has changed."""
+        path = self._folder.path / qualify_results.FILE_NAME
+        try:
+            stat = os.stat(path)
+            version: object = stat.st_ino, stat.st_ctime_ns, stat.st_size
+        except OSError:
+            version = None
+        if version != self._version:
+            self._version, self._results, self.trouble = version, {}, ""
+            try:
+                for result in qualify_results.read(self._folder):
+                    self._results.setdefault(result.uuid, []).append(result)
+            except (OSError, ValueError) as error:
+                self.trouble = f"{path} is damaged or unreadable ({printable(error)})"
+                log.warning("the results of qualify are damaged or unreadable", extra={"path": path, "error": error})
+        return self._results
+
+
+def _by_card(runs: Iterable[Run]) -> Runs:
+    by_card: Runs = {}
+    for run in runs:
+        for gpu, instance in run.targets:
+            by_card.setdefault(gpu.uuid, {})[instance] = run.facts
+    return by_card
