@@ -19,17 +19,29 @@ class Cluster:
         self.url = f"https://127.0.0.1:{port}"
         self.token = secrets.token_hex()
         self.authority = folder / "apiserver.crt"
-        self.config = folder / "kubeconfig"
+        self.folder = folder
+        self.config = self._kubeconfig("admin", self.token)
         self.until = None  # the controller's Server.until, once it runs
+        self.api = None  # the API server, as a Server
+        self.start_api = None  # starts it again once it has ended
+
+    def _kubeconfig(self, name, token):
         cluster = {"server": self.url, "certificate-authority": str(self.authority)}
         config = {
             "clusters": [{"name": "test", "cluster": cluster}],
-            "users": [{"name": "test", "user": {"token": self.token}}],
+            "users": [{"name": "test", "user": {"token": token}}],
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
             "current-context": "test",
         }
-        self.config.touch(0o600)
-        self.config.write_text(json.dumps(config))
+        path = self.folder / f"{name}.kubeconfig"
+        path.touch(0o600)
+        path.write_text(json.dumps(config))
+        return path
+
+    def config_of(self, namespace, account):
+        """A kubeconfig with a service account's rights, and no more."""
+        answer = self.call(f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token", "POST", {"spec": {}})
+        return self._kubeconfig(f"{namespace}-{account}", json.loads(answer)["status"]["token"])
 
     def call(self, path, method="GET", body=None):
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
@@ -57,7 +69,7 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def control_plane(folder):
+def control_plane(folder, api_flags=(), controllers=()):
     port = free_port()
     store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
     cluster = Cluster(folder, port)
@@ -76,12 +88,14 @@ def control_plane(folder):
         "--advertise-address=127.0.0.1",
         "--endpoint-reconciler-type=none",
         "--allow-privileged",
+        "--authorization-mode=RBAC",
         "--cert-dir=.",
         "--token-auth-file=tokens.csv",
         "--service-cluster-ip-range=10.0.0.0/24",
         "--service-account-issuer=test",
         "--service-account-key-file=accounts.key",
         "--service-account-signing-key-file=accounts.key",
+        *api_flags,
     ]
     client = [f"--kubeconfig={cluster.config}", "--leader-elect=false", "--secure-port=0"]
     with contextlib.ExitStack() as stack:
@@ -90,9 +104,14 @@ def control_plane(folder):
             command = [need(program), *flags]
             return stack.enter_context(started(command, folder / f"{program}.log", cwd=folder))
 
+        def start_api():
+            cluster.api = start("kube-apiserver", *api)
+            cluster.api.until(lambda: cluster.has("/readyz"), "the API server")
+
         start("etcd", *etcd)
-        start("kube-apiserver", *api).until(lambda: cluster.has("/readyz"), "the API server")
+        start_api()
         start("kube-scheduler", *client)
-        controllers = start("kube-controller-manager", *client, "--controllers=daemonset,serviceaccount")
-        cluster.until = controllers.until
+        wanted = ",".join(["daemonset", "serviceaccount", *controllers])
+        cluster.until = start("kube-controller-manager", *client, f"--controllers={wanted}").until
+        cluster.start_api = start_api
         yield cluster
