@@ -66,8 +66,11 @@ groups:
             {{- reReplaceAll "/+$" "" .Labels.url }}/{{ else }}{{ with $labels.instance }}http://{{ . }}/{{ end }}{{ end }}
             {{- end }}docs/runbooks/exporter_down.md
 
+      # Kubernetes says whether the node left too: see nodes.rules.yml.
       - alert: GpuExporterGone
-        expr: gpu_node:gone
+        expr: |
+          gpu_node:gone
+          unless on (job, instance) (last_over_time(gpu_node:kubernetes[1h]) and on () kube_node_info)
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -78,8 +81,15 @@ groups:
           fix: Nothing if the node was retired; else check service discovery and the exporter's pod.
           runbook_url: *down
 
+      # A cluster that has scaled its GPU nodes down to none needs no exporter.
       - alert: GpuExportersAbsent
-        expr: absent(gpu_exporter_build_info) unless on () ALERTS{alertname=~"GpuExporterDown|GpuExporterGone"}
+        expr: |
+          absent(gpu_exporter_build_info)
+          unless on () ALERTS{alertname=~"GpuExporterDown|GpuExporterGone|GpuExporterMissing"}
+          unless on () (
+            max(kube_daemonset_status_desired_number_scheduled{daemonset=~".*gpu-health-exporter.*"}) == 0
+            unless on () gpu_node:bare
+          )
         for: 15m
         labels: {severity: warning}
         annotations:

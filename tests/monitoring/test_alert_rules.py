@@ -152,9 +152,8 @@ def test_the_alerts_of_one_notification_have_one_summary():
 
 
 def test_every_alert_about_an_exporter_says_if_it_is_the_demo_and_links_in_the_same_way():
-    assert [rule["alert"] for rule in ALERTS if "gpu_node:simulated" not in rule["annotations"]["summary"]] == [
-        "GpuExportersAbsent"
-    ]
+    unmarked = {rule["alert"] for rule in ALERTS if "gpu_node:simulated" not in rule["annotations"]["summary"]}
+    assert unmarked == {"GpuExportersAbsent", "GpuExporterMissing"}
     assert len({rule["annotations"]["runbook_url"].partition("docs/runbooks/")[0] for rule in ALERTS}) == 1
 
 

@@ -9,8 +9,22 @@
 {{- end }}
 {{- range $groups }}
 {{- $kept := list }}
+{{- $ranking := dict }}
 {{- range .rules }}
-{{- if has .alert $disabled }}{{ $unknown = without $unknown .alert }}{{ else }}{{ $kept = append $kept . }}{{ end }}
+{{- if eq (.record | default "") "gpu:problem:rank" }}{{ $ranking = . }}{{ end }}
+{{- if not (has .alert $disabled) }}
+{{- $kept = append $kept . }}
+{{- else }}
+{{- $unknown = without $unknown .alert }}
+{{- /*
+Only a GPU's worst problem alerts, so one whose alert is off must leave the ranking, or it would hide
+the rest. One that makes the GPU unavailable or unknown stays: the rest are its consequences.
+*/}}
+{{- if $ranking }}
+{{- $problems := regexFind `\{[^}]*` .expr }}
+{{- $_ := set $ranking "expr" (printf `(%s) unless gpu:problem:urgency%s, effect!~"unavailable|unknown"}` $ranking.expr $problems) }}
+{{- end }}
+{{- end }}
 {{- end }}
 {{- $_ := set . "rules" $kept }}
 {{- end }}
