@@ -29,12 +29,13 @@ hostPort: 0
 # so it can name them by relative path. Give serviceMonitor.endpoint the client's side.
 webConfigSecret: ""
 
-# Runs the container privileged, as root. Nothing less lets a pod read the kernel log.
+# Runs the container privileged, as root. Nothing less lets a pod read the kernel log, or see
+# every MIG instance where the NVIDIA runtime uses CDI.
 privileged: false
 
 # Merged over the container's own security context, which drops every capability.
-# Short of privileged, MIG nodes and Bottlerocket need SYS_ADMIN. The NVIDIA runtime only looks that
-# it is allowed, so the exporter still runs as its own user, who can't use it.
+# Short of privileged, Bottlerocket needs SYS_ADMIN, and so does MIG under the NVIDIA runtime's legacy
+# mode. The runtime only looks that it is allowed, so the exporter needn't be root to have it.
 securityContext: {}
 #  capabilities:
 #    add: [SYS_ADMIN]
@@ -47,6 +48,12 @@ hostPID: true
 podResources:
   enabled: false
   hostPath: /var/lib/kubelet/pod-resources
+
+# Names the pod of each process, as on a time-sliced GPU, from the names of the kubelet's links to
+# container logs. The logs themselves are elsewhere, and stay out of the pod's reach.
+containerLogs:
+  enabled: false
+  hostPath: /var/log/containers
 
 # Faults, counts and pauses are kept here on each node, so that they outlast the pod.
 # The pod takes over the whole folder, so its name must begin with gpu-health-exporter.

@@ -9,6 +9,8 @@ clusterChecks: always
 privileged: true
 podResources:
   enabled: true
+containerLogs:
+  enabled: true
 priorityClassName: system-node-critical
 
 # The NVIDIA runtime is the default on both. Bottlerocket's gives no GPU to a container without
@@ -24,7 +26,7 @@ affinity:
   nodeAffinity:
     requiredDuringSchedulingIgnoredDuringExecution:
       nodeSelectorTerms:
-        # Recent AL2023 images set this. Give it to any node that the rest miss.
+        # AL2023 sets this from Kubernetes 1.35 on. Give it to any node that the rest miss.
         - matchExpressions:
             - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
         - matchExpressions:

@@ -9,6 +9,8 @@ clusterChecks: always
 privileged: true
 podResources:
   enabled: true
+containerLogs:
+  enabled: true
 priorityClassName: system-node-critical
 priorityClassQuota: true
 

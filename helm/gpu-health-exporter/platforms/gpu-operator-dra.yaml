@@ -10,6 +10,8 @@ clusterChecks: always
 privileged: true
 podResources:
   enabled: true
+containerLogs:
+  enabled: true
 priorityClassName: system-node-critical
 
 # The claim brings the GPUs and the driver's libraries, so no NVIDIA runtime is needed.

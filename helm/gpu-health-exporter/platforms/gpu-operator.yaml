@@ -10,6 +10,8 @@ clusterChecks: always
 privileged: true
 podResources:
   enabled: true
+containerLogs:
+  enabled: true
 priorityClassName: system-node-critical
 
 runtimeClassName: nvidia

@@ -57,6 +57,8 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- $own := list
   (dict "name" "GPU_HEALTH_WEB_LISTEN_ADDRESS" "value" (printf ":%d" (int .Values.port)))
   (dict "name" "NODE_NAME" "valueFrom" (dict "fieldRef" (dict "fieldPath" "spec.nodeName")))
+  (dict "name" "POD_NAME" "valueFrom" (dict "fieldRef" (dict "fieldPath" "metadata.name")))
+  (dict "name" "POD_NAMESPACE" "valueFrom" (dict "fieldRef" (dict "fieldPath" "metadata.namespace")))
 }}
 {{- /* The NVIDIA runtime refuses to start any other container that sets this. */}}
 {{- if include "exporter.sysAdmin" . }}

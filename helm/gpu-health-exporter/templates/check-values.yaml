@@ -29,6 +29,7 @@
 
 {{- $volumes := list "config" "state" "tmp" "web" "pod-resources" }}
 {{- if .Values.hostDriverPath }}{{ $volumes = append $volumes "driver" }}{{ end }}
+{{- if (.Values.containerLogs).enabled }}{{ $volumes = append $volumes "container-logs" }}{{ end }}
 {{- range .Values.extraVolumes }}
 {{- if has .name $volumes }}
 {{- fail (printf "extraVolumes: the name %s is taken." .name) }}

@@ -94,6 +94,9 @@ spec:
             {{- if .Values.podResources.enabled }}
             - --owners.pod-resources=/run/pod-resources/kubelet.sock
             {{- end }}
+            {{- if (.Values.containerLogs).enabled }}
+            - --owners.container-logs=/var/log/containers
+            {{- end }}
           env: {{- include "exporter.env" . | nindent 12 }}
           ports:
             - name: metrics
@@ -131,6 +134,11 @@ spec:
               mountPath: /run/pod-resources
               readOnly: true
             {{- end }}
+            {{- if (.Values.containerLogs).enabled }}
+            - name: container-logs
+              mountPath: /var/log/containers
+              readOnly: true
+            {{- end }}
             {{- if .Values.hostDriverPath }}
             - name: driver
               mountPath: /usr/local/nvidia
@@ -158,6 +166,12 @@ spec:
           hostPath:
             path: {{ .Values.podResources.hostPath | quote }}
             type: Directory
+        {{- end }}
+        {{- if (.Values.containerLogs).enabled }}
+        - name: container-logs
+          hostPath:
+            path: {{ .Values.containerLogs.hostPath | default "/var/log/containers" | quote }}
+            type: DirectoryOrCreate
         {{- end }}
         {{- with .Values.hostDriverPath }}
         - name: driver
