@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -180,7 +181,9 @@ def parse(text: str) -> tuple[HookSettings, list[str]]:
 def missing_files(settings: HookSettings) -> Iterator[str]:
     """What the settings name and this node lacks."""
     exporter = settings.exporter[0]
-    if not any(shutil.which(program, path=settings.path) for program in (exporter, *exporter.split()[:1])):
+    beside_hooks = Path(sys.prefix).parent / "slurm"  # where the archive links its command for slurm/run-hook
+    path = f"{beside_hooks}:{settings.path}"
+    if not any(shutil.which(program, path=path) for program in (exporter, *exporter.split()[:1])):
         yield f"exporter: there is no program {exporter!r} on the hooks' path"
     for program in ("scontrol", "sinfo"):
         if not shutil.which(program, path=settings.path):

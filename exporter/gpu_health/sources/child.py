@@ -50,7 +50,8 @@ class Lines:
 
 
 def _environment(given: Mapping[str, str]) -> dict[str, str]:
-    kept = {name: value for name, value in given.items() if not name.startswith("PYTHON") or name == "PYTHONHOME"}
+    heeded = () if sys.flags.ignore_environment else ("PYTHONHOME",)  # one that we ignored is for another Python
+    kept = {name: value for name, value in given.items() if not name.startswith("PYTHON") or name in heeded}
     kept.pop("NOTIFY_SOCKET", None)
     path = [*filter(os.path.isabs, sys.path), str(Path(gpu_health.__file__).parents[1])]
     return kept | {
@@ -75,7 +76,7 @@ class Child:
     ) -> None:
         module, function = entry.split(":")
         # -S saves start-up time. The current folder, which -c puts on the path, may be anyone's.
-        code = f"import sys; del sys.path[0]; from {module} import {function}; {function}()"
+        code = f"import sys; sys.path[:] = filter(None, sys.path); from {module} import {function}; {function}()"
         self._process = subprocess.Popen(
             [sys.executable, "-S", "-c", code, *arguments],
             stdin=subprocess.PIPE,
