@@ -7,6 +7,7 @@ import base64
 import contextlib
 import http.client
 import json
+import os
 import ssl
 import threading
 from collections.abc import Iterable
@@ -21,6 +22,8 @@ LARGEST_DOCUMENT = 32 * 2**20
 NOT_OURS = "is not this exporter's status document"
 # What reading some other program's JSON as a status document raises.
 WRONG_SHAPE = (LookupError, TypeError, AttributeError, ValueError)
+# Of EL and Fedora, of Debian and Ubuntu, and of SUSE.
+_CA_STORES = ("/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/certs/ca-certificates.crt", "/etc/ssl/ca-bundle.pem")
 _FILES = {
     "ca-file": "The CA that signed the daemon's certificate.",
     "cert-file": "A client certificate.",
@@ -83,10 +86,16 @@ def read_login(path: str) -> bytes:
         raise CannotTell(f"--url.login-file: {printable(path)}: {error.strerror}") from None
 
 
+def _hosts_authorities() -> str | None:
+    """None where OpenSSL finds them by itself. The archive's own OpenSSL can't know which distribution it is on."""
+    own = ssl.get_default_verify_paths()
+    return None if own.cafile or own.capath else next(filter(os.path.isfile, _CA_STORES), None)
+
+
 def tls_context(arguments: argparse.Namespace) -> ssl.SSLContext:
     flag = "ca-file"
     try:
-        context = ssl.create_default_context(cafile=arguments.ca_file)
+        context = ssl.create_default_context(cafile=arguments.ca_file or _hosts_authorities())
         flag = "cert-file or --url.key-file"
         if arguments.cert_file:
             context.load_cert_chain(arguments.cert_file, arguments.key_file, lambda: "")
