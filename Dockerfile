@@ -4,14 +4,23 @@ ARG BASE=python:3.13-slim
 
 FROM ${BASE} AS build
 WORKDIR /src
-COPY pyproject.toml README.md ./
+COPY packaging/locks/build.txt packaging/locks/image.txt locks/
+RUN python3 -m venv /builder \
+    && /builder/bin/pip install --no-cache-dir --require-hashes --only-binary :all: -r locks/build.txt \
+    && python3 -m venv /opt/gpu-health-exporter \
+    && /opt/gpu-health-exporter/bin/pip install --no-cache-dir --require-hashes --only-binary :all: -r locks/image.txt
+COPY pyproject.toml README.md LICEN[CS]E* ./
 COPY docs/runbooks docs/runbooks
 COPY exporter exporter
-RUN python3 -m venv /opt/gpu-health-exporter \
-    && /opt/gpu-health-exporter/bin/pip install --no-cache-dir '.[kubernetes]' \
+# With no index, this fails if the lock lacks anything that the project or its extras need.
+RUN /builder/bin/hatchling build --target wheel \
+    && /opt/gpu-health-exporter/bin/pip install --no-cache-dir --no-index "$(echo dist/*.whl)[controller,kubernetes]" \
     && /opt/gpu-health-exporter/bin/pip uninstall --yes pip setuptools
 
 FROM ${BASE}
+# `make generate` writes these.
+LABEL org.opencontainers.image.title="gpu-health-exporter" \
+      org.opencontainers.image.version="0.1.0"
 COPY --from=build /opt/gpu-health-exporter /opt/gpu-health-exporter
 COPY packaging/image/healthcheck /usr/local/bin/healthcheck
 

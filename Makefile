@@ -1,8 +1,7 @@
-PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-heavy lint dev generate deb realcard bench bench-fleet soak
+.PHONY: run test test-heavy lint dev generate dist rpm deb lock realcard bench bench-fleet soak
 
 # ARGS go to the daemon: make run ARGS=--web.listen-address=127.0.0.1:9723
 run: $(VENV)/.installed
@@ -25,13 +24,23 @@ lint: dev
 	$(BIN)/mypy
 
 generate: dev
+	$(BIN)/python packaging/stamp.py
 	$(BIN)/python docs/generate.py
 	$(BIN)/python -m prometheus.reason_rules
 	$(BIN)/python -m grafana.generate
 	$(BIN)/python docs/render_runbooks.py
 
+dist:
+	packaging/archive/build
+
+rpm:
+	packaging/rpm/build
+
 deb:
 	packaging/deb/build
+
+lock:
+	packaging/lock
 
 realcard: dev
 	$(BIN)/python -m realcard.pack $(ARGS)
@@ -49,8 +58,9 @@ soak: dev
 dev: $(VENV)/.dev-installed
 	@$(BIN)/python -m compileall -q exporter
 
+# PYTHON=... chooses the interpreter.
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	@python=$$(packaging/find-python $(PYTHON)) && echo "Making $(VENV) with $$python" && "$$python" -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e .

@@ -1,3 +1,4 @@
+# `make generate` writes version, appVersion, home and the licence: see docs/contributing.md.
 apiVersion: v2
 name: gpu-health-exporter
 description: Says for each NVIDIA GPU whether a new process can use it, why not, and what fixes it

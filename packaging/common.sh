@@ -1,0 +1,36 @@
+# shellcheck shell=bash
+# What the .deb and the RPM share.
+name=gpu-health-exporter
+
+# field SITE_PACKAGES HEADER: from the installed wheel's metadata, which has it from pyproject.toml. Empty if unset.
+field() {
+  sed -n "/^\$/q; s/^$2 //p" "$1"/gpu_health_exporter-*.dist-info/METADATA
+}
+
+# copy_into DIR PATH... [FIND'S TESTS]
+copy_into() {
+  mkdir -p "$1"
+  find "${@:2}" -type f -not -name '*.py' -not -name '*.pyc' -exec cp --parents -t "$1" {} +
+}
+
+# lay_out ROOT UNITS_FOLDER: everything but the program, from the current folder, which is the clone or the archive.
+lay_out() {
+  install -D -m 644 -t "$1$2" systemd/*
+  install -D -m 644 -t "$1/etc/$name" examples/config.yml
+  copy_into "$1/usr/share/doc/$name" README.md docs examples
+  copy_into "$1/usr/share/$name" slurm node-problem-detector prometheus/*.yml grafana/dashboards
+}
+
+# add_completion ROOT ZSH_FOLDER COMMAND...
+add_completion() {
+  local shell
+  local -A files=(
+    [bash]=/usr/share/bash-completion/completions/$name
+    [fish]=/usr/share/fish/vendor_completions.d/$name.fish
+    [zsh]=$2/_$name
+  )
+  for shell in "${!files[@]}"; do
+    mkdir -p "$(dirname "$1${files[$shell]}")"
+    "${@:3}" completion "$shell" >"$1${files[$shell]}"
+  done
+}
