@@ -11,7 +11,7 @@ import time
 from gpu_health.commands import state_commands
 from gpu_health.commands.arguments import Parser, checked
 from gpu_health.config.values import parse_timeout
-from gpu_health.control import client, pauses
+from gpu_health.control import client, pauses, qualify_runs
 from gpu_health.control.state_folder import StateFolder
 from gpu_health.errors import BadSetting, UserError
 from gpu_health.launcher import Launcher
@@ -19,13 +19,14 @@ from gpu_health.text import duration, listed, printable
 
 DEFAULT = 600.0
 _OTHERS_LET_GO_WITHIN = 5.0
+_QUALIFY_ENDS_WITHIN = 10.0
 
 
 def run(argv: list[str], launcher: Launcher) -> int:
     parser = Parser(
         "pause",
         usage="[flags] [-- COMMAND]",
-        epilog="With a command, the pause lasts while it runs.\n"
+        epilog="With a command, the pause lasts while it runs. A qualify is ended first.\n"
         "Exit status: 0, or the command's; 1 if the driver is still held, and then the command is not run.",
     )
     parser.add_argument("--for", dest="seconds", type=checked(parse_timeout), metavar="DURATION",
@@ -73,12 +74,17 @@ def _let_go(folder: StateFolder, probes_only: bool, gpus: list[str]) -> bool:
         raise UserError(
             f"the driver is still held: pid {listed(answer['held_by'])} is stuck in it, which takes a reboot"
         )
+    # Prologs pause probes, and one job's prolog must not end the qualify that another job runs.
+    if held_by := qualify_runs.end(folder, gpus, "a pause", time.monotonic() + _QUALIFY_ENDS_WITHIN, probes_only):
+        raise UserError(f"the driver is still held, by a qualify that doesn't end: pid {listed(held_by)}")
     deadline = time.monotonic() + _OTHERS_LET_GO_WITHIN
     while folder.is_announced("context" if probes_only else "driver"):
         if time.monotonic() > deadline and gpus:  # a context that stays is on a GPU that we didn't name
             break
         if time.monotonic() > deadline:
-            raise UserError("the driver is still held, by a second daemon or a `check` that doesn't let go")
+            raise UserError(
+                "the driver is still held, by a second daemon, a `check` or a `qualify` that doesn't let go"
+            )
         time.sleep(0.02)
     return answer is not None
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from gpu_health.commands import check_remote
 from gpu_health.commands.arguments import Parser
+from gpu_health.commands.probe_request import probe_now
 from gpu_health.config.values import SYSTEM_STATE_FOLDER, default_state_folder
-from gpu_health.control import client, pauses
-from gpu_health.control.messages import Probe
+from gpu_health.control import pauses
 from gpu_health.control.state_folder import StateFolder
 from gpu_health.errors import BadSetting, CannotTell
 from gpu_health.launcher import Launcher
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from gpu_health.history.query import Query
     from gpu_health.model.history import HistoryDocument
 
-_ENDING_CONTEXTS = 1.0  # of the time, kept for ending the probes that are still running
 _DAEMON_SHARE = 0.25  # of the time; the rest is for a check of our own
 _WINDING_UP = 0.3  # for ending the children of such a check
 
@@ -112,15 +111,11 @@ class NodeExporter:
         return self._from_here or self._check(deadline, probes=False)
 
     def probe(self, names: Sequence[str], claim: Claim, deadline: float) -> Probed:
-        cut_at = deadline - min(_ENDING_CONTEXTS, max(0, deadline - time.monotonic()) / 4)
-        request: Probe = {"do": "probe", "gpus": [*names], "claim": claim, "deadline": cut_at}
-        if answer := client.ask_to_probe(self._daemon.folder, request):
-            return Probed(self._accepted(answer["status"]), answer["outcomes"], answer["held_by"])
-        from gpu_health.commands.check_local import probe_alone  # slow to import
-
-        status, outcomes, held_by = probe_alone(self._daemon.load(), self._launcher, names, claim, cut_at)
-        status = self._without_job_indices(self._accepted(status))
-        return Probed(self._with_daemons_conditions(status), outcomes, held_by)
+        answer = probe_now(self._daemon.folder, self._daemon.load, self._launcher, names, claim, deadline)
+        status = self._accepted(answer.status)
+        if not answer.is_from_daemon:
+            status = self._with_daemons_conditions(self._without_job_indices(status))
+        return Probed(status, answer.outcomes, answer.held_by)
 
     def history(self, query: Query, deadline: float) -> HistoryDocument:
         from gpu_health.commands import history  # only an Epilog that writes AdminComments needs it

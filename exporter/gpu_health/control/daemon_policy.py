@@ -39,6 +39,8 @@ def inherit(settings: Settings, is_for_a_job: bool, with_allocations: bool = Fal
     wanted = (*_POLICY, *_PATHS, *(_ALLOCATIONS if with_allocations else ()))
     try:
         data, daemon_runs = read_with_lock(settings.state_path / _FILE)
+        if not daemon_runs:
+            return settings
         given = {name: value for name, value in json.loads(data).items() if name in wanted}
         theirs = Settings.model_validate(given)
     except (OSError, ValueError, AttributeError, RecursionError):
@@ -48,4 +50,4 @@ def inherit(settings: Settings, is_for_a_job: bool, with_allocations: bool = Fal
     if is_for_a_job:  # what the daemon expects of the node says nothing of a job's share
         taken = [name for name in taken if not name.startswith("expect_")]
     unset = {name: getattr(theirs, name) for name in taken if name not in settings.model_fields_set}
-    return settings.model_copy(update=unset) if daemon_runs else settings
+    return settings.model_copy(update=unset)

@@ -91,6 +91,8 @@ def _probe_until_free(
         own = named(status["gpus"], allotment.names)
         if found := findings.faults(status, hook.settings.fail_on, own):
             return status, found
+        if probed and probed.held_by and (tested := [device for device in own if _is_qualifying(device)]):
+            return status, [Finding("qualifying", Card.of(device.gpu)) for device in tested]  # it would starve the job
         if not is_reserved or not probed or probed.held_by:
             return status, []
         # Where the probe ran out of time its reading may be old, so a holder must have been seen twice.
@@ -118,8 +120,13 @@ def _probe(hook: Hook, job: Job, names: list[str], is_reserved: bool, deadline: 
     if late := [name for name, outcome in probed.outcomes.items() if outcome == "timeout"]:
         hook.log.warning(f"prolog-timeout ran out for job {job.id} before the probe of {', '.join(late)} ended")
     if probed.held_by:
-        hook.log.warning(f"a probe is stuck in the driver: pid {', '.join(map(str, probed.held_by))}")
+        hook.log.warning(f"a probe or qualify is stuck in the driver: pid {', '.join(map(str, probed.held_by))}")
     return probed
+
+
+def _is_qualifying(device: Device) -> bool:
+    conditions = (condition for part in device.parts for condition in part.status["conditions"])
+    return any(condition["reason"] == "qualifying" for condition in conditions)
 
 
 def why_held(device: Device, job: Job) -> str:

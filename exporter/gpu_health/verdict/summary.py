@@ -39,7 +39,7 @@ def conclude_probes(status: Status, outcomes: Mapping[str, Outcome], held_by: Se
         if mig["state"] == "unavailable":
             return FAILED, f"{mig['mig_uuid']}: {', '.join(found['reason'] for found in mig['conditions'])}"
     if held_by:
-        return FAILED, f"a probe still holds its context: pid {listed(held_by)} is stuck in the driver"
+        return FAILED, f"a probe or qualify still holds its context: pid {listed(held_by)} is stuck in the driver"
     labels = {name: label(gpu) for gpu in status["gpus"] for name in (gpu["uuid"], gpu["pci_bus_id"])}
     by_outcome: dict[Outcome, list[str]] = {}
     for name, outcome in outcomes.items():
