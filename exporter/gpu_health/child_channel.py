@@ -5,6 +5,7 @@ import os
 
 PARENT_VARIABLE = "GPU_HEALTH_PARENT_PID"
 PROBE_NAME = "gpu-health-cuda"  # the kernel keeps 15 characters
+STRESS_NAME = "gpu-health-qual"
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _SIGKILL = 9
 
@@ -15,9 +16,9 @@ def die_with_parent() -> None:
         os._exit(1)
 
 
-def take_probe_name() -> None:
+def take_name(name: str) -> None:
     """By which the daemon and `check` tell each other's probes from jobs."""
-    ctypes.CDLL(None).prctl(_PR_SET_NAME, PROBE_NAME.encode())
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
 
 
 def describe_bug(error: BaseException) -> str:

@@ -11,3 +11,4 @@ class Launcher(NamedTuple):
     probe: str = "gpu_health.probe.main:main"
     environment: Mapping[str, str] = {}
     simulated: bool = False
+    stress: str = "gpu_health.stress.main:main"

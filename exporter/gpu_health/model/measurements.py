@@ -124,3 +124,12 @@ class Progress:
     uuid: str
     stage: Stage
     fraction: float  # of that stage
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A child's context on a subject."""
+
+    pid: int
+    bytes: int = 0  # allocated beside the context itself; known once it is steady
+    steady: bool = False  # nothing is being allocated or freed

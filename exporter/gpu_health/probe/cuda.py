@@ -41,6 +41,8 @@ class UnusableLibrary(Exception):
 
 
 class Cuda:
+    prototypes = PROTOTYPES
+
     def __init__(self, library: object = None) -> None:
         try:
             self._library = library or ctypes.CDLL(LIBRARY)
@@ -74,5 +76,5 @@ class Cuda:
             function = getattr(self._library, call)
         except AttributeError as error:
             raise UnusableLibrary(error) from None
-        function.argtypes = PROTOTYPES[call]
+        function.argtypes = self.prototypes[call]
         return int(function(*arguments))

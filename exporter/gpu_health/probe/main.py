@@ -96,7 +96,7 @@ def exercise(call: Cuda, device: int) -> None:
 
 def main(library: object = None) -> None:
     child_channel.die_with_parent()
-    child_channel.take_probe_name()
+    child_channel.take_name(child_channel.PROBE_NAME)
     begin("init")
     try:
         call = Cuda(library)

@@ -13,3 +13,10 @@ def probe() -> None:
     from gpu_health.simulator.cuda_library import CudaLibrary
 
     main(CudaLibrary())
+
+
+def stress() -> None:
+    from gpu_health.simulator.stress_library import StressLibrary
+    from gpu_health.stress.main import main
+
+    main(StressLibrary())

@@ -24,6 +24,7 @@ ERRORS = {
     218: b"CUDA_ERROR_INVALID_PTX",
     221: b"CUDA_ERROR_JIT_COMPILER_NOT_FOUND",
     222: b"CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
+    700: b"CUDA_ERROR_ILLEGAL_ADDRESS",
     719: b"CUDA_ERROR_LAUNCH_FAILED",
     801: b"CUDA_ERROR_NOT_SUPPORTED",
     802: b"CUDA_ERROR_SYSTEM_NOT_READY",
@@ -158,10 +159,11 @@ class CudaLibrary:
     def _cuCtxSynchronize(self) -> None:
         """Launches have finished by the time they return."""
 
-    def _cuMemAlloc_v2(self, address: Any, size: int) -> None:
+    def _cuMemAlloc_v2(self, address: Any, size: int) -> int:
         self._world.note("alloc", bytes=size)
         self._memory = ctypes.create_string_buffer(size)
         address[0] = _DEVICE_ADDRESS
+        return 0
 
     def _cuMemcpyHtoD_v2(self, address: int, source: int, size: int) -> None:
         ctypes.memmove(self._memory, source, size)

@@ -18,7 +18,8 @@ Fault = int | float | str | None  # an error code, seconds of delay, "hang", "cr
 
 def launcher(folder: Path) -> Launcher:
     entries = "gpu_health.simulator.children"
-    return Launcher(f"{entries}:worker", f"{entries}:probe", {FOLDER_VARIABLE: str(folder)}, simulated=True)
+    environment = {FOLDER_VARIABLE: str(folder)}
+    return Launcher(f"{entries}:worker", f"{entries}:probe", environment, simulated=True, stress=f"{entries}:stress")
 
 
 def new_gpu(slot: int) -> Gpu:
@@ -44,7 +45,17 @@ def new_gpu(slot: int) -> Gpu:
         "graphics": [],
         "hides_process_memory": False,
         "hidden_from_cuda": False,
-        "flips_a_bit": False,
+        "flips_a_bit": False,  # in a probe's result
+        # From here to "link_speed", what `qualify` meets. See `device` for the GPU that it runs on.
+        "capability": 90,
+        "integrated": False,
+        "peer_group": 0,  # GPUs of one group reach each other directly; None for no peers
+        "stuck_bit": None,  # (a byte's offset, which of its bits, 0 or 1)
+        "aliased": None,  # (an offset, the offset that it really reaches, a length)
+        "bad_multiprocessor": None,  # (its number, "fp32", "fp64" or "tensor", in every how many blocks)
+        "bad_link": None,  # "to_gpu", "from_gpu", or the slot of the peer that it sends to
+        "speed": 1.0,  # of memory and compute
+        "link_speed": 1.0,
         "readings": {},  # see `nvml_readings.DEFAULTS`
         "faults": {},
     }

@@ -1,0 +1,119 @@
+"""Turns PTX into Python, so that the simulator runs the very kernels that a card is given.
+
+It knows the instructions that those kernels use, and refuses any other. Each kernel becomes a function that runs one
+thread to its end, which is enough since no thread waits for another.
+"""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+_ENTRY = re.compile(r"\.visible \.entry (\w+)\((.*?)\)\s*\{(.*?)\n\}", re.DOTALL)
+_STATEMENT = re.compile(r"\s*(?:(\w+):|(?:@%(\w+) )?([\w.]+)\s*([^;]*);)")
+_OPERAND = re.compile(r"\{[^}]*\}|[^,\s]+")
+_SPECIAL = {"%tid.x": "tid", "%ntid.x": "ntid", "%ctaid.x": "ctaid", "%smid": "smid"}
+_32, _64 = "& 0xFFFFFFFF", "& 0xFFFFFFFFFFFFFFFF"
+
+# By opcode. `memory` and `units` are a `device.DeviceMemory` and a `device.Units`.
+_INSTRUCTIONS = {
+    "ld.param.u32": "{0} = {1}",
+    "ld.param.u64": "{0} = {1}",
+    "cvta.to.global.u64": "{0} = {1}",
+    "mov.u32": "{0} = {1}",
+    "mov.u64": "{0} = {1}",
+    "mov.f32": "{0} = {1}",
+    "mov.b32": "{0}, = one_word(from_f32({1}))",
+    "mov.b64": "{0} = two_words(from_f64({1}))",
+    "add.u64": f"{{0}} = ({{1}} + {{2}}) {_64}",
+    "sub.u32": f"{{0}} = ({{1}} - {{2}}) {_32}",
+    "mul.lo.u64": f"{{0}} = ({{1}} * {{2}}) {_64}",
+    "mul.wide.u32": "{0} = {1} * {2}",
+    "mad.lo.u32": f"{{0}} = ({{1}} * {{2}} + {{3}}) {_32}",
+    "mad.lo.u64": f"{{0}} = ({{1}} * {{2}} + {{3}}) {_64}",
+    "mad.wide.u32": f"{{0}} = ({{1}} * {{2}} + {{3}}) {_64}",
+    "xor.b64": "{0} = {1} ^ {2}",
+    "or.b64": "{0} = {1} | {2}",
+    "setp.eq.u64": "{0} = {1} == {2}",
+    "setp.ge.u64": "{0} = {1} >= {2}",
+    "setp.ne.u32": "{0} = {1} != {2}",
+    "cvt.rn.f32.u32": "{0} = units.fp32({1})",
+    "cvt.rn.f64.u32": "{0} = units.fp64({1})",
+    "fma.rn.f32": "{0} = units.fp32({1} * {2} + {3})",
+    "fma.rn.f64": "{0} = units.fp64({1} * {2} + {3})",
+    "ld.global.v2.u64": "{0} = memory.load('<2Q', {1})",
+    "st.global.v2.u64": "memory.store('<2Q', {0}, *{1})",
+    "st.global.u64": "memory.store('<Q', {0}, {1})",
+    "st.global.u32": "memory.store('<I', {0}, {1})",
+    "atom.global.add.u64": f"{{0}}, = memory.load('<Q', {{1}}); memory.store('<Q', {{1}}, ({{0}} + {{2}}) {_64})",
+    "red.global.add.u32": f"memory.store('<I', {{0}}, (memory.load('<I', {{0}})[0] + {{1}}) {_32})",
+    # What a fragment's registers hold is the hardware's own business. Here each has the whole matrix.
+    "wmma.load.a.sync.aligned.row.m16n16k16.global.f16": "{0} = (memory.matrix({1}, {2}),) * 8",
+    "wmma.load.b.sync.aligned.col.m16n16k16.global.f16": "{0} = (memory.matrix({1}, {2}),) * 8",
+    "wmma.mma.sync.aligned.row.col.m16n16k16.f32.f32": "{0} = units.tensor(tid % 32, {1}[0], {2}[0], {3})",
+}
+_CASTS = {
+    "from_f32": struct.Struct("<f").pack,
+    "from_f64": struct.Struct("<d").pack,
+    "one_word": struct.Struct("<I").unpack,
+    "two_words": struct.Struct("<II").unpack,
+}
+
+
+class InvalidPtx(Exception):
+    pass
+
+
+class Kernel(NamedTuple):
+    parameter_sizes: list[int]
+    # Takes memory, units, smid, ctaid, ntid, tid and the parameters, and returns how many instructions it ran.
+    run_thread: Callable[..., int]
+
+
+def translate(source: str) -> dict[str, Kernel]:
+    kernels = {}
+    for name, signature, body in _ENTRY.findall(source):
+        parameters = re.findall(r"\.param \.u(\d+) (\w+)", signature)
+        names = ", ".join(f"parameter_{parameter}" for _, parameter in parameters)
+        lines = [f"def run_thread(memory, units, smid, ctaid, ntid, tid, {names}):", *_body(body)]
+        scope: dict[str, Any] = dict(_CASTS)
+        exec("\n".join(lines), scope)
+        kernels[name] = Kernel([int(bits) // 8 for bits, _ in parameters], scope["run_thread"])
+    return kernels
+
+
+def _body(text: str) -> Iterator[str]:
+    """Python has no goto: each label begins an `if` in a loop, and a branch sets the label and loops."""
+    yield from (" label, ran = '', 0", " while True:", "  if label == '':")
+    uncounted = 0
+    for label, predicate, opcode, operands in _STATEMENT.findall(text):
+        if opcode == ".reg":
+            continue
+        uncounted += bool(opcode)
+        if label or opcode in ("bra", "ret"):
+            yield f"   ran += {uncounted}"
+            uncounted = 0
+        if label:
+            yield from (f"   label = {label!r}", f"  if label == {label!r}:")
+        else:
+            yield f"   {f'if register_{predicate}: ' if predicate else ''}{_instruction(opcode, operands)}"
+
+
+def _instruction(opcode: str, operands: str) -> str:
+    if opcode == "ret":
+        return "return ran"
+    if opcode == "bra":
+        return f"label = {operands!r}; continue"
+    if opcode not in _INSTRUCTIONS:
+        raise InvalidPtx(opcode)
+    return _INSTRUCTIONS[opcode].format(*map(_operand, _OPERAND.findall(operands)))
+
+
+def _operand(text: str) -> str:
+    if text in _SPECIAL:
+        return _SPECIAL[text]
+    if parameter := re.fullmatch(r"\[(\w+)\]", text):
+        return f"parameter_{parameter[1]}"
+    return text.replace("%", "register_").translate(str.maketrans("{}[]", "()()"))

@@ -1,0 +1,194 @@
+"""Stands in for libcuda.so.1 under `qualify`. Each context has a `Device`, which runs the PTX that it is given."""
+
+from __future__ import annotations
+
+import ctypes
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpu_health.probe import cuda as probe_cuda
+from gpu_health.simulator import device
+from gpu_health.simulator.cuda_library import CudaLibrary, Visible
+from gpu_health.simulator.device import BadAddress, Device
+from gpu_health.simulator.ptx_translation import InvalidPtx, Kernel, translate
+from gpu_health.simulator.world import Gpu
+from gpu_health.stress import cuda
+
+# Bytes a second, in proportion to the device's own small speed.
+_COPY_RATE, _HOST_RATE, _PEER_RATE = 750e3, 250e3, 500e3
+_BAD_LINK_SPOILS_EVERY = 1500  # bytes
+
+Link = str | int  # "to_gpu", "from_gpu", or a peer's slot
+
+
+@dataclass
+class Context:
+    place: Visible
+    device: Device
+    peers: set[int] = field(default_factory=set)
+    carried: Counter[Link] = field(default_factory=Counter)
+
+
+class StressLibrary(CudaLibrary):
+    def __init__(self) -> None:
+        super().__init__()
+        self._objects: list[Any] = [None]  # a handle is a place in this
+        self._active: Context
+        for symbol in cuda.PROTOTYPES.keys() - probe_cuda.PROTOTYPES.keys():
+            setattr(self, symbol, ctypes.CFUNCTYPE(ctypes.c_int, *cuda.PROTOTYPES[symbol])(self._guarded(symbol)))
+
+    def _new_handle(self, thing: object) -> int:
+        self._objects.append(thing)
+        return len(self._objects) - 1
+
+    def _card(self, context: Context | None = None) -> Gpu:
+        return self._gpu((context or self._active).place[0])
+
+    def _memory_of(self, context: Context) -> device.DeviceMemory:
+        """With the faults that the node has now."""
+        memory, gpu = context.device.memory, self._card(context)
+        memory.stuck_bit, memory.aliased = gpu["stuck_bit"], gpu["aliased"]
+        return memory
+
+    def _carry(self, link: Link, data: bytes, rate: float) -> bytes:
+        context, gpu = self._active, self._card()
+        context.device.begin_work()
+        context.device.work(len(data) / rate / gpu["link_speed"])
+        arrived = bytearray(data)
+        if gpu["bad_link"] == link:
+            first = -(context.carried[link] + 1) % _BAD_LINK_SPOILS_EVERY
+            for place in range(first, len(data), _BAD_LINK_SPOILS_EVERY):
+                arrived[place] ^= 0x10
+        context.carried[link] += len(data)
+        return bytes(arrived)
+
+    def _cuDeviceGetAttribute(self, value: Any, attribute: int, ordinal: int) -> None:
+        gpu = self._gpu(self._visible[ordinal][0])
+        value[0] = {
+            probe_cuda.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: gpu["capability"] // 10,
+            probe_cuda.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: gpu["capability"] % 10,
+            cuda.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: device.MOST_THREADS,
+            cuda.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: device.MULTIPROCESSORS,
+            cuda.CU_DEVICE_ATTRIBUTE_INTEGRATED: gpu["integrated"],
+        }[attribute]
+
+    def _cuCtxCreate_v2(self, context: Any, flags: int, ordinal: int) -> int:
+        if error := super()._cuCtxCreate_v2(context, flags, ordinal):
+            return error
+        place = self._visible[ordinal]
+        self._active = Context(place, Device(place[0]))
+        context[0] = self._new_handle(self._active)
+        return 0
+
+    def _cuCtxSetCurrent(self, context: int) -> None:
+        self._active = self._objects[context]
+        self._current = self._active.place
+
+    def _cuCtxSynchronize(self) -> None:
+        self._active.device.wait()
+
+    def _cuDeviceCanAccessPeer(self, can: Any, ordinal: int, peer: int) -> None:
+        ours, theirs = (self._gpu(self._visible[each][0])["peer_group"] for each in (ordinal, peer))
+        can[0] = ours is not None and ours == theirs
+
+    def _cuCtxEnablePeerAccess(self, peer: int, flags: int) -> int:
+        if peer in self._active.peers:
+            return 704
+        self._active.peers.add(peer)
+        return 0
+
+    def _cuCtxDisablePeerAccess(self, peer: int) -> None:
+        self._active.peers.remove(peer)
+
+    def _cuStreamCreate(self, stream: Any, flags: int) -> None:
+        stream[0] = self._new_handle(None)
+
+    def _cuEventCreate(self, event: Any, flags: int) -> None:
+        event[0] = self._new_handle([self._active, None])
+
+    def _cuEventRecord(self, event: int, stream: int | None) -> int:
+        if self._objects[event][0] is not self._active:
+            return 400
+        self._objects[event][1] = self._active.device.clock
+        return 0
+
+    def _cuEventSynchronize(self, event: int) -> None:
+        self._objects[event][0].device.wait()
+
+    def _cuEventElapsedTime(self, milliseconds: Any, start: int, end: int) -> None:
+        milliseconds[0] = 1000 * (self._objects[end][1] - self._objects[start][1])
+
+    def _cuMemGetInfo_v2(self, free: Any, total: Any) -> None:
+        free[0], total[0] = self._active.device.memory.free, device.MEMORY_BYTES
+
+    def _cuMemAlloc_v2(self, address: Any, size: int) -> int:
+        self._world.note("alloc", bytes=size)
+        address[0] = self._active.device.memory.allocate(size) or 0
+        return 0 if address[0] else cuda.CUDA_ERROR_OUT_OF_MEMORY
+
+    def _cuMemAllocHost_v2(self, address: Any, size: int) -> None:
+        buffer = ctypes.create_string_buffer(size)
+        self._new_handle(buffer)
+        address[0] = ctypes.addressof(buffer)
+
+    def _cuMemsetD8_v2(self, address: int, value: int, size: int) -> None:
+        self._memory_of(self._active).write(address, bytes([value]) * size)
+
+    def _cuMemcpyHtoD_v2(self, address: int, source: int, size: int) -> None:
+        self._memory_of(self._active).write(address, self._carry("to_gpu", ctypes.string_at(source, size), _HOST_RATE))
+
+    def _cuMemcpyDtoH_v2(self, destination: int, address: int, size: int) -> None:
+        data = self._memory_of(self._active).read(address, size)
+        ctypes.memmove(destination, self._carry("from_gpu", data, _HOST_RATE), size)
+
+    def _cuMemcpyHtoDAsync_v2(self, address: int, source: int, size: int, stream: int | None) -> None:
+        self._world.note("host_copy", gpu=self._active.place[0])
+        self._cuMemcpyHtoD_v2(address, source, size)
+
+    def _cuMemcpyDtoHAsync_v2(self, destination: int, address: int, size: int, stream: int | None) -> None:
+        self._cuMemcpyDtoH_v2(destination, address, size)
+
+    def _cuMemcpyDtoDAsync_v2(self, destination: int, source: int, size: int, stream: int | None) -> None:
+        memory = self._memory_of(self._active)
+        memory.write(destination, memory.read(source, size))
+        self._active.device.work(size / _COPY_RATE / self._card()["speed"])
+
+    def _cuMemcpyPeerAsync(
+        self, to: int, receiver: int, source: int, sender: int, size: int, stream: int | None
+    ) -> None:
+        peer: Context = self._objects[receiver]
+        data = self._memory_of(self._objects[sender]).read(source, size)
+        rate = _PEER_RATE if receiver in self._active.peers else _HOST_RATE / 2  # through the host
+        self._memory_of(peer).write(to, self._carry(peer.place[0], data, rate))
+
+    def _cuModuleLoadData(self, module: Any, image: int) -> int:
+        if error := super()._cuModuleLoadData(module, image):
+            return error
+        try:
+            module[0] = self._new_handle(translate(ctypes.string_at(image).decode()))
+        except InvalidPtx:
+            return 218
+        return 0
+
+    def _cuModuleGetFunction(self, function: Any, module: int, name: bytes) -> None:
+        function[0] = self._new_handle((self._active, self._objects[module][name.decode()]))
+
+    def _cuLaunchKernel(self, *arguments: Any) -> int:
+        function, blocks, _, _, threads, _, _, _, _, pointers, _ = arguments
+        kernel: Kernel
+        context, kernel = self._objects[function]
+        if context is not self._active:
+            return 400
+        if not (blocks and 0 < threads <= device.MOST_THREADS):
+            return 1
+        parameters = [
+            int.from_bytes(ctypes.string_at(pointers[place], size), "little")
+            for place, size in enumerate(kernel.parameter_sizes)
+        ]
+        self._memory_of(context)
+        try:
+            context.device.launch(self._card(), kernel, blocks, threads, parameters)
+        except BadAddress:
+            return 700
+        return 0

@@ -1,0 +1,217 @@
+"""Runs the passes of `qualify` on several GPUs at once, and collects what they measure.
+
+In a round, each subject has a child of its own, so that a hang or a crash stays with it. When those have ended, one
+more child tries the links between the GPUs that are left. So no GPU ever has two contexts, as exclusive mode demands.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import math
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from gpu_health.launcher import Launcher
+from gpu_health.model.measurements import Failure, Holding, Measurements, PeerLink, Progress, Stage, Subject
+from gpu_health.sources.child import Child
+from gpu_health.sources.nearby_cpus import move_near
+from gpu_health.sources.stress_child import NoAnswer, StressChild
+from gpu_health.stress.protocol import Answer, Command
+
+OwnPass = Literal["memory", "host", "compute"]
+
+LONGEST_ROUND = 600.0
+# Shares of a round. The compute pass has what is left.
+_MEMORY_SHARE, _HOST_SHARE, _MOST_FOR_PEERS = 0.25, 0.01, 0.25
+_PEERS_START, _PEERS_EACH = 3.0, 1.0  # seconds for cuInit, and for each GPU's context and links
+_WINDING_UP = 0.5  # seconds for a child to end
+_TURN_OVERRUN = 3.0  # seconds after which the others no longer wait for a GPU's host transfers
+
+
+async def _always(uuid: str) -> bool:
+    return True
+
+
+class StressRun:
+    """Cancel `run` to stop. `results`, `holdings` and `pids` can be read at any time, and afterwards."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        subjects: Sequence[Subject],
+        seconds: float,
+        timeout: float,
+        on_progress: Callable[[Progress], None] = lambda progress: None,
+        sysfs: Path = Path("/sys"),
+        may_start: Callable[[str], Awaitable[bool]] = _always,
+    ) -> None:
+        """Each pass runs at least once, even past `seconds`. `may_start` is asked just before each context is made."""
+        self._launcher, self._subjects, self._seconds, self._timeout = launcher, subjects, seconds, timeout
+        self._on_progress, self._sysfs, self._may_start = on_progress, sysfs, may_start
+        self.results = {subject.uuid: Measurements(subject.uuid) for subject in subjects}
+        self._holdings: dict[str, Holding] = {}
+        self._children: list[Child] = []
+        self._host_turn = asyncio.Lock()
+
+    @property
+    def pids(self) -> set[int]:
+        """Of the children that still exist. After the run, those are stuck in the driver."""
+        return {child.pid for child in self._children if not child.exited.done()}
+
+    @property
+    def holdings(self) -> dict[str, Holding]:
+        pids = self.pids
+        return {uuid: holding for uuid, holding in self._holdings.items() if holding.pid in pids}
+
+    async def run(self) -> dict[str, Measurements]:
+        end = time.monotonic() + self._seconds
+        rounds = max(1, math.ceil(self._seconds / LONGEST_ROUND))
+        for left in range(rounds, 0, -1):
+            await self._round((end - time.monotonic()) / left)
+        return self.results
+
+    async def _round(self, seconds: float) -> None:
+        end = time.monotonic() + seconds - _WINDING_UP
+        peers = len(self._possible_peers())
+        for_peers = min(_MOST_FOR_PEERS * seconds, _PEERS_START + _PEERS_EACH * peers) if peers > 1 else 0
+        tasks = [asyncio.create_task(self._alone(subject, seconds, end - for_peers)) for subject in self._going()]
+        if not tasks:
+            return
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+            for task in done:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        await self._between_peers(end)
+
+    def _going(self) -> list[Subject]:
+        return [subject for subject in self._subjects if not self.results[subject.uuid].ended_early]
+
+    def _possible_peers(self) -> list[Subject]:
+        return [subject for subject in self._going() if not subject.uuid.startswith("MIG-")]
+
+    def _update(self, uuid: str, **changes: Any) -> None:
+        given = {name: value for name, value in changes.items() if value is not None}
+        self.results[uuid] = replace(self.results[uuid], **given)
+
+    def _report(self, uuid: str, stage: Stage, fraction: float) -> None:
+        self._on_progress(Progress(uuid, stage, fraction))
+
+    @contextlib.asynccontextmanager
+    async def _child(self, subjects: Sequence[Subject], stage: Stage) -> AsyncIterator[StressChild]:
+        for subject in subjects:
+            self._report(subject.uuid, stage, 0.0)
+        stress = StressChild(self._launcher, [subject.uuid for subject in subjects], self._timeout, stage)
+        self._children = [*(child for child in self._children if not child.exited.done()), stress.child]
+        try:
+            await stress.started()
+            yield stress
+        finally:
+            for uuid, holding in self._holdings.items():
+                if holding.pid == stress.child.pid:
+                    self._holdings[uuid] = replace(holding, steady=False)
+            try:
+                await stress.child.ended()
+            except asyncio.CancelledError:  # whoever stops us counts on the GPU being free afterwards
+                await stress.child.ended()
+                raise
+
+    async def _open(self, stress: StressChild, uuid: str, stage: Stage, command: Command, *arguments: object) -> Answer:
+        if not await self._may_start(uuid):
+            raise NoAnswer(Failure(stage, "ours", "it is no longer free to be tested"))
+        self._holdings[uuid] = Holding(stress.child.pid)
+        answer = await stress.ask(stage, command, *arguments)
+        self._holdings[uuid] = Holding(stress.child.pid, answer.held, steady=True)
+        return answer
+
+    async def _alone(self, subject: Subject, round_seconds: float, end: float) -> None:
+        uuid = subject.uuid
+        try:
+            async with self._child([subject], "start") as stress:
+                move_near(stress.child.pid, subject.pci_address, self._sysfs)
+                await self._open(stress, uuid, "start", "open", subject.memory_cap)
+                if not await self._pass(stress, uuid, "memory", _MEMORY_SHARE * (end - time.monotonic())):
+                    return
+                async with self._turn_with_host(_HOST_SHARE * round_seconds):
+                    if not await self._pass(stress, uuid, "host", _HOST_SHARE * round_seconds):
+                        return
+                await self._pass(stress, uuid, "compute", end - time.monotonic())
+        except NoAnswer as error:
+            self._update(uuid, failure=error.failure)
+
+    async def _pass(self, stress: StressChild, uuid: str, stage: OwnPass, seconds: float) -> bool:
+        """Whether the subject goes on."""
+        report = functools.partial(self._report, uuid, stage)
+        report(0.0)
+        answer = await stress.ask(stage, stage, seconds, on_fraction=report)
+        self._update(uuid, memory=answer.memory, to_gpu=answer.to_gpu, from_gpu=answer.from_gpu, compute=answer.compute)
+        report(1.0)
+        return not self.results[uuid].ended_early
+
+    @contextlib.asynccontextmanager
+    async def _turn_with_host(self, seconds: float) -> AsyncIterator[None]:
+        """GPUs share PCIe switches and the host's memory, so they take turns. One that hangs loses its turn."""
+        await self._host_turn.acquire()
+        with contextlib.ExitStack() as turn:
+            turn.callback(self._host_turn.release)
+            turn.callback(asyncio.get_running_loop().call_later(seconds + _TURN_OVERRUN, turn.close).cancel)
+            yield
+
+    async def _between_peers(self, end: float) -> None:
+        """A failure ends the child. The next goes on without the GPUs that were involved."""
+        links = [
+            (source.uuid, destination.uuid)
+            for source, destination in itertools.permutations(self._possible_peers(), 2)
+            if not self._link_went_wrong(source.uuid, destination.uuid)
+        ]
+        while links:
+            involved = await self._try_links(links, end)
+            links = [link for link in links if not involved.intersection(link)]
+
+    async def _try_links(self, links: list[tuple[str, str]], end: float) -> set[str]:
+        """Takes each link off the list as it begins. Returns the GPUs that were involved in a failure."""
+        subjects = [subject for subject in self._subjects if any(subject.uuid in link for link in links)]
+        uuids = [subject.uuid for subject in subjects]
+        involved, link, total = uuids, None, len(links)
+        try:
+            async with self._child(subjects, "peers") as stress:
+                for ordinal, subject in enumerate(subjects):
+                    involved = [subject.uuid]
+                    answer = await self._open(stress, subject.uuid, "peers", "open_peer", ordinal, subject.memory_cap)
+                    if answer.bad_peer_buffer and (memory := self.results[subject.uuid].memory):
+                        self._update(subject.uuid, memory=replace(memory, wrong=answer.bad_peer_buffer))
+                        return {subject.uuid}
+                while links:
+                    seconds = (end - time.monotonic()) / (len(links) + 1)
+                    source, destination = link = links.pop(0)
+                    answer = await stress.ask("peers", "link", uuids.index(source), uuids.index(destination), seconds)
+                    if answer.to_peer:
+                        self._set_link(source, PeerLink(destination, answer.to_peer))
+                    for uuid in uuids:
+                        self._report(uuid, "peers", 1 - len(links) / total)
+        except NoAnswer as error:
+            if link:
+                self._set_link(link[0], PeerLink(link[1], failure=error.failure))
+                return set(link)
+            for uuid in involved:
+                self._update(uuid, failure=error.failure)
+            return set(involved)
+        return set()
+
+    def _link_went_wrong(self, source: str, destination: str) -> bool:
+        """Such a link is not tried again, or a later round could hide what was found."""
+        known = (link for link in self.results[source].peers if link.destination == destination)
+        return any(link.failure or (link.transfer and link.transfer.wrong) for link in known)
+
+    def _set_link(self, source: str, new: PeerLink) -> None:
+        links = {link.destination: link for link in (*self.results[source].peers, new)}
+        self._update(source, peers=tuple(links.values()))

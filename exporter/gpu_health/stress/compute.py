@@ -1,0 +1,109 @@
+"""The compute pass. Each unit is timed alone; in between they work together, while memory is read, to draw power."""
+
+from __future__ import annotations
+
+import itertools
+from ctypes import c_uint32, c_uint64, c_void_p
+
+from gpu_health.model.measurements import Compute, Unit, WrongData
+from gpu_health.stress import compute_kernels, cuda, ptx
+from gpu_health.stress.agreement import Agreement
+from gpu_health.stress.compute_kernels import OPERATIONS, RECORD
+from gpu_health.stress.gpu import Gpu, OurTrouble, Rate
+from gpu_health.stress.memory import MemoryPass
+from gpu_health.stress.pace import Pace
+from gpu_health.stress.patterns import noise
+
+# Sixteen warps keep a multiprocessor's unit busy, and leave room for the other kernels beside them.
+_THREADS, _BLOCKS_PER_MULTIPROCESSOR = 128, 4
+# Seconds a launch. The gaps between launches then hardly count, and a display's watchdog is far off.
+_SHORTEST, _LONGEST = 0.02, 0.1
+_MOST_ROUNDS = 2**26
+_TOGETHER = 25  # launches together, for each time that the units are timed alone
+
+
+class UnitLoad:
+    """One unit's kernel, and what its launches have shown."""
+
+    def __init__(self, gpu: Gpu, unit: Unit, multiprocessors: int, matrices: int) -> None:
+        self._gpu, self.unit, self._matrices = gpu, unit, matrices
+        self._kernel, self.stream = gpu.kernel(unit), gpu.new_stream()
+        self._blocks, self._threads = multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, min(_THREADS, gpu.most_threads)
+        self._records = gpu.allocate(self._blocks * RECORD.size)
+        self._rounds = 1
+        self.rate, self.agreement = Rate(), Agreement(unit)
+        self.covered: set[int] = set()
+
+    def prepare(self) -> None:
+        self._gpu.zero(self._records, self._blocks * RECORD.size)
+
+    def launch(self, stream: c_void_p | None) -> None:
+        arguments = c_uint64(self._records), c_uint32(self._rounds), c_uint64(self._matrices)
+        self._gpu.launch(self._kernel, self._blocks, self._threads, stream, *arguments)
+
+    def collect(self) -> None:
+        records = list(RECORD.iter_unpack(self._gpu.read(self._records, self._blocks * RECORD.size)))
+        if not any(map(any, records)):
+            raise OurTrouble(f"the {self.unit} kernel left no results")
+        self.agreement.add(records)
+        self.covered.update(multiprocessor for multiprocessor, _ in records)
+
+    def time_alone(self, pace: Pace) -> None:
+        """It also fits the length of a launch to this GPU, and to its clocks as they are now."""
+        while True:
+            self.prepare()
+            with self._gpu.timed() as launch:
+                self.launch(None)
+            self.collect()
+            pace.tick()
+            if launch.seconds >= _SHORTEST or self._rounds >= _MOST_ROUNDS or self.agreement.odd():
+                break
+            self._set_rounds(self._rounds * 2)
+        self.rate.add(self._blocks * self._threads * self._rounds * OPERATIONS[self.unit], launch.seconds)
+        if launch.seconds > _LONGEST and self._rounds > 1 and not self.agreement.odd():
+            self._set_rounds(self._rounds // 2)
+
+    def _set_rounds(self, rounds: int) -> None:
+        self._rounds, self.agreement = rounds, Agreement(self.unit)  # other work has another checksum
+
+
+class ComputePass:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._multiprocessors = gpu.attribute(cuda.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+        operands = compute_kernels.matrices()
+        matrices = gpu.allocate(len(operands))
+        gpu.call("cuMemcpyHtoD_v2", matrices, operands, len(operands))
+        units = [unit for unit in OPERATIONS if unit != "tensor" or gpu.capability >= ptx.FIRST_WITH_TENSOR_CORES]
+        self._loads = [UnitLoad(gpu, unit, self._multiprocessors, matrices) for unit in units]
+        # On most cards fp64 has few units, and would only take room from kernels that draw more.
+        self._hot_loads = [load for load in self._loads if load.unit != "fp64"]
+        self._memory_stream = gpu.new_stream()
+
+    def run(self, memory: MemoryPass, pace: Pace) -> tuple[Compute, WrongData | None]:
+        """And what went wrong in memory meanwhile, which has to keep a pattern while the card is at its hottest."""
+        pattern = noise()
+        memory.fill(pattern, pace)
+        regions = itertools.cycle(memory.regions)
+        reads = max(1, round(2 * _SHORTEST * memory.rate.per_second / memory.regions[0].size))
+        for turn in itertools.count():
+            if turn % _TOGETHER == 0:
+                for load in self._loads:
+                    load.time_alone(pace)
+            for load in self._hot_loads:  # all before any launch, since the null stream would part the launches
+                load.prepare()
+            for load in self._hot_loads:
+                load.launch(load.stream)
+            for region in itertools.islice(regions, reads):
+                memory.checker.check(region, pattern, self._memory_stream)
+            self._gpu.finish()
+            for load in self._hot_loads:
+                load.collect()
+            pace.tick()
+            wrong = memory.checker.findings()
+            odd = tuple(each for load in self._loads for each in load.agreement.odd())
+            if wrong or odd or pace.is_over:
+                break
+        covered = set.intersection(*(load.covered for load in self._loads))
+        rates = {load.unit: load.rate.per_second for load in self._loads}
+        return Compute(rates, self._multiprocessors, len(covered), odd), wrong

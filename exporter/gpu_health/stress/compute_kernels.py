@@ -1,0 +1,117 @@
+"""The kernels that keep the floating-point units busy, in PTX.
+
+Every block does the same work, whatever its number, and folds what it computes into a checksum as it goes. It
+leaves a record of two 32-bit words: the multiprocessor that it ran on, and the sum of its threads' checksums.
+"""
+
+import random
+import struct
+
+from gpu_health.model.measurements import Unit
+
+RECORD = struct.Struct("<II")
+
+_CHAINS, _STEPS = 8, 8
+_SIDE = 16  # of a matrix
+_MATRIX_BYTES = 2 * _SIDE**2
+_PRODUCTS = 8
+_WARP = 32
+
+# For each thread and round. A multiply-add counts as two.
+OPERATIONS: dict[Unit, int] = {
+    "fp32": 2 * _CHAINS * _STEPS,
+    "fp64": 2 * _CHAINS * _STEPS,
+    "tensor": 2 * _SIDE**3 * _PRODUCTS // _WARP,
+}
+
+# The multiplier is odd, so that a difference, once in the checksum, stays in it.
+_FOLD = "    mad.lo.u32 %sum, %sum, 2654435761, {};\n"
+
+
+def _kernel(unit: Unit, preparation: str, one_round: str) -> str:
+    return f"""
+.visible .entry {unit}(.param .u64 records, .param .u32 rounds, .param .u64 matrices)
+{{
+    .reg .b32 %left, %sum, %low, %high, %block, %multiprocessor;
+    .reg .b64 %record;
+    .reg .pred %more;
+{preparation}
+    ld.param.u32 %left, [rounds];
+    mov.u32 %sum, 0;
+again:
+{one_round}
+    sub.u32 %left, %left, 1;
+    setp.ne.u32 %more, %left, 0;
+    @%more bra again;
+
+    ld.param.u64 %record, [records];
+    cvta.to.global.u64 %record, %record;
+    mov.u32 %block, %ctaid.x;
+    mad.wide.u32 %record, %block, {RECORD.size}, %record;
+    mov.u32 %multiprocessor, %smid;
+    st.global.u32 [%record], %multiprocessor;
+    red.global.add.u32 [%record+4], %sum;
+    ret;
+}}
+"""
+
+
+def _scalar(unit: Unit, kind: str, fold: str) -> str:
+    """x*x - 1.9 is chaotic and stays within ±1.9: its bits keep toggling, and an error in the last of them grows.
+
+    The chains start between 0.1 and 1.2 in a block of up to 128 threads, and hide each other's latency.
+    """
+    preparation = f"    .reg .{kind} %x<{_CHAINS}>;\n    .reg .b32 %thread;\n    mov.u32 %thread, %tid.x;\n"
+    for chain in range(_CHAINS):
+        preparation += f"""
+    mad.lo.u32 %low, %thread, {_CHAINS}, {chain};
+    cvt.rn.{kind}.u32 %x{chain}, %low;
+    fma.rn.{kind} %x{chain}, %x{chain}, 0.001, 0.1;"""
+    step = "".join(f"    fma.rn.{kind} %x{chain}, %x{chain}, %x{chain}, -1.9;\n" for chain in range(_CHAINS))
+    folds = "".join(fold.replace("%x", f"%x{chain}") for chain in range(_CHAINS))
+    return _kernel(unit, preparation, step * _STEPS + folds)
+
+
+def _fragment(name: str) -> str:
+    return "{" + ", ".join(f"%{name}_{part}" for part in range(8)) + "}"
+
+
+def _products(*triples: str) -> str:
+    lines = (map(_fragment, (total, left, right, total)) for total, left, right in map(str.split, triples))
+    return "".join(f"    wmma.mma.sync.aligned.row.col.m16n16k16.f32.f32 {', '.join(line)};\n" for line in lines)
+
+
+def _tensor() -> str:
+    """Adds two products to each of two totals, and takes them away again, so that the totals never grow."""
+    totals = [f"%{name}_{part}" for name in ("c0", "c1") for part in range(8)]
+    preparation = """
+    .reg .f32 %c0_<8>, %c1_<8>;
+    .reg .b64 %matrices;
+    ld.param.u64 %matrices, [matrices];
+    cvta.to.global.u64 %matrices, %matrices;
+"""
+    for place, name in enumerate(("a0", "a1", "b0", "b1", "a0_negated", "a1_negated")):
+        operand, layout = ("a", "row") if name.startswith("a") else ("b", "col")
+        preparation += f"""
+    .reg .b32 %{name}_<8>;
+    wmma.load.{operand}.sync.aligned.{layout}.m16n16k16.global.f16 {_fragment(name)},
+        [%matrices+{place * _MATRIX_BYTES}], {_SIDE};"""
+    preparation += "".join(f"\n    mov.f32 {total}, 0.0;" for total in totals)
+    one_round = _products("c0 a0 b0", "c1 a1 b0", "c0 a1 b1", "c1 a0 b1")
+    one_round += "".join(f"    mov.b32 %low, {total};\n" + _FOLD.format("%low") for total in totals)
+    one_round += _products("c0 a0_negated b0", "c1 a1_negated b0", "c0 a1_negated b1", "c1 a0_negated b1")
+    return _kernel("tensor", preparation, one_round)
+
+
+def matrices() -> bytes:
+    """The tensor kernel's operands, in its order. Random bits draw far more power than zeros or ones."""
+    chance = random.Random(0)
+    values = [chance.uniform(-1, 1) for _ in range(4 * _SIDE**2)]
+    values += [-value for value in values[: 2 * _SIDE**2]]
+    return struct.pack(f"<{len(values)}e", *values)
+
+
+SOURCE = _scalar("fp32", "f32", "    mov.b32 %low, %x;\n" + _FOLD.format("%low")) + _scalar(
+    "fp64", "f64", "    mov.b64 {%low, %high}, %x;\n" + _FOLD.format("%low") + _FOLD.format("%high")
+)
+TENSOR_SOURCE = _tensor()

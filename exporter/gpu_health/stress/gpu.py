@@ -1,0 +1,108 @@
+"""A context on one GPU, with the kernels loaded: allocating, launching, timing and reading back."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import statistics
+from collections import deque
+from collections.abc import Iterator
+from ctypes import byref, c_float, c_size_t, c_uint32, c_uint64, c_ulonglong, c_void_p
+
+from gpu_health.probe import cuda as probe_cuda
+from gpu_health.stress import cuda, ptx
+from gpu_health.stress.cuda import StressCuda
+
+_READS = 6
+
+
+class OurTrouble(Exception):
+    """A pass can't do its work, and nothing says that the GPU is to blame."""
+
+
+class Rate:
+    """The median of the latest timings, which neither a warm-up nor a pause of this process moves."""
+
+    def __init__(self) -> None:
+        self._samples: deque[float] = deque(maxlen=256)
+
+    def add(self, amount: float, seconds: float) -> None:
+        self._samples.append(amount / seconds)
+
+    @property
+    def per_second(self) -> float:
+        return statistics.median(self._samples)
+
+
+class Stopwatch:
+    seconds = 0.0
+
+
+class Gpu:
+    def __init__(self, call: StressCuda, ordinal: int) -> None:
+        self.call = call
+        self.device = call.integer("cuDeviceGet", ordinal)
+        major = self.attribute(probe_cuda.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+        self.capability = 10 * major + self.attribute(probe_cuda.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+        self.most_threads = self.attribute(cuda.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
+        self.held = 0
+        self.context = call.handle("cuCtxCreate_v2", probe_cuda.CU_CTX_SCHED_BLOCKING_SYNC, self.device)
+        self._module = call.handle("cuModuleLoadData", ptx.source(self.capability))
+        self._began, self._ended = (call.handle("cuEventCreate", cuda.CU_EVENT_BLOCKING_SYNC) for _ in range(2))
+
+    def make_current(self) -> None:
+        self.call("cuCtxSetCurrent", self.context)
+
+    def attribute(self, which: int) -> int:
+        return self.call.integer("cuDeviceGetAttribute", which, self.device)
+
+    def kernel(self, name: str) -> c_void_p:
+        return self.call.handle("cuModuleGetFunction", self._module, name.encode())
+
+    def new_stream(self) -> c_void_p:
+        return self.call.handle("cuStreamCreate", cuda.CU_STREAM_DEFAULT)
+
+    def free_bytes(self) -> int:
+        free = c_size_t()
+        self.call("cuMemGetInfo_v2", byref(free), byref(c_size_t()))
+        return free.value
+
+    def allocate(self, size: int) -> int:
+        """Never managed memory, which could move to the host. It is freed when the process ends."""
+        address = c_ulonglong()
+        self.call("cuMemAlloc_v2", byref(address), size)
+        self.held += size
+        return address.value
+
+    def zero(self, address: int, size: int) -> None:
+        self.call("cuMemsetD8_v2", address, 0, size)
+
+    def launch(
+        self, kernel: c_void_p, blocks: int, threads: int, stream: c_void_p | None, *arguments: c_uint32 | c_uint64
+    ) -> None:
+        pointers = (c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        self.call("cuLaunchKernel", kernel, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, None)
+
+    def finish(self) -> None:
+        self.call("cuCtxSynchronize")
+
+    @contextlib.contextmanager
+    def timed(self) -> Iterator[Stopwatch]:
+        """Waits for the work that was queued inside, and says how long it took by the GPU's own clock."""
+        stopwatch, milliseconds = Stopwatch(), c_float()
+        self.call("cuEventRecord", self._began, None)
+        yield stopwatch
+        self.call("cuEventRecord", self._ended, None)
+        self.call("cuEventSynchronize", self._ended)
+        self.call("cuEventElapsedTime", byref(milliseconds), self._began, self._ended)
+        stopwatch.seconds = max(milliseconds.value / 1000, 1e-6)  # events can't tell less
+
+    def read(self, address: int, size: int) -> bytes:
+        """Until two reads agree, so that a bad link doesn't pass for bad memory or a bad multiprocessor."""
+        buffer, previous = ctypes.create_string_buffer(size), b""
+        for _ in range(_READS):
+            self.call("cuMemcpyDtoH_v2", buffer, address, size)
+            if buffer.raw == previous:
+                break
+            previous = buffer.raw
+        return previous
