@@ -132,3 +132,37 @@ dashboards:
   labels:
     grafana_dashboard: "1"
   annotations: {}
+
+# One small Deployment that gives each GPU node a condition and Events: see docs/controller.md.
+controller:
+  enabled: false
+  # Logs and counts what it would do. It then gets no right to write.
+  dryRun: false
+  taint:
+    # Keeps new pods off a node while a GPU is unavailable. Let the GPU Operator's pods tolerate the key first.
+    enabled: false
+    # The most GPU nodes to taint; always at least one.
+    limit: 10%
+    key: gpu-health-exporter/unavailable
+  # How it reaches exporters that have a webConfigSecret. caKey to loginKey name keys of this Secret.
+  client:
+    scheme: "" # http or https
+    serverName: "" # in the exporters' certificate
+    secret: ""
+    caKey: ""
+    certKey: ""
+    keyKey: ""
+    loginKey: "" # it holds user:password
+  # More flags of gpu-health-exporter kubernetes.
+  args: []
+  replicas: 1
+  resources:
+    requests:
+      cpu: 50m
+      memory: 160Mi
+  nodeSelector: {}
+  affinity: {}
+  tolerations: []
+  priorityClassName: ""
+  podAnnotations: {}
+  podLabels: {}
