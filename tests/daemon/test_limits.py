@@ -1,4 +1,4 @@
-"""What happens past the limits that docs/configuration.md states."""
+"""What happens past the limits that docs/reference/limits.md states."""
 
 import asyncio
 import contextlib
