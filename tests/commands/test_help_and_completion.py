@@ -88,5 +88,12 @@ def test_the_examples_are_taken_by_their_parsers(command):
         PARSERS[name].parse_args(words)
 
 
+def test_help_opens_with_examples_then_commands_then_the_usual_settings():
+    done = run("--help")
+    order = ["gpu-health-exporter doctor", *(f"\n  {name} " for name in COMMANDS), "--expect.gpus", "--poll.interval"]
+    places = [done.stdout.index(each) for each in order]
+    assert (done.returncode, places) == (0, sorted(places))
+
+
 def test_every_command_with_flags_of_its_own_has_examples():
     assert set(COMMANDS) - set(EXAMPLES) == {"resume", "report"}

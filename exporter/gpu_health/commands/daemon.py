@@ -37,15 +37,15 @@ def run(argv: list[str], launcher: Launcher) -> int:
     # Until the main loop takes these over.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     signal.signal(signal.SIGHUP, lambda *_: None)
-    commands = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:12}{summary}" for name, summary in COMMANDS.items())
     parser = Parser(
-        description="Serves, for each NVIDIA GPU, whether a new process can use it, why not, and what fixes it.\n\n"
-        f"commands, each with its own --help:\n{commands}",
+        description="Says, for each NVIDIA GPU, whether a new process can use it, why not, and what fixes it.",
         epilog="Exit status: 0; 1 if it can't listen; 2 for bad settings.",
-        usage="[COMMAND] [flags]",
+        usage="[COMMAND] [flags | --help | --version]",
     )
-    parser.add_argument("--config.check", dest="only_check", action="store_true", help="Check the settings, and exit.")
-    loading.add_flags(parser)
+    parser.description = f"{parser.description}\n\ncommands; without one, it is the daemon:\n{commands}"
+    usual = loading.add_flags(parser)
+    usual.add_argument("--config.check", dest="only_check", action="store_true", help="Check the settings, and exit.")
     arguments = parser.parse_args(argv)
     settings = loading.load(arguments)
     access = _access(settings)
