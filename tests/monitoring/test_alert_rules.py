@@ -139,7 +139,7 @@ def test_alert_is_complete_tested_and_documented(rule):
     assert set(rule["annotations"]) == {"summary", "description", "fix", "runbook_url"}
     assert any(f'alertname="{name}"' in path.read_text() for path in UNIT_TESTS)
     row = f"| `{name}` | {rule['labels']['severity']} | {rule['for']} |"
-    assert row in (ROOT / "docs/alerts.md").read_text()
+    assert row in (ROOT / "docs/reference/alerts.md").read_text()
 
 
 def test_the_alerts_of_one_notification_have_one_summary():

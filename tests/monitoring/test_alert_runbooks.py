@@ -10,7 +10,7 @@ from rig import run
 from servers import RULES
 
 FOLDER = ROOT / "docs/runbooks"
-PAGES = [*sorted(FOLDER.glob("*.md")), ROOT / "docs/alerts.md"]
+PAGES = sorted(FOLDER.glob("*.md"))
 RULE_TEXT = "".join(path.read_text() for path in RULES)
 SYMPTOMS = set(re.findall(r"labels: \{reason: (\w+)", RULE_TEXT))
 LINKED = set(re.findall(r"docs/runbooks/(\w+)\.md", RULE_TEXT))

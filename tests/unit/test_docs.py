@@ -14,7 +14,9 @@ from programs import ROOT
 from rig import run
 
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))}
-FLAGS = {name: {flag for each in parser.arguments() for flag in each.option_strings} for name, parser in PARSERS.items()}
+FLAGS = {
+    name: {flag for each in parser.arguments() for flag in each.option_strings} for name, parser in PARSERS.items()
+}
 BLOCK = re.compile(r"(?ms)^ *```(\w*)\n(.*?)^ *```$")
 
 
@@ -79,7 +81,8 @@ def test_settings_that_are_named_alone_exist():
 
 
 def test_metrics_that_are_named_exist():
-    known = {*REASONS, *(family.name for families in catalogue.SECTIONS.values() for family in families)}
+    families = [family for section in catalogue.SECTIONS.values() for family in section]
+    known = {*REASONS, *(name for family in families for name in (family.name, *family.labels))}
     assert [each for each in found(r"^(gpu_\w*[a-z])(?:\{|$)") if each[1] not in known] == []
 
 

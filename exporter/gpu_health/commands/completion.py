@@ -11,6 +11,7 @@ import shtab
 
 from gpu_health import runbooks
 from gpu_health.commands.arguments import COMMANDS, PROGRAM, HelpWanted, Parser
+from gpu_health.config import loading
 from gpu_health.config.settings import Settings
 from gpu_health.launcher import Launcher
 from gpu_health.model.reasons import REASONS
@@ -48,6 +49,7 @@ complete -o bashdefault -F _gpu_health_exporter gpu-health-exporter
 def run(argv: list[str], launcher: Launcher) -> int:
     parser = Parser("completion", usage="{bash,zsh,fish}", epilog="The packages install these scripts by themselves.")
     parser.add_argument("shell", choices=("bash", "zsh", "fish"), help="The shell to complete in.")
+    loading.add_flags(parser, shown=False)  # every command takes them
     print(script(parser.parse_args(argv).shell))
     return 0
 
