@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import gc
 import logging
 import signal
 import socket
@@ -12,7 +11,7 @@ import sys
 import time
 
 from gpu_health import __version__, logs, systemd
-from gpu_health.commands import daemon_requests
+from gpu_health.commands import daemon_requests, start_up
 from gpu_health.commands.arguments import COMMANDS, Parser
 from gpu_health.commands.setup import Stage, stage
 from gpu_health.config import loading
@@ -108,7 +107,7 @@ async def _serve(staged: Stage, listeners: list[socket.socket], access: Access) 
     if not monitor.snapshot.facts.sees_host_processes:
         log.warning(HIDDEN_PROCESSES)
     systemd.notify("READY=1")
-    gc.freeze()  # what start-up made stays, so no collection need walk it
+    start_up.end()
 
     answer = functools.partial(daemon_requests.answer, monitor, launcher.simulated)
     control = ControlServer(folder, settings, monitor.tasks, answer)

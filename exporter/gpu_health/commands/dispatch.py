@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Sequence
 from typing import TextIO
 
+from gpu_health.commands import start_up
 from gpu_health.commands.arguments import COMMANDS, PROGRAM, HelpWanted
 from gpu_health.errors import CannotTell, UserError
 from gpu_health.launcher import Launcher
@@ -43,6 +44,7 @@ def _run(command: str, arguments: list[str], launcher: Launcher) -> int:
 
 
 def dispatch(arguments: Sequence[str], launcher: Launcher | None) -> int:
+    start_up.begin()
     command, rest = _split(list(arguments))
     for name in ("stdin", "stdout", "stderr"):  # a closed one's number would go to the next file that is opened
         if getattr(sys, name) is None:
@@ -66,6 +68,8 @@ def dispatch(arguments: Sequence[str], launcher: Launcher | None) -> int:
         _discard(sys.stdout)
         _complain(f"{error.strerror}" if isinstance(error, OSError) and not error.filename else traceback.format_exc())
         return CannotTell.status
+    finally:
+        start_up.end()
     return status
 
 
