@@ -148,7 +148,8 @@ def test_page_follows_the_node_through_the_exporters_death_and_return(node, brow
     oldest = browser.texts("#history time")[-1]
     node.start(f"--web.listen-address=127.0.0.1:{exporter.port}")
     soon(lambda: not browser.title.startswith("STALE"))
-    assert browser.texts("#history time")[-1] == oldest and "Xid 95" in browser.text("#recent-xids")
+    soon(lambda: "Xid 95" in browser.text("#recent-xids"))  # the port opens before the first poll
+    soon(lambda: browser.texts("#history time")[-1:] == [oldest])
 
 
 def test_selection_focus_and_scroll_position_survive_an_update(proxy, browser):
