@@ -5,11 +5,13 @@ import shlex
 import shutil
 import subprocess
 import threading
+import time
 
 import bcrypt
 import pytest
 import trustme
 
+from qualifying import announced_run, record
 from rig import JOB, PATIENCE, Node, becomes, soon
 from slurm_site import HOOKS, in_job, write_settings
 
@@ -486,3 +488,69 @@ def test_memory_on_its_way_out_is_no_leftover(site, node):
     (freeing := threading.Thread(target=free)).start()
     assert site.run("epilog", leftover_wait=30) == []
     freeing.join()
+
+
+# Qualify, and the pass that a site may require
+
+
+@both_ways
+def test_the_prolog_ends_a_qualify_and_probes_the_gpu(site, node, has_daemon):
+    site.set_exclusive()
+    if has_daemon:
+        site.start_daemon()
+    with announced_run(node, 1) as run:
+        assert site.run("prolog") == []
+        assert run.stdout.read() == "a probe that reserves the GPUs\n"
+    assert len(node.journal("context", gpu=1)) == 2
+
+
+@pytest.mark.heavy
+def test_a_qualify_that_does_not_end_stops_the_job_and_is_no_leftover(site, node):
+    site.start_daemon()
+    with announced_run(node, 1, "deaf"):
+        assert site.run("prolog", 1, prolog_timeout=15) == drain("GPU 1: qualifying")
+        assert site.run("epilog") == []
+    soon(lambda: site.run("healthcheck", require_pass="false") == RESUME)
+
+
+def test_an_admins_qualify_is_left_to_run_and_its_pass_counts(site, node):
+    site.start_daemon()
+    site.settings["require_pass"] = "qualify"
+    record(node, 1, "failed")
+    assert site.run("healthcheck") == drain("GPU 1: qualify_failed")
+    assert node.command("clear").returncode == 0
+    with announced_run(node, 1) as run:
+        assert (site.run("healthcheck"), run.poll()) == ([], None)
+        seen = float((node.state / "slurm-fault-seen").read_text())
+        soon(lambda: time.time() > seen + 1)  # the status document counts in seconds
+        record(node, 1, "passed")
+    assert site.run("healthcheck") == RESUME
+    assert not (node.state / "slurm-trial").exists()
+
+
+def test_a_sites_test_waits_for_the_jobs_runs_once_and_is_not_repeated_when_it_fails(site, node):
+    site.start_daemon()
+    runs, verdict = site.folder / "runs", site.folder / "verdict"
+    site.program("burn", f'#!/bin/sh\necho $CUDA_VISIBLE_DEVICES >>"{runs}"\nexit "$(cat "{verdict}")"\n')
+    os.mkfifo(verdict)
+    site.settings["require_pass"] = "burn"
+    site.stands("mixed+drain", ours("GPU 1: xid_fault"))
+    waits = "GPU 1: xid_fault; not resumed: it must pass the site's test, "
+    assert site.run("healthcheck") == drain(f"{waits}once its jobs have ended")
+    (site.folder / "state").write_text("idle+drain\n")
+    assert f"{waits}which began at 2" in site.run("healthcheck")[0]
+    assert site.run("healthcheck") == []
+    verdict.write_text("1")
+    soon(lambda: (node.state / "slurm-trial").read_text().endswith("\n1\n"))
+    failed = "GPU 1: xid_fault; not resumed: the site's test failed with exit status 1, so an admin must decide"
+    assert site.run("healthcheck") == drain(failed)
+    assert runs.read_text().split() == [node.gpus[1]["uuid"]]
+
+
+def test_a_sites_test_is_ended_for_a_job_on_a_node_that_was_resumed_by_hand(site, node):
+    site.start_daemon()
+    site.stands("idle+drain", ours("GPU 1: xid_fault"))
+    assert "which began at" in site.run("healthcheck", require_pass="sleep 120")[0]
+    site.stands("mixed")
+    assert site.run("prolog") == []
+    assert (node.state / "slurm-trial").read_text().endswith("\n143\n")

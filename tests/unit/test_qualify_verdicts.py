@@ -141,7 +141,8 @@ def test_right_data_is_proof_for_one_boot(story, by):
 def poll_during(state, run, use):
     state.now += 1
     state.see(qualifying={"GPU-0": {"": run}})
-    state.node.polled(address(0), RawPoll(state.now, 0, use, False, False, (), {}, frozenset()), state.now, state.seen.qualifying)  # fmt: skip
+    raw = RawPoll(state.now, 0, use, False, False, (), {}, frozenset())
+    state.node.polled(address(0), raw, state.now, state.seen.qualifying)
     return state.facts().gpus[0].poll.usage
 
 

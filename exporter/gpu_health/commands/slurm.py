@@ -59,7 +59,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     if mistakes:
         troubles += [f"{mistake}; nothing is done until that is mended" for mistake in mistakes]
     else:
-        exporter = slurm_exporter.NodeExporter(settings, daemon, launcher, log)
+        exporter = slurm_exporter.NodeExporter(settings, file, daemon, launcher, log)
         hook = Hook(settings, Node(name, settings), exporter, records, log, process_started())
         may_start = _run_hook(arguments.hook, hook, troubles)
         troubles += filter(None, [exporter.trouble])

@@ -13,7 +13,7 @@ from gpu_health.commands import check_remote
 from gpu_health.commands.arguments import Parser
 from gpu_health.commands.probe_request import probe_now
 from gpu_health.config.values import SYSTEM_STATE_FOLDER, default_state_folder
-from gpu_health.control import pauses
+from gpu_health.control import pauses, qualify_runs
 from gpu_health.control.state_folder import StateFolder
 from gpu_health.errors import BadSetting, CannotTell
 from gpu_health.launcher import Launcher
@@ -21,7 +21,7 @@ from gpu_health.model.facts import Claim
 from gpu_health.model.status import Status
 from gpu_health.slurm.hook import Probed
 from gpu_health.slurm.log import Log
-from gpu_health.slurm.settings import HookSettings
+from gpu_health.slurm.settings import HookSettings, exporter_command
 from gpu_health.sources import cgroups
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class DaemonSettings:
     """Loading them takes as long as all the rest of a Prolog, which beside a daemon needs only two paths."""
 
     def __init__(self, flags: Sequence[str]) -> None:
-        self._flags = flags
+        self.flags = flags
         self.folder = StateFolder(self._path("--state.dir", SYSTEM_STATE_FOLDER))
         self.procfs = self._path("--path.procfs", Path("/proc"))
         self.loaded: Settings | None = None
@@ -48,7 +48,7 @@ class DaemonSettings:
 
             loading.add_flags(parser := Parser("slurm"), shown=False)
             try:
-                self.loaded = loading.load(parser.parse_args(_without_help(self._flags)))
+                self.loaded = loading.load(parser.parse_args(_without_help(self.flags)))
             except BadSetting as error:
                 # The mistake is reported there, so it must be where a daemon would be.
                 self.folder = StateFolder(self._path("--state.dir", default_state_folder()))
@@ -63,7 +63,7 @@ class DaemonSettings:
             return False
 
     def _path(self, wanted: str, default: Path) -> Path:
-        words = [word for flag in self._flags for word in flag.split("=", 1)]
+        words = [word for flag in self.flags for word in flag.split("=", 1)]
         given = [value for flag, value in itertools.pairwise(words) if flag == wanted]
         return Path(given[-1]) if given else default
 
@@ -85,7 +85,10 @@ def _without_help(flags: Sequence[str]) -> Sequence[str]:
 
 
 class NodeExporter:
-    def __init__(self, hook_settings: HookSettings, daemon: DaemonSettings, launcher: Launcher, log: Log) -> None:
+    def __init__(
+        self, hook_settings: HookSettings, file: Path | None, daemon: DaemonSettings, launcher: Launcher, log: Log
+    ) -> None:
+        self._hook_settings, self._file = hook_settings, file
         self._daemon, self._launcher, self._log = daemon, launcher, log
         self._accepts_demo = hook_settings.accept_demo
         self._url = url_arguments(hook_settings) if hook_settings.url else None
@@ -133,6 +136,14 @@ class NodeExporter:
             pauses.add(self._daemon.folder, True, seconds, while_alive=seconds is None, gpus=names)
         except OSError as error:
             self.trouble = f"can't write a pause to {self._daemon.folder.path}: {error.strerror}"
+
+    def is_qualifying(self) -> bool:
+        return any(run.is_going for run in qualify_runs.current(self._daemon.folder))
+
+    def qualify_command(self, names: Sequence[str]) -> list[str]:
+        program = exporter_command(self._hook_settings) or self._hook_settings.exporter
+        config = [f"--slurm.config={self._file}"] if self._file else []
+        return [*program, "qualify", *self._daemon.flags, *config, f"--gpus={','.join(names)}"]
 
     def _ask_daemon(self, url: argparse.Namespace, timeout: float) -> Status:
         document = check_remote.fetch_status(url, timeout)

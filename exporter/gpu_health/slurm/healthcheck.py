@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import time
+
 from gpu_health.errors import CannotTell
 from gpu_health.model.status import Status
 from gpu_health.scheduling import findings, way_back
 from gpu_health.scheduling.devices import Device
 from gpu_health.scheduling.findings import Finding
 from gpu_health.scheduling.way_back import Drain
-from gpu_health.slurm import leftovers
+from gpu_health.slurm import leftovers, required_pass
 from gpu_health.slurm.hook import Hook, Probed
 from gpu_health.slurm.node import Standing
 from gpu_health.slurm.slurm_conf import count_gpus
 
 _LONGEST_JOB = 90 * 86400
+_TRIAL_ENDS_WITHIN = 5.0
 
 
 def run(hook: Hook) -> None:
@@ -21,10 +24,14 @@ def run(hook: Hook) -> None:
     hook.records.forget_jobs(older_than=_LONGEST_JOB)
     before = hook.node.standing()
     drain = hook.our_drain(before)
+    if "DRAIN" not in before.states and hook.records.trials.end(time.monotonic() + _TRIAL_ENDS_WITHIN):
+        hook.log.warning("the test of require-pass was told to end, since someone has resumed the node")
     # While a job ends, a site's epilog may take our own probe for a leftover.
     may_probe = "COMPLETING" not in before.states
     status = hook.exporter.look(deadline, probes=may_probe and not drain)
     probed, has_jobs = Probed(status, {}, ()), True
+    is_being_tested = bool(drain) and _is_being_tested(hook, before)
+    may_probe &= not is_being_tested  # a reserved probe would end the test
     if drain and may_probe and before.may_resume and not hook.why_not_drain(status, heed_boot=False):
         # Even while a fault shows: on an exclusive GPU, nothing else would end a failed probe.
         probed, has_jobs = _probe(hook, drain, status, deadline)
@@ -32,16 +39,25 @@ def run(hook: Hook) -> None:
     left = [finding for finding in drain.findings if _remains(finding, status)] if drain else []
 
     if faults := findings.faults(status, settings.fail_on):
+        hook.note_fault()
         if excuse := hook.why_not_drain(status):
             hook.log.info(f"not draining, as {excuse}: {findings.describe(faults)}")
         else:
             hook.replace_findings(before, [*faults, *left], status)
     elif unknown := findings.faults(status, ["unknown"]) or not status["ready"]:
         hook.log.info(f"can't tell: {'no answer in time' if unknown is True else findings.describe(unknown)}")
+    elif is_being_tested:
+        hook.log.info("not resuming while the GPUs are being tested")
     elif left:
         hook.log.info(f"not resuming before this is seen to be over: {findings.describe(left)}")
     elif drain and settings.resume and before.may_resume:
         _resume(hook, before, drain, probed, has_jobs)
+
+
+def _is_being_tested(hook: Hook, standing: Standing) -> bool:
+    """By the required test, or by an admin's qualify. One that a job runs is that job's own affair."""
+    trial = hook.records.trials.last()
+    return bool(trial and trial.is_running) or (not standing.runs_jobs and hook.exporter.is_qualifying())
 
 
 def _probe(hook: Hook, drain: Drain, status: Status, deadline: float) -> tuple[Probed, bool]:
@@ -72,9 +88,12 @@ def _resume(hook: Hook, before: Standing, drain: Drain, probed: Probed, has_jobs
     obstacle = way_back.obstacle(drain, probed.status, probed.outcomes, count_gpus(before.resources), has_jobs)
     if probed.held_by:
         hook.log.warning(f"not resuming: a probe is stuck in the driver: pid {', '.join(map(str, probed.held_by))}")
-    elif not obstacle:
-        hook.resume(before)
-    else:
+    elif obstacle:
         hook.log.info(f"not resuming: {obstacle.text}")
         if obstacle.needs_admin:
             hook.replace_findings(before, drain.current, probed.status, obstacle.text)
+    elif note := required_pass.hold_up(hook, drain, probed.status["gpus"], has_jobs):
+        hook.log.info(f"not resuming: {note}")
+        hook.replace_findings(before, drain.current, probed.status, note)
+    else:
+        hook.resume(before)

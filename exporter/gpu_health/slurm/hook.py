@@ -56,6 +56,10 @@ class Exporter(Protocol):
     def pause_probes(self, names: Sequence[str], seconds: float | None) -> None:
         """Without names, on every GPU; without seconds, while this process lives."""
 
+    def is_qualifying(self) -> bool: ...
+
+    def qualify_command(self, names: Sequence[str]) -> list[str]: ...
+
 
 @dataclass
 class Hook:
@@ -113,8 +117,13 @@ class Hook:
         named = tuple(from_reason(standing.reason))
         return Drain(named, named)
 
+    def note_fault(self) -> None:
+        if self.settings.require_pass:
+            self.records.note_fault()
+
     def add_findings(self, found: Sequence[Finding], status: Status) -> None:
         """Drains the node for these too."""
+        self.note_fault()
         with self.records.lock("drain", _LOCK_WAIT):
             standing = self.node.standing()
             earlier = self.our_drain(standing) or Drain()
@@ -140,6 +149,8 @@ class Hook:
             earlier.cards or tuple(Card.of(gpu) for gpu in status["gpus"] if gpu["uuid"]),
             tuple(dict.fromkeys(filter(None, [reason, standing.reason]))),
         )
+        if not earlier.findings:
+            self.records.trials.forget()
         if drain != earlier:
             self.records.save_drain(drain)
         if reason != standing.reason:

@@ -68,7 +68,7 @@ class Node:
         self.name = name
         self.slurm_conf = settings.slurm_conf or os.environ.get("SLURM_CONF", "")
         self._timeout = settings.check_timeout * _SHARE
-        self._environment = {"PATH": settings.path} | ({"SLURM_CONF": self.slurm_conf} if self.slurm_conf else {})
+        self.environment = {"PATH": settings.path} | ({"SLURM_CONF": self.slurm_conf} if self.slurm_conf else {})
 
     def standing(self, timeout: float | None = None) -> Standing:
         """`scontrol show node` loads the whole cluster, so it is only for a node that sinfo doesn't show.
@@ -125,7 +125,7 @@ class Node:
         try:
             return subprocess.run(
                 command,
-                env=self._environment,
+                env=self.environment,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 encoding="utf-8",

@@ -23,6 +23,8 @@ def run(hook: Hook, job: Job) -> bool:
     """Returns whether the job may start. In doubt it may."""
     deadline = hook.started + hook.settings.prolog_timeout
     allotment = Allotment()
+    if hook.records.trials.end(hook.started + hook.settings.prolog_timeout / 2):  # someone has resumed the node
+        hook.log.warning(f"the test of require-pass was told to end, for job {job.id}")
     try:
         status, allotment = hook.look_for(job, deadline)
         _advise(hook, allotment)

@@ -19,12 +19,14 @@ from gpu_health.control.state_folder import StateFolder
 from gpu_health.scheduling.way_back import Drain
 from gpu_health.slurm.leftovers import Baseline
 from gpu_health.slurm.numbering import Allotment
+from gpu_health.slurm.trials import Trials
 from gpu_health.sources import slurm_hooks
 from gpu_health.sources.files import read_text
 
 _VERSION = 1
 _MAX_SIZE = 2**20
 _DRAIN = "slurm-drain.json"
+_FAULT_SEEN = "slurm-fault-seen"
 
 T = TypeVar("T")
 
@@ -40,7 +42,8 @@ class JobStart:
 
 class Records:
     def __init__(self, folder: StateFolder, boot_id: str, on_error: Callable[[str], None]) -> None:
-        self._folder, self._boot_id, self._on_error = folder, boot_id, on_error
+        self._folder, self.boot_id, self._on_error = folder, boot_id, on_error
+        self.trials = Trials(folder)
 
     def drain(self) -> Drain | None:
         return self._read(_DRAIN, Drain)
@@ -51,13 +54,26 @@ class Records:
     def forget_drain(self) -> None:
         self._remove(_DRAIN)
 
+    def note_fault(self) -> float:
+        """A pass counts only if it came after this."""
+        if error := self._write(_FAULT_SEEN, str(now := time.time())):
+            self._on_error(f"can't write {self._path(_FAULT_SEEN)}: {error}")
+        return now
+
+    def fault_seen(self) -> float:
+        """When a hook last saw one; now, if that is not known."""
+        try:
+            return float(read_text(self._path(_FAULT_SEEN)))
+        except ValueError:
+            return self.note_fault()
+
     def save_job(self, job: str, allotment: Allotment, baseline: Baseline) -> None:
-        self._save(f"slurm-job-{job}.json", JobStart(self._boot_id, allotment, baseline))
+        self._save(f"slurm-job-{job}.json", JobStart(self.boot_id, allotment, baseline))
 
     def take_job(self, job: str) -> JobStart | None:
         start = self._read(name := f"slurm-job-{job}.json", JobStart)
         self._remove(name)
-        return start if start and start.boot_id == self._boot_id else None
+        return start if start and start.boot_id == self.boot_id else None
 
     def forget_jobs(self, older_than: float) -> None:
         """For those whose Epilog never ran."""
@@ -68,7 +84,7 @@ class Records:
 
     def is_news(self, advice: str) -> bool:
         """True only the first time in a boot."""
-        return self._change("slurm-advice", f"{self._boot_id} {advice}")
+        return self._change("slurm-advice", f"{self.boot_id} {advice}")
 
     def report(self, hook: str, trouble: str, mended: tuple[str, ...] = ()) -> None:
         """Tells the daemon how that hook's run went, and ends other hooks' trouble that starts with `mended`."""

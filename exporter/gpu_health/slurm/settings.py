@@ -25,6 +25,7 @@ MAX_FILE_SIZE = 65536
 _LINE = re.compile(r"([\w-]+)\s*[=:](.*)")
 _ADDRESS = re.compile(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(\.[0-7])?")
 _DEVICE = re.compile(r"/dev/nvidia[0-9]+|(?:gpu|mig)-[0-9a-f-]{36}")
+_NONE = ("none", "no", "off", "false")
 _SWITCH = dict.fromkeys(("yes", "true", "on", "1"), True) | dict.fromkeys(("no", "false", "off", "0"), False)
 
 
@@ -44,6 +45,8 @@ class HookSettings:
     fail_on: tuple[str, ...] = ()
     numbering: tuple[str, ...] = ("auto",)
     resume: bool = True
+    require_pass: tuple[str, ...] = ()  # "qualify" and its flags, or a site's own command
+    require_pass_timeout: float = 3600.0
     boot_grace: float = 300.0
     check_timeout: float = 45.0  # past poll.timeout, so that a hung driver is named; Slurm allows 60 s
     prolog_timeout: float = 7.0  # with the pause, within BatchStartTimeout's default of 10 s
@@ -65,7 +68,7 @@ def _needed(words: list[str]) -> list[str]:
 
 
 def _url(words: list[str]) -> str:
-    return "" if _text(words).lower() in ("none", "no", "off", "false") else _text(words)
+    return "" if _text(words).lower() in _NONE else _text(words)
 
 
 def _switch(words: list[str]) -> bool:
@@ -86,6 +89,16 @@ def _seconds(words: list[str]) -> float:
 def _flags(words: list[str]) -> tuple[str, ...]:
     is_quoted_whole = len(words) == 1 and re.search(r"\s--|^--[^=\s]+\s", words[0])
     return tuple(shlex.split(words[0]) if is_quoted_whole else filter(None, words))
+
+
+def _test(words: list[str]) -> tuple[str, ...]:
+    if len(words) == 1 and not os.path.exists(words[0]):  # it may be quoted as a whole
+        words = shlex.split(words[0])
+    if _SWITCH.get(_text(words).lower()):
+        raise ValueError("expected qualify, or a command")
+    if _text(words).lower() in ("", *_NONE):
+        return ()
+    return ("qualify" if words[0].lower() == "qualify" else words[0], *words[1:])
 
 
 def _items(words: list[str]) -> str:
@@ -127,6 +140,8 @@ _PARSERS: dict[str, Callable[[list[str]], Any]] = {
     "fail-on": _fail_on,
     "numbering": _numbering,
     "resume": _switch,
+    "require-pass": _test,
+    "require-pass-timeout": _seconds,
     "boot-grace": _seconds,
     "check-timeout": _seconds,
     "prolog-timeout": _seconds,
@@ -178,15 +193,25 @@ def parse(text: str) -> tuple[HookSettings, list[str]]:
     return HookSettings(**values), mistakes
 
 
+def exporter_command(settings: HookSettings) -> list[str] | None:
+    """As slurm/run-hook finds it; None if it isn't there."""
+    beside_hooks = Path(sys.prefix).parent / "slurm"  # where the archive links its command
+    first, *rest = settings.exporter
+    for words in ([first], first.split()):  # it may be quoted as a whole
+        if program := words and shutil.which(words[0], path=f"{beside_hooks}:{settings.path}"):
+            return [program, *words[1:], *rest]
+    return None
+
+
 def missing_files(settings: HookSettings) -> Iterator[str]:
     """What the settings name and this node lacks."""
-    exporter = settings.exporter[0]
-    beside_hooks = Path(sys.prefix).parent / "slurm"  # where the archive links its command for slurm/run-hook
-    path = f"{beside_hooks}:{settings.path}"
-    if not any(shutil.which(program, path=path) for program in (exporter, *exporter.split()[:1])):
-        yield f"exporter: there is no program {exporter!r} on the hooks' path"
+    if not exporter_command(settings):
+        yield f"exporter: there is no program {settings.exporter[0]!r} on the hooks' path"
     for program in ("scontrol", "sinfo"):
         if not shutil.which(program, path=settings.path):
             yield f"path: it has no {program}"
+    for test in settings.require_pass[:1]:
+        if test != "qualify" and not shutil.which(test, path=settings.path):
+            yield f"require-pass: there is no program {test!r} on the hooks' path"
     if settings.slurm_conf and not os.path.isfile(settings.slurm_conf):
         yield f"slurm-conf: there is no file {settings.slurm_conf!r}"
