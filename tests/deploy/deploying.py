@@ -18,6 +18,7 @@ from servers import PATIENCE, Server
 NAME = "gpu-health-exporter"
 EXPORTER = Path(sys.executable).with_name(NAME)
 CHART = ROOT / "helm" / NAME
+RELEASED_VALUES = ROOT / "tests/data/chart-values-0.1.0.yaml"
 EVERYTHING = {name: {"enabled": True} for name in ("serviceMonitor", "prometheusRule", "dashboards")}
 
 
@@ -67,13 +68,13 @@ def metrics_with(server, text):
     return server.until(read, text)
 
 
-def template(values, chart=CHART):
-    return attempt(need("helm"), "template", NAME, chart, "--values=-", input=json.dumps(values))
+def template(values, chart=CHART, options=()):
+    return attempt(need("helm"), "template", NAME, chart, *options, "--values=-", input=json.dumps(values))
 
 
-def render(values, chart=CHART):
+def render(values, chart=CHART, options=()):
     """The chart's objects, by kind."""
-    result = template(values, chart)
+    result = template(values, chart, options)
     assert result.returncode == 0, result.stderr
     objects = {}
     for each in filter(None, yaml.safe_load_all(result.stdout)):

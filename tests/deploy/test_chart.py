@@ -1,10 +1,11 @@
 """What the chart renders."""
 
 import json
+import shutil
 
 import pytest
 import yaml
-from deploying import CHART, EVERYTHING, NAME, pod_of, render, run, template
+from deploying import CHART, EVERYTHING, NAME, RELEASED_VALUES, pod_of, render, run, template
 
 from gpu_health import __version__
 from programs import ROOT, need
@@ -50,6 +51,74 @@ def test_only_a_privileged_container_asks_for_mig_monitoring():
     container = exporter({"privileged": True})
     assert container["securityContext"]["privileged"]
     assert variables(container)["NVIDIA_MIG_MONITOR_DEVICES"] == "all"
+
+
+def test_sys_admin_alone_asks_for_it_too_and_needs_no_root():
+    container = exporter({"securityContext": {"capabilities": {"add": ["SYS_ADMIN"]}}})
+    assert container["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["SYS_ADMIN"]}
+    assert container["securityContext"]["runAsNonRoot"]
+    assert variables(container)["NVIDIA_MIG_MONITOR_DEVICES"] == "all"
+
+
+def test_a_sites_own_parts_reach_the_pod():
+    digest = "sha256:" + "a" * 64
+    values = {
+        "image": {"repository": "example.org/exporter", "tag": "1", "digest": digest},
+        "securityContext": {"runAsUser": 1000670000, "runAsGroup": 0},
+        "env": [{"name": "POD_NAME", "value": "mine"}],
+        "extraVolumes": [{"name": "jobs", "emptyDir": {}}],
+        "extraVolumeMounts": [{"name": "jobs", "mountPath": "/jobs"}],
+        "resourceClaims": [{"name": "gpus", "resourceClaimName": "mine"}],
+    }
+    pod = pod_of(render(values))
+    (setup,), (container,) = pod["initContainers"], pod["containers"]
+    assert setup["image"] == container["image"] == f"example.org/exporter:1@{digest}"
+    assert "1000670000:0" in setup["command"]
+    assert [each for each in container["env"] if each["name"] == "POD_NAME"] == values["env"]
+    assert {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}} in container["env"]
+    assert pod["volumes"][-1:] == values["extraVolumes"]
+    assert container["volumeMounts"][-1:] == values["extraVolumeMounts"]
+    assert pod["resourceClaims"] == values["resourceClaims"]
+    assert container["resources"]["claims"] == [{"name": "gpus"}]
+
+
+def test_on_gke_the_loader_looks_in_the_hosts_driver():
+    gke = [f"--values={CHART}/platforms/gke.yaml"]
+    assert "set image.repository" in template({}, options=gke).stderr
+    pod = pod_of(render({"image": {"repository": "mine"}}, options=gke))
+    (container,) = pod["containers"]
+    (volume,) = (each for each in pod["volumes"] if each.get("hostPath") == {"path": "/home/kubernetes/bin/nvidia"})
+    (mount,) = (each for each in container["volumeMounts"] if each["name"] == volume["name"])
+    assert variables(container)["LD_LIBRARY_PATH"] == f"{mount['mountPath']}/lib64"
+    assert "runtimeClassName" not in pod
+
+
+def test_the_values_of_0_1_0_give_todays_defaults(tmp_path):
+    """As under --reuse-values, where they are all that the templates get."""
+    old = shutil.copytree(CHART, tmp_path / NAME)
+    shutil.copy(RELEASED_VALUES, old / "values.yaml")
+    assert render(EVERYTHING, old) == render(EVERYTHING)
+
+
+def test_the_notes_warn_of_what_may_not_work():
+    def warnings(values):
+        command = [need("helm"), "install", NAME, CHART, "--dry-run=client", "--values=-"]
+        notes = run(*command, input=json.dumps(values)).partition("NOTES:")[2]
+        return [" ".join(each.split()[:3]) for each in notes.split("WARNING:")[1:]]
+
+    assert warnings({"image": {"repository": "mine"}, "privileged": True}) == []
+    doubtful = {
+        "resources": {"limits": {"nvidia.com/gpu": 1}},
+        "env": [{"name": "NVIDIA_MIG_MONITOR_DEVICES", "value": "all"}],
+        "prometheusRule": {"enabled": True},
+    }
+    assert warnings(doubtful) == [
+        "No image is",
+        "resources asks for",
+        "The NVIDIA runtime",
+        "These pods can't",
+        "The alerts are",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -124,6 +193,18 @@ def test_a_packaged_chart_has_the_repositorys_rules_and_dashboards(tmp_path):
         ({"stateHostPath": "/var/lib"}, "stateHostPath"),
         ({"nodeSelector": {"gpu": True}}, "nodeSelector"),
         ({"gpuOperatorLabel": ""}, "choose the GPU nodes"),
+        ({"image": {"digest": "abc"}}, "digest"),
+        ({"securityContext": {"privileged": True}}, "securityContext.privileged"),
+        ({"privileged": True, "securityContext": {"allowPrivilegeEscalation": False}}, "allowPrivilegeEscalation"),
+        ({"privileged": True, "securityContext": {"runAsNonRoot": True}}, "runAsNonRoot"),
+        ({"podResources": {"enabled": True}, "securityContext": {"runAsUser": 1}}, "needs root"),
+        ({"securityContext": {"capabilities": {"add": ["CAP_SYS_ADMIN"]}}}, "calls it SYS_ADMIN"),
+        ({"hostDriverPath": "/opt/nvidia"}, "privileged=true"),
+        ({"extraVolumes": [{"name": "state"}]}, "state is taken"),
+        ({"extraVolumeMounts": [{"name": "jobs", "mountPath": "/jobs"}]}, "has no jobs"),
+        ({"resourceClaims": [{"name": "gpus"}]}, "gpus needs either"),
+        ({"priorityClassQuota": True}, "needs a priorityClassName"),
+        ({"prometheusRule": {"enabled": True, "disabledAlerts": ["GpuTooCold"]}}, "no alert is called GpuTooCold"),
     ],
 )
 def test_bad_values_are_refused_by_name(values, named):

@@ -1,38 +1,14 @@
 """The chart on a real API server, with the real DaemonSet controller and scheduler."""
 
 import json
+import shutil
 
 import pytest
 from cluster import control_plane
-from deploying import CHART, EVERYTHING, NAME
+from deploying import CHART, EVERYTHING, NAME, RELEASED_VALUES
+from installing import CLIENT, GROUP, add_namespace, add_node, define, deploy, label, refusal, wait_for_pods
 
 pytestmark = pytest.mark.heavy
-
-GROUP = "monitoring.coreos.com"
-LABEL = "nvidia.com/gpu.deploy.client"
-
-
-def define(cluster, kind):
-    """One of the Prometheus Operator's kinds, without its schema."""
-    plural = f"{kind.lower()}s"
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    spec = {
-        "group": GROUP,
-        "scope": "Namespaced",
-        "names": {"kind": kind, "plural": plural},
-        "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
-    }
-    cluster.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", f"{plural}.{GROUP}", spec=spec)
-    cluster.until(lambda: cluster.has(f"/apis/{GROUP}/v1/{plural}"), kind)
-
-
-def label(cluster, node, value):
-    cluster.call(f"/api/v1/nodes/{node}", "PATCH", {"metadata": {"labels": {LABEL: value}}})
-
-
-def deploy(cluster, namespace, values):
-    options = ["--namespace", namespace, "--create-namespace", "--values=-"]
-    cluster.helm("upgrade", "--install", NAME, CHART, *options, input=json.dumps(values))
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +17,9 @@ def cluster(tmp_path_factory):
         define(cluster, "ServiceMonitor")
         define(cluster, "PrometheusRule")
         cluster.create("/apis/node.k8s.io/v1/runtimeclasses", "nvidia", handler="nvidia")
+        add_node(cluster, "cpu", {})
+        for name in ("a", "b"):
+            add_node(cluster, name, {CLIENT: "true", "nvidia.com/gpu.present": "true", "pool": name})
         yield cluster
 
 
@@ -61,7 +40,12 @@ def test_it_installs_upgrades_and_uninstalls(cluster):
         "podAnnotations": {"note": "b"},
         "priorityClassName": "system-node-critical",
         "imagePullSecrets": [{"name": "pull"}],
-        "env": [{"name": "TZ", "value": "UTC"}],
+        "env": [{"name": "TZ", "value": "UTC"}, {"name": "NODE_NAME", "value": "mine"}],
+        "image": {"digest": "sha256:" + "a" * 64},
+        "securityContext": {"seLinuxOptions": {"type": "spc_t"}},
+        "extraVolumes": [{"name": "jobs", "hostPath": {"path": "/run/jobs"}}],
+        "extraVolumeMounts": [{"name": "jobs", "mountPath": "/run/jobs"}],
+        "resourceClaims": [{"name": "gpus", "resourceClaimTemplateName": "mine"}],
     }
     deploy(cluster, "life", every_option)
     (daemons,) = objects("/apis/apps/v1", "daemonsets")
@@ -78,26 +62,66 @@ def test_it_installs_upgrades_and_uninstalls(cluster):
 
 
 def test_pods_go_to_gpu_nodes_and_step_aside_for_a_driver_upgrade(cluster):
-    pods = "/api/v1/namespaces/aside/pods"
-
-    def wait_for_pods_on(*nodes):
-        def placed():
-            staying = [pod for pod in cluster.items(pods) if "deletionTimestamp" not in pod["metadata"]]
-            return sorted(pod["spec"].get("nodeName", "") for pod in staying)
-
-        cluster.until(lambda: placed() == list(nodes), f"pods on {nodes}")
-
-    no_gpu_to_spare = {"allocatable": {"cpu": "1", "memory": "1Gi", "pods": "10"}}
-    for name, taints in {"cpu": [], "gpu": [], "sick": [{"key": "broken", "effect": "NoExecute"}]}.items():
-        cluster.create("/api/v1/nodes", name, spec={"taints": taints}, status=no_gpu_to_spare)
-    label(cluster, "gpu", "true")
-    label(cluster, "sick", "true")
     deploy(cluster, "aside", {})
-    wait_for_pods_on("gpu", "sick")
+    wait_for_pods(cluster, "aside", "a", "b")
 
-    label(cluster, "gpu", "paused-for-driver-upgrade")
-    wait_for_pods_on("sick")
+    label(cluster, "a", {CLIENT: "paused-for-driver-upgrade"})
+    wait_for_pods(cluster, "aside", "b")
     # A kubelet would do this once the container had ended.
-    cluster.call(f"{pods}?fieldSelector=spec.nodeName=gpu", "DELETE", {"gracePeriodSeconds": 0})
-    label(cluster, "gpu", "true")
-    wait_for_pods_on("gpu", "sick")
+    cluster.call("/api/v1/namespaces/aside/pods?fieldSelector=spec.nodeName=a", "DELETE", {"gracePeriodSeconds": 0})
+    label(cluster, "a", {CLIENT: "true"})
+    wait_for_pods(cluster, "aside", "a", "b")
+
+
+def test_a_release_of_0_1_0_upgrades_with_its_own_values(cluster, tmp_path):
+    """Helm then gives the templates the old chart's defaults, and none of the new."""
+    shutil.copy(CHART / "Chart.yaml", tmp_path)
+    shutil.copy(RELEASED_VALUES, tmp_path / "values.yaml")
+    deploy(cluster, "old", EVERYTHING | {"privileged": True}, chart=tmp_path)
+    deploy(cluster, "old", {}, "--reuse-values")
+    container = wait_for_pods(cluster, "old", "a", "b")[0]["spec"]["containers"][0]
+    assert (container["image"].partition(":")[0], container["imagePullPolicy"]) == (NAME, "IfNotPresent")
+    deploy(cluster, "old", {"containerLogs": {"enabled": True}, "clusterChecks": "always"}, "--reuse-values")
+
+
+def test_every_obstacle_is_named_at_once_and_nothing_is_installed(cluster):
+    add_namespace(cluster, "strict", {"pod-security.kubernetes.io/enforce": "baseline"})
+    values = {"runtimeClassName": "nvidai", "priorityClassName": "high", "nodeSelector": {"pool": "c"}}
+    refused = refusal(cluster, "strict", values)
+    for obstacle in ("RuntimeClass nvidai", "PriorityClass high", "level baseline", "No node would get a pod"):
+        assert obstacle in refused
+    assert cluster.items("/apis/apps/v1/namespaces/strict/daemonsets") == []
+    deploy(cluster, "strict", values | {"clusterChecks": "never"})
+
+
+def test_an_upgrade_is_checked_only_if_asked_and_may_be_of_an_empty_pool(cluster):
+    deploy(cluster, "later", {})
+    deploy(cluster, "later", {"runtimeClassName": "nvidai"})
+    assert "RuntimeClass" in refusal(cluster, "later", {"runtimeClassName": "nvidai", "clusterChecks": "always"})
+    assert "leave out 2" in deploy(cluster, "later", {"nodeSelector": {"pool": "c"}, "clusterChecks": "always"})
+
+
+def test_the_notes_tell_of_nodes_left_out_and_of_a_missing_secret(cluster):
+    notes = deploy(cluster, "partly", {"nodeSelector": {"pool": "a"}, "webConfigSecret": "web"})
+    assert "leave out 1 of the GPU nodes, such as b." in notes
+    assert "until the Secret web has" in notes
+
+
+def test_someone_who_may_not_read_the_cluster_is_told_how_to_go_on(cluster):
+    add_namespace(cluster, "team", {})
+    rbac = "/apis/rbac.authorization.k8s.io/v1/namespaces/team/rolebindings"
+    role = {"kind": "ClusterRole", "name": "cluster-admin"}
+    cluster.create(rbac, "ann", roleRef=role, subjects=[{"kind": "User", "name": "ann"}])
+    install = ["install", NAME, CHART, "--namespace=team", "--kube-as-user=ann", "--values=-"]
+    with pytest.raises(AssertionError, match=r"(?s)set clusterChecks=never.*forbidden"):
+        cluster.helm(*install, input="{}")
+    cluster.helm(*install, input=json.dumps({"clusterChecks": "never"}))
+
+
+def test_an_empty_cluster_lacks_the_prometheus_operator_and_may_get_its_nodes_later(tmp_path):
+    with control_plane(tmp_path) as empty:
+        values = {"runtimeClassName": ""}
+        refused = refusal(empty, "early", values | EVERYTHING)
+        assert "no kind ServiceMonitor" in refused
+        assert "no kind PrometheusRule" in refused
+        assert "No node matches" in deploy(empty, "early", values)
