@@ -32,6 +32,7 @@ EXAMPLES = {
     "expect.compute-mode": "default",
     "expect.mig": "disabled",
     "owners.pod-resources": "/var/lib/kubelet/pod-resources/kubelet.sock",
+    "owners.container-logs": "/var/log/containers",
     "owners.job-mapping-dir": "/var/run/gpu-jobs",
     "state.dir": "/var/lib/gpu-health-exporter",
 }

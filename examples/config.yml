@@ -55,9 +55,13 @@
 ## Serve user and process names over HTTP too.
 # owners.names: false
 
-## The kubelet's pod-resources socket, for pod names. It needs the kubernetes extra. The value below is an
-## example.
+## The kubelet's pod-resources socket, for which pod was given which GPU. It needs the kubernetes extra. The
+## value below is an example.
 # owners.pod-resources: /var/lib/kubelet/pod-resources/kubelet.sock
+
+## The kubelet's folder of links to container logs, for the name of each process's pod. No log is read. The
+## value below is an example.
+# owners.container-logs: /var/log/containers
 
 ## dcgm-exporter's job-mapping folder: a file for each GPU, a job on each line. The value below is an example.
 # owners.job-mapping-dir: /var/run/gpu-jobs

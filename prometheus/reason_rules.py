@@ -22,7 +22,7 @@ PRECEDENCE = """
     reset_required xid_fault ecc_uncorrectable row_remap_pending
     driver_not_loaded fabric_not_ready compute_prohibited mig_no_instances vgpu_unlicensed
     qualify_failed cuda_init_failed cuda_invisible probe_failed
-    paused no_permission query_failed
+    paused misinstalled no_permission query_failed
     driver_lockup power_brake thermal_slowdown nvlink_down fabric_degraded pcie_degraded clocks_stuck
     memory_unaccounted qualify_slow
     mig_change_pending config_mismatch probes_unavailable persistence_off

@@ -5,137 +5,143 @@ groups:
 - name: gpu-health-reasons
   rules:
   - record: gpu:reason:rank
-    expr: vector(53)
+    expr: vector(54)
     labels:
       reason: row_remap_failed
       cause: Part of its memory is faulty and could not be replaced by a spare. No reset cures that.
       fix: Take the GPU out of service and send it back.
   - record: gpu:reason:rank
-    expr: vector(52)
+    expr: vector(53)
     labels:
       reason: memory_unrepairable
       cause: Its memory has errors beyond repair. No reset cures that.
       fix: Take the GPU out of service and send it back.
   - record: gpu:reason:rank
-    expr: vector(51)
+    expr: vector(52)
     labels:
       reason: gpu_lost
       cause: It has dropped off the PCIe bus, or the driver can't reach it. Any work on it is lost.
       fix: Drain and power-cycle the node. If the action is configure, run gpu-health-exporter check instead.
   - record: gpu:reason:rank
-    expr: vector(50)
+    expr: vector(51)
     labels:
       reason: driver_mismatch
       cause: The driver's libraries and its kernel module differ in version, as they do after an upgrade.
       fix: Reboot, or reload the NVIDIA modules.
   - record: gpu:reason:rank
-    expr: vector(49)
+    expr: vector(50)
     labels:
       reason: driver_hung
       cause: The NVIDIA driver has stopped answering. nvidia-smi and jobs are likely to hang too.
       fix: Drain the node and reboot it.
   - record: gpu:reason:rank
-    expr: vector(48)
+    expr: vector(49)
     labels:
       reason: nvswitch_fault
       cause: An NVSwitch reported a fatal error, so multi-GPU jobs may fail or hang.
       fix: Drain the node and reboot it.
   - record: gpu:reason:rank
-    expr: vector(47)
+    expr: vector(48)
     labels:
       reason: gpu_missing
       cause: It has fewer GPUs than it should. Those that are there may still work.
       fix: Power-cycle the node; reseat or replace the card if it stays away.
   - record: gpu:reason:rank
-    expr: vector(46)
+    expr: vector(47)
     labels:
       reason: reset_required
       cause: The driver has met an error that it can't recover from without a reset or a reboot.
       fix: End the GPU's jobs and reset it, or reboot if the action says so.
   - record: gpu:reason:rank
-    expr: vector(45)
+    expr: vector(46)
     labels:
       reason: xid_fault
       cause: The driver reported a critical error, and the GPU has not recovered from it.
       fix: End the GPU's jobs and reset it, or reboot if the action says so.
   - record: gpu:reason:rank
-    expr: vector(44)
+    expr: vector(45)
     labels:
       reason: ecc_uncorrectable
       cause: Its memory had an error that ECC could not correct. A job that used it may have died.
       fix: Reset the GPU once its jobs have ended.
   - record: gpu:reason:rank
-    expr: vector(43)
+    expr: vector(44)
     labels:
       reason: row_remap_pending
       cause: It found faulty memory, which it will replace with a spare at its next reset.
       fix: Reset the GPU once its jobs have ended.
   - record: gpu:reason:rank
-    expr: vector(42)
+    expr: vector(43)
     labels:
       reason: driver_not_loaded
       cause: The NVIDIA driver is not loaded or not installed.
       fix: Run gpu-health-exporter check on the node; else modprobe nvidia says why it won't load.
   - record: gpu:reason:rank
-    expr: vector(41)
+    expr: vector(42)
     labels:
       reason: fabric_not_ready
       cause: The NVSwitch fabric is not up, so CUDA programs can't start.
       fix: Start Fabric Manager where the NVSwitches are. A confidential GPU must be set ready.
   - record: gpu:reason:rank
-    expr: vector(40)
+    expr: vector(41)
     labels:
       reason: compute_prohibited
       cause: Its compute mode is set to prohibited, so every CUDA process is refused.
       fix: Set the default mode with nvidia-smi -c 0.
   - record: gpu:reason:rank
-    expr: vector(39)
+    expr: vector(40)
     labels:
       reason: mig_no_instances
       cause: MIG is on but has no instance, so jobs see a GPU and fail on their first CUDA call.
       fix: Create MIG instances, or turn MIG off.
   - record: gpu:reason:rank
-    expr: vector(38)
+    expr: vector(39)
     labels:
       reason: vgpu_unlicensed
       cause: This virtual GPU has no licence, so the driver slows it down and may refuse work.
       fix: Restart nvidia-gridd, and check its token and the licence server.
   - record: gpu:reason:rank
-    expr: vector(37)
+    expr: vector(38)
     labels:
       reason: qualify_failed
       cause: It gave wrong data or an error in a deep test, so jobs may crash or compute wrong results.
       fix: Keep the GPU out of service until it is repaired and passes gpu-health-exporter qualify, or send it back.
   - record: gpu:reason:rank
-    expr: vector(36)
+    expr: vector(37)
     labels:
       reason: cuda_init_failed
       cause: CUDA fails to start on every GPU, although nvidia-smi works.
       fix: 'Run gpu-health-exporter check on the node: each CUDA error has its own fix.'
   - record: gpu:reason:rank
-    expr: vector(35)
+    expr: vector(36)
     labels:
       reason: cuda_invisible
       cause: nvidia-smi lists it, but CUDA programs can't find it.
       fix: Check its device file, the container's or cgroup's device list, and the kernel log.
   - record: gpu:reason:rank
-    expr: vector(34)
+    expr: vector(35)
     labels:
       reason: probe_failed
       cause: A small CUDA test program failed on it, and jobs will fail in the same way.
       fix: Run gpu-health-exporter check on the node for this error's fix, and read the kernel log.
   - record: gpu:reason:rank
-    expr: vector(33)
+    expr: vector(34)
     labels:
       reason: paused
       cause: Someone paused the exporter and has not resumed it, so a fault could go unseen.
       fix: Run gpu-health-exporter resume when the work is done.
   - record: gpu:reason:rank
+    expr: vector(33)
+    labels:
+      reason: misinstalled
+      cause: The exporter's pod was not given the driver or the GPUs, so a fault could go unseen.
+      fix: Run check in the pod, which names the chart's value to change.
+  - record: gpu:reason:rank
     expr: vector(32)
     labels:
       reason: no_permission
-      cause: The exporter is not allowed to open the NVIDIA device files, so a fault could go unseen.
-      fix: Give its user, unit or container access to /dev/nvidia*.
+      cause: The exporter may not open the NVIDIA devices or MIG instances, so a fault could go unseen.
+      fix: Give its user, unit or container access to /dev/nvidia*; in the chart, set privileged to true.
   - record: gpu:reason:rank
     expr: vector(31)
     labels:

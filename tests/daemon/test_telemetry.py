@@ -136,6 +136,7 @@ def test_dcgm_dashboard_queries_work_on_real_prometheus(node, tmp_path):
         "DCGM_FI_DEV_SM_CLOCK": 1980,
         "DCGM_FI_DEV_GPU_UTIL": 88,
         "DCGM_FI_DEV_FB_USED": 30_000,
+        "DCGM_FI_DEV_FB_RESERVED": 480,
         "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE": 0.44,
         "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION": 5_400_000_000,
         "DCGM_FI_DEV_XID_ERRORS": 13,

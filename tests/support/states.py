@@ -44,9 +44,7 @@ class State:
     def __init__(self, gpus=2, name="NVIDIA H100", in_container=False, in_job=False, saved=None, **policy):
         self.now, self.policy, self.name = START, Policy(**policy), name
         host = Host(not in_container, lambda pid: pid == PROBE_PID, lambda pid: pid != GONE_PID)
-        helpers = Helpers(
-            self.policy, host, lambda gpu, target, number, pid, size: Process(pid, size), lambda pid: None
-        )
+        helpers = Helpers(self.policy, host, lambda gpu, instance, pid, size: Process(pid, size), lambda pid: None)
         saved = saved or state_format.Saved(1, "boot", START)
         self.node = NodeState(saved, helpers, in_job, lambda gpu: self.policy.probes, lambda gpu, poll: {}, START)
         self._lines, self._answers = KernelLines(), {}

@@ -14,12 +14,13 @@ from programs import ROOT
 
 PACKAGE = ROOT / "exporter/gpu_health"
 BASE = {"model", "text", "errors", "launcher", "threads", "tasks", "selection", "child_channel", "__version__"}
-BASE |= {"runbooks", "logs"}
+BASE |= {"runbooks", "logs", "node_name"}
 # What each part may import, besides itself and the base. Only the commands may import everything.
 MAY_IMPORT = {
     "worker": set(),
     "probe": set(),
-    "sources": {"worker", "probe"},
+    "stress": {"probe"},
+    "sources": {"stress", "worker", "probe"},
     "verdict": set(),
     "config": {"verdict"},
     "control": {"sources", "verdict", "config"},
@@ -32,7 +33,7 @@ MAY_IMPORT = {
     "controller": {"scheduling", "verdict", "web"},
     "slurm": {"scheduling", "history", "sources", "config", "control"},
     "web": {"outputs", "config", "history"},
-    "simulator": {"history", "verdict", "worker", "probe", "config", "cli"},
+    "simulator": {"stress", "history", "verdict", "worker", "probe", "config", "cli"},
     "cli": {"commands", "import_path"},
     "__main__": {"cli"},
 }

@@ -59,7 +59,7 @@ def test_instances_that_we_may_not_open_are_not_missing():
     state.poll(0, instances=[])
     assert state.verdicts() == ["unavailable mig_no_instances"]
     state.see(hidden_instances={address(0): 3})
-    assert state.verdicts() == ["unknown query_failed"]
+    assert state.verdicts() == ["unknown no_permission"]
 
 
 @pytest.mark.parametrize(

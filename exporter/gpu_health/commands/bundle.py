@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import os
 import platform
-import socket
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -29,6 +28,7 @@ from gpu_health.model.history import HistoryDocument, HistoryEvent
 from gpu_health.model.snapshot import Snapshot
 from gpu_health.monitor import state_file
 from gpu_health.monitor.role import PROBE
+from gpu_health.node_name import node_name
 from gpu_health.outputs import bundle, status
 from gpu_health.sources import host, kmsg, nvidia_smi
 from gpu_health.sources.files import read_text
@@ -53,7 +53,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     loading.add_flags(parser, shown=False)
     arguments = parser.parse_args(argv)
     settings = loading.load(arguments).model_copy(update={"owners_names": False})
-    name = f"gpu-bundle-{socket.gethostname().partition('.')[0]}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}"
+    name = f"gpu-bundle-{node_name().partition('.')[0]}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}"
     output: Path = arguments.output or Path(f"{name}.tar.gz")
     with stage(settings, launcher, PROBE) as staged:
         if staged.demo and not settings.state_dir:
@@ -201,7 +201,7 @@ def _host(settings: Settings, snapshot: Snapshot) -> dict[str, str]:
     driver = snapshot.facts.driver
     dmi = {name: read_text(settings.path_sysfs / "class/dmi/id" / name).strip() for name in _DMI}
     known = {
-        "Host": socket.gethostname(),
+        "Host": node_name(),
         "Machine": f"{dmi['sys_vendor']} {dmi['product_name']}".strip(),
         "Machine's serial": dmi["product_serial"],
         "BIOS": dmi["bios_version"],

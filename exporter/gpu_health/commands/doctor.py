@@ -8,7 +8,6 @@ import json
 import os
 import re
 import shutil
-import socket
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -30,6 +29,7 @@ from gpu_health.launcher import Launcher
 from gpu_health.model.facts import Facts
 from gpu_health.model.snapshot import Snapshot
 from gpu_health.monitor.role import DOCTOR
+from gpu_health.node_name import node_name
 from gpu_health.verdict.policy import Policy
 
 _WORKER_START = 2.0
@@ -87,7 +87,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     snapshot = Snapshot(found.facts, found.verdict, time.monotonic(), time.time())
     conclusion = conclude(found, seen, complaint, snapshot.unix)
     is_demo = staged.launcher.simulated
-    host = "the demo node" if is_demo else socket.gethostname()
+    host = "the demo node" if is_demo else node_name()
     status = document(snapshot, seen, complaint, conclusion, host, is_demo)
     print(json.dumps(status, indent=2) if arguments.format == "json" else "\n".join(report(status)))
     return 0 if conclusion.works else 1

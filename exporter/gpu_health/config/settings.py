@@ -144,7 +144,10 @@ class Settings(BaseModel):
         "owners.names", False, "", "Serve user and process names over HTTP too.")
     owners_pod_resources: File | None = _setting(
         "owners.pod-resources", None, "SOCKET",
-        "The kubelet's pod-resources socket, for pod names. It needs the kubernetes extra.")
+        "The kubelet's pod-resources socket, for which pod was given which GPU. It needs the kubernetes extra.")
+    owners_container_logs: File | None = _setting(
+        "owners.container-logs", None, "FOLDER",
+        "The kubelet's folder of links to container logs, for the name of each process's pod. No log is read.")
     owners_job_mapping_dir: File | None = _setting(
         "owners.job-mapping-dir", None, "FOLDER",
         "dcgm-exporter's job-mapping folder: a file for each GPU, a job on each line.")

@@ -132,6 +132,7 @@ class MigInstance:
     compute_instance: int | None = None
     usage: Usage = Usage()
     telemetry: Mapping[ReadingKey, float] = field(default_factory=dict)
+    first_slice: int | None = None  # of the GPU's memory
 
 
 @dataclass(frozen=True)
@@ -188,6 +189,17 @@ class PciDevice:
 
 
 @dataclass(frozen=True)
+class Pod:
+    """The exporter's own pod."""
+
+    name: str
+    namespace: str = ""
+    node: str = ""
+    privileged: bool = False  # so its nvidia-smi may change a GPU
+    has_driver_pod: bool = False  # the node's driver is known to run in the GPU Operator's pod
+
+
+@dataclass(frozen=True)
 class Machine:
     """What kind of machine this is, so that advice can fit it. With nothing set, it is bare metal."""
 
@@ -197,6 +209,8 @@ class Machine:
     confidential: bool = False  # confidential computing
     container: bool = False  # this process runs in one
     own_image: bool = False  # that container is the exporter's own, so the host has no gpu-health-exporter command
+    pod: Pod | None = None  # if Kubernetes runs that container
+    masks_mig: bool = False  # the container is not shown which MIG instances the kernel module has
     rack_scale: bool = False  # its NVLink switches are in other trays, as on a GB200 NVL72
     unified_memory: bool = False  # the operating system manages the GPU's memory
 
@@ -324,7 +338,7 @@ class Gpu:
     proofs: Mapping[str, Proof] = field(default_factory=dict)  # by target
     probes_paused: frozenset[str] = frozenset()  # the targets; WHOLE_GPU stands for its instances too
     xid_heard_at: float | None = None
-    hidden_instances: int = 0  # MIG instances that the kernel module has, while NVML shows us none
+    hidden_instances: int | None = 0  # MIG instances that NVML doesn't show us; None if they can't be counted
     xid_hits: tuple[XidHit, ...] = ()  # oldest first
     card_faults: tuple[float, ...] = ()  # when each of this card's hardware faults began, in earlier boots too
     qualifying: Mapping[str, QualifyRun] = field(default_factory=dict)  # by target
@@ -392,6 +406,7 @@ class Facts:
     awake_since: float = 0  # since when we have run without being stopped
     machine: Machine = Machine()
     excluded_gpus: int = 0  # how many the kernel module was told to hide
+    gpu_files: int | None = None  # how many /dev/nvidiaN our pod may open
     passed_through: int = 0  # GPUs on the bus that are set aside for virtual machines
     absent_cards: tuple[Identity, ...] = ()  # those that had a fault in an earlier boot, and have not come back
 

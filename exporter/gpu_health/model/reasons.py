@@ -15,7 +15,8 @@ ReasonName = Literal[
     "row_remap_pending", "ecc_uncorrectable", "thermal_slowdown", "power_brake", "pcie_degraded", "nvlink_down",
     "fabric_degraded", "clocks_stuck", "fault_recurring", "qualifying", "qualify_failed", "qualify_slow",
     "vgpu_unlicensed", "memory_unaccounted", "persistence_off", "query_failed", "driver_not_loaded",
-    "driver_mismatch", "cuda_init_failed", "driver_lockup", "nvswitch_fault", "no_permission", "paused",
+    "driver_mismatch", "cuda_init_failed", "driver_lockup", "nvswitch_fault", "no_permission",
+    "misinstalled", "paused",
     "gpu_missing", "probes_unavailable", "visible_devices_masks", "visible_devices_invalid", "no_visible_devices",
     "device_out_of_range", "torch_miscounts", "torch_without_cuda",
 ]  # fmt: skip
@@ -182,8 +183,13 @@ REASONS: dict[ReasonName, Reason] = {
         "node", "degraded", "reboot", "An NVSwitch logged a fatal SXid.",
         "Drain the node and reboot it."),
     "no_permission": Reason(
-        "node", "unknown", "configure", "The exporter may not open the NVIDIA device files.",
-        "Give its user, unit or container access to /dev/nvidia*."),
+        "both", "unknown", "configure",
+        "The exporter may not open the NVIDIA device files, or has too little privilege to see a GPU's MIG instances.",
+        "Give its user, unit or container access to /dev/nvidia*; in the chart, set privileged to true."),
+    "misinstalled": Reason(
+        "both", "unknown", "configure",
+        "The exporter's pod lacks the driver's libraries or some of the GPUs, or runs on a node that has none.",
+        "Run check in the pod, which names the chart's value to change."),
     "paused": Reason(
         "node", "unknown", "none", "The exporter has let go of the driver on request.",
         "Run gpu-health-exporter resume when the work is done.",

@@ -166,6 +166,7 @@ class Status(TypedDict):
     """What /status.json serves, and what `check` and `doctor` print with --format json. Times are ISO 8601, in UTC."""
 
     history_cut_short: NotRequired[bool]
+    node: NotRequired[str]  # $NODE_NAME; empty where that is not set
     version: str
     demo: bool
     time: str

@@ -17,8 +17,8 @@ from gpu_health.verdict import driver, memory, trends
 from gpu_health.verdict.link_rules import BEST_LANES, BEST_LINKS
 from gpu_health.verdict.policy import Policy
 
-# From a GPU, a target, its GPU instance if it is a MIG instance, a pid and its memory.
-Describe = Callable[[Identity, str, int | None, int, int | None], Process]
+# From a GPU, the MIG instance if it is on one, a pid and its memory.
+Describe = Callable[[Identity, RawInstance | None, int, int | None], Process]
 
 
 class Helpers(NamedTuple):
@@ -90,10 +90,11 @@ class GpuState:
         # After a gap, a process that is new to us may be old.
         follows_on = self.poll is not None and at - self.poll.at <= helpers.policy.stale_after
 
-        def follow(target: str, gpu_instance: int | None, usage: RawUsage) -> Usage:
+        def follow(instance: RawInstance | None, usage: RawUsage) -> Usage:
+            target, gpu_instance = (instance.uuid, instance.gpu_instance) if instance else (WHOLE_GPU, None)
             sharing = [mig.uuid for mig in raw.instances if mig.gpu_instance == gpu_instance] or [target]
             tracker, own = self._trackers[target], [contexts[other] for other in sharing if other in contexts]
-            describe = functools.partial(helpers.describe, self.identity, target, gpu_instance)
+            describe = functools.partial(helpers.describe, self.identity, instance)
             found = tracker.update(usage, own, describe, now, qualifying.get(target) or qualifying.get(WHOLE_GPU))
             if tracker.job_appeared and follows_on:
                 self.prove(target, Proof(at, "job"))
@@ -101,15 +102,17 @@ class GpuState:
 
         instances = []
         for mig in raw.instances if raw.mig else ():
-            usage = follow(mig.uuid, mig.gpu_instance, _with_its_gpu(mig, raw))
+            usage = follow(mig, _with_its_gpu(mig, raw))
             instances.append(
-                MigInstance(mig.uuid, mig.profile, mig.gpu_instance, mig.compute_instance, usage, mig.telemetry)
+                MigInstance(
+                    mig.uuid, mig.profile, mig.gpu_instance, mig.compute_instance, usage, mig.telemetry, mig.first_slice
+                )
             )
         if raw.mig:  # the GPU's own list needs privilege, and adds nothing
             processes = tuple(process for mig in instances for process in mig.usage.processes or ())
             usage = Usage(raw.usage.mode, raw.usage.memory, processes)
         else:
-            usage = follow(WHOLE_GPU, None, raw.usage)
+            usage = follow(None, raw.usage)
         trend = trends.advance(
             self.poll.trend if self.poll else Trend(), raw.telemetry, helpers.policy.poll_interval, at
         )

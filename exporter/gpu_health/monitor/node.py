@@ -233,6 +233,7 @@ class NodeState:
             awake_since=seen.awake_since,
             machine=machine.with_gpus(seen.machine, gpus),
             excluded_gpus=seen.excluded_gpus,
+            gpu_files=seen.gpu_files,
             passed_through=len(seen.bus.passed_through) if seen.bus else 0,
             absent_cards=() if self._only_listed else self.cards.absent(self._unnamed_slots()),
         )

@@ -56,6 +56,9 @@ class Observer:
         procfs, daemon_uid = settings.path_procfs, folder.owner()
         self._sees_host = host.sees_host_processes(procfs)
         self._machine = read_machine(procfs, settings.path_sysfs)
+        if not role.sees_whole_node:  # then it speaks for a job, and what it lacks is no fault of the chart's
+            self._machine = replace(self._machine, pod=None)
+        self._hidden_instances: dict[str, int | None] = {}
         processes = Host(
             host.lists_every_process(procfs),
             lambda pid: owners.is_probe(pid, daemon_uid),
@@ -115,9 +118,17 @@ class Observer:
     def polled(self, address: str, poll: RawPoll) -> None:
         now = time.monotonic()
         self.node.polled(address, poll, now, self.qualify.runs(now, since=poll.began))
+        self._hidden_instances[address] = self._count_hidden_instances(address, poll)
         self._round.add(address)
         is_complete = len(self._round) + len(self.nvml.troubles) >= (self.nvml.driver.count or 0)
         self._pace.changed(AT_ONCE if is_complete else _REST_OF_THE_ROUND)
+
+    def _count_hidden_instances(self, address: str, poll: RawPoll) -> int | None:
+        """Right after the poll, so that an instance that is made later doesn't pass for a hidden one."""
+        if not poll.mig or (poll.instances and not self._role.sees_whole_node):  # a job sees only its own
+            return 0
+        count = device_files.count_instances(self._settings.path_procfs, self.node.card_in(address)[0].minor)
+        return count and max(0, count - len(poll.instances))
 
     def heard_xid(self, address: str, xid: int, earliest: float) -> None:
         self._heard(self.node.nvml_xid(address, xid, earliest, _moment()), None)
@@ -175,7 +186,6 @@ class Observer:
             driver = replace(driver, module_version=host.module_version(procfs, self._settings.path_sysfs))
         allocations = {name: source.status for name, source in self._ownership.sources.items()}
         statuses = {"nvml_events": nvml.events, "kmsg": self.kernel_log.status, **allocations}
-        empty_mig = (gpu for gpu, poll in self.node.polls().items() if poll.mig and not poll.instances)
         return Seen(
             driver,
             nvml.identities,
@@ -185,9 +195,10 @@ class Observer:
             {name: status for name, status in statuses.items() if status},
             self._sees_host,
             host.excluded_gpus(procfs) if bus and len(bus.gpus) != driver.count else 0,
-            {gpu.address: device_files.count_instances(procfs, gpu.minor) for gpu in empty_mig},
+            dict(self._hidden_instances),
             device_files.missing_for_nvml() if driver.module_version else "",
             self._pace.awake_since(),
             machine=self._machine,
+            gpu_files=device_files.count_gpu_files() if self._machine.pod else None,
             qualifying=self.qualify.runs(time.monotonic()),
         )

@@ -7,10 +7,13 @@ from dataclasses import replace
 from functools import partial
 
 from gpu_health.config.settings import Settings
-from gpu_health.model.facts import Identity, Owner, Poll, Process
+from gpu_health.model.facts import WHOLE_GPU, Identity, MigInstance, Owner, Poll, Process
 from gpu_health.sources.allocations import AllocationSource, read_job_mapping
 from gpu_health.sources.cgroups import parse_cgroup
+from gpu_health.sources.container_logs import read_pods
 from gpu_health.sources.files import read_text
+from gpu_health.sources.machine import read_pod
+from gpu_health.sources.nvml_messages import RawInstance
 from gpu_health.sources.owners import Owners
 
 _POLLS_AN_OWNER_IS_KEPT = 6
@@ -28,39 +31,55 @@ class Ownership:
         if settings.owners_pod_resources:
             from gpu_health.sources.pod_resources import read_pod_resources
 
-            readers["pod_resources"] = partial(read_pod_resources, settings.owners_pod_resources)
+            readers["pod_resources"] = partial(
+                read_pod_resources, settings.owners_pod_resources, read_pod(self._procfs)
+            )
+        if settings.owners_container_logs:
+            readers["container_logs"] = partial(read_pods, settings.owners_container_logs)
         self.sources = {
             name: AllocationSource(read, interval, settings.poll_timeout, on_change) for name, read in readers.items()
         }
+        self._pods = self.sources.get("container_logs")
+        self._of_devices = [source for source in self.sources.values() if source is not self._pods]
 
-    def describe(self, gpu: Identity, target: str, gpu_instance: int | None, pid: int, memory: int | None) -> Process:
+    def describe(self, gpu: Identity, instance: RawInstance | None, pid: int, memory: int | None) -> Process:
         owner, mps_server = self._owners(pid)
-        if self.sources:
-            given = self._given(gpu, target, gpu_instance)
-            # The kubelet doesn't tell a pod's uid, so a name is certain only where one pod has the device.
-            pods = {(each.pod_namespace, each.pod_name) for each in given if each.pod_name}
-            if owner.pod_uid and len(pods) == 1:
-                namespace, name = pods.pop()
-                owner = replace(owner, pod_namespace=namespace, pod_name=name)
+        if owner.pod_uid and self.sources:
+            owner = _with_names(owner, self._pod(owner.pod_uid) or self._only_pod(gpu, instance))
         return Process(pid, memory, owner, mps_server)
 
     def owner_of(self, pid: int) -> Owner | None:
         """None unless that process is in a job or pod. Our own pod is never one that an Xid hit."""
         job, pod = parse_cgroup(read_text(f"{self._procfs}/{pid}/cgroup"))
-        return Owner(job, pod) if (job or pod) and (job, pod) != self._own_cgroup else None
+        return _with_names(Owner(job, pod), self._pod(pod)) if (job or pod) and (job, pod) != self._own_cgroup else None
 
     def allocations(self, gpu: Identity, poll: Poll | None) -> dict[str, tuple[Owner, ...]]:
-        if not self.sources:
+        if not self._of_devices:
             return {}
-        targets = {"": None} | {each.uuid: each.gpu_instance for each in (poll.instances if poll else ())}
-        return {target: given for target, number in targets.items() if (given := self._given(gpu, target, number))}
+        targets = {WHOLE_GPU: None} | {each.uuid: each for each in (poll.instances if poll else ())}
+        return {target: given for target, instance in targets.items() if (given := self._given(gpu, instance))}
 
-    def _given(self, gpu: Identity, target: str, gpu_instance: int | None) -> tuple[Owner, ...]:
-        # By UUID, by the job-mapping folder's name, and by that of GKE's device plugin.
-        names = (gpu.uuid, str(gpu.index), f"nvidia{gpu.minor}")
-        if target:
-            names = (target, f"{gpu.index}.{gpu_instance}", f"nvidia{gpu.minor}/gi{gpu_instance}")
-        found = (
-            each for source in self.sources.values() for name in names for each in source.allocations.get(name, ())
-        )
-        return tuple(dict.fromkeys(found))
+    def _pod(self, uid_or_name: str) -> Owner | None:
+        return next(iter(self._pods.allocations.get(uid_or_name, ())), None) if self._pods else None
+
+    def _only_pod(self, gpu: Identity, instance: RawInstance | None) -> Owner | None:
+        """Where uids are not known, a process is taken for that of the one pod that was given the device."""
+        pods = {replace(each, container="") for each in self._given(gpu, instance) if each.pod_name}
+        return next((pod for pod in pods if not pod.pod_uid), None) if len(pods) == 1 else None
+
+    def _given(self, gpu: Identity, mig: MigInstance | RawInstance | None) -> tuple[Owner, ...]:
+        # As NVIDIA's device plugin names it, the job-mapping folder, GKE's device plugin and NVIDIA's DRA driver.
+        names = (gpu.uuid, str(gpu.index), f"nvidia{gpu.minor}", f"gpu-{gpu.minor}")
+        if mig:
+            number = mig.gpu_instance
+            names = (mig.uuid, f"{names[1]}.{number}", f"{names[2]}/gi{number}", f"{names[3]}-mig-{mig.first_slice}")
+        found = (each for source in self._of_devices for name in names for each in source.allocations.get(name, ()))
+        return tuple(map(self._with_uid, dict.fromkeys(found)))
+
+    def _with_uid(self, given: Owner) -> Owner:
+        pod = self._pod(f"{given.pod_namespace}/{given.pod_name}")
+        return replace(given, pod_uid=pod.pod_uid) if pod else given
+
+
+def _with_names(owner: Owner, pod: Owner | None) -> Owner:
+    return replace(owner, pod_namespace=pod.pod_namespace, pod_name=pod.pod_name) if pod else owner

@@ -17,8 +17,9 @@ class Seen(NamedTuple):
     sources: Mapping[str, SourceStatus] = {}
     sees_host_processes: bool = False
     excluded_gpus: int = 0
-    hidden_instances: Mapping[str, int] = {}  # by address
+    hidden_instances: Mapping[str, int | None] = {}  # by address
     missing_control_file: str = ""
     awake_since: float = 0
     machine: Machine = Machine()
+    gpu_files: int | None = None
     qualifying: Mapping[str, Mapping[str, QualifyRun]] = {}  # by the card's UUID, then by target

@@ -123,8 +123,8 @@ EXPORTER = _table(
     ("gpu_exporter_build_info", "version python_version demo",
      "The exporter's version; demo is true if the GPUs are simulated."),
     ("gpu_exporter_source_up", "source",
-     "1 if the source works: nvml_events, kmsg, cuda, state, pod_resources, job_mapping or slurm_hooks. "
-     "Absent while it is turned off, paused or not yet tried."),
+     "1 if the source works: nvml_events, kmsg, cuda, state, pod_resources, container_logs, job_mapping or "
+     "slurm_hooks. Absent while it is turned off, paused or not yet tried."),
     ("gpu_exporter_sees_host_processes", "", "1 if the host's processes can be seen, as owners need."),
     ("gpu_exporter_snapshot_timestamp_seconds", "", "When this page was made."),
     ("gpu_exporter_poll_duration_seconds", "", "How long the slowest of the answering GPUs' last polls took."),

@@ -1,9 +1,7 @@
-"""dcgm-exporter's classic names, units and labels, as its release 4.2.3 serves them."""
+"""dcgm-exporter's classic names, units and labels, as its release 4.2.3 serves them, and its later FB_RESERVED."""
 
 from __future__ import annotations
 
-import os
-import socket
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
@@ -11,11 +9,13 @@ from gpu_health.model.facts import MIB, Gpu, Memory, Owner, Poll
 from gpu_health.model.reading_keys import ReadingKey
 from gpu_health.model.readings import NVLINK_RATE, READINGS
 from gpu_health.model.snapshot import Snapshot
+from gpu_health.node_name import node_name
 from gpu_health.outputs.catalogue import Family
 from gpu_health.outputs.samples import MAX_OWNERS, Group, Labels, Sample
 from gpu_health.verdict import xids
 
-_Key = ReadingKey | Literal["gpu_xid_errors_total", "gpu_memory_free_bytes", "gpu_memory_used_bytes"]
+_Memory = Literal["gpu_memory_free_bytes", "gpu_memory_used_bytes", "gpu_memory_reserved_bytes"]
+_Key = ReadingKey | _Memory | Literal["gpu_xid_errors_total"]
 
 
 class Classic(NamedTuple):
@@ -42,6 +42,7 @@ CLASSIC = (
     Classic(XID_ERRORS, "gpu_xid_errors_total", 1, "the latest Xid's number"),
     Classic("DCGM_FI_DEV_FB_FREE", "gpu_memory_free_bytes", 1 / MIB, "whole MiB"),
     Classic("DCGM_FI_DEV_FB_USED", "gpu_memory_used_bytes", 1 / MIB, "whole MiB"),
+    Classic("DCGM_FI_DEV_FB_RESERVED", "gpu_memory_reserved_bytes", 1 / MIB, "whole MiB"),
     Classic(
         "DCGM_FI_DEV_UNCORRECTABLE_REMAPPED_ROWS",
         "gpu_remapped_rows_total:uncorrected",
@@ -63,7 +64,7 @@ FAMILIES = {
     each.name: Family(each.name, f"As dcgm-exporter serves it ({each.unit}).", counter=each.counter) for each in CLASSIC
 }
 _PROFILING = {row.key for row in READINGS if row.is_profiling}
-_HOSTNAME = os.environ.get("NODE_NAME") or socket.gethostname()
+_HOSTNAME = node_name()
 
 
 def groups(snapshot: Snapshot) -> Iterator[Group]:
@@ -106,6 +107,8 @@ def _values(telemetry: Mapping[ReadingKey, float], memory: Memory | None) -> dic
     if memory:
         values["gpu_memory_used_bytes"] = memory.used - memory.used % MIB
         values["gpu_memory_free_bytes"] = memory.free - memory.free % MIB
+        if memory.reserved is not None:
+            values["gpu_memory_reserved_bytes"] = memory.reserved - memory.reserved % MIB
     return values
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import socket
 from collections.abc import Sequence
 from pathlib import Path
 
 from gpu_health.model.status import EventStatus, Status
+from gpu_health.node_name import node_name
 from gpu_health.outputs import page_gpus, phrases, usability
 from gpu_health.outputs.markup import Markup, joined, moment, moment_and_age, tag
 from gpu_health.verdict.summary import tally
@@ -65,7 +65,7 @@ def _events(
 def render(status: Status) -> str:
     driver, gpus = status["driver"], status["gpus"]
     versions = driver["version"] and f"driver {driver['version']}, CUDA {driver['cuda_version']}"
-    host = "demo node" if status["demo"] else socket.gethostname()
+    host = status.get("node") or ("demo node" if status["demo"] else node_name())
     headline, state = usability.headline(status)
     links = [tag("a", text, href=path) for text, path in _LINKS.items()]
     has_older_xids = sum(len(gpu["xids"]) for gpu in gpus) > len(status["recent_xids"])

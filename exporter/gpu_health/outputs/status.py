@@ -25,12 +25,14 @@ from gpu_health.model.status import (
     XidEventStatus,
 )
 from gpu_health.model.verdicts import Condition, GpuVerdict, InstanceVerdict
+from gpu_health.node_name import given_node_name
 from gpu_health.text import iso_time
 
 
 def document(snapshot: Snapshot, demo: bool) -> Status:
     facts, verdict = snapshot.facts, snapshot.verdict
     return {
+        "node": given_node_name(),
         "version": __version__,
         "demo": demo,
         "time": iso_time(snapshot.unix),

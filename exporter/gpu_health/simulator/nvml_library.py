@@ -161,6 +161,16 @@ class NvmlLibrary:
     def _GetGpuInstanceId(self, gpu: Gpu, instance: int, answer: Any) -> None:
         out(answer).value = 7 + instance
 
+    def _GetGpuInstanceById(self, gpu: Gpu, _: int | None, gpu_instance: Any, handle: Any) -> None:
+        _set_handle(handle, gpu["slot"], number(gpu_instance) - 7)
+
+    def _GpuInstanceGetInfo(self, handle: Any, info: Any) -> None:
+        instance = ((ctypes.cast(handle, ctypes.c_void_p).value or 0) & 0xFF) - 1
+        out(info).placement.start, out(info).placement.size = (
+            (instance + 4) % _MIG_SLOTS,
+            1,
+        )  # in no order, as on a card
+
     def _GetComputeInstanceId(self, gpu: Gpu, instance: int, answer: Any) -> None:
         out(answer).value = 0
 

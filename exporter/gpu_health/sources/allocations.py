@@ -16,7 +16,7 @@ from gpu_health.threads import in_background
 MAX_JOBS_PER_FILE = 256
 _MAPPING_FILE = re.compile(r"\d{1,3}(\.\d{1,3})?|(GPU|MIG)-[0-9a-f-]{36}")
 
-# By a GPU's or MIG instance's UUID, a GPU's index, or "index.gpu_instance".
+# By whatever name the source has for a device, such as its UUID, a GPU's index, or "index.gpu_instance".
 Allocations = dict[str, tuple[Owner, ...]]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gpu_health.model.facts import MigInstance
 from gpu_health.sources.files import read_text
+from gpu_health.sources.machine import in_own_image
 
 _DEV = Path("/dev")
 
@@ -19,7 +20,12 @@ def _cannot_be_made(file: Path) -> bool:
     is_there = file.exists() and (not devices or "nvidia-uvm" in devices)
     if is_there or (_DEV / "dxg").exists():  # WSL2 has that one instead of all the others
         return False
-    return "NoNewPrivs:\t1" in read_text("/proc/self/status")
+    return in_own_image() or "NoNewPrivs:\t1" in read_text("/proc/self/status")  # the image has no such helper
+
+
+def _may_open(file: Path) -> bool:
+    """This heeds the device cgroup too, and unlike an open never reaches the driver."""
+    return os.access(file, os.R_OK)
 
 
 def _mig_folder(procfs: Path, minor: int | None) -> Path:
@@ -32,19 +38,27 @@ def missing_for_nvml() -> str:
 
 
 def missing_for_cuda(procfs: Path, minor: int | None, instance: MigInstance | None) -> str:
-    """A file that cuInit needs, and that any job would have made, but we can't."""
+    """A file that cuInit needs, and that a job would have or make, but we can't."""
     needed = [_DEV / "nvidia-uvm"]
     if instance:
         folder = _mig_folder(procfs, minor) / f"gi{instance.gpu_instance}"
         for access in (folder / "access", folder / f"ci{instance.compute_instance}/access"):
             if number := re.search(r"DeviceFileMinor: (\d+)", read_text(access)):
                 needed.append(_DEV / f"nvidia-caps/nvidia-cap{number[1]}")
-    return next((str(file) for file in needed if _cannot_be_made(file)), "")
+    # NVML goes on with the files that it has open, after the container has lost the right to them.
+    shared_with_nvml = [_DEV / "nvidiactl", _DEV / f"nvidia{minor}"]
+    denied = [file for file in (*needed, *shared_with_nvml) if file.exists() and not _may_open(file)]
+    return next(map(str, (*denied, *filter(_cannot_be_made, needed))), "")
 
 
-def count_instances(procfs: Path, minor: int | None) -> int:
-    """The compute instances that the kernel module has, whether or not we may open them."""
-    return len(list(_mig_folder(procfs, minor).glob("gi*/ci*")))
+def count_gpu_files() -> int:
+    return sum(map(_may_open, _DEV.glob("nvidia[0-9]*")))
+
+
+def count_instances(procfs: Path, minor: int | None) -> int | None:
+    """The compute instances that the kernel module has, whether or not we may open them. None if it doesn't say."""
+    folder = _mig_folder(procfs, minor)
+    return len(list(folder.glob("gi*/ci*"))) if os.path.isdir(folder) else None
 
 
 def ask_systemd_to_make_them() -> None:

@@ -2,14 +2,17 @@
 
 import os
 import re
+import socket
 from pathlib import Path
 
-from gpu_health.model.facts import Machine
+from gpu_health.model.facts import Machine, Pod
+from gpu_health.node_name import given_node_name
 from gpu_health.sources.files import read_text
 
 _CONTAINER_FILES = (".dockerenv", "run/.containerenv", ".singularity.d")
 _CONTAINER_VARIABLES = ("container", "KUBERNETES_SERVICE_HOST", "APPTAINER_CONTAINER", "ENROOT_PID")
 _OUR_IMAGE = "gpu-health-exporter"  # the Dockerfile sets $container to this
+_CAP_SYS_ADMIN = 1 << 21
 _CONFIDENTIAL_GUEST_FILES = ("dev/sev-guest", "dev/tdx_guest")
 # Arm has no hypervisor flag, so there the firmware's vendor tells. Amazon's is no sign: its bare metal has it too.
 _HYPERVISORS = re.compile(r"QEMU|VMware|Xen|OpenStack|KubeVirt|Cloud Hypervisor")
@@ -21,12 +24,37 @@ def read_machine(procfs: Path, sysfs: Path, root: Path = Path("/")) -> Machine:
     confidential = "tdx_guest" in cpu or _has_any(root, _CONFIDENTIAL_GUEST_FILES)
     wsl = _has_any(root, ("dev/dxg",)) or "microsoft" in read_text(procfs / "sys/kernel/osrelease").lower()
     virtual = "hypervisor" in cpu or bool(_HYPERVISORS.match(read_text(sysfs / "class/dmi/id/sys_vendor")))
+    container = _has_any(root, _CONTAINER_FILES) or any(map(os.environ.get, _CONTAINER_VARIABLES))
     return Machine(
         guest=(virtual or confidential) and not wsl,
         wsl=wsl,
         confidential=confidential,
-        container=_has_any(root, _CONTAINER_FILES) or any(map(os.environ.get, _CONTAINER_VARIABLES)),
-        own_image=os.environ.get("container") == _OUR_IMAGE,  # noqa: SIM112 (the convention is lower case)
+        container=container,
+        own_image=in_own_image(),
+        pod=read_pod(procfs),
+        # NVIDIA's runtime hook puts a few files of its own in place of the driver's folder.
+        masks_mig=container
+        and _has_any(procfs, ("driver/nvidia/params",))
+        and not _has_any(procfs, ("driver/nvidia/capabilities/mig",)),
+    )
+
+
+def in_own_image() -> bool:
+    return os.environ.get("container") == _OUR_IMAGE  # noqa: SIM112 (the convention is lower case)
+
+
+def read_pod(procfs: Path) -> Pod | None:
+    """None unless we run in the exporter's own pod. The chart passes its names."""
+    if not (in_own_image() and os.environ.get("KUBERNETES_SERVICE_HOST")):
+        return None
+    capabilities = re.search(r"^CapEff:\s*([0-9a-f]+)", read_text(procfs / "self/status"), re.MULTILINE)
+    return Pod(
+        os.environ.get("POD_NAME") or socket.gethostname(),
+        os.environ.get("POD_NAMESPACE", ""),
+        given_node_name(),
+        privileged=bool(capabilities and int(capabilities[1], 16) & _CAP_SYS_ADMIN),
+        # The GPU Operator's driver container shares its root with the host there.
+        has_driver_pod=" /run/nvidia/driver " in read_text(procfs / "1/mountinfo"),
     )
 
 

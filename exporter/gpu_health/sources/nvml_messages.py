@@ -32,6 +32,7 @@ class RawInstance(NamedTuple):
     compute_instance: int
     usage: RawUsage
     telemetry: Mapping[ReadingKey, float]
+    first_slice: int | None = None
 
 
 class RawPoll(NamedTuple):
@@ -64,6 +65,7 @@ def _instance(instance: protocol.Instance) -> RawInstance:
         instance["compute_instance"],
         _usage(instance["usage"]),
         instance["telemetry"],
+        instance["first_slice"],
     )
 
 

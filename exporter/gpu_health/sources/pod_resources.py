@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
-from gpu_health.model.facts import Owner
+from gpu_health.model.facts import Owner, Pod
 from gpu_health.sources.allocations import Allocations
 from gpu_health.text import printable
 
 _METHOD = "/v1.PodResourcesLister/List"
 _TIMEOUT = 10
 _SHARE = re.compile(r"(::|/vgpu)\d+$")  # of a GPU that several pods are given
+_DRA_DRIVER = "gpu.nvidia.com"
+# That driver's name for a MIG instance ends in PROFILE-ID-START, and before its release 25.12 in ID-START-SIZE.
+_DRA_INSTANCE = re.compile(r"(gpu-\d+-mig)-(?:\d+-(\d+)-\d+|.+-\d+-(\d+))")
+_DCGM_PODS = "nvidia-dcgm"
 _LARGEST_ANSWER = 16 * 2**20
 
 # The part of the kubelet's api.proto that we read: message: (field, number, repeated, message or None for text).
 _SCHEMA: dict[str, list[tuple[str, int, bool, str | None]]] = {
     "Response": [("pods", 1, True, "Pod")],
     "Pod": [("name", 1, False, None), ("namespace", 2, False, None), ("containers", 3, True, "Container")],
-    "Container": [("name", 1, False, None), ("devices", 2, True, "Devices")],
+    "Container": [("name", 1, False, None), ("devices", 2, True, "Devices"), ("claims", 5, True, "Claim")],
     "Devices": [("resource_name", 1, False, None), ("device_ids", 2, True, None)],
+    "Claim": [("resources", 4, True, "ClaimResource")],
+    "ClaimResource": [("driver_name", 2, False, None), ("device_name", 4, False, None)],
 }
 
 
@@ -48,7 +55,7 @@ def _response_class() -> Any:
 _Response = _response_class()
 
 
-def read_pod_resources(socket: Path) -> Allocations:
+def read_pod_resources(socket: Path, own_pod: Pod | None) -> Allocations:
     # A channel for each reading: the kubelet makes a new socket whenever it restarts.
     options = [("grpc.max_receive_message_length", _LARGEST_ANSWER), ("grpc.default_authority", "localhost")]
     try:
@@ -61,10 +68,29 @@ def read_pod_resources(socket: Path) -> Allocations:
         raise OSError(f"{socket}: the answer is not a list of pod resources") from None
     found: dict[str, dict[Owner, None]] = {}
     for pod in response.pods:
+        # Monitors claim every GPU with admin access, which the kubelet lists as it does any other claim.
+        is_ours = own_pod and pod.name == own_pod.name and own_pod.namespace in (pod.namespace, "")
+        if is_ours or pod.name.startswith(_DCGM_PODS):
+            continue
         for container in pod.containers:
             namespace, name = printable(pod.namespace), printable(pod.name)
             owner = Owner(pod_namespace=namespace, pod_name=name, container=printable(container.name))
-            for resource, device in ((each.resource_name, id) for each in container.devices for id in each.device_ids):
-                if device.startswith(("GPU-", "MIG-")) or resource.startswith("nvidia.com/"):
-                    found.setdefault(_SHARE.sub("", device), {})[owner] = None
+            for device in (*_from_a_device_plugin(container), *_from_claims(container)):
+                found.setdefault(device, {})[owner] = None
     return {device: tuple(owners) for device, owners in found.items()}
+
+
+def _from_a_device_plugin(container: Any) -> Iterator[str]:
+    for given in container.devices:
+        for device in given.device_ids:
+            if device.startswith(("GPU-", "MIG-")) or given.resource_name.startswith("nvidia.com/"):
+                yield _SHARE.sub("", device)
+
+
+def _from_claims(container: Any) -> Iterator[str]:
+    """As gpu-MINOR, or gpu-MINOR-mig-START: no two instances of a GPU start at the same memory slice."""
+    for claim in container.claims:
+        for resource in claim.resources:
+            if resource.driver_name == _DRA_DRIVER:
+                instance = _DRA_INSTANCE.fullmatch(resource.device_name)
+                yield f"{instance[1]}-{instance[2] or instance[3]}" if instance else resource.device_name

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpu_health.model.facts import WHOLE_GPU, Facts, Gpu, Poll, ProbeFailure, ProbeRecord
 from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.text import duration
-from gpu_health.verdict import cuda_causes, fitting, fixes, probe_safety, startup_causes
+from gpu_health.verdict import cuda_causes, fitting, fixes, install_rules, probe_safety, startup_causes
 from gpu_health.verdict.policy import Policy
 from gpu_health.verdict.startup_causes import Cause
 
@@ -116,6 +116,8 @@ def init_failed(failure: ProbeFailure, facts: Facts, policy: Policy, where: str)
 
 
 def _init_failed(failure: ProbeFailure, sick: SickGpu | None, facts: Facts, policy: Policy, where: str) -> Condition:
+    if misinstalled := install_rules.of_cuda(failure, describe(failure), facts):
+        return misinstalled
     cause = _from_a_sick_gpu(sick, facts, policy) if cuda_causes.may_come_from_a_sick_gpu(failure, facts) else None
     says, steps, action = cause or cuda_causes.explain(failure, facts, policy)
     if failure.code == probe_safety.SYSTEM_NOT_READY:
@@ -147,17 +149,17 @@ def probes_unavailable(obstacle: ProbeFailure) -> Condition:
     install = fixes.INSTALL_LIBRARIES
     if obstacle.error == "not_started":
         message = f"A probe can't be started: {obstacle.detail}."
-        return condition("probes_unavailable", message, Step("Check the exporter's limits on memory and processes"))
+        return condition("probes_unavailable", message, fixes.RAISE_LIMITS)
     if obstacle.missing_file:
-        message = f"{obstacle.missing_file} is missing. A job would have it made, but our sandbox doesn't allow that."
+        message = f"CUDA needs {obstacle.missing_file}, which our sandbox lets us neither open nor make. Jobs may."
         for_mig = "sudo nvidia-smi -L" if "nvidia-caps" in obstacle.missing_file else ""
         step = Step("Have the device file made", for_mig or "sudo nvidia-modprobe -u -c 0")
-        return condition("probes_unavailable", message, step)
+        return condition("probes_unavailable", message, step, fixes.ALLOW_THE_FILE)
     if obstacle.error == "no_library":
         return condition("probes_unavailable", f"libcuda.so.1 can't be loaded: {obstacle.detail}.", install)
     if obstacle.phase == "init":
         message = f"{obstacle.library or 'libcuda.so.1'} is the toolkit's stub, not the driver's library."
-        return condition("probes_unavailable", message, Step("Take the toolkit's stubs folder off LD_LIBRARY_PATH"))
+        return condition("probes_unavailable", message, fixes.DROP_STUBS)
     message = f"The driver's JIT (libnvidia-ptxjitcompiler) is missing or won't take the kernel: {describe(obstacle)}."
     return condition("probes_unavailable", message, install)
 
@@ -175,6 +177,8 @@ def failed_probe(gpu: Gpu, target: str, census: Census, facts: Facts, policy: Po
         return None
     if failure.phase == "init" and failure.code == probe_safety.NO_DEVICE:
         return _invisible(gpu, target, failure, facts, policy)
+    if failure.phase == "init" and (misinstalled := install_rules.of_cuda(failure, describe(failure), facts)):
+        return misinstalled
     says, steps, action = cause = cuda_causes.explain(failure, facts, policy, identity)
     # The driver prints this line, with no address, when it refuses a context on a GPU that awaits a reset.
     request = facts.last_kernel_event.get("reset_required")

@@ -9,7 +9,7 @@ from gpu_health.verdict.policy import Policy
 INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND = 2, 3, 4, 9, 12
 NO_POWER, BLOCKED_BY_OS, VERSION_MISMATCH = 8, 17, 18
 # These say that we can't reach a GPU, and nothing of the GPU itself.
-_OUR_OWN = (NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, BLOCKED_BY_OS, VERSION_MISMATCH)
+_OUR_OWN = (NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, BLOCKED_BY_OS, VERSION_MISMATCH)
 
 OF_THE_HARDWARE = (NO_POWER, 11, 14)  # power, an interrupt, the InfoROM: no sandbox gives these
 GRAVE = (GPU_IS_LOST, RESET_REQUIRED)  # these speak of one GPU, whichever call gives them

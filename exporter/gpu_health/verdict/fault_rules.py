@@ -8,7 +8,7 @@ from gpu_health.model.facts import GPU_IS_LOST, RESET_REQUIRED, WHOLE_GPU, Facts
 from gpu_health.model.reasons import Action
 from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.text import duration, listed
-from gpu_health.verdict import cuda_rules, driver, fixes, startup_causes, xids
+from gpu_health.verdict import cuda_rules, driver, fixes, install_rules, startup_causes, xids
 from gpu_health.verdict.policy import Policy
 
 _ACTION_ORDER: tuple[Action, ...] = ("reboot", "reset", "investigate")
@@ -83,7 +83,9 @@ def _unlisted(gpu: Gpu, facts: Facts) -> Condition:
         message += f" The kernel log says that RmInitAdapter failed{code}, but not why."
     elif not gpu.pci.driver:
         message += " No driver has it, and the cause is not known."
-    elif facts.driver.count:
+    elif not_given := install_rules.of_unlisted_gpu(facts):
+        return not_given
+    elif facts.driver.count and not facts.machine.pod:
         setting = f"--expect.gpus={facts.driver.count}"
         steps.insert(0, Step(f"If this is a container that was given only some GPUs, set {setting} and do no more"))
     return condition("gpu_lost", message, *steps)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from gpu_health.model.facts import Machine
 from gpu_health.model.verdicts import Condition, Step
-from gpu_health.verdict import fixes
+from gpu_health.verdict import fixes, pod_fixes
 from gpu_health.verdict.policy import Policy
 
 _RESTART_WINDOWS = Step("Restart Windows, whose driver has the GPU")
@@ -33,7 +33,9 @@ _IN_A_GUEST = {
 
 def fit(found: Condition, machine: Machine, policy: Policy) -> Condition:
     steps = [fitted for step in found.steps for fitted in _for_the_hardware(step, machine)]
-    if machine.own_image:
+    if machine.pod:
+        steps = pod_fixes.fit(steps, machine.pod, policy)
+    elif machine.own_image:
         steps = [part for step in steps for part in _across_the_container(step, policy)]
     fitted_steps = tuple(dict.fromkeys(steps))
     return found if fitted_steps == found.steps else replace(found, steps=fitted_steps)

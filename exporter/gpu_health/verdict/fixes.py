@@ -32,6 +32,25 @@ CONNECT_POWER = HandsOn("Shut the machine down, and connect every power cable of
 INSTALL_LIBRARIES = Step(
     "Install the driver's CUDA libraries. A container needs NVIDIA_DRIVER_CAPABILITIES=utility,compute"
 )
+DROP_STUBS = Step("Take the toolkit's stubs folder off LD_LIBRARY_PATH")
+RAISE_LIMITS = Step("Check the exporter's limits on memory and processes")
+DROP_EXPECT_MIG = Step("This GPU has no MIG, so take expect.mig out of this node's settings")
+LIST_GPUS_ON_THE_HOST = Step("Try this on the host", "nvidia-smi -L")
+RESTART_OURSELVES = Step("If it works, restart the exporter's container or service; the GPUs are not at fault")
+ALLOW_DEVICES = Step("Add this user to their group, or allow them in the unit or container. See", "ls -l /dev/nvidia*")
+GIVE_ACCESS = Step("Give the exporter's user or container this GPU's device file, and /dev/nvidia-caps for MIG")
+SHOW_INSTANCES = Step(
+    "Let the exporter open the files in /dev/nvidia-caps. A container needs --privileged and "
+    "NVIDIA_MIG_MONITOR_DEVICES=all"
+)
+ALLOW_THE_FILE = Step("If it is there, allow it in the exporter's unit or container, and restart that")
+CHECK_CONTAINERS_DEVICES = Step(
+    "Check that this container was given the device files, and restart it if it has lost them", "ls -l /dev/nvidia*"
+)
+CHECK_CONTAINERS_UVM = Step(
+    "If this file is missing here but not on the host, restart the container", "ls -l /dev/nvidia-uvm"
+)
+LIFT_ADDRESS_LIMIT = Step("Lift any such limit (ulimit -v, or a unit's LimitAS). See the limit", "ulimit -v")
 FLUSH_PAGE_CACHE = Step(
     "The GPU's memory is the system's, and the page cache may hold it. Flush that",
     "sudo sh -c 'sync && echo 3 > /proc/sys/vm/drop_caches'",

@@ -148,11 +148,13 @@ class _Node:
         own = self._without_repeats(own)
         instances: list[InstanceVerdict] = []
         if poll and poll.mig:
-            shared = (*self.conditions, *with_policy(own, self.policy))
+            # That other instances are hidden from us says nothing of those that we see.
+            of_all = (found for found in own if found.reason != "no_permission")
+            shared = (*self.conditions, *with_policy(of_all, self.policy))
             for instance in poll.instances:
                 found = with_policy(self._of_target(gpu, instance.uuid, instance.usage, own), self.policy)
                 instances.append(InstanceVerdict(instance, *state_of((*shared, *found)), found))
-            own += _as_far_as_instances(instances)
+            own += _as_far_as_instances(instances, are_all=not gpu.hidden_instances)
         elif poll:
             own += self._of_target(gpu, WHOLE_GPU, poll.usage, own)
         conditions = with_policy(own, self.policy)
@@ -202,10 +204,10 @@ class _Node:
         return found
 
 
-def _as_far_as_instances(instances: list[InstanceVerdict]) -> list[Condition]:
+def _as_far_as_instances(instances: list[InstanceVerdict], are_all: bool) -> list[Condition]:
     """A GPU is busy once no instance is left, and unavailable once all have failed; until then, degraded."""
-    none_left = all(state_of(mig.conditions)[1] is False for mig in instances)
-    all_failed = all(state_of(mig.conditions)[0] == "unavailable" for mig in instances)
+    none_left = are_all and all(state_of(mig.conditions)[1] is False for mig in instances)
+    all_failed = are_all and all(state_of(mig.conditions)[0] == "unavailable" for mig in instances)
     by_reason: dict[ReasonName, list[tuple[str, Condition]]] = {}
     for mig in instances:
         for found in mig.conditions:

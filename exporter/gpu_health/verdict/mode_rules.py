@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gpu_health.model.facts import Gpu, Identity, Machine, Poll, Process, Usage
 from gpu_health.model.verdicts import Condition, Step, condition
-from gpu_health.text import describe_owner, listed, size
+from gpu_health.text import counted, describe_owner, listed, size
 from gpu_health.verdict import fixes, memory, probe_safety
 from gpu_health.verdict.policy import Policy
 
@@ -66,7 +66,9 @@ def configuration(gpu: Gpu, poll: Poll, machine: Machine, policy: Policy) -> Ite
         policy.expect_mig
     ]
     change_mig = _change_mig(identity, poll, wants_mig, machine, policy)
-    if poll.mig and not poll.instances and not gpu.hidden_instances:
+    if poll.mig and (blindness := _blindness(gpu, poll, machine)):
+        yield condition("no_permission", f"{blindness}. That says nothing against the GPU.", fixes.SHOW_INSTANCES)
+    elif poll.mig and not poll.instances:
         yield _no_instances(identity, change_mig, policy)
     if is_pending:
         message = f"MIG is {_on_off(poll.mig)}, and will be {_on_off(poll.mig_pending)} after the next reset."
@@ -80,6 +82,18 @@ def configuration(gpu: Gpu, poll: Poll, machine: Machine, policy: Policy) -> Ite
         steps += change_mig
     if messages:
         yield condition("config_mismatch", " ".join(messages), *steps)
+
+
+def _blindness(gpu: Gpu, poll: Poll, machine: Machine) -> str:
+    """NVML leaves out the MIG instances that we may not open, and gives no error. So an empty list proves little."""
+    if gpu.hidden_instances:
+        instances = counted(len(poll.instances) + gpu.hidden_instances, "MIG instance")
+        return f"The GPU has {instances}, but the exporter has the privilege to see {len(poll.instances) or 'none'}"
+    # The whole GPU's memory is shown only to those who may monitor MIG.
+    lacks_privilege = machine.masks_mig or poll.usage.memory is None
+    if gpu.hidden_instances is None and not poll.instances and lacks_privilege:
+        return "MIG is on, and the exporter has too little privilege to see whether the GPU has instances"
+    return ""
 
 
 def _expected_mode(gpu: Identity, mode: str) -> Step:
@@ -108,7 +122,7 @@ def prohibited(gpu: Identity, policy: Policy) -> Condition:
 def _change_mig(gpu: Identity, poll: Poll, wanted: bool, machine: Machine, policy: Policy) -> tuple[Step, ...]:
     """Empty if MIG is as wanted, and will stay so."""
     if wanted and poll.mig is None:
-        return (Step("This GPU has no MIG, so take expect.mig out of this node's settings"),)
+        return (fixes.DROP_EXPECT_MIG,)
     if wanted != bool(poll.mig if poll.mig_pending is None else poll.mig_pending):
         withdraws = wanted == poll.mig
         text = "Withdraw the change, which is not expected" if withdraws else f"Turn MIG {_on_off(wanted)}"

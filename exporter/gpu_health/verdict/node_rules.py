@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gpu_health.model.facts import Facts, Fault, Trouble
 from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.text import counted, duration
-from gpu_health.verdict import clearing, driver, fault_rules, fixes, history_rules, startup_causes
+from gpu_health.verdict import clearing, driver, fault_rules, fixes, history_rules, install_rules, startup_causes
 from gpu_health.verdict.policy import Policy
 
 _NEVER_ONE_GPUS = (driver.NO_PERMISSION, driver.DRIVER_NOT_LOADED, driver.VERSION_MISMATCH)
@@ -31,7 +31,7 @@ def conditions(facts: Facts, trouble: Trouble | None, policy: Policy, now: float
         message = f"The exporter has let go of the driver {how_long}."
         yield condition("paused", message, Step("When the work is done", fixes.exporter("resume", policy)))
     elif trouble:
-        yield _driver(facts, trouble, policy)
+        yield install_rules.of_nvml(trouble, facts) or _driver(facts, trouble, policy)
     elif facts.probes_are_stuck:
         message = "Several probes are stuck in the driver and have outlived SIGKILL, so no other GPU can be tried."
         yield condition("query_failed", message, fixes.REBOOT, action="reboot")
@@ -82,7 +82,7 @@ def _driver(facts: Facts, trouble: Trouble, policy: Policy) -> Condition:
         return condition(
             "no_permission",
             f"Permission to open the NVIDIA device files is denied: {driver.describe(trouble)}.",
-            Step("Add this user to their group, or allow them in the unit or container. See", "ls -l /dev/nvidia*"),
+            fixes.ALLOW_DEVICES,
         )
     if trouble.code in driver.GRAVE:
         message = f"{driver.describe(trouble)}, and doesn't say for which GPU."
@@ -97,14 +97,15 @@ def _driver(facts: Facts, trouble: Trouble, policy: Policy) -> Condition:
     return condition(
         "query_failed",
         f"{what}. A container gets this when it loses its devices, as after systemctl daemon-reload.",
-        Step("Try this on the host", "nvidia-smi -L"),
-        Step("If it works, restart the exporter's container or service; the GPUs are not at fault"),
+        fixes.LIST_GPUS_ON_THE_HOST,
+        fixes.RESTART_OURSELVES,
         Step("If it doesn't, look for the cause in the kernel log", fixes.READ_KERNEL_LOG.command),
     )
 
 
 def _not_loaded(facts: Facts, trouble: Trouble) -> Condition:
-    no_library = trouble.code == driver.LIBRARY_NOT_FOUND
+    # A pod gets here only without the module, which is then the cause.
+    no_library = trouble.code == driver.LIBRARY_NOT_FOUND and not facts.machine.pod
     if facts.machine.wsl:
         message = f"Under WSL2 the driver is Windows's, and NVML doesn't reach it: {driver.describe(trouble)}."
         return condition("driver_not_loaded", message, fixes.USE_WSL_LIBRARIES)
@@ -142,7 +143,7 @@ def _mismatch(facts: Facts) -> Condition:
     module = facts.driver.module_version or logged_module or "of another version"
     advice = "If the module on disk is not of the library's version, first install all of the driver at one version"
     steps = [Step(f"{advice}. See the module's", "modinfo -F version nvidia"), fixes.REBOOT]
-    if facts.machine.container:  # it keeps the libraries that it started with
+    if facts.machine.container and not facts.machine.pod:  # it keeps the libraries that it started with
         steps.insert(0, Step("If nvidia-smi works on the host, only this container needs a restart"))
     return condition(
         "driver_mismatch",

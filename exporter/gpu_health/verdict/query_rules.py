@@ -8,7 +8,7 @@ from gpu_health.model.facts import Facts, Gpu, Poll, Trouble
 from gpu_health.model.reading_keys import ReadingKey
 from gpu_health.model.reasons import Action
 from gpu_health.model.verdicts import Condition, Step, condition
-from gpu_health.text import counted, duration, listed
+from gpu_health.text import duration, listed
 from gpu_health.verdict import driver, fixes
 from gpu_health.verdict.policy import Policy
 
@@ -25,18 +25,15 @@ _BASIC_READINGS: dict[ReadingKey, str] = {
     "gpu_encoder_utilization_ratio": "encoder load",
     "gpu_decoder_utilization_ratio": "decoder load",
 }
-_GIVE_ACCESS = Step("Give the exporter's user or container this GPU's device file, and /dev/nvidia-caps for MIG")
 
 
 def query_failed(
     gpu: Gpu, poll: Poll | None, neighbours: Sequence[Poll], facts: Facts, policy: Policy, now: float
 ) -> Condition | None:
-    ask_smi = Step("See whether the host's own tools can read it", fixes.smi(gpu.identity, "-q"))
+    tool = "nvidia-smi" if facts.machine.pod else "the host's own tools"
+    ask_smi = Step(f"See whether {tool} can read it", fixes.smi(gpu.identity, "-q"))
     if gpu.trouble and gpu.trouble.kind in ("error", "crash", "bug"):
         return _refused(gpu.trouble, ask_smi)
-    if poll and poll.mig and gpu.hidden_instances:
-        message = f"The GPU has {counted(gpu.hidden_instances, 'MIG instance')}, but NVML shows the exporter none."
-        return condition("query_failed", message, _GIVE_ACCESS, action="configure")
     if poll and (erring := _erring_alone(poll, neighbours)):
         message = f"NVML gives errors for its {listed(erring, most=9)}, and none for GPUs of the same model."
         return condition("query_failed", message, ask_smi)
@@ -60,7 +57,8 @@ def _refused(trouble: Trouble, ask_smi: Step) -> Condition:
         return condition("query_failed", f"{driver.describe(trouble)}.", fixes.CONNECT_POWER)
     denied = trouble.code in (driver.NO_PERMISSION, driver.BLOCKED_BY_OS)
     action: Action = "configure" if denied else "investigate"
-    return condition("query_failed", f"{driver.describe(trouble)}.", _GIVE_ACCESS if denied else ask_smi, action=action)
+    step = fixes.GIVE_ACCESS if denied else ask_smi
+    return condition("query_failed", f"{driver.describe(trouble)}.", step, action=action)
 
 
 def _erring_alone(poll: Poll, neighbours: Sequence[Poll]) -> list[str]:

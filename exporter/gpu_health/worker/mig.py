@@ -26,9 +26,11 @@ class Mig:
         self._gpu = gpu
         self._instance = Device(gpu.caller)  # stands for each instance in turn
         self._telemetry: dict[int, Telemetry] = {}  # by GPU instance
+        self._first_slices: dict[str, int | None] = {}  # by UUID
 
     def forget_what_it_lacks(self) -> None:
         self._instance.forget_what_it_lacks()
+        self._first_slices.clear()
 
     def modes(self) -> tuple[bool | None, bool | None]:
         """Whether MIG is on, and whether it will be after a reset. None for a GPU without MIG."""
@@ -58,14 +60,23 @@ class Mig:
             uuid = f"MIG-{gpu_uuid}/{gpu_instance}/{compute_instance}"
         if gpu_instance not in self._telemetry:
             self._telemetry[gpu_instance] = Telemetry(self._gpu, INSTANCE_READINGS, gpu_instance)
+        if uuid not in self._first_slices:
+            self._first_slices[uuid] = optional(self._first_slice, gpu_instance)
         return {
             "uuid": uuid,
             "profile": self._profile(),
             "gpu_instance": gpu_instance,
             "compute_instance": compute_instance,
+            "first_slice": self._first_slices[uuid],
             "telemetry": self._telemetry[gpu_instance].read(),
             "usage": read_usage(instance),
         }
+
+    def _first_slice(self, gpu_instance: int) -> int:
+        """Where it lies in the GPU's memory. NVML tells only a privileged caller."""
+        call = self._gpu.caller.call
+        handle = call("nvmlDeviceGetGpuInstanceById", self._gpu.handle, gpu_instance)
+        return int(call("nvmlGpuInstanceGetInfo", handle).placement.start)
 
     def _profile(self) -> str:
         name: str = optional(self._instance.text, "nvmlDeviceGetName") or ""

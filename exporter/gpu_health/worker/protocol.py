@@ -53,6 +53,7 @@ class Instance(TypedDict):
     profile: str
     gpu_instance: int
     compute_instance: int
+    first_slice: int | None
     telemetry: dict[ReadingKey, float]
     usage: Usage
 

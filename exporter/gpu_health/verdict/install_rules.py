@@ -1,0 +1,98 @@
+"""`misinstalled`: what keeps the exporter's pod from the GPUs, and would otherwise pass for a broken node."""
+
+from __future__ import annotations
+
+from gpu_health.model.facts import Facts, ProbeFailure, Trouble
+from gpu_health.model.verdicts import Condition, Step, condition
+from gpu_health.text import counted
+from gpu_health.verdict import driver, fixes, pod_fixes
+
+_NOT_GIVEN = (driver.DRIVER_NOT_LOADED, driver.LIBRARY_NOT_FOUND, driver.BLOCKED_BY_OS)
+_OF_THE_GPUS = (*driver.GRAVE, *driver.OF_THE_HARDWARE)
+_SANDBOXED, _WRONG_LIBCUDA = 304, (803, 804)
+
+_BY_PLATFORM = (
+    Step(
+        "Upgrade the Helm release with your platform's values: -f platforms/gpu-operator.yaml, "
+        "-f platforms/gpu-operator-dra.yaml, -f platforms/gke.yaml or -f platforms/eks.yaml"
+    ),
+    Step("On another platform, name the NVIDIA runtime's class, as with --set runtimeClassName=nvidia"),
+    Step("Where that runtime gives no GPUs to a pod without privilege, as Bottlerocket's, add --set privileged=true"),
+)
+_RESTART = Step("If this pod has worked before, restart it", pod_fixes.RESTART_OURSELVES.command)
+_OWN_LIBRARIES = Step(
+    "If it stays, build the image on a base that has no NVIDIA libraries, and check the chart's hostDriverPath"
+)
+
+
+def of_nvml(trouble: Trouble, facts: Facts) -> Condition | None:
+    """For NVML that doesn't start. None where the node itself may be the cause."""
+    if not facts.machine.pod or trouble.kind != "error" or trouble.code in _OF_THE_GPUS:
+        return None
+    is_loaded = facts.driver.module_version or any(gpu.pci and gpu.pci.driver == "nvidia" for gpu in facts.gpus)
+    if not is_loaded:
+        return None if facts.gpus else _no_gpus(facts)
+    if trouble.code == driver.VERSION_MISMATCH:
+        return _stale_libraries(facts)
+    if trouble.code == driver.LIBRARY_NOT_FOUND:
+        return _misinstalled("The node's driver is loaded, but the pod has no libnvidia-ml.so.1", *_BY_PLATFORM)
+    if trouble.code in _NOT_GIVEN or not facts.gpu_files:
+        what = f"The node's driver is loaded, but the pod can't open its devices: {driver.describe(trouble)}"
+        return _misinstalled(what, _RESTART, *_BY_PLATFORM)
+    return None
+
+
+def of_unlisted_gpu(facts: Facts) -> Condition | None:
+    """A GPU is lost only if the pod has a device file more than NVML has GPUs."""
+    if not facts.machine.pod or facts.gpu_files != facts.driver.count:
+        return None
+    return _misinstalled(
+        f"The pod was given {counted(facts.gpu_files or 0, 'GPU')}, and this is not among them",
+        Step("See whether the node itself lists it", fixes.LIST_GPUS_ON_THE_HOST.command),
+        Step("If it does, take any GPU out of the chart's resources, and NVIDIA_VISIBLE_DEVICES out of its env"),
+        Step("If neither is there, upgrade the Helm release with --set privileged=true"),
+        Step("If the node doesn't list it either, it never started. Look for the cause", fixes.READ_KERNEL_LOG.command),
+    )
+
+
+def of_cuda(failure: ProbeFailure, what: str, facts: Facts) -> Condition | None:
+    """For a cuInit that fails while NVML works, so that the pod's libraries do suit the driver."""
+    if not facts.machine.pod:
+        return None
+    if failure.code == _SANDBOXED:
+        step = Step("Upgrade the Helm release with --set securityContext.seccompProfile.type=Unconfined")
+        otherwise = Step("If that isn't enough, use --set privileged=true")
+        return _misinstalled(f"The pod's sandbox refuses a system call of CUDA's: {what}", step, otherwise)
+    if failure.code in _WRONG_LIBCUDA:
+        what = f"The pod's {failure.library or 'libcuda'} is not the driver's: {what}"
+        return _misinstalled(what, fixes.INSTALL_LIBRARIES, _OWN_LIBRARIES)
+    return None
+
+
+def _no_gpus(facts: Facts) -> Condition:
+    what = "The pod runs on a node where it sees no NVIDIA GPU"
+    if facts.passed_through:
+        what = "The pod runs on a node whose GPUs are all set aside for virtual machines"
+    return _misinstalled(
+        what,
+        Step("Keep it off such nodes with the chart's gpuOperatorLabel, nodeSelector or affinity"),
+        Step("If this node should have GPUs, look for them", "lspci -k -d 10de:"),
+    )
+
+
+def _stale_libraries(facts: Facts) -> Condition | None:
+    """A pod keeps the libraries that it started with. Only newer ones show that the node awaits a reboot."""
+    library, module = facts.driver.library_version, facts.driver.module_version
+    if library and module and _as_numbers(library) > _as_numbers(module):
+        return None
+    what = f"The pod's NVML is {library or 'of an unknown version'}, and the node's driver {module or 'of another'}"
+    return _misinstalled(what, pod_fixes.RESTART_OURSELVES, _OWN_LIBRARIES)
+
+
+def _as_numbers(version: str) -> list[int]:
+    return [int(part) for part in version.split(".") if part.isdecimal()]
+
+
+def _misinstalled(what: str, *steps: Step) -> Condition:
+    message = f"{what}. The exporter's install is wrong; no GPU is known to be at fault."
+    return condition("misinstalled", message, *steps)

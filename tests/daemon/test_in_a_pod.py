@@ -1,0 +1,56 @@
+"""The real program, with the environment and the procfs that it has in its pod."""
+
+import tarfile
+
+from rig import becomes
+
+IN_A_POD = {
+    "container": "gpu-health-exporter",
+    "KUBERNETES_SERVICE_HOST": "127.0.0.1",
+    "NODE_NAME": "gpu-7.example",
+    "POD_NAME": "exporter-x7k2p",
+    "POD_NAMESPACE": "monitoring",
+}
+
+
+def test_it_goes_by_the_nodes_name_and_its_fixes_by_the_pods(node):
+    node.set(1, mode="prohibited")
+    (node.procfs / "self").mkdir()
+    (node.procfs / "self/status").write_text("CapEff:\t000001ffffffffff\n")
+    exporter = node.start(env=IN_A_POD)
+    assert exporter.status()["node"] == "gpu-7.example"
+    assert b"gpu-7.example" in exporter.get("/").body.partition(b"<title>")[2].partition(b"</title>")[0]
+    (step,) = exporter.condition("compute_prohibited")["steps"]
+    assert step["command"] == "kubectl exec -n monitoring exporter-x7k2p -- nvidia-smi -i 0000:28:00.0 -c DEFAULT"
+    node.command("bundle", f"--output={node.folder}/bundle.tar.gz", env=IN_A_POD)
+    with tarfile.open(node.folder / "bundle.tar.gz") as bundle:
+        assert bundle.getnames()[0].startswith("gpu-bundle-gpu-7-")
+
+
+def test_without_the_libraries_the_install_is_wrong_until_they_come(node):
+    node.fail(None, nvmlInitWithFlags=12)
+    exporter = node.start(env=IN_A_POD)
+    assert (exporter.node_reasons(), exporter.verdicts()) == ({"misinstalled"}, ["unknown"] * 2)
+    node.fail(None, nvmlInitWithFlags=None)
+    becomes(exporter.verdicts, ["ready"] * 2)
+
+
+def test_mig_instances_are_missing_only_if_the_kernel_module_has_none(node):
+    driver = node.procfs / "driver/nvidia"
+    driver.mkdir(parents=True)
+    (driver / "params").write_text("ModifyDeviceFiles: 0\n")  # all that the runtime's hook leaves there
+    node.set(1, mig=True)
+    exporter = node.start(env=IN_A_POD)
+    assert exporter.verdicts() == ["ready", "unknown no_permission"]
+    assert "privileged=true" in exporter.condition("no_permission")["fix"]
+    instances = driver / "capabilities/gpu0/mig"
+    (instances / "gi7").mkdir(parents=True)  # a GPU instance alone runs nothing
+    becomes(exporter.verdicts, ["ready", "unavailable mig_no_instances"])
+    for name in ("gi7/ci0", "gi8/ci0"):
+        (instances / name).mkdir(parents=True)
+    for shown, words in {0: "see none", 1: "see 1"}.items():
+        node.set(1, instances=shown)
+        becomes(lambda: words in (exporter.condition("no_permission") or {}).get("message", ""), True)  # noqa: B023
+        assert exporter.verdicts() == ["ready", "unknown no_permission"]
+    node.set(1, instances=2)
+    becomes(exporter.verdicts, ["ready"] * 2)

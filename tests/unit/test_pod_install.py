@@ -1,0 +1,147 @@
+"""What a pod lacks is never held against its node, and what the node lacks is still found."""
+
+import os
+
+import pytest
+
+from gpu_health.model.facts import Driver, Machine, Pod, ProbeFailure, Trouble
+from gpu_health.sources import device_files
+from gpu_health.sources.machine import read_pod
+from gpu_health.verdict.probe_safety import is_obstacle
+from states import State, address, usage
+
+POD = Machine(container=True, own_image=True, pod=Pod("exporter-x7k2p", "monitoring", "n1"))
+
+
+def in_a_pod(gpus=2, files=2):
+    state = State(gpus)
+    state.see(machine=POD, gpu_files=files)
+    return state
+
+
+def without_nvml(code, module="580.65.06", library="", gpus=2, files=0):
+    state = in_a_pod(gpus, files)
+    for slot in range(gpus):
+        state.card(slot, driver="nvidia" if module else "")
+    driver = Driver(Trouble("error", "nvmlInit", code), module_version=module, library_version=library)
+    state.see(driver=driver, identities={})
+    return state.judge()
+
+
+@pytest.mark.parametrize(
+    ("trouble", "fix"),
+    [
+        ({"code": 12}, "runtimeClassName"),  # no runtime class, Bottlerocket, or GKE without its folder
+        ({"code": 9}, "privileged=true"),  # GKE's folder, and no devices
+        ({"code": 4}, "privileged=true"),
+        ({"code": 17}, "privileged=true"),
+        ({"code": 999}, "kubectl delete pod"),  # it has lost them
+        ({"code": 18, "library": "570.86.15"}, "kubectl delete pod"),
+        ({"code": 18, "library": "580.9.01"}, "kubectl delete pod"),
+        ({"code": 18}, "hostDriverPath"),
+        ({"code": 12, "module": "", "gpus": 0}, "nodeSelector"),
+    ],
+)
+def test_a_pod_without_nvml_says_that_its_install_is_wrong(trouble, fix):
+    verdict = without_nvml(**trouble)
+    (found,) = verdict.conditions
+    assert (found.reason, found.effect) == ("misinstalled", "unknown")
+    assert fix in found.fix
+    assert [gpu.state for gpu in verdict.gpus] == ["unknown"] * trouble.get("gpus", 2)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "reason"),
+    [
+        ({"code": 12, "module": ""}, "driver_not_loaded"),
+        ({"code": 9, "module": ""}, "driver_not_loaded"),
+        ({"code": 18, "library": "580.105.08"}, "driver_mismatch"),
+    ],
+)
+def test_a_pod_still_finds_the_nodes_driver_broken(trouble, reason):
+    verdict = without_nvml(**trouble)
+    assert [found.reason for found in verdict.conditions] == [reason]
+    assert [gpu.state for gpu in verdict.gpus] == ["unavailable"] * 2
+
+
+@pytest.mark.parametrize(
+    ("files", "lines", "second"),
+    [
+        (1, [], "unknown misinstalled"),
+        (2, [], "unavailable gpu_lost"),
+        (1, [f"NVRM: GPU {address(1)}: RmInitAdapter failed! (0x25:0x40:1457)"], "unavailable gpu_lost"),
+        (1, [f"NVRM: Xid (PCI:{address(1)[:-2]}): 79, GPU has fallen off the bus."], "unavailable gpu_lost"),
+    ],
+)
+def test_a_gpu_that_the_pod_was_not_given_is_not_lost(files, lines, second):
+    state = in_a_pod(files=files)
+    state.list_gpus(0)
+    state.log(*lines)
+    state.wait(5)
+    assert state.verdicts() == ["ready", second]
+
+
+def test_a_pod_that_was_given_the_libraries_and_no_gpu():
+    state = in_a_pod(files=0)
+    state.list_gpus()
+    state.wait(5)
+    assert state.verdicts() == ["unknown misinstalled"] * 2
+
+
+@pytest.mark.parametrize(("code", "state_of_gpus"), [(304, "unknown"), (803, "unknown"), (999, "unavailable")])
+@pytest.mark.parametrize("failing", [(0,), (0, 1)])
+def test_cuinit_errors_that_only_the_pod_gets(code, state_of_gpus, failing):
+    state = in_a_pod()
+    for slot in failing:
+        state.probe(slot, ProbeFailure("init", "CUDA_ERROR", code, "cuInit"), times=2)
+    if len(failing) == 1:
+        state.probe(1)
+    assert state.judge().gpus[0].state == state_of_gpus
+
+
+def test_a_device_file_that_we_may_no_longer_open_is_no_fault_of_the_gpu(tmp_path, monkeypatch):
+    for name in ("nvidiactl", "nvidia0", "nvidia1", "nvidia-uvm"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(device_files, "_DEV", tmp_path)
+    monkeypatch.setattr(os, "access", lambda file, mode: file.name != "nvidia1")  # as a device cgroup answers
+    missing = device_files.missing_for_cuda(tmp_path, 1, None)
+    assert (missing, device_files.count_gpu_files()) == (str(tmp_path / "nvidia1"), 1)
+    assert is_obstacle(ProbeFailure("init", "CUDA_ERROR_NO_DEVICE", 100, missing_file=missing))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "masked", "used", "verdict"),
+    [
+        (0, False, None, "unavailable mig_no_instances"),  # the kernel module says so, to anyone
+        (None, False, 0, "unavailable mig_no_instances"),
+        (None, True, 0, "unknown no_permission"),
+        (None, False, None, "unknown no_permission"),  # NVML refuses the whole GPU's memory
+        (7, False, 0, "unknown no_permission"),
+    ],
+)
+def test_when_no_instances_means_none(hidden, masked, used, verdict):
+    state = State(1)
+    state.see(hidden_instances={address(0): hidden}, machine=Machine(container=True, masks_mig=masked))
+    state.poll(0, instances=[], use=usage(used))
+    assert state.verdicts() == [verdict]
+
+
+def test_the_instances_that_we_see_are_judged_and_do_not_speak_for_the_rest():
+    state = State(1)
+    state.see(hidden_instances={address(0): 2})
+    state.poll(0, instances=[usage()])
+    (gpu,) = state.judge().gpus
+    assert (gpu.state, gpu.instances[0].state) == ("unknown", "ready")
+    state.probe(0, ProbeFailure("kernel", "CUDA_ERROR_LAUNCH_FAILED", 719, "cuCtxSynchronize"), "MIG-0", times=2)
+    (gpu,) = state.judge().gpus
+    assert (gpu.state, gpu.instances[0].state) == ("unknown", "unavailable")
+
+
+def test_only_our_own_image_under_kubernetes_is_our_pod(tmp_path, monkeypatch):
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1/mountinfo").write_text("812 29 0:97 / /run/nvidia/driver rw shared:1 - overlay overlay rw\n")
+    variables = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "POD_NAME": "p", "POD_NAMESPACE": "s", "NODE_NAME": "n"}
+    monkeypatch.setattr(os, "environ", variables)
+    assert read_pod(tmp_path) is None
+    variables["container"] = "gpu-health-exporter"
+    assert read_pod(tmp_path) == Pod("p", "s", "n", privileged=False, has_driver_pod=True)
