@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import json
+import re
 import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,7 +22,7 @@ from gpu_health.verdict.cuda_causes import CUDA_CAUSES, Where
 from gpu_health.verdict.xids import XIDS
 
 ROOT = Path(__file__).resolve().parents[1]
-NOTICE = "<!-- Made by docs/generate.py. Change the catalogue, then run `make generate`. -->"
+NOTICE = "<!-- Made by docs/generate.py. Change its source, then run `make generate`. -->"
 
 # For settings that have no default to show.
 EXAMPLES = {
@@ -37,6 +39,18 @@ EXAMPLES = {
     "state.dir": "/var/lib/gpu-health-exporter",
 }
 
+UNITS: dict[str, dict[str, float]] = {
+    "size": {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10},
+    "time": {"day": 86400, "hour": 3600, "minute": 60, "s": 1, "ms": 0.001},
+}
+SPELLINGS = {
+    "a duration": "`500ms`, `5s`, `2m`, `1h30m`, `1d`, or plain seconds",
+    "a switch": "`--probe.in-use`, `--no-probe.in-use`; or `true`, `false`, `yes`, `no`, `on`, `off`",
+    "a value that ends in `...`": "the flag again; commas in a variable; a list or a mapping in the file",
+    "a key in the file": "the flag without its `--`: nested or dotted, with `-` or `_`, in any letter case",
+    "a path in the file": "if relative, from the file's own folder",
+    "the file": "UTF-8 or UTF-16; a BOM, CRLF, tabs and empty sections do no harm",
+}
 WHERE: dict[Where, str] = {
     "wsl": "WSL2",
     "guest": "virtual machine",
@@ -169,10 +183,7 @@ def causes() -> Iterator[str]:
 
 def settings() -> Iterator[str]:
     yield "# Settings"
-    yield (
-        "The config file's key is the flag without its `--`. A flag whose value ends in `...` may be repeated. "
-        "[Configuration](../configuration.md) has the rules."
-    )
+    yield "A flag wins over its variable, and that over the file. [Configuration](../configuration.md) has an example."
     yield table(
         ("Flag", "Variable", "Default", "Meaning"),
         (
@@ -185,6 +196,26 @@ def settings() -> Iterator[str]:
             for each in SETTINGS.values()
         ),
     )
+    yield "## How to write them"
+    yield table(("Kind", "Written as"), SPELLINGS.items())
+
+
+def in_units(value: float, units: dict[str, float]) -> str:
+    """In the largest unit of which it is a whole number."""
+    unit = next(unit for unit, size in units.items() if value >= size and round(value / size, 6).is_integer())
+    number = round(value / units[unit])
+    return f"{number} {unit}{'s' * (number > 1 and unit in ('day', 'hour', 'minute'))}"
+
+
+def limits() -> Iterator[str]:
+    """In the template, {module.CONSTANT:format} stands for a constant of the code."""
+
+    def constant(match: re.Match[str]) -> str:
+        value, kind = getattr(importlib.import_module(f"gpu_health.{match[1]}"), match[2]), match[3] or ""
+        return in_units(value, UNITS[kind]) if kind in UNITS else format(value, kind)
+
+    template = (ROOT / "docs/reference/limits.md.in").read_text(encoding="utf-8")
+    yield re.sub(r"\{([\w.]+)\.(\w+)(?::([^}]+))?\}", constant, template).strip()
 
 
 def xids() -> Iterator[str]:
@@ -194,7 +225,7 @@ def xids() -> Iterator[str]:
         "open kernel modules. The advice follows the catalog wherever it gives any. "
         "Summaries and severities are model-labelled, not NVIDIA's: an Xid is critical where the advice is a "
         "reset or a reboot. An Xid that isn't listed is a warning, and 144 to 150 are critical when their record "
-        "says `Fatal`. Change any with `--xid.severity`; 109 is the likeliest false alarm."
+        "says `Fatal`. Change any with `--xid.severity`."
     )
     rows = ((xid, each.severity, each.advice.replace("_", " "), each.summary) for xid, each in XIDS.items())
     yield table(("Xid", "Severity", "Advice", "Meaning"), rows)
@@ -240,6 +271,7 @@ def files() -> dict[Path, str]:
         "reasons": reasons,
         "causes": causes,
         "settings": settings,
+        "limits": limits,
         "xids": xids,
         "dcgm": classic_names,
     }
