@@ -5,6 +5,7 @@ import re
 import pytest
 
 from gpu_health.model.reasons import REASONS
+from gpu_health.verdict.history_rules import HARDWARE_REASONS
 from programs import ROOT
 from rig import run
 from servers import RULES
@@ -13,6 +14,7 @@ FOLDER = ROOT / "docs/runbooks"
 PAGES = sorted(FOLDER.glob("*.md"))
 RULE_TEXT = "".join(path.read_text() for path in RULES)
 SYMPTOMS = set(re.findall(r"labels: \{reason: (\w+)", RULE_TEXT))
+SEND_BACK = "When to send the card back"
 LINKED = set(re.findall(r"docs/runbooks/(\w+)\.md", RULE_TEXT))
 
 
@@ -25,13 +27,23 @@ def test_there_is_a_runbook_for_each_reason_and_alert_and_no_other():
 
 
 def test_runbooks_answer_the_same_questions():
-    steps = ["What users see", "Confirm", "Fix"]
-    for name in {*REASONS, *SYMPTOMS}:
+    for name in {*REASONS, *SYMPTOMS, *LINKED}:
         doctors = name in REASONS and REASONS[name].scope == "doctor"
-        wanted = ["Fix"] if doctors else [*steps, "When to send the card back"]
-        assert headings(FOLDER / f"{name}.md") == wanted, name
-    for name in LINKED:
-        assert headings(FOLDER / f"{name}.md")[:3] == steps, name
+        wanted = ["Fix"] if doctors else ["What users see", "Confirm", "Fix"]
+        assert headings(FOLDER / f"{name}.md") in (wanted, [*wanted, SEND_BACK]), name
+
+
+def test_a_page_says_when_to_send_the_card_back_where_that_can_come_of_it():
+    answers = {page.stem: page.read_text().partition(f"## {SEND_BACK}\n\n")[2] for page in PAGES}
+    assert [name for name in HARDWARE_REASONS if not answers[name]] == []
+    assert [name for name, text in answers.items() if text and "README.md#send-a-card-back" not in text] == []
+
+
+def test_a_page_with_a_hosts_commands_leads_to_the_kubernetes_way():
+    texts = {page.stem: page.read_text() for page in PAGES if page.stem not in ("README", "slurm_hooks_broken")}
+    for_a_host = {name for name, text in texts.items() if re.search("sudo |systemctl|journalctl", text)}
+    assert "fabric_not_ready" in for_a_host
+    assert [name for name in for_a_host if "README.md#on-kubernetes" not in texts[name]] == []
 
 
 def test_the_settings_that_they_name_exist():
