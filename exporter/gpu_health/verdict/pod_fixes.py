@@ -85,7 +85,7 @@ def _with_the_operators_way(step: Step, pod: Pod) -> tuple[Step, ...]:
 
 
 def _continuing(text: str) -> str:
-    return text[0].lower() + text[1:]
+    return re.sub("^(either|or) ", "", text[0].lower() + text[1:])
 
 
 def _as_arguments(command: str) -> str:
