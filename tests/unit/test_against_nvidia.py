@@ -14,6 +14,9 @@ from realcard import job
 from gpu_health.model.readings import READINGS, Call, Field, Gpm, Number
 from gpu_health.probe import cuda, ptx
 from gpu_health.simulator.cuda_library import ERRORS
+from gpu_health.stress import cuda as stress_cuda
+from gpu_health.stress import ptx as stress_ptx
+from gpu_health.stress.main import OUR_ERRORS
 from programs import TOOLS, missing, need
 from rig import Exporter, becomes, run
 
@@ -44,10 +47,12 @@ def compiles(header, preamble, claims):
 
 
 def test_prototypes_and_constants_match_cuda_h():
-    claims = [f"{name} == {value}" for name, value in vars(cuda).items() if name.startswith("CU_")]
+    constants = vars(cuda) | vars(stress_cuda)
+    claims = [f"{name} == {value}" for name, value in constants.items() if name.startswith(("CU_", "CUDA_"))]
+    claims += [f"{name} == {code}" for code, name in OUR_ERRORS.items()]
     claims += [f"{name.decode()} == {code}" for code, name in ERRORS.items()]
     claims += ["sizeof(CUuuid) == 16", "CU_COMPUTEMODE_PROHIBITED == 2", "CU_COMPUTEMODE_EXCLUSIVE_PROCESS == 3"]
-    for symbol, parameters in (cuda.PROTOTYPES | job.PROTOTYPES).items():
+    for symbol, parameters in (stress_cuda.PROTOTYPES | job.PROTOTYPES).items():
         claims.append(f"arity({symbol}) == {len(parameters)}")
         for place, kind in enumerate(parameters):
             target = ctypes.sizeof(kind._type_) if issubclass(kind, ctypes._Pointer) else 0
@@ -109,11 +114,28 @@ def test_kernel_assembles_for_every_gpu_that_would_be_given_it(tmp_path, toolkit
             assert ptx.ENTRY in (tmp_path / "probe.cubin").read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("toolkit", "architectures"),
+    [("cuda11", (35, 37, 50, 52, 60, 61, 70, 72, 75)), ("cuda13", (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121))],
+)
+def test_the_kernels_of_qualify_assemble_for_every_gpu_and_stay_in_registers(tmp_path, toolkit, architectures):
+    """Spills would be local memory, which the driver allocates at the first launch, when none is left."""
+    ptxas = nvidia(f"{toolkit}/**/ptxas")
+    for architecture in architectures:
+        (tmp_path / "all.ptx").write_bytes(stress_ptx.source(architecture))
+        command = [ptxas, "-v", "--warning-as-error", f"-arch=sm_{architecture}", "all.ptx", "-o", "all.cubin"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        kernels = ["fill", "check", "fp32", "fp64", *(["tensor"] if architecture >= 70 else [])]
+        stacks = dict(re.findall(r"properties for (\w+)\s+(\d+) bytes stack", done.stderr))
+        assert stacks == dict.fromkeys(kernels, "0")
+
+
 @pytest.mark.skipif(os.path.exists("/proc/driver/nvidia"), reason="a kernel module is loaded here")
 def test_real_libraries_with_no_kernel_module(node):
     library = nvidia("driver/**/current/libcuda.so.1")
     exported = subprocess.run([need("nm"), "-D", "--defined-only", library], capture_output=True, text=True).stdout
-    assert cuda.PROTOTYPES.keys() <= set(re.findall(r"\w+", exported))
+    assert stress_cuda.PROTOTYPES.keys() <= set(re.findall(r"\w+", exported))
 
     real = {"LD_LIBRARY_PATH": str(library.parent)}
     command = [sys.executable, "-m", "gpu_health", *node.paths(), "--poll.interval=200ms"]

@@ -28,7 +28,8 @@ OwnPass = Literal["memory", "host", "compute"]
 
 LONGEST_ROUND = 600.0
 # Shares of a round. The compute pass has what is left.
-_MEMORY_SHARE, _HOST_SHARE, _MOST_FOR_PEERS = 0.25, 0.01, 0.25
+_MEMORY_SHARE, _HOST_SHARE, _MOST_FOR_PEERS = 0.25, 0.1, 0.25
+_LONGEST_TURN = 0.5  # seconds of host transfers; a GPU rests while it waits for its turn
 _PEERS_START, _PEERS_EACH = 3.0, 1.0  # seconds for cuInit, and for each GPU's context and links
 _WINDING_UP = 0.5  # seconds for a child to end
 _TURN_OVERRUN = 3.0  # seconds after which the others no longer wait for a GPU's host transfers
@@ -115,15 +116,20 @@ class StressRun:
         try:
             await stress.started()
             yield stress
+            self._unsteady(stress.child.pid)
+            await stress.let_go()
         finally:
-            for uuid, holding in self._holdings.items():
-                if holding.pid == stress.child.pid:
-                    self._holdings[uuid] = replace(holding, steady=False)
+            self._unsteady(stress.child.pid)
             try:
                 await stress.child.ended()
             except asyncio.CancelledError:  # whoever stops us counts on the GPU being free afterwards
                 await stress.child.ended()
                 raise
+
+    def _unsteady(self, pid: int) -> None:
+        for uuid, holding in self._holdings.items():
+            if holding.pid == pid:
+                self._holdings[uuid] = replace(holding, steady=False)
 
     async def _open(self, stress: StressChild, uuid: str, stage: Stage, command: Command, *arguments: object) -> Answer:
         if not await self._may_start(uuid):
@@ -141,8 +147,9 @@ class StressRun:
                 await self._open(stress, uuid, "start", "open", subject.memory_cap)
                 if not await self._pass(stress, uuid, "memory", _MEMORY_SHARE * (end - time.monotonic())):
                     return
-                async with self._turn_with_host(_HOST_SHARE * round_seconds):
-                    if not await self._pass(stress, uuid, "host", _HOST_SHARE * round_seconds):
+                turn = min(_LONGEST_TURN, _HOST_SHARE * round_seconds / len(self._subjects))
+                async with self._turn_with_host(turn):
+                    if not await self._pass(stress, uuid, "host", turn):
                         return
                 await self._pass(stress, uuid, "compute", end - time.monotonic())
         except NoAnswer as error:
@@ -198,6 +205,7 @@ class StressRun:
                         self._set_link(source, PeerLink(destination, answer.to_peer))
                     for uuid in uuids:
                         self._report(uuid, "peers", 1 - len(links) / total)
+                involved, link = uuids, None
         except NoAnswer as error:
             if link:
                 self._set_link(link[0], PeerLink(link[1], failure=error.failure))

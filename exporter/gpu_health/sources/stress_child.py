@@ -52,6 +52,13 @@ class StressChild:
         self.child.send(json.dumps([command, *arguments]))
         return await self._answer()
 
+    async def let_go(self) -> None:
+        """Ends it. Freeing a large memory takes the driver a while, and the next child needs the GPU to itself."""
+        self.child.end()
+        await self.child.wait(timeout=self._timeout)
+        if not self.child.exited.done():
+            raise NoAnswer(Failure(self._stage, "timeout", f"its context did not end in {self._timeout:g} s"))
+
     async def _answer(self) -> Answer:
         while self._outcome is None:
             self._heard = asyncio.get_running_loop().create_future()

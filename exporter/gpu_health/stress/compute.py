@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from ctypes import c_uint32, c_uint64, c_void_p
 
 from gpu_health.model.measurements import Compute, Unit, WrongData
@@ -17,8 +18,10 @@ from gpu_health.stress.patterns import noise
 # Sixteen warps keep a multiprocessor's unit busy, and leave room for the other kernels beside them.
 _THREADS, _BLOCKS_PER_MULTIPROCESSOR = 128, 4
 # Seconds a launch. The gaps between launches then hardly count, and a display's watchdog is far off.
-_SHORTEST, _LONGEST = 0.02, 0.1
-_MOST_ROUNDS = 2**26
+# The tensor cores draw the most, so the other work is to end before theirs does.
+_LAUNCH: dict[Unit, float] = {"fp32": 0.03, "fp64": 0.03, "tensor": 0.04}
+_MEMORY_READS = 0.02
+_MOST_ROUNDS, _MOST_GROWTH = 2**26, 16
 _TOGETHER = 25  # launches together, for each time that the units are timed alone
 
 
@@ -50,18 +53,20 @@ class UnitLoad:
 
     def time_alone(self, pace: Pace) -> None:
         """It also fits the length of a launch to this GPU, and to its clocks as they are now."""
+        wanted = _LAUNCH[self.unit]
         while True:
             self.prepare()
             with self._gpu.timed() as launch:
                 self.launch(None)
             self.collect()
             pace.tick()
-            if launch.seconds >= _SHORTEST or self._rounds >= _MOST_ROUNDS or self.agreement.odd():
+            fitting = min(math.ceil(self._rounds * min(wanted / launch.seconds, _MOST_GROWTH)), _MOST_ROUNDS)
+            if launch.seconds >= 0.75 * wanted or fitting == self._rounds or self.agreement.odd():
                 break
-            self._set_rounds(self._rounds * 2)
+            self._set_rounds(fitting)
         self.rate.add(self._blocks * self._threads * self._rounds * OPERATIONS[self.unit], launch.seconds)
-        if launch.seconds > _LONGEST and self._rounds > 1 and not self.agreement.odd():
-            self._set_rounds(self._rounds // 2)
+        if launch.seconds > 2 * wanted and fitting < self._rounds and not self.agreement.odd():
+            self._set_rounds(fitting)
 
     def _set_rounds(self, rounds: int) -> None:
         self._rounds, self.agreement = rounds, Agreement(self.unit)  # other work has another checksum
@@ -85,7 +90,7 @@ class ComputePass:
         pattern = noise()
         memory.fill(pattern, pace)
         regions = itertools.cycle(memory.regions)
-        reads = max(1, round(2 * _SHORTEST * memory.rate.per_second / memory.regions[0].size))
+        reads = max(1, round(_MEMORY_READS * memory.rate.per_second / memory.regions[0].size))
         for turn in itertools.count():
             if turn % _TOGETHER == 0:
                 for load in self._loads:

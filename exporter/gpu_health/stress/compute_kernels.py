@@ -57,17 +57,23 @@ again:
 
 
 def _scalar(unit: Unit, kind: str, fold: str) -> str:
-    """x*x - 1.9 is chaotic and stays within ±1.9: its bits keep toggling, and an error in the last of them grows.
+    """With c just above -2, x*x + c is chaotic and stays within ±2: its bits toggle, and an error in the last grows.
 
-    The chains start between 0.1 and 1.2 in a block of up to 128 threads, and hide each other's latency.
+    Rounding brings every orbit into a cycle in the end, so each of a block's threads, at most 128, has its own c.
+    A thread's chains hide each other's latency.
     """
-    preparation = f"    .reg .{kind} %x<{_CHAINS}>;\n    .reg .b32 %thread;\n    mov.u32 %thread, %tid.x;\n"
+    preparation = f"""
+    .reg .{kind} %x<{_CHAINS}>, %c;
+    .reg .b32 %thread;
+    mov.u32 %thread, %tid.x;
+    cvt.rn.{kind}.u32 %c, %thread;
+    fma.rn.{kind} %c, %c, -0.00007, -1.99;"""
     for chain in range(_CHAINS):
         preparation += f"""
     mad.lo.u32 %low, %thread, {_CHAINS}, {chain};
     cvt.rn.{kind}.u32 %x{chain}, %low;
     fma.rn.{kind} %x{chain}, %x{chain}, 0.001, 0.1;"""
-    step = "".join(f"    fma.rn.{kind} %x{chain}, %x{chain}, %x{chain}, -1.9;\n" for chain in range(_CHAINS))
+    step = "".join(f"    fma.rn.{kind} %x{chain}, %x{chain}, %x{chain}, %c;\n" for chain in range(_CHAINS))
     folds = "".join(fold.replace("%x", f"%x{chain}") for chain in range(_CHAINS))
     return _kernel(unit, preparation, step * _STEPS + folds)
 

@@ -31,7 +31,7 @@ class Rate:
 
     @property
     def per_second(self) -> float:
-        return statistics.median(self._samples)
+        return statistics.median_high(self._samples)
 
 
 class Stopwatch:
