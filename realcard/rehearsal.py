@@ -19,6 +19,7 @@ class JobLibrary(CudaLibrary):
         total[0], reserved, used = self._world.memory(self._gpu(self._current[0]), self._current[1])
         free[0] = max(0, total[0] - reserved - used)
 
-    def _cuMemAlloc_v2(self, address: Any, size: int) -> None:
+    def _cuMemAlloc_v2(self, address: Any, size: int) -> int:
         super()._cuMemAlloc_v2(address, min(size, MIB))  # the simulated kernel touches no more
         os.ftruncate(self._context, os.fstat(self._context).st_size + size // MIB)
+        return 0
