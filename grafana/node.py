@@ -49,6 +49,7 @@ def dashboard() -> Dashboard:
         Row("Owners", _owners()),
         Row("Xids and kernel log", _kernel()),
         Row("Probes", _probes()),
+        Row("Qualify", _qualify(), collapsed=True),
         Row("Modes and MIG", _modes()),
         *telemetry.rows(),
         Row("The exporter", _exporter(), collapsed=True),
@@ -319,6 +320,34 @@ def _probes() -> list[Panel]:
             Line(f"sum by (reason) (gpu_probe_skipped_total{{{GPUS}}})", "{{reason}}"),
             width=8,
         ),
+    ]
+
+
+def _qualify() -> list[Panel]:
+    return [
+        table(
+            "Last qualify",
+            "When gpu-health-exporter qualify last tested each card or MIG instance, and how that ended.",
+            f"gpu_qualify_last_timestamp_seconds{{{GPUS}}} * 1000",
+            tables.WHEN,
+            tables.GPU,
+            INSTANCE,
+            Column("outcome", "Outcome", 120),
+            empty="No result is reported",
+            width=24,
+        ),
+        chart(
+            "Memory bandwidth in qualify",
+            "What each card reached in its last run. A step down between runs is a card that has slowed.",
+            units.BytesPerSecondSI,
+            Line(f"gpu_qualify_memory_bytes_per_second{{{GPUS}}}", NAME),
+        ).no_value("No result is reported"),
+        chart(
+            "Compute in qualify",
+            "What each card reached in its last run. It depends on the power limit.",
+            units.FlopsPerSecond,
+            Line(f"gpu_qualify_flops{{{GPUS}}}", NAME + ": {{unit}}"),
+        ).no_value("No result is reported"),
     ]
 
 

@@ -15,6 +15,10 @@ tests:
       # Reconfigured three times.
       - {series: 'gpu_info{instance="a", gpu="2", uuid="GPU-mig"}', values: 1x50}
       - {series: 'gpu_condition{instance="a", gpu="2", uuid="GPU-mig", reason="mig_no_instances", effect="unavailable", action="configure"}', values: *thrice}
+      # Passed qualify after the second of three.
+      - {series: 'gpu_info{instance="a", gpu="4", uuid="GPU-mended"}', values: 1x50}
+      - {series: 'gpu_condition{instance="a", gpu="4", uuid="GPU-mended", reason="xid_fault", effect="unavailable", action="reset"}', values: *thrice}
+      - {series: 'gpu_qualify_last_timestamp_seconds{instance="a", gpu="4", uuid="GPU-mended", outcome="passed"}', values: _x25 6000x25}
       # Failed three times, and was replaced.
       - {series: 'gpu_condition{instance="a", gpu="3", uuid="GPU-old", reason="xid_fault", effect="unavailable", action="reset"}', values: *thrice}
       - {series: 'gpu_info{instance="a", gpu="3", uuid="GPU-new"}', values: _x42 1x8}

@@ -176,6 +176,9 @@ tests:
       - {series: 'gpu_condition{instance="well", gpu="2", reason="memory_full", effect="busy", action="none"}', values: 1x60}
       - {series: 'gpu_condition{instance="well", gpu="3", reason="exclusive_mode", effect="notice", action="none"}', values: 1x60}
       - {series: 'gpu_utilization_ratio{instance="well", gpu="3"}', values: 0x60}
+      # Qualify is no holder, whatever the load reads.
+      - {series: 'gpu_condition{instance="well", gpu="4", reason="qualifying", effect="busy", action="none"}', values: 1x60}
+      - {series: 'gpu_utilization_ratio{instance="well", gpu="4"}', values: 0x60}
       - {series: 'gpu_exporter_build_info{instance="well"}', values: 1x60}
     promql_expr_test:
       - expr: *firing

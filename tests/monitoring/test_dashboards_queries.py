@@ -12,6 +12,7 @@ from prometheus.alert_texts import WHAT_TO_DO
 from dashboards import DASHBOARDS, column, in_grafana, panel, panels, settings
 from gpu_health.outputs.catalogue import FAMILIES
 from gpu_health.verdict import xids
+from qualifying import record
 from rig import JOB, Node, becomes
 from servers import RULES, prometheus
 
@@ -36,6 +37,7 @@ def act_out(node):
     node.read(6, fan_percent=40, retired_pages=0)
     node.set(4, mig_pending=True)
     node.read(6, celsius=120)
+    record(node, 5, "passed", speeds={"memory": 2e12, "fp32": 5e13})
     (node.folder / "jobs").mkdir()
     (node.folder / "jobs/5").write_text("78\n")
 

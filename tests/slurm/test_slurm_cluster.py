@@ -226,3 +226,19 @@ def test_a_job_is_told_that_its_gpu_failed_and_a_card_that_keeps_failing_stays_o
     assert "not resumed: GPU 1 keeps failing (fault_recurring)" in cluster.check_health()
     assert node.command("clear", "--gpus=1").returncode == 0
     becomes(cluster.check_health, "idle none")
+
+
+def test_a_required_test_outlives_the_health_check_that_began_it_and_runs_once(cluster, node):
+    test = f"sh -c 'echo began >>{cluster.folder}/began; until [ -e {cluster.folder}/enough ]; do sleep 0.1; done'"
+    with cluster.settings.open("a") as settings:
+        settings.write(f"require-pass = {test}\n")
+    cluster.health_checks(True)  # slurmd's own, whose process group it kills
+    node.set(0, mode="prohibited")
+    becomes(cluster.standing, f"drained {PROHIBITED}")
+    node.repair(0)
+    soon(lambda: "it must pass the site's test, which began at" in cluster.standing())
+    cluster.after_health_checks()
+    assert cluster.standing().startswith("drained")
+    (cluster.folder / "enough").touch()
+    becomes(cluster.standing, "idle none")
+    assert (cluster.folder / "began").read_text() == "began\n"
