@@ -113,14 +113,15 @@ def current(folder: StateFolder, tidy: bool = False) -> list[Run]:
     runs = []
     with contextlib.suppress(OSError):
         for name in sorted(os.listdir(folder.path)):
-            if name.startswith("qualifying-") and name.endswith(".json"):
-                path = folder.path / name
-                if run := _read(path):
-                    runs.append(run)
-                elif tidy:
-                    with contextlib.suppress(OSError):
-                        _stop_file(path).unlink(missing_ok=True)
-                        path.unlink()
+            if not name.startswith("qualifying-"):
+                continue
+            path = folder.path / name
+            run = _read(path.with_suffix(".json"))
+            if run and run.path == path:
+                runs.append(run)
+            elif tidy and not run:
+                with contextlib.suppress(OSError):
+                    path.unlink()
     return runs
 
 

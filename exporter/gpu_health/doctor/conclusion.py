@@ -191,6 +191,9 @@ def _remarks(diagnosis: Diagnosis, seen: Environment, xids: Sequence[RecentXid])
         if device.skipped == "other_probes":
             cause = f"cuda:{device.cuda} was not tried, since other health probes kept it busy."
             yield Answer(cause, (Step("Run this again, one at a time"),))
+        elif device.skipped == "qualifying":
+            cause = f"cuda:{device.cuda} was not tried, since gpu-health-exporter qualify is testing it."
+            yield Answer(cause, (Step("Run this again when that has ended"),))
         elif not device.tried:
             cause = f"cuda:{device.cuda} was not tried, since {_memory_in_use(usage_of(device, diagnosis.facts))}."
             yield Answer(cause, (Step("Your job may run out of memory there. Use another GPU, or wait"),))

@@ -22,7 +22,7 @@ class VisibleDevice:
     tried: bool = False
     failure: ProbeFailure | None = None
     # Why it was left alone, though it was asked about: a job needs the memory, or other probes kept it busy.
-    skipped: Literal["in_use", "other_probes", "hung"] | None = None
+    skipped: Literal["in_use", "other_probes", "qualifying", "hung"] | None = None
     works_without_mps: bool = False
 
 

@@ -138,6 +138,8 @@ class Trial:
                     return replace(device, tried=True, failure=_failure_of(probe) or probe_safety.NOT_LISTED)
                 await turn.enter_async_context(context_lock.turn_on(device.uuid, setup.state_folder, setup.timeout))
                 usage = await self._look(device)
+                if (gpu := self._gpu(device)) and gpu.qualify_run(device.target):  # which would give way to us
+                    return replace(device, skipped="qualifying")
                 if usage and usage.in_use and not probe_safety.has_room(usage):
                     return replace(device, skipped="in_use")
                 await probe.exercise(device.cuda)
@@ -157,6 +159,9 @@ class Trial:
                 self._during_turn[gpu.key] = gpu
         return self._usage(device)
 
+    def _gpu(self, device: VisibleDevice) -> Gpu | None:
+        return self._during_turn.get(device.gpu.address) if device.gpu else None
+
     def _usage(self, device: VisibleDevice) -> Usage | None:
-        gpu = self._during_turn.get(device.gpu.address) if device.gpu else None
+        gpu = self._gpu(device)
         return gpu.poll.targets().get(device.target) if gpu and gpu.poll else None

@@ -189,8 +189,9 @@ class _Node:
         if any(found.traits.gpu_is_gone for found in own):
             return []
         reasons = {found.reason for found in own}
-        found = list(mode_rules.occupancy(gpu.identity, usage, self.facts.sees_host_processes, self.policy, self.now))
-        found += qualify_rules.running(gpu, target, self.now)
+        found = list(qualify_rules.running(gpu, target, self.now)) or list(
+            mode_rules.occupancy(gpu.identity, usage, self.facts.sees_host_processes, self.policy, self.now)
+        )
         if target != WHOLE_GPU:
             found += [one for one in qualify_rules.results(gpu, target, self.policy) if one.reason not in reasons]
         if usage.mode == "prohibited" and "compute_prohibited" not in reasons:
