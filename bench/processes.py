@@ -63,6 +63,10 @@ def heap_mib(pid: int) -> float:
     return _number(pid, "status", "RssAnon") / 1024
 
 
+def peak_rss_mib(pid: int) -> float:
+    return _number(pid, "status", "VmHWM") / 1024
+
+
 def cpu_seconds(pid: int) -> float:
     """Of all its threads, past and present, to the nanosecond."""
     try:

@@ -98,6 +98,7 @@ def control_plane(folder, api_flags=(), controllers=()):
         *api_flags,
     ]
     client = [f"--kubeconfig={cluster.config}", "--leader-elect=false", "--secure-port=0"]
+    client += ["--kube-api-qps=500", "--kube-api-burst=500"]  # the benchmark needs a thousand pods
     with contextlib.ExitStack() as stack:
 
         def start(program, *flags):

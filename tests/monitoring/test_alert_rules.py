@@ -9,6 +9,7 @@ import yaml
 from prometheus import reason_rules
 from prometheus.alert_texts import WHAT_HAPPENED, WHAT_TO_DO
 
+from gpu_health.controller.catalogue import METRICS
 from gpu_health.model.reasons import REASONS
 from gpu_health.outputs.catalogue import FAMILIES
 from programs import ROOT, need
@@ -128,7 +129,7 @@ def test_every_symptom_has_an_alert():
 
 def test_rules_name_only_metrics_that_exist():
     """A misspelt metric is no error in PromQL: its alert would just never fire."""
-    known = {*FAMILIES, *REASONS, "gpu:runbook_base", *(rule.get("record") for rule in ALL_RULES)}
+    known = {*FAMILIES, *METRICS, *REASONS, "gpu:runbook_base", *(rule.get("record") for rule in ALL_RULES)}
     texts = [text for rule in ALL_RULES for text in (rule["expr"], *rule.get("annotations", {}).values())]
     assert set(re.findall(r"\b(?:job:)?gpu[_:][\w:]+", " ".join(texts))) - known == set()
 
@@ -153,7 +154,10 @@ def test_the_alerts_of_one_notification_have_one_summary():
 
 def test_every_alert_about_an_exporter_says_if_it_is_the_demo_and_links_in_the_same_way():
     unmarked = {rule["alert"] for rule in ALERTS if "gpu_node:simulated" not in rule["annotations"]["summary"]}
-    assert unmarked == {"GpuExportersAbsent", "GpuExporterMissing"}
+    assert {name for name in unmarked if not name.startswith("GpuController")} == {
+        "GpuExportersAbsent",
+        "GpuExporterMissing",
+    }
     assert len({rule["annotations"]["runbook_url"].partition("docs/runbooks/")[0] for rule in ALERTS}) == 1
 
 

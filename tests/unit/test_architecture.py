@@ -30,7 +30,7 @@ MAY_IMPORT = {
     "outputs": {"verdict"},
     "doctor": {"control", "sources", "verdict", "probing", "monitor", "outputs"},
     "scheduling": set(),
-    "controller": {"scheduling", "verdict", "web"},
+    "controller": {"scheduling", "history", "web"},
     "slurm": {"scheduling", "history", "sources", "config", "control"},
     "web": {"outputs", "config", "history"},
     "simulator": {"stress", "history", "verdict", "worker", "probe", "config", "cli"},
@@ -38,12 +38,13 @@ MAY_IMPORT = {
     "__main__": {"cli"},
 }
 # These take the time as an argument, and touch nothing outside.
-PURE = """scheduling/[!_]*.py
+PURE = """scheduling/[!_]*.py controller/decision.py controller/tainting.py controller/incidents.py
+controller/placement.py
 verdict/*.py model/*.py probing/plan.py probing/records.py monitor/node.py monitor/inventory.py
 monitor/faults.py monitor/gpu_state.py monitor/usage.py monitor/xid_merger.py monitor/matching.py
 monitor/tenants.py monitor/dates.py monitor/cards.py history/pending.py history/changes.py history/answer.py""".split()  # noqa: SIM905
 HARMLESS = """__future__ bisect collections csv dataclasses functools itertools math pathlib re shlex typing
-typing_extensions gpu_health""".split()  # noqa: SIM905
+typing_extensions msgspec zlib gpu_health""".split()  # noqa: SIM905
 
 
 def imports(path):

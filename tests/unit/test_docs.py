@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 from gpu_health.commands.arguments import COMMANDS
+from gpu_health.controller.catalogue import METRICS
 from gpu_health.model.reasons import REASONS
 from gpu_health.outputs import catalogue
 from parsers import PARSERS
@@ -81,7 +82,7 @@ def test_settings_that_are_named_alone_exist():
 
 def test_metrics_that_are_named_exist():
     families = [family for section in catalogue.SECTIONS.values() for family in section]
-    known = {*REASONS, *(name for family in families for name in (family.name, *family.labels))}
+    known = {*REASONS, *METRICS, *(name for family in families for name in (family.name, *family.labels))}
     assert [each for each in found(r"^(gpu_\w*[a-z])(?:\{|$)") if each[1] not in known] == []
 
 

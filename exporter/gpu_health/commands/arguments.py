@@ -27,6 +27,7 @@ COMMANDS = {  # in the order of --help: what most people need comes first
     "bundle": "Write what a vendor asks for about a card to one file.",
     "report": "Check this exporter against the real driver, and write a report that can be sent in.",
     "slurm": "Run one of Slurm's hooks, or check their settings.",
+    "kubernetes": "Run the controller that gives GPU nodes a condition, Events and, if asked, a taint.",
     "completion": "Print the script that completes commands and flags in a shell.",
 }
 

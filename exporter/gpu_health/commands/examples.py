@@ -39,6 +39,10 @@ EXAMPLES: dict[str, dict[str, str]] = {
     },
     "bundle": {"--gpus 3 --output gpu3.tar.gz": "for the ticket"},
     "slurm": {"check-settings": "after changing slurm-hooks.conf"},
+    "kubernetes": {
+        "--taint --dry-run": "log what it would do; the chart's controller.enabled runs it for real",
+        "--clean-up --namespace gpu-health": "after an uninstall",
+    },
     "completion": {
         "bash": "for ~/.local/share/bash-completion/completions/gpu-health-exporter",
         "zsh": "for _gpu-health-exporter, in a folder on $fpath",

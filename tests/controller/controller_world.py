@@ -1,0 +1,89 @@
+"""One node and its exporter, for the controller's rules: no process, and a clock that the test turns."""
+
+import json
+
+from msgspec.json import decode, encode
+from msgspec.structs import replace
+
+from gpu_health.controller import decision, reading
+from gpu_health.controller.objects import Node, Taint
+from gpu_health.controller.record import Record
+from gpu_health.controller.tainting import Leeway, Policy
+from gpu_health.model.reasons import REASONS
+from gpu_health.text import iso_time
+
+START = 1_800_000_000
+POLICY = Policy(True, "gpu-health-exporter/unavailable", 0.1, setup_grace=600, patience=1800)
+OURS = POLICY.taint
+ADMINS = Taint("example.com/fans", "", "NoSchedule")
+ANY = Leeway()
+
+
+def condition(reason, since=START):
+    usual = REASONS[reason]
+    texts = {"message": f"It has {reason}.", "fix": "Mend it."}
+    return {"reason": reason, "effect": usual.effect, "action": usual.action, "since": iso_time(since), **texts}
+
+
+def device(*reasons, since=START, passed=START - 100, skipped=None, processes=(), allocations=()):
+    effects = [REASONS[reason].effect for reason in reasons]
+    return {
+        "state": next((each for each in ("unavailable", "unknown", "degraded") if each in effects), "ready"),
+        "conditions": [condition(reason, since) for reason in reasons],
+        "processes": list(processes),
+        "allocations": list(allocations),
+        "probe": {"success": True, "last_success": passed and iso_time(passed), "error": None, "skipped": skipped},
+    }
+
+
+def names(slot, uuid=None):
+    return {"gpu": slot, "uuid": uuid or f"GPU-{slot}", "pci_bus_id": f"0000:{slot}a:00.0"}
+
+
+def gpu(slot, *reasons, uuid=None, instances=(), **more):
+    return names(slot, uuid) | device(*reasons, **more) | {"mig_instances": list(instances)}
+
+
+def status(*gpus, time=START, reasons=(), **more):
+    """With only the keys that release 0.1.0 had."""
+    conditions = [condition(reason) for reason in reasons]
+    document = {"demo": False, "ready": True, "time": iso_time(time), "history": [], "recent_xids": []}
+    return document | {"conditions": conditions, "gpus": list(gpus)} | more
+
+
+def entry(slot, reason, time, owners=(), **more):
+    fields = {"kind": "fault", "xid": None, "severity": "", "summary": f"unavailable: {reason}", "detail": "So."}
+    return names(slot) | fields | {"time": iso_time(time), "reason": reason, "owners": list(owners)} | more
+
+
+class World:
+    """Each step begins from the stored record alone, as after a restart."""
+
+    def __init__(self, *taints, policy=POLICY):
+        self.node, self.policy, self.now, self.notices = Node("n", "uid", 1, taints=taints), policy, START, []
+
+    def sees(self, *gpus, history=(), leeway=ANY, after=10, **more):
+        look = reading.parse_status(json.dumps(status(*gpus, time=self.now + after, **more)).encode())
+        look = look._replace(history=reading.parse_history(json.dumps({"events": history}).encode()))
+        return self.step(look, leeway, after)
+
+    def step(self, look, leeway=ANY, after=10):
+        """Returns the reasons of the new Events."""
+        self.now += after
+        record, taints = decision.decide(self.node, "ns/exporters", look, self.policy, leeway, self.now)
+        self.notices = list(record.outbox)
+        stored = decode(encode(replace(record, outbox=())), type=Record)
+        self.has_changed = bool(self.notices) or (stored, taints) != (self.node.record, self.node.taints)
+        self.node = self.node._replace(record=stored, taints=taints, condition=decision.condition(stored))
+        return [notice.reason for notice in self.notices]
+
+    def set_taints(self, *taints):
+        self.node = self.node._replace(taints=taints)
+
+    @property
+    def is_tainted(self):
+        return OURS in self.node.taints
+
+    @property
+    def says(self):
+        return f"{self.node.condition.status} {self.node.condition.reason}"

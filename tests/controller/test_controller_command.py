@@ -1,0 +1,148 @@
+"""The command's settings, and how it reads exporters. tests/deploy/ has it on a real API server."""
+
+import asyncio
+import base64
+import json
+import re
+import ssl
+import sys
+
+import bcrypt
+import pytest
+import trustme
+from bench.daemon import free_port
+from controller_world import gpu, status
+
+from gpu_health.cli import main
+from gpu_health.controller import reading
+from gpu_health.controller.catalogue import METRICS
+from gpu_health.controller.exporters import LARGEST_DOCUMENT, Credentials, Exporters, NoAnswer
+from gpu_health.controller.lookout import Lookout
+from gpu_health.controller.objects import Pod
+from programs import ROOT
+from rig import Exporter
+
+
+def complaint(capsys, *flags):
+    assert main(["kubernetes", *flags]) == 2
+    return capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flag", "said"),
+    [
+        ("--taint.limit=10", "such as 10%"),
+        ("--taint.limit=0%", "above 0%"),
+        ("--taint.key=nvidia.com/gpu", "tolerations for those unasked"),
+        ("--taint.key=a/b/c", "expected a key"),
+        ("--taint.repairers=(", "regular expression"),
+        ("--namespace=A/b", "lower-case"),
+        ("--exporters.interval=0", "more than 0s"),
+        ("--url.ca-file=ca", "--url.scheme=https"),
+        ("--demo", "--dry-run"),
+    ],
+)
+def test_a_bad_setting_is_named(capsys, tmp_path, flag, said):
+    assert said in complaint(capsys, flag, f"--kubeconfig={tmp_path}/none")
+
+
+def test_without_the_extra_it_says_what_to_install(capsys, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "lightkube", None)
+    assert "pip install '.[controller]'" in complaint(capsys, f"--kubeconfig={tmp_path}/none")
+
+
+@pytest.mark.parametrize("text", [None, "", "[", "a: b", "clusters: 3"])
+def test_a_bad_kubeconfig_is_one_line(capsys, tmp_path, text):
+    if text is not None:
+        (tmp_path / "config").write_text(text)
+    assert re.fullmatch(r".*--kubeconfig: .*\n", complaint(capsys, f"--kubeconfig={tmp_path}/config"))
+
+
+def pod_at(port):
+    return Pod("ns", "exporter", "uid", 1, "n", 0, address=("127.0.0.1", port))
+
+
+def look_at(answer, timeout=20):
+    """One look at a server that gives each request that answer."""
+
+    async def serve(reader, writer):
+        if body := answer((await reader.readuntil(b"\r\n\r\n")).split()[1]):
+            code, text = body
+            writer.write(b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n%s" % (code, len(text), text))
+        await asyncio.gather(reader.read(), return_exceptions=True)
+        writer.close()
+
+    async def look():
+        async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+            exporters = Exporters("http", "", lambda: Credentials(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ""), timeout)
+            return await Lookout(exporters, silence=0).look("n", pod_at(server.sockets[0].getsockname()[1]))
+
+    return asyncio.run(look())
+
+
+def document(**more):
+    return json.dumps(status(gpu(0, "gpu_lost")) | more).encode()
+
+
+ANSWERS = {
+    "no answer within": None,
+    "it answers 401": (401, b"Unauthorized."),
+    "not this exporter's": (200, b"<html>"),
+    "missing required field": (200, b"{}"),
+    "month must be": (200, document(time="2026-13-01T00:00:00Z")),
+    "speaks for the node other": (200, document(node="other")),
+    "over 4 MiB": (200, b" " * (LARGEST_DOCUMENT + 1)),
+}
+
+
+@pytest.mark.parametrize("said", ANSWERS)
+def test_a_bad_answer_is_no_verdict(said):
+    look = look_at(lambda _: ANSWERS[said], timeout=20 if ANSWERS[said] else 0.05)
+    assert (look.status, look.reason) == ("Unknown", "ExporterUnreachable")
+    assert said in look.message
+
+
+@pytest.mark.parametrize("code", [404, 503])
+def test_the_verdict_does_without_a_history(code):
+    look = look_at(lambda target: (200, document()) if target == b"/status.json" else (code, b"No."))
+    assert [fault.reason for fault in reading.faults(look.status)] == ["gpu_lost"]
+
+
+def test_it_reads_the_real_daemon_behind_tls_and_a_login(node, tmp_path):
+    authority, trusting = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    authority.configure_trust(trusting)
+    authority.issue_cert("exporters.example").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "pem")
+    users = {"controller": bcrypt.hashpw(b"word", bcrypt.gensalt(4)).decode()}
+    config = {"tls_server_config": {"cert_file": str(pem), "key_file": str(pem)}, "basic_auth_users": users}
+    (tmp_path / "web.yml").write_text(json.dumps(config))
+    pod = pod_at(node.start(f"--web.config.file={tmp_path}/web.yml", ready=False).port)
+    credentials = Credentials(trusting, f"Basic {base64.b64encode(b'controller:word').decode()}")
+
+    exporters = Exporters("https", "exporters.example", lambda: credentials, 20)
+    assert reading.why_no_verdict(asyncio.run(exporters.status(pod)).status, False).reason == "Demo"
+    with pytest.raises(NoAnswer, match="certificate"):
+        asyncio.run(Exporters("https", "other.example", lambda: credentials, 20).status(pod))
+
+
+def test_it_serves_and_waits_while_the_api_server_is_away(tmp_path):
+    config = {
+        "clusters": [{"name": "a", "cluster": {"server": f"http://127.0.0.1:{free_port()}"}}],
+        "users": [{"name": "a", "user": {"token": "a"}}],
+        "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
+        "current-context": "a",
+    }
+    (tmp_path / "config").write_text(json.dumps(config))
+    command = [sys.executable, "-m", "gpu_health", "kubernetes", f"--kubeconfig={tmp_path}/config"]
+    controller = Exporter(command, tmp_path / "log")
+    try:
+        controller.wait_for_port()
+        assert [controller.get(path).status for path in ("/-/healthy", "/-/ready", "/")] == [200, 503, 404]
+        assert controller.value("gpu_controller_api_up") == 0
+        assert controller.stop() == 0
+    finally:
+        controller.destroy()
+    assert "Traceback" not in controller.log.read_text()
+
+
+def test_the_docs_list_its_metrics():
+    assert re.findall(r"(?m)^\| `(gpu_controller_\w+)`", (ROOT / "docs/controller.md").read_text()) == list(METRICS)

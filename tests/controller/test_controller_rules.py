@@ -1,0 +1,270 @@
+"""What becomes of a node's condition, taint and Events."""
+
+import pytest
+from controller_world import ADMINS, OURS, POLICY, START, World, device, entry, gpu
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.json import decode
+
+from gpu_health.controller.objects import Taint
+from gpu_health.controller.record import Record, Summary
+from gpu_health.controller.tainting import Leeway
+
+SICK = gpu(0, "xid_fault"), gpu(1)
+LATER = START + 15  # than the first step
+PROVEN = gpu(0, passed=LATER), gpu(1)
+SILENCE = Summary("Unknown", "ExporterUnreachable", "No answer.")
+ONE, OTHER = ({"pod_uid": f"uid-{name}", "pod_namespace": "team", "pod_name": name} for name in ("one", "other"))
+
+
+def tainted(*taints):
+    world = World(*taints)
+    assert world.sees(*SICK) == ["GPUFault", "GPUTainted"]
+    return world
+
+
+def test_a_fault_taints_and_evidence_lifts_only_our_taint():
+    world = tainted(ADMINS)
+    assert world.node.taints == (ADMINS, OURS)
+    assert world.node.condition == Summary("True", "XidFault", "GPU 0: xid_fault (GPU-0).")
+    assert world.sees(gpu(0), gpu(1)) == ["GPUFaultEnded"]
+    assert (world.says, world.is_tainted) == ("False AwaitingEvidence", True)
+    assert world.sees(*PROVEN) == ["GPUTaintLifted"]
+    assert (world.says, world.node.taints) == ("False GPUsAreUsable", (ADMINS,))
+
+
+NO_VERDICT = [
+    (SICK, {"demo": True}, "Unknown Demo"),
+    (PROVEN, {"demo": True}, "Unknown Demo"),
+    (SICK, {"reasons": ["paused"]}, "Unknown Paused"),
+    (PROVEN, {"reasons": ["paused"]}, "Unknown Paused"),
+    (SICK, {"ready": False}, "Unknown Starting"),
+    (PROVEN, {"ready": False}, "Unknown Starting"),
+    (PROVEN, {"reasons": ["no_permission"]}, "Unknown NoPermission"),
+    ((gpu(0, passed=LATER), gpu(1, "query_failed")), {}, "Unknown QueryFailed"),
+    ((), {}, "Unknown NoGPUs"),
+]
+
+
+@pytest.mark.parametrize(("gpus", "more", "says"), NO_VERDICT)
+def test_without_a_verdict_a_node_stays_as_it_is(gpus, more, says):
+    for world, is_tainted in [(World(), False), (tainted(), True)]:
+        world.sees(*gpus, **more)
+        assert (world.says, world.is_tainted) == (says, is_tainted)
+
+
+def test_silence_is_said_once_whatever_its_cause():
+    world = tainted()
+    world.step(None)
+    assert not world.has_changed
+    world.step(SILENCE)
+    assert world.node.condition.message == "No answer. Still tainted for GPU 0: xid_fault."
+    world.step(Summary("Unknown", "ExporterUnreachable", "Refused."))
+    assert (world.has_changed, world.is_tainted) == (False, True)
+
+
+@pytest.mark.parametrize("reason", ["thermal_slowdown", "exclusive_held", "row_remap_pending"])
+def test_a_gpu_that_takes_work_is_no_cause(reason):
+    world = World()
+    assert (world.sees(gpu(0, reason)), world.says, world.is_tainted) == ([], "False GPUsAreUsable", False)
+
+
+def test_a_node_without_gpus_is_condemned_only_if_it_had_some():
+    never, had = World(), World()
+    had.sees(gpu(0))
+    for world in (never, had):
+        world.sees(reasons=["gpu_missing"])
+    assert (never.is_tainted, had.is_tainted) == (False, True)
+
+
+@pytest.mark.parametrize(("gpus", "reasons"), [([gpu(0, "mig_no_instances")], []), ([gpu(0)], ["driver_not_loaded"])])
+def test_a_node_that_is_being_set_up_gets_time(gpus, reasons):
+    world = World()
+    world.sees(*gpus, reasons=reasons, after=599)
+    assert (world.node.condition.status, world.is_tainted) == ("True", False)
+    world.sees(*gpus, reasons=reasons, after=1)
+    assert world.is_tainted
+
+
+@pytest.mark.parametrize(
+    ("first", "says", "text"),
+    [
+        (gpu(0, passed=START + 10), "AwaitingEvidence", "yet to pass a probe (none since)"),
+        (gpu(0, passed=None, skipped="unavailable"), "AwaitingEvidence", "none since"),
+        (gpu(0, skipped="in_use"), "AwaitingEvidence", "(in_use)"),
+        (gpu(0, skipped="exclusive"), "NeedsAdmin", "can't be probed (exclusive)"),
+        (gpu(0, uuid="GPU-new", passed=LATER), "NeedsAdmin", "the card GPU-0 is gone"),
+        (gpu(0, "row_remap_pending", passed=LATER), "NeedsAdmin", "awaits a reset"),
+        (gpu(0, "fault_recurring", passed=LATER), "NeedsAdmin", "keeps failing"),
+        (gpu(0, passed=LATER, instances=[device() | {"mig_uuid": "MIG-a"}]), "AwaitingEvidence", "yet to pass"),
+    ],
+)
+def test_without_evidence_the_taint_stays_and_says_why(first, says, text):
+    world = tainted()
+    events = world.sees(first, gpu(1))
+    assert (world.is_tainted, world.node.condition.reason) == (True, says)
+    assert text in world.node.condition.message
+    assert ("GPUNeedsAdmin" in events) == (says == "NeedsAdmin")
+
+
+def test_an_admin_is_called_once_when_evidence_does_not_come():
+    world = tainted()
+    events = [world.sees(gpu(0) | {"probe": None}, gpu(1), after=after) for after in (10, 1799, 1, 10)]
+    assert events == [["GPUFaultEnded"], [], ["GPUNeedsAdmin"], []]
+
+
+def test_a_probe_from_before_the_fault_came_back_is_no_evidence():
+    world = tainted()
+    world.sees(gpu(0), gpu(1))
+    world.sees(gpu(0, "xid_fault", since=world.now + 5, passed=LATER), gpu(1))
+    world.sees(*PROVEN)
+    assert world.is_tainted
+
+
+def test_each_gpu_that_failed_meanwhile_needs_a_probe():
+    world = tainted()
+    world.sees(gpu(0), gpu(1, "gpu_lost"))
+    world.sees(gpu(0, passed=world.now + 5), gpu(1))
+    assert "GPU 1 has yet to pass" in world.node.condition.message
+
+
+@pytest.mark.parametrize("left", [(), (OURS._replace(value="mine"),)])
+def test_an_admin_who_removes_or_takes_over_the_taint_has_the_last_word(left):
+    world = tainted()
+    world.set_taints(*left)
+    assert world.step(None) == ["GPUTaintOverruled"]
+    for gpus in (SICK, (gpu(0, "query_failed"), gpu(1)), SICK, PROVEN):
+        world.sees(*gpus)
+        assert world.node.taints == left
+    world.sees(*SICK)
+    assert world.node.taints == (left or (OURS,))
+
+
+def test_a_new_fault_brings_an_overruled_taint_back():
+    world = tainted()
+    world.set_taints()
+    world.sees(*SICK)
+    assert world.sees(gpu(0, "xid_fault"), gpu(1, "gpu_lost")) == ["GPUFault", "GPUTainted"]
+
+
+def test_a_taint_whose_record_was_lost_needs_a_probe_of_every_gpu():
+    world = World(OURS)
+    world.sees(gpu(0), gpu(1))
+    world.sees(*PROVEN)
+    assert world.is_tainted
+    world.sees(gpu(0, passed=LATER), gpu(1, passed=LATER))
+    assert not world.is_tainted
+
+
+def test_the_limit_is_told_once_and_a_free_place_is_taken():
+    world, full = World(), Leeway("no_new_hold")
+    events = [world.sees(*SICK, leeway=leeway) for leeway in (full, full, Leeway())]
+    assert events == [["GPUFault", "GPUTaintLimit"], [], ["GPUTainted"]]
+
+
+@pytest.mark.parametrize(("share", "nodes", "limit"), [(0.1, 0, 1), (0.1, 19, 1), (0.1, 30, 3), (0.29, 100, 29)])
+def test_the_limit_is_rounded_down_to_at_least_one(share, nodes, limit):
+    assert POLICY._replace(share=share).limit(nodes) == limit
+
+
+def test_stepping_aside_is_not_taken_for_an_admins_act():
+    world, aside = tainted(), Leeway(awaited="ns/driver")
+    assert [world.step(None, aside), world.step(None, aside), world.is_tainted] == [["GPUTaintSuspended"], [], False]
+    assert [world.step(None), world.is_tainted] == [["GPUTainted"], True]
+
+
+@pytest.mark.parametrize(
+    ("change", "taints"), [({"enabled": False}, ()), ({"key": "a/b"}, (Taint("a/b", "auto", "NoSchedule"),))]
+)
+def test_other_settings_strand_no_taint(change, taints):
+    world = tainted(ADMINS)
+    world.policy = POLICY._replace(**change)
+    world.step(None)
+    assert world.node.taints == (ADMINS, *taints)
+
+
+def heard(world):
+    return [
+        (notice.on_node, [str(pod) for pod in notice.pods]) for notice in world.notices if notice.reason == "GPUFault"
+    ]
+
+
+def test_status_and_history_tell_each_pod_once():
+    world, sick = World(), gpu(0, "xid_fault", processes=[ONE])
+    world.sees(sick, gpu(1, allocations=[{"pod_namespace": "team", "pod_name": "spared"}]))
+    assert heard(world) == [(True, ["team/one"])]
+    owners = [{"pod_uid": "uid-one"}, OTHER]
+    history = [
+        entry(0, "", START, owners, kind="xid", xid=95, severity="critical"),
+        entry(0, "xid_fault", START + 1, owners),
+    ]
+    world.sees(sick, gpu(1), history=history)
+    assert heard(world) == [(False, ["team/other"])]
+    again = [*history, entry(0, "xid_fault", world.now, kind="state")]  # as after a pause
+    for gpus in [(sick, gpu(1)), (gpu(0), gpu(1)), (gpu(0), gpu(1))]:
+        world.sees(*gpus, history=again)
+        assert heard(world) == []
+
+
+@pytest.mark.parametrize(
+    ("past", "expected"),
+    [
+        (entry(0, "gpu_lost", START + 100, [ONE]), [(True, ["team/one"])]),
+        (entry(0, "", START + 100, [ONE], kind="xid", xid=94, severity="warning"), [(False, ["team/one"])]),
+        (entry(0, "", START + 100, [ONE], kind="xid", xid=31, severity="application"), []),
+        (entry(0, "compute_prohibited", START + 100, kind="state", summary="ready: compute_prohibited"), []),
+        (entry(0, "gpu_lost", START - 3600, [ONE]), []),
+    ],
+)
+def test_what_came_and_went_while_nobody_looked(past, expected):
+    world = World()
+    world.sees(gpu(0))
+    world.sees(gpu(0), history=[past], after=7200)
+    assert heard(world) == expected
+
+
+def test_one_mig_instances_fault_is_told_to_its_own_pod():
+    instances = [device("probe_failed", processes=[ONE]), device(processes=[OTHER])]
+    sick = gpu(0, instances=[each | {"mig_uuid": f"MIG-{place}"} for place, each in enumerate(instances)])
+    world = World()
+    world.sees(sick)
+    assert (heard(world), world.is_tainted) == ([(True, ["team/one"])], False)
+    world.sees(sick)
+    assert not world.has_changed
+
+
+def test_a_storm_is_not_told_twice_though_the_record_is_bounded():
+    world = World()
+    world.sees(gpu(0))
+    history = [entry(0, "gpu_lost", START + 100 * place, [ONE]) for place in range(1, 300)]
+    world.sees(gpu(0), history=history, after=40000)
+    assert len(world.node.record.told) == 400
+    assert (world.sees(gpu(0), history=history), world.has_changed) == ([], False)
+
+
+def test_the_first_form_of_the_record_stays_readable():
+    card = '{"label":"0","uuid":"GPU-0","address":"0000:0a:00.0"}'
+    faults = f'[{{"reason":"xid_fault","card":{card}}}]'
+    hold = f'{{"key":"{POLICY.key}","faults":{faults},"cards":[{card}],"since":{START}}}'
+    text = f'{{"owner":"ns/exporters","has_gpus":true,"faults":{faults},"hold":{hold},"told":[["a",1,2]],"later":1}}'
+    world = World(OURS)
+    world.node = world.node._replace(record=decode(text, type=Record))
+    assert world.sees(*PROVEN) == ["GPUFaultEnded", "GPUTaintLifted"]
+
+
+REASONS = st.lists(st.sampled_from(["xid_fault", "gpu_lost", "query_failed", "row_remap_pending"]), max_size=1)
+STEP = st.tuples(REASONS, REASONS, st.booleans(), st.sampled_from([[], ["paused"], ["driver_mismatch"]]))
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.lists(STEP, max_size=6))
+def test_whatever_happens_the_same_answer_changes_nothing(steps):
+    world = World(ADMINS)
+    for first, second, has_passed, reasons in steps:
+        passed, was_tainted = world.now + 5 if has_passed else None, world.is_tainted
+        gpus = [gpu(slot, *own, since=world.now, passed=passed) for slot, own in enumerate((first, second))]
+        world.sees(*gpus, reasons=reasons)
+        assert world.node.taints[0] == ADMINS
+        assert has_passed or world.is_tainted or not was_tainted
+        world.sees(*gpus, reasons=reasons)
+        assert not world.has_changed
