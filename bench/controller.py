@@ -101,9 +101,7 @@ def measure(rig: Any, site: Any, count: int) -> bool:
     sick = [name for name in names if name not in silent][: min(FAULTS, limit)]
     seconds = times_to_taint(site, sick, lambda name: make("sick", name), rig.OURS)
     median, worst = statistics.median(seconds), max(seconds)
-    print(
-        f"to a taint, {len(sick)} faults, {len(silent)} silent exporters: median {median:.1f} s, worst {worst:.1f} s"
-    )
+    print(f"to a taint, {len(sick)} faults, {len(silent)} silent exporters: median {median:.1f} s, worst {worst:.1f} s")
     if writes(site) == writes_before + idle_writes:
         sys.exit("the API server's count of writes missed the taints, so its 0 means nothing")
 
