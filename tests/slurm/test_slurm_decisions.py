@@ -9,7 +9,7 @@ from gpu_health.scheduling.devices import Device, named
 from gpu_health.scheduling.findings import LEFTOVER, Card, Finding
 from gpu_health.scheduling.way_back import Drain
 from gpu_health.slurm import leftovers, prolog
-from gpu_health.slurm.findings import drain_reason, from_reason
+from gpu_health.slurm.drain_reason import drain_reason, from_reason
 from gpu_health.slurm.job import Job
 from gpu_health.slurm.leftovers import Baseline
 from gpu_health.slurm.node import Standing

@@ -15,7 +15,7 @@ from gpu_health.scheduling import findings
 from gpu_health.scheduling.findings import Card, Finding
 from gpu_health.scheduling.way_back import Drain
 from gpu_health.slurm import numbering, slurm_conf
-from gpu_health.slurm.findings import drain_reason, from_reason
+from gpu_health.slurm.drain_reason import drain_reason, from_reason
 from gpu_health.slurm.job import Job
 from gpu_health.slurm.log import Log
 from gpu_health.slurm.node import Node, Standing

@@ -9,7 +9,7 @@ import subprocess
 from dataclasses import dataclass
 
 from gpu_health.errors import BadSetting, CannotTell
-from gpu_health.slurm.findings import is_our_reason
+from gpu_health.slurm.drain_reason import is_our_reason
 from gpu_health.slurm.settings import HookSettings
 from gpu_health.slurm.slurm_conf import Resource, parse_resources
 from gpu_health.text import printable
