@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from realcard import beside_job, daemon, scenes
+from realcard import beside_job, daemon, qualify, scenes
 from realcard.session import Failed, Session, Skipped
 
 PROGRAM_VARIABLE = "REALCARD_PROGRAM"  # tells the tests marked `gpu` how to start the exporter
@@ -89,6 +89,7 @@ STEPS = (
     Step("nvidia-smi", 15, _nvidia_smi),
     Step("daemon", 60, daemon.try_daemon),
     Step("job", 150, beside_job.follow_a_job),
+    Step("qualify", 90, qualify.try_qualify),
     Step("pytest", 60, _pytest),
     Step("bundle", 30, _bundle),
     Step("history", 15, command("history")),

@@ -16,6 +16,13 @@ def size(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
+def with_prefix(value: float, unit: str) -> str:
+    """Such as 2.71 TB/s."""
+    value = float(f"{value:.3g}")
+    power = sum(value >= 1000**each for each in range(1, 6))
+    return f"{value / 1000**power:.3g} {' kMGTP'[power].strip()}{unit}"
+
+
 def duration(seconds: float) -> str:
     """As a setting would be written, such as 2h59m. It is rounded to its largest unit and the one below."""
     if 0 < seconds < 0.9995:

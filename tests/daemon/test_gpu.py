@@ -46,3 +46,14 @@ def test_probe_passes_and_nvidia_smi_agrees(flags, tmp_path):
     if all(probe["skipped"] in ("in_use", "exclusive") for probe in probes):
         pytest.skip("every GPU is in use or exclusive")
     assert all(probe["success"] for probe in probes if probe["skipped"] not in ("in_use", "exclusive"))
+
+
+def test_qualify_passes_each_gpu_that_it_may_take(flags):
+    done = run("qualify", *flags, "--for=10s", "--format=json", program=PROGRAM)
+    document = json.loads(done.stdout)
+    if not (tested := [gpu for gpu in document["gpus"] if gpu["tested"]]):
+        pytest.skip(document["summary"])
+    for gpu in tested:
+        assert gpu["outcome"] in ("passed", "slow"), gpu["message"]
+        assert gpu["memory"]["capped"] or gpu["memory"]["tested_bytes"] >= 0.9 * gpu["memory"]["free_bytes"]
+        assert gpu["compute"]["covered"] == gpu["compute"]["multiprocessors"]

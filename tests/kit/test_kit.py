@@ -193,6 +193,16 @@ def test_the_packed_kit_does_every_step(node, tmp_path):
     assert steps["job"]["job"]["uuid"] == node.gpus[1]["uuid"]
     assert set(steps["daemon"]["probes"][0]) == {"init", "context", "memory", "kernel", "verify"}
     assert steps["throughput"]["large_ratio"] > 0
-    assert "2 passed" in (folder / "summary.txt").read_text()
+    assert "3 passed" in (folder / "summary.txt").read_text()
     for scene in ("first", "running", "full", "vacated"):
         assert_replays(folder / "recording.json", scene, tmp_path)
+
+
+@pytest.mark.heavy
+def test_qualify_is_held_to_its_targets_and_never_runs_beside_a_job(node, tmp_path):
+    node.set(0, mig=True, instances=2, processes=[(JOB, 900, 1)])
+    node.read(1, power_mw=350_000)
+    steps, _ = rehearse(node, tmp_path / "results", "qualify")
+    assert steps["qualify"]["outcome"] == "passed"  # a quick run's figures decide nothing
+    assert {entry["gpu"] for entry in node.journal("context")} == {1}
+    assert "of the power limit: 50%; the target is 90%" in (tmp_path / "results/summary.txt").read_text()

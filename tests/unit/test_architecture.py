@@ -32,6 +32,7 @@ MAY_IMPORT = {
     "scheduling": set(),
     "controller": {"scheduling", "history", "web"},
     "slurm": {"scheduling", "history", "sources", "config", "control"},
+    "qualifying": {"config", "control", "doctor", "monitor", "outputs", "slurm", "sources", "verdict"},
     "web": {"outputs", "config", "history"},
     "simulator": {"stress", "history", "verdict", "worker", "probe", "config", "cli"},
     "cli": {"commands", "import_path"},
@@ -40,7 +41,8 @@ MAY_IMPORT = {
 # These take the time as an argument, and touch nothing outside.
 PURE = """scheduling/[!_]*.py controller/decision.py controller/tainting.py controller/incidents.py
 controller/placement.py
-verdict/*.py model/*.py probing/plan.py probing/records.py monitor/node.py monitor/inventory.py
+verdict/*.py model/*.py qualifying/lookout.py qualifying/vitals.py
+probing/plan.py probing/records.py monitor/node.py monitor/inventory.py
 monitor/faults.py monitor/gpu_state.py monitor/usage.py monitor/xid_merger.py monitor/matching.py
 monitor/tenants.py monitor/dates.py monitor/cards.py history/pending.py history/changes.py history/answer.py""".split()  # noqa: SIM905
 HARMLESS = """__future__ bisect collections csv dataclasses functools itertools math pathlib re shlex typing

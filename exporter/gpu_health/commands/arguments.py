@@ -21,6 +21,7 @@ COMMANDS = {  # in the order of --help: what most people need comes first
     "history": "Say what happened to a GPU, a job or a pod, and whether it was the hardware.",
     "explain": "Print a reason's runbook, or what an Xid means. It needs no network and no GPU.",
     "probe": "Try a real CUDA context on GPUs now, as before a job or after a repair.",
+    "qualify": "Test idle GPUs in depth, as after a repair: memory, transfers and arithmetic.",
     "pause": "Make the daemon let go of the driver, as a GPU reset or a MIG change needs.",
     "resume": "End every pause.",
     "clear": "Make the daemon forget faults, after a repair. Counts stay.",

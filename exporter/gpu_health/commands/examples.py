@@ -29,6 +29,11 @@ EXAMPLES: dict[str, dict[str, str]] = {
         "": "try every idle GPU",
         "--reserved --gpus 3": "after a repair, on a drained node",
     },
+    "qualify": {
+        "--gpus 3": "a minute on one repaired GPU",
+        "--for 8h": "a burn-in of every GPU",
+        "--demo": "see what it does, with no GPU",
+    },
     "pause": {
         "-- nvidia-smi -r -i 3": "for as long as the reset takes",
         "--for 10m": "until then, or until resume",

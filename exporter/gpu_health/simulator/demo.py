@@ -52,6 +52,19 @@ class Demo:
         demo_past.write(self._state, self.node, _POD)
         return self._state
 
+    def for_qualify(self, settings: Settings) -> Settings:
+        """Makes it an idle node with faults that only a deep test finds. No result may reach a real state folder."""
+        node = self.node
+        node.reboot()
+        for slot in range(len(node.gpus)):
+            node.repair(slot)
+            node.read(slot, utilization=96)
+        node.set(2, stuck_bit=[0x1A48, 5, 1])
+        node.set(5, speed=0.62)
+        node.read(5, clock_events=0x20, celsius=52, sm_mhz=1230, power_mw=20_000)
+        unreal = {"state_dir": self._state, "owners_pod_resources": None, "owners_job_mapping_dir": None}
+        return settings.model_copy(update=unreal | {"poll_timeout": 30, "probe_timeout": 30})
+
     def _break_things(self) -> None:
         node = self.node
         node.run(0, _TRAINER, 61_440)

@@ -39,6 +39,12 @@ def lists_every_process(procfs: Path) -> bool:
     return sees_host_processes(procfs) and not nested
 
 
+def spare_memory(procfs: Path) -> int | None:
+    """In bytes: what programs could take before the host has to swap."""
+    found = re.search(r"^MemAvailable:\s+(\d{1,15}) kB", read_text(procfs / "meminfo"), re.MULTILINE)
+    return 1024 * int(found[1]) if found else None
+
+
 def excluded_gpus(procfs: Path) -> int:
     """How many GPUs the module was told to hide."""
     found = re.search(r"^(ExcludedGpus|GpuBlacklist): (.*)", read_text(procfs / "driver/nvidia/params"), re.MULTILINE)

@@ -1,0 +1,128 @@
+"""One run of `qualify`, from asking who has the GPUs to recording what was found."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpu_health.config.settings import Settings
+from gpu_health.control import qualify_results, qualify_runs
+from gpu_health.control.state_folder import StateFolder
+from gpu_health.errors import CannotTell
+from gpu_health.launcher import Launcher
+from gpu_health.model.facts import Facts
+from gpu_health.model.measurements import Subject
+from gpu_health.model.snapshot import Snapshot
+from gpu_health.model.trials import Judged, Run, Trial
+from gpu_health.monitor.monitor import Monitor
+from gpu_health.outputs import status
+from gpu_health.qualifying import admission, under_slurm
+from gpu_health.qualifying.testing import Setup, Testing
+from gpu_health.qualifying.under_slurm import DrainedNode, InsideJob
+from gpu_health.qualifying.watch import Watch
+from gpu_health.slurm.settings import HookSettings
+from gpu_health.sources import host
+from gpu_health.sources.process_names import running_programs
+from gpu_health.threads import in_background
+from gpu_health.verdict import qualify_guard, qualify_judge
+
+# Of --for, this is kept for the children to free their memory, for the last readings and for the record.
+_WINDING_UP, _WINDING_UP_SHARE = 3.0, 0.25
+_NO_XIDS = "No Xid could have been heard: neither NVML's events nor the kernel log can be read."
+
+
+class Request(NamedTuple):
+    settings: Settings
+    launcher: Launcher
+    slurm: HookSettings
+    slurm_job: str  # the one whose cgroup we are in
+    names: Sequence[str]
+    started: float
+    seconds: float
+
+
+async def qualify(monitor: Monitor, request: Request) -> tuple[Run, list[Judged]]:
+    """Raises CannotTell if nothing on this node may be tested."""
+    settings, folder = request.settings, StateFolder(request.settings.state_path)
+    claim = await _claim(monitor, request)
+    own_job = claim.job.id if isinstance(claim, InsideJob) else ""
+    snapshot = await monitor.publish()
+    trials = admission.vetted(_wanted(snapshot, request, claim), snapshot, monitor.policy, own_job)
+    admitted = [
+        replace(trial, past=tuple(qualify_results.past_speeds(folder, trial.gpu.uuid, trial.instance)))
+        for trial in trials
+        if not trial.refusal
+    ]
+    if not admitted:
+        run = Run(tuple(trials))
+        return run, qualify_judge.judge(run)
+
+    facts, deadline = snapshot.facts, request.started + request.seconds
+    subjects = _subjects(admitted, facts, settings)
+    watch = Watch(monitor, facts, admitted, settings.path_procfs, own_job)
+    targets = [qualify_runs.Target(trial.gpu, trial.instance) for trial in admitted]
+    with qualify_runs.announced(folder, targets, deadline - time.monotonic(), bool(own_job)) as announcement:
+        drained = claim if isinstance(claim, DrainedNode) else None
+        setup = Setup(settings, request.launcher, watch, announcement, drained, request.started, request.seconds)
+        left = deadline - min(_WINDING_UP, _WINDING_UP_SHARE * request.seconds) - time.monotonic()
+        run = await Testing(setup, admitted, subjects, max(0, left)).run()
+        tested = {trial.uuid: trial for trial in run.trials}
+        run = replace(
+            run,
+            trials=tuple(trial if trial.refusal else tested[trial.uuid] for trial in trials),
+            has_every_gpu=not own_job and len(admitted) == len(facts.gpus),
+        )
+        judged = qualify_judge.judge(run)
+        results = [result for trial, result in judged if not trial.refusal]
+        note = qualify_results.record(folder, results, settings.path_procfs)
+    hears_xids = any(facts.sources[name].up for name in ("nvml_events", "kmsg") if name in facts.sources)
+    notes = ("" if hears_xids else _NO_XIDS, "" if settings.demo else note)
+    return replace(run, notes=tuple(filter(None, notes))), judged
+
+
+async def _claim(monitor: Monitor, request: Request) -> DrainedNode | InsideJob | None:
+    """What the schedulers have to say."""
+    settings = request.settings
+    if monitor.refresh().paused:
+        raise CannotTell("the exporter is paused, so something else needs the GPUs; `resume` ends the pause")
+    if settings.demo:
+        return None
+    programs = running_programs(settings.path_procfs)
+    seen = programs if host.sees_host_processes(settings.path_procfs) else None
+    claim, _ = await asyncio.gather(
+        in_background(lambda: under_slurm.claim(request.slurm, os.environ, request.slurm_job, seen)),
+        admission.learn_allocations(monitor, settings, programs),
+    )
+    return claim
+
+
+def _wanted(snapshot: Snapshot, request: Request, claim: DrainedNode | InsideJob | None) -> list[Trial]:
+    facts, names = snapshot.facts, request.names
+    if not any(gpu.poll for gpu in facts.gpus):
+        conditions = (*snapshot.verdict.conditions, *(each for gpu in snapshot.verdict.gpus for each in gpu.conditions))
+        raise CannotTell(next((f"{each.reason}: {each.message}" for each in conditions), "NVML answers for no GPU"))
+    if isinstance(claim, InsideJob):
+        own = claim.own_devices(status.document(snapshot, request.launcher.simulated)["gpus"])
+        return admission.of_the_job(admission.named(facts, names or own), own, claim.job.id)
+    if not (names or request.settings.demo):
+        names = admission.names_in_mask(facts, os.environ)
+    return admission.named(facts, names)
+
+
+def _subjects(trials: Sequence[Trial], facts: Facts, settings: Settings) -> list[Subject]:
+    spare = host.spare_memory(settings.path_procfs) if facts.machine.unified_memory else None
+    if facts.machine.unified_memory and spare is None:
+        raise CannotTell(f"the GPU's memory is the host's too, and {settings.path_procfs}/meminfo can't be read")
+    subjects = []
+    for trial in trials:
+        gpu = facts.gpu(trial.gpu.address)
+        assert gpu and gpu.poll
+        sharing = qualify_guard.sharing_memory(gpu.poll, trial.instance)
+        sharers = sum(other.gpu == trial.gpu and other.instance in sharing for other in trials)
+        cap = qualify_guard.memory_cap(gpu.poll.targets()[trial.instance], sharers, spare, len(trials))
+        subjects.append(Subject(trial.uuid, trial.gpu.address, cap))
+    return subjects

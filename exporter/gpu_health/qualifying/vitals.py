@@ -1,0 +1,83 @@
+"""Sums up a card's readings over a run of `qualify`, in memory that doesn't grow with its length."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from gpu_health.model.facts import Gpu
+from gpu_health.model.reading_keys import ReadingKey
+from gpu_health.model.trials import SeenXid, Vitals
+from gpu_health.verdict import driver
+from gpu_health.verdict.qualify_speed import median
+
+_KEPT = 2400  # readings under load: the latest twenty minutes or so, when the card is at its warmest
+_SLOWDOWNS: dict[ReadingKey, str] = {
+    "gpu_clock_event_active:sw_thermal": "heat",
+    "gpu_clock_event_active:hw_thermal": "heat",
+    "gpu_clock_event_active:power_brake": "the power brake",
+    "gpu_clock_event_active:hw_slowdown": "a hardware slowdown",
+}
+_LOSSES = ("fallen_off_bus", "lost", "pcie_unrecovered", "reset_required", "reboot_required")
+
+
+class VitalsLog:
+    def __init__(self, before: Gpu, began: float) -> None:
+        self._before, self._latest, self._began = before, before, began
+        self._polled_at = 0.0
+        self._highest: dict[ReadingKey, float] = {}
+        self._first = dict(before.poll.telemetry) if before.poll else {}
+        self._loaded: dict[ReadingKey, deque[float]] = {
+            "gpu_power_watts": deque(maxlen=_KEPT),
+            "gpu_clock_hertz:sm": deque(maxlen=_KEPT),
+        }
+
+    def note(self, gpu: Gpu, is_computing: bool) -> None:
+        self._latest = gpu
+        if not gpu.poll or gpu.poll.at == self._polled_at:
+            return
+        self._polled_at = gpu.poll.at
+        for key, value in gpu.poll.telemetry.items():
+            self._first.setdefault(key, value)
+            self._highest[key] = max(value, self._highest.get(key, value))
+            if is_computing and key in self._loaded:
+                self._loaded[key].append(value)
+
+    @property
+    def temperature(self) -> float | None:
+        return self._latest.poll.telemetry.get("gpu_temperature_celsius") if self._latest.poll else None
+
+    @property
+    def has_seen_it_fail(self) -> bool:
+        vitals = self.vitals()
+        return bool(vitals.lost) or any(seen.severity == "critical" for seen in vitals.xids)
+
+    def vitals(self, read_since: float = 0) -> Vitals:
+        """A GPU that has no poll from `read_since` on has not been seen to the end."""
+        gpu, highest = self._latest, self._highest
+        earlier = {(count.xid, count.severity): count.count for count in self._before.xids}
+        trouble = gpu.trouble
+        lost = ""
+        if trouble and trouble.kind == "error" and trouble.code in driver.GRAVE:
+            lost = driver.describe(trouble)
+        elif any(fault.kind in _LOSSES and fault.last_at >= self._began for fault in gpu.faults):
+            lost = "the kernel log says so"
+        unseen = driver.describe(trouble) if trouble and trouble.kind == "error" else "NVML doesn't answer for it"
+        return Vitals(
+            highest.get("gpu_temperature_celsius"),
+            highest.get("gpu_memory_temperature_celsius"),
+            median(self._loaded["gpu_power_watts"]),
+            median(self._loaded["gpu_clock_hertz:sm"]),
+            tuple(dict.fromkeys(cause for key, cause in _SLOWDOWNS.items() if highest.get(key))),
+            self._growth("gpu_ecc_errors_total:corrected"),
+            self._growth("gpu_ecc_errors_total:uncorrected"),
+            tuple(
+                SeenXid(count.xid, count.severity)
+                for count in gpu.xids
+                if count.count > earlier.get((count.xid, count.severity), 0)
+            ),
+            lost,
+            unseen if self._polled_at < read_since else "",
+        )
+
+    def _growth(self, key: ReadingKey) -> int | None:
+        return int(max(0, self._highest[key] - self._first[key])) if key in self._highest else None

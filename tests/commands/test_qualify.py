@@ -1,0 +1,433 @@
+"""`qualify` as a real process on the simulator, where its kernels really run. Only Slurm's commands are stand-ins."""
+
+import concurrent.futures
+import contextlib
+import json
+import pty
+import select
+import signal
+import subprocess
+import tempfile
+
+import grpc
+import pytest
+from bench.processes import alive, family
+
+from rig import JOB, PATIENCE, becomes, environment, run, soon
+from slurm_site import in_job
+
+heavy = pytest.mark.heavy
+SINFO = """\
+#!/bin/sh
+cat "${0%/*}/standing"
+"""
+SCONTROL = """\
+#!/bin/sh
+case $1:$2 in
+listpids:) cat "${0%/*}/steps" ;;
+show:aliases) echo n1 ;;
+*) echo "Unable to contact slurm controller" >&2; exit 1 ;;
+esac
+"""
+OUTSIDE_SLURM = dict.fromkeys(("SLURMD_NODENAME", "SLURM_JOB_ID", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS"), "")
+
+
+class Qualify:
+    """Runs on one node. Whatever this machine has of Slurm is never asked."""
+
+    def __init__(self, node):
+        self.node, self.slurm, self.started = node, node.folder / "slurm", []
+        self.slurm.mkdir()
+        (self.slurm / "hooks.conf").write_text(f"path = {self.slurm}\n")
+
+    def start(self, *flags, env=None, stderr=subprocess.PIPE):
+        """For an hour, unless the flags say otherwise."""
+        usual = [f"--slurm.config={self.slurm}/hooks.conf", "--for=1h", "--format=json", "--probe.timeout=60s"]
+        command = [*self.node.program, "qualify", *self.node.paths(), *usual, *flags]
+        env = environment(OUTSIDE_SLURM | (env or {}))
+        self.started.append(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=stderr, text=True))
+        return self.started[-1]
+
+    def under_way(self, *flags, **options):
+        """Once each GPU has been under test for a few polls."""
+        earlier = len(self.node.journal("context"))
+        process = self.start("--for=9m", "--poll.interval=100ms", *flags, **options)
+        becomes(lambda: len(self.node.journal("context")) - earlier, len(self.node.gpus))
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(3)
+        assert process.returncode is None
+        return process
+
+    def finish(self, process):
+        output, errors = process.communicate(timeout=3 * PATIENCE)
+        assert not errors
+        if not self.node.exporters:
+            becomes(self.node.driver_users, set())
+        self.status = process.returncode
+        self.document = json.loads(output)
+        self.summary, self.gpus = self.document["summary"], self.document["gpus"]
+        return [f"{gpu['outcome']} {gpu['cause']}".strip() for gpu in self.gpus]
+
+    def __call__(self, *flags, **options):
+        """The shortest run there is. Returns each outcome with its cause."""
+        return self.finish(self.start("--for=1ms", *flags, **options))
+
+    def is_refused(self, why, *flags, **options):
+        assert self(*flags, **options) == []
+        assert (self.status, self.node.journal("cuda_init")) == (3, [])
+        return why in self.summary
+
+    def gives_way(self, process, why):
+        assert self.finish(process) == ["cant_tell interrupted"] * len(self.node.gpus)
+        assert self.status == 3
+        return why in self.summary
+
+    def on_slurm(self, state, gres="gpu:2", jobs=()):
+        self.node.process(300, "slurmd")
+        (self.slurm / "hooks.conf").write_text(f"path = {self.slurm}:/bin\nslurm-conf = {self.slurm}/slurm.conf\n")
+        rows = "".join(f"4242 {job} batch 0 0\n" for job in jobs)
+        files = {
+            "slurm.conf": f"NodeName=n1 Gres={gres}\n",
+            "gres.conf": "Name=gpu File=/dev/nvidia[0-1]\n",
+            "standing": f"{state}|{gres}|repair\n" if state else "",
+            "steps": f"PID JOBID STEPID LOCALID GLOBALID\n{rows}",
+        }
+        for name, text in files.items():
+            (self.slurm / name).write_text(text)
+        for name, text in {"sinfo": SINFO, "scontrol": SCONTROL}.items():
+            if not (self.slurm / name).exists():
+                (self.slurm / name).write_text(text)
+                (self.slurm / name).chmod(0o755)
+
+    def contexts(self):
+        return {(entry["gpu"], entry["instance"]) for entry in self.node.journal("context")}
+
+
+@pytest.fixture
+def make_qualify(make_node):
+    made = []
+
+    def make(gpus):
+        made.append(Qualify(make_node(gpus)))
+        return made[-1]
+
+    yield make
+    for process in (process for each in made for process in each.started):
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def qualify(make_qualify):
+    return make_qualify(2)
+
+
+@pytest.fixture
+def lone(make_qualify):
+    return make_qualify(1)
+
+
+# What it finds
+
+
+def test_a_faulty_gpu_fails_a_sound_one_passes_and_one_in_use_is_left_alone(make_qualify):
+    qualify = make_qualify(3)
+    node = qualify.node
+    node.set(1, stuck_bit=[30000, 3, 1])
+    node.run(2, JOB, 600)
+    assert qualify("--probe.in-use") == ["passed", "failed memory", "cant_tell in_use"]
+    assert (qualify.status, qualify.summary) == (1, "failed: GPU 1: memory; can't tell: GPU 2: in_use; 1 passed")
+    assert qualify.gpus[1]["memory"]["wrong"]["first"][0]["bits"] == [3]
+    assert f"pid {JOB} (python" in qualify.gpus[2]["message"]
+    assert qualify.contexts() == {(0, None), (1, None)}
+    assert any("each pass must run at least once" in note for note in qualify.document["notes"])
+
+
+@heavy
+def test_each_fault_is_caught_and_named(make_qualify):
+    qualify = make_qualify(7)
+    node = qualify.node
+    node.set(1, aliased=[40960, 20480, 64])
+    node.set(2, bad_multiprocessor=[2, "tensor", 1])
+    node.set(3, bad_link="from_gpu")
+    node.fail(4, cuLaunchKernel=719)
+    node.set(5, speed=0.7)
+    assert qualify() == [
+        *("passed", "failed memory", "failed compute", "failed host_link", "failed cuda_error", "slow speed", "passed")
+    ]
+    messages = [gpu["message"] for gpu in qualify.gpus]
+    assert "Multiprocessor 2 of 4" in messages[2] and "tensor" in messages[2]
+    assert "to the host" in messages[3]
+    assert "CUDA_ERROR_LAUNCH_FAILED" in messages[4]
+    assert "30% in memory" in messages[5]
+
+
+@heavy
+def test_a_failure_holds_until_a_later_pass_and_a_card_is_held_to_its_own_past(lone):
+    def reasons():
+        status = json.loads(lone.node.command("check", "--probe.interval=0", "--format=json").stdout)
+        return [condition["reason"] for condition in status["gpus"][0]["conditions"]]
+
+    lone.node.set(0, stuck_bit=[30000, 3, 1])
+    assert (lone(), reasons()) == (["failed memory"], ["qualify_failed"])
+    lone.node.repair(0)
+    assert (lone(), lone.status, reasons()) == (["passed"], 0, [])
+    lone.node.set(0, link_speed=0.5)
+    assert (lone(), lone.status, reasons()) == (["slow speed"], 0, ["qualify_slow"])
+    assert "its own earlier passes" in lone.gpus[0]["message"]
+
+
+@heavy
+def test_a_bad_link_names_the_pair_and_condemns_neither_end(make_qualify):
+    qualify = make_qualify(3)
+    qualify.node.set(0, bad_link=2)
+    assert qualify() == ["cant_tell peer_link", "passed", "cant_tell peer_link"]
+    assert "from GPU 0 to GPU 2" in qualify.gpus[2]["message"]
+    assert qualify.status == 3
+
+
+@heavy
+@pytest.mark.parametrize(
+    ("faults", "expected"),
+    [
+        ({"cuModuleLoadData": 218}, "cant_tell cannot_run"),
+        ({"cuLaunchKernel": 719}, "cant_tell same_on_all"),
+        ({"cuCtxCreate": 2}, "cant_tell out_of_memory"),
+    ],
+)
+def test_what_may_be_our_own_fault_condemns_nothing(qualify, faults, expected):
+    qualify.node.fail(None, **faults)
+    assert (qualify(), qualify.status) == ([expected] * 2, 3)
+    assert qualify.node.command("check", "--probe.interval=0").returncode == 0
+
+
+@heavy
+def test_errors_that_only_nvml_and_the_kernel_log_show(make_qualify):
+    qualify = make_qualify(3)
+    node = qualify.node
+    node.log(node.xid_line(2, 48), age=100)  # from before the repair
+    node.read(2, ecc_uncorrected=1)
+    node.fail(None, cuLaunchKernel="hang")
+    process = qualify.start("--for=1ms")
+    becomes(lambda: len(node.journal("hang")), 3)
+    node.xid(0, 48)
+    node.read(1, ecc_uncorrected=2)
+    node.read(2, ecc_corrected=5, celsius=88)
+    node.fail(None, cuLaunchKernel=None)
+    assert qualify.finish(process) == ["failed xid", "failed ecc", "passed"]
+    assert "ECC corrected 5 errors" in qualify.gpus[2]["message"]
+    assert qualify.gpus[2]["watched"]["highest_temperature_celsius"] == 88
+
+
+@heavy
+def test_mig_instances_are_tested_one_by_one(qualify):
+    qualify.node.set(0, mig=True, instances=3, processes=[(JOB, 900, 1)])
+    qualify.node.set(1, mig=True)
+    assert qualify() == ["passed", "cant_tell in_use", "passed", "cant_tell mig_no_instances"]
+    assert qualify.contexts() == {(0, 0), (0, 2)}
+    last = qualify.gpus[2]["mig_uuid"]
+    assert (qualify(f"--gpus={last}"), qualify.status, qualify.gpus[0]["mig_uuid"]) == (["passed"], 0, last)
+
+
+@heavy
+def test_it_keeps_clear_of_the_hosts_share_of_unified_memory(lone):
+    lone.node.set(0, name="NVIDIA GH200 480GB")
+    assert lone.is_refused("meminfo")
+    (lone.node.procfs / "meminfo").write_text("MemTotal: 128 kB\nMemAvailable:   64 kB\n")
+    assert lone() == ["passed"]
+    assert lone.gpus[0]["memory"]["capped"] and 0 < lone.gpus[0]["memory"]["tested_bytes"] <= 32 * 1024
+
+
+@heavy
+def test_the_demo_shows_one_gpu_failing_and_one_slow_and_records_nothing(tmp_path):
+    done = run("qualify", "--demo", f"--state.dir={tmp_path}", env={"STATE_DIRECTORY": str(tmp_path)})
+    assert (done.returncode, done.stderr) == (1, "")
+    assert done.stdout.startswith("failed: GPU 2: memory; degraded: GPU 5: speed; 6 passed\n")
+    assert "This is a demo" in done.stdout
+    assert list(tmp_path.iterdir()) == []
+
+
+# What it refuses
+
+
+@heavy
+def test_it_refuses_a_gpu_whose_job_cannot_be_seen_or_has_not_opened_it(qualify, tmp_path):
+    qualify.node.set(0, leaked_mib=600)
+    (tmp_path / "1").write_text("77\n")
+    assert qualify(f"--owners.job-mapping-dir={tmp_path}") == ["cant_tell in_use", "cant_tell allocated"]
+    assert qualify.node.journal("cuda_init") == []
+
+
+@heavy
+def test_it_refuses_during_a_full_pause_and_names_that_mean_nothing(lone):
+    assert lone.is_refused("no GPU here is '7'", "--gpus=7")
+    assert lone.is_refused("no MIG instance", "--gpus=MIG-1234")
+    assert lone.is_refused("CUDA_VISIBLE_DEVICES", env={"CUDA_VISIBLE_DEVICES": ""})
+    lone.node.command("pause", "--for=10m")
+    assert lone.is_refused("paused")
+
+
+@heavy
+def test_another_schedulers_mask_narrows_it(qualify):
+    assert qualify(env={"CUDA_VISIBLE_DEVICES": qualify.node.gpus[1]["uuid"]}) == ["passed"]
+    assert qualify.contexts() == {(1, None)}
+
+
+@heavy
+def test_under_a_kubelet_it_asks_who_has_the_gpus(lone):
+    def field(number, text):
+        return bytes([number << 3 | 2, len(text)]) + text
+
+    devices = field(2, field(1, b"nvidia.com/gpu") + field(2, lone.node.gpus[0]["uuid"].encode()))
+    pod, answer = field(1, field(1, b"train") + field(2, b"team") + field(3, devices)), [b""]
+    methods = {"List": grpc.unary_unary_rpc_method_handler(lambda request, context: answer[0])}
+    kubelet = grpc.server(concurrent.futures.ThreadPoolExecutor(1))
+    kubelet.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("v1.PodResourcesLister", methods)])
+    lone.node.process(301, "kubelet")
+    assert lone.is_refused("--owners.pod-resources")
+    with tempfile.TemporaryDirectory() as folder:  # short enough for a socket's path
+        flag = f"--owners.pod-resources={folder}/kubelet.sock"
+        assert lone.is_refused("it is not known who has the GPUs", flag)
+        kubelet.add_insecure_port(f"unix:{folder}/kubelet.sock")
+        kubelet.start()
+        try:
+            process = lone.under_way(flag)
+            answer[0] = pod
+            assert lone.gives_way(process, "given to pod team/train")
+            lone.node.start(flag, "--probe.interval=0")  # from which the command learns of the socket
+            assert lone() == ["cant_tell allocated"]
+        finally:
+            kubelet.stop(0).wait()
+
+
+@heavy
+@pytest.mark.parametrize(
+    ("state", "jobs", "why"),
+    [
+        ("idle", [], "is not drained"),
+        ("down", [], "is not drained"),
+        ("mixed+drain", [], "still has jobs"),
+        ("idle+drain+completing", [], "still has jobs"),
+        ("idle+drain", [77], "still has job 77"),  # a suspended one
+        ("", [], "Unable to contact"),
+    ],
+)
+def test_it_refuses_a_slurm_node_that_is_not_drained_and_empty(lone, state, jobs, why):
+    lone.on_slurm(state, jobs=jobs)
+    assert lone.is_refused(why)
+
+
+@heavy
+def test_inside_a_job_it_takes_only_that_jobs_gpus(qualify):
+    """Slurm's GPU 0 is /dev/nvidia0, which is the simulated node's GPU 1."""
+    job = {"SLURM_JOB_ID": "77", "SLURMD_NODENAME": "n1", "SLURM_STEP_GPUS": "0", "CUDA_VISIBLE_DEVICES": "0"}
+    qualify.node.process("self", "python", in_job(77))
+    qualify.on_slurm("mixed", gres="gpu:2,shard:8", jobs=[77, 78])
+    assert qualify.is_refused("shards or MPS", env=job)
+    qualify.on_slurm("mixed", jobs=[77, 78])
+    (qualify.slurm / "cgroup.conf").write_text("ConstrainDevices=no\n")
+    assert qualify.is_refused("no GPU", env=job | {"SLURM_STEP_GPUS": ""})
+    assert (qualify(env=job), qualify.status) == (["passed"], 0)
+    assert qualify("--gpus=0", env=job) == ["cant_tell not_ours"]
+    assert qualify.contexts() == {(1, None)}
+
+
+# When it stops
+
+
+@heavy
+@pytest.mark.parametrize("is_blind", [False, True], ids=["listed", "blind"])
+def test_it_gives_way_to_a_job(qualify, is_blind):
+    node = qualify.node
+    node.fail(None, nvmlDeviceGetComputeRunningProcesses=3 if is_blind else None)
+    process = qualify.under_way()
+    node.run(1, JOB, 300)
+    assert qualify.gives_way(process, "can't be seen came to GPU 1" if is_blind else f"pid {JOB}")
+
+
+@heavy
+def test_a_job_that_starts_during_cuinit_meets_no_context(lone):
+    lone.node.fail(None, cuInit="hang")
+    process = lone.start()
+    soon(lambda: lone.node.journal("hang"))
+    lone.node.run(0, JOB, 300)
+    lone.node.fail(None, cuInit=None)
+    assert lone.gives_way(process, f"pid {JOB}")
+    assert lone.contexts() == set()
+
+
+@heavy
+@pytest.mark.parametrize(
+    ("state", "jobs", "why"), [("idle", [], "back in service"), ("idle+drain", [78], "Slurm job 78")]
+)
+def test_it_gives_way_to_slurm(lone, state, jobs, why):
+    lone.on_slurm("idle+drain")
+    process = lone.under_way()
+    lone.on_slurm(state, jobs=jobs)
+    assert lone.gives_way(process, why)
+
+
+@heavy
+@pytest.mark.parametrize("command", [("probe", "--reserved"), ("pause", "--", "true")], ids=["probe", "pause"])
+def test_it_gives_way_to_a_command(lone, command):
+    daemon = lone.node.start("--probe.interval=1h")
+    soon(lambda: daemon.value("gpu_probe_success"))
+    process = lone.under_way()
+    assert daemon.verdict(0) == "busy qualifying"
+    assert (lone(), lone.gpus[0]["message"]) == (["cant_tell in_use"], "Another qualify is running on it.")
+    assert lone.node.command(*command).returncode == 0
+    assert lone.gives_way(process, "gave way to")
+
+
+@heavy
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGTSTP"])
+def test_a_signal_ends_it_and_condemns_nothing(lone, name):
+    process = lone.under_way()
+    children = family(process.pid)
+    process.send_signal(signal.Signals[name])
+    assert lone.gives_way(process, name)
+    becomes(lambda: list(filter(alive, children)), [])
+    assert list(lone.node.state.glob("qualifying-*")) == []
+
+
+@heavy
+def test_it_leaves_nothing_behind_when_it_is_killed_and_never_loads_the_driver(lone):
+    process = lone.under_way()
+    children = family(process.pid)
+    assert len(children) == 3 and lone.node.driver_users() == set(children) - {process.pid}
+    process.kill()
+    becomes(lambda: list(filter(alive, children)), [])
+    process.wait()
+    assert lone() == ["passed"]
+    assert list(lone.node.state.glob("qualifying-*")) == []
+
+
+@heavy
+def test_a_gpu_that_hangs_is_not_passed_and_costs_the_others_nothing(qualify):
+    qualify.node.fail(1, cuLaunchKernel="hang")
+    assert qualify("--probe.timeout=10s") == ["passed", "cant_tell timeout"]
+    assert any("a driver that did not answer" in note for note in qualify.document["notes"])
+
+
+@heavy
+def test_with_nvml_hung_it_can_see_no_job_and_so_tests_nothing(lone):
+    lone.node.fail(None, nvml="hang")
+    assert lone.is_refused("driver_hung", "--poll.timeout=4s")
+    lone.node.fail(None, nvml=None)
+    process = lone.under_way("--poll.timeout=4s")
+    lone.node.fail(None, nvml="hang")
+    assert lone.gives_way(process, "NVML no longer says")
+
+
+@heavy
+def test_a_terminal_shows_progress(lone):
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", buffering=0) as screen, open(theirs, "wb") as terminal:
+        process = lone.start("--for=9m", stderr=terminal, env={"TERM": "xterm"})
+        shown = b""
+        while b"memory on 1" not in shown:
+            assert select.select([screen], [], [], PATIENCE)[0], shown
+            shown += screen.read(4096)
+        process.terminate()
+        assert lone.gives_way(process, "SIGTERM")
+    assert b" of 9m" in shown

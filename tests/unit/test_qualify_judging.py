@@ -1,0 +1,234 @@
+"""What `qualify` makes of its measurements, and how it tells a job from its own children."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpu_health.model import facts
+from gpu_health.model.facts import MIB, Identity, Process, Usage
+from gpu_health.model.measurements import (
+    BadWord,
+    Compute,
+    Failure,
+    Holding,
+    Measurements,
+    Memory,
+    OddMultiprocessor,
+    PeerLink,
+    Transfer,
+    WrongData,
+)
+from gpu_health.model.qualification import Qualification, Setting
+from gpu_health.model.trials import Refusal, Run, SeenXid, Trial, Vitals
+from gpu_health.outputs import qualify_report
+from gpu_health.qualifying.lookout import Footprint, Lookout, Sight
+from gpu_health.text import with_prefix
+from gpu_health.verdict.qualify_guard import memory_cap
+from gpu_health.verdict.qualify_judge import conclude, judge
+
+GIB = 1024 * MIB
+WRONG = WrongData(1, (BadWord(0x40, 0, 8),))
+MEMORY, COMPUTE = Memory(1000, 950, False, 100, 100), Compute({"fp32": 100}, 4, 4)
+SETTING = Setting(700, 16, 5)
+
+
+def cuda(code, stage="compute", call="cuCtxSynchronize"):
+    return {"failure": Failure(stage, "cuda", call, "CUDA_ERROR", code), "compute": None}
+
+
+FAULTS = {
+    "memory": {"memory": replace(MEMORY, wrong=WRONG), "to_gpu": None, "from_gpu": None, "compute": None},
+    "host_link": {"from_gpu": Transfer(100, WRONG), "compute": None},
+    "compute": {"compute": replace(COMPUTE, odd=(OddMultiprocessor(2, "fp32", False),))},
+    "cuda_error": cuda(719),
+    "xid": {"vitals": Vitals(xids=(SeenXid("79", "critical"),))},
+    "ecc": {"vitals": Vitals(uncorrected=1)},
+    "lost": {"vitals": Vitals(lost="it says so")},
+}
+DOUBTS = [
+    *({"failure": Failure("compute", kind)} for kind in ("timeout", "crash", "killed", "ours")),
+    *map(cuda, (2, 46, 218, 702, 801)),
+    cuda(999, "start", "cuInit"),
+    *({part: None} for part in ("memory", "to_gpu", "from_gpu", "compute")),
+    {"memory": replace(MEMORY, tested=800)},
+    {"memory": replace(MEMORY, tested=0, capped=True)},
+    {"compute": replace(COMPUTE, covered=3)},
+    {"vitals": Vitals(unseen="it hangs")},
+    {"refusal": Refusal("in_use", "It is in use.")},
+]
+
+
+def trial(number, speed=100, name="H100", **changes):
+    own = {key: changes.pop(key) for key in Trial.__dataclass_fields__ if key in changes}
+    uuid = own.get("instance", f"GPU-{number}")
+    measured = Measurements(uuid, replace(MEMORY, rate=speed), Transfer(100), Transfer(100), COMPUTE)
+    gpu = Identity(f"0000:{number}0:00.0", number, f"GPU-{number}", name)
+    return Trial(gpu, measured=replace(measured, **changes), **{"setting": SETTING} | own)
+
+
+def node(*changes, **run):
+    return Run(tuple(trial(number, **each) for number, each in enumerate(changes)), 60, **run)
+
+
+def outcomes(run):
+    return [f"{result.outcome} {result.cause}".strip() for _, result in judge(run)]
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_a_fault_fails_its_gpu_unless_no_other_did_better(cause):
+    fault, failed = FAULTS[cause], f"failed {cause}"
+    never_ran = dict.fromkeys(("memory", "to_gpu", "from_gpu", "compute")) | {"failure": Failure("start", "ours")}
+    assert outcomes(node(fault)) == [failed]
+    assert outcomes(node(fault, fault, {})) == [failed, failed, "passed"]
+    assert outcomes(node(fault, fault, never_ran)) == ["cant_tell same_on_all"] * 2 + ["cant_tell cannot_run"]
+    assert outcomes(Run(tuple(trial(0, instance=f"MIG-{each}", **fault) for each in "ab"))) == [failed] * 2
+
+
+def test_not_supported_is_a_fault_only_for_a_context():
+    assert outcomes(node(cuda(801, "start", "cuCtxCreate_v2"))) == ["failed cuda_error"]
+
+
+@settings(max_examples=100)
+@given(st.lists(st.sampled_from([{}, *FAULTS.values(), *DOUBTS]), min_size=1, max_size=4), st.booleans(), st.randoms())
+def test_only_a_fault_fails_and_only_a_whole_run_passes(changes, is_interrupted, random):
+    run = node(*changes, interruption="a job came" if is_interrupted else "")
+    judged = judge(run)
+    for change, (_, result) in zip(changes, judged, strict=True):
+        allowed = {"failed", "cant_tell"} if change in FAULTS.values() else {"cant_tell"} if change else {"passed"}
+        assert result.outcome in ({"cant_tell"} if is_interrupted else allowed)
+        assert result.outcome == "passed" or result.message
+    found = {result.outcome for _, result in judged}
+    exit_status, headline = conclude(run, judged)
+    assert exit_status == (1 if "failed" in found else 3 if "cant_tell" in found else 0)
+    assert next(qualify_report.text(run, judged, exit_status, headline)) == headline
+    shuffled = judge(replace(run, trials=tuple(random.sample(run.trials, len(changes)))))
+    assert sorted(shuffled, key=lambda each: each.trial.uuid) == judged
+
+
+def test_a_child_that_is_stuck_is_no_success():
+    run = node({}, stuck=(4242,))
+    exit_status, headline = conclude(run, judge(run))
+    assert exit_status == 3 and "pid 4242" in headline
+
+
+def linked(count, bad, how=None):
+    def link(source, destination):
+        if (source, destination) not in bad:
+            return PeerLink(f"GPU-{destination}", Transfer(100))
+        return PeerLink(f"GPU-{destination}", None if how else Transfer(100, WRONG), how)
+
+    return node(*({"peers": tuple(link(one, other) for other in range(count) if other != one)} for one in range(count)))
+
+
+def test_an_end_fails_only_if_its_peers_are_sound_with_others():
+    doubt = "cant_tell peer_link"
+    assert outcomes(linked(2, {(0, 1), (1, 0)})) == [doubt] * 2
+    assert outcomes(linked(3, {(0, 1)})) == [doubt, doubt, "passed"]
+    assert outcomes(linked(3, {(0, 1), (2, 0)})) == ["failed peer_link", "passed", "passed"]
+    assert outcomes(linked(3, {(0, 1), (1, 2), (2, 0)})) == [doubt] * 3
+    assert outcomes(linked(3, {(0, 1), (0, 2)}, Failure("peers", "cuda", code=719))) == [doubt] * 3
+
+
+@given(st.sets(st.tuples(st.integers(0, 1), st.integers(0, 4)), max_size=8), st.booleans())
+def test_no_healthy_end_fails_over_its_links_to_two_bad_gpus(links, is_reversed):
+    found = outcomes(linked(5, {link[::-1] if is_reversed else link for link in links}))
+    # One that is wrong with just those two, which are wrong with nothing else, can't be told from a bad GPU.
+    looks_guilty = {other for one, other in links if one != other}
+    for healthy in range(2, 5):
+        assert found[healthy] != "failed peer_link" or looks_guilty == {healthy}
+    for one, other in links:
+        assert one == other or (found[one], found[other]) != ("passed", "passed")
+
+
+def past(speed, **changes):
+    return replace(
+        Qualification("GPU-0", "0000:00:00.0", "passed", speeds={"memory": speed}, setting=SETTING), **changes
+    )
+
+
+@pytest.mark.parametrize(
+    ("first", "others", "is_slow"),
+    [
+        ({"speed": 80}, [{}], True),
+        ({"speed": 81}, [{}], False),
+        ({"speed": 50}, [], False),
+        ({"speed": 50}, [{"name": "A100"}], False),
+        ({"speed": 50}, [{"setting": Setting(400, 16, 5)}], False),
+        ({"speed": 50}, [{"setting": Setting(700, 8, 5)}], False),
+        ({"speed": 50}, [{"setting": Setting(700, 16, 5, "3g.40gb")}], False),
+        ({"speed": 50}, [FAULTS["compute"]], False),
+        ({}, [{"speed": 200}, {}, {}], False),
+        ({"past": (past(130),)}, [{}], True),
+        ({"past": (past(100), past(500), past(100))}, [], False),
+        ({"past": (past(130, setting=Setting(900, 16, 5)),)}, [], False),
+        ({"past": (past(130, address="0000:99:00.0"),)}, [], False),
+    ],
+)
+def test_speed_is_judged_only_against_the_like(first, others, is_slow):
+    assert outcomes(node(first, *others))[0] == ("slow speed" if is_slow else "passed")
+
+
+@given(st.lists(st.floats(1, 10), min_size=1, max_size=4), st.sampled_from([2**-20, 2**40]))
+def test_no_speed_is_slow_by_itself(speeds, scale):
+    found = outcomes(node(*({"speed": speed} for speed in speeds)))
+    assert found == outcomes(node(*({"speed": speed * scale} for speed in speeds)))
+    assert found[speeds.index(max(speeds))] == "passed"
+
+
+@pytest.mark.parametrize(("value", "text"), [(0, "0 B"), (999.7, "1 kB"), (2.714e12, "2.71 TB")])
+def test_prefixes(value, text):
+    assert with_prefix(value, "B") == text
+
+
+# Telling a job from ourselves
+
+BLIND = Sight(lists_every_process=False, pids_are_the_drivers=False)
+HELD = 72 * GIB
+OURS = Footprint.of([Holding(10, HELD, steady=True)])
+
+
+def usage(used=0, pids=()):
+    return Usage("default", facts.Memory(80 * GIB, used, 80 * GIB - used), tuple(map(Process, pids)))
+
+
+@pytest.mark.parametrize(
+    ("pids_are_the_drivers", "listed", "is_job"),
+    [
+        (True, [10], False),
+        (True, [11], True),
+        (False, [900], False),
+        (False, [900, 901], True),
+        (False, [10, 11], True),
+    ],
+)
+def test_a_job_in_the_list(pids_are_the_drivers, listed, is_job):
+    lookout = Lookout(usage(), Sight(True, pids_are_the_drivers))
+    assert bool(lookout.listed_newcomer([usage(pids=listed)], OURS)) == is_job
+
+
+@given(st.integers(0, 1000), st.integers(0, 100), st.integers(300, 6000))
+def test_a_job_that_only_the_memory_shows_while_we_hold_most_of_it(context, drift, job):
+    lookout, idle = Lookout(usage(5 * MIB), BLIND), 5 * MIB
+    allocating = Footprint.over([OURS, Footprint.of([Holding(10)])])
+    assert not lookout.has_unseen_newcomer([usage(idle + HELD // 2)], allocating)
+    assert not lookout.has_unseen_newcomer([usage(idle + HELD + context * MIB)], OURS)
+    assert not lookout.has_unseen_newcomer([usage(idle + HELD + (context + drift) * MIB)], OURS)
+    assert lookout.has_unseen_newcomer([usage(idle + HELD + (context + job) * MIB)], OURS)
+
+
+def test_a_large_job_that_came_while_we_allocated_is_not_taken_for_our_context():
+    assert Lookout(usage(), BLIND).has_unseen_newcomer([usage(HELD + 2 * GIB)], OURS)
+
+
+@pytest.mark.parametrize(("is_listed", "is_job"), [(True, False), (False, True)])
+def test_the_page_cache_in_unified_memory_is_no_job_where_the_list_says_all(is_listed, is_job):
+    lookout = Lookout(usage(), Sight(is_listed, is_listed, unified_memory=True))
+    assert lookout.has_unseen_newcomer([usage(HELD + 4 * GIB)], OURS) == is_job
+
+
+def test_memory_is_capped_only_where_it_is_shared():
+    assert memory_cap(usage(), sharers=1, host_spare=None, subjects=8) is None
+    assert memory_cap(usage(), sharers=1, host_spare=100 * GIB, subjects=2) == 25 * GIB
+    assert 35 * GIB < memory_cap(usage(), sharers=2, host_spare=None, subjects=2) < 39 * GIB
