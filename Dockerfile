@@ -32,8 +32,9 @@ RUN useradd --uid 60723 --user-group --no-log-init --no-create-home --home-dir /
 USER 60723:60723
 
 # utility brings NVML; compute brings libcuda and its JIT, for the probes.
+# GKE mounts nvidia-smi under /usr/local/nvidia.
 # $container tells the exporter that it runs in this image, so that a fix says which commands are the host's.
-ENV PATH=/opt/gpu-health-exporter/bin:$PATH \
+ENV PATH=/opt/gpu-health-exporter/bin:$PATH:/usr/local/nvidia/bin \
     container=gpu-health-exporter \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=utility,compute
