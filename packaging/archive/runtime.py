@@ -56,7 +56,8 @@ def _bring_libraries(binary: Path, folder: Path) -> set[Path]:
 def add_python(runtime: Path) -> set[Path]:
     """Returns the environment's programs and libraries that were taken."""
     interpreter = Path(sys.executable).resolve()
-    shutil.copytree(CONDA / LIBRARY, runtime / LIBRARY, ignore=shutil.ignore_patterns(*LEFT_OUT))
+    left_out = shutil.ignore_patterns(*LEFT_OUT)
+    shutil.copytree(CONDA / LIBRARY, runtime / LIBRARY, ignore=left_out, copy_function=shutil.copyfile)
     shutil.copy(interpreter, runtime / "python3")
     # This file fixes the import path, whatever the environment says, for the children too.
     (runtime / "python3._pth").write_text(f"{LIBRARY}\n{LIBRARY}/lib-dynload\n{PACKAGES}\n")

@@ -14,6 +14,7 @@ Name: gpu-health-exporter
 Version: %{project_version}
 Release: %{project_release}
 Summary: Prometheus exporter for the health of NVIDIA GPUs
+Group: System/Monitoring
 License: %{project_licence}
 %{?project_address:URL: %{project_address}}
 
@@ -27,8 +28,8 @@ Requires(pre): shadow-utils
 
 %description
 Says for each GPU whether a new process can use it, why not, and what fixes it.
-It carries its own Python. It doesn't depend on the NVIDIA driver, whose absence
-is one thing it reports.
+It carries its own Python. It doesn't depend on the NVIDIA driver, whose
+absence is one thing it reports.
 
 %install
 mkdir -p '%{buildroot}'

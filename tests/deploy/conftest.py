@@ -1,20 +1,45 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from deploying import contained, run
 
-from programs import need
+from programs import ROOT, need
+
+
+def bootstrap(tmp_path_factory, packages):
+    root = tmp_path_factory.mktemp("debian") / "root"
+    release = run("sh", "-c", '. /etc/os-release; echo "$VERSION_CODENAME"').strip()
+    mirror = os.environ.get("DEBIAN_MIRROR", "").split()
+    run(*contained(), need("debootstrap"), "--variant=minbase", f"--include={packages}", release, root, *mirror)
+    shutil.rmtree(root / "var/cache/apt/archives")
+    yield root
+    shutil.rmtree(root)
 
 
 @pytest.fixture(scope="session")
 def debian(tmp_path_factory):
     """A minimal system with Python, of this machine's release. Tests change only copies of it."""
-    root = tmp_path_factory.mktemp("debian") / "root"
-    release = run("sh", "-c", '. /etc/os-release; echo "$VERSION_CODENAME"').strip()
-    packages = "--include=python3,python3-venv,ca-certificates"
-    mirror = os.environ.get("DEBIAN_MIRROR", "").split()
-    run(*contained(), need("debootstrap"), "--variant=minbase", packages, release, root, *mirror)
-    shutil.rmtree(root / "var/cache/apt/archives")
+    yield from bootstrap(tmp_path_factory, "python3,python3-venv,ca-certificates")
+
+
+@pytest.fixture(scope="session")
+def debian_without_python(tmp_path_factory):
+    """It has systemd's programs too, though nothing boots it."""
+    yield from bootstrap(tmp_path_factory, "systemd")
+
+
+@pytest.fixture
+def bare_node(debian_without_python, tmp_path):
+    root = tmp_path / "root"
+    run("cp", "-a", debian_without_python, root)
+    assert not list(root.glob("usr/*/python*/os.py")) and not list(root.glob("usr/bin/python*"))
     yield root
     shutil.rmtree(root)
+
+
+@pytest.fixture(scope="session")
+def archive(tmp_path_factory):
+    need("micromamba")
+    return Path(run(ROOT / "packaging/archive/build", tmp_path_factory.mktemp("dist")).strip())

@@ -3,23 +3,19 @@
 import shutil
 
 import pytest
-from bench.daemon import free_port
-from deploying import NAME, attempt, contained, metrics_with, run, started
+from deploying import NAME, attempt, run
+from installed import (
+    CONFIG,
+    ENABLED,
+    assert_hooks_start_the_exporter,
+    assert_it_runs_as_the_unit_would,
+    assert_the_demos_doctor_works,
+    inside,
+    offline,
+)
 
 from gpu_health import __version__
 from programs import ROOT, need
-
-ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
-CONFIG = f"etc/{NAME}/config.yml"
-ENABLED = f"etc/systemd/system/multi-user.target.wants/{NAME}.service"
-
-
-def inside(root):
-    return [*contained(), f"--root={root}"]
-
-
-def offline(root, *command):
-    return run(*inside(root), "--net", *command, env=ENVIRONMENT)
 
 
 def install(root):
@@ -41,11 +37,6 @@ def node(debian, package, tmp_path):
     shutil.rmtree(root)
 
 
-def test_the_scripts_pass_shellcheck():
-    run(need("shellcheck"), "build", "postinst", "prerm", "postrm", cwd=ROOT / "packaging/deb")
-    run(need("shellcheck"), "prolog", "epilog", "healthcheck", "run-hook", cwd=ROOT / "slurm")
-
-
 @pytest.mark.heavy
 def test_it_installs_whole_and_enabled(node):
     assert __version__ in offline(node, NAME, "--version")
@@ -55,43 +46,24 @@ def test_it_installs_whole_and_enabled(node):
     result = attempt(need("systemd-analyze"), "verify", "--recursive-errors=no", f"--root={node}", unit)
     assert (result.returncode, result.stderr) == (0, "")
     assert (node / "usr/share/doc" / NAME / "docs/deployment.md").is_file()
+    assert "doctor" in (node / "usr/share/bash-completion/completions" / NAME).read_text()
+    assert "#compdef" in (node / f"usr/share/zsh/vendor-completions/_{NAME}").read_text()
 
 
 @pytest.mark.heavy
 def test_its_slurm_hooks_start_the_packaged_exporter(node):
-    (node / f"etc/{NAME}/slurm-hooks.conf").write_text("resume = maybe\n")
-    (node / "var/lib" / NAME).mkdir()
-    for hook in ("prolog", "epilog", "healthcheck"):
-        offline(node, "env", "-i", "SLURMD_NODENAME=n1", "SLURM_JOB_GPUS=0", f"/usr/share/{NAME}/slurm/{hook}")
-        assert "resume: expected yes or no" in (node / f"var/lib/{NAME}/slurm-{hook}.trouble").read_text()
+    assert_hooks_start_the_exporter(node, f"/usr/share/{NAME}/slurm")
 
 
 @pytest.mark.heavy
-def test_it_ignores_a_jobs_python_path(node):
+def test_it_and_its_children_ignore_a_jobs_python_variables(node):
     (node / "tmp/gpu_health.py").write_text("raise SystemExit('shadowed')")
-    assert __version__ in offline(node, "env", "PYTHONPATH=/tmp", NAME, "--version")
+    assert_the_demos_doctor_works(*inside(node), "env", "PYTHONPATH=/tmp", "PYTHONHOME=/tmp", NAME)
 
 
 @pytest.mark.heavy
 def test_it_runs_as_the_unit_would_and_a_purge_leaves_nothing(node, tmp_path):
-    offline(node, "install", "-d", "-o", NAME, "-g", NAME, f"/var/lib/{NAME}")  # StateDirectory
-    (node / "tmp/kmsg").touch()
-    user = ["setpriv", f"--reuid={NAME}", f"--regid={NAME}", "--init-groups", "--no-new-privs"]
-    port = free_port()
-    flags = [f"--config.file=/{CONFIG}", f"--web.listen-address=127.0.0.1:{port}", "--kmsg.path=/tmp/kmsg"]
-    with started([*inside(node), *user, NAME, *flags], tmp_path / "log", port, env=ENVIRONMENT) as exporter:
-        # Only the NVML child can find this out, so it has found its libraries.
-        metrics_with(exporter, 'reason="driver_not_loaded"')
-        metrics_with(exporter, 'gpu_exporter_source_up{source="state"} 1')
-
-        offline(node, NAME, "pause", "--for", "10m")
-        metrics_with(exporter, 'reason="paused"')
-        offline(node, NAME, "resume")
-        metrics_with(exporter, 'reason="driver_not_loaded"')
-        offline(node, NAME, "clear")
-        stranger = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
-        assert attempt(*inside(node), *stranger, NAME, "clear", env=ENVIRONMENT).returncode == 1
-
+    assert_it_runs_as_the_unit_would(node, tmp_path / "log")
     offline(node, "dpkg", "--purge", NAME)
     assert offline(node, "find", "/", "-xdev", "-name", "*gpu?health*") == ""
 

@@ -66,7 +66,8 @@ def test_hadolint_has_no_complaint():
 def test_it_is_not_root_and_asks_for_the_drivers_libraries(buildah, image):
     assert run(*buildah.inside(), "id", "-u").strip() == "60723"
     assert {"NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_DRIVER_CAPABILITIES=utility,compute"} <= set(image["Env"])
-    run(*buildah.inside(), "python3", "-c", "import grpc, google.protobuf")
+    run(*buildah.inside(), "python3", "-c", "import grpc, google.protobuf, lightkube")
+    assert image["Labels"]["org.opencontainers.image.version"] == run(*buildah.inside(), NAME, "--version").split()[-1]
 
 
 @pytest.mark.heavy

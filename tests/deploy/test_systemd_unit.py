@@ -60,6 +60,10 @@ def test_the_filter_allows_what_cuda_calls():
     assert system_calls(group) >= {"ioctl", "memfd_create", "mbind", "get_mempolicy", "sched_setaffinity"}
 
 
+def test_it_names_its_runtime_folder_for_systemd_239():
+    assert f"RUNTIME_DIRECTORY=/run/{values('RuntimeDirectory')[0]}" in values("Environment")
+
+
 def test_the_exporter_accepts_the_command_line():
     (command,) = values("ExecStart")
     _, *flags = shlex.split(command.replace(f"/etc/{NAME}", shlex.quote(str(ROOT / "examples"))))
