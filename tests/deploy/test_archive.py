@@ -157,6 +157,22 @@ for module in pkgutil.walk_packages(gpu_health.__path__, "gpu_health."):
     assert absent <= {"anyio", "google", "grpc", "httpx2", "lightkube", "msgspec"}  # the image's extras
 
 
+def test_its_python_has_all_that_we_use_of_the_standard_library(top):
+    """A Python that is built for an old C library lacks some functions, such as os.memfd_create."""
+    code = """
+import ast, importlib, pathlib, sys, gpu_health
+for file in pathlib.Path(gpu_health.__file__).parent.rglob("*.py"):
+    nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    imported = {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in imported & sys.stdlib_module_names:
+            print(node.value.id, node.attr, hasattr(importlib.import_module(node.value.id), node.attr))
+"""
+    used = run(top / "runtime/python3", "-IB", "-c", code).splitlines()
+    assert "os getpid True" in used
+    assert [line for line in used if line.endswith("False")] == []
+
+
 def test_doctor_and_its_children_work_in_a_jobs_environment(top, job, tmp_path):
     assert_the_demos_doctor_works(top / NAME, env=job, cwd=tmp_path)
 

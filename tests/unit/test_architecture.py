@@ -14,7 +14,7 @@ from programs import ROOT
 
 PACKAGE = ROOT / "exporter/gpu_health"
 BASE = {"model", "text", "errors", "launcher", "threads", "tasks", "selection", "child_channel", "__version__"}
-BASE |= {"runbooks", "logs", "node_name"}
+BASE |= {"runbooks", "logs", "memory_file", "node_name"}
 # What each part may import, besides itself and the base. Only the commands may import everything.
 MAY_IMPORT = {
     "worker": set(),

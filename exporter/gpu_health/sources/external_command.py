@@ -8,12 +8,14 @@ import signal
 import subprocess
 from collections.abc import Mapping
 
+from gpu_health.memory_file import memory_file
+
 _KEPT = 2**18
 
 
 def run_external(command: list[str], environment: Mapping[str, str], timeout: float) -> tuple[int | None, bytes]:
     """Its exit status (None after the timeout) and the end of its output. Raises OSError if it can't start."""
-    with open(os.memfd_create("output"), "w+b") as output:  # not a pipe, which a stuck child would keep open
+    with memory_file("output") as output:  # not a pipe, which a stuck child would keep open
         child = subprocess.Popen(
             command,
             env=environment,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import ssl
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from gpu_health.config.yaml_file import read_small_file
 from gpu_health.errors import BadSetting
+from gpu_health.memory_file import memory_file
 from gpu_health.text import printable
 from gpu_health.web.config import Tls
 
@@ -37,7 +37,7 @@ def _openssl_name(suite: str) -> str:
 @contextlib.contextmanager
 def _in_memory(data: bytes) -> Iterator[str]:
     """OpenSSL wants a path, and an inline key must not touch a disk."""
-    with open(os.memfd_create("pem"), "wb") as file:
+    with memory_file("pem") as file:
         file.write(data)
         file.flush()
         yield f"/proc/self/fd/{file.fileno()}"
