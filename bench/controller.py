@@ -67,13 +67,16 @@ def times_to_taint(site: Any, names: Sequence[str], fail: Callable[[str], None],
     return list(took.values())
 
 
-def measure(rig: Any, site: Any, count: int) -> bool:
-    """Returns whether it kept to its budgets."""
-    names = [f"gpu-{place}" for place in range(count)]
+def populate(site: Any, count: int) -> None:
     site.install(taint={"enabled": True})
-    for place, name in enumerate(names):
-        site.add_node(name, **bulk(place))
+    for place in range(count):
+        site.add_node(f"gpu-{place}", **bulk(place))
     until(lambda: len(site.exporter_pods()) == count, "the exporters' pods", _PATIENCE, every=5)
+
+
+def measure(rig: Any, site: Any) -> bool:
+    """Returns whether it kept to its budgets."""
+    names, count = list(site.addresses), len(site.addresses)
     answers = rig.recorded_answers(site.folder / "recorded", gpus=8)
     replayers = site.replay(answers)
     sizes = [len(json.dumps(each)) / 1024 for each in (site.node(names[0]), answers["well"]["/status.json"])]
@@ -132,7 +135,8 @@ def main() -> int:
         cluster.control_plane(Path(folder)) as plane,
         rig.Site(plane, "bench", Path(folder)) as site,
     ):
-        return int(not measure(rig, site, count))
+        populate(site, count)
+        return int(not measure(rig, site))
 
 
 if __name__ == "__main__":

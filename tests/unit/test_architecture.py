@@ -30,7 +30,7 @@ MAY_IMPORT = {
     "outputs": {"verdict"},
     "doctor": {"control", "sources", "verdict", "probing", "monitor", "outputs"},
     "scheduling": set(),
-    "controller": {"scheduling", "history", "web"},
+    "controller": {"scheduling", "config", "history", "web"},
     "slurm": {"scheduling", "history", "sources", "config", "control"},
     "qualifying": {"config", "control", "doctor", "monitor", "outputs", "slurm", "sources", "verdict"},
     "web": {"outputs", "config", "history"},

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
 import ssl
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import anyio
-import httpx2
+import h11
+from anyio.abc import ByteStream
+from anyio.streams.tls import TLSStream
 
+from gpu_health.config.values import Address
 from gpu_health.controller import incidents, reading
 from gpu_health.controller.objects import Pod
 from gpu_health.text import duration, printable
 
 T = TypeVar("T")
 LARGEST_DOCUMENT = 4 * 2**20
+_TURNS_APART = 4
 
 
 class Credentials(NamedTuple):
@@ -32,6 +37,7 @@ class Exporters:
     def __init__(self, scheme: str, server_name: str, credentials: Callable[[], Credentials], timeout: float) -> None:
         """`server_name` is what the exporters' certificate is for, since it can't name every pod's address."""
         self._scheme, self._server_name, self._credentials, self._timeout = scheme, server_name, credentials, timeout
+        self._starting = asyncio.Lock()
 
     async def status(self, pod: Pod) -> reading.Reading:
         found = await self._get(pod, "/status.json", reading.parse_status)
@@ -50,29 +56,41 @@ class Exporters:
     async def _get(self, pod: Pod, target: str, parse: Callable[[bytes], T]) -> T:
         if not pod.address:
             raise NoAnswer("its pod is not running")
-        (host, port), (tls, login) = pod.address, self._credentials()
-        request = httpx2.Request(
-            "GET",
-            httpx2.URL(scheme=self._scheme, host=host, port=port, raw_path=target.encode()),
-            headers={"Authorization": login} if login else {},
-            extensions={"sni_hostname": self._server_name} if self._server_name else {},
-        )
-        body = bytearray()
+        # Requests start only as fast as the loop turns. Short of CPU, a round then takes longer; all at once,
+        # each would miss its deadline and blame its exporter.
+        async with self._starting:
+            for _ in range(_TURNS_APART):
+                await asyncio.sleep(0)
         try:
             with anyio.fail_after(self._timeout):
-                async with httpx2.AsyncHTTPTransport(verify=tls) as transport:  # no proxy, and no redirects
-                    response = await transport.handle_async_request(request)
-                    async for chunk in response.aiter_raw():
-                        body += chunk
-                        if len(body) > LARGEST_DOCUMENT:
-                            raise NoAnswer(f"its answer is over {LARGEST_DOCUMENT >> 20} MiB")
+                body = await self._exchange(pod.address, target)
         except TimeoutError:
             raise NoAnswer(f"no answer within {duration(self._timeout)}") from None
-        except (httpx2.HTTPError, OSError) as error:
-            raise NoAnswer(printable(str(error) or type(error).__name__)) from None
-        if response.status_code != 200:
-            raise NoAnswer(f"it answers {response.status_code}", response.status_code)
+        except (OSError, h11.ProtocolError, anyio.EndOfStream, anyio.BrokenResourceError) as error:
+            raise NoAnswer(printable(str(error) or "it closed the connection")) from None
         try:
-            return parse(bytes(body))
+            return parse(body)
         except (ValueError, RecursionError) as error:
             raise NoAnswer(f"its answer is not this exporter's: {printable(error, 120)}") from None
+
+    async def _exchange(self, address: tuple[str, int], target: str) -> bytes:
+        """With h11 alone, which takes a third less CPU than httpx. asyncio's TLS would take 256 KiB a connection."""
+        tls, login = self._credentials()
+        headers = [("Host", str(Address(*address))), ("Connection", "close"), *[("Authorization", login)] * bool(login)]
+        http, body = h11.Connection(h11.CLIENT), bytearray()
+        async with await anyio.connect_tcp(*address) as plain:
+            stream: ByteStream = plain
+            if self._scheme == "https":
+                name = self._server_name or address[0]
+                stream = await TLSStream.wrap(plain, hostname=name, ssl_context=tls, standard_compatible=False)
+            await stream.send(http.send(h11.Request(method="GET", target=target, headers=headers)))
+            while not isinstance(event := http.next_event(), h11.EndOfMessage):
+                if event is h11.NEED_DATA:
+                    http.receive_data(await stream.receive())
+                elif isinstance(event, h11.Response) and event.status_code != 200:
+                    raise NoAnswer(f"it answers {event.status_code}", event.status_code)
+                elif isinstance(event, h11.Data):
+                    body += event.data
+                if len(body) > LARGEST_DOCUMENT:
+                    raise NoAnswer(f"its answer is over {LARGEST_DOCUMENT >> 20} MiB")
+        return bytes(body)
