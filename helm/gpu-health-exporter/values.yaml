@@ -123,7 +123,7 @@ prometheusRule:
   # Where alerts and dashboards find docs/runbooks/: an Ingress to the exporter, or a copy of the repository.
   # The default is the Service's address, which opens only where the cluster's names resolve.
   runbookBase: ""
-  # Names of alerts to leave out, from docs/alerts.md.
+  # Names of alerts to leave out, from docs/reference/alerts.md.
   disabledAlerts: []
 
 # One ConfigMap a dashboard, labelled for Grafana's sidecar.

@@ -29,7 +29,7 @@ the rest. One that makes the GPU unavailable or unknown stays: the rest are its 
 {{- $_ := set . "rules" $kept }}
 {{- end }}
 {{- with $unknown }}
-{{- fail (printf "prometheusRule.disabledAlerts: no alert is called %s. docs/alerts.md lists them." (join " or " .)) }}
+{{- fail (printf "prometheusRule.disabledAlerts: no alert is called %s. docs/reference/alerts.md lists them." (join " or " .)) }}
 {{- end }}
 {{- /* instance is the node's name here, where the exporter doesn't listen. */}}
 {{- $scheme := ternary "https" "http" (eq (lower (dig "scheme" "http" (.Values.serviceMonitor.endpoint | default dict))) "https") }}
