@@ -59,5 +59,5 @@ def try_qualify(session: Session) -> None:
             reached = "not known" if share is None else f"{share:.0%}"
             session.lines.append(f"GPU {gpu['gpu']}: {name}: {reached}; the target is {target:.0%}")
             missed += share is not None and share < target
-    if missed and not session.quick:
+    if missed and not (session.quick or session.simulated_node):  # those figures say nothing of a card
         raise Failed("a target was missed")

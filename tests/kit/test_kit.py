@@ -203,6 +203,6 @@ def test_qualify_is_held_to_its_targets_and_never_runs_beside_a_job(node, tmp_pa
     node.set(0, mig=True, instances=2, processes=[(JOB, 900, 1)])
     node.read(1, power_mw=350_000)
     steps, _ = rehearse(node, tmp_path / "results", "qualify")
-    assert steps["qualify"]["outcome"] == "passed"  # a quick run's figures decide nothing
+    assert steps["qualify"]["outcome"] == "passed"  # a rehearsal's figures decide nothing
     assert {entry["gpu"] for entry in node.journal("context")} == {1}
     assert "of the power limit: 50%; the target is 90%" in (tmp_path / "results/summary.txt").read_text()

@@ -242,3 +242,18 @@ def test_a_required_test_outlives_the_health_check_that_began_it_and_runs_once(c
     (cluster.folder / "enough").touch()
     becomes(cluster.standing, "idle none")
     assert (cluster.folder / "began").read_text() == "began\n"
+
+
+def test_qualify_runs_only_inside_a_job_or_on_a_drained_node(cluster, node):
+    def qualify(*launch):
+        command = [*launch, *node.program, "qualify", *node.paths(), f"--slurm.config={cluster.settings}"]
+        document = json.loads(cluster.run("sh", "-c", '"$@" || :', "-", *command, "--for=1ms", "--format=json"))
+        return document["summary"], [gpu["gpu"] for gpu in document["gpus"]]
+
+    assert "Slurm node n1 is not drained" in qualify()[0]  # which is not its host name
+    assert qualify("srun", "--gres=gpu:first:1") == ("ok: 1 passed", [1])
+    becomes(cluster.standing, "idle none")
+    assert "no GPU" in qualify("srun")[0]
+    becomes(cluster.standing, "idle none")
+    cluster.update("State=DRAIN", "Reason=repair")
+    assert qualify() == ("ok: 2 passed", [0, 1])
