@@ -90,7 +90,7 @@ STEPS = (
     Step("daemon", 60, daemon.try_daemon),
     Step("job", 150, beside_job.follow_a_job),
     Step("qualify", 90, qualify.try_qualify),
-    Step("pytest", 60, _pytest),
+    Step("pytest", 90, _pytest),
     Step("bundle", 30, _bundle),
     Step("history", 15, command("history")),
     Step("explain", 15, command("explain", "79")),
