@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from programs import ROOT
-from rig import JOB, becomes, soon
+from rig import JOB, PATIENCE, becomes, soon
 from slurm_cluster import Cluster
 from slurm_site import in_job, write_settings
 
@@ -257,3 +257,39 @@ def test_qualify_runs_only_inside_a_job_or_on_a_drained_node(cluster, node):
     becomes(cluster.standing, "idle none")
     cluster.update("State=DRAIN", "Reason=repair")
     assert qualify() == ("ok: 2 passed", [0, 1])
+
+
+def require_qualify(cluster, node, seconds):
+    """After a fault that has been mended."""
+    with cluster.settings.open("a") as settings:
+        settings.write(f"require-pass = qualify --for {seconds}\npath = {cluster.environment['PATH']}\n")
+    node.set(0, mode="prohibited")
+    becomes(cluster.check_health, f"drained {PROHIBITED}")
+    node.set(0, mode="default")
+    soon(lambda: "it must pass qualify, which began at" in cluster.check_health())
+
+
+def test_a_node_comes_back_only_once_qualify_passes(cluster, node):
+    node.set(0, stuck_bit=[30000, 3, 1])
+    require_qualify(cluster, node, "1ms")
+    failed = "drained gpu-health: GPU 0: qualify_failed (auto)"
+    becomes(cluster.check_health, failed, within=3 * PATIENCE)
+    node.repair(0)
+    assert cluster.check_health() == failed
+    assert node.command("clear").returncode == 0
+    becomes(cluster.check_health, "idle none", within=3 * PATIENCE)
+    assert [gpu["qualify"]["outcome"] for gpu in cluster.status()["gpus"]] == ["passed", "passed"]
+
+
+def test_a_job_gets_its_gpu_from_a_qualify_when_the_node_is_resumed_by_hand(cluster, node):
+    for slot in (0, 1):
+        node.set(slot, mode="exclusive_process")
+    require_qualify(cluster, node, "9m")
+    soon(lambda: all(gpu["memory"]["used_bytes"] for gpu in cluster.status()["gpus"]))
+    assert "which began at" in cluster.check_health()
+    assert [(gpu["state"], gpu["processes"]) for gpu in cluster.status()["gpus"]] == [("busy", [])] * 2
+    cluster.update("State=RESUME")
+    job = cluster.submit("first", cuda_job(node))
+    becomes(cluster.results, [f"{job} ran"])
+    becomes(cluster.standing, "idle none")
+    assert "unavailable" not in [gpu["state"] for gpu in cluster.status()["gpus"]]
