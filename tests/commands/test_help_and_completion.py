@@ -34,6 +34,8 @@ TABS = {
     "slurm check-s": "slurm check-settings",
     "slurm prolog site": "slurm prolog site.yml",
     "completion z": "completion zsh",
+    "qualify --sl": "qualify --slurm.config",
+    "kubernetes --url.scheme=https --dr": "kubernetes --url.scheme=https --dry-run",
 }
 # Each shell's arguments, and its line that loads the script.
 SHELLS = {

@@ -68,10 +68,11 @@ def test_commands_and_their_flags_exist():
     program = r"(?:^|sudo |/bin/|srun \S+ |-- |[|;&] )gpu-health-exporter"
     # In a sentence, a command goes without the program's name.
     calls = found(rf"(?:{program}|^(?=(?:{'|'.join(COMMANDS)}) --)) ?([a-z][\w-]*|(?=--))([^|&;]*)")
-    wrong = []
+    wrong = [(page, command) for page, (command, _) in calls if command not in FLAGS]
+    assert wrong == []
     for page, (command, rest) in calls:
         flags = re.findall(r"(?<!\S)--[\w.-]*\w", rest.partition(" -- ")[0])
-        wrong += [(page, command, flag) for flag in flags if command in FLAGS and flag not in FLAGS[command]]
+        wrong += [(page, command, flag) for flag in flags if flag not in FLAGS[command]]
     assert wrong == []
 
 
@@ -84,6 +85,15 @@ def test_metrics_that_are_named_exist():
     families = [family for section in catalogue.SECTIONS.values() for family in section]
     known = {*REASONS, *METRICS, *(name for family in families for name in (family.name, *family.labels))}
     assert [each for each in found(r"^(gpu_\w*[a-z])(?:\{|$)") if each[1] not in known] == []
+
+
+def test_make_targets_exist():
+    targets = re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text())
+    assert [each for each in found(r"^make (?:-s )?([a-z][\w-]*)") if each[1] not in targets] == []
+
+
+def test_what_has_been_tested_stands_once():
+    assert [page.name for page in PAGES if "what-has-been-tested" in anchors(page)] == ["tested.md"]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/troubleshooting.md", "docs/history.md"])

@@ -45,7 +45,7 @@ EXAMPLES: dict[str, dict[str, str]] = {
     "bundle": {"--gpus 3 --output gpu3.tar.gz": "for the ticket"},
     "slurm": {"check-settings": "after changing slurm-hooks.conf"},
     "kubernetes": {
-        "--taint --dry-run": "log what it would do; the chart's controller.enabled runs it for real",
+        "--taint --dry-run": "log what it would do",
         "--clean-up --namespace gpu-health": "after an uninstall",
     },
     "completion": {
