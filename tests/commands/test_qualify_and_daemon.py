@@ -5,6 +5,7 @@ import signal
 import tarfile
 from collections import Counter
 
+import pytest
 from bench.processes import alive
 
 from gpu_health.model.qualification import Setting
@@ -74,6 +75,7 @@ def test_a_pause_ends_a_run_before_its_command_but_a_prologs_pause_spares_a_jobs
         assert node.command("pause", "--", "test", "!", "-e", f"/proc/{run.child}").returncode == 0
 
 
+@pytest.mark.heavy
 def test_a_reserved_probe_fails_over_a_run_that_does_not_end(node):
     node.start("--probe.interval=0")
     with announced_run(node, 0, "deaf") as run:

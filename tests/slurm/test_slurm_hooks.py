@@ -493,6 +493,7 @@ def test_memory_on_its_way_out_is_no_leftover(site, node):
 # Qualify, and the pass that a site may require
 
 
+@pytest.mark.heavy
 @both_ways
 def test_the_prolog_ends_a_qualify_and_probes_the_gpu(site, node, has_daemon):
     site.set_exclusive()
@@ -513,6 +514,7 @@ def test_a_qualify_that_does_not_end_stops_the_job_and_is_no_leftover(site, node
     soon(lambda: site.run("healthcheck", require_pass="false") == RESUME)
 
 
+@pytest.mark.heavy
 def test_an_admins_qualify_is_left_to_run_and_its_pass_counts(site, node):
     site.start_daemon()
     site.settings["require_pass"] = "qualify"
@@ -528,6 +530,7 @@ def test_an_admins_qualify_is_left_to_run_and_its_pass_counts(site, node):
     assert not (node.state / "slurm-trial").exists()
 
 
+@pytest.mark.heavy
 def test_a_sites_test_waits_for_the_jobs_runs_once_and_is_not_repeated_when_it_fails(site, node):
     site.start_daemon()
     runs, verdict = site.folder / "runs", site.folder / "verdict"
@@ -547,6 +550,7 @@ def test_a_sites_test_waits_for_the_jobs_runs_once_and_is_not_repeated_when_it_f
     assert runs.read_text().split() == [node.gpus[1]["uuid"]]
 
 
+@pytest.mark.heavy
 def test_a_sites_test_is_ended_for_a_job_on_a_node_that_was_resumed_by_hand(site, node):
     site.start_daemon()
     site.stands("idle+drain", ours("GPU 1: xid_fault"))
