@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import logging
 import random
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 import anyio
 from msgspec.structs import replace
@@ -22,11 +23,15 @@ from gpu_health.controller.record import Notice, PodName
 from gpu_health.controller.tainting import Leeway
 
 _SOON = 1.0  # to look again after a lost race, and while the taint is suspended
-_LONGEST_STEP = 30.0  # a decision that has waited longer for the API server is made anew
+_LONGEST_WAIT = 30.0  # a decision that has queued for longer is made anew
 _PODS_KEPT_FOR = 60.0
 _CLOCKS_DIFFER = 5.0
 
 log = logging.getLogger(__name__)
+
+
+class _Stale(Exception):
+    pass
 
 
 class Keeper:
@@ -38,6 +43,7 @@ class Keeper:
         self._seen: object = None
         self._repairers: tuple[object, float] = (None, 0)  # that all had their pods here, and when
         self._last: Node | None = None
+        self._looked_at = 0.0
 
     def _inputs(self, node: Node) -> object:
         fleet, is_held = self._fleet, bool(node.record and node.record.hold)
@@ -69,14 +75,16 @@ class Keeper:
             self.lookout.another_has_heard()
         self._last = node
         look = await self.lookout.look(node.name, self._fleet.exporter_pods.get(node.name))
+        self._looked_at = time.monotonic()
         # Another replica's record may rest on a later reading than ours, which must not undo it.
         latest = self._fleet.nodes.by_uid.get(self._uid)
         if not latest or latest.record != node.record:
             return False
         try:
-            with anyio.fail_after(_LONGEST_STEP):
-                node = await self._step(latest, look)
-        except (*API_ERRORS, TimeoutError) as error:
+            node = await self._step(latest, look)
+        except _Stale:
+            return False
+        except API_ERRORS as error:
             if code_of(error) == CONFLICT:  # the watch brings what we missed
                 return False
             if self.error != explain(error):
@@ -85,6 +93,14 @@ class Keeper:
             return True
         self.error = ""
         return not (node.record and node.record.hold and node.record.hold.suspended_for)
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, queue: asyncio.Lock | asyncio.Semaphore) -> AsyncIterator[None]:
+        """Checked once, and not by a deadline, which in a long queue would cut every request short."""
+        async with queue:
+            if time.monotonic() - self._looked_at > _LONGEST_WAIT:
+                raise _Stale
+            yield
 
     async def _step(self, node: Node, look: Look) -> Node:
         options = self._fleet.options
@@ -106,7 +122,7 @@ class Keeper:
         if plan.taints == node.taints:  # it adopts a taint that is there already
             return node, plan
         if len((census := fleet.census()).held) < census.limit:
-            async with fleet.taking_a_slot:
+            async with self._turn(fleet.taking_a_slot):
                 if len((census := fleet.census()).held) < census.limit:
                     plan = decide(Leeway(awaited=await self._awaited(node)))
                     if await ledger.claim(self._api, node, census.held, census.limit):
@@ -121,11 +137,11 @@ class Keeper:
     async def _settle_rest(self, node: Node, plan: Plan) -> Node:
         record, condition = plan.record, decision.condition(plan.record)
         if (record, condition) != (node.record, node.condition) and (node.record or record.summary or record.hold):
-            async with self._fleet.writing:
+            async with self._turn(self._fleet.writing):
                 node = self._wrote(node, await self._api.set_condition(node, record, condition, time.time()))
         self.lookout.history_is_stored()
         if record.outbox:
-            async with self._fleet.writing:
+            async with self._turn(self._fleet.writing):
                 await self._send(node, record.outbox)
                 sent = replace(record, outbox=())
                 node = self._wrote(node, await self._api.set_condition(node, sent, condition, time.time()))
