@@ -13,7 +13,7 @@ import itertools
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,15 +28,29 @@ OwnPass = Literal["memory", "host", "compute"]
 
 LONGEST_ROUND = 600.0
 # Shares of a round. The compute pass has what is left.
-_MEMORY_SHARE, _HOST_SHARE, _MOST_FOR_PEERS = 0.25, 0.1, 0.25
+_MEMORY_SHARE, _HOST_SHARE, _MOST_FOR_PEERS = 0.25, 0.1, 1 / 3
 _LONGEST_TURN = 0.5  # seconds of host transfers; a GPU rests while it waits for its turn
-_PEERS_START, _PEERS_EACH = 3.0, 1.0  # seconds for cuInit, and for each GPU's context and links
+# Seconds for cuInit, at least; and for each GPU, to free its memory, make another context and try its links.
+_PEERS_START, _PEERS_EACH = 3.0, 1.5
 _WINDING_UP = 0.5  # seconds for a child to end
 _TURN_OVERRUN = 3.0  # seconds after which the others no longer wait for a GPU's host transfers
 
 
 async def _always(uuid: str) -> bool:
     return True
+
+
+@dataclass
+class Round:
+    seconds: float
+    end: float  # by the monotonic clock
+    peers: int
+    slowest_start: float = 0.0  # of a child so far; the one for the peers will hardly be quicker
+
+    @property
+    def peers_begin(self) -> float:
+        needed = max(_PEERS_START, self.slowest_start) + _PEERS_EACH * self.peers if self.peers > 1 else 0
+        return self.end - min(needed, _MOST_FOR_PEERS * self.seconds)
 
 
 class StressRun:
@@ -78,10 +92,8 @@ class StressRun:
         return self.results
 
     async def _round(self, seconds: float) -> None:
-        end = time.monotonic() + seconds - _WINDING_UP
-        peers = len(self._possible_peers())
-        for_peers = min(_MOST_FOR_PEERS * seconds, _PEERS_START + _PEERS_EACH * peers) if peers > 1 else 0
-        tasks = [asyncio.create_task(self._alone(subject, seconds, end - for_peers)) for subject in self._going()]
+        plan = Round(seconds, time.monotonic() + seconds - _WINDING_UP, len(self._possible_peers()))
+        tasks = [asyncio.create_task(self._alone(subject, plan)) for subject in self._going()]
         if not tasks:
             return
         try:
@@ -92,7 +104,7 @@ class StressRun:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-        await self._between_peers(end)
+        await self._between_peers(plan.end)
 
     def _going(self) -> list[Subject]:
         return [subject for subject in self._subjects if not self.results[subject.uuid].ended_early]
@@ -139,27 +151,29 @@ class StressRun:
         self._holdings[uuid] = Holding(stress.child.pid, answer.held, steady=True)
         return answer
 
-    async def _alone(self, subject: Subject, round_seconds: float, end: float) -> None:
-        uuid = subject.uuid
+    async def _alone(self, subject: Subject, plan: Round) -> None:
+        uuid, began = subject.uuid, time.monotonic()
         try:
             async with self._child([subject], "start") as stress:
                 move_near(stress.child.pid, subject.pci_address, self._sysfs)
                 await self._open(stress, uuid, "start", "open", subject.memory_cap)
-                if not await self._pass(stress, uuid, "memory", _MEMORY_SHARE * (end - time.monotonic())):
+                plan.slowest_start = max(plan.slowest_start, time.monotonic() - began)
+                left = plan.peers_begin - time.monotonic()
+                if not await self._pass(stress, uuid, "memory", _MEMORY_SHARE * left, plan):
                     return
-                turn = min(_LONGEST_TURN, _HOST_SHARE * round_seconds / len(self._subjects))
+                turn = min(_LONGEST_TURN, _HOST_SHARE * plan.seconds / len(self._subjects))
                 async with self._turn_with_host(turn):
-                    if not await self._pass(stress, uuid, "host", turn):
+                    if not await self._pass(stress, uuid, "host", turn, plan):
                         return
-                await self._pass(stress, uuid, "compute", end - time.monotonic())
+                await self._pass(stress, uuid, "compute", plan.peers_begin - time.monotonic(), plan)
         except NoAnswer as error:
             self._update(uuid, failure=error.failure)
 
-    async def _pass(self, stress: StressChild, uuid: str, stage: OwnPass, seconds: float) -> bool:
+    async def _pass(self, stress: StressChild, uuid: str, stage: OwnPass, seconds: float, plan: Round) -> bool:
         """Whether the subject goes on."""
         report = functools.partial(self._report, uuid, stage)
         report(0.0)
-        answer = await stress.ask(stage, stage, seconds, on_fraction=report)
+        answer = await stress.ask(stage, stage, seconds, due=plan.peers_begin, on_fraction=report)
         self._update(uuid, memory=answer.memory, to_gpu=answer.to_gpu, from_gpu=answer.from_gpu, compute=answer.compute)
         report(1.0)
         return not self.results[uuid].ended_early
@@ -200,7 +214,8 @@ class StressRun:
                 while links:
                     seconds = (end - time.monotonic()) / (len(links) + 1)
                     source, destination = link = links.pop(0)
-                    answer = await stress.ask("peers", "link", uuids.index(source), uuids.index(destination), seconds)
+                    ends = uuids.index(source), uuids.index(destination)
+                    answer = await stress.ask("peers", "link", *ends, seconds, due=time.monotonic() + seconds)
                     if answer.to_peer:
                         self._set_link(source, PeerLink(destination, answer.to_peer))
                     for uuid in uuids:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import json
+import math
+import time
 from collections.abc import Callable, Sequence
 
 from typing_extensions import assert_never
@@ -17,6 +19,13 @@ from gpu_health.stress.protocol import Answer, Command, Message
 from gpu_health.text import printable
 
 _DECODER: Decoder[Message] = Decoder(Message)
+# A pass reports five times a second, so once its time is up, much less than the timeout shows a hang.
+_OVERDUE_SHARE, _OVERDUE_AT_LEAST = 0.2, 5.0
+
+
+def patience(timeout: float, time_left: float) -> float:
+    """The longest silence that is no hang."""
+    return min(timeout, max(time_left, _OVERDUE_SHARE * timeout, _OVERDUE_AT_LEAST))
 
 
 class NoAnswer(Exception):
@@ -43,14 +52,20 @@ class StressChild:
 
     async def started(self) -> None:
         """Until cuInit has returned."""
-        await self._answer()
+        await self._answer(math.inf)
 
     async def ask(
-        self, stage: Stage, command: Command, *arguments: object, on_fraction: Callable[[float], None] | None = None
+        self,
+        stage: Stage,
+        command: Command,
+        *arguments: object,
+        due: float = math.inf,
+        on_fraction: Callable[[float], None] | None = None,
     ) -> Answer:
+        """`due` is when, by the monotonic clock, waiting begins to hold up the run."""
         self._stage, self._on_fraction = stage, on_fraction
         self.child.send(json.dumps([command, *arguments]))
-        return await self._answer()
+        return await self._answer(due)
 
     async def let_go(self) -> None:
         """Ends it. Freeing a large memory takes the driver a while, and the next child needs the GPU to itself."""
@@ -59,21 +74,22 @@ class StressChild:
         if not self.child.exited.done():
             raise NoAnswer(Failure(self._stage, "timeout", f"its context did not end in {self._timeout:g} s"))
 
-    async def _answer(self) -> Answer:
+    async def _answer(self, due: float) -> Answer:
         while self._outcome is None:
             self._heard = asyncio.get_running_loop().create_future()
-            await self.child.wait(self._heard, timeout=self._timeout)
+            longest = patience(self._timeout, due - time.monotonic())
+            await self.child.wait(self._heard, timeout=longest)
             if not self._heard.done():
-                raise NoAnswer(Failure(self._stage, *self._why_silent()))
+                raise NoAnswer(Failure(self._stage, *self._why_silent(longest)))
         outcome, self._outcome = self._outcome, None
         if isinstance(outcome, Failure):
             raise NoAnswer(outcome)
         return outcome
 
-    def _why_silent(self) -> tuple[FailureKind, str]:
+    def _why_silent(self, seconds: float) -> tuple[FailureKind, str]:
         if not self.child.exited.done():
             if self._spoke:
-                return "timeout", f"no answer for {self._timeout:g} s"
+                return "timeout", f"no answer for {round(seconds, 1):g} s"
             return "ours", "Python did not start in time"
         status = self.child.exited.result()
         if was_killed(status):
