@@ -1,29 +1,36 @@
-"""The real children run the real kernels, on simulated GPUs with one thing broken in each."""
+"""The real children run the real kernels on simulated GPUs. `unit/test_stress_passes.py` has what each pass finds."""
 
 import asyncio
 import os
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 
 import pytest
 from bench.processes import alive
 
-from gpu_health.model.measurements import Failure, OddMultiprocessor, Subject
+from gpu_health.model.measurements import Failure, PeerLink, Subject
 from gpu_health.simulator import device, world
 from gpu_health.sources import stress
 from gpu_health.sources.stress import StressRun
 from rig import PATIENCE, becomes, soon
 
-
-def subjects(node):
-    return [Subject(world.uuid(gpu, each)) for gpu in node.gpus for each in world.instances(gpu) or [None]]
+LITTLE = 4096  # bytes of memory, where the test is not about how much
 
 
-def measure(node, given=None, seconds=0, timeout=PATIENCE, launcher=None, **options):
+def subjects(node, cap=LITTLE):
+    return [Subject(world.uuid(gpu, each), "", cap) for gpu in node.gpus for each in world.instances(gpu) or [None]]
+
+
+def launcher(node, entry="little_work"):
+    return node.launcher()._replace(stress=f"broken_stress:{entry}")
+
+
+def measure(node, given=None, seconds=0, timeout=PATIENCE, children=None, **options):
     """With no time at all, each pass runs once."""
-    run = StressRun(launcher or node.launcher(), given or subjects(node), seconds, timeout, **options)
+    run = StressRun(children or launcher(node), given or subjects(node), seconds, timeout, **options)
     results = asyncio.run(run.run())
     assert (run.pids, run.holdings, node.driver_users()) == (set(), {}, set())
     return list(results.values())
@@ -35,17 +42,11 @@ def when(stage, act):
     return lambda progress: progress.stage == stage and pending and pending.pop()()
 
 
-def apart(node):
-    for slot in range(len(node.gpus)):
-        node.set(slot, peer_group=None)
-    return node
-
-
 def test_healthy_gpus_pass_in_exclusive_mode_and_a_slow_one_shows_in_every_rate(node):
     node.set(0, mode="exclusive_process")
     node.set(1, mode="exclusive_process", speed=0.6, link_speed=0.5)
     heard = []
-    quick, slow = measure(node, on_progress=heard.append)
+    quick, slow = measure(node, subjects(node, cap=None), children=node.launcher(), on_progress=heard.append)
 
     for one, other in ((quick, slow), (slow, quick)):
         assert not one.ended_early
@@ -74,54 +75,13 @@ def test_healthy_gpus_pass_in_exclusive_mode_and_a_slow_one_shows_in_every_rate(
     }
 
 
-def test_bad_memory_is_named_by_address_and_bit_and_no_link_is_blamed(make_node):
-    node = make_node(4)
-    node.set(0, stuck_bit=(30000, 3, 1))
-    node.set(1, stuck_bit=(30000 + 2048 + 7, 7, 0))
-    node.set(2, aliased=(40960, 20480, 16))  # ten allocations apart
-    node.set(3, aliased=(20480, 40960, 4096))
-    high, low, aliased, widely = results = measure(node)
-
-    (set_bit,), (cleared_bit,) = high.memory.wrong.first, low.memory.wrong.first
-    assert (set_bit.bits, set_bit.found >> 3 & 1) == ((3,), 1)
-    assert (cleared_bit.bits, cleared_bit.found >> 63) == ((63,), 0)
-    assert cleared_bit.address == set_bit.address + 2048
-    start = 30000 - set_bit.address  # of the tested memory
-    assert [(word.address + start, word.found + start) for word in aliased.memory.wrong.first] == [
-        (20480, 40960),
-        (20488, 40968),
-    ]
-    assert (widely.memory.wrong.count, len(widely.memory.wrong.first)) == (4096 // 8, 16)
-    assert {(one.to_gpu, one.from_gpu, one.compute, one.peers, one.failure) for one in results} == {
-        (None, None, None, (), None)
-    }
-
-
-def test_memory_that_fails_only_under_load_is_caught(make_node):
-    node = make_node(1)
-    (one,) = measure(node, on_progress=when("compute", lambda: node.set(0, aliased=(10240, 8192, 8))))
-    assert (one.memory.wrong.count, one.compute.odd) == (1, ())
-
-
-@pytest.mark.parametrize(
-    ("number", "unit", "every"), [(0, "fp32", 1), (3, "fp64", 1), (2, "tensor", 1), (1, "fp32", 7)]
-)
-def test_a_multiprocessor_that_errs_in_the_last_bit_of_one_thread_is_named(make_node, number, unit, every):
-    node = make_node(1)
-    node.set(0, bad_multiprocessor=(number, unit, every))
-    (one,) = measure(node)
-    assert one.compute.odd == (OddMultiprocessor(number, unit, unsteady=every > 1),)
-    assert (one.memory.wrong, one.failure) == (None, None)
-
-
-def test_a_bad_link_to_the_host_is_named_by_direction_and_memory_is_not_blamed(node):
-    node.set(0, bad_link="to_gpu")
-    node.set(1, bad_link="from_gpu")
-    inward, outward = measure(node)
-    assert (inward.from_gpu.wrong, outward.to_gpu.wrong) == (None, None)
-    for one, transfer in ((inward, inward.to_gpu), (outward, outward.from_gpu)):
-        assert one.memory.wrong is None
-        assert {tuple(bit % 8 for bit in word.bits) for word in transfer.wrong.first} == {(4,)}
+def test_wrong_data_ends_a_gpus_run_so_that_nothing_else_is_blamed(node):
+    node.set(0, stuck_bit=(6000, 3, 1))
+    node.set(1, bad_link="to_gpu")
+    stuck, cut_off = measure(node)
+    assert (stuck.memory.wrong.count, stuck.to_gpu, stuck.from_gpu) == (1, None, None)
+    assert (cut_off.memory.wrong, bool(cut_off.to_gpu.wrong)) == (None, True)
+    assert {(one.compute, one.peers, one.failure) for one in (stuck, cut_off)} == {(None, (), None)}
 
 
 def test_a_bad_link_between_peers_is_named_and_a_failure_there_spares_the_other_links(make_node):
@@ -140,18 +100,6 @@ def test_bad_memory_under_a_peers_buffer_is_not_taken_for_the_link(node):
     one, other = measure(node, on_progress=when("peers", lambda: node.set(0, stuck_bit=(1000, 0, 1))))
     assert [word.bits for word in one.memory.wrong.first] == [(0,)]
     assert (one.peers, other.peers, other.ended_early) == ((), (), False)
-
-
-def test_an_old_card_without_peers_and_a_card_that_shares_the_hosts_memory(node):
-    apart(node).configure(driver="418.87.01", newest_ptx=6.4)
-    node.set(0, capability=61, speed=4.0)  # so quick that its launches have to be made longer
-    node.set(1, integrated=True)
-    old, integrated = measure(node, [Subject(node.gpus[0]["uuid"], memory_cap=10000), Subject(node.gpus[1]["uuid"])])
-    assert (set(old.compute.rates), old.peers, old.ended_early) == ({"fp32", "fp64"}, (), False)
-    assert old.compute.rates["fp32"] > 4 * integrated.compute.rates["fp32"]  # a launch's start counts for less
-    assert (old.memory.tested, old.memory.capped) == (8192, True)
-    assert integrated.memory.capped
-    assert 0.4 < integrated.memory.tested / integrated.memory.free <= 0.5
 
 
 def test_mig_instances_take_turns_with_the_host_and_have_no_peers(make_node):
@@ -194,7 +142,7 @@ def test_a_failure_has_its_stage_and_says_whose_it_is(make_node, faults, stage, 
 )
 def test_our_own_faults_neither_pass_a_gpu_nor_blame_it(make_node, entry, words):
     node = make_node(1)
-    (one,) = measure(node, launcher=node.launcher()._replace(stress=f"broken_stress:{entry}"))
+    (one,) = measure(node, children=launcher(node, entry))
     assert (one.failure.kind, words in one.failure.detail, one.compute) == ("ours", True, None)
 
 
@@ -222,7 +170,7 @@ def test_a_gpu_that_hangs_in_its_turn_with_the_host_holds_up_no_other_and_a_canc
         return True
 
     async def scenario():
-        run = StressRun(node.launcher(), subjects(node), 0, 10 * PATIENCE, may_start=the_hung_one_first)
+        run = StressRun(launcher(node), subjects(node), 0, 10 * PATIENCE, may_start=the_hung_one_first)
         task = asyncio.create_task(run.run())
         await until(lambda: run.results[well].compute and len(run.pids) == 1)
         (holding,) = run.holdings.values()
@@ -238,16 +186,26 @@ def test_a_gpu_that_hangs_in_its_turn_with_the_host_holds_up_no_other_and_a_canc
     assert node.driver_users() == set()
 
 
-def test_silence_is_a_timeout_of_the_pass_that_was_running(make_node, monkeypatch):
-    node = make_node(1)
-    node.fail(0, cuLaunchKernel="hang")
+def test_silence_past_its_time_is_a_timeout_of_that_pass_and_the_peers_do_not_wait_for_it(make_node, monkeypatch):
+    node = make_node(3)
+    node.fail(0, cuMemcpyHtoDAsync="hang")
+    node.fail(1, cuMemcpyPeerAsync="hang")
     wait = stress.Child.wait
 
-    def shorten():  # only now, so that a slow start can't be what times out
-        monkeypatch.setattr(stress.Child, "wait", lambda child, *others, timeout: wait(child, *others, timeout=0.2))
+    async def waiting(child, *others, timeout):
+        """A short wait passes at once for a child that has hung, and never ends for one that is only slow."""
+        deadline = time.monotonic() + PATIENCE
+        while not any(each.done() for each in (child.exited, *others)):
+            assert time.monotonic() < deadline
+            hung = child.pid in {each["pid"] for each in node.journal("hang")}
+            await wait(child, *others, timeout=0.1)
+            if hung and timeout <= 10:
+                break
 
-    (one,) = measure(node, on_progress=when("memory", shorten))
-    assert (one.failure.stage, one.failure.kind) == ("memory", "timeout")
+    monkeypatch.setattr(stress.Child, "wait", waiting)
+    hung, sender, receiver = measure(node, timeout=30)
+    assert hung.failure == Failure("host", "timeout", "no answer for 6 s")
+    assert sender.peers == (PeerLink(receiver.uuid, failure=Failure("peers", "timeout", "no answer for 6 s")),)
 
 
 def test_a_child_that_someone_ends_is_no_crash(make_node):

@@ -1,7 +1,13 @@
 """Entry points for the child of `qualify` on a simulated node, each with one thing wrong in our own code."""
 
 from gpu_health.simulator import children
-from gpu_health.stress import compute_kernels, main, memory_kernels
+from gpu_health.stress import compute, compute_kernels, main, memory_kernels
+
+
+def little_work():
+    """Nothing is wrong with this one. It is for tests of what goes on around the kernels."""
+    compute._BLOCKS_PER_MULTIPROCESSOR, compute._THREADS = 1, 2
+    children.stress()
 
 
 def blind_check():

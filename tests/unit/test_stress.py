@@ -1,5 +1,7 @@
 """The rules inside the passes of `qualify`, and what its kernels compute."""
 
+import itertools
+import math
 import os
 import struct
 import subprocess
@@ -12,8 +14,11 @@ from hypothesis import strategies as st
 from gpu_health.simulator.device import BadAddress, DeviceMemory, Units
 from gpu_health.simulator.ptx_translation import InvalidPtx, translate
 from gpu_health.sources.nearby_cpus import move_near
+from gpu_health.sources.stress import Round
+from gpu_health.sources.stress_child import patience
 from gpu_health.stress import compute_kernels, memory_kernels, ptx
 from gpu_health.stress.agreement import Agreement
+from gpu_health.stress.compute import fitting_reads
 from gpu_health.stress.gpu import OurTrouble
 from gpu_health.stress.memory import budget
 
@@ -98,12 +103,60 @@ class Watched(Units):
 def test_a_long_launch_neither_overflows_nor_settles(unit, bound, variety, thread):
     """Either would draw less power, and make every multiprocessor agree whatever it did."""
     memory, units = DeviceMemory(0), Watched()
-    records, matrices = memory.allocate(8), memory.allocate(len(compute_kernels.matrices()))
-    memory.write(matrices, compute_kernels.matrices())
+    records, matrices = memory.allocate(8), memory.allocate(compute_kernels.OPERAND_BYTES)
+    memory.write(matrices, compute_kernels.matrices(thread))
     KERNELS[unit].run_thread(memory, units, 0, 0, 128, thread, records, 300, matrices)
     latest = units.values[-2000:]
     assert all(abs(value) < bound for value in latest)
     assert len({round(value, 4) for value in latest}) > variety
+
+
+class WrongBit(Units):
+    """In the results whose numbers are given, which count from 0."""
+
+    def __init__(self, bit, results):
+        super().__init__()
+        self._bit, self._results, self._numbers = bit, results, itertools.count()
+
+    def fp32(self, exact):
+        (word,) = struct.unpack("<I", struct.pack("<f", exact))
+        return struct.unpack("<f", struct.pack("<I", word ^ (next(self._numbers) in self._results) << self._bit))[0]
+
+
+@pytest.mark.parametrize("bit", [0, 22, 23, 31])
+def test_wrong_bits_do_not_cancel_in_the_checksum(bit):
+    def checksum(wrong):
+        memory = DeviceMemory(0)
+        memory.write(records := memory.allocate(8), bytes(8))
+        launch("fp32", memory, 1, 1, records, 1, 0, units=WrongBit(bit, wrong))
+        return memory.read(records, 8)
+
+    launch("fp32", memory := DeviceMemory(0), 1, 1, memory.allocate(8), 1, 0, units=(units := Watched()))
+    folded = range(len(units.values))[-8:]
+    assert checksum(()) not in {checksum(wrong) for wrong in (folded, *itertools.combinations(folded, 2))}
+
+
+@pytest.mark.parametrize(("seconds_a_read", "wait"), [(0.00014, 0), (0.0005, 0), (0.001, 0.03), (0.2, 0)])
+def test_reading_comes_to_last_nearly_as_long_as_the_arithmetic(seconds_a_read, wait):
+    """On a small multiprocessor it has to wait until one of the other kernels has ended."""
+    reads = 1
+    for _ in range(20):
+        reads = fitting_reads(reads, wait + reads * seconds_a_read, 0.05)
+    assert 0.04 < wait + reads * seconds_a_read <= max(0.05, seconds_a_read)
+
+
+@pytest.mark.parametrize(
+    ("timeout", "time_left", "longest"), [(30, math.inf, 30), (30, 12, 12), (30, -1, 6), (10, 0, 5), (2, 0, 2)]
+)
+def test_patience_with_a_silent_pass_shrinks_as_its_time_runs_out(timeout, time_left, longest):
+    assert patience(timeout, time_left) == longest
+
+
+@pytest.mark.parametrize(
+    ("peers", "slowest_start", "left"), [(1, 9, 0), (2, 1, 6), (2, 9, 12), (8, 1, 15), (8, 20, 20)]
+)
+def test_the_peers_are_left_time_to_start_on_a_node_where_that_is_slow(peers, slowest_start, left):
+    assert Round(60, 1000, peers, slowest_start).peers_begin == 1000 - left
 
 
 def test_the_simulator_refuses_what_it_cannot_run_and_what_a_card_would_not():

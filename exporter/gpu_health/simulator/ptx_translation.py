@@ -6,6 +6,7 @@ thread to its end, which is enough since no thread waits for another.
 
 from __future__ import annotations
 
+import functools
 import re
 import struct
 from collections.abc import Callable, Iterator
@@ -34,6 +35,7 @@ _INSTRUCTIONS = {
     "mad.lo.u32": f"{{0}} = ({{1}} * {{2}} + {{3}}) {_32}",
     "mad.lo.u64": f"{{0}} = ({{1}} * {{2}} + {{3}}) {_64}",
     "mad.wide.u32": f"{{0}} = ({{1}} * {{2}} + {{3}}) {_64}",
+    "shf.l.wrap.b32": f"{{0}} = ({{2}} << 32 | {{1}}) << {{3}} % 32 >> 32 {_32}",
     "xor.b64": "{0} = {1} ^ {2}",
     "or.b64": "{0} = {1} | {2}",
     "setp.eq.u64": "{0} = {1} == {2}",
@@ -72,6 +74,7 @@ class Kernel(NamedTuple):
     run_thread: Callable[..., int]
 
 
+@functools.cache
 def translate(source: str) -> dict[str, Kernel]:
     kernels = {}
     for name, signature, body in _ENTRY.findall(source):

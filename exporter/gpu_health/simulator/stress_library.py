@@ -1,4 +1,7 @@
-"""Stands in for libcuda.so.1 under `qualify`. Each context has a `Device`, which runs the PTX that it is given."""
+"""Stands in for libcuda.so.1 under `qualify`. Each context has a `Device`, which runs the PTX that it is given.
+
+Work is done as it is queued. Two contexts don't wait for each other, so what would be a race between them is an error.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,7 @@ from gpu_health.stress import cuda
 # Bytes a second, in proportion to the device's own small speed.
 _COPY_RATE, _HOST_RATE, _PEER_RATE = 750e3, 250e3, 500e3
 _BAD_LINK_SPOILS_EVERY = 1500  # bytes
+_NOT_READY = 600
 
 Link = str | int  # "to_gpu", "from_gpu", or a peer's slot
 
@@ -28,6 +32,12 @@ class Context:
     device: Device
     peers: set[int] = field(default_factory=set)
     carried: Counter[Link] = field(default_factory=Counter)
+    busy: bool = False  # with work that nobody has waited for
+    sender: Context | None = None  # of the last copy to it
+
+    def wait(self) -> None:
+        self.device.wait()
+        self.busy = False
 
 
 class StressLibrary(CudaLibrary):
@@ -86,7 +96,7 @@ class StressLibrary(CudaLibrary):
         self._current = self._active.place
 
     def _cuCtxSynchronize(self) -> None:
-        self._active.device.wait()
+        self._active.wait()
 
     def _cuDeviceCanAccessPeer(self, can: Any, ordinal: int, peer: int) -> None:
         ours, theirs = (self._gpu(self._visible[each][0])["peer_group"] for each in (ordinal, peer))
@@ -114,7 +124,7 @@ class StressLibrary(CudaLibrary):
         return 0
 
     def _cuEventSynchronize(self, event: int) -> None:
-        self._objects[event][0].device.wait()
+        self._objects[event][0].wait()
 
     def _cuEventElapsedTime(self, milliseconds: Any, start: int, end: int) -> None:
         milliseconds[0] = 1000 * (self._objects[end][1] - self._objects[start][1])
@@ -140,6 +150,7 @@ class StressLibrary(CudaLibrary):
 
     def _cuMemcpyDtoH_v2(self, destination: int, address: int, size: int) -> None:
         data = self._memory_of(self._active).read(address, size)
+        self._active.busy = False
         ctypes.memmove(destination, self._carry("from_gpu", data, _HOST_RATE), size)
 
     def _cuMemcpyHtoDAsync_v2(self, address: int, source: int, size: int, stream: int | None) -> None:
@@ -154,13 +165,15 @@ class StressLibrary(CudaLibrary):
         memory.write(destination, memory.read(source, size))
         self._active.device.work(size / _COPY_RATE / self._card()["speed"])
 
-    def _cuMemcpyPeerAsync(
-        self, to: int, receiver: int, source: int, sender: int, size: int, stream: int | None
-    ) -> None:
+    def _cuMemcpyPeerAsync(self, to: int, receiver: int, source: int, sender: int, size: int, _: int | None) -> int:
         peer: Context = self._objects[receiver]
+        if peer.busy:
+            return _NOT_READY
+        self._active.busy, peer.sender = True, self._active
         data = self._memory_of(self._objects[sender]).read(source, size)
         rate = _PEER_RATE if receiver in self._active.peers else _HOST_RATE / 2  # through the host
         self._memory_of(peer).write(to, self._carry(peer.place[0], data, rate))
+        return 0
 
     def _cuModuleLoadData(self, module: Any, image: int) -> int:
         if error := super()._cuModuleLoadData(module, image):
@@ -180,6 +193,9 @@ class StressLibrary(CudaLibrary):
         context, kernel = self._objects[function]
         if context is not self._active:
             return 400
+        if context.sender and context.sender.busy:
+            return _NOT_READY
+        context.busy, context.sender = True, None
         if not (blocks and 0 < threads <= device.MOST_THREADS):
             return 1
         parameters = [

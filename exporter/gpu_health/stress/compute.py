@@ -9,7 +9,7 @@ from ctypes import c_uint32, c_uint64, c_void_p
 from gpu_health.model.measurements import Compute, Unit, WrongData
 from gpu_health.stress import compute_kernels, cuda, ptx
 from gpu_health.stress.agreement import Agreement
-from gpu_health.stress.compute_kernels import OPERATIONS, RECORD
+from gpu_health.stress.compute_kernels import OPERAND_BYTES, OPERATIONS, RECORD
 from gpu_health.stress.gpu import Gpu, OurTrouble, Rate
 from gpu_health.stress.memory import MemoryPass
 from gpu_health.stress.pace import Pace
@@ -20,7 +20,7 @@ _THREADS, _BLOCKS_PER_MULTIPROCESSOR = 128, 4
 # Seconds a launch. The gaps between launches then hardly count, and a display's watchdog is far off.
 # The tensor cores draw the most, so the other work is to end before theirs does.
 _LAUNCH: dict[Unit, float] = {"fp32": 0.03, "fp64": 0.03, "tensor": 0.04}
-_MEMORY_READS = 0.02
+_READING_SHARE = 0.95
 _MOST_ROUNDS, _MOST_GROWTH = 2**26, 16
 _TOGETHER = 25  # launches together, for each time that the units are timed alone
 
@@ -76,11 +76,9 @@ class ComputePass:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._multiprocessors = gpu.attribute(cuda.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
-        operands = compute_kernels.matrices()
-        matrices = gpu.allocate(len(operands))
-        gpu.call("cuMemcpyHtoD_v2", matrices, operands, len(operands))
+        self._matrices = gpu.allocate(OPERAND_BYTES)
         units = [unit for unit in OPERATIONS if unit != "tensor" or gpu.capability >= ptx.FIRST_WITH_TENSOR_CORES]
-        self._loads = [UnitLoad(gpu, unit, self._multiprocessors, matrices) for unit in units]
+        self._loads = [UnitLoad(gpu, unit, self._multiprocessors, self._matrices) for unit in units]
         # On most cards fp64 has few units, and would only take room from kernels that draw more.
         self._hot_loads = [load for load in self._loads if load.unit != "fp64"]
         self._memory_stream = gpu.new_stream()
@@ -89,19 +87,22 @@ class ComputePass:
         """And what went wrong in memory meanwhile, which has to keep a pattern while the card is at its hottest."""
         pattern = noise()
         memory.fill(pattern, pace)
-        regions = itertools.cycle(memory.regions)
-        reads = max(1, round(_MEMORY_READS * memory.rate.per_second / memory.regions[0].size))
+        regions, reads = itertools.cycle(memory.regions), 1
+
+        def read_memory(stream: c_void_p) -> None:
+            for region in itertools.islice(regions, reads):
+                memory.checker.check(region, pattern, stream)
+
+        work = [*((load.stream, load.launch) for load in self._hot_loads), (self._memory_stream, read_memory)]
         for turn in itertools.count():
             if turn % _TOGETHER == 0:
+                self._renew_matrices(seed=turn)
                 for load in self._loads:
                     load.time_alone(pace)
             for load in self._hot_loads:  # all before any launch, since the null stream would part the launches
                 load.prepare()
-            for load in self._hot_loads:
-                load.launch(load.stream)
-            for region in itertools.islice(regions, reads):
-                memory.checker.check(region, pattern, self._memory_stream)
-            self._gpu.finish()
+            *computing, reading = self._gpu.side_by_side(work)
+            reads = fitting_reads(reads, reading, max(computing))
             for load in self._hot_loads:
                 load.collect()
             pace.tick()
@@ -109,6 +110,24 @@ class ComputePass:
             odd = tuple(each for load in self._loads for each in load.agreement.odd())
             if wrong or odd or pace.is_over:
                 break
+        if not (wrong or odd):
+            wrong = memory.check(pattern, pace)
         covered = set.intersection(*(load.covered for load in self._loads))
         rates = {load.unit: load.rate.per_second for load in self._loads}
         return Compute(rates, self._multiprocessors, len(covered), odd), wrong
+
+    def _renew_matrices(self, seed: int) -> None:
+        """With one set, each multiplier in a tensor core would only ever meet a few pairs of numbers."""
+        self._gpu.call("cuMemcpyHtoD_v2", self._matrices, compute_kernels.matrices(seed), OPERAND_BYTES)
+        for load in self._loads:
+            if load.unit == "tensor":
+                load.agreement = Agreement(load.unit)
+
+
+def fitting_reads(reads: int, reading: float, computing: float) -> int:
+    """How many regions to read next, given when each kind of work ended last time.
+
+    Memory draws much of a card's power, so its reading is to last nearly as long as the arithmetic. How fast it goes
+    beside that depends on the card.
+    """
+    return math.ceil(reads * min(2, _READING_SHARE * computing / reading))

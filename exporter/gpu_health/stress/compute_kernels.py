@@ -15,6 +15,7 @@ _CHAINS, _STEPS = 8, 8
 _SIDE = 16  # of a matrix
 _MATRIX_BYTES = 2 * _SIDE**2
 _PRODUCTS = 8
+OPERAND_BYTES = 6 * _MATRIX_BYTES
 _WARP = 32
 
 # For each thread and round. A multiply-add counts as two.
@@ -24,8 +25,9 @@ OPERATIONS: dict[Unit, int] = {
     "tensor": 2 * _SIDE**3 * _PRODUCTS // _WARP,
 }
 
-# The multiplier is odd, so that a difference, once in the checksum, stays in it.
-_FOLD = "    mad.lo.u32 %sum, %sum, 2654435761, {};\n"
+# The multiplier is odd, so that a difference, once in the checksum, stays in it. But it only moves a difference up,
+# so without the rotation any two wrong signs would cancel.
+_FOLD = "    shf.l.wrap.b32 %sum, %sum, %sum, 13;\n    mad.lo.u32 %sum, %sum, 2654435761, {};\n"
 
 
 def _kernel(unit: Unit, preparation: str, one_round: str) -> str:
@@ -109,9 +111,9 @@ def _tensor() -> str:
     return _kernel("tensor", preparation, one_round)
 
 
-def matrices() -> bytes:
+def matrices(seed: int) -> bytes:
     """The tensor kernel's operands, in its order. Random bits draw far more power than zeros or ones."""
-    chance = random.Random(0)
+    chance = random.Random(seed)
     values = [chance.uniform(-1, 1) for _ in range(4 * _SIDE**2)]
     values += [-value for value in values[: 2 * _SIDE**2]]
     return struct.pack(f"<{len(values)}e", *values)

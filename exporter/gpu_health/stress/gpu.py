@@ -6,8 +6,9 @@ import contextlib
 import ctypes
 import statistics
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_float, c_size_t, c_uint32, c_uint64, c_ulonglong, c_void_p
+from typing import NamedTuple
 
 from gpu_health.probe import cuda as probe_cuda
 from gpu_health.stress import cuda, ptx
@@ -38,6 +39,11 @@ class Stopwatch:
     seconds = 0.0
 
 
+class Stream(NamedTuple):
+    handle: c_void_p
+    ended: c_void_p  # an event
+
+
 class Gpu:
     def __init__(self, call: StressCuda, ordinal: int) -> None:
         self.call = call
@@ -48,7 +54,7 @@ class Gpu:
         self.held = 0
         self.context = call.handle("cuCtxCreate_v2", probe_cuda.CU_CTX_SCHED_BLOCKING_SYNC, self.device)
         self._module = call.handle("cuModuleLoadData", ptx.source(self.capability))
-        self._began, self._ended = (call.handle("cuEventCreate", cuda.CU_EVENT_BLOCKING_SYNC) for _ in range(2))
+        self._began, self._ended = self._new_event(), self._new_event()
 
     def make_current(self) -> None:
         self.call("cuCtxSetCurrent", self.context)
@@ -59,8 +65,11 @@ class Gpu:
     def kernel(self, name: str) -> c_void_p:
         return self.call.handle("cuModuleGetFunction", self._module, name.encode())
 
-    def new_stream(self) -> c_void_p:
-        return self.call.handle("cuStreamCreate", cuda.CU_STREAM_DEFAULT)
+    def new_stream(self) -> Stream:
+        return Stream(self.call.handle("cuStreamCreate", cuda.CU_STREAM_DEFAULT), self._new_event())
+
+    def _new_event(self) -> c_void_p:
+        return self.call.handle("cuEventCreate", cuda.CU_EVENT_BLOCKING_SYNC)
 
     def free_bytes(self) -> int:
         free = c_size_t()
@@ -89,13 +98,25 @@ class Gpu:
     @contextlib.contextmanager
     def timed(self) -> Iterator[Stopwatch]:
         """Waits for the work that was queued inside, and says how long it took by the GPU's own clock."""
-        stopwatch, milliseconds = Stopwatch(), c_float()
+        stopwatch = Stopwatch()
         self.call("cuEventRecord", self._began, None)
         yield stopwatch
         self.call("cuEventRecord", self._ended, None)
-        self.call("cuEventSynchronize", self._ended)
-        self.call("cuEventElapsedTime", byref(milliseconds), self._began, self._ended)
-        stopwatch.seconds = max(milliseconds.value / 1000, 1e-6)  # events can't tell less
+        stopwatch.seconds = self._seconds_until(self._ended)
+
+    def side_by_side(self, work: Sequence[tuple[Stream, Callable[[c_void_p], None]]]) -> list[float]:
+        """Each function queues work in its stream. Waits for all, and says how long after the start each ended."""
+        self.call("cuEventRecord", self._began, None)
+        for stream, queue in work:
+            queue(stream.handle)
+            self.call("cuEventRecord", stream.ended, stream.handle)
+        return [self._seconds_until(stream.ended) for stream, _ in work]
+
+    def _seconds_until(self, event: c_void_p) -> float:
+        milliseconds = c_float()
+        self.call("cuEventSynchronize", event)
+        self.call("cuEventElapsedTime", byref(milliseconds), self._began, event)
+        return max(milliseconds.value / 1000, 1e-6)  # events can't tell less
 
     def read(self, address: int, size: int) -> bytes:
         """Until two reads agree, so that a bad link doesn't pass for bad memory or a bad multiprocessor."""

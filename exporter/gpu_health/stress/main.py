@@ -61,7 +61,7 @@ class Passes:
         checker = Checker(gpu)
         self._compute = ComputePass(gpu)
         budget = budget_of(gpu, cap, checker.tile)
-        size = min(budget.chunk, transfers.LARGEST)
+        size = min(budget.chunk, transfers.HOST_COPY)
         self._pinned = transfers.pinned_memory(gpu, size)
         self._memory = MemoryPass(gpu, checker, budget, Pace(0, report))
         self._end = transfers.End(gpu, checker, self._memory.regions[0]._replace(size=size))
@@ -81,7 +81,7 @@ class Passes:
     def open_peer(self, ordinal: int, cap: int | None) -> Answer:
         gpu = Gpu(self._call, ordinal)
         checker = Checker(gpu)
-        size = min(budget_of(gpu, cap, checker.tile).chunk, transfers.LARGEST)
+        size = min(budget_of(gpu, cap, checker.tile).chunk, transfers.PEER_COPY)
         self._peers[ordinal] = end = transfers.End(gpu, checker, Region(gpu.allocate(size), size))
         return Answer(held=gpu.held, bad_peer_buffer=end.check_memory())
 

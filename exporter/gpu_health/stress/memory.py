@@ -72,6 +72,10 @@ class MemoryPass:
     def fill(self, pattern: Pattern, pace: Pace) -> None:
         self._sweep(self.checker.fill, pattern, pace)
 
+    def check(self, pattern: Pattern, pace: Pace) -> WrongData | None:
+        self._sweep(self.checker.check, pattern, pace)
+        return self.checker.findings()
+
     def _try(self, pattern: Pattern, pace: Pace) -> WrongData | None:
         """All is written before any is read. So a write that lands elsewhere shows, and no cache holds the answer."""
         seconds = self._sweep(self.checker.fill, pattern, pace) + self._sweep(self.checker.check, pattern, pace)

@@ -16,9 +16,10 @@ from gpu_health.stress.gpu import Gpu, OurTrouble, Rate
 from gpu_health.stress.pace import Pace
 from gpu_health.stress.patterns import Checker, Region, noise
 
-LARGEST = 64 * 2**20  # enough that the start of a copy doesn't count
+# Bytes in one copy: enough that its start doesn't count, over PCIe and over NVLink, and the latter more than any L2.
+HOST_COPY, PEER_COPY = 64 * 2**20, 256 * 2**20
 _FEWEST_TRIPS = 3
-_PEER_COPIES = 4  # in one timing: NVLink does one in a fifth of a millisecond
+_LONG_ENOUGH = 0.05  # seconds of copying that time a slow link between peers, of which there can be 56, in fewer trips
 _NO_PEER_ACCESS = (cuda.CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, cuda.CUDA_ERROR_TOO_MANY_PEERS)
 
 
@@ -112,20 +113,19 @@ def _copy_to_peer(source: End, destination: End, pace: Pace) -> Transfer:
     sent, received = source.region._replace(size=size), destination.region._replace(size=size)
     route = (received.pointer, destination.gpu.context, sent.pointer, source.gpu.context)
     rate = Rate()
-    trips, wrong = 0, None
-    while not wrong and (trips < _FEWEST_TRIPS or not pace.is_over):
+    trips, copying, wrong = 0, 0.0, None
+    while not wrong and ((trips < _FEWEST_TRIPS and copying < _LONG_ENOUGH) or not pace.is_over):
         pattern = noise()
         destination.gpu.make_current()
         destination.checker.fill(received, pattern.complement())
         destination.gpu.finish()
         source.gpu.make_current()
         source.checker.fill(sent, pattern)
-        with source.gpu.timed() as copies:
-            for _ in range(_PEER_COPIES):
-                source.gpu.call("cuMemcpyPeerAsync", *route, size, None)
-        rate.add(_PEER_COPIES * size, copies.seconds)
+        with source.gpu.timed() as copy:
+            source.gpu.call("cuMemcpyPeerAsync", *route, size, None)
+        rate.add(size, copy.seconds)
         destination.gpu.make_current()
         destination.checker.check(received, pattern)
-        trips, wrong = trips + 1, destination.checker.findings()
+        trips, copying, wrong = trips + 1, copying + copy.seconds, destination.checker.findings()
         pace.tick()
     return Transfer(rate.per_second, wrong)
