@@ -16,6 +16,8 @@ from gpu_health.verdict.xids import XIDS
         (["MIG-no-instances"], 0, "nvidia-smi"),
         (["https://git.example.org/docs/runbooks/xid_fault.md"], 0, "## Drain"),
         (["79"], 0, "fallen off the bus"),
+        (["--owners.names", "79"], 0, "fallen off the bus"),
+        (["--owners.names", "no", "79"], 0, "fallen off the bus"),
         (["Xid", "79"], 0, "explain gpu_lost"),
         (["[ 12.5] NVRM: Xid (PCI:0000:1a:00): 31, pid=79, name=python"], 0, "Xid 31: "),
         (["109", "--xid.severity=109=critical"], 0, "critical, at this site"),

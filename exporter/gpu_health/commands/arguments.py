@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import re
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -31,6 +32,7 @@ COMMANDS = {  # in the order of --help: what most people need comes first
     "kubernetes": "Run the controller that gives GPU nodes a condition, Events and, if asked, a taint.",
     "completion": "Print the script that completes commands and flags in a shell.",
 }
+_TRUTHS = {"true", "false", "t", "f", "yes", "no", "y", "n", "on", "off", "1", "0"}  # as pydantic reads them
 
 T = TypeVar("T")
 
@@ -84,7 +86,17 @@ class Parser(argparse.ArgumentParser):
         for word in args:
             if word.startswith("--") and word.partition("=")[2] == "--":  # argparse would drop it, unchecked
                 self.error(f"{word.partition('=')[0]}: expected a value, not '--'")
-        return super().parse_known_args(args, namespace)
+        return super().parse_known_args(self._with_switches_closed(args), namespace)
+
+    def _with_switches_closed(self, words: list[str]) -> list[str]:
+        """A switch may be given a value, so argparse would take the 79 of `explain --demo 79` for it."""
+        if all(action.option_strings for action in self._actions):
+            return words
+        switches = {flag for action in self._actions if action.nargs == "?" for flag in action.option_strings}
+        return [
+            f"{word}=true" if word in switches and following.lower() not in _TRUTHS else word
+            for word, following in itertools.pairwise([*words, ""])
+        ]
 
     def error(self, message: str) -> NoReturn:
         if unknown := re.match(r"unrecognized arguments: ([^\s=]+)", message):
