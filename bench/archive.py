@@ -16,8 +16,8 @@ from bench.daemon import ROOT
 NAME = "gpu-health-exporter"
 RUNS = 21
 ALLOWED = 1.1
-# The least that a command imports; all that the daemon imports before it listens; and a run with both kinds of child.
-COMMANDS = (["--version"], ["--config.check"], ["doctor", "--demo"])
+# A small command; all that the daemon imports before it listens; and a run with both kinds of child.
+COMMANDS = (["explain", "79"], ["--config.check"], ["doctor", "--demo"])
 
 
 def _unpack(archive: str | None, folder: Path) -> Path:
