@@ -74,7 +74,8 @@ class Monitor:
         self.history = HistoryFile(folder, settings, self._recording, observer.node.cards, last_state, observer.changed)
         self.url = ""  # the daemon's
         self._has_begun = False
-        setup = Setup(observer, observer.node.records, self.policy, launcher, folder, settings.path_procfs)
+        procfs, sysfs = settings.path_procfs, settings.path_sysfs
+        setup = Setup(observer, observer.node.records, self.policy, launcher, folder, procfs, sysfs)
         self._probes = Runner(setup, self.tasks, self._has_routine_probes, role.keeps_watch, self._probe_ended)
         self.refresh, self.look = observer.refresh, observer.look
         self._slurm_hooks = SlurmHooks(folder.path)

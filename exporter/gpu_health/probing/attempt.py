@@ -14,6 +14,7 @@ from gpu_health.model.facts import Claim, Facts, Gpu, ProbeFailure, Skip
 from gpu_health.probing import context_lock
 from gpu_health.probing.records import Key, OwnContext, ProbeRecords, Result
 from gpu_health.sources import device_files, host
+from gpu_health.sources.cpu_limit import CpuLimit
 from gpu_health.sources.cuda import Probe, pinned_environment
 from gpu_health.verdict import probe_safety
 from gpu_health.verdict.policy import Policy
@@ -39,6 +40,7 @@ class Setup(NamedTuple):
     launcher: Launcher
     folder: StateFolder
     procfs: Path
+    sysfs: Path
 
 
 class Attempt:
@@ -49,11 +51,12 @@ class Attempt:
         self._key = Key(gpu.identity.address, target)
         self._for_context = not self._why_no_context(gpu, facts)
         self.held = contextlib.AsyncExitStack()
+        self._cpu_limit = CpuLimit(setup.procfs, setup.sysfs)
         self._context_began: float | None = None
         environment = pinned_environment(target or gpu.identity.uuid)
         if not gpu.identity.uuid:  # NVML never named it, so all that can be tried is whether CUDA starts at all
             del environment["CUDA_VISIBLE_DEVICES"]
-        self.probe = Probe(setup.launcher, environment, setup.policy.probe_timeout)
+        self.probe = Probe(setup.launcher, environment, setup.policy.probe_timeout, self._cpu_limit.seconds_lost)
 
     @property
     def made_context(self) -> bool:
@@ -61,7 +64,10 @@ class Attempt:
 
     @property
     def seconds_on_context(self) -> float:
-        return 0 if self._context_began is None else time.monotonic() - self._context_began
+        return 0 if self._context_began is None else self._running_time() - self._context_began
+
+    def _running_time(self) -> float:
+        return time.monotonic() - self._cpu_limit.seconds_lost()
 
     async def run(self, may_make_context: bool) -> Result:
         probe = self.probe
@@ -149,7 +155,7 @@ class Attempt:
 
     async def _exercise(self, ordinal: int) -> None:
         records, child = self._setup.records, self.probe.child
-        self._context_began = time.monotonic()
+        self._context_began = self._running_time()
         records.context_began(self._key, OwnContext(child.pid, host.in_host_pid_namespace()))
         child.exited.add_done_callback(lambda _: records.context_ended(self._key, child.pid, time.monotonic()))
         await self.probe.exercise(ordinal)

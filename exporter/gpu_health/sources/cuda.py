@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from typing_extensions import assert_never
@@ -22,6 +22,7 @@ NO_MPS = {"CUDA_MPS_PIPE_DIRECTORY": "/proc/no-mps-daemon"}
 
 _DECODER: Decoder[protocol.Message] = Decoder(protocol.Message)
 _ANSWERS = ("listed", "passed", "failed", "obstacle")
+_NOT_WORTH_A_WAIT = 0.1  # seconds: one period of a limit on CPU
 _PYTHON_FAILED = ("Traceback (most recent call last)", "MemoryError")
 
 
@@ -50,14 +51,17 @@ def pinned_environment(uuid: str) -> dict[str, str]:
 class Probe:
     """First `list_devices`, then `exercise` if a context may be made, and `child.end` in any case."""
 
-    def __init__(self, launcher: Launcher, environment: Mapping[str, str], timeout: float) -> None:
+    def __init__(
+        self, launcher: Launcher, environment: Mapping[str, str], timeout: float, lost: Callable[[], float] = lambda: 0
+    ) -> None:
+        """`lost` counts the seconds for which a limit on CPU has kept us from running, which the timeout leaves out."""
         self.began = time.monotonic()
         self.devices: list[CudaDevice] = []
         self.durations: dict[Phase, float] = {}
         self.failure: ProbeFailure | None = None
         self.killed = False  # by someone else
         self.library = ""
-        self._time_left = timeout
+        self._time_left, self._lost = timeout, lost
         self._spoke = False
         self._phase: Phase = "init"
         self._phase_began: float | None = None
@@ -77,9 +81,17 @@ class Probe:
         self.child.send(str(ordinal))
         return await self._step()
 
+    async def _wait(self) -> None:
+        while True:
+            lost_before = self._lost()
+            waited = await self.child.wait(self._answered, timeout=self._time_left)
+            self._time_left -= max(0, waited - (self._lost() - lost_before))
+            if self._answered.done() or self.child.exited.done() or self._time_left < _NOT_WORTH_A_WAIT:
+                return
+
     async def _step(self) -> bool:
         """Raises if our own handling of a message did."""
-        self._time_left -= await self.child.wait(self._answered, timeout=self._time_left)
+        await self._wait()
         if not self._answered.done():
             self._end_phase(time.monotonic())
             status = self.child.exited.result() if self.child.exited.done() else None
