@@ -54,3 +54,26 @@ def test_mig_instances_are_missing_only_if_the_kernel_module_has_none(node):
         assert exporter.verdicts() == ["ready", "unknown no_permission"]
     node.set(1, instances=2)
     becomes(exporter.verdicts, ["ready"] * 2)
+
+
+def test_a_mismatch_is_the_nodes_until_the_module_changes_under_the_pod(node):
+    node.fail(None, nvmlInitWithFlags=18)
+    exporter = node.start(env=IN_A_POD)
+    assert exporter.node_reasons() == {"driver_mismatch"}
+    node.configure(driver="999.1.2")
+    becomes(exporter.node_reasons, {"misinstalled"})
+
+
+def test_doctor_a_slurm_job_and_docker_get_no_fix_of_the_charts(node):
+    def speaks_of_the_chart(command, environment):
+        output = node.command(command, "--format=json", env=environment).stdout
+        assert '"reason"' in output
+        return any(word in output for word in ("misinstalled", "kubectl", "Helm"))
+
+    node.fail(None, nvmlInitWithFlags=12)
+    assert speaks_of_the_chart("check", IN_A_POD)
+    assert not speaks_of_the_chart("doctor", IN_A_POD)
+    assert not speaks_of_the_chart("check", IN_A_POD | {"KUBERNETES_SERVICE_HOST": ""})
+    (node.procfs / "self").mkdir()
+    (node.procfs / "self/cgroup").write_text("0::/system.slice/slurmstepd.scope/job_77/step_0\n")
+    assert not speaks_of_the_chart("check", IN_A_POD)

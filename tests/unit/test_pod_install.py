@@ -1,28 +1,31 @@
 """What a pod lacks is never held against its node, and what the node lacks is still found."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
-from gpu_health.model.facts import Driver, Machine, Pod, ProbeFailure, Trouble
+from gpu_health.model.facts import Driver, Facts, Identity, Machine, Pod, ProbeFailure, Trouble
 from gpu_health.sources import device_files
 from gpu_health.sources.machine import read_pod
+from gpu_health.verdict.judge import judge
+from gpu_health.verdict.policy import Policy
 from gpu_health.verdict.probe_safety import is_obstacle
 from states import State, address, usage
 
 POD = Machine(container=True, own_image=True, pod=Pod("exporter-x7k2p", "monitoring", "n1"))
 
 
-def in_a_pod(gpus=2, files=2):
+def in_a_pod(gpus=2, files=2, **pod):
     state = State(gpus)
-    state.see(machine=POD, gpu_files=files)
+    state.see(machine=replace(POD, pod=replace(POD.pod, **pod)), gpu_files=files)
     return state
 
 
-def without_nvml(code, module="580.65.06", library="", gpus=2, files=0):
-    state = in_a_pod(gpus, files)
+def without_nvml(code, module="580.65.06", library="", gpus=2, files=0, bound=True, **pod):
+    state = in_a_pod(gpus, files, **pod)
     for slot in range(gpus):
-        state.card(slot, driver="nvidia" if module else "")
+        state.card(slot, driver="nvidia" if module and bound else "")
     driver = Driver(Trouble("error", "nvmlInit", code), module_version=module, library_version=library)
     state.see(driver=driver, identities={})
     return state.judge()
@@ -38,6 +41,7 @@ def without_nvml(code, module="580.65.06", library="", gpus=2, files=0):
         ({"code": 999}, "kubectl delete pod"),  # it has lost them
         ({"code": 18, "library": "570.86.15"}, "kubectl delete pod"),
         ({"code": 18, "library": "580.9.01"}, "kubectl delete pod"),
+        ({"code": 18, "library": "590.1", "first_driver": "590.1"}, "kubectl delete pod"),  # rolled back under it
         ({"code": 18}, "hostDriverPath"),
         ({"code": 12, "module": "", "gpus": 0}, "nodeSelector"),
     ],
@@ -56,6 +60,10 @@ def test_a_pod_without_nvml_says_that_its_install_is_wrong(trouble, fix):
         ({"code": 12, "module": ""}, "driver_not_loaded"),
         ({"code": 9, "module": ""}, "driver_not_loaded"),
         ({"code": 18, "library": "580.105.08"}, "driver_mismatch"),
+        ({"code": 18, "library": "570.86.15", "first_driver": "580.65.06"}, "driver_mismatch"),  # a downgrade
+        ({"code": 18, "first_driver": "580.65.06"}, "driver_mismatch"),
+        ({"code": 9, "bound": False}, "driver_not_loaded"),  # the module took no GPU
+        ({"code": 9, "files": 2}, "driver_not_loaded"),  # the pod may open every device
     ],
 )
 def test_a_pod_still_finds_the_nodes_driver_broken(trouble, reason):
@@ -79,6 +87,30 @@ def test_a_gpu_that_the_pod_was_not_given_is_not_lost(files, lines, second):
     state.log(*lines)
     state.wait(5)
     assert state.verdicts() == ["ready", second]
+
+
+@pytest.mark.parametrize("listed", [(0,), ()])
+def test_a_gpu_that_a_pod_asked_for_and_did_not_get_is_lost(listed):
+    """It never started, so the runtime left it out. Only a privileged pod has the kernel log's word for that."""
+    state = in_a_pod(files=len(listed), asks_for_every_gpu=True)
+    state.list_gpus(*listed)
+    state.wait(5)
+    assert state.verdicts()[1] == "unavailable gpu_lost"
+
+
+@pytest.mark.parametrize(("expected", "absent"), [(1, ()), (None, (Identity(address(0)),))])
+def test_a_node_that_lost_its_only_gpu_is_not_the_wrong_node(expected, absent):
+    driver = Driver(Trouble("error", "nvmlInit", 9))
+    verdict = judge(Facts((), driver, 0, machine=POD, absent_cards=absent), Policy(expect_gpus=expected), 0)
+    assert {found.reason for found in verdict.conditions} == {"driver_not_loaded", "gpu_missing"}
+
+
+def test_a_privileged_pod_is_not_told_to_become_one():
+    state = in_a_pod(privileged=True)
+    for slot in (0, 1):
+        state.probe(slot, ProbeFailure("init", "CUDA_ERROR", 304, "cuInit"), times=2)
+    (found,) = state.judge().conditions
+    assert (found.reason, "--set" in found.fix) == ("misinstalled", False)
 
 
 def test_a_pod_that_was_given_the_libraries_and_no_gpu():
@@ -145,3 +177,7 @@ def test_only_our_own_image_under_kubernetes_is_our_pod(tmp_path, monkeypatch):
     assert read_pod(tmp_path) is None
     variables["container"] = "gpu-health-exporter"
     assert read_pod(tmp_path) == Pod("p", "s", "n", privileged=False, has_driver_pod=True)
+    variables["POD_GPUS"] = "all"
+    (tmp_path / "self").mkdir()
+    (tmp_path / "self/status").write_text("CapEff:\t0000000000200000\n")  # SYS_ADMIN alone
+    assert (read_pod(tmp_path).asks_for_every_gpu, read_pod(tmp_path).privileged) == (True, False)

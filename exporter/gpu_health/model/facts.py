@@ -197,6 +197,8 @@ class Pod:
     node: str = ""
     privileged: bool = False  # so its nvidia-smi may change a GPU
     has_driver_pod: bool = False  # the node's driver is known to run in the GPU Operator's pod
+    asks_for_every_gpu: bool = False  # so the runtime gave it each one that the node's NVML listed
+    first_driver: str | None = None  # the module's version when it got its libraries; only the daemon knows
 
 
 @dataclass(frozen=True)

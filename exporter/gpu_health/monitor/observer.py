@@ -58,6 +58,9 @@ class Observer:
         self._machine = read_machine(procfs, settings.path_sysfs)
         if not role.sees_whole_node:  # then it speaks for a job, and what it lacks is no fault of the chart's
             self._machine = replace(self._machine, pod=None)
+        elif role.keeps_watch and (pod := self._machine.pod):
+            pod = replace(pod, first_driver=host.module_version(procfs, settings.path_sysfs))
+            self._machine = replace(self._machine, pod=pod)
         self._hidden_instances: dict[str, int | None] = {}
         processes = Host(
             host.lists_every_process(procfs),

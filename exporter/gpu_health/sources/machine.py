@@ -12,7 +12,7 @@ from gpu_health.sources.files import read_text
 _CONTAINER_FILES = (".dockerenv", "run/.containerenv", ".singularity.d")
 _CONTAINER_VARIABLES = ("container", "KUBERNETES_SERVICE_HOST", "APPTAINER_CONTAINER", "ENROOT_PID")
 _OUR_IMAGE = "gpu-health-exporter"  # the Dockerfile sets $container to this
-_CAP_SYS_ADMIN = 1 << 21
+_OF_PRIVILEGED = 1 << 21 | 1 << 16  # SYS_ADMIN, which a pod may have alone, and SYS_MODULE
 _CONFIDENTIAL_GUEST_FILES = ("dev/sev-guest", "dev/tdx_guest")
 # Arm has no hypervisor flag, so there the firmware's vendor tells. Amazon's is no sign: its bare metal has it too.
 _HYPERVISORS = re.compile(r"QEMU|VMware|Xen|OpenStack|KubeVirt|Cloud Hypervisor")
@@ -52,9 +52,10 @@ def read_pod(procfs: Path) -> Pod | None:
         os.environ.get("POD_NAME") or socket.gethostname(),
         os.environ.get("POD_NAMESPACE", ""),
         given_node_name(),
-        privileged=bool(capabilities and int(capabilities[1], 16) & _CAP_SYS_ADMIN),
+        privileged=bool(capabilities and int(capabilities[1], 16) & _OF_PRIVILEGED == _OF_PRIVILEGED),
         # The GPU Operator's driver container shares its root with the host there.
         has_driver_pod=" /run/nvidia/driver " in read_text(procfs / "1/mountinfo"),
+        asks_for_every_gpu=os.environ.get("POD_GPUS") == "all",
     )
 
 

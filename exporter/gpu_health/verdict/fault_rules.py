@@ -85,7 +85,9 @@ def _unlisted(gpu: Gpu, facts: Facts) -> Condition:
         message += " No driver has it, and the cause is not known."
     elif not_given := install_rules.of_unlisted_gpu(facts):
         return not_given
-    elif facts.driver.count and not facts.machine.pod:
+    elif facts.machine.pod:
+        steps[:0] = install_rules.IF_THE_NODE_LISTS_IT
+    elif facts.driver.count:
         setting = f"--expect.gpus={facts.driver.count}"
         steps.insert(0, Step(f"If this is a container that was given only some GPUs, set {setting} and do no more"))
     return condition("gpu_lost", message, *steps)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from gpu_health.model.facts import Facts, ProbeFailure, Trouble
+from gpu_health.model.facts import Facts, Pod, ProbeFailure, Trouble
 from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.text import counted
 from gpu_health.verdict import driver, fixes, pod_fixes
+from gpu_health.verdict.policy import Policy
 
-_NOT_GIVEN = (driver.DRIVER_NOT_LOADED, driver.LIBRARY_NOT_FOUND, driver.BLOCKED_BY_OS)
+_REFUSED = (driver.NO_PERMISSION, driver.BLOCKED_BY_OS)
 _OF_THE_GPUS = (*driver.GRAVE, *driver.OF_THE_HARDWARE)
 _SANDBOXED, _WRONG_LIBCUDA = 304, (803, 804)
 
@@ -23,34 +24,44 @@ _RESTART = Step("If this pod has worked before, restart it", pod_fixes.RESTART_O
 _OWN_LIBRARIES = Step(
     "If it stays, build the image on a base that has no NVIDIA libraries, and check the chart's hostDriverPath"
 )
+# A pod gets no device that came after its start.
+IF_THE_NODE_LISTS_IT = (
+    Step("See whether the node itself lists it", fixes.LIST_GPUS_ON_THE_HOST.command),
+    Step("If it does, restart the exporter's pod and do no more", pod_fixes.RESTART_OURSELVES.command),
+)
 
 
-def of_nvml(trouble: Trouble, facts: Facts) -> Condition | None:
+def of_nvml(trouble: Trouble, facts: Facts, policy: Policy) -> Condition | None:
     """For NVML that doesn't start. None where the node itself may be the cause."""
     if not facts.machine.pod or trouble.kind != "error" or trouble.code in _OF_THE_GPUS:
         return None
-    is_loaded = facts.driver.module_version or any(gpu.pci and gpu.pci.driver == "nvidia" for gpu in facts.gpus)
-    if not is_loaded:
-        return None if facts.gpus else _no_gpus(facts)
+    drivers = {gpu.pci.driver for gpu in facts.gpus if gpu.pci}
+    if not ("nvidia" in drivers if drivers else facts.driver.module_version):
+        should_have_gpus = facts.gpus or facts.absent_cards or policy.expect_gpus
+        return None if should_have_gpus else _no_gpus(facts)
     if trouble.code == driver.VERSION_MISMATCH:
-        return _stale_libraries(facts)
+        return _stale_libraries(facts.machine.pod, facts)
     if trouble.code == driver.LIBRARY_NOT_FOUND:
         return _misinstalled("The node's driver is loaded, but the pod has no libnvidia-ml.so.1", *_BY_PLATFORM)
-    if trouble.code in _NOT_GIVEN or not facts.gpu_files:
+    if trouble.code in _REFUSED or facts.missing_control_file or not facts.gpu_files:
         what = f"The node's driver is loaded, but the pod can't open its devices: {driver.describe(trouble)}"
         return _misinstalled(what, _RESTART, *_BY_PLATFORM)
     return None
 
 
 def of_unlisted_gpu(facts: Facts) -> Condition | None:
-    """A GPU is lost only if the pod has a device file more than NVML has GPUs."""
-    if not facts.machine.pod or facts.gpu_files != facts.driver.count:
+    """A GPU is lost only if the pod asked for every one, or has a device file more than NVML has GPUs."""
+    pod = facts.machine.pod
+    if not pod or pod.asks_for_every_gpu or facts.gpu_files != facts.driver.count:
         return None
+    for_more = (
+        [] if pod.privileged else [Step("If neither is there, upgrade the Helm release with --set privileged=true")]
+    )
     return _misinstalled(
         f"The pod was given {counted(facts.gpu_files or 0, 'GPU')}, and this is not among them",
         Step("See whether the node itself lists it", fixes.LIST_GPUS_ON_THE_HOST.command),
         Step("If it does, take any GPU out of the chart's resources, and NVIDIA_VISIBLE_DEVICES out of its env"),
-        Step("If neither is there, upgrade the Helm release with --set privileged=true"),
+        *for_more,
         Step("If the node doesn't list it either, it never started. Look for the cause", fixes.READ_KERNEL_LOG.command),
     )
 
@@ -62,7 +73,8 @@ def of_cuda(failure: ProbeFailure, what: str, facts: Facts) -> Condition | None:
     if failure.code == _SANDBOXED:
         step = Step("Upgrade the Helm release with --set securityContext.seccompProfile.type=Unconfined")
         otherwise = Step("If that isn't enough, use --set privileged=true")
-        return _misinstalled(f"The pod's sandbox refuses a system call of CUDA's: {what}", step, otherwise)
+        steps = (_RESTART, fixes.READ_KERNEL_LOG) if facts.machine.pod.privileged else (step, otherwise)
+        return _misinstalled(f"The pod's sandbox refuses a system call of CUDA's: {what}", *steps)
     if failure.code in _WRONG_LIBCUDA:
         what = f"The pod's {failure.library or 'libcuda'} is not the driver's: {what}"
         return _misinstalled(what, fixes.INSTALL_LIBRARIES, _OWN_LIBRARIES)
@@ -80,10 +92,14 @@ def _no_gpus(facts: Facts) -> Condition:
     )
 
 
-def _stale_libraries(facts: Facts) -> Condition | None:
-    """A pod keeps the libraries that it started with. Only newer ones show that the node awaits a reboot."""
+def _stale_libraries(pod: Pod, facts: Facts) -> Condition | None:
+    """A pod keeps the libraries that it started with, so they are the node's own unless the module has changed."""
     library, module = facts.driver.library_version, facts.driver.module_version
-    if library and module and _as_numbers(library) > _as_numbers(module):
+    if pod.first_driver is None:  # then only newer ones show that the node awaits a reboot
+        are_the_nodes = library and module and _as_numbers(library) > _as_numbers(module)
+    else:
+        are_the_nodes = module and module == pod.first_driver
+    if are_the_nodes:
         return None
     what = f"The pod's NVML is {library or 'of an unknown version'}, and the node's driver {module or 'of another'}"
     return _misinstalled(what, pod_fixes.RESTART_OURSELVES, _OWN_LIBRARIES)

@@ -31,7 +31,7 @@ def conditions(facts: Facts, trouble: Trouble | None, policy: Policy, now: float
         message = f"The exporter has let go of the driver {how_long}."
         yield condition("paused", message, Step("When the work is done", fixes.exporter("resume", policy)))
     elif trouble:
-        yield install_rules.of_nvml(trouble, facts) or _driver(facts, trouble, policy)
+        yield install_rules.of_nvml(trouble, facts, policy) or _driver(facts, trouble, policy)
     elif facts.probes_are_stuck:
         message = "Several probes are stuck in the driver and have outlived SIGKILL, so no other GPU can be tried."
         yield condition("query_failed", message, fixes.REBOOT, action="reboot")
@@ -104,7 +104,7 @@ def _driver(facts: Facts, trouble: Trouble, policy: Policy) -> Condition:
 
 
 def _not_loaded(facts: Facts, trouble: Trouble) -> Condition:
-    # A pod gets here only without the module, which is then the cause.
+    # A pod gets here only if the module has no GPU, which is then the cause.
     no_library = trouble.code == driver.LIBRARY_NOT_FOUND and not facts.machine.pod
     if facts.machine.wsl:
         message = f"Under WSL2 the driver is Windows's, and NVML doesn't reach it: {driver.describe(trouble)}."
@@ -143,7 +143,9 @@ def _mismatch(facts: Facts) -> Condition:
     module = facts.driver.module_version or logged_module or "of another version"
     advice = "If the module on disk is not of the library's version, first install all of the driver at one version"
     steps = [Step(f"{advice}. See the module's", "modinfo -F version nvidia"), fixes.REBOOT]
-    if facts.machine.container and not facts.machine.pod:  # it keeps the libraries that it started with
+    if facts.machine.pod:
+        steps.insert(0, Step("If nvidia-smi works on the node, check the chart's hostDriverPath and do no more"))
+    elif facts.machine.container:  # it keeps the libraries that it started with
         steps.insert(0, Step("If nvidia-smi works on the host, only this container needs a restart"))
     return condition(
         "driver_mismatch",

@@ -68,6 +68,11 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- $own = append $own (dict "name" "LD_LIBRARY_PATH" "value" "/usr/local/nvidia/lib64") }}
 {{- end }}
 {{- $given := .Values.env | default list }}
+{{- /* Where nothing narrows the pod's GPUs, one that it didn't get is one that the node has lost. */}}
+{{- $narrowed := regexMatch `nvidia\.com/|NVIDIA_VISIBLE_DEVICES` (toJson (list .Values.resources $given)) }}
+{{- if not (or $narrowed (.Values.dra).enabled .Values.resourceClaims) }}
+{{- $own = append $own (dict "name" "POD_GPUS" "value" "all") }}
+{{- end }}
 {{- $replaced := dict }}
 {{- range $given }}{{ $_ := set $replaced .name true }}{{ end }}
 {{- $kept := list }}
