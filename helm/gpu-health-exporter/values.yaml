@@ -10,8 +10,8 @@ image:
 imagePullSecrets: []
 
 # When Helm asks the cluster whether the pods can start, and refuses if they can't: install, always
-# or never. It needs to read nodes, namespaces and the cluster's classes.
-clusterChecks: install
+# or never. It needs to read nodes, namespaces and the cluster's classes. The platforms' files say always.
+clusterChecks: never
 
 # The exporter's settings, as in its config file. The chart itself sets web.*, state.dir and
 # owners.pod-resources.
@@ -96,7 +96,7 @@ priorityClassName: ""
 # Adds a ResourceQuota for that class, without which GKE admits system-* pods only to kube-system.
 priorityClassQuota: false
 
-# No limits: a throttled probe can time out, and one past a memory limit takes the exporter with it.
+# No limits: one on CPU delays the verdict on a hung GPU, and a probe past one on memory takes the exporter with it.
 resources:
   requests:
     cpu: 20m

@@ -7,20 +7,21 @@ from deploying import CHART, NAME
 
 GROUP = "monitoring.coreos.com"
 CLIENT = "nvidia.com/gpu.deploy.client"
+CHECKED = {"clusterChecks": "install"}
 
 
-def define(cluster, kind):
-    """One of the Prometheus Operator's kinds, without its schema."""
+def define(cluster, kind, group=GROUP):
+    """One of an operator's kinds, without its schema."""
     plural = f"{kind.lower()}s"
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     spec = {
-        "group": GROUP,
+        "group": group,
         "scope": "Namespaced",
         "names": {"kind": kind, "plural": plural},
         "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
     }
-    cluster.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", f"{plural}.{GROUP}", spec=spec)
-    cluster.until(lambda: cluster.has(f"/apis/{GROUP}/v1/{plural}"), kind)
+    cluster.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", f"{plural}.{group}", spec=spec)
+    cluster.until(lambda: cluster.has(f"/apis/{group}/v1/{plural}"), kind)
 
 
 def add_node(cluster, name, labels, taints=(), **spec):

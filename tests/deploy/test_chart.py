@@ -82,6 +82,20 @@ def test_a_sites_own_parts_reach_the_pod():
     assert container["resources"]["claims"] == [{"name": "gpus"}]
 
 
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ({}, "all"),
+        ({"resources": {"limits": {"nvidia.com/gpu": 1}}}, None),
+        ({"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "0"}]}, None),
+        ({"dra": {"enabled": True}}, None),
+        ({"resourceClaims": [{"name": "gpus", "resourceClaimName": "mine"}]}, None),
+    ],
+)
+def test_the_pod_is_told_whether_it_asks_for_every_gpu(values, said):
+    assert variables(pod_of(render(values))["containers"][0]).get("POD_GPUS") == said
+
+
 def test_on_gke_the_loader_looks_in_the_hosts_driver():
     gke = [f"--values={CHART}/platforms/gke.yaml"]
     assert "set image.repository" in template({}, options=gke).stderr
@@ -106,7 +120,8 @@ def test_the_notes_warn_of_what_may_not_work():
         notes = run(*command, input=json.dumps(values)).partition("NOTES:")[2]
         return [" ".join(each.split()[:3]) for each in notes.split("WARNING:")[1:]]
 
-    assert warnings({"image": {"repository": "mine"}, "privileged": True}) == []
+    without_operator = {"gpuOperatorLabel": "", "nodeSelector": {"gpu": "yes"}}
+    assert warnings({"image": {"repository": "mine"}, "privileged": True} | without_operator) == []
     doubtful = {
         "resources": {"limits": {"nvidia.com/gpu": 1}},
         "env": [{"name": "NVIDIA_MIG_MONITOR_DEVICES", "value": "all"}],
@@ -114,6 +129,7 @@ def test_the_notes_warn_of_what_may_not_work():
     }
     assert warnings(doubtful) == [
         "No image is",
+        "The GPU Operator",
         "resources asks for",
         "The NVIDIA runtime",
         "These pods can't",

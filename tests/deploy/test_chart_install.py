@@ -6,7 +6,7 @@ import shutil
 import pytest
 from cluster import control_plane
 from deploying import CHART, EVERYTHING, NAME, RELEASED_VALUES
-from installing import CLIENT, GROUP, add_namespace, add_node, define, deploy, label, refusal, wait_for_pods
+from installing import CHECKED, CLIENT, GROUP, add_namespace, add_node, define, deploy, label, refusal, wait_for_pods
 
 pytestmark = pytest.mark.heavy
 
@@ -87,41 +87,45 @@ def test_a_release_of_0_1_0_upgrades_with_its_own_values(cluster, tmp_path):
 def test_every_obstacle_is_named_at_once_and_nothing_is_installed(cluster):
     add_namespace(cluster, "strict", {"pod-security.kubernetes.io/enforce": "baseline"})
     values = {"runtimeClassName": "nvidai", "priorityClassName": "high", "nodeSelector": {"pool": "c"}}
-    refused = refusal(cluster, "strict", values)
+    refused = refusal(cluster, "strict", values | CHECKED)
     for obstacle in ("RuntimeClass nvidai", "PriorityClass high", "level baseline", "No node would get a pod"):
         assert obstacle in refused
     assert cluster.items("/apis/apps/v1/namespaces/strict/daemonsets") == []
-    deploy(cluster, "strict", values | {"clusterChecks": "never"})
+    deploy(cluster, "strict", values)  # as with 0.1.0, since all of that may be put right later
 
 
 def test_an_upgrade_is_checked_only_if_asked_and_may_be_of_an_empty_pool(cluster):
-    deploy(cluster, "later", {})
-    deploy(cluster, "later", {"runtimeClassName": "nvidai"})
+    deploy(cluster, "later", CHECKED)
+    deploy(cluster, "later", CHECKED | {"runtimeClassName": "nvidai"})
     assert "RuntimeClass" in refusal(cluster, "later", {"runtimeClassName": "nvidai", "clusterChecks": "always"})
     assert "leave out 2" in deploy(cluster, "later", {"nodeSelector": {"pool": "c"}, "clusterChecks": "always"})
 
 
 def test_the_notes_tell_of_nodes_left_out_and_of_a_missing_secret(cluster):
-    notes = deploy(cluster, "partly", {"nodeSelector": {"pool": "a"}, "webConfigSecret": "web"})
+    notes = deploy(cluster, "partly", CHECKED | {"nodeSelector": {"pool": "a"}, "webConfigSecret": "web"})
     assert "leave out 1 of the GPU nodes, such as b." in notes
     assert "until the Secret web has" in notes
 
 
-def test_someone_who_may_not_read_the_cluster_is_told_how_to_go_on(cluster):
+def test_someone_who_may_not_read_the_cluster_can_install_or_is_told_how(cluster):
     add_namespace(cluster, "team", {})
     rbac = "/apis/rbac.authorization.k8s.io/v1/namespaces/team/rolebindings"
     role = {"kind": "ClusterRole", "name": "cluster-admin"}
     cluster.create(rbac, "ann", roleRef=role, subjects=[{"kind": "User", "name": "ann"}])
     install = ["install", NAME, CHART, "--namespace=team", "--kube-as-user=ann", "--values=-"]
     with pytest.raises(AssertionError, match=r"(?s)set clusterChecks=never.*forbidden"):
-        cluster.helm(*install, input="{}")
-    cluster.helm(*install, input=json.dumps({"clusterChecks": "never"}))
+        cluster.helm(*install, input=json.dumps(CHECKED))
+    cluster.helm(*install, input="{}")
 
 
 def test_an_empty_cluster_lacks_the_prometheus_operator_and_may_get_its_nodes_later(tmp_path):
     with control_plane(tmp_path) as empty:
-        values = {"runtimeClassName": ""}
+        values = CHECKED | {"runtimeClassName": ""}
         refused = refusal(empty, "early", values | EVERYTHING)
         assert "no kind ServiceMonitor" in refused
         assert "no kind PrometheusRule" in refused
         assert "No node matches" in deploy(empty, "early", values)
+
+        assert "The GPU Operator is not installed" in deploy(empty, "before", {})
+        define(empty, "ClusterPolicy", "nvidia.com")
+        assert "The GPU Operator is not installed" not in deploy(empty, "after", {})

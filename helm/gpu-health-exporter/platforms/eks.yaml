@@ -42,8 +42,9 @@ affinity:
                 g6.xlarge, g6.2xlarge, g6.4xlarge, g6.8xlarge, g6.12xlarge, g6.16xlarge, g6.24xlarge,
                 g6.48xlarge, g6e.xlarge, g6e.2xlarge, g6e.4xlarge, g6e.8xlarge, g6e.12xlarge, g6e.16xlarge,
                 g6e.24xlarge, g6e.48xlarge, g6f.large, g6f.xlarge, g6f.2xlarge, g6f.4xlarge, gr6.4xlarge,
-                gr6.8xlarge, gr6f.4xlarge, g7e.2xlarge, g7e.4xlarge, g7e.8xlarge, g7e.12xlarge, g7e.24xlarge,
+                gr6.8xlarge, gr6f.4xlarge, g7.2xlarge, g7.4xlarge, g7.8xlarge, g7.12xlarge, g7.24xlarge,
+                g7.48xlarge, g7.metal, g7e.2xlarge, g7e.4xlarge, g7e.8xlarge, g7e.12xlarge, g7e.24xlarge,
                 g7e.48xlarge, p3.2xlarge, p3.8xlarge, p3.16xlarge, p3dn.24xlarge, p4d.24xlarge, p4de.24xlarge,
                 p5.4xlarge, p5.48xlarge, p5e.48xlarge, p5en.48xlarge, p6-b200.48xlarge, p6-b300.48xlarge,
-                p6e-gb200.36xlarge
+                p6e-gb200.36xlarge, p7-rubin.48xlarge, p7-verarubin.88xlarge
               ]

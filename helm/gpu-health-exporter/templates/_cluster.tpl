@@ -1,14 +1,29 @@
 {{/*
 What the cluster says about this install, as YAML: obstacles, which keep every pod from starting, and
 warnings. Both are empty where there is no cluster to ask, as under helm template.
+By default nothing is looked up: the installer may lack the right, and the Operator or the nodes may come later.
 */}}
 {{- define "exporter.cluster" -}}
-{{- $when := .Values.clusterChecks | default "install" }}
+{{- $when := .Values.clusterChecks | default "never" }}
 {{- $found := dict "obstacles" list "warnings" list }}
 {{- if or (eq $when "always") (and (eq $when "install") .Release.IsInstall) }}
 {{- include "set clusterChecks=never if you may not read this" (list . $found) }}
+{{- else if .Release.IsInstall }}
+{{- $_ := set $found "warnings" (include "exporter.withoutOperator" . | list | compact) }}
 {{- end }}
 {{- toYaml $found }}
+{{- end }}
+
+{{/* A warning if the values count on a GPU Operator that is not there. Anyone may know a cluster's kinds and version. */}}
+{{- define "exporter.withoutOperator" -}}
+{{- if and .Values.gpuOperatorLabel (not (.Capabilities.APIVersions.Has "nvidia.com/v1")) }}
+{{- $version := .Capabilities.KubeVersion.Version -}}
+The GPU Operator is not installed, and a node gets a pod only once it has the label {{ .Values.gpuOperatorLabel }}.
+{{- if contains "-gke" $version }} Without the Operator, use platforms/gke.yaml.
+{{- else if contains "-eks" $version }} Without the Operator, use platforms/eks.yaml.
+{{- else }} Without the Operator, see docs/kubernetes.md.
+{{- end }}
+{{- end }}
 {{- end }}
 
 {{/* A template can't catch a refused lookup. Helm's error quotes the template's name, so that is the advice. */}}
