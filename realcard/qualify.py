@@ -44,7 +44,10 @@ def try_qualify(session: Session) -> None:
     if not (free := free_targets(look, os.environ.get("CUDA_VISIBLE_DEVICES"))):
         raise Skipped("no GPU is seen to be idle and ours")
     length = "5s" if session.quick else "45s"
-    finished = session.run(session.exporter("qualify", f"--gpus={','.join(free)}", f"--for={length}", "--format=json"))
+    flags = [f"--gpus={','.join(free)}", f"--for={length}", "--format=json"]
+    if os.environ.get("KUBERNETES_SERVICE_HOST"):  # the kit is run in a pod that was given its GPUs
+        flags.append("--reserved")
+    finished = session.run(session.exporter("qualify", *flags))
     session.notes["exit_status"] = finished.status
     session.notes["output"] = document = json.loads(finished.output)
     session.lines += [document["summary"], *document["notes"]]

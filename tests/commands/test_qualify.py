@@ -13,6 +13,8 @@ import grpc
 import pytest
 from bench.processes import alive, family
 
+from gpu_health.control import qualify_results
+from gpu_health.control.state_folder import StateFolder
 from rig import JOB, PATIENCE, becomes, environment, run, soon
 from slurm_site import in_job
 
@@ -29,7 +31,9 @@ show:aliases) echo n1 ;;
 *) echo "Unable to contact slurm controller" >&2; exit 1 ;;
 esac
 """
-OUTSIDE_SLURM = dict.fromkeys(("SLURMD_NODENAME", "SLURM_JOB_ID", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS"), "")
+NO_SCHEDULER = dict.fromkeys(
+    ("SLURMD_NODENAME", "SLURM_JOB_ID", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "KUBERNETES_SERVICE_HOST"), ""
+)
 
 
 class Qualify:
@@ -44,7 +48,7 @@ class Qualify:
         """For an hour, unless the flags say otherwise."""
         usual = [f"--slurm.config={self.slurm}/hooks.conf", "--for=1h", "--format=json", "--probe.timeout=60s"]
         command = [*self.node.program, "qualify", *self.node.paths(), *usual, *flags]
-        env = environment(OUTSIDE_SLURM | (env or {}))
+        env = environment(NO_SCHEDULER | (env or {}))
         self.started.append(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=stderr, text=True))
         return self.started[-1]
 
@@ -178,6 +182,25 @@ def test_a_failure_holds_until_a_later_pass_and_a_card_is_held_to_its_own_past(l
 
 
 @heavy
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_wrong_data_outlasts_the_end_of_a_burn_in(qualify, name):
+    def stored():
+        return [(result.outcome, result.cause) for result in qualify_results.read(StateFolder(qualify.node.state))]
+
+    qualify.node.set(1, stuck_bit=[30000, 3, 1])
+    process = qualify.start("--for=8h")
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(15)  # for so long, the other might yet fail alike
+    soon(stored)
+    process.send_signal(signal.Signals[name])
+    if name == "SIGINT":
+        assert (qualify.finish(process), qualify.status) == (["cant_tell interrupted", "failed memory"], 1)
+    process.wait()
+    assert stored() == [("failed", "memory"), *[("cant_tell", "interrupted")] * (name == "SIGINT")]
+    assert qualify.node.command("check", "--probe.interval=0").stdout.startswith("GPU 1: qualify_failed\n")
+
+
+@heavy
 def test_a_bad_link_names_the_pair_and_condemns_neither_end(make_qualify):
     qualify = make_qualify(3)
     qualify.node.set(0, bad_link=2)
@@ -236,6 +259,10 @@ def test_it_keeps_clear_of_the_hosts_share_of_unified_memory(lone):
     (lone.node.procfs / "meminfo").write_text("MemTotal: 128 kB\nMemAvailable:   64 kB\n")
     assert lone() == ["passed"]
     assert lone.gpus[0]["memory"]["capped"] and 0 < lone.gpus[0]["memory"]["tested_bytes"] <= 32 * 1024
+    (lone.node.procfs / "meminfo").write_text(
+        "MemTotal: 1024 kB\nMemAvailable: 900 kB\n"
+    )  # far more than CUDA has free
+    assert lone() == ["cant_tell incomplete"] and "page cache" in lone.gpus[0]["message"]
 
 
 @heavy
@@ -271,6 +298,29 @@ def test_it_refuses_during_a_full_pause_and_names_that_mean_nothing(lone):
 def test_another_schedulers_mask_narrows_it(qualify):
     assert qualify(env={"CUDA_VISIBLE_DEVICES": qualify.node.gpus[1]["uuid"]}) == ["passed"]
     assert qualify.contexts() == {(1, None)}
+
+
+@heavy
+def test_in_a_pod_it_needs_to_be_told_that_the_gpus_are_its_own(qualify):
+    pod = {"KUBERNETES_SERVICE_HOST": "127.0.0.1"}
+    assert qualify.is_refused("--reserved", env=pod) and "podResources.enabled" in qualify.summary
+    qualify.node.process(301, "kubelet")  # as with the chart's hostPID
+    qualify.node.run(1, JOB, 600)
+    assert qualify("--reserved", env=pod) == ["passed", "cant_tell in_use"]
+
+
+@heavy
+def test_it_waits_for_the_daemons_probe_to_end(lone):
+    lone.node.fail(0, cuLaunchKernel="hang")
+    lone.node.start("--probe.timeout=5m")
+    soon(lambda: lone.node.journal("hang"))
+    process = lone.start("--for=1ms")
+    becomes(lambda: len(family(process.pid)), 2)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(4)
+    assert len(lone.contexts()) == len(lone.node.journal("context")) == 1
+    lone.node.fail(0, cuLaunchKernel=None)
+    assert lone.finish(process) == ["passed"]
 
 
 @heavy

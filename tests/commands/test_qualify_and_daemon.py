@@ -16,9 +16,16 @@ SPEEDS = {"memory": 2.65e12, "host_to_gpu": 5.12e10, "gpu_to_host": 5e10, "peer"
 BAD_BIT = {"cause": "memory", "message": "Bit 3 was wrong at <0x1000>."}
 
 
+def test_clear_ends_a_result_on_a_node_without_a_daemon(node):
+    for slot in (0, 1):
+        record(node, slot, "failed", **BAD_BIT)
+    assert node.command("clear", "--gpus=0").stdout.startswith("Forgot 1 result")
+    assert node.command("check", "--probe.interval=0").stdout.startswith("GPU 1: qualify_failed\n")
+
+
+@pytest.mark.heavy
 def test_results_wait_for_a_daemon_are_recorded_once_and_outlast_a_reboot(node, tmp_path):
     assert "No daemon took the results" in record(node, 1, "failed", **BAD_BIT)
-    assert node.command("check", "--probe.interval=0").stdout.startswith("GPU 1: qualify_failed\n")
     exporter = node.start()
     assert record(node, 0, "passed", seconds=60, speeds=SPEEDS, setting=Setting(700, 16, 5)) == ""
     assert exporter.verdicts() == ["ready", "unavailable qualify_failed"]
@@ -48,6 +55,7 @@ def test_results_wait_for_a_daemon_are_recorded_once_and_outlast_a_reboot(node, 
     assert exporter.verdicts() == ["ready", "ready"]
 
 
+@pytest.mark.heavy
 def test_a_run_is_busy_and_no_job_until_it_is_ended_or_killed(node):
     node.set(1, mode="exclusive_process")
     with announced_run(node, 1) as run:

@@ -45,8 +45,8 @@ verdict/*.py model/*.py qualifying/lookout.py qualifying/vitals.py monitor/card_
 probing/plan.py probing/records.py monitor/node.py monitor/inventory.py
 monitor/faults.py monitor/gpu_state.py monitor/usage.py monitor/xid_merger.py monitor/matching.py
 monitor/tenants.py monitor/dates.py monitor/cards.py history/pending.py history/changes.py history/answer.py""".split()  # noqa: SIM905
-HARMLESS = """__future__ bisect collections csv dataclasses functools itertools math pathlib re shlex typing
-typing_extensions msgspec zlib gpu_health""".split()  # noqa: SIM905
+HARMLESS = """__future__ bisect collections csv dataclasses functools itertools math pathlib re shlex statistics
+typing typing_extensions msgspec zlib gpu_health""".split()  # noqa: SIM905
 
 
 def imports(path):

@@ -17,7 +17,10 @@ from gpu_health.control.state_folder import StateFolder
 from gpu_health.errors import CannotTell
 from gpu_health.model.facts import Identity
 from gpu_health.model.qualification import Qualification, Setting
+from gpu_health.monitor import card_results
+from gpu_health.monitor.cards import Cards
 from gpu_health.monitor.qualify_watch import QualifyWatch
+from gpu_health.monitor.state_format import Card
 from programs import ROOT
 
 CARD, OTHER = Identity("0000:18:00.0", 0, "GPU-a"), Identity("0000:28:00.0", 1, "GPU-b")
@@ -62,6 +65,20 @@ def test_what_could_not_be_read_back_is_not_written(folder):
     qualify_results.record(folder, [odd])
     (result,) = qualify_results.read(folder)
     assert (result.message.isprintable(), len(result.message), result.speeds) == (True, 1000, {"fp32": 1.0})
+
+
+def test_clearing_a_result_ends_it_alone_also_for_a_daemon_that_had_read_it(folder):
+    def standing():
+        cards.take_results(QualifyWatch(folder, 30).results(), "", 0, 0)
+        return [result.uuid for card in cards.saved() for result in card_results.findings(card)]
+
+    cards, failed = Cards([Card(CARD), Card(OTHER)], 0), replace(PASSED, outcome="failed")
+    qualify_results.record(folder, [failed, replace(failed, uuid=OTHER.uuid)])
+    assert standing() == [CARD.uuid, OTHER.uuid]
+    assert qualify_results.clear(folder, [qualify_results.read(folder)[0].number, 1]) == 1
+    assert standing() == [OTHER.uuid]
+    qualify_results.record(folder, [failed])
+    assert standing() == [CARD.uuid, OTHER.uuid]
 
 
 def test_a_damaged_file_is_reported_and_then_set_aside(folder):

@@ -1,11 +1,14 @@
 """What `qualify` makes of its measurements, and how it tells a job from its own children."""
 
+import asyncio
 from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpu_health.control import qualify_results
+from gpu_health.control.state_folder import StateFolder
 from gpu_health.model import facts
 from gpu_health.model.facts import MIB, Identity, Process, Usage
 from gpu_health.model.measurements import (
@@ -23,9 +26,11 @@ from gpu_health.model.measurements import (
 from gpu_health.model.qualification import Qualification, Setting
 from gpu_health.model.trials import Refusal, Run, SeenXid, Trial, Vitals
 from gpu_health.outputs import qualify_report
+from gpu_health.qualifying import surroundings
+from gpu_health.qualifying.early_failures import EarlyFailures
 from gpu_health.qualifying.lookout import Footprint, Lookout, Sight
 from gpu_health.text import with_prefix
-from gpu_health.verdict.qualify_guard import memory_cap
+from gpu_health.verdict.qualify_guard import least_of_unified_memory, memory_cap
 from gpu_health.verdict.qualify_judge import conclude, judge
 
 GIB = 1024 * MIB
@@ -54,6 +59,7 @@ DOUBTS = [
     *({part: None} for part in ("memory", "to_gpu", "from_gpu", "compute")),
     {"memory": replace(MEMORY, tested=800)},
     {"memory": replace(MEMORY, tested=0, capped=True)},
+    {"least_memory": 2000},
     {"compute": replace(COMPUTE, covered=3)},
     {"vitals": Vitals(unseen="it hangs")},
     {"refusal": Refusal("in_use", "It is in use.")},
@@ -97,7 +103,7 @@ def test_only_a_fault_fails_and_only_a_whole_run_passes(changes, is_interrupted,
     judged = judge(run)
     for change, (_, result) in zip(changes, judged, strict=True):
         allowed = {"failed", "cant_tell"} if change in FAULTS.values() else {"cant_tell"} if change else {"passed"}
-        assert result.outcome in ({"cant_tell"} if is_interrupted else allowed)
+        assert result.outcome in (allowed - {"passed"} | {"cant_tell"} if is_interrupted else allowed)
         assert result.outcome == "passed" or result.message
     found = {result.outcome for _, result in judged}
     exit_status, headline = conclude(run, judged)
@@ -105,6 +111,33 @@ def test_only_a_fault_fails_and_only_a_whole_run_passes(changes, is_interrupted,
     assert next(qualify_report.text(run, judged, exit_status, headline)) == headline
     shuffled = judge(replace(run, trials=tuple(random.sample(run.trials, len(changes)))))
     assert sorted(shuffled, key=lambda each: each.trial.uuid) == judged
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_what_a_run_had_found_counts_when_it_is_cut_short(cause):
+    def cut_short(*changes):
+        return outcomes(node(*changes, interruption="it was stopped by SIGINT"))
+
+    fault, failed, open_ended = FAULTS[cause], f"failed {cause}", "cant_tell interrupted"
+    starting = dict.fromkeys(("memory", "to_gpu", "from_gpu", "compute"))
+    working, old = starting | {"is_at_work": True}, fault | {"faulty_for": 60}
+    assert cut_short(fault) == [failed]
+    assert cut_short(fault, {}) == [failed, open_ended]
+    assert cut_short(old, old, working) == [failed, failed, open_ended]
+    # The others might have shown the same a moment later.
+    assert cut_short(fault, working) == cut_short(old, starting) == cut_short(old, old) == [open_ended] * 2
+
+
+def test_a_stored_failure_is_stored_once_and_stands(tmp_path):
+    async def store_then_end(last):
+        early = EarlyFailures(StateFolder(tmp_path), tmp_path)
+        early.look_at(node(FAULTS["memory"], {}, interruption="it is still running"))
+        merged, news = await early.merge(judge(last))
+        return [result.outcome for _, result in merged], [result.uuid for result in news]
+
+    assert asyncio.run(store_then_end(node(FAULTS["memory"], {}))) == (["failed", "passed"], ["GPU-1"])
+    assert [result.uuid for result in qualify_results.read(StateFolder(tmp_path))] == ["GPU-0"]
+    assert asyncio.run(store_then_end(node(FAULTS["memory"], FAULTS["memory"]))) == (["failed", "cant_tell"], ["GPU-1"])
 
 
 def test_a_child_that_is_stuck_is_no_success():
@@ -142,10 +175,23 @@ def test_no_healthy_end_fails_over_its_links_to_two_bad_gpus(links, is_reversed)
         assert one == other or (found[one], found[other]) != ("passed", "passed")
 
 
-def past(speed, **changes):
-    return replace(
-        Qualification("GPU-0", "0000:00:00.0", "passed", speeds={"memory": speed}, setting=SETTING), **changes
-    )
+def past(speed, of="memory", **changes):
+    passed = Qualification("GPU-0", "0000:00:00.0", "passed", seconds=60, speeds={of: speed}, setting=SETTING)
+    return replace(passed, **changes)
+
+
+def test_a_failure_over_its_links_is_not_ended_without_its_peers():
+    standing = {"standing": (past(100, outcome="failed", cause="peer_link"),)}
+    assert outcomes(node(standing)) == ["cant_tell incomplete"]
+    assert outcomes(node(standing, has_every_gpu=True)) == ["passed"]
+    first, *others = linked(3, set()).trials
+    assert outcomes(Run((replace(first, **standing), *others)))[0] == "passed"
+
+
+def test_a_gpu_is_not_slow_for_lack_of_the_peer_that_failed():
+    peers = {"peers": (PeerLink("GPU-1", Transfer(20)), PeerLink("GPU-2", Transfer(20))), "past": (past(100, "peer"),)}
+    assert outcomes(node(peers, {}, {}, {}, has_every_gpu=True))[0] == "slow speed"
+    assert outcomes(node(peers, {}, {}, FAULTS["memory"], has_every_gpu=True))[0] == "passed"
 
 
 @pytest.mark.parametrize(
@@ -164,6 +210,17 @@ def past(speed, **changes):
         ({"past": (past(100), past(500), past(100))}, [], False),
         ({"past": (past(130, setting=Setting(900, 16, 5)),)}, [], False),
         ({"past": (past(130, address="0000:99:00.0"),)}, [], False),
+        ({"past": (past(130), past(100))}, [], False),
+        ({"past": (past(130, "fp32"),)}, [], True),
+        ({"past": (past(130, "fp32", seconds=5),)}, [], False),  # it was still cold then
+        ({"speed": 50, "vitals": Vitals(power_limit_fell=True)}, [{}], False),
+        ({"speed": 50, "has_card_to_itself": False}, [{}], False),
+        ({"to_gpu": Transfer(50)}, [{}], True),
+        ({"to_gpu": Transfer(50), "way_to_host": ("8",)}, [{}], False),
+        ({"way_to_host": None, "past": (past(130, "host_to_gpu"),)}, [], False),
+        ({"standing": (past(95, outcome="slow"),)}, [], True),
+        ({"standing": (past(70, outcome="slow"),)}, [], False),
+        ({"standing": (past(95, outcome="slow"),)}, [{}], False),
     ],
 )
 def test_speed_is_judged_only_against_the_like(first, others, is_slow):
@@ -175,6 +232,28 @@ def test_no_speed_is_slow_by_itself(speeds, scale):
     found = outcomes(node(*({"speed": speed} for speed in speeds)))
     assert found == outcomes(node(*({"speed": speed * scale} for speed in speeds)))
     assert found[speeds.index(max(speeds))] == "passed"
+
+
+def test_copies_with_the_host_are_compared_only_over_like_ways_on_a_quiet_node(tmp_path):
+    def described(*usages, in_job=False, **machine):
+        trials = [trial(number) for number in range(len(usages))]
+        gpus = tuple(facts.Gpu(each.gpu, poll=facts.Poll(0, used)) for each, used in zip(trials, usages, strict=True))
+        known = facts.Facts(gpus, driver=facts.Driver(version="580.65.06"), machine=facts.Machine(**machine))
+        return surroundings.described(trials[:2], known, tmp_path, in_job)
+
+    (devices := tmp_path / "bus/pci/devices").mkdir(parents=True)
+    for number, lanes in enumerate(("16", "8")):
+        (card := tmp_path / f"root{lanes}/switch/card").mkdir(parents=True)
+        (card.parent / "max_link_width").write_text("16")
+        (card.parent.parent / "max_link_width").write_text(lanes)
+        (devices / trial(number).gpu.address).symlink_to(card)
+    idle = usage()
+    first, second = described(idle, idle, idle)
+    assert (first.way_to_host, second.way_to_host, first.setting.driver_branch) == (("16", "16"), ("16", "8"), "580")
+    assert described(idle, idle, usage(pids=[9]))[0].way_to_host is None
+    assert described(idle, in_job=True)[0].way_to_host is described(idle, guest=True)[0].way_to_host is None
+    (card / "local_cpus").write_text("0")
+    assert described(idle, idle)[1].way_to_host is None
 
 
 @pytest.mark.parametrize(("value", "text"), [(0, "0 B"), (999.7, "1 kB"), (2.714e12, "2.71 TB")])
@@ -222,10 +301,30 @@ def test_a_large_job_that_came_while_we_allocated_is_not_taken_for_our_context()
     assert Lookout(usage(), BLIND).has_unseen_newcomer([usage(HELD + 2 * GIB)], OURS)
 
 
+@pytest.mark.parametrize(("more", "is_job"), [(100, False), (400, True)])
+def test_a_small_one_shows_against_what_our_context_takes_on_a_like_gpu(more, is_job):
+    shared = {}
+    first, second = (Lookout(usage(), BLIND, shared) for _ in range(2))
+    assert not first.has_unseen_newcomer([usage(HELD + 500 * MIB)], OURS, is_usual=True)
+    assert not first.has_unseen_newcomer([usage(HELD)], OURS, is_usual=True)  # its child is dying
+    assert second.has_unseen_newcomer([usage(HELD + (500 + more) * MIB)], OURS, is_usual=True) == is_job
+
+
+def test_memory_that_counts_only_once_we_touch_it_is_no_job():
+    lookout = Lookout(usage(), BLIND)
+    assert not any(lookout.has_unseen_newcomer([usage(touched + 600 * MIB)], OURS) for touched in (0, HELD // 2, HELD))
+
+
 @pytest.mark.parametrize(("is_listed", "is_job"), [(True, False), (False, True)])
 def test_the_page_cache_in_unified_memory_is_no_job_where_the_list_says_all(is_listed, is_job):
     lookout = Lookout(usage(), Sight(is_listed, is_listed, unified_memory=True))
     assert lookout.has_unseen_newcomer([usage(HELD + 4 * GIB)], OURS) == is_job
+
+
+def test_a_pass_needs_a_fair_share_of_unified_memory():
+    assert least_of_unified_memory(usage(), cap=240 * GIB, host_total=560 * GIB) == 40 * GIB
+    assert least_of_unified_memory(Usage(), cap=58 * GIB, host_total=120 * GIB) == 29 * GIB
+    assert least_of_unified_memory(Usage(), cap=GIB, host_total=120 * GIB) == 12 * GIB
 
 
 def test_memory_is_capped_only_where_it_is_shared():

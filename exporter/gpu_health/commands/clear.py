@@ -1,7 +1,8 @@
-"""`clear`: makes the daemon forget faults."""
+"""`clear`: makes the daemon forget faults, or without one ends the results of `qualify`."""
 
 from gpu_health.commands import state_commands
 from gpu_health.commands.arguments import Parser
+from gpu_health.config import loading
 from gpu_health.control import client
 from gpu_health.errors import UserError
 from gpu_health.launcher import Launcher
@@ -14,6 +15,12 @@ def run(argv: list[str], launcher: Launcher) -> int:
     arguments, folder = state_commands.parse(parser, argv)
     with state_commands.plain_errors(folder):
         answer = client.ask(folder, {"do": "clear", "gpus": arguments.gpus})
+        if answer is None and not (settings := loading.load(arguments)).demo:
+            from gpu_health.commands.clear_alone import forget_results  # slow to import
+
+            if count := forget_results(settings, launcher, arguments.gpus):
+                print(f"Forgot {counted(count, 'result')} of qualify. Any other fault needs a daemon to forget it.")
+                return 0
     if answer is None:
         raise UserError(f"no daemon uses {printable(folder.path, 4096)}; start it, or give its --state.dir")
     if "error" in answer:

@@ -40,6 +40,9 @@ def run(argv: list[str], launcher: Launcher) -> int:
     parser.add_gpus("Only these GPUs.", instances=True)
     parser.add_argument("--for", dest="seconds", type=checked(parse_timeout), metavar="DURATION",
                         help=f"How long the whole run takes; hours for a burn-in. Default: {_SECONDS:g}s.")  # fmt: skip
+    parser.add_argument("--reserved", action="store_true",
+                        help="On Kubernetes, without asking the kubelet: no other pod has these GPUs, because they "
+                        "are this pod's or the node is drained. One that is in use is still left alone.")  # fmt: skip
     parser.add_format()
     parser.add_argument("--slurm.config", dest="slurm_file", type=Path, metavar="FILE",
                         help="The Slurm hooks' settings, for path, slurm-conf and numbering. "
@@ -56,7 +59,14 @@ def run(argv: list[str], launcher: Launcher) -> int:
         if staged.demo:
             staged = staged._replace(settings=staged.demo.for_qualify(staged.settings))
         request = session.Request(
-            staged.settings, staged.launcher, slurm, staged.slurm_job, arguments.gpus, started, seconds
+            staged.settings,
+            staged.launcher,
+            slurm,
+            staged.slurm_job,
+            arguments.gpus,
+            started,
+            seconds,
+            arguments.reserved,
         )
         outcome, judged = asyncio.run(_qualify(staged, request))
     if note := _DEMO if settings.demo else _overrun(outcome, request):

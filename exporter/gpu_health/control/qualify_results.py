@@ -11,7 +11,7 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -64,19 +64,36 @@ def past_speeds(folder: StateFolder, uuid: str, target: str = "") -> list[Qualif
     return [past for past in results if (past.uuid, past.target, past.outcome) == (uuid, target, "passed")]
 
 
+def store(folder: StateFolder, results: Sequence[Qualification], procfs: Path) -> str:
+    """Returns what the user should be told, if anything. Raises OSError."""
+    folder.path.mkdir(parents=True, exist_ok=True)
+    with _turn(folder):
+        return _add(folder, results, boot_id(procfs))
+
+
 def record(folder: StateFolder, results: Sequence[Qualification], procfs: Path = Path("/proc")) -> str:
     """Returns what the user should be told; nothing if the daemon's verdict now has them."""
     where = printable(folder.path, 4096)
     try:
-        folder.path.mkdir(parents=True, exist_ok=True)
-        with _turn(folder):
-            note = _add(folder, results, boot_id(procfs))
+        note = store(folder, results, procfs)
     except OSError as error:
         hint = " To have them recorded, run it as root or as the daemon's user." * isinstance(error, PermissionError)
         return f"The results are not recorded, and the daemon won't know of them: {where}: {error.strerror}.{hint}"
     if not client.tell_of_qualify(folder, _WAIT_FOR_DAEMON):
         note += f" No daemon took the results. They are kept in {where}, for `check` and for the next daemon to start."
     return note.strip()
+
+
+def clear(folder: StateFolder, numbers: Collection[int]) -> int:
+    """Ends what those results say, and returns how many it found. Raises OSError or ValueError."""
+    with _turn(folder):
+        results = read(folder)
+        _write(folder, [replace(result, cleared=result.cleared or result.number in numbers) for result in results])
+    return sum(result.number in numbers for result in results)
+
+
+def _write(folder: StateFolder, results: Sequence[Qualification]) -> None:
+    folder.write(folder.path / FILE_NAME, _FORMAT.dump_json(_File(1, _worth_keeping(results))) + b"\n")
 
 
 def _add(folder: StateFolder, results: Sequence[Qualification], boot: str) -> str:
@@ -93,7 +110,7 @@ def _add(folder: StateFolder, results: Sequence[Qualification], boot: str) -> st
         replace(_storable(result), number=number, unix=unix, boot_id=boot, at=now)
         for number, result in enumerate(results, first)
     ]
-    folder.write(path, _FORMAT.dump_json(_File(1, _worth_keeping([*earlier, *stamped]))) + b"\n")
+    _write(folder, [*earlier, *stamped])
     return note
 
 

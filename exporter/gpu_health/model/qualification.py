@@ -34,6 +34,9 @@ class Setting:
     slot_lanes: int | None = None
     slot_generation: int | None = None
     mig_profile: str = ""
+    mig_load: str = ""  # the profiles of the card's instances that were tested at once, since they share its power
+    driver_branch: str = ""  # it compiles the kernels
+    ecc: str = ""  # "on" or "off", if it has any; on GDDR it costs bandwidth
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Qualification:
     unix: float = 0
     boot_id: str = ""
     at: float = 0  # on that boot's monotonic clock
+    cleared: bool = False  # by a `clear` that had no daemon to ask
 
     @property
     def proves(self) -> bool:

@@ -33,6 +33,7 @@ class Vitals:
     uncorrected: int | None = None
     xids: tuple[SeenXid, ...] = ()
     lost: str = ""  # how the driver said that it has lost the GPU, or that it needs a reset
+    power_limit_fell: bool = False
     unseen: str = ""  # why there is no reading from after the test
 
 
@@ -48,6 +49,13 @@ class Trial:
     measured: Measurements = field(default_factory=lambda: Measurements(""))
     vitals: Vitals = Vitals()
     past: tuple[Qualification, ...] = ()  # its earlier passes
+    standing: tuple[Qualification, ...] = ()  # the failures and slow runs that a pass would end
+    least_memory: int = 0  # bytes that a pass must cover, where what is free depends on the host
+    has_card_to_itself: bool = True  # else a job on another MIG instance draws on the same power
+    way_to_host: tuple[str, ...] | None = ()  # the PCIe links above it; None if copies over them can't be compared
+    # For a run that has not come to its end:
+    is_at_work: bool = False  # it is past its start, and nothing has stopped it
+    faulty_for: float = 0  # seconds since something first spoke against it
 
     @property
     def uuid(self) -> str:

@@ -101,6 +101,8 @@ class Cards:
                     at = result.at if result.boot_id == boot_id else now - max(0, unix - result.unix)
                     self._put(card_results.with_result(card, replace(result, at=at)))
                     news.append((card.identity, result))
+                if result.cleared and result.number > (card := self._cards[uuid]).cleared_through:
+                    self._put(replace(card, cleared_through=result.number))
         return sorted(news, key=lambda new: new[1].number)
 
     def follow_targets(self, uuid: str, targets: Collection[str]) -> None:

@@ -13,7 +13,6 @@ from gpu_health.doctor import own_gpus
 from gpu_health.doctor.findings import Environment
 from gpu_health.errors import CannotTell
 from gpu_health.model.facts import WHOLE_GPU, Facts, Gpu
-from gpu_health.model.qualification import Setting
 from gpu_health.model.snapshot import Snapshot
 from gpu_health.model.trials import Refusal, Trial
 from gpu_health.monitor.monitor import Monitor
@@ -24,14 +23,27 @@ from gpu_health.verdict.policy import Policy
 _KUBELETS = {"kubelet", "kubelite", "k3s-agent", "k3s-server"}
 _USUAL_SOCKET = "/var/lib/kubelet/pod-resources/kubelet.sock"
 _LOOK_AGAIN = 0.05
+_PROBE_ENDS_WITHIN = 10.0
 
 
-async def learn_allocations(monitor: Monitor, settings: Settings, programs: Collection[str]) -> None:
-    """Raises CannotTell if a GPU could be given to a pod or job without our knowing."""
-    if _KUBELETS.intersection(programs) and not settings.owners_pod_resources:
-        raise CannotTell(
-            f"a kubelet runs here, and may have given the GPUs to pods. Add --owners.pod-resources={_USUAL_SOCKET}"
+def why_pods_are_unknown(programs: Collection[str], in_pod: bool) -> str:
+    """For a run that has no kubelet to ask. Empty if there are no pods here."""
+    if in_pod:
+        return (
+            "this is a pod, and other pods may have been given the GPUs that it sees. Add --reserved if they are its "
+            "own, or if the node is drained. The exporter's pod can ask the kubelet, with the chart's "
+            "podResources.enabled=true"
         )
+    if _KUBELETS.intersection(programs):
+        return (
+            f"a kubelet runs here, and may have given the GPUs to pods. Add --owners.pod-resources={_USUAL_SOCKET}, "
+            "or --reserved if the node is drained"
+        )
+    return ""
+
+
+async def learn_allocations(monitor: Monitor, settings: Settings) -> None:
+    """Raises CannotTell if a source that is set doesn't say who has the GPUs."""
     sources = {"pod_resources": settings.owners_pod_resources, "job_mapping": settings.owners_job_mapping_dir}
     deadline = time.monotonic() + settings.poll_timeout
     for name in filter(sources.get, sources):
@@ -39,6 +51,17 @@ async def learn_allocations(monitor: Monitor, settings: Settings, programs: Coll
             await asyncio.sleep(_LOOK_AGAIN)
         if not (status and status.up):
             raise CannotTell(f"it is not known who has the GPUs: {status.detail if status else f'{name} is silent'}")
+
+
+async def between_probes(monitor: Monitor) -> Snapshot:
+    """The daemon's probe is no job, and must not be a part of what an idle GPU is measured to hold."""
+    deadline = time.monotonic() + _PROBE_ENDS_WITHIN
+    while True:
+        snapshot = await monitor.publish()
+        usages = (usage for gpu in snapshot.facts.gpus if gpu.poll for usage in gpu.poll.targets().values())
+        if not any(usage.other_probe for usage in usages) or time.monotonic() > deadline:
+            return snapshot
+        await asyncio.sleep(4 * _LOOK_AGAIN)
 
 
 def names_in_mask(facts: Facts, variables: Mapping[str, str]) -> list[str]:
@@ -71,11 +94,7 @@ def named(facts: Facts, names: Sequence[str]) -> list[Trial]:
 
 
 def _trial(gpu: Gpu, target: str) -> Trial:
-    readings = gpu.poll.telemetry if gpu.poll else {}
-    profile = next((mig.profile for mig in (gpu.poll.instances if gpu.poll else ()) if mig.uuid == target), "")
-    slot = (gpu.pci.slot_lanes, gpu.pci.slot_generation) if gpu.pci else (None, None)
-    setting = Setting(readings.get("gpu_power_limit_watts"), *slot, profile)
-    return Trial(gpu.identity, target, setting, readings.get("gpu_nvlinks:up"))
+    return Trial(gpu.identity, target, standing=tuple(each for each in gpu.qualify_findings if each.target == target))
 
 
 def of_the_job(trials: Sequence[Trial], own: Collection[str], job: str) -> list[Trial]:

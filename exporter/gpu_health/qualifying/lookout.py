@@ -50,7 +50,9 @@ class Lookout:
     The usages that it is given are of the targets that share one memory.
     """
 
-    def __init__(self, idle: Usage, sight: Sight) -> None:
+    def __init__(self, idle: Usage, sight: Sight, of_its_like: dict[int, int] | None = None) -> None:
+        """Like GPUs share `of_its_like`: by the number of contexts, the least that they took on any, in any round."""
+        self._of_its_like = {} if of_its_like is None or idle.other_probe else of_its_like
         list_says_all = sight.lists_every_process and idle.processes is not None
         # Where the host manages the memory, its page cache comes and goes there.
         self._idle_used = idle.memory.used if idle.memory and not (list_says_all and sight.unified_memory) else None
@@ -68,11 +70,17 @@ class Lookout:
             return ""
         return "another process" if unmatched else described(strangers)
 
-    def has_unseen_newcomer(self, usages: Sequence[Usage], ours: Footprint) -> bool:
+    def has_unseen_newcomer(self, usages: Sequence[Usage], ours: Footprint, is_usual: bool = False) -> bool:
+        """A job that came while we allocated looks like a part of our context, but for what that takes elsewhere."""
         memory = usages[0].memory
         if self._idle_used is None or ours.held is None or not memory or any(usage.other_probe for usage in usages):
             return False
         overhead = memory.used - self._idle_used - ours.held
-        expected = min(overhead, self._overheads.get(ours.pids, ours.contexts * LARGEST_CONTEXT))
-        self._overheads[ours.pids] = expected = max(0, expected)
+        if overhead < -self._drift:  # memory that counts only once it is touched, or a child that is dying
+            return False
+        expected = max(0, min(overhead, self._overheads.get(ours.pids, ours.contexts * LARGEST_CONTEXT)))
+        least = min(expected, self._of_its_like.get(ours.contexts, expected)) if is_usual else expected
+        if is_usual and ours.pids not in self._overheads:  # a later reading may be of a context that is half freed
+            self._of_its_like[ours.contexts] = least
+        self._overheads[ours.pids] = expected = least
         return overhead > expected + self._drift + ours.held * _PAGE_TABLES

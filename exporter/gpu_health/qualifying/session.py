@@ -20,7 +20,8 @@ from gpu_health.model.snapshot import Snapshot
 from gpu_health.model.trials import Judged, Run, Trial
 from gpu_health.monitor.monitor import Monitor
 from gpu_health.outputs import status
-from gpu_health.qualifying import admission, under_slurm
+from gpu_health.qualifying import admission, surroundings, under_slurm
+from gpu_health.qualifying.early_failures import EarlyFailures
 from gpu_health.qualifying.testing import Setup, Testing
 from gpu_health.qualifying.under_slurm import DrainedNode, InsideJob
 from gpu_health.qualifying.watch import Watch
@@ -43,6 +44,7 @@ class Request(NamedTuple):
     names: Sequence[str]
     started: float
     seconds: float
+    is_reserved: bool  # the user vouches that no other pod has the GPUs
 
 
 async def qualify(monitor: Monitor, request: Request) -> tuple[Run, list[Judged]]:
@@ -50,37 +52,37 @@ async def qualify(monitor: Monitor, request: Request) -> tuple[Run, list[Judged]
     settings, folder = request.settings, StateFolder(request.settings.state_path)
     claim = await _claim(monitor, request)
     own_job = claim.job.id if isinstance(claim, InsideJob) else ""
-    snapshot = await monitor.publish()
+    snapshot = await admission.between_probes(monitor)
     trials = admission.vetted(_wanted(snapshot, request, claim), snapshot, monitor.policy, own_job)
+    free = [trial for trial in trials if not trial.refusal]
     admitted = [
         replace(trial, past=tuple(qualify_results.past_speeds(folder, trial.gpu.uuid, trial.instance)))
-        for trial in trials
-        if not trial.refusal
+        for trial in surroundings.described(free, snapshot.facts, settings.path_sysfs, bool(own_job))
     ]
     if not admitted:
         run = Run(tuple(trials))
         return run, qualify_judge.judge(run)
 
     facts, deadline = snapshot.facts, request.started + request.seconds
-    subjects = _subjects(admitted, facts, settings)
+    admitted, subjects = _with_memory_limits(admitted, facts, settings)
     watch = Watch(monitor, facts, admitted, settings.path_procfs, own_job)
     targets = [qualify_runs.Target(trial.gpu, trial.instance) for trial in admitted]
     with qualify_runs.announced(folder, targets, deadline - time.monotonic(), bool(own_job)) as announcement:
         drained = claim if isinstance(claim, DrainedNode) else None
-        setup = Setup(settings, request.launcher, watch, announcement, drained, request.started, request.seconds)
+        early = EarlyFailures(folder, settings.path_procfs)
+        setup = Setup(settings, request.launcher, watch, announcement, drained, early, request.started, request.seconds)
         left = deadline - min(_WINDING_UP, _WINDING_UP_SHARE * request.seconds) - time.monotonic()
         run = await Testing(setup, admitted, subjects, max(0, left)).run()
         tested = {trial.uuid: trial for trial in run.trials}
         run = replace(
             run,
             trials=tuple(trial if trial.refusal else tested[trial.uuid] for trial in trials),
-            has_every_gpu=not own_job and len(admitted) == len(facts.gpus),
+            has_every_gpu=not own_job and sum(not trial.instance for trial in admitted) == len(facts.gpus),
         )
-        judged = qualify_judge.judge(run)
-        results = [result for trial, result in judged if not trial.refusal]
-        note = qualify_results.record(folder, results, settings.path_procfs)
+        judged, news = await early.merge(qualify_judge.judge(run))
+        note = qualify_results.record(folder, news, settings.path_procfs)
     hears_xids = any(facts.sources[name].up for name in ("nvml_events", "kmsg") if name in facts.sources)
-    notes = ("" if hears_xids else _NO_XIDS, "" if settings.demo else note)
+    notes = ("" if hears_xids else _NO_XIDS, early.note, "" if settings.demo else note)
     return replace(run, notes=tuple(filter(None, notes))), judged
 
 
@@ -95,8 +97,13 @@ async def _claim(monitor: Monitor, request: Request) -> DrainedNode | InsideJob 
     seen = programs if host.sees_host_processes(settings.path_procfs) else None
     claim, _ = await asyncio.gather(
         in_background(lambda: under_slurm.claim(request.slurm, os.environ, request.slurm_job, seen)),
-        admission.learn_allocations(monitor, settings, programs),
+        admission.learn_allocations(monitor, settings),
     )
+    if not (request.is_reserved or settings.owners_pod_resources):
+        in_pod = bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
+        # Where Slurm itself runs in a pod, the GPUs are that pod's, and Slurm has spoken for them.
+        if not (in_pod and claim) and (why := admission.why_pods_are_unknown(programs, in_pod)):
+            raise CannotTell(why)
     return claim
 
 
@@ -113,16 +120,21 @@ def _wanted(snapshot: Snapshot, request: Request, claim: DrainedNode | InsideJob
     return admission.named(facts, names)
 
 
-def _subjects(trials: Sequence[Trial], facts: Facts, settings: Settings) -> list[Subject]:
+def _with_memory_limits(trials: Sequence[Trial], facts: Facts, settings: Settings) -> tuple[list[Trial], list[Subject]]:
+    """The least that each must test, and the most that it may take."""
     spare = host.spare_memory(settings.path_procfs) if facts.machine.unified_memory else None
     if facts.machine.unified_memory and spare is None:
         raise CannotTell(f"the GPU's memory is the host's too, and {settings.path_procfs}/meminfo can't be read")
-    subjects = []
+    limited, subjects = [], []
     for trial in trials:
         gpu = facts.gpu(trial.gpu.address)
         assert gpu and gpu.poll
         sharing = qualify_guard.sharing_memory(gpu.poll, trial.instance)
         sharers = sum(other.gpu == trial.gpu and other.instance in sharing for other in trials)
-        cap = qualify_guard.memory_cap(gpu.poll.targets()[trial.instance], sharers, spare, len(trials))
+        usage, least = gpu.poll.targets()[trial.instance], 0
+        cap = qualify_guard.memory_cap(usage, sharers, spare, len(trials))
+        if cap and facts.machine.unified_memory:
+            least = qualify_guard.least_of_unified_memory(usage, cap, host.total_memory(settings.path_procfs) or 0)
+        limited.append(replace(trial, least_memory=least))
         subjects.append(Subject(trial.uuid, trial.gpu.address, cap))
-    return subjects
+    return limited, subjects

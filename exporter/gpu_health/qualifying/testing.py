@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,15 +14,18 @@ from gpu_health.config.settings import Settings
 from gpu_health.control.qualify_runs import Announcement
 from gpu_health.launcher import Launcher
 from gpu_health.model.measurements import Progress, Stage, Subject
-from gpu_health.model.trials import Run, Trial
+from gpu_health.model.trials import Run, Trial, Vitals
 from gpu_health.outputs import qualify_progress
+from gpu_health.qualifying.early_failures import EarlyFailures
 from gpu_health.qualifying.under_slurm import DrainedNode
 from gpu_health.qualifying.watch import Watch
 from gpu_health.sources.stress import StressRun
 from gpu_health.threads import in_background
+from gpu_health.verdict import qualify_faults
 
 _TICK = 0.1
 _ASK_FOR_JOBS = 0.5
+_LOOK_FOR_FAILURES = 1.0
 _QUESTIONS_A_RUN = 60  # to Slurm's controller, which a whole cluster's burn-in must not swamp
 _LAST_LOOK = 10.0
 _LATE_XIDS = 0.2  # the driver reports one a moment after the call that failed over it
@@ -36,6 +39,7 @@ class Setup(NamedTuple):
     watch: Watch
     announcement: Announcement
     drained: DrainedNode | None
+    early: EarlyFailures
     started: float  # when the command did
     seconds: float  # --for
 
@@ -44,6 +48,7 @@ class Testing:
     def __init__(self, setup: Setup, trials: Sequence[Trial], subjects: Sequence[Subject], seconds: float) -> None:
         self._setup, self._trials = setup, trials
         self._stages: dict[str, Stage] = {}
+        self._faulty_since: dict[str, float] = {}
         self._announced: set[int] = set()
         self._stop: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._line = qualify_progress.ProgressLine()
@@ -61,7 +66,7 @@ class Testing:
     async def run(self) -> Run:
         began, setup = time.monotonic(), self._setup
         with _signals_call(lambda number: self._give_way(f"it was stopped by {signal.Signals(number).name}")):
-            guards = [self._watch_gpus()]
+            guards = [self._watch_gpus(), self._keep_failures(began)]
             if setup.drained:
                 seldom = min(setup.settings.poll_interval, max(1, setup.seconds / _QUESTIONS_A_RUN))
                 guards += [
@@ -81,17 +86,34 @@ class Testing:
             for task in tasks:
                 if not task.cancelled():
                     task.result()
-            return await self._outcome(time.monotonic() - began)
+            return await self._outcome(began, time.monotonic())
 
-    async def _outcome(self, seconds: float) -> Run:
+    async def _outcome(self, began: float, ended: float) -> Run:
         interruption = self._stop.result() if self._stop.done() else ""
         # Whoever we gave way to is waiting for us to let go of the driver too.
         await asyncio.sleep(0 if interruption else _LATE_XIDS)
         patience = min(_LAST_LOOK, self._setup.settings.poll_timeout)
         vitals = await self._setup.watch.last_readings(0 if interruption else patience)
-        results, stuck = self._stress.results, sorted(self._stress.pids)
-        trials = (replace(trial, measured=results[trial.uuid], vitals=vitals[trial.uuid]) for trial in self._trials)
-        return Run(tuple(trials), seconds, interruption=interruption, stuck=tuple(stuck))
+        stuck = tuple(sorted(self._stress.pids))
+        return Run(self._trials_so_far(vitals, ended), ended - began, interruption=interruption, stuck=stuck)
+
+    def _trials_so_far(self, vitals: Mapping[str, Vitals], now: float) -> tuple[Trial, ...]:
+        trials = []
+        for trial in self._trials:
+            uuid, measured = trial.uuid, self._stress.results[trial.uuid]
+            is_at_work = self._stages.get(uuid, "start") != "start" and not measured.ended_early
+            trial = replace(trial, measured=measured, vitals=vitals[uuid], is_at_work=is_at_work)
+            if any(qualify_faults.evidence(trial)):
+                trial = replace(trial, faulty_for=now - self._faulty_since.setdefault(uuid, now))
+            trials.append(trial)
+        return tuple(trials)
+
+    async def _keep_failures(self, began: float) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_FOR_FAILURES)
+            now = time.monotonic()
+            trials = self._trials_so_far(self._setup.watch.readings(), now)
+            self._setup.early.look_at(Run(trials, now - began, interruption="it is still running"))
 
     def _give_way(self, why: str) -> None:
         if why and not self._stop.done():

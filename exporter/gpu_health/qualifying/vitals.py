@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import deque
 
 from gpu_health.model.facts import Gpu
 from gpu_health.model.reading_keys import ReadingKey
 from gpu_health.model.trials import SeenXid, Vitals
 from gpu_health.verdict import driver
-from gpu_health.verdict.qualify_speed import median
 
 _KEPT = 2400  # readings under load: the latest twenty minutes or so, when the card is at its warmest
+_SAME_LIMIT = 0.98  # where the firmware shares out power, the limit in force wavers
 _SLOWDOWNS: dict[ReadingKey, str] = {
     "gpu_clock_event_active:sw_thermal": "heat",
     "gpu_clock_event_active:hw_thermal": "heat",
@@ -24,6 +25,7 @@ class VitalsLog:
     def __init__(self, before: Gpu, began: float) -> None:
         self._before, self._latest, self._began = before, before, began
         self._polled_at = 0.0
+        self._limit_fell = False
         self._highest: dict[ReadingKey, float] = {}
         self._first = dict(before.poll.telemetry) if before.poll else {}
         self._loaded: dict[ReadingKey, deque[float]] = {
@@ -39,6 +41,7 @@ class VitalsLog:
         for key, value in gpu.poll.telemetry.items():
             self._first.setdefault(key, value)
             self._highest[key] = max(value, self._highest.get(key, value))
+            self._limit_fell |= key == "gpu_power_limit_watts" and value < _SAME_LIMIT * self._first[key]
             if is_computing and key in self._loaded:
                 self._loaded[key].append(value)
 
@@ -65,8 +68,8 @@ class VitalsLog:
         return Vitals(
             highest.get("gpu_temperature_celsius"),
             highest.get("gpu_memory_temperature_celsius"),
-            median(self._loaded["gpu_power_watts"]),
-            median(self._loaded["gpu_clock_hertz:sm"]),
+            self._median("gpu_power_watts"),
+            self._median("gpu_clock_hertz:sm"),
             tuple(dict.fromkeys(cause for key, cause in _SLOWDOWNS.items() if highest.get(key))),
             self._growth("gpu_ecc_errors_total:corrected"),
             self._growth("gpu_ecc_errors_total:uncorrected"),
@@ -76,8 +79,12 @@ class VitalsLog:
                 if count.count > earlier.get((count.xid, count.severity), 0)
             ),
             lost,
+            self._limit_fell,
             unseen if self._polled_at < read_since else "",
         )
+
+    def _median(self, key: ReadingKey) -> float | None:
+        return statistics.median_high(self._loaded[key]) if self._loaded[key] else None
 
     def _growth(self, key: ReadingKey) -> int | None:
         return int(max(0, self._highest[key] - self._first[key])) if key in self._highest else None

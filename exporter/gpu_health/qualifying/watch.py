@@ -20,7 +20,8 @@ from gpu_health.verdict import qualify_guard
 
 _REMEMBERED = 600  # of our own footprints: a minute's, which outlasts any poll that still counts
 _LINGERING = 0.5  # the driver may list a child for so long after its end
-_FREED_WITHIN = 3.0  # and this is for its memory
+_UNLISTED_WITHIN = 3.0  # at the very most
+_FREED_WITHIN = 15.0  # and this is for its memory, which the driver wipes first
 _LOOK_AGAIN = 0.1
 _UNSEEN = "a process that can't be seen"
 
@@ -43,11 +44,13 @@ class Watch:
         self._past: deque[tuple[float, Mapping[str, Holding]]] = deque([(0.0, {})], maxlen=_REMEMBERED)
         self._watched: dict[str, _Watched] = {}
         sight = Sight(host.lists_every_process(procfs), host.in_host_pid_namespace(), idle.machine.unified_memory)
+        self._in_own_passes: set[str] = set()
+        least: dict[tuple[str, str], dict[int, int]] = {}
         for trial in trials:
             gpu = idle.gpu(trial.gpu.address)
             assert gpu and gpu.poll
             usage = gpu.poll.targets()[trial.instance]
-            lookout = Lookout(usage, sight)
+            lookout = Lookout(usage, sight, least.setdefault((trial.gpu.name, trial.setting.mig_profile), {}))
             sharing = qualify_guard.sharing_memory(gpu.poll, trial.instance)
             self._watched[trial.uuid] = _Watched(trial, sharing, lookout, VitalsLog(gpu, time.monotonic()))
 
@@ -55,6 +58,7 @@ class Watch:
         """Takes in the latest readings. Empty while the GPUs are still ours alone."""
         now, facts = time.monotonic(), self._monitor.refresh()
         self.note(holdings)
+        self._in_own_passes = {uuid for uuid, stage in stages.items() if stage != "peers"}
         reasons = []
         for uuid, watched in self._watched.items():
             if gpu := facts.gpu(watched.trial.gpu.address):
@@ -65,14 +69,14 @@ class Watch:
     async def why_no_context(self, uuid: str, holdings: Callable[[], Mapping[str, Holding]]) -> str | None:
         """After a fresh poll: empty if it is still free, and None if NVML doesn't answer for it."""
         watched = self._watched[uuid]
-        address, deadline = watched.trial.gpu.address, time.monotonic() + _FREED_WITHIN
+        address, asked_at = watched.trial.gpu.address, time.monotonic()
         while await self._monitor.look(address):
             gpu, now = self._monitor.refresh().gpu(address), time.monotonic()
             if not (gpu and gpu.poll):
                 break
             self.note(holdings())
             why = self._why_leave(watched, gpu, by_memory_too=True, now=now, lingering=0)
-            if not why or now > deadline:
+            if not why or now - asked_at > (_FREED_WITHIN if why.startswith(_UNSEEN) else _UNLISTED_WITHIN):
                 return why
             await asyncio.sleep(_LOOK_AGAIN)  # it may be what our last child left
         return None
@@ -86,6 +90,9 @@ class Watch:
         for look in looks:
             look.cancel()
         self.why_give_way({}, {})
+        return self.readings(since)
+
+    def readings(self, since: float = 0) -> dict[str, Vitals]:
         return {uuid: watched.log.vitals(since) for uuid, watched in self._watched.items()}
 
     def note(self, holdings: Mapping[str, Holding]) -> None:
@@ -110,7 +117,8 @@ class Watch:
             return f"the MIG instances of {trial.gpu} were changed"
         ours = self._footprint(watched, poll.at - poll.took - lingering)
         newcomer = watched.lookout.listed_newcomer(usages, ours)
-        if not newcomer and by_memory_too and watched.lookout.has_unseen_newcomer(usages, ours):
+        is_usual = trial.uuid in self._in_own_passes  # the child that joins the peers has other things in its contexts
+        if not newcomer and by_memory_too and watched.lookout.has_unseen_newcomer(usages, ours, is_usual):
             newcomer = _UNSEEN
         return newcomer and f"{newcomer} came to {trial}"
 

@@ -41,7 +41,15 @@ def lists_every_process(procfs: Path) -> bool:
 
 def spare_memory(procfs: Path) -> int | None:
     """In bytes: what programs could take before the host has to swap."""
-    found = re.search(r"^MemAvailable:\s+(\d{1,15}) kB", read_text(procfs / "meminfo"), re.MULTILINE)
+    return _memory_figure(procfs, "MemAvailable")
+
+
+def total_memory(procfs: Path) -> int | None:
+    return _memory_figure(procfs, "MemTotal")
+
+
+def _memory_figure(procfs: Path, name: str) -> int | None:
+    found = re.search(rf"^{name}:\s+(\d{{1,15}}) kB", read_text(procfs / "meminfo"), re.MULTILINE)
     return 1024 * int(found[1]) if found else None
 
 

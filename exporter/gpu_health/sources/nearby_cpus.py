@@ -13,5 +13,17 @@ def move_near(pid: int, pci_address: str, sysfs: Path) -> None:
     It stays where it is if sysfs doesn't say, or if none of those CPUs is ours to use.
     """
     with contextlib.suppress(OSError, ValueError):
-        mask = int(read_text(sysfs / "bus/pci/devices" / pci_address / "local_cpus").replace(",", ""), 16)
-        os.sched_setaffinity(pid, {cpu for cpu in os.sched_getaffinity(0) if mask >> cpu & 1})
+        os.sched_setaffinity(pid, _ours_near(pci_address, sysfs))
+
+
+def can_move_near(pci_address: str, sysfs: Path) -> bool:
+    """False only if the card's CPUs are known, and none is ours."""
+    with contextlib.suppress(ValueError):
+        return bool(_ours_near(pci_address, sysfs))
+    return True
+
+
+def _ours_near(pci_address: str, sysfs: Path) -> set[int]:
+    """Raises ValueError if sysfs doesn't say."""
+    mask = int(read_text(sysfs / "bus/pci/devices" / pci_address / "local_cpus").replace(",", ""), 16)
+    return {cpu for cpu in os.sched_getaffinity(0) if mask >> cpu & 1}

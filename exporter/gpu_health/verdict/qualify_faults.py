@@ -87,6 +87,10 @@ def doubt(trial: Trial) -> Doubt | None:
         return Doubt("incomplete", "Not every pass ran.")
     if not memory.tested or (memory.tested < LEAST_TESTED * memory.free and not memory.capped):
         return Doubt("incomplete", f"Only {size(memory.tested)} of {size(memory.free)} free could be tested.")
+    if memory.tested < trial.least_memory:
+        advice = "The host has the rest: free it, or its page cache with `sysctl vm.drop_caches=3`."
+        needs = f"a pass needs {size(trial.least_memory)}"
+        return Doubt("incomplete", f"Only {size(memory.tested)} could be tested, and {needs}. {advice}")
     if not 0 < compute.multiprocessors <= compute.covered:
         return Doubt("incomplete", f"Only {compute.covered} of {compute.multiprocessors} multiprocessors took part.")
     if trial.vitals.unseen:

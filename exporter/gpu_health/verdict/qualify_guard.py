@@ -15,6 +15,8 @@ from gpu_health.verdict.policy import Policy
 LARGEST_CONTEXT = 1024 * MIB  # of ours, with its kernels loaded
 _HOST_SHARE = 0.5  # of the memory that it has to spare, where the GPU's is the host's too
 _TESTED_SHARE = 0.92
+_LEAST_OF_THE_CAP = 0.5
+_LEAST_OF_THE_HOSTS = 0.1  # where the GPU has no memory but the host's
 
 
 def why_refuse(
@@ -68,3 +70,10 @@ def memory_cap(usage: Usage, sharers: int, host_spare: int | None, subjects: int
     if sharers > 1 and usage.memory:
         caps.append(max(0, usage.memory.free - sharers * LARGEST_CONTEXT) * _TESTED_SHARE / sharers)
     return int(min(caps)) if caps else None
+
+
+def least_of_unified_memory(usage: Usage, cap: int, host_total: int) -> int:
+    """CUDA may not count the page cache as free, and a pass on the little that is left would prove nothing."""
+    if usage.memory:
+        return int(min(cap, usage.memory.total) * _LEAST_OF_THE_CAP)
+    return int(max(cap * _LEAST_OF_THE_CAP, host_total * _LEAST_OF_THE_HOSTS))

@@ -13,17 +13,23 @@ from gpu_health.verdict.summary import CANNOT_TELL, FAILED, FINE
 
 Finding = tuple[QualifyOutcome, str, str]  # with the cause and the message
 
+_UNTRIED_LINKS = "It last failed in copies with its peers, so it must be tested with them. Run it without --gpus."
+_OTHERS_CATCH_UP = 15.0  # seconds in which a fault of our own would show on the other cards too
+
 
 def judge(run: Run) -> list[Judged]:
     tested = [trial for trial in run.trials if not trial.refusal]
     findings = {trial.uuid: found for trial in tested if (found := _against(trial, tested, run))}
-    if not run.interruption:
-        links = qualify_links.blame(tested, [uuid for uuid, found in findings.items() if found[0] == "failed"])
-        for uuid, message in links.failed.items():
-            if uuid not in findings or findings[uuid][0] != "failed":
-                findings[uuid] = "failed", "peer_link", message
-        for uuid, doubt in links.doubts.items():
-            findings.setdefault(uuid, ("cant_tell", *doubt))
+    failed = [uuid for uuid, found in findings.items() if found[0] == "failed"]
+    links = qualify_links.blame(tested, failed)
+    findings |= {uuid: ("failed", "peer_link", said) for uuid, said in links.failed.items() if uuid not in failed}
+    for uuid, doubt in links.doubts.items():
+        findings.setdefault(uuid, ("cant_tell", *doubt))
+    for trial in tested:
+        if run.interruption:
+            findings.setdefault(trial.uuid, ("cant_tell", "interrupted", _cut_short(run)))
+        elif _has_untried_links(trial, run):
+            findings.setdefault(trial.uuid, ("cant_tell", "incomplete", _UNTRIED_LINKS))
     sound = [trial for trial in tested if trial.uuid not in findings]
 
     def result(trial: Trial) -> Qualification:
@@ -50,11 +56,11 @@ def judge(run: Run) -> list[Judged]:
 def _against(trial: Trial, tested: Sequence[Trial], run: Run) -> Finding | None:
     evidence = list(qualify_faults.evidence(trial))
     said = " ".join(found.message for found in evidence)
-    if run.interruption:
-        advice = f" {said} Run it again to be sure of that." if said else ""
-        return "cant_tell", "interrupted", f"The run was cut short: {run.interruption}.{advice}"
-    if its_own := [found for found in evidence if not _is_common(found, tested)]:
+    if its_own := [found for found in evidence if not _may_be_ours(found, trial, tested, run)]:
         return "failed", its_own[0].cause, said
+    if run.interruption:
+        advice = f"{_cut_short(run)} {said} Run it again to be sure of that."
+        return ("cant_tell", "interrupted", advice) if evidence else None
     doubt = qualify_faults.doubt(trial)
     if evidence:
         blame = "No GPU got through that, so the fault may be this test's, the driver's or the machine's."
@@ -62,15 +68,34 @@ def _against(trial: Trial, tested: Sequence[Trial], run: Run) -> Finding | None:
     return ("cant_tell", *doubt) if doubt else None
 
 
-def _is_common(evidence: Evidence, tested: Sequence[Trial]) -> bool:
-    """Whether several cards failed so, and none did better. The instances of one card can all be bad together."""
-    alike = (
-        trial.gpu.uuid
-        for trial in tested
-        if any(found.cause == evidence.cause for found in qualify_faults.evidence(trial))
-        and not evidence.got_through(trial)
-    )
-    return len(set(alike)) > 1 and not any(map(evidence.got_through, tested))
+def _cut_short(run: Run) -> str:
+    return f"The run was cut short: {run.interruption}."
+
+
+def _may_be_ours(evidence: Evidence, trial: Trial, tested: Sequence[Trial], run: Run) -> bool:
+    """Whether several cards failed so, or might yet have, and none did better.
+
+    The instances of one card can all be bad together.
+    """
+    if any(map(evidence.got_through, tested)):
+        return False
+    alike = {
+        other.gpu.uuid
+        for other in tested
+        if any(found.cause == evidence.cause for found in qualify_faults.evidence(other))
+    }
+    unfinished = [other for other in tested if other.gpu.uuid not in alike and not other.measured.ended_early]
+    if run.interruption and unfinished:
+        # A pass of a burn-in takes minutes, and stops at the first wrong word.
+        return trial.faulty_for < _OTHERS_CATCH_UP or not any(other.is_at_work for other in unfinished)
+    return len(alike) > 1
+
+
+def _has_untried_links(trial: Trial, run: Run) -> bool:
+    """It took two peers to fail it."""
+    had_bad_links = any((result.outcome, result.cause) == ("failed", "peer_link") for result in trial.standing)
+    peers = sum(bool(link.transfer) for link in trial.measured.peers)
+    return had_bad_links and peers < 2 and not qualify_speed.have_all_met(run)
 
 
 def _by_speed(trial: Trial, sound: Sequence[Trial], run: Run) -> Finding:
@@ -80,8 +105,8 @@ def _by_speed(trial: Trial, sound: Sequence[Trial], run: Run) -> Finding:
         f"Its clocks were held down by {listed(vitals.slowdowns)}.": vitals.slowdowns,
         f"ECC corrected {counted(vitals.corrected or 0, 'error')}.": vitals.corrected,
         f"The driver reported Xid {listed(seen.xid for seen in vitals.xids)}, which is not critical.": vitals.xids,
-        "Its speed is not judged: it has no like neighbour in this run, and no earlier pass.": (
-            not qualify_speed.has_reference(trial, sound, run)
+        "Its speed is not judged: it has no like neighbour in this run, and no like pass before it.": (
+            not (slow or qualify_speed.has_reference(trial, sound, run))
         ),
     }
     message = " ".join(remark for remark, holds in remarks.items() if holds)

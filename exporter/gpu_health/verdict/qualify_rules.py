@@ -25,12 +25,13 @@ def running(gpu: Gpu, target: str, now: float) -> Iterator[Condition]:
 def results(gpu: Gpu, target: str, policy: Policy) -> Iterator[Condition]:
     """Once its MIG instance is gone, a failure is the whole GPU's: any new one may have the same silicon."""
     standing = [result for result in reversed(gpu.qualify_findings) if _holder(result, gpu) == target]
+    by_itself, everything = _command("qualify", gpu, policy, target), fixes.exporter("qualify", policy)
     if failed := next((result for result in standing if result.outcome == "failed"), None):
         yield condition(
             "qualify_failed",
             f"{_said(failed, 'It failed qualify')} That holds until it passes, also after a reset or a reboot.",
             Step("Keep it out of service, and make the vendor's ticket", _command("bundle", gpu, policy)),
-            Step("After a repair, test it again", _command("qualify", gpu, policy, target)),
+            Step("After a repair, test it again", everything if failed.cause == "peer_link" else by_itself),
             Step("If you trust it without that, forget the result", _command("clear", gpu, policy)),
             since=failed.at,
         )
@@ -39,7 +40,7 @@ def results(gpu: Gpu, target: str, policy: Policy) -> Iterator[Condition]:
             "qualify_slow",
             _said(standing[0], "It was slow in qualify"),
             fixes.HandsOn("Check its cooling, its power cables and its seat in the slot"),
-            Step("Then test it again", _command("qualify", gpu, policy, target)),
+            Step("Then test it again, beside the node's other idle GPUs", everything),
             Step("If it is meant to be slower, forget the result", _command("clear", gpu, policy)),
             since=standing[0].at,
         )

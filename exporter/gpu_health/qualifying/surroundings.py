@@ -1,0 +1,64 @@
+"""What a GPU's speeds depend on besides the card, so that like is compared with like."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from gpu_health.model.facts import Facts, Gpu
+from gpu_health.model.qualification import Setting
+from gpu_health.model.trials import Trial
+from gpu_health.sources.files import read_text
+from gpu_health.sources.nearby_cpus import can_move_near
+
+_ECC: dict[float | None, str] = {0: "off", 1: "on"}
+
+
+def described(trials: Sequence[Trial], facts: Facts, sysfs: Path, in_job: bool) -> list[Trial]:
+    """`trials` are all that will be tested."""
+    ours = {trial.uuid for trial in trials}
+    # Jobs share the PCIe switches and the host's memory, and a guest doesn't know where that memory is.
+    host_is_steady = not (in_job or facts.machine.guest) and all(_is_quiet(gpu, ours) for gpu in facts.gpus)
+    result = []
+    for trial in trials:
+        gpu, address = facts.gpu(trial.gpu.address), trial.gpu.address
+        assert gpu and gpu.poll
+        readings = gpu.poll.telemetry
+        profiles = {mig.uuid: mig.profile for mig in gpu.poll.instances if mig.uuid in ours}
+        setting = Setting(
+            readings.get("gpu_power_limit_watts"),
+            gpu.pci.slot_lanes if gpu.pci else None,
+            gpu.pci.slot_generation if gpu.pci else None,
+            profiles.get(trial.instance, ""),
+            " ".join(sorted(profiles.values())),
+            facts.driver.version.partition(".")[0],
+            _ECC.get(readings.get("gpu_ecc_enabled"), ""),
+        )
+        result.append(
+            replace(
+                trial,
+                setting=setting,
+                nvlinks=readings.get("gpu_nvlinks:up"),
+                has_card_to_itself=not (in_job and trial.instance) and _is_quiet(gpu, ours),
+                way_to_host=_links_above(address, sysfs) if host_is_steady and can_move_near(address, sysfs) else None,
+            )
+        )
+    return result
+
+
+def _is_quiet(gpu: Gpu, ours: set[str]) -> bool:
+    """One that NVML doesn't show us may be another container's."""
+    if not gpu.poll:
+        return False
+    others = {
+        target: usage for target, usage in gpu.poll.targets().items() if (target or gpu.identity.uuid) not in ours
+    }
+    return not any(usage.in_use or gpu.allocations.get(target) for target, usage in others.items())
+
+
+def _links_above(address: str, sysfs: Path) -> tuple[str, ...]:
+    """The widest and fastest that each port can be. A switch's link to the CPU may be narrower than its slots."""
+    ports = (sysfs / "bus/pci/devices" / address).resolve().parents
+    links = (read_text(port / "max_link_width") + read_text(port / "max_link_speed") for port in ports)
+    return tuple(filter(None, links))
