@@ -1,7 +1,7 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-heavy lint dev generate dist rpm deb lock realcard bench bench-archive bench-fleet soak
+.PHONY: run test test-heavy lint dev generate dist rpm deb lock realcard bench bench-archive bench-controller bench-fleet soak
 
 # ARGS go to the daemon: make run ARGS=--web.listen-address=127.0.0.1:9723
 run: $(VENV)/.installed
@@ -50,6 +50,9 @@ bench: dev
 
 bench-archive: dev
 	$(BIN)/python -m bench.archive $(ARGS)
+
+bench-controller: dev
+	$(BIN)/python -m bench.controller $(ARGS)
 
 bench-fleet: dev
 	$(BIN)/python -m bench.fleet $(ARGS)
