@@ -158,7 +158,7 @@ controller:
   replicas: 1
   resources:
     requests:
-      cpu: 50m
+      cpu: 250m
       memory: 160Mi
   nodeSelector: {}
   affinity: {}

@@ -18,7 +18,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- $taint := dict "limit" "10%" "key" "gpu-health-exporter/unavailable" }}
 {{- $values := mergeOverwrite (dict "replicas" 1 "taint" $taint "client" dict) $given }}
 {{- if not (hasKey $given "resources") }}
-{{- $_ := set $values "resources" (dict "requests" (dict "cpu" "50m" "memory" "160Mi")) }}
+{{- $_ := set $values "resources" (dict "requests" (dict "cpu" "250m" "memory" "160Mi")) }}
 {{- end }}
 {{- toYaml $values }}
 {{- end }}
