@@ -97,7 +97,10 @@ def run(argv: list[str], launcher: Launcher) -> int:
     if arguments.scheme == "http" and (arguments.ca_file or arguments.cert_file or arguments.server_name):
         raise BadSetting("a certificate or a server name needs --url.scheme=https")
     if not all(map(importlib.util.find_spec, _EXTRA)):
-        raise BadSetting("kubernetes needs the controller extra: pip install '.[controller]'")
+        raise BadSetting(
+            "kubernetes needs the controller extra, which only the image comes with; "
+            "or in a clone: pip install '.[controller]'"
+        )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until the main loop takes it over
     from gpu_health.commands import kubernetes_start
 
