@@ -1,4 +1,4 @@
-"""Measures the Kubernetes controller, and exits 1 if it is over a budget: python -m bench.controller
+"""Measures the Kubernetes controller, and exits 1 if it is over a budget: make bench-controller
 
 It runs with the chart's arguments and RBAC against a real API server. Each node is an address in 127.0.0.0/8 that
 replays the real daemon's answers for eight simulated GPUs. It needs the programs of `make test-heavy`.
@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from bench.processes import cpu_seconds, peak_rss_mib
 
 BUDGET_SECONDS, BUDGET_MIB = 20.0, 150.0
 MAX_NODES = 2000
-SILENT_ONE_IN, FAULTS, QUIET_FOR = 10, 20, 60
+SILENT_ONE_IN, FAULTS, QUIET_FOR = 10, 20, 30
 _PATIENCE = 900.0
 _WRITES = re.compile(r'(?m)^apiserver_request_total\{(?=.*verb="(?:POST|PUT|PATCH|APPLY|DELETE)")(.*)\} (\S+)$')
 _OURS = re.compile(r'resource="(nodes|events|configmaps)"')
@@ -63,15 +64,28 @@ def times_to_taint(site: Any, names: Sequence[str], fail: Callable[[str], None],
                 took[name] = time.monotonic() - began[name]
         return len(took) == len(names)
 
-    until(are_all_tainted, "the taints", _PATIENCE, every=0.2)
+    until(are_all_tainted, "the taints", _PATIENCE, every=0.5)
     return list(took.values())
 
 
 def populate(site: Any, count: int) -> None:
+    """It makes the DaemonSet's pods itself. Its controller would go through every node again for each new one."""
     site.install(taint={"enabled": True})
-    for place in range(count):
-        site.add_node(f"gpu-{place}", **bulk(place))
-    until(lambda: len(site.exporter_pods()) == count, "the exporters' pods", _PATIENCE, every=5)
+    (daemons,) = site.cluster.items(f"/apis/apps/v1/namespaces/{site.namespace}/daemonsets")
+    owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "controller": True}
+    owner |= {key: daemons["metadata"][key] for key in ("name", "uid")}
+    template = daemons["spec"]["template"]
+
+    def add(place: int) -> None:
+        site.add_node(name := f"gpu-{place}", **bulk(place))
+        metadata = template["metadata"] | {"ownerReferences": [owner], "name": name}
+        site.cluster.call(site.pods, "POST", {"metadata": metadata, "spec": template["spec"] | {"nodeName": name}})
+        site.run_pod(name, site.addresses[name])
+
+    account = f"/api/v1/namespaces/{site.namespace}/serviceaccounts/default"
+    until(lambda: site.cluster.has(account), "the pods' account", _PATIENCE)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add, range(count)))
 
 
 def measure(rig: Any, site: Any) -> bool:
@@ -132,10 +146,12 @@ def main() -> int:
     cluster, rig = map(importlib.import_module, ("cluster", "controlled"))
     with (
         tempfile.TemporaryDirectory() as folder,
-        cluster.control_plane(Path(folder)) as plane,
+        cluster.control_plane(Path(folder), [rig.NO_KUBELETS], places_pods=False) as plane,
         rig.Site(plane, "bench", Path(folder)) as site,
     ):
+        began = time.monotonic()
         populate(site, count)
+        print(f"the cluster is filled after {time.monotonic() - began:.0f} s")
         return int(not measure(rig, site))
 
 

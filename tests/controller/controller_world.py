@@ -5,6 +5,7 @@ import json
 from msgspec.json import decode, encode
 from msgspec.structs import replace
 
+from gpu_health import __version__
 from gpu_health.controller import decision, reading
 from gpu_health.controller.objects import Node, Taint
 from gpu_health.controller.record import Record
@@ -45,10 +46,9 @@ def gpu(slot, *reasons, uuid=None, instances=(), **more):
 
 
 def status(*gpus, time=START, reasons=(), **more):
-    """With only the keys that release 0.1.0 had."""
     conditions = [condition(reason) for reason in reasons]
     document = {"demo": False, "ready": True, "time": iso_time(time), "history": [], "recent_xids": []}
-    return document | {"conditions": conditions, "gpus": list(gpus)} | more
+    return document | {"version": __version__, "conditions": conditions, "gpus": list(gpus)} | more
 
 
 def entry(slot, reason, time, owners=(), **more):
@@ -70,12 +70,17 @@ class World:
     def step(self, look, leeway=ANY, after=10):
         """Returns the reasons of the new Events."""
         self.now += after
-        record, taints = decision.decide(self.node, "ns/exporters", look, self.policy, leeway, self.now)
+        plan = decision.decide(self.node, "ns/exporters", look, self.policy, leeway, self.now)
+        record, taints, is_cordoned = plan
         self.notices = list(record.outbox)
         stored = decode(encode(replace(record, outbox=())), type=Record)
-        self.has_changed = bool(self.notices) or (stored, taints) != (self.node.record, self.node.taints)
+        self.has_changed = bool(self.notices) or stored != self.node.record or plan.changes_spec_of(self.node)
+        self.set_cordon(is_cordoned)
         self.node = self.node._replace(record=stored, taints=taints, condition=decision.condition(stored))
         return [notice.reason for notice in self.notices]
+
+    def set_cordon(self, is_cordoned):
+        self.node = self.node._replace(is_cordoned=is_cordoned)
 
     def set_taints(self, *taints):
         self.node = self.node._replace(taints=taints)

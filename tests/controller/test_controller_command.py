@@ -1,7 +1,7 @@
 """The command's settings, and how it reads exporters. tests/deploy/ has it on a real API server."""
 
+import argparse
 import asyncio
-import base64
 import json
 import re
 import ssl
@@ -14,6 +14,7 @@ from bench.daemon import free_port
 from controller_world import gpu, status
 
 from gpu_health.cli import main
+from gpu_health.commands import kubernetes_start
 from gpu_health.controller import reading
 from gpu_health.controller.catalogue import METRICS
 from gpu_health.controller.exporters import LARGEST_DOCUMENT, Credentials, Exporters, NoAnswer
@@ -108,20 +109,36 @@ def test_the_verdict_does_without_a_history(code):
     assert [fault.reason for fault in reading.faults(look.status)] == ["gpu_lost"]
 
 
-def test_it_reads_the_real_daemon_behind_tls_and_a_login(node, tmp_path):
-    authority, trusting = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    authority.configure_trust(trusting)
-    authority.issue_cert("exporters.example").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "pem")
+def test_it_reads_the_real_daemon_with_a_certificate_and_a_login_that_are_renewed(node, tmp_path, monkeypatch):
+    authority, (ca, own, client, login) = trustme.CA(), (tmp_path / name for name in ("ca", "own", "client", "login"))
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("exporters.example").private_key_and_cert_chain_pem.write_to_path(own)
+    tls = {"cert_file": own, "key_file": own, "client_ca_file": ca, "client_auth_type": "RequireAndVerifyClientCert"}
     users = {"controller": bcrypt.hashpw(b"word", bcrypt.gensalt(4)).decode()}
-    config = {"tls_server_config": {"cert_file": str(pem), "key_file": str(pem)}, "basic_auth_users": users}
-    (tmp_path / "web.yml").write_text(json.dumps(config))
+    (tmp_path / "web.yml").write_text(json.dumps({"tls_server_config": tls, "basic_auth_users": users}, default=str))
     pod = pod_at(node.start(f"--web.config.file={tmp_path}/web.yml", ready=False).port)
-    credentials = Credentials(trusting, f"Basic {base64.b64encode(b'controller:word').decode()}")
 
-    exporters = Exporters("https", "exporters.example", lambda: credentials, 20)
-    assert reading.why_no_verdict(asyncio.run(exporters.status(pod)).status, False).reason == "Demo"
+    def ask(name="exporters.example"):
+        answer = asyncio.run(Exporters("https", name, credentials, 20).status(pod))
+        return reading.why_no_verdict(answer.status, False).reason
+
+    monkeypatch.setattr(kubernetes_start, "_CREDENTIALS_KEPT_FOR", 0)
+    trustme.CA().issue_cert("controller").private_key_and_cert_chain_pem.write_to_path(client)
+    login.write_text("controller:old\n")
+    files = argparse.Namespace(ca_file=str(ca), cert_file=str(client), key_file=None, login_file=str(login))
+    credentials = kubernetes_start._RenewedCredentials(files)
+    with pytest.raises(NoAnswer) as refusal:
+        ask()
+    assert refusal.value.code is None
+    authority.issue_cert("controller").private_key_and_cert_chain_pem.write_to_path(client)
+    with pytest.raises(NoAnswer, match="401"):
+        ask()
+    login.write_text("controller:word\n")
+    assert ask() == "Demo"
+    client.write_text("half a Secret")
+    assert ask() == "Demo"
     with pytest.raises(NoAnswer, match="certificate"):
-        asyncio.run(Exporters("https", "other.example", lambda: credentials, 20).status(pod))
+        ask("other.example")
 
 
 def test_it_serves_and_waits_while_the_api_server_is_away(tmp_path):

@@ -1,14 +1,18 @@
 """What becomes of a node's condition, taint and Events."""
 
+import json
+
 import pytest
 from controller_world import ADMINS, OURS, POLICY, START, World, device, entry, gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.json import decode
 
+from gpu_health.controller import reading
 from gpu_health.controller.objects import Taint
 from gpu_health.controller.record import Record, Summary
 from gpu_health.controller.tainting import Leeway
+from programs import ROOT
 
 SICK = gpu(0, "xid_fault"), gpu(1)
 LATER = START + 15  # than the first step
@@ -41,6 +45,8 @@ NO_VERDICT = [
     (SICK, {"ready": False}, "Unknown Starting"),
     (PROVEN, {"ready": False}, "Unknown Starting"),
     (PROVEN, {"reasons": ["no_permission"]}, "Unknown NoPermission"),
+    (PROVEN, {"reasons": ["misinstalled"]}, "Unknown Misinstalled"),
+    (PROVEN, {"reasons": ["driver_mismatch"], "version": "0.1.0"}, "Unknown OldExporter"),
     ((gpu(0, passed=LATER), gpu(1, "query_failed")), {}, "Unknown QueryFailed"),
     ((), {}, "Unknown NoGPUs"),
 ]
@@ -171,6 +177,54 @@ def test_stepping_aside_is_not_taken_for_an_admins_act():
     world, aside = tainted(), Leeway(awaited="ns/driver")
     assert [world.step(None, aside), world.step(None, aside), world.is_tainted] == [["GPUTaintSuspended"], [], False]
     assert [world.step(None), world.is_tainted] == [["GPUTainted"], True]
+
+
+ASIDE = Leeway(awaited="ns/driver")
+ENDINGS = {
+    "the pod comes": lambda world: world.step(None),
+    "the GPU is proven": lambda world: world.sees(*PROVEN, leeway=ASIDE),
+    "tainting is turned off": lambda world: (
+        setattr(world, "policy", POLICY._replace(enabled=False)),
+        world.step(None),
+    ),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("was_cordoned", [False, True])
+def test_a_cordon_stands_in_for_the_taint_and_only_ours_is_lifted(ending, was_cordoned):
+    world = tainted()
+    world.set_cordon(was_cordoned)
+    for _ in range(2):
+        world.sees(*SICK, leeway=ASIDE)
+        assert (world.is_tainted, world.node.is_cordoned) == (False, True)
+    assert not world.has_changed
+    assert ("has cordoned" in world.node.condition.message) != was_cordoned
+    ENDINGS[ending](world)
+    assert world.node.is_cordoned == was_cordoned
+
+
+def test_a_cordon_is_not_fought_over():
+    world = tainted()
+    world.set_cordon(True)
+    seen = []
+    for by_others in (True, False, False, True):
+        world.set_cordon(by_others)
+        world.step(None, ASIDE)
+        seen.append(world.node.is_cordoned)
+    assert seen == [True, True, False, True]  # theirs, ours in its place, ours removed, theirs again
+    world.step(None)
+    assert (world.is_tainted, world.node.is_cordoned) == (True, True)
+
+
+def test_an_exporter_of_the_first_release_is_understood_and_its_install_condemns_nothing():
+    """These are its own answers, on a simulated node."""
+    answers = json.loads((ROOT / "tests/data/status-0.1.0.json").read_text())
+    world, seen = World(policy=POLICY._replace(setup_grace=0)), []
+    for name in ("faulty", "repaired", "without_nvml"):
+        world.step(reading.parse_status(json.dumps(answers[name] | {"demo": False}).encode()))
+        seen.append((world.says, world.is_tainted))
+    assert seen == [("True XidFault", True), ("False GPUsAreUsable", False), ("Unknown OldExporter", False)]
 
 
 @pytest.mark.parametrize(

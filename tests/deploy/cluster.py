@@ -69,7 +69,7 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def control_plane(folder, api_flags=(), controllers=()):
+def control_plane(folder, api_flags=(), controllers=(), places_pods=True):
     port = free_port()
     store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
     cluster = Cluster(folder, port)
@@ -98,7 +98,7 @@ def control_plane(folder, api_flags=(), controllers=()):
         *api_flags,
     ]
     client = [f"--kubeconfig={cluster.config}", "--leader-elect=false", "--secure-port=0"]
-    client += ["--kube-api-qps=500", "--kube-api-burst=500"]  # the benchmark needs a thousand pods
+    client += ["--kube-api-qps=500", "--kube-api-burst=500"]
     with contextlib.ExitStack() as stack:
 
         def start(program, *flags):
@@ -111,8 +111,9 @@ def control_plane(folder, api_flags=(), controllers=()):
 
         start("etcd", *etcd)
         start_api()
-        start("kube-scheduler", *client)
-        wanted = ",".join(["daemonset", "serviceaccount", *controllers])
+        if places_pods:
+            start("kube-scheduler", *client)
+        wanted = ",".join([*["daemonset"] * places_pods, "serviceaccount", *controllers])
         cluster.until = start("kube-controller-manager", *client, f"--controllers={wanted}").until
         cluster.start_api = start_api
         yield cluster

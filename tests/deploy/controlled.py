@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import sys
 import threading
@@ -20,6 +21,7 @@ KEY = "gpu-health-exporter/unavailable"
 OURS = {"key": KEY, "value": "auto", "effect": "NoSchedule"}
 RECORD = "gpu-health-exporter/record"
 ROOM = {"cpu": "64", "memory": "512Gi", "pods": "110", "nvidia.com/gpu": "8"}
+NO_KUBELETS = "--disable-admission-plugins=TaintNodesByCondition"  # else each node stays tainted as not ready
 UNDECLARED = Path(__file__).with_name("undeclared_simulator.py")
 
 
@@ -103,7 +105,7 @@ class Site(contextlib.ExitStack):
         self.cluster, self.namespace, self.folder = cluster, namespace, folder
         self.port, self.addresses, self.controllers = free_port(), {}, []
         self.pods = f"/api/v1/namespaces/{namespace}/pods"
-        self.selector = {"site": namespace}
+        self.selector, self._places = {"site": namespace}, itertools.count()
 
     def install(self, **controller):
         values = {
@@ -118,13 +120,12 @@ class Site(contextlib.ExitStack):
         self.cluster.helm("upgrade", "--install", NAME, CHART, *options, input=json.dumps(values))
 
     def add_node(self, name, labels=(), annotations=(), status=()):
-        place = len(self.addresses)
+        place = next(self._places)
         self.addresses[name] = f"127.77.{place // 250}.{place % 250 + 1}"
         metadata = {"name": name, "labels": self.selector | dict(labels), "annotations": dict(annotations)}
         self.cluster.call(
             "/api/v1/nodes", "POST", {"metadata": metadata, "status": {"allocatable": ROOM, **dict(status)}}
         )
-        self.set_taints(name, [])  # a new node is tainted as not ready
 
     def exporter_pods(self):
         found = self.cluster.items(f"{self.pods}?labelSelector=app.kubernetes.io/name={NAME}")
@@ -143,16 +144,18 @@ class Site(contextlib.ExitStack):
         replayers = self.enter_context(contextlib.closing(Replayers(answers, self.port)))
         for address in self.addresses.values():
             replayers.add(address)
-        self.run_exporter_pods()
         return replayers
 
-    def simulate(self, name, *flags, gpus=2):
-        """The real daemon for that node."""
+    def simulate(self, name, gpus=2):
+        """A simulated node, and the real daemon on it."""
         node = SimulatedNode(self.folder / name, gpus)
+        return node, self.start_exporter(name, node)
+
+    def start_exporter(self, name, node):
         quick = ["--poll.interval=200ms", "--probe.interval=2s", "--probe.settle=300ms"]
         listen = f"--web.listen-address={self.addresses[name]}:{self.port}"
-        command = [sys.executable, UNDECLARED, node.folder, *paths_of(node), *quick, listen, *flags]
-        return node, self.enter_context(started(command, node.folder / "log"))
+        command = [sys.executable, UNDECLARED, node.folder, *paths_of(node), *quick, listen]
+        return self.enter_context(started(command, node.folder / "log"))
 
     def command(self, *flags):
         """The Deployment's own arguments, with its own account."""

@@ -40,7 +40,7 @@ MAY_IMPORT = {
 }
 # These take the time as an argument, and touch nothing outside.
 PURE = """scheduling/[!_]*.py controller/decision.py controller/tainting.py controller/incidents.py
-controller/placement.py
+controller/placement.py controller/cordoning.py
 verdict/*.py model/*.py qualifying/lookout.py qualifying/vitals.py monitor/card_results.py
 probing/plan.py probing/records.py monitor/node.py monitor/inventory.py
 monitor/faults.py monitor/gpu_state.py monitor/usage.py monitor/xid_merger.py monitor/matching.py

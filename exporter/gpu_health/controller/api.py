@@ -68,9 +68,9 @@ class Api:
         found = self.client.list(core_v1.Pod, namespace=namespace, fields={"spec.nodeName": node.name})
         return [conversion.pod(whole) async for whole in found]
 
-    async def set_taints(self, node: Node, record: Record | None, taints: tuple[Taint, ...]) -> Node:
+    async def set_spec(self, node: Node, record: Record | None, taints: tuple[Taint, ...], is_cordoned: bool) -> Node:
         listed = [{"key": key, "value": value, "effect": effect, "timeAdded": at} for key, value, effect, at in taints]
-        patch = {"metadata": _metadata(node, record), "spec": {"taints": listed}}
+        patch = {"metadata": _metadata(node, record), "spec": {"taints": listed, "unschedulable": is_cordoned}}
         request = self.client.patch(core_v1.Node, node.name, patch, patch_type=PatchType.MERGE)
         return self.convert(await self._write("taint", request))
 

@@ -7,9 +7,11 @@ from collections.abc import AsyncIterator
 
 import lightkube
 from lightkube.resources import core_v1
+from msgspec.structs import replace
 
 from gpu_health.controller import tainting
 from gpu_health.controller.api import CONFLICT, Api, code_of
+from gpu_health.controller.decision import Plan
 from gpu_health.controller.objects import Node
 
 _TRIES = 5
@@ -32,7 +34,9 @@ async def clean_up(api: Api, owner: str) -> AsyncIterator[str]:
 
 async def _clean(api: Api, node: Node) -> None:
     """The record goes last, so that a run that was cut short can be repeated."""
-    hold = node.record and node.record.hold
-    if hold and (others := tainting.without_ours(node.taints, [hold.key])) != node.taints:
-        node = await api.set_taints(node, node.record, others)
+    if (record := node.record) and record.hold:
+        others = tainting.without_ours(node.taints, [record.hold.key])
+        plan = Plan(replace(record, cordon=""), others, node.is_cordoned and record.cordon != "ours")
+        if plan.changes_spec_of(node):
+            node = await api.set_spec(node, *plan)
     await api.set_condition(node, None, None, time.time())

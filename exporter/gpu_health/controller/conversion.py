@@ -36,6 +36,7 @@ def node(whole: core_v1.Node) -> Node:
         tuple(Taint(each.key, each.value or "", each.effect, each.timeAdded) for each in taints),
         _record((about.annotations or {}).get(ANNOTATION)),
         ours and Summary(ours.status, ours.reason or "", ours.message or ""),
+        bool(whole.spec and whole.spec.unschedulable),
     )
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpu_health.controller import incidents, tainting
+from gpu_health.controller import cordoning, incidents, tainting
 from gpu_health.controller import reading as readings
 from gpu_health.controller.objects import Node, Taint
 from gpu_health.controller.reading import Reading
@@ -24,6 +24,10 @@ Look = Reading | Summary | None
 class Plan(NamedTuple):
     record: Record
     taints: tuple[Taint, ...]
+    is_cordoned: bool
+
+    def changes_spec_of(self, node: Node) -> bool:
+        return (self.taints, self.is_cordoned) != (node.taints, node.is_cordoned)
 
 
 def decide(node: Node, owner: str, look: Look, policy: Policy, leeway: Leeway, now: float) -> Plan:
@@ -38,11 +42,14 @@ def decide(node: Node, owner: str, look: Look, policy: Policy, leeway: Leeway, n
         record = replace(record, summary=look)
 
     record, taints, more = tainting.decide(record, before.faults, node.taints, reading, policy, leeway)
+    is_cordoned = node.is_cordoned
+    if leeway.allows != "no_change":
+        record, is_cordoned = cordoning.decide(record, is_cordoned)
     dated = (
         replace(notice, time=min(notice.time or now, now), id=f"{node.uid} {node.version} {place}")
         for place, notice in enumerate([*notices, *more])
     )
-    return Plan(replace(record, outbox=(*record.outbox, *dated)[-_MAX_OUTBOX:]), taints)
+    return Plan(replace(record, outbox=(*record.outbox, *dated)[-_MAX_OUTBOX:]), taints, is_cordoned)
 
 
 def _take_in(before: Record, reading: Reading) -> tuple[Record, list[Notice]]:
@@ -76,7 +83,8 @@ def condition(record: Record) -> Summary | None:
     if not summary:
         return None
     if hold and hold.suspended_for:
-        remark = f"The taint is off until {hold.suspended_for} has its pod here."
+        instead = {"ours": " The controller has cordoned the node instead.", "removed": " Someone has uncordoned it."}
+        remark = f"The taint is off until {hold.suspended_for} has its pod here.{instead.get(record.cordon, '')}"
     elif hold and summary.status == "False":
         reason = "NeedsAdmin" if hold.needs_admin else "AwaitingEvidence"
         return Summary(

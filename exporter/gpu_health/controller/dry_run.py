@@ -21,7 +21,8 @@ class _Changes(NamedTuple):
 
     def on(self, node: Node) -> Node:
         taints = (*(taint for taint in node.taints if taint not in self.removed | self.added), *self.added)
-        return node._replace(record=self.record, condition=self.condition, taints=taints)
+        is_cordoned = node.is_cordoned or bool(self.record and self.record.cordon == "ours")
+        return node._replace(record=self.record, condition=self.condition, taints=taints, is_cordoned=is_cordoned)
 
 
 class DryRun(Api):
@@ -40,10 +41,10 @@ class DryRun(Api):
         self._changes[node.uid] = changes
         return changes.on(node)
 
-    async def set_taints(self, node: Node, record: Record | None, taints: tuple[Taint, ...]) -> Node:
+    async def set_spec(self, node: Node, record: Record | None, taints: tuple[Taint, ...], is_cordoned: bool) -> Node:
         old, added, removed = self._so_far(node), {*taints} - {*node.taints}, {*node.taints} - {*taints}
         changes = _Changes(record, old.condition, (old.added | added) - removed, (old.removed | removed) - added)
-        return self._pretend(node, changes)
+        return self._pretend(node._replace(is_cordoned=is_cordoned), changes)
 
     async def set_condition(self, node: Node, record: Record | None, condition: Summary | None, now: float) -> Node:
         return self._pretend(node, self._so_far(node)._replace(record=record, condition=condition))

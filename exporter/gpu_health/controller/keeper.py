@@ -48,7 +48,7 @@ class Keeper:
     def _inputs(self, node: Node) -> object:
         fleet, is_held = self._fleet, bool(node.record and node.record.hold)
         repairs = placement.kept_off(node, fleet.options.policy.taint, fleet.repairers) if is_held else None
-        return node.record, node.taints, node.condition, repairs
+        return node.record, node.taints, node.is_cordoned, node.condition, repairs
 
     def nudge(self, node: Node) -> None:
         """Something in the cluster has changed. If it bears on this node, the next look is now."""
@@ -116,9 +116,9 @@ class Keeper:
     async def _settle_taint(self, node: Node, decide: Callable[[Leeway], Plan]) -> tuple[Node, Plan]:
         fleet, plan = self._fleet, decide(Leeway())
         if not plan.record.hold:
-            return await self._write_taints(node, plan)
+            return await self._write_spec(node, plan)
         if node.record and node.record.hold:
-            return await self._write_taints(node, decide(Leeway(awaited=await self._awaited(node))))
+            return await self._write_spec(node, decide(Leeway(awaited=await self._awaited(node))))
         if plan.taints == node.taints:  # it adopts a taint that is there already
             return node, plan
         if len((census := fleet.census()).held) < census.limit:
@@ -126,12 +126,12 @@ class Keeper:
                 if len((census := fleet.census()).held) < census.limit:
                     plan = decide(Leeway(awaited=await self._awaited(node)))
                     if await ledger.claim(self._api, node, census.held, census.limit):
-                        return self._wrote(node, await self._api.set_taints(node, *plan)), plan
+                        return self._wrote(node, await self._api.set_spec(node, *plan)), plan
         return node, decide(Leeway("no_change" if fleet.is_still_counting else "no_new_hold"))
 
-    async def _write_taints(self, node: Node, plan: Plan) -> tuple[Node, Plan]:
-        if plan.taints != node.taints:
-            node = self._wrote(node, await self._api.set_taints(node, *plan))
+    async def _write_spec(self, node: Node, plan: Plan) -> tuple[Node, Plan]:
+        if plan.changes_spec_of(node):
+            node = self._wrote(node, await self._api.set_spec(node, *plan))
         return node, plan
 
     async def _settle_rest(self, node: Node, plan: Plan) -> Node:

@@ -39,6 +39,7 @@ class Node(NamedTuple):
     taints: tuple[Taint, ...] = ()
     record: Record | None = None
     condition: Summary | None = None
+    is_cordoned: bool = False
 
 
 class DaemonSet(NamedTuple):

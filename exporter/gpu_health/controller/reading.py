@@ -17,6 +17,9 @@ _Name = Annotated[str, msgspec.Meta(max_length=128)]
 _Reason = Annotated[str, msgspec.Meta(pattern=r"^[a-z][a-z0-9_]{0,63}\Z")]
 _Time = Annotated[str, msgspec.Meta(pattern=r"^[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{3})?Z\Z")]
 
+# Release 0.1.0 also gives these where only its own pod lacks the driver, or has the wrong libraries.
+_MAY_BE_ITS_INSTALL = ("driver_not_loaded", "driver_mismatch", "cuda_init_failed")
+
 
 class Owner(TypedDict, total=False):
     pod_uid: _Name
@@ -68,6 +71,7 @@ class _Stamp(TypedDict):
 
 class _Status(TypedDict):
     node: NotRequired[str | None]
+    version: _Name
     demo: bool
     time: _Time
     ready: bool
@@ -133,6 +137,8 @@ def why_no_verdict(status: Status, had_gpus: bool) -> Summary | None:
         return Summary("Unknown", "Paused", "The exporter has let go of the driver on request.")
     if not status["ready"]:
         return Summary("Unknown", "Starting", "The exporter's first poll is not over.")
+    if status["version"] == "0.1.0" and any(findings.has_condition(status, each) for each in _MAY_BE_ITS_INSTALL):
+        return Summary("Unknown", "OldExporter", "Release 0.1.0 can't tell a broken driver from its own wrong install.")
     if not status["gpus"] and not (had_gpus and faults(status)):
         return Summary("Unknown", "NoGPUs", "The exporter knows no NVIDIA GPU on this node.")
     return None

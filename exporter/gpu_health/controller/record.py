@@ -94,6 +94,7 @@ class Record(_Stored, frozen=True):
     has_gpus: bool = False  # at any time
     faults: tuple[Fault, ...] = ()  # as last seen
     hold: Hold | None = None
+    cordon: Literal["", "ours", "removed"] = ""  # what became of the one that stands in for a suspended taint
     withheld: bool = False  # it would be tainted but for the limit
     overruled: tuple[Fault, ...] = ()  # an admin removed the taint while these held
     told: tuple[Told, ...] = ()

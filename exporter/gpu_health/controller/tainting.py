@@ -106,7 +106,7 @@ def decide(
             notices.append(Notice("GPUTaintLimit", message))
 
     if hold and leeway.awaited and not hold.suspended_for:
-        message = f"The taint is off until {leeway.awaited} has its pod here. Give it a toleration for {policy.key}."
+        message = f"A cordon stands in until {leeway.awaited} has its pod here. Give it a toleration for {policy.key}."
         notices.append(Notice("GPUTaintSuspended", message))
     elif hold and not leeway.awaited and not is_tainted:
         notices.append(Notice("GPUTainted", f"New pods are kept off, for {describe(hold.faults)}."))
