@@ -6,6 +6,7 @@ import sys
 from gpu_health.cli import main
 
 sys.executable = os.path.join(os.path.dirname(__file__), "python3")  # for the children; PYTHONEXECUTABLE beats -I
+sys.argv[0] = os.path.join(os.path.dirname(os.path.dirname(__file__)), "bin/gpu-health-exporter")  # for the fixes
 
 # Under the C locale Python sets LC_CTYPE for itself. doctor and `pause -- COMMAND` must get the user's own.
 try:

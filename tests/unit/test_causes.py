@@ -486,6 +486,19 @@ def test_in_its_own_container_a_reset_is_split_between_it_and_the_host():
     ]
 
 
+@pytest.mark.parametrize(
+    ("ours", "expected"),
+    [
+        ("/a/ours", f"sudo /a/ours pause -- nvidia-smi -i {A} -r && sudo /a/ours clear --gpus {A}"),
+        ("", f"sudo nvidia-smi -i {A} -r"),
+    ],
+)
+def test_a_reset_names_the_exporter_as_root_finds_it(ours, expected):
+    assert commands(verdict(working(faults=xid(95)), machine=Machine(own_command=ours)).gpus[0].conditions) == [
+        expected
+    ]
+
+
 @pytest.fixture(scope="module")
 def every_command():
     codes = {code for row in cuda_causes.CUDA_CAUSES for code in row.codes}

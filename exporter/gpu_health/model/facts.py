@@ -212,6 +212,7 @@ class Machine:
     container: bool = False  # this process runs in one
     own_image: bool = False  # that container is the exporter's own, so the host has no gpu-health-exporter command
     pod: Pod | None = None  # if Kubernetes runs that container
+    own_command: str = "gpu-health-exporter"  # as root can run it; empty if root has neither it nor a daemon to pause
     masks_mig: bool = False  # the container is not shown which MIG instances the kernel module has
     rack_scale: bool = False  # its NVLink switches are in other trays, as on a GB200 NVL72
     unified_memory: bool = False  # the operating system manages the GPU's memory

@@ -17,6 +17,7 @@ from gpu_health.model.facts import Facts, Gpu, Identity, KernelLine, KernelRecor
 from gpu_health.monitor.faults import HeardXid, Moment
 from gpu_health.monitor.gpu_state import Helpers
 from gpu_health.monitor.node import NodeState
+from gpu_health.monitor.own_command import own_command
 from gpu_health.monitor.ownership import Ownership
 from gpu_health.monitor.pace import AT_ONCE, Pace
 from gpu_health.monitor.qualify_watch import QualifyWatch
@@ -55,7 +56,8 @@ class Observer:
         self._settings, self._folder, self._role, self._pace, self._on_xid = settings, folder, role, pace, on_xid
         procfs, daemon_uid = settings.path_procfs, folder.owner()
         self._sees_host = host.sees_host_processes(procfs)
-        self._machine = read_machine(procfs, settings.path_sysfs)
+        command = own_command(folder, for_a_job=not role.sees_whole_node)
+        self._machine = replace(read_machine(procfs, settings.path_sysfs), own_command=command)
         if not role.sees_whole_node:  # then it speaks for a job, and what it lacks is no fault of the chart's
             self._machine = replace(self._machine, pod=None)
         elif role.keeps_watch and (pod := self._machine.pod):

@@ -10,6 +10,7 @@ from gpu_health.model.verdicts import Condition, Step
 from gpu_health.verdict import fixes, pod_fixes
 from gpu_health.verdict.policy import Policy
 
+_OURS = "sudo gpu-health-exporter "
 _RESTART_WINDOWS = Step("Restart Windows, whose driver has the GPU")
 _TELL_THE_HOST = Step("The hardware is the host's, so tell this virtual machine's provider or admin")
 _REBOOT_IF_REFUSED = Step("If the hypervisor doesn't allow that, reboot this virtual machine")
@@ -37,6 +38,8 @@ def fit(found: Condition, machine: Machine, policy: Policy) -> Condition:
         steps = pod_fixes.fit(steps, machine.pod, policy)
     elif machine.own_image:
         steps = [part for step in steps for part in _across_the_container(step, policy)]
+    else:
+        steps = [_as_root_finds_us(step, machine, policy) for step in steps]
     fitted_steps = tuple(dict.fromkeys(steps))
     return found if fitted_steps == found.steps else replace(found, steps=fitted_steps)
 
@@ -51,16 +54,25 @@ def _for_the_hardware(step: Step, machine: Machine) -> tuple[Step, ...]:
     return (_TELL_THE_HOST if isinstance(step, fixes.HandsOn) else _IN_A_GUEST.get(step, step),)
 
 
+def _as_root_finds_us(step: Step, machine: Machine, policy: Policy) -> Step:
+    command, pause = step.command, fixes.paused("", policy)
+    if machine.own_command:
+        command = command.replace(_OURS, f"sudo {machine.own_command} ")
+    elif command.startswith(pause):
+        command = "sudo " + command.removeprefix(pause).partition(f" && {_OURS}")[0]
+    return step._replace(command=command)
+
+
 def _across_the_container(step: Step, policy: Policy) -> Iterator[Step]:
     """Our commands exist only inside the container, which may not change the GPUs."""
 
     def inside(command: str) -> str:
-        return command.replace("sudo gpu-health-exporter ", "gpu-health-exporter ")
+        return command.replace(_OURS, _OURS.removeprefix("sudo "))
 
     text, command = step
     pause = fixes.paused("", policy)
     if command.startswith(pause):
-        on_host, separator, afterwards = command.removeprefix(pause).partition(" && sudo gpu-health-exporter ")
+        on_host, separator, afterwards = command.removeprefix(pause).partition(f" && {_OURS}")
         yield Step("In the exporter's container, pause it", inside(f"{fixes.exporter('pause', policy)} --for 10m"))
         yield Step(f"{text}, on the host", f"sudo {on_host}")
         resume = fixes.exporter("resume", policy) + separator + afterwards
