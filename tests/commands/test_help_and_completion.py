@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from gpu_health import __version__
 from gpu_health.commands.arguments import COMMANDS
 from gpu_health.commands.examples import EXAMPLES
 from parsers import PARSERS
@@ -95,6 +96,18 @@ def test_help_opens_with_examples_then_commands_then_the_usual_settings():
     order = ["gpu-health-exporter doctor", *(f"\n  {name} " for name in COMMANDS), "--expect.gpus", "--poll.interval"]
     places = [done.stdout.index(each) for each in order]
     assert (done.returncode, places) == (0, sorted(places))
+
+
+def test_completion_refuses_a_bad_setting_as_every_command_does():
+    done = run("completion", "bash", "--poll.interval=soon")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "--poll.interval" in done.stderr
+
+
+def test_the_version_needs_no_command_loaded():
+    done = run("--version", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert done.stdout == f"gpu-health-exporter {__version__}\n"
+    assert "argparse" in done.stderr and "pydantic" not in done.stderr
 
 
 def test_every_command_with_flags_of_its_own_has_examples():

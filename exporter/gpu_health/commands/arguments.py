@@ -16,6 +16,7 @@ from gpu_health.selection import parse_names
 from gpu_health.text import printable, suggestion
 
 PROGRAM = "gpu-health-exporter"
+VERSION = f"{PROGRAM} {__version__}"
 COMMANDS = {  # in the order of --help: what most people need comes first
     "doctor": "Explain why CUDA work fails, or would fail, in this very environment.",
     "check": "Give one verdict, for a scheduler or a person.",
@@ -57,7 +58,7 @@ class Parser(argparse.ArgumentParser):
         )
         # The program's usage names these two, so that each command's list can begin with its own flags.
         self.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
-        self.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}", help=argparse.SUPPRESS)
+        self.add_argument("--version", action="version", version=VERSION, help=argparse.SUPPRESS)
 
     def arguments(self) -> list[argparse.Action]:
         return self._actions

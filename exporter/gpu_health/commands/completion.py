@@ -50,7 +50,9 @@ def run(argv: list[str], launcher: Launcher) -> int:
     parser = Parser("completion", usage="{bash,zsh,fish}", epilog="The packages install these scripts by themselves.")
     parser.add_argument("shell", choices=("bash", "zsh", "fish"), help="The shell to complete in.")
     loading.add_flags(parser, shown=False)  # every command takes them
-    print(script(parser.parse_args(argv).shell))
+    arguments = parser.parse_args(argv)
+    loading.load(arguments, environment={})  # a shell's start runs this, so only a flag can make it fail
+    print(script(arguments.shell))
     return 0
 
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from gpu_health.commands import start_up
-from gpu_health.commands.arguments import COMMANDS, PROGRAM, HelpWanted
+from gpu_health.commands.arguments import COMMANDS, PROGRAM, VERSION, HelpWanted
 from gpu_health.errors import CannotTell, UserError
 from gpu_health.launcher import Launcher
 
@@ -34,6 +34,9 @@ def _split(arguments: list[str]) -> tuple[str, list[str]]:
 
 
 def _run(command: str, arguments: list[str], launcher: Launcher) -> int:
+    if arguments == ["--version"]:  # the parsers take it too, but only once the whole command is loaded
+        print(VERSION)
+        return 0
     try:
         # Imported on demand, so that `check --url` starts quickly.
         status: int = importlib.import_module(f"gpu_health.commands.{command}").run(arguments, launcher)

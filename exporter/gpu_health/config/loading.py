@@ -84,7 +84,10 @@ def load(arguments: argparse.Namespace, environment: Mapping[str, str] = os.envi
         _validate(layer)
     settings = _validate(layers[0] | layers[1] | layers[2])
     if settings.owners_pod_resources and not importlib.util.find_spec("grpc"):
-        raise BadSetting("owners.pod-resources needs the kubernetes extra: pip install '.[kubernetes]'")
+        raise BadSetting(
+            "owners.pod-resources needs the kubernetes extra, which only the image comes with; "
+            "or in a clone: pip install '.[kubernetes]'"
+        )
     return settings
 
 
