@@ -1,5 +1,6 @@
 """The package is built, then installed, run and purged in a clean system that has no network."""
 
+import re
 import shutil
 
 import pytest
@@ -17,9 +18,15 @@ from installed import (
 from gpu_health import __version__
 from programs import ROOT, need
 
+SYSTEMCTL = f"""#!/bin/sh
+[ -e /usr/bin/{NAME} ] && files=new || files=old
+echo "$files files: $*" >>/tmp/calls
+echo enabled
+"""
+
 
 def install(root):
-    offline(root, "dpkg", "--install", "/tmp/package.deb")
+    offline(root, "sh", "-c", "dpkg --install /tmp/package.deb </dev/null")
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +73,29 @@ def test_it_runs_as_the_unit_would_and_a_purge_leaves_nothing(node, tmp_path):
     assert_it_runs_as_the_unit_would(node, tmp_path / "log")
     offline(node, "dpkg", "--purge", NAME)
     assert offline(node, "find", "/", "-xdev", "-name", "*gpu?health*") == ""
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("settings", ["# as shipped\n", "expect: {gpus: 8}\n"], ids=["as-shipped", "edited"])
+def test_an_upgrade_from_0_1_0_stops_that_first_and_keeps_the_settings_unasked(node, settings):
+    """That release's settings were a conffile, with other comments than today's."""
+    old = {
+        "DEBIAN/control": f"Package: {NAME}\nVersion: 0.1.0\nArchitecture: all\nMaintainer: none\nDescription: old\n",
+        "DEBIAN/conffiles": f"/{CONFIG}\n",
+        CONFIG: "# as shipped\n",
+    }
+    for name, text in old.items():
+        (file := node / "tmp/old" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    offline(node, "sh", "-ec", f"dpkg --purge {NAME}; dpkg-deb --build /tmp/old; dpkg --install /tmp/old.deb")
+    (node / CONFIG).write_text(settings)
+    (node / "run/systemd/system").mkdir(parents=True)
+    (node / "usr/bin/systemctl").write_text(SYSTEMCTL)
+    (node / "usr/bin/systemctl").chmod(0o755)
+    install(node)
+    assert (node / CONFIG).read_text() == settings
+    calls = re.findall(r"(old|new) files: .*\b(stop|restart)\b", (node / "tmp/calls").read_text())
+    assert calls == [("old", "stop"), ("new", "restart")]
 
 
 @pytest.mark.heavy
