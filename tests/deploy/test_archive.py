@@ -7,8 +7,10 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import urllib.request
 from pathlib import Path
 
+import bcrypt
 import pytest
 import trustme
 from bench.daemon import free_port
@@ -24,7 +26,9 @@ from installed import (
 )
 
 from gpu_health import __version__
+from gpu_health.commands.arguments import COMMANDS
 from programs import ROOT, TOOLS, missing, need
+from servers import PATIENCE
 
 pytestmark = pytest.mark.heavy
 
@@ -161,16 +165,61 @@ def test_its_python_has_all_that_we_use_of_the_standard_library(top):
     """A Python that is built for an old C library lacks some functions, such as os.memfd_create."""
     code = """
 import ast, importlib, pathlib, sys, gpu_health
+def has(module, name):
+    try:
+        return hasattr(__import__(module, fromlist=[name]), name)
+    except ImportError:
+        return False
 for file in pathlib.Path(gpu_health.__file__).parent.rglob("*.py"):
     nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    imported = {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
+    imported = {it.asname or it.name: it.name for node in nodes if type(node) is ast.Import for it in node.names}
+    used = {(module, "__name__") for module in imported.values()}
     for node in nodes:
-        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in imported & sys.stdlib_module_names:
-            print(node.value.id, node.attr, hasattr(importlib.import_module(node.value.id), node.attr))
+        if type(node) is ast.ImportFrom:
+            used |= {(node.module, name.name) for name in node.names}
+        elif type(node) is ast.Attribute and ast.unparse(node.value) in imported:
+            used.add((imported[ast.unparse(node.value)], node.attr))
+    for module, name in used:
+        if module.partition(".")[0] in sys.stdlib_module_names:
+            print(module, name, has(module, name))
 """
     used = run(top / "runtime/python3", "-IB", "-c", code).splitlines()
-    assert "os getpid True" in used
+    assert {"os getpid True", "pathlib Path True", "urllib.parse urlsplit True"} <= set(used)
     assert [line for line in used if line.endswith("False")] == []
+
+
+def test_every_command_runs_on_its_python(top, job, tmp_path):
+    """The other tests run on the developer's. `pause`, `resume`, `clear` and the hooks have tests of their own here."""
+    expected = {
+        "check --demo": (1, "gpu_lost"),
+        "history --demo": (0, "Xid"),
+        "explain 79": (0, "bus"),
+        "probe --demo --gpus=7": (0, "7"),
+        "qualify --demo --gpus=7": (0, "passed"),
+        "bundle --demo --gpus=6": (0, "Wrote"),
+        "report --demo": (0, "Wrote"),
+        "completion bash": (0, "doctor"),
+        "kubernetes": (2, "controller extra"),
+    }
+    elsewhere = {"doctor", "pause", "resume", "clear", "slurm"}
+    assert {line.split()[0] for line in expected} | elsewhere == set(COMMANDS)
+    for line, (status, text) in expected.items():
+        result = attempt(top / NAME, *line.split(), env=job | {"HOME": str(tmp_path)}, cwd=tmp_path)
+        assert (result.returncode, text in result.stdout + result.stderr) == (status, True), (line, result)
+
+
+def test_a_fix_runs_as_pasted_though_nothing_is_installed(node, tmp_path):
+    port = free_port()
+    ours = [f"{PLACE}/{NAME}", "--state.dir=/tmp/state", "--kmsg.path=/dev/null"]
+    command = [*inside(node), *ours, f"--web.listen-address=127.0.0.1:{port}"]
+    with started(command, tmp_path / "log", port, env=ENVIRONMENT) as exporter:
+        metrics_with(exporter, 'reason="driver_not_loaded"')
+        offline(node, *ours, "pause", "--for=10m")
+        metrics_with(exporter, 'reason="paused"')
+        with urllib.request.urlopen(f"{exporter.url}/status.json", timeout=PATIENCE) as response:
+            (fix,) = [each["fix"] for each in json.load(response)["conditions"] if each["reason"] == "paused"]
+        offline(node, "sh", "-c", fix.partition("sudo ")[2])
+        metrics_with(exporter, 'reason="driver_not_loaded"')
 
 
 def test_doctor_and_its_children_work_in_a_jobs_environment(top, job, tmp_path):
@@ -231,7 +280,11 @@ def test_the_manuals_steps_make_a_service_of_it(archive, bare_node, tmp_path):
 def test_check_trusts_the_hosts_authorities_wherever_the_distribution_keeps_them(top, node, tmp_path):
     authority = trustme.CA()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "server.pem")
-    (tmp_path / "web.yml").write_text(json.dumps({"tls_server_config": {"cert_file": str(pem), "key_file": str(pem)}}))
+    web = {
+        "tls_server_config": {"cert_file": str(pem), "key_file": str(pem)},
+        "basic_auth_users": {"admin": bcrypt.hashpw(b"secret", bcrypt.gensalt(4)).decode()},
+    }
+    (tmp_path / "web.yml").write_text(json.dumps(web))
     port = free_port()
     flags = ["--demo", f"--web.listen-address=127.0.0.1:{port}", f"--web.config.file={tmp_path}/web.yml"]
 
@@ -240,7 +293,7 @@ def test_check_trusts_the_hosts_authorities_wherever_the_distribution_keeps_them
             *inside(node),
             f"{PLACE}/{NAME}",
             "check",
-            f"--url=https://127.0.0.1:{port}",
+            f"--url=https://admin:secret@127.0.0.1:{port}",
             "--format=json",
             env=ENVIRONMENT,
         )
