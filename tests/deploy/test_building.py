@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import yaml
-from deploying import NAME, attempt, run
+from deploying import NAME, attempt, contained, run
 from packaging.requirements import Requirement
 
 from gpu_health import __version__
@@ -120,6 +120,24 @@ def test_a_library_with_another_hash_is_refused(clone):
     result = attempt(clone / "packaging/install-locked", sys.executable, "runtime", clone / "libraries")
     assert result.returncode != 0
     assert "DO NOT MATCH THE HASHES" in result.stderr
+
+
+@pytest.mark.heavy
+def test_an_architecture_without_a_lock_gets_one_and_the_other_locks_stay(clone):
+    need("micromamba")
+    (lock := clone / "packaging/locks/conda-x86_64.txt").unlink()
+    (clone / "packaging/archive/assemble.py").write_text("import sys; print(*sys.version_info[:2])")
+    assert run(clone / "packaging/archive/build") == "3 13\n"
+    assert "sysroot_linux-64=2.28=" in lock.read_text()
+    assert (clone / "packaging/locks/runtime.txt").read_text() == (LOCKS / "runtime.txt").read_text()
+
+
+@pytest.mark.heavy
+def test_a_temporary_folder_that_runs_no_programs_is_named(tmp_path):
+    need("micromamba")
+    script = 'mount -t tmpfs -o noexec none "$1" && TMPDIR=$1 "$2"'
+    result = attempt(*contained(), "sh", "-c", script, "-", tmp_path, ROOT / "packaging/archive/build")
+    assert (result.returncode, "set TMPDIR" in result.stderr) == (1, True)
 
 
 @pytest.fixture
