@@ -35,7 +35,7 @@ def test_own_look(node, setup, flags, status, first_line):
 
 def test_at_the_timeout_a_call_past_poll_timeout_is_a_hang(node):
     node.fail(None, nvml="hang")
-    done = node.command("check", "--timeout=4s", "--poll.timeout=1s", "--format=json")
+    done = node.command("check", "--timeout=10s", "--poll.timeout=3s", "--format=json")  # start-up alone gets 12 s
     assert (done.returncode, json.loads(done.stdout)["summary"]) == (1, "driver_hung")
 
 
@@ -52,6 +52,7 @@ def test_narrowing_to_a_gpu_that_never_gave_its_name_or_past_one_that_hangs(node
     assert node.command("check", "--gpus=0", "--timeout=1h", "--poll.timeout=1h").returncode == 0
 
 
+@pytest.mark.slow
 def test_through_a_daemon(node):
     node.set(1, mode="exclusive_process", processes=[(JOB, 900, None)])
     exporter = node.start()
@@ -83,6 +84,7 @@ def test_server_that_never_answers():
     assert (done.returncode, "in time" in done.stderr) == (3, True)
 
 
+@pytest.mark.slow
 def test_it_heeds_the_daemons_faults_and_pauses(node):
     exporter = node.start()
     node.xid_event(1, 95)  # the kernel log doesn't have it
@@ -116,6 +118,7 @@ def test_colour_on_a_terminal_and_no_escape_from_a_name(node):
     assert b"\033[32mready" in shown and b"pwned" in shown and b"\033]" not in shown
 
 
+@pytest.mark.slow
 def test_it_counts_the_daemons_failed_probes_where_it_may_not_try_its_own(make_node):
     node = make_node(1)
     node.fail(0, cuCtxCreate=801)

@@ -12,6 +12,7 @@ from gpu_health import cli
 from rig import becomes, environment, run, soon
 
 
+@pytest.mark.slow
 def test_pause_lets_go_and_resume_finds_the_gpus_afresh(node):
     node.fail(0, cuLaunchKernel="hang")
     exporter = node.start()
@@ -27,6 +28,7 @@ def test_pause_lets_go_and_resume_finds_the_gpus_afresh(node):
     assert exporter.value("gpu_probe_failures_total") == 0
 
 
+@pytest.mark.slow
 def test_pause_around_a_command(node):
     exporter = node.start()
     assert node.command("pause", "--", "sh", "-c", "echo $0; exit 7", "check").stdout == "check\n"
@@ -36,6 +38,7 @@ def test_pause_around_a_command(node):
     becomes(exporter.verdicts, ["ready"] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_pause_ends_when_its_process_is_killed(node, how):
     exporter = node.start()
@@ -47,6 +50,7 @@ def test_pause_ends_when_its_process_is_killed(node, how):
         becomes(exporter.verdicts, ["ready"] * 2)
 
 
+@pytest.mark.slow
 def test_pauses_overlap_expire_and_outlast_a_restart(node):
     assert node.command("pause", "--for=1h").returncode == 0  # before any daemon runs
     exporter = node.start()
@@ -58,6 +62,7 @@ def test_pauses_overlap_expire_and_outlast_a_restart(node):
     assert not list(node.state.glob("pause-*"))
 
 
+@pytest.mark.slow
 def test_pause_of_only_the_probes(node):
     exporter = node.start()
     assert node.command("pause", "--probes").returncode == 0
@@ -70,6 +75,7 @@ def test_pause_of_only_the_probes(node):
     soon(lambda: node.journal("cuda_init") != started)
 
 
+@pytest.mark.slow
 def test_clear_forgets_faults_for_good_and_keeps_counts(node):
     node.log(node.xid_line(0, 95), node.xid_line(1, 95), "nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 24007, Fatal, x")
     exporter = node.start()
@@ -84,11 +90,12 @@ def test_clear_forgets_faults_for_good_and_keeps_counts(node):
     assert (exporter.verdicts(), exporter.value("gpu_xid_errors_total")) == (["ready"] * 2, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["pause", "resume", "clear"])
 def test_without_permission(node, capsys, command):
     with tempfile.TemporaryDirectory() as folder:  # pytest's own is closed to other users
         Path(folder).chmod(0o755)
-        node.start(f"--state.dir={folder}")
+        exporter = node.start(f"--state.dir={folder}")
         flag = f"--state.dir={folder}"
         assert cli.main(["pause", "--probes", flag]) == 0  # also loads the code, which another user may not read
         cli.main(["clear", flag])
@@ -103,6 +110,7 @@ def test_without_permission(node, capsys, command):
         finally:
             os.seteuid(os.getuid())
             Path(folder).chmod(0o755)
+            exporter.stop()  # or it would take the folder back while that is removed
     said = capsys.readouterr().err
     assert (status, said.count("\n"), "Permission denied" in said) == (1, 1, True)
 
