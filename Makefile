@@ -1,7 +1,7 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-heavy lint dev generate dist rpm deb lock realcard bench bench-archive bench-controller bench-fleet soak
+.PHONY: run test test-slow test-heavy lint dev generate dist rpm deb lock realcard bench bench-archive bench-controller bench-fleet soak
 
 # ARGS go to the daemon: make run ARGS=--web.listen-address=127.0.0.1:9723
 run: $(VENV)/.installed
@@ -13,7 +13,10 @@ run: $(VENV)/.installed
 	fi
 
 test: dev
-	$(BIN)/pytest -q -n 4 -m 'not heavy' $(ARGS)
+	$(BIN)/pytest -q -n 4 --dist worksteal -m 'not slow and not heavy' $(ARGS)
+
+test-slow: dev
+	$(BIN)/pytest -q -n 3 --dist worksteal -m slow $(ARGS)
 
 test-heavy: dev
 	$(BIN)/pytest -q -m heavy $(ARGS)

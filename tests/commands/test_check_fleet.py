@@ -145,6 +145,7 @@ def document(state, reason=None):
     return {"ready": True, "driver": {"up": True}, "conditions": [], "gpus": [gpu]}
 
 
+@pytest.mark.slow
 def test_a_row_for_each_node_with_problems_first(make_node):
     healthy, sick = make_node(1), make_node(2)
     sick.set(1, mode="prohibited")

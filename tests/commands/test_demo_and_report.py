@@ -40,6 +40,7 @@ def test_demos_script_comes_round_to_its_start(tmp_path):
     assert len(stages) > 5 and json.dumps(demo.node.gpus) == start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "words"), [("check", "GPU 4: probe_failed"), ("doctor", "Cause: cuda:1")])
 def test_commands_on_the_demo(command, words):
     done = run(command, "--demo")

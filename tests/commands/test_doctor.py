@@ -71,6 +71,7 @@ def test_context_that_fails_while_nvml_looks_fine(node):
     assert doctor(node, "--device=0")["works"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "reason"), [({"hidden_from_cuda": True}, "cuda_invisible"), ({"faults": {"nvml": 15}}, "gpu_lost")]
 )
@@ -109,6 +110,7 @@ def test_a_pytorch_that_was_asked_for_must_work(node):
     assert (found["works"], "no libtorch" in found["cause"]) == (False, True)
 
 
+@pytest.mark.slow
 def test_what_the_daemon_knows_reaches_a_user_with_no_kernel_log(node):
     exporter = node.start("--probe.interval=0", "--poll.timeout=3s")
     node.log(node.xid_line(0, 94, "Contained: SM (0x1)"))
@@ -159,6 +161,7 @@ def test_mig_instance_and_a_neighbours_nearly_full_gpu(node):
     assert [(each["gpu"], each["instance"]) for each in node.journal("context")] == [(1, 0)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mask", "works"), [("", False), ("0,0", False), ("0,7,1", True)])
 def test_bad_mask(node, mask, works):
     found = doctor(node, mask=mask)
@@ -211,6 +214,7 @@ def test_missing_device_files(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_gpu_that_cuda_cannot_see_under_a_mask_of_numbers(make_node):
     node = make_node(3)
     node.set(2, hidden_from_cuda=True)

@@ -65,6 +65,7 @@ def type_into(shell, keys, folder):
             os.close(theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shell", SHELLS)
 def test_tab_completes_in_a_real_shell(shell, tmp_path):
     arguments, load = SHELLS[shell]

@@ -24,6 +24,7 @@ def test_order(path, given, expected):
     assert in_order(path.split(), given.split(), ["std"], "ours") == expected.split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("installed_by_path", [False, True])
 def test_doctor_and_its_children_under_a_jobs_path(tmp_path, installed_by_path):
     for name in ("pydantic", "pynvml", "typing", "dataclasses", "json", "ctypes", "signal"):

@@ -21,6 +21,7 @@ def begin(node, *arguments):
     return subprocess.Popen(command, env=environment(), stdout=subprocess.DEVNULL)
 
 
+@pytest.mark.slow
 @with_and_without_daemon
 def test_a_reserved_probe_tries_what_no_other_may_but_never_a_gpu_in_use(make_node, daemon):
     node = make_node(4)
@@ -47,6 +48,7 @@ def test_a_reserved_probe_tries_what_no_other_may_but_never_a_gpu_in_use(make_no
         assert exporter.labels("gpu_last_proof_timestamp_seconds", "gpu") == {"0", "3"}
 
 
+@pytest.mark.slow
 @with_and_without_daemon
 def test_all_are_probed_at_once_and_no_context_outlasts_the_caller(make_node, daemon):
     node = make_node(3)
@@ -70,6 +72,7 @@ def test_a_cuinit_failure_is_named_for_the_node_though_one_gpu_was_asked_about(n
     assert (done.returncode, done.stdout.splitlines()[0]) == (1, "fabric_not_ready")
 
 
+@pytest.mark.slow
 def test_contexts_that_hang_past_every_callers_time_add_up_to_a_failure(make_node):
     node = make_node(1)
     node.set(0, mode="exclusive_process", faults={"cuCtxCreate": "hang"})
@@ -78,6 +81,7 @@ def test_contexts_that_hang_past_every_callers_time_add_up_to_a_failure(make_nod
     assert exporter.verdicts() == ["unavailable exclusive_mode probe_failed"]
 
 
+@pytest.mark.slow
 def test_instances_are_probed_right_after_a_pause_and_an_ambiguous_name_probes_nothing(node):
     node.set(0, uuid=node.gpus[1]["uuid"][:-1] + "0")
     node.start("--probe.interval=0")
@@ -95,6 +99,7 @@ def test_libraries_upgraded_under_the_daemon(node):
     becomes(exporter.node_reasons, {"driver_mismatch"})
 
 
+@pytest.mark.slow
 def test_a_pause_of_one_gpus_probes(node):
     exporter = node.start()
     assert node.command("pause", "--probes", "--gpus=7").returncode == 1
@@ -106,6 +111,7 @@ def test_a_pause_of_one_gpus_probes(node):
     assert [gpu["probes_paused"] for gpu in exporter.status()["gpus"]] == [True, False]
 
 
+@pytest.mark.slow
 def test_a_pause_holds_for_a_running_check_and_a_second_daemon(make_node):
     node = make_node(1)
     node.start("--probe.interval=0")
@@ -126,6 +132,7 @@ def test_pauses_that_are_over_do_not_pile_up(node):
     assert len(list(node.state.iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_commands_take_the_running_daemons_policy_but_not_its_risks(make_node):
     node = make_node(1)
     node.set(0, mode="exclusive_process")
@@ -141,6 +148,7 @@ def test_commands_take_the_running_daemons_policy_but_not_its_risks(make_node):
     assert node.command("check").returncode == 0
 
 
+@pytest.mark.slow
 def test_many_checks_at_once_do_not_crowd_each_other_out(make_node):
     node = make_node(1)
     node.set(0, memory_mib=1200, faults={"cuLaunchKernel": 0.5})  # room for one context
@@ -148,6 +156,7 @@ def test_many_checks_at_once_do_not_crowd_each_other_out(make_node):
     assert [check.wait(2 * PATIENCE) for check in checks] == [0] * 4
 
 
+@pytest.mark.slow
 def test_a_deleted_state_folder_is_taken_back(node):
     exporter = node.start("--probe.interval=0")
     node.xid(0, 119)
@@ -169,6 +178,7 @@ def test_a_kernel_log_that_starts_again_is_read(node):
     becomes(lambda: exporter.value("gpu_xid_errors_total"), 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("redirect", "status"), [(">/dev/full", 3), (">/dev/full 2>&1", 3), (">&-", 0)])
 def test_output_that_cannot_be_written_is_no_bad_gpu(node, redirect, status):
     command = ["sh", "-c", f'"$@" {redirect}', "-", *node.program, "check", "--probe.interval=0", *node.paths()]
@@ -186,6 +196,7 @@ def test_a_sandbox_without_the_uvm_device_blames_no_gpu_and_asks_for_it(node):
     soon((node.folder / "needs-device-files").exists)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broken", ["monitor.usage.UsageTracker.update", "probing.attempt.Attempt._ordinal"])
 def test_a_bug_of_ours_stops_the_daemon_and_gives_no_verdict(node, broken):
     code = (

@@ -18,7 +18,6 @@ from gpu_health.control.state_folder import StateFolder
 from rig import JOB, PATIENCE, becomes, environment, run, soon
 from slurm_site import in_job
 
-heavy = pytest.mark.heavy
 SINFO = """\
 #!/bin/sh
 cat "${0%/*}/standing"
@@ -147,7 +146,7 @@ def test_a_faulty_gpu_fails_a_sound_one_passes_and_one_in_use_is_left_alone(make
     assert any("each pass must run at least once" in note for note in qualify.document["notes"])
 
 
-@heavy
+@pytest.mark.slow
 def test_each_fault_is_caught_and_named(make_qualify):
     qualify = make_qualify(7)
     node = qualify.node
@@ -166,7 +165,7 @@ def test_each_fault_is_caught_and_named(make_qualify):
     assert "30% in memory" in messages[5]
 
 
-@heavy
+@pytest.mark.slow
 def test_a_failure_holds_until_a_later_pass_and_a_card_is_held_to_its_own_past(lone):
     def reasons():
         status = json.loads(lone.node.command("check", "--probe.interval=0", "--format=json").stdout)
@@ -181,7 +180,7 @@ def test_a_failure_holds_until_a_later_pass_and_a_card_is_held_to_its_own_past(l
     assert "its own earlier passes" in lone.gpus[0]["message"]
 
 
-@heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
 def test_wrong_data_outlasts_the_end_of_a_burn_in(qualify, name):
     def stored():
@@ -200,7 +199,7 @@ def test_wrong_data_outlasts_the_end_of_a_burn_in(qualify, name):
     assert qualify.node.command("check", "--probe.interval=0").stdout.startswith("GPU 1: qualify_failed\n")
 
 
-@heavy
+@pytest.mark.slow
 def test_a_bad_link_names_the_pair_and_condemns_neither_end(make_qualify):
     qualify = make_qualify(3)
     qualify.node.set(0, bad_link=2)
@@ -209,7 +208,7 @@ def test_a_bad_link_names_the_pair_and_condemns_neither_end(make_qualify):
     assert qualify.status == 3
 
 
-@heavy
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("faults", "expected"),
     [
@@ -224,7 +223,7 @@ def test_what_may_be_our_own_fault_condemns_nothing(qualify, faults, expected):
     assert qualify.node.command("check", "--probe.interval=0").returncode == 0
 
 
-@heavy
+@pytest.mark.slow
 def test_errors_that_only_nvml_and_the_kernel_log_show(make_qualify):
     qualify = make_qualify(3)
     node = qualify.node
@@ -242,7 +241,7 @@ def test_errors_that_only_nvml_and_the_kernel_log_show(make_qualify):
     assert qualify.gpus[2]["watched"]["highest_temperature_celsius"] == 88
 
 
-@heavy
+@pytest.mark.slow
 def test_mig_instances_are_tested_one_by_one(qualify):
     qualify.node.set(0, mig=True, instances=3, processes=[(JOB, 900, 1)])
     qualify.node.set(1, mig=True)
@@ -252,7 +251,7 @@ def test_mig_instances_are_tested_one_by_one(qualify):
     assert (qualify(f"--gpus={last}"), qualify.status, qualify.gpus[0]["mig_uuid"]) == (["passed"], 0, last)
 
 
-@heavy
+@pytest.mark.slow
 def test_it_keeps_clear_of_the_hosts_share_of_unified_memory(lone):
     lone.node.set(0, name="NVIDIA GH200 480GB")
     assert lone.is_refused("meminfo")
@@ -265,7 +264,7 @@ def test_it_keeps_clear_of_the_hosts_share_of_unified_memory(lone):
     assert lone() == ["cant_tell incomplete"] and "page cache" in lone.gpus[0]["message"]
 
 
-@heavy
+@pytest.mark.slow
 def test_the_demo_shows_one_gpu_failing_and_one_slow_and_records_nothing(tmp_path):
     done = run("qualify", "--demo", f"--state.dir={tmp_path}", env={"STATE_DIRECTORY": str(tmp_path)})
     assert (done.returncode, done.stderr) == (1, "")
@@ -277,7 +276,7 @@ def test_the_demo_shows_one_gpu_failing_and_one_slow_and_records_nothing(tmp_pat
 # What it refuses
 
 
-@heavy
+@pytest.mark.slow
 def test_it_refuses_a_gpu_whose_job_cannot_be_seen_or_has_not_opened_it(qualify, tmp_path):
     qualify.node.set(0, leaked_mib=600)
     (tmp_path / "1").write_text("77\n")
@@ -285,7 +284,7 @@ def test_it_refuses_a_gpu_whose_job_cannot_be_seen_or_has_not_opened_it(qualify,
     assert qualify.node.journal("cuda_init") == []
 
 
-@heavy
+@pytest.mark.slow
 def test_it_refuses_during_a_full_pause_and_names_that_mean_nothing(lone):
     assert lone.is_refused("no GPU here is '7'", "--gpus=7")
     assert lone.is_refused("no MIG instance", "--gpus=MIG-1234")
@@ -294,13 +293,13 @@ def test_it_refuses_during_a_full_pause_and_names_that_mean_nothing(lone):
     assert lone.is_refused("paused")
 
 
-@heavy
+@pytest.mark.slow
 def test_another_schedulers_mask_narrows_it(qualify):
     assert qualify(env={"CUDA_VISIBLE_DEVICES": qualify.node.gpus[1]["uuid"]}) == ["passed"]
     assert qualify.contexts() == {(1, None)}
 
 
-@heavy
+@pytest.mark.slow
 def test_in_a_pod_it_needs_to_be_told_that_the_gpus_are_its_own(qualify):
     pod = {"KUBERNETES_SERVICE_HOST": "127.0.0.1"}
     assert qualify.is_refused("--reserved", env=pod) and "podResources.enabled" in qualify.summary
@@ -309,7 +308,7 @@ def test_in_a_pod_it_needs_to_be_told_that_the_gpus_are_its_own(qualify):
     assert qualify("--reserved", env=pod) == ["passed", "cant_tell in_use"]
 
 
-@heavy
+@pytest.mark.slow
 def test_it_waits_for_the_daemons_probe_to_end(lone):
     lone.node.fail(0, cuLaunchKernel="hang")
     lone.node.start("--probe.timeout=5m")
@@ -323,7 +322,7 @@ def test_it_waits_for_the_daemons_probe_to_end(lone):
     assert lone.finish(process) == ["passed"]
 
 
-@heavy
+@pytest.mark.slow
 def test_under_a_kubelet_it_asks_who_has_the_gpus(lone):
     def field(number, text):
         return bytes([number << 3 | 2, len(text)]) + text
@@ -350,7 +349,7 @@ def test_under_a_kubelet_it_asks_who_has_the_gpus(lone):
             kubelet.stop(0).wait()
 
 
-@heavy
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("state", "jobs", "why"),
     [
@@ -367,7 +366,7 @@ def test_it_refuses_a_slurm_node_that_is_not_drained_and_empty(lone, state, jobs
     assert lone.is_refused(why)
 
 
-@heavy
+@pytest.mark.slow
 def test_inside_a_job_it_takes_only_that_jobs_gpus(qualify):
     """Slurm's GPU 0 is /dev/nvidia0, which is the simulated node's GPU 1."""
     job = {"SLURM_JOB_ID": "77", "SLURMD_NODENAME": "n1", "SLURM_STEP_GPUS": "0", "CUDA_VISIBLE_DEVICES": "0"}
@@ -385,7 +384,7 @@ def test_inside_a_job_it_takes_only_that_jobs_gpus(qualify):
 # When it stops
 
 
-@heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("is_blind", [False, True], ids=["listed", "blind"])
 def test_it_gives_way_to_a_job(qualify, is_blind):
     node = qualify.node
@@ -395,7 +394,7 @@ def test_it_gives_way_to_a_job(qualify, is_blind):
     assert qualify.gives_way(process, "can't be seen came to GPU 1" if is_blind else f"pid {JOB}")
 
 
-@heavy
+@pytest.mark.slow
 def test_a_job_that_starts_during_cuinit_meets_no_context(lone):
     lone.node.fail(None, cuInit="hang")
     process = lone.start()
@@ -406,7 +405,7 @@ def test_a_job_that_starts_during_cuinit_meets_no_context(lone):
     assert lone.contexts() == set()
 
 
-@heavy
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("state", "jobs", "why"), [("idle", [], "back in service"), ("idle+drain", [78], "Slurm job 78")]
 )
@@ -417,7 +416,7 @@ def test_it_gives_way_to_slurm(lone, state, jobs, why):
     assert lone.gives_way(process, why)
 
 
-@heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [("probe", "--reserved"), ("pause", "--", "true")], ids=["probe", "pause"])
 def test_it_gives_way_to_a_command(lone, command):
     daemon = lone.node.start("--probe.interval=1h")
@@ -429,7 +428,7 @@ def test_it_gives_way_to_a_command(lone, command):
     assert lone.gives_way(process, "gave way to")
 
 
-@heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGTSTP"])
 def test_a_signal_ends_it_and_condemns_nothing(lone, name):
     process = lone.under_way()
@@ -440,7 +439,7 @@ def test_a_signal_ends_it_and_condemns_nothing(lone, name):
     assert list(lone.node.state.glob("qualifying-*")) == []
 
 
-@heavy
+@pytest.mark.slow
 def test_it_leaves_nothing_behind_when_it_is_killed_and_never_loads_the_driver(lone):
     process = lone.under_way()
     children = family(process.pid)
@@ -452,14 +451,14 @@ def test_it_leaves_nothing_behind_when_it_is_killed_and_never_loads_the_driver(l
     assert list(lone.node.state.glob("qualifying-*")) == []
 
 
-@heavy
+@pytest.mark.slow
 def test_a_gpu_that_hangs_is_not_passed_and_costs_the_others_nothing(qualify):
     qualify.node.fail(1, cuLaunchKernel="hang")
     assert qualify("--probe.timeout=10s") == ["passed", "cant_tell timeout"]
     assert any("a driver that did not answer" in note for note in qualify.document["notes"])
 
 
-@heavy
+@pytest.mark.slow
 def test_with_nvml_hung_it_can_see_no_job_and_so_tests_nothing(lone):
     lone.node.fail(None, nvml="hang")
     assert lone.is_refused("driver_hung", "--poll.timeout=4s")
@@ -469,7 +468,7 @@ def test_with_nvml_hung_it_can_see_no_job_and_so_tests_nothing(lone):
     assert lone.gives_way(process, "NVML no longer says")
 
 
-@heavy
+@pytest.mark.slow
 def test_a_terminal_shows_progress(lone):
     ours, theirs = pty.openpty()
     with open(ours, "rb", buffering=0) as screen, open(theirs, "wb") as terminal:

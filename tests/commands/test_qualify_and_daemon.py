@@ -23,7 +23,7 @@ def test_clear_ends_a_result_on_a_node_without_a_daemon(node):
     assert node.command("check", "--probe.interval=0").stdout.startswith("GPU 1: qualify_failed\n")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_results_wait_for_a_daemon_are_recorded_once_and_outlast_a_reboot(node, tmp_path):
     assert "No daemon took the results" in record(node, 1, "failed", **BAD_BIT)
     exporter = node.start()
@@ -55,7 +55,7 @@ def test_results_wait_for_a_daemon_are_recorded_once_and_outlast_a_reboot(node, 
     assert exporter.verdicts() == ["ready", "ready"]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_run_is_busy_and_no_job_until_it_is_ended_or_killed(node):
     node.set(1, mode="exclusive_process")
     with announced_run(node, 1) as run:
@@ -83,7 +83,7 @@ def test_a_pause_ends_a_run_before_its_command_but_a_prologs_pause_spares_a_jobs
         assert node.command("pause", "--", "test", "!", "-e", f"/proc/{run.child}").returncode == 0
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_reserved_probe_fails_over_a_run_that_does_not_end(node):
     node.start("--probe.interval=0")
     with announced_run(node, 0, "deaf") as run:

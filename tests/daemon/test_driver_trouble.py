@@ -11,6 +11,7 @@ from rig import JOB, Exporter, becomes, soon
 OWN_LOSS = "unavailable gpu_lost"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "reason", "state"),
     [
@@ -75,6 +76,7 @@ def test_passing_refusal_does_not_silence_a_reading(node):
     becomes(lambda: exporter.verdict(0), "unavailable compute_prohibited")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("driver", ["418.87.01", "450.51.06", "470.256.02", "535.54.03", "550.54.15"])
 def test_old_drivers(make_node, driver):
     node = make_node(3)
@@ -170,6 +172,7 @@ def test_children_die_with_the_daemon(node):
     becomes(lambda: any(map(alive, everyone)), False)
 
 
+@pytest.mark.slow
 def test_labels_stay_when_nvml_renumbers_and_across_a_restart(make_node):
     def labels(exporter):
         return [(s.labels["gpu"], s.labels["uuid"], s.labels["serial"]) for s in exporter.series("gpu_info")]

@@ -8,6 +8,8 @@ import tarfile
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
 from gpu_health.commands import history as history_command
 from gpu_health.history import database
 from gpu_health.launcher import Launcher
@@ -67,6 +69,7 @@ def test_was_it_the_hardware(node, monkeypatch, capsys):
     assert (document["unwatched"][-1]["reason"], document["unwatched"][-1]["until"]) == ("stopped", None)
 
 
+@pytest.mark.slow
 def test_bundle_with_a_hung_driver_and_a_card_that_is_gone(node, tmp_path):
     job_dies_of_xid_79(node).stop()
     node.reboot()

@@ -2,6 +2,8 @@
 
 import tarfile
 
+import pytest
+
 from rig import becomes
 
 IN_A_POD = {
@@ -13,6 +15,7 @@ IN_A_POD = {
 }
 
 
+@pytest.mark.slow
 def test_it_goes_by_the_nodes_name_and_its_fixes_by_the_pods(node):
     node.set(1, mode="prohibited")
     (node.procfs / "self").mkdir()

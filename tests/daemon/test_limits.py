@@ -51,6 +51,7 @@ def hold():
     release()
 
 
+@pytest.mark.slow
 def test_workers_that_will_not_die_are_reported_and_do_not_pile_up(node, hold):
     exporter = node.start("--probe.interval=0")
     for count in range(1, MAX_STUCK_WORKERS + 1):
@@ -68,6 +69,7 @@ def test_workers_that_will_not_die_are_reported_and_do_not_pile_up(node, hold):
     becomes(exporter.verdicts, ["ready"] * 2)
 
 
+@pytest.mark.slow
 def test_probes_that_will_not_die_do_not_pile_up(make_node, hold):
     node = make_node(8)
     node.fail(None, cuCtxCreate="hang")

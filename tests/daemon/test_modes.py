@@ -1,5 +1,7 @@
 """Compute modes, MIG and memory: what each makes of a GPU's state."""
 
+import pytest
+
 from rig import JOB, becomes
 
 FULL = 81_300
@@ -16,6 +18,7 @@ def test_healthy_node(make_node):
     assert node.driver_users().isdisjoint({exporter.process.pid})
 
 
+@pytest.mark.slow
 def test_one_cause_gives_one_reason(make_node):
     cases = [
         ({}, "ready"),
@@ -59,6 +62,7 @@ def test_holder_of_an_exclusive_gpu_is_named_unless_it_is_an_mps_server(node):
     assert exporter.labels("gpu_mps_server_running", "gpu") == {"1"}
 
 
+@pytest.mark.slow
 def test_mig_gpu_is_busy_or_failed_only_as_far_as_its_instances_are(node):
     node.set(1, mig=True, instances=2, processes=[(JOB, 10_000, 0)])
     exporter = node.start()

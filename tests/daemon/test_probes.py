@@ -8,6 +8,7 @@ import pytest
 from rig import JOB, becomes, soon
 
 
+@pytest.mark.slow
 def test_failures_are_charged_to_their_gpu_and_phase(make_node):
     cases = [
         ({"cuInit": 3}, "init", "CUDA_ERROR_NOT_INITIALIZED"),
@@ -119,6 +120,7 @@ def test_job_that_wins_the_race_for_an_exclusive_gpu_is_no_failure(make_node):
     assert exporter.value("gpu_probe_failures_total") == 0
 
 
+@pytest.mark.slow
 def test_no_context_until_settled_even_across_a_restart(make_node):
     node = make_node(4)
     node.run(0, JOB, 2000)
@@ -168,6 +170,7 @@ def test_own_probe_is_not_a_job(make_node):
     soon(lambda: exporter.value("gpu_probe_attempts_total") >= 2)  # nor did its leaving unsettle the GPU
 
 
+@pytest.mark.slow
 def test_two_at_a_time_each_pinned_and_clear_of_mps(make_node):
     node = make_node(3)
     node.set(0, mig=True, instances=3, processes=[(JOB, 500, 1)])
@@ -256,6 +259,7 @@ def test_a_gpu_is_never_ready_while_cuinit_keeps_failing(node):
     assert exporter.verdicts() == ["unavailable probe_failed", "unavailable gpu_lost"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hold", ["3s", "1h"])
 def test_a_failure_that_no_probe_may_test_again_ends_as_a_fault_would(make_node, hold):
     node = make_node(1)

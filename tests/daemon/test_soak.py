@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from programs import ROOT
 
 SEED = 39725  # its five steps meet these faults; a new kind of fault reshuffles them, and needs another seed
@@ -18,6 +20,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.slow
 def test_a_short_soak_breaks_no_promise():
     command = [sys.executable, "-m", "bench.soak", f"--seed={SEED}", "--steps=5", "--gpus=3"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -52,6 +52,7 @@ def test_version_1_opens_whole(node):
     assert exporter.value("gpu_info", gpu=1, serial=node.gpus[1]["serial"]) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -84,6 +85,7 @@ def test_folder_that_cannot_be_written_until_later(node):
     assert node.command("clear").returncode == 0
 
 
+@pytest.mark.slow
 def test_second_daemon_leaves_the_folder_to_the_first(node):
     node.start()
     second = node.start()

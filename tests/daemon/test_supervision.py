@@ -178,6 +178,7 @@ def test_xid_that_waited_in_the_queue_says_since_when(node):
     with_worker(node, scenario)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_children", [False, True])
 def test_time_for_which_the_daemon_was_stopped_is_not_the_drivers(make_node, with_children):
     node = make_node(1)

@@ -3,6 +3,8 @@
 import subprocess
 from collections import Counter
 
+import pytest
+
 from gpu_health.outputs import catalogue
 from programs import need
 from rig import JOB, becomes, soon
@@ -45,6 +47,7 @@ def test_hardware_conditions_and_their_healthy_twins(make_node):
     assert node.start("--probe.interval=0", "--poll.interval=1h").verdicts() == [each for *_, each in cases]
 
 
+@pytest.mark.slow
 def test_links_are_held_against_what_it_had_and_what_is_expected(make_node):
     node = make_node(1)
     exporter = node.start("--probe.interval=0")
@@ -106,6 +109,7 @@ def test_slow_reading_does_not_delay_the_verdict(node):
     becomes(exporter.verdicts, ["unavailable compute_prohibited", "ready"])
 
 
+@pytest.mark.slow
 def test_series_budget_and_lint(node):
     # More than any one card has: the readings of old and new memory, a fan, a licence, and several conditions.
     node.set(0, mig_pending=True, readings={"fan_percent": 40, "vgpu_licensed": 1, "retired_pages": 0})

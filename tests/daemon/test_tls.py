@@ -67,6 +67,7 @@ def site(tmp_path):
     return Site(tmp_path)
 
 
+@pytest.mark.slow
 def test_real_prometheus_and_check_get_in_and_nobody_else(node, site):
     tls = TLS | CLIENTS | {"client_allowed_sans": ["scraper.test"], "min_version": "TLS13"}
     exporter = node.start(site.write(tls_server_config=tls, basic_auth_users=users()), ready=False)
@@ -103,6 +104,7 @@ def test_renewal_needs_no_restart_and_a_bad_file_opens_nothing(node, site):
     becomes(lambda: "takes a restart" in exporter.log.read_text(), True)
 
 
+@pytest.mark.slow
 def test_wrong_passwords_do_not_starve_a_scrape(node, site):
     exporter = node.start(site.write(basic_auth_users=users(cost=12)), ready=False)
     with contextlib.ExitStack() as stack:

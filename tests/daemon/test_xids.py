@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from rig import JOB, becomes, soon
 
 FATAL = "NETIR_LINK_EVT  Fatal   XC0 i0 Link 01 (0x021425c6 0x00000000)"
@@ -94,6 +96,7 @@ def test_fault_clears_without_a_probe_where_none_may_run(node):
     becomes(exporter.verdicts, ["ready", "unavailable xid_fault"])
 
 
+@pytest.mark.slow
 def test_driver_that_cannot_say_keeps_a_fault_that_came_after_the_first_start(node):
     node.configure(driver="535.183.01")
     node.log(node.xid_line(0, 95))
@@ -119,6 +122,7 @@ def test_node_wide_records(node):
     assert [exporter.value("gpu_kernel_events_total", event=each) for each in ("sxid", "soft_lockup")] == [2, 2]
 
 
+@pytest.mark.slow
 def test_interconnect_records_are_counted_once_and_change_no_state(node):
     crash = "python[2536]: segfault at 7f797fe00000 ip 00007f7c7ac69996 sp 00007f7c12fd7c30 error 4 in {}[7f7c+d3d3]"
     node.log(
@@ -149,6 +153,7 @@ def test_kernel_log_that_is_missing_rotated_or_overrun(node):
     assert exporter.value("gpu_exporter_kmsg_lost_records_total") == 5
 
 
+@pytest.mark.slow
 def test_storm_and_junk(node):
     exporter = node.start()
     with node.kmsg.open("ab") as log:

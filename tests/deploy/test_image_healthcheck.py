@@ -52,6 +52,7 @@ def daemon(folder, web_config):
         yield server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WEB_CONFIGS)
 def test_it_passes_whatever_guards_the_port(tmp_path, name):
     with daemon(tmp_path, WEB_CONFIGS[name]) as server:

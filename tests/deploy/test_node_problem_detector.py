@@ -8,6 +8,8 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from programs import ROOT
 from rig import PATIENCE, becomes, environment
 
@@ -37,6 +39,7 @@ def test_it_uses_nothing_that_python_3_6_lacks():
     assert not re.search(newer, code)
 
 
+@pytest.mark.slow
 def test_it_follows_a_fault_and_its_repair(node):
     exporter = node.start()
     node.set(1, mode="prohibited")
@@ -47,6 +50,7 @@ def test_it_follows_a_fault_and_its_repair(node):
     becomes(lambda: plugin(node, exporter, "--fail-on", "exclusive_mode"), (1, "GPU 1: exclusive_mode"))
 
 
+@pytest.mark.slow
 def test_a_pause_is_unknown_though_a_fault_is_known(node):
     exporter = node.start()
     node.xid(1, 79)
@@ -62,6 +66,7 @@ def test_a_node_without_nvidia_hardware_is_fine(make_node):
     becomes(lambda: plugin(node, exporter), (0, "ok: no NVIDIA GPU on this node"))
 
 
+@pytest.mark.slow
 def test_whatever_keeps_it_from_a_verdict_is_unknown(node):
     node.fail(1, nvml=999)
     exporter = node.start()

@@ -43,6 +43,7 @@ def rehearse(node, folder, *steps, flags=()):
     return finish(kit, folder), kit.returncode
 
 
+@pytest.mark.slow
 def test_a_sick_node_is_recorded_and_replays(make_node, tmp_path):
     node, folder = make_node(5), tmp_path / "results"
     node.set(0, mig=True, instances=2, processes=[(JOB, 900, 1)])
@@ -61,6 +62,7 @@ def test_a_sick_node_is_recorded_and_replays(make_node, tmp_path):
     assert_replays(folder / "recording.json", "first", tmp_path)
 
 
+@pytest.mark.slow
 def test_no_job_is_started_on_a_gpu_in_use(node, tmp_path):
     node.run(0, JOB, 600)
     node.set(1, leaked_mib=600)  # as a container sees another's job

@@ -45,6 +45,7 @@ def delivered(hook, status):
     return [(path, alert) for path, message in hook.calls for alert in message["alerts"] if alert["status"] == status]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", ["prometheus", "prometheus3"])
 def test_a_fault_pages_once_and_its_repair_resolves_the_page(tmp_path, make_node, manager, hook, program):
     node = make_node(gpus=3)
@@ -106,6 +107,7 @@ def test_a_fault_pages_once_and_its_repair_resolves_the_page(tmp_path, make_node
         assert {rule["health"] for group in server.api("rules")["groups"] for rule in group["rules"]} == {"ok"}
 
 
+@pytest.mark.slow
 def test_a_hung_node_pages_once_through_the_exporters_death_and_restart(tmp_path, make_node, manager, hook):
     node = make_node(gpus=2)
     flags = ["--poll.timeout=2s", "--probe.interval=0"]

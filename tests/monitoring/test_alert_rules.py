@@ -46,6 +46,7 @@ def minutes(duration):
     return int(duration[:-1]) * {"m": 1, "h": 60}[duration[-1]]
 
 
+@pytest.mark.slow
 @both_versions
 @pytest.mark.parametrize("path", UNIT_TESTS, ids=lambda path: path.name)
 def test_promtool_unit_tests(promtool, path):

@@ -112,6 +112,7 @@ def fleet_on(program, folder):
         yield Fleet(server, {name: f"127.0.0.1:{each.port}" for name, each in exporters.items()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", ["prometheus", "prometheus3"])
 def test_every_query_has_an_answer_and_the_answers_are_true(program, tmp_path):
     """One test, because starting the fleet takes far longer than asking it."""

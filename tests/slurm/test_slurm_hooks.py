@@ -127,6 +127,7 @@ def test_a_bad_gpu_drains_the_node_and_stops_only_its_own_job(site, node, has_da
         assert site.run(hook, status) == drain("GPU 1: compute_prohibited")
 
 
+@pytest.mark.slow
 def test_on_a_booting_node_only_the_prolog_acts(site, node):
     node.fail(None, nvmlInitWithFlags=9)
     site.start_daemon()
@@ -134,6 +135,7 @@ def test_on_a_booting_node_only_the_prolog_acts(site, node):
     assert site.run("prolog", status=1, boot_grace=FOREVER) == drain("driver_not_loaded")
 
 
+@pytest.mark.slow
 def test_nothing_drains_during_a_pause_though_a_fault_is_known(site, node):
     exporter = site.start_daemon()
     node.xid(1, 79)
@@ -143,6 +145,7 @@ def test_nothing_drains_during_a_pause_though_a_fault_is_known(site, node):
     site.assert_no_hook_drains()
 
 
+@pytest.mark.slow
 def test_a_node_without_any_gpu_drains_only_if_slurm_gives_it_some(tmp_path, make_node):
     site = Site(tmp_path, make_node(gpus=0))
     site.node.fail(None, nvmlInitWithFlags=9)
@@ -158,6 +161,7 @@ def test_a_node_without_any_gpu_drains_only_if_slurm_gives_it_some(tmp_path, mak
     site.run("prolog", status=1)
 
 
+@pytest.mark.slow
 def test_cant_tell_neither_drains_nor_resumes(site, node):
     for slot in (0, 1):
         node.fail(slot, nvml=999)
@@ -168,6 +172,7 @@ def test_cant_tell_neither_drains_nor_resumes(site, node):
     assert site.run("healthcheck") == []
 
 
+@pytest.mark.slow
 def test_only_our_own_reason_is_rewritten_and_only_when_it_changes(site, node):
     node.set(1, mode="prohibited")
     site.start_daemon()
@@ -280,6 +285,7 @@ def test_a_daemon_on_another_state_folder_is_reported_and_its_faults_count(site,
 # The Prolog
 
 
+@pytest.mark.slow
 @both_ways
 def test_the_prolog_finds_failing_contexts_on_an_exclusive_gpu_and_a_passed_probe_ends_the_drain(
     site, node, has_daemon
@@ -311,6 +317,7 @@ def test_the_prolog_pauses_only_the_probes_of_the_jobs_gpu(site, node):
     assert len(node.journal("context", gpu=1)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("configuration", "env"),
     [
@@ -333,6 +340,7 @@ def test_a_gpu_that_may_be_anothers_is_probed_only_in_default_mode(site, node, c
     assert "`numbering`" not in site.log
 
 
+@pytest.mark.slow
 @both_ways
 def test_a_holder_stops_the_job_and_keeps_the_node_out_until_it_leaves(site, node, has_daemon):
     site.set_exclusive()
@@ -375,6 +383,7 @@ def test_a_job_on_a_mig_instance_has_only_that_probed(site, node):
     assert [(entry["gpu"], entry["instance"]) for entry in node.journal("context")] == [(1, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("has_daemon", "number"), [(True, "1"), (False, "0")])  # whatever the number says
 def test_hooks_inside_the_jobs_cgroup_check_the_gpu_that_they_see(site, node, has_daemon, number):
     site.set_exclusive()
@@ -417,6 +426,7 @@ def test_when_time_runs_out_the_job_starts_and_no_context_is_left(site, node, ca
 # The way back
 
 
+@pytest.mark.slow
 def test_a_card_that_is_gone_after_the_reboot_is_left_to_an_admin(site, node):
     node.xid(0, 79)
     assert site.run("healthcheck") == drain("GPU 0: gpu_lost")
@@ -451,6 +461,7 @@ def test_a_drain_that_changes_hands_during_the_check_stays(site, node):
 # The Epilog
 
 
+@pytest.mark.slow
 def test_a_process_of_the_job_is_a_leftover_until_it_ends(site, node):
     node.process(JOB, "python", in_job(77))
     node.run(1, JOB, 2000)
@@ -465,6 +476,7 @@ def test_a_process_of_the_job_is_a_leftover_until_it_ends(site, node):
     assert site.run("healthcheck") == RESUME
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("state", "after_mib", "expected"),
     [("idle", 4096, []), ("idle", 6096, drain("GPU 1: job 77 left 2000 MiB")), ("mixed", 6096, [])],
@@ -493,7 +505,7 @@ def test_memory_on_its_way_out_is_no_leftover(site, node):
 # Qualify, and the pass that a site may require
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @both_ways
 def test_the_prolog_ends_a_qualify_and_probes_the_gpu(site, node, has_daemon):
     site.set_exclusive()
@@ -505,7 +517,7 @@ def test_the_prolog_ends_a_qualify_and_probes_the_gpu(site, node, has_daemon):
     assert len(node.journal("context", gpu=1)) == 2
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_qualify_that_does_not_end_stops_the_job_and_is_no_leftover(site, node):
     site.start_daemon()
     with announced_run(node, 1, "deaf"):
@@ -514,7 +526,7 @@ def test_a_qualify_that_does_not_end_stops_the_job_and_is_no_leftover(site, node
     soon(lambda: site.run("healthcheck", require_pass="false") == RESUME)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_an_admins_qualify_is_left_to_run_and_its_pass_counts(site, node):
     site.start_daemon()
     site.settings["require_pass"] = "qualify"
@@ -530,7 +542,7 @@ def test_an_admins_qualify_is_left_to_run_and_its_pass_counts(site, node):
     assert not (node.state / "slurm-trial").exists()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_sites_test_waits_for_the_jobs_runs_once_and_is_not_repeated_when_it_fails(site, node):
     site.start_daemon()
     runs, verdict = site.folder / "runs", site.folder / "verdict"
@@ -550,7 +562,7 @@ def test_a_sites_test_waits_for_the_jobs_runs_once_and_is_not_repeated_when_it_f
     assert runs.read_text().split() == [node.gpus[1]["uuid"]]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_sites_test_is_ended_for_a_job_on_a_node_that_was_resumed_by_hand(site, node):
     site.start_daemon()
     site.stands("idle+drain", ours("GPU 1: xid_fault"))
