@@ -45,6 +45,7 @@ def test_narrowing_probes_only_those_gpus(node):
     assert {each["gpu"] for each in node.journal("context")} == {0}
 
 
+@pytest.mark.slow
 def test_narrowing_to_a_gpu_that_never_gave_its_name_or_past_one_that_hangs(node):
     node.fail(1, nvml=15)
     assert node.command("check", f"--gpus={node.gpus[1]['uuid']}").stdout.startswith("GPU 1: gpu_lost")
@@ -132,6 +133,7 @@ def test_it_counts_the_daemons_failed_probes_where_it_may_not_try_its_own(make_n
     assert [node.command("check", *flags).returncode for flags in ([], ["--fault.hold=0s"])] == [1, 0]
 
 
+@pytest.mark.slow
 def test_its_probe_is_no_job_to_the_daemon(make_node):
     node = make_node(1)
     exporter = node.start("--probe.interval=0")

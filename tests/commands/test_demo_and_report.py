@@ -27,6 +27,7 @@ def shows_the_failures(command, folder):
         exporter.destroy()
 
 
+@pytest.mark.slow
 def test_demo(tmp_path):
     shows_the_failures([sys.executable, "-m", "gpu_health"], tmp_path)
 

@@ -35,6 +35,7 @@ def python_with_torch(node, body):
     return f"--python={script}"
 
 
+@pytest.mark.slow
 def test_exclusive_mode(node):
     node.set(0, mode="prohibited")  # not the user's
     node.set(1, mode="exclusive_process")
@@ -50,6 +51,7 @@ def test_exclusive_mode(node):
     assert f"pid {JOB}" in done.stdout.splitlines()[-2] and done.stdout.splitlines()[-1].startswith("Next step:")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("listed", [True, False])
 def test_mig_with_no_instances(node, listed):
     node.set(0, mig=True, empty_mig_is_listed=listed)
@@ -83,6 +85,7 @@ def test_own_gpu_that_cuda_or_nvml_cannot_name(node, setup, reason):
     assert doctor(node, mask=first)["works"]
 
 
+@pytest.mark.slow
 def test_masking_and_renumbering(make_node):
     node = make_node(8)
     node.set(5, speed_rank=-1)
@@ -127,6 +130,7 @@ def test_what_the_daemon_knows_reaches_a_user_with_no_kernel_log(node):
     assert len(node.journal("cuda_init") + node.journal("nvml_open")) == calls
 
 
+@pytest.mark.slow
 def test_doctors_take_turns_on_an_exclusive_gpu(make_node):
     node = make_node(1)
     node.set(0, mode="exclusive_process")
@@ -140,6 +144,7 @@ def test_pytorch_that_hangs(node):
     assert "did not answer" in found["torch"]["problem"]
 
 
+@pytest.mark.slow
 def test_stub_library_and_stale_mps_pipe(node):
     node.fail(None, cuInit=34)
     found = doctor(node)
@@ -151,6 +156,7 @@ def test_stub_library_and_stale_mps_pipe(node):
     assert "Without MPS it works" in found["cause"] and "mktemp" in found["next_step"]
 
 
+@pytest.mark.slow
 def test_mig_instance_and_a_neighbours_nearly_full_gpu(node):
     node.set(0, processes=[(JOB, 80_000, None)])
     node.set(1, mig=True, instances=2, processes=[(JOB, 10_200, 1)])

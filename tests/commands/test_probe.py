@@ -64,6 +64,7 @@ def test_all_are_probed_at_once_and_no_context_outlasts_the_caller(make_node, da
     assert not any(alive(context["pid"]) for context in node.journal("context"))
 
 
+@pytest.mark.slow
 def test_a_cuinit_failure_is_named_for_the_node_though_one_gpu_was_asked_about(node):
     assert node.command("pause", "--probes").returncode == 0
     node.start()

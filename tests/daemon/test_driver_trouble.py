@@ -109,6 +109,7 @@ def test_one_hung_gpu_does_not_blind_the_rest(node, call):
     assert node.journal("nvml_open") == workers
 
 
+@pytest.mark.slow
 def test_slow_is_stale_between_polls_but_not_hung(node):
     node.fail(0, nvml=0.1)  # a whole poll takes longer than the timeout, but no one call does
     exporter = node.start("--poll.timeout=2s", "--probe.interval=0")
@@ -136,6 +137,7 @@ def test_not_ready_until_the_first_poll(node):
     exporter.wait_until_ready()
 
 
+@pytest.mark.slow
 def test_gpus_whose_query_crashes_are_left_out(make_node):
     node = make_node(4)
     node.fail(1, nvmlDeviceGetComputeMode="crash")
@@ -154,6 +156,7 @@ def test_crash_while_waiting_for_events_costs_only_those(node):
     becomes(exporter.verdicts, ["ready"] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
 def test_worker_that_is_killed_or_stopped_is_replaced(node, how):
     exporter = node.start("--poll.timeout=1s", "--probe.interval=0")
@@ -189,6 +192,7 @@ def test_labels_stay_when_nvml_renumbers_and_across_a_restart(make_node):
     assert (second.verdicts(), labels(second)) == (expected, learnt)
 
 
+@pytest.mark.slow
 def test_new_card_in_a_slot_starts_clean(node):
     exporter = node.start()
     node.xid(1, 95)
@@ -198,6 +202,7 @@ def test_new_card_in_a_slot_starts_clean(node):
     becomes(lambda: (exporter.verdict(1), exporter.value("gpu_xid_errors_total")), ("ready", None))
 
 
+@pytest.mark.slow
 def test_which_gpus_on_the_bus_are_ours(make_node):
     node = make_node(3)
     node.set(1, listed=False)

@@ -67,6 +67,7 @@ def test_a_mismatch_is_the_nodes_until_the_module_changes_under_the_pod(node):
     becomes(exporter.node_reasons, {"misinstalled"})
 
 
+@pytest.mark.slow
 def test_doctor_a_slurm_job_and_docker_get_no_fix_of_the_charts(node):
     def speaks_of_the_chart(command, environment):
         output = node.command(command, "--format=json", env=environment).stdout

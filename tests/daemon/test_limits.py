@@ -88,6 +88,7 @@ def test_probes_that_will_not_die_do_not_pile_up(make_node, hold):
     becomes(exporter.verdicts, ["ready"] * 8)
 
 
+@pytest.mark.slow
 def test_a_probe_that_is_slow_to_die_condemns_nothing_and_is_reported(node, hold):
     node.fail(0, cuLaunchKernel="hang")
     exporter = node.start("--probe.timeout=1h")
@@ -98,6 +99,7 @@ def test_a_probe_that_is_slow_to_die_condemns_nothing_and_is_reported(node, hold
     assert (exporter.verdicts(), exporter.value("gpu_probe_failures_total")) == (["ready"] * 2, 0)
 
 
+@pytest.mark.slow
 def test_more_gpus_than_any_node_has(make_node):
     exporter = make_node(MAX_GPUS + 1).start("--probe.interval=0", ready=False)
     becomes(exporter.node_reasons, {"query_failed"})

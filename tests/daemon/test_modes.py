@@ -89,6 +89,7 @@ def test_site_policy(node):
     assert exporter.condition("config_mismatch")["fix"].endswith(f"nvidia-smi -i {node.gpus[1]['address']} -mig 0")
 
 
+@pytest.mark.slow
 def test_a_change_is_logged_once_and_keeps_its_start(node):
     exporter = node.start()
     node.set(0, mode="prohibited")

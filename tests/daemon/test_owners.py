@@ -40,6 +40,7 @@ def test_cgroup_paths(cgroup, job, pod):
     assert parse_cgroup(cgroup + "\n") == (job, pod)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [False, True])
 def test_owners_are_summed_and_named_only_on_request(node, names):
     for pid in (JOB, JOB + 1):

@@ -139,6 +139,7 @@ def test_no_context_until_settled_even_across_a_restart(make_node):
     assert node.journal("context") == []
 
 
+@pytest.mark.slow
 def test_xid_or_having_settled_brings_a_probe_forward(node):
     node.run(1, JOB, 2000)
     exporter = node.start("--probe.interval=1h")
@@ -198,6 +199,7 @@ def test_probes_off(node):
     assert (exporter.verdicts(), node.journal("cuda_init")) == (["ready"] * 2, [])
 
 
+@pytest.mark.slow
 def test_explained_failure_raises_nothing_even_after_the_repair(make_node):
     node = make_node(1)
     node.set(0, readings={"recovery_action": 1}, faults={"cuInit": 999})

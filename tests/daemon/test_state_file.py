@@ -29,6 +29,7 @@ def test_kill_loses_nothing_and_repeats_nothing(node):
     assert (third.value("gpu_xid_errors_total"), third.verdict(1)) == (1, "ready")
 
 
+@pytest.mark.slow
 def test_record_read_after_a_restart_still_finds_its_event(node):
     first = node.start(f"--kmsg.path={node.folder / 'nothing'}")
     node.xid(0, 13)
@@ -72,6 +73,7 @@ def test_damaged_file_is_reported_and_set_aside(node, content, cause):
     assert (node.state / "state.damaged").read_bytes() == content
 
 
+@pytest.mark.slow
 def test_folder_that_cannot_be_written_until_later(node):
     node.state.write_text("a file")
     exporter = node.start()

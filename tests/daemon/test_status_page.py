@@ -120,6 +120,7 @@ def lose(status, index):
     status["gpus"][index] |= copy.deepcopy({key: lost[key] for key in ("state", "available", "conditions")})
 
 
+@pytest.mark.slow
 def test_page_follows_the_node_through_the_exporters_death_and_return(node, browser):
     def background(scheme):
         features = [{"name": "prefers-color-scheme", "value": scheme}]

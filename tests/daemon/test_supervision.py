@@ -202,6 +202,7 @@ def test_time_for_which_the_daemon_was_stopped_is_not_the_drivers(make_node, wit
     assert "driver_hung" not in exporter.log.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["nvmlDeviceGetMigMode", "nvmlDeviceGetMaxMigDeviceCount"])
 def test_no_permission_to_read_mig_does_not_pass_for_none(node, call):
     node.set(0, mig=True, instances=2, faults={call: 4})

@@ -140,6 +140,7 @@ def test_interconnect_records_are_counted_once_and_change_no_state(node):
     assert (exporter.verdicts(), exporter.node_reasons()) == (["ready"] * 2, set())
 
 
+@pytest.mark.slow
 def test_kernel_log_that_is_missing_rotated_or_overrun(node):
     node.kmsg.unlink()
     exporter = node.start()

@@ -107,6 +107,7 @@ def test_on_gke_the_loader_looks_in_the_hosts_driver():
     assert "runtimeClassName" not in pod
 
 
+@pytest.mark.slow
 def test_the_values_of_0_1_0_give_todays_defaults(tmp_path):
     """As under --reuse-values, where they are all that the templates get."""
     old = shutil.copytree(CHART, tmp_path / NAME)
@@ -184,6 +185,7 @@ def test_runbooks_are_linked_at_the_sites_base_or_else_at_the_service(base):
     assert (rule["record"], rule["labels"]) == ("gpu:runbook_base", {"url": base or service})
 
 
+@pytest.mark.slow
 def test_a_packaged_chart_has_the_repositorys_rules_and_dashboards(tmp_path):
     run(need("helm"), "package", CHART, "--destination", tmp_path)
     objects = render(EVERYTHING, next(tmp_path.glob("*.tgz")))

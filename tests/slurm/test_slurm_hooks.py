@@ -183,6 +183,7 @@ def test_only_our_own_reason_is_rewritten_and_only_when_it_changes(site, node):
     assert site.run("healthcheck") == []
 
 
+@pytest.mark.slow
 def test_a_daemon_that_is_gone_is_replaced_by_a_check(site, node):
     site.start_daemon().stop()
     node.set(1, mode="prohibited")
@@ -190,6 +191,7 @@ def test_a_daemon_that_is_gone_is_replaced_by_a_check(site, node):
     assert "checking without the daemon" in site.log
 
 
+@pytest.mark.slow
 def test_a_daemon_with_tls_and_a_login_is_asked(site, node):
     folder, authority = site.folder, trustme.CA()
     authority.cert_pem.write_to_path(folder / "ca.pem")
@@ -232,6 +234,7 @@ def test_bad_daemon_flags_are_reported_in_the_state_folder_that_they_name(site, 
     assert "daemon-flags: --expect.gpus: expected" in site.trouble("healthcheck")
 
 
+@pytest.mark.slow
 def test_trouble_shows_in_the_daemons_metrics_until_it_is_mended(site):
     exporter = site.start_daemon()
 
@@ -265,6 +268,7 @@ def test_a_script_that_was_copied_alone_says_so_and_exits_0(site, hook):
     assert "run-hook" in site.log
 
 
+@pytest.mark.slow
 def test_a_job_is_stopped_even_if_the_controller_does_not_answer(site, node):
     node.set(1, mode="prohibited")
     for name in ("scontrol", "sinfo"):
@@ -273,6 +277,7 @@ def test_a_job_is_stopped_even_if_the_controller_does_not_answer(site, node):
     assert "Unable to contact" in site.log
 
 
+@pytest.mark.slow
 def test_a_daemon_on_another_state_folder_is_reported_and_its_faults_count(site, node):
     exporter = site.start_daemon("--xid.severity=31=critical")
     node.xid(1, 31)
@@ -309,6 +314,7 @@ def test_the_prolog_finds_failing_contexts_on_an_exclusive_gpu_and_a_passed_prob
     assert site.probed() == {1}
 
 
+@pytest.mark.slow
 def test_the_prolog_pauses_only_the_probes_of_the_jobs_gpu(site, node):
     site.run("prolog")
     assert site.probed() == {1}
@@ -353,6 +359,7 @@ def test_a_holder_stops_the_job_and_keeps_the_node_out_until_it_leaves(site, nod
     assert site.run("healthcheck") == RESUME
 
 
+@pytest.mark.slow
 def test_a_holder_stops_the_job_though_cuda_is_too_slow_for_a_probe(site, node):
     site.set_exclusive()
     node.run(1, JOB, 2000)
@@ -362,6 +369,7 @@ def test_a_holder_stops_the_job_though_cuda_is_too_slow_for_a_probe(site, node):
     assert site.run("prolog", status=1, prolog_timeout=8) == drain("GPU 1: exclusive_held")
 
 
+@pytest.mark.slow
 def test_a_holder_that_leaves_in_time_stops_no_job(site, node):
     site.set_exclusive()
     node.run(1, JOB, 2000)
@@ -376,6 +384,7 @@ def test_a_holder_that_leaves_in_time_stops_no_job(site, node):
     assert site.probed() == {1}
 
 
+@pytest.mark.slow
 def test_a_job_on_a_mig_instance_has_only_that_probed(site, node):
     node.set(1, mig=True, instances=2)
     second = f"MIG-{node.gpus[1]['uuid'][4:-2]}02"
@@ -415,6 +424,7 @@ def test_a_job_without_gpus_costs_no_check(site, node):
     assert not node.state.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["nvmlInitWithFlags", "cuLaunchKernel"])
 def test_when_time_runs_out_the_job_starts_and_no_context_is_left(site, node, call):
     site.set_exclusive()
@@ -444,6 +454,7 @@ def test_a_card_that_is_gone_after_the_reboot_is_left_to_an_admin(site, node):
     assert site.run("healthcheck") == RESUME
 
 
+@pytest.mark.slow
 def test_a_drain_that_the_released_hooks_wrote_needs_a_probe_too(site, node):
     site.stands("idle+drain", ours("GPU 1: gpu_lost"))
     node.run(0, JOB, 2000)  # that the other GPU can't be probed doesn't matter
@@ -451,6 +462,7 @@ def test_a_drain_that_the_released_hooks_wrote_needs_a_probe_too(site, node):
     assert site.probed() == {1}
 
 
+@pytest.mark.slow
 def test_a_drain_that_changes_hands_during_the_check_stays(site, node):
     site.stands("idle+drain", ours("GPU 1: gpu_lost"))
     site.program("sinfo", SINFO + '[ -e "$here/asked" ] && printf mine >"$here/reason"; touch "$here/asked"\n')
@@ -490,6 +502,7 @@ def test_only_memory_that_grew_during_the_last_job_is_its_leftover(site, node, s
     assert not list(node.state.glob("slurm-job-*"))
 
 
+@pytest.mark.slow
 def test_memory_on_its_way_out_is_no_leftover(site, node):
     node.set(1, leaked_mib=60000)
 
