@@ -1,5 +1,7 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The libraries' own plugins are not needed, and loading them takes each process seconds.
+PYTEST := $(BIN)/pytest -q --disable-plugin-autoload -p xdist
 
 .PHONY: run test test-slow test-heavy lint dev generate dist rpm deb lock realcard bench bench-archive bench-controller bench-fleet soak
 
@@ -13,13 +15,13 @@ run: $(VENV)/.installed
 	fi
 
 test: dev
-	$(BIN)/pytest -q -n 4 --dist worksteal -m 'not slow and not heavy' $(ARGS)
+	$(PYTEST) -n 4 --dist worksteal -m 'not slow and not heavy' $(ARGS)
 
 test-slow: dev
-	$(BIN)/pytest -q -n 3 --dist worksteal -m slow $(ARGS)
+	$(PYTEST) -n 3 --dist worksteal -m slow $(ARGS)
 
 test-heavy: dev
-	$(BIN)/pytest -q -m heavy $(ARGS)
+	$(PYTEST) -m heavy $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check
