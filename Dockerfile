@@ -5,10 +5,11 @@ ARG BASE=python:3.13-slim
 FROM ${BASE} AS build
 WORKDIR /src
 COPY packaging/locks/build.txt packaging/locks/image.txt locks/
+# The locks are complete. Left to resolve them again, an older pip reaches past a pin to a newer release.
 RUN python3 -m venv /builder \
-    && /builder/bin/pip install --no-cache-dir --require-hashes --only-binary :all: -r locks/build.txt \
+    && /builder/bin/pip install --no-cache-dir --no-deps --require-hashes --only-binary :all: -r locks/build.txt \
     && python3 -m venv /opt/gpu-health-exporter \
-    && /opt/gpu-health-exporter/bin/pip install --no-cache-dir --require-hashes --only-binary :all: -r locks/image.txt
+    && /opt/gpu-health-exporter/bin/pip install --no-cache-dir --no-deps --require-hashes --only-binary :all: -r locks/image.txt
 COPY pyproject.toml README.md LICEN[CS]E* ./
 COPY docs/runbooks docs/runbooks
 COPY exporter exporter
