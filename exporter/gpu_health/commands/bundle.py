@@ -14,7 +14,8 @@ from pathlib import Path
 
 from gpu_health import selection
 from gpu_health.commands.arguments import Parser
-from gpu_health.commands.setup import Stage, stage, watching
+from gpu_health.commands.setup import Stage, stage
+from gpu_health.commands.watching import watching
 from gpu_health.config import loading
 from gpu_health.config.settings import Settings
 from gpu_health.control.state_folder import StateFolder

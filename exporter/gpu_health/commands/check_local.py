@@ -6,7 +6,8 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from gpu_health.commands.setup import Stage, stage, watching
+from gpu_health.commands.setup import Stage, stage
+from gpu_health.commands.watching import watching
 from gpu_health.config.settings import Settings
 from gpu_health.launcher import Launcher
 from gpu_health.model.facts import Claim

@@ -6,7 +6,8 @@ import asyncio
 from collections.abc import Sequence
 
 from gpu_health import selection
-from gpu_health.commands.setup import Stage, stage, watching
+from gpu_health.commands.setup import Stage, stage
+from gpu_health.commands.watching import watching
 from gpu_health.config.settings import Settings
 from gpu_health.control import qualify_results
 from gpu_health.control.state_folder import StateFolder

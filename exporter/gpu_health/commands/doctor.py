@@ -13,7 +13,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gpu_health.commands.arguments import Parser, checked
-from gpu_health.commands.setup import Stage, stage, watching
+from gpu_health.commands.setup import Stage, stage
+from gpu_health.commands.watching import watching
 from gpu_health.config import loading
 from gpu_health.control import daemon_findings
 from gpu_health.control.daemon_findings import Findings

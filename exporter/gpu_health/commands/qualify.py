@@ -10,7 +10,8 @@ from pathlib import Path
 
 from gpu_health.commands import start_up
 from gpu_health.commands.arguments import Parser, checked
-from gpu_health.commands.setup import Stage, stage, watching
+from gpu_health.commands.setup import Stage, stage
+from gpu_health.commands.watching import watching
 from gpu_health.config import loading
 from gpu_health.config.values import parse_timeout
 from gpu_health.errors import BadSetting, CannotTell

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import cast
 
 from gpu_health.commands.arguments import Parser
-from gpu_health.commands.setup import Stage, stage, watching
+from gpu_health.commands.setup import Stage, stage
+from gpu_health.commands.watching import watching
 from gpu_health.config import loading
 from gpu_health.errors import UserError
 from gpu_health.launcher import Launcher
