@@ -1,5 +1,6 @@
 """What the chart renders."""
 
+import argparse
 import json
 import shutil
 
@@ -8,6 +9,7 @@ import yaml
 from deploying import CHART, EVERYTHING, NAME, RELEASED_VALUES, pod_of, render, run, template
 
 from gpu_health import __version__
+from gpu_health.config.loading import SETTINGS, load
 from programs import ROOT, need
 from servers import RULES
 
@@ -63,7 +65,7 @@ def test_sys_admin_alone_asks_for_it_too_and_needs_no_root():
 def test_a_sites_own_parts_reach_the_pod():
     digest = "sha256:" + "a" * 64
     values = {
-        "image": {"repository": "example.org/exporter", "tag": "1", "digest": digest},
+        "image": {"repository": "example.org:5000/exporter", "tag": "1", "digest": digest},
         "securityContext": {"runAsUser": 1000670000, "runAsGroup": 0},
         "env": [{"name": "POD_NAME", "value": "mine"}],
         "extraVolumes": [{"name": "jobs", "emptyDir": {}}],
@@ -72,7 +74,7 @@ def test_a_sites_own_parts_reach_the_pod():
     }
     pod = pod_of(render(values))
     (setup,), (container,) = pod["initContainers"], pod["containers"]
-    assert setup["image"] == container["image"] == f"example.org/exporter:1@{digest}"
+    assert setup["image"] == container["image"] == f"example.org:5000/exporter:1@{digest}"
     assert "1000670000:0" in setup["command"]
     assert [each for each in container["env"] if each["name"] == "POD_NAME"] == values["env"]
     assert {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}} in container["env"]
@@ -168,6 +170,29 @@ def test_new_settings_replace_the_pods():
     assert before["spec"]["template"] != after["spec"]["template"]
 
 
+def test_every_setting_may_be_given_in_each_way_that_the_exporter_reads(tmp_path):
+    listed = (CHART / "templates/_settings.tpl").read_text().partition("-}}")[2].partition("{{")[0].split()
+    assert listed == [name + "_*" * ("=" in each.kind) for name, each in SETTINGS.items()]
+    config = {
+        "expect": {"gpus": 8, "compute-mode": "default"},
+        "Probe.In_Use": True,
+        "--poll.interval": "1s",
+        "GPU_HEALTH_LOG_LEVEL": "debug",
+        "xid": {"severity": {"109": "critical"}},
+        "condition.effect.persistence_off": "degraded",
+        "history": {},
+    }
+    file = tmp_path / "config.yml"
+    file.write_text(render({"config": config})["ConfigMap"][0]["data"]["config.yml"])
+    settings = load(argparse.Namespace(config_file=file, **dict.fromkeys(SETTINGS)), {})
+    assert (settings.expect_gpus, settings.probe_in_use, settings.xid_severity) == (8, True, {109: "critical"})
+
+
+def test_a_key_that_would_stop_every_pod_is_refused():
+    config = {"expect": {"gpu": 8, "mig": "enabled"}, "poll": 0, "nonsense": {}}
+    assert "no setting is called expect.gpu or nonsense or poll." in template({"config": config}).stderr
+
+
 def test_a_sites_relabelings_follow_ours():
     extra = {"targetLabel": "cluster", "replacement": "a"}
     values = {"serviceMonitor": {"enabled": True, "endpoint": {"scheme": "https", "relabelings": [extra]}}}
@@ -212,6 +237,7 @@ def test_a_packaged_chart_has_the_repositorys_rules_and_dashboards(tmp_path):
         ({"nodeSelector": {"gpu": True}}, "nodeSelector"),
         ({"gpuOperatorLabel": ""}, "choose the GPU nodes"),
         ({"image": {"digest": "abc"}}, "digest"),
+        ({"image": {"repository": "example.org:5000/exporter:0.2.0"}}, "takes the name alone"),
         ({"securityContext": {"privileged": True}}, "securityContext.privileged"),
         ({"privileged": True, "securityContext": {"allowPrivilegeEscalation": False}}, "allowPrivilegeEscalation"),
         ({"privileged": True, "securityContext": {"runAsNonRoot": True}}, "runAsNonRoot"),

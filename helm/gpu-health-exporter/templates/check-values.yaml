@@ -1,7 +1,14 @@
-{{- /* Refuses values that contradict each other. It renders nothing. */}}
+{{- /* Refuses values that contradict each other, or with which no pod could start. It renders nothing. */}}
 
 {{- if not (or .Values.gpuOperatorLabel .Values.nodeSelector .Values.affinity) }}
 {{- fail "Without gpuOperatorLabel, choose the GPU nodes with nodeSelector or affinity." }}
+{{- end }}
+
+{{- with include "exporter.unknownSettings" (list "" (.Values.config | default dict)) | trim }}
+{{- fail (printf "config: no setting is called %s. docs/reference/settings.md lists them." (replace "\n" " or " .)) }}
+{{- end }}
+{{- if regexMatch ":[^/]*$" .Values.image.repository }}
+{{- fail "image.repository takes the name alone. Put the rest in image.tag or image.digest." }}
 {{- end }}
 
 {{- $security := include "exporter.securityContext" . | fromYaml }}
