@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shutil
 
 import pytest
@@ -10,7 +11,7 @@ from deploying import CHART, EVERYTHING, NAME, RELEASED_VALUES, pod_of, render, 
 
 from gpu_health import __version__
 from gpu_health.config.loading import SETTINGS, load
-from programs import ROOT, need
+from programs import ROOT, missing, need
 from servers import RULES
 
 
@@ -96,6 +97,18 @@ def test_a_sites_own_parts_reach_the_pod():
 )
 def test_the_pod_is_told_whether_it_asks_for_every_gpu(values, said):
     assert variables(pod_of(render(values))["containers"][0]).get("POD_GPUS") == said
+
+
+def test_the_state_folder_is_taken_over_again_though_it_is_private(tmp_path):
+    if os.geteuid() != 0:
+        missing("root")
+    (setup,) = pod_of(render({}))["initContainers"]
+    kept = "".join(f",+{name.lower()}" for name in setup["securityContext"]["capabilities"]["add"])
+    state = tmp_path / "state"
+    state.mkdir(0o700)
+    for _ in range(2):
+        run(need("setpriv"), f"--bounding-set=-all{kept}", "--inh-caps=-all", *setup["command"][:-1], state)
+    assert state.stat().st_uid == 60723
 
 
 def test_on_gke_the_loader_looks_in_the_hosts_driver():

@@ -76,7 +76,8 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [CHOWN]
+              # The second is for a private folder, such as a volume's lost+found, once it is no longer root's.
+              add: [CHOWN, DAC_OVERRIDE]
           volumeMounts:
             - name: state
               mountPath: /var/lib/gpu-health-exporter
