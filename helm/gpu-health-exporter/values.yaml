@@ -93,7 +93,7 @@ tolerations:
 
 # With system-node-critical, a full node makes room for the pod and never evicts it.
 priorityClassName: ""
-# Adds a ResourceQuota for that class, without which GKE admits system-* pods only to kube-system.
+# Adds a ResourceQuota for that class and the controller's, without which GKE admits system-* pods only to kube-system.
 priorityClassQuota: false
 
 # No limits: one on CPU delays the verdict on a hung GPU, and a probe past one on memory takes the exporter with it.

@@ -1,8 +1,10 @@
 """Each platform's command from the docs, on a control plane with nodes like that platform's."""
 
+import contextlib
 import json
 import re
 import shlex
+import urllib.error
 
 import pytest
 from cluster import control_plane
@@ -93,11 +95,12 @@ def test_gpu_operator_with_dra(tmp_path):
 
 
 def test_gke(tmp_path):
-    critical = {"scopeName": "PriorityClass", "operator": "In", "values": ["system-node-critical"]}
+    classes = ["system-node-critical", "system-cluster-critical"]
+    critical = [{"scopeName": "PriorityClass", "operator": "In", "values": [name]} for name in classes]
     quota = {
         "apiVersion": "apiserver.config.k8s.io/v1",
         "kind": "ResourceQuotaConfiguration",
-        "limitedResources": [{"resource": "pods", "matchScopes": [critical]}],
+        "limitedResources": [{"resource": "pods", "matchScopes": critical}],
     }
     admission = {
         "apiVersion": "apiserver.config.k8s.io/v1",
@@ -119,6 +122,20 @@ def test_gke(tmp_path):
         install(cluster, "gke")
         (pod,) = wait_for_pods(cluster, "gpu-health", "gpu")
         assert pod["spec"]["priorityClassName"] == "system-node-critical"
+
+        controller = {"enabled": True, "priorityClassName": "high"}
+        refused = refusal(cluster, "gpu-health", {"controller": controller}, "--reuse-values")
+        assert "no PriorityClass high, which controller.priorityClassName names" in refused
+        deploy(cluster, "gpu-health", {"controller": controller | {"priorityClassName": classes[1]}}, "--reuse-values")
+        (deployment,) = cluster.items("/apis/apps/v1/namespaces/gpu-health/deployments")
+
+        def is_admitted():
+            """The API server goes by its cache of the quotas."""
+            with contextlib.suppress(urllib.error.HTTPError):
+                cluster.create("/api/v1/namespaces/gpu-health/pods", "a", spec=deployment["spec"]["template"]["spec"])
+            return cluster.has("/api/v1/namespaces/gpu-health/pods/a")
+
+        cluster.until(is_admitted, "the controller's pod")
 
 
 def test_eks(tmp_path):

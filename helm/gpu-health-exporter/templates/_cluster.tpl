@@ -71,12 +71,12 @@ The GPU Operator is not installed, and a node gets a pod only once it has the la
 {{- $obstacles = append $obstacles (printf `There is no RuntimeClass %s. Install the GPU Operator first, or set runtimeClassName to "" where the nodes need none.` .) }}
 {{- end }}
 {{- end }}
-{{- with $values.priorityClassName }}
-{{- if not (lookup "scheduling.k8s.io/v1" "PriorityClass" "" .) }}
-{{- $obstacles = append $obstacles (printf "There is no PriorityClass %s, which priorityClassName names." .) }}
-{{- else if and $gke (hasPrefix "system-" .) (not $values.priorityClassQuota) }}
-{{- if not (contains . (toJson (lookup "v1" "ResourceQuota" $namespace ""))) }}
-{{- $obstacles = append $obstacles (printf "GKE admits %s pods only under a quota. Set priorityClassQuota=true." .) }}
+{{- range $class, $value := include "exporter.priorityClasses" . | fromYaml }}
+{{- if not (lookup "scheduling.k8s.io/v1" "PriorityClass" "" $class) }}
+{{- $obstacles = append $obstacles (printf "There is no PriorityClass %s, which %s names." $class $value) }}
+{{- else if and $gke (hasPrefix "system-" $class) (not $values.priorityClassQuota) }}
+{{- if not (contains $class (toJson (lookup "v1" "ResourceQuota" $namespace ""))) }}
+{{- $obstacles = append $obstacles (printf "GKE admits %s pods only under a quota. Set priorityClassQuota=true." $class) }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -32,6 +32,16 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- toYaml $labels }}
 {{- end }}
 
+{{/* As a YAML map from each priority class that a pod has to the value that names it. */}}
+{{- define "exporter.priorityClasses" -}}
+{{- $classes := dict }}
+{{- if (.Values.controller).enabled }}
+{{- with .Values.controller.priorityClassName }}{{ $_ := set $classes . "controller.priorityClassName" }}{{ end }}
+{{- end }}
+{{- with .Values.priorityClassName }}{{ $_ := set $classes . "priorityClassName" }}{{ end }}
+{{- toYaml $classes }}
+{{- end }}
+
 {{/* The container runs as the image's own user, unless a feature needs root. */}}
 {{- define "exporter.securityContext" -}}
 {{- $given := deepCopy (.Values.securityContext | default dict) }}

@@ -1,4 +1,6 @@
 {{- if .Values.priorityClassQuota }}
+{{- $classes := include "exporter.priorityClasses" . | fromYaml | keys | sortAlpha }}
+{{- if not $classes }}{{ fail "priorityClassQuota needs a priorityClassName." }}{{ end }}
 apiVersion: v1
 kind: ResourceQuota
 metadata:
@@ -13,5 +15,5 @@ spec:
     matchExpressions:
       - scopeName: PriorityClass
         operator: In
-        values: [{{ required "priorityClassQuota needs a priorityClassName." .Values.priorityClassName | quote }}]
+        values: {{ toJson $classes }}
 {{- end }}
