@@ -89,6 +89,16 @@ def test_a_gpu_that_the_pod_was_not_given_is_not_lost(files, lines, second):
     assert state.verdicts() == ["ready", second]
 
 
+def test_a_gpu_that_a_claim_left_out_has_a_fix_though_the_pod_is_privileged():
+    state = in_a_pod(files=1, privileged=True)
+    state.list_gpus(0)
+    state.wait(5)
+    (found,) = state.judge().gpus[1].conditions
+    assert (found.reason, "--set" in found.fix) == ("misinstalled", False)
+    assert "resourceClaims" in found.fix
+    assert "kubectl delete pod -n monitoring exporter-x7k2p" in [step.command for step in found.steps]
+
+
 @pytest.mark.parametrize("listed", [(0,), ()])
 def test_a_gpu_that_a_pod_asked_for_and_did_not_get_is_lost(listed):
     """It never started, so the runtime left it out. Only a privileged pod has the kernel log's word for that."""

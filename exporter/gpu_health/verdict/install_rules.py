@@ -24,6 +24,11 @@ _RESTART = Step("If this pod has worked before, restart it", pod_fixes.RESTART_O
 _OWN_LIBRARIES = Step(
     "If it stays, build the image on a base that has no NVIDIA libraries, and check the chart's hostDriverPath"
 )
+# NVIDIA's DRA driver offers a GPU in MIG mode only as its instances, and a claim is filled once.
+_UNDER_DRA = (
+    Step("Under DRA, if it is in MIG mode, add a claim on its instances to the chart's resourceClaims"),
+    Step("Under DRA, if it is not, restart the exporter's pod for a new claim", pod_fixes.RESTART_OURSELVES.command),
+)
 # A pod gets no device that came after its start.
 IF_THE_NODE_LISTS_IT = (
     Step("See whether the node itself lists it", fixes.LIST_GPUS_ON_THE_HOST.command),
@@ -54,13 +59,12 @@ def of_unlisted_gpu(facts: Facts) -> Condition | None:
     pod = facts.machine.pod
     if not pod or pod.asks_for_every_gpu or facts.gpu_files != facts.driver.count:
         return None
-    for_more = (
-        [] if pod.privileged else [Step("If neither is there, upgrade the Helm release with --set privileged=true")]
-    )
+    for_more = [] if pod.privileged else [Step("If it stays, upgrade the Helm release with --set privileged=true")]
     return _misinstalled(
         f"The pod was given {counted(facts.gpu_files or 0, 'GPU')}, and this is not among them",
         Step("See whether the node itself lists it", fixes.LIST_GPUS_ON_THE_HOST.command),
         Step("If it does, take any GPU out of the chart's resources, and NVIDIA_VISIBLE_DEVICES out of its env"),
+        *_UNDER_DRA,
         *for_more,
         Step("If the node doesn't list it either, it never started. Look for the cause", fixes.READ_KERNEL_LOG.command),
     )
