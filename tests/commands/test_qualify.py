@@ -242,6 +242,30 @@ def test_errors_that_only_nvml_and_the_kernel_log_show(make_qualify):
 
 
 @pytest.mark.slow
+def test_a_gpu_that_falls_off_the_bus_takes_no_healthy_one_with_it(make_qualify):
+    qualify = make_qualify(4)
+    node = qualify.node
+    node.fail(None, cuLaunchKernel="hang")
+    process = qualify.start("--for=1ms")
+    becomes(lambda: len(node.journal("hang")), 4)
+    node.log(node.xid_line(0, 79), node.xid_line(1, 74))
+    node.fail(2, cuLaunchKernel=719)
+    node.fail(None, cuLaunchKernel=None)
+    assert qualify.finish(process) == ["failed xid", "cant_tell node_fault", "cant_tell node_fault", "passed"]
+    assert "since GPU 0 was lost" in qualify.gpus[1]["message"]
+
+
+@pytest.mark.slow
+def test_a_gpu_that_comes_to_need_a_reset_does_not_pass(lone):
+    lone.node.fail(None, cuLaunchKernel="hang")
+    process = lone.start("--for=1ms")
+    soon(lambda: lone.node.journal("hang"))
+    lone.node.read(0, recovery_action=1)
+    lone.node.fail(None, cuLaunchKernel=None)
+    assert lone.finish(process) == ["failed lost"]
+
+
+@pytest.mark.slow
 def test_mig_instances_are_tested_one_by_one(qualify):
     qualify.node.set(0, mig=True, instances=3, processes=[(JOB, 900, 1)])
     qualify.node.set(1, mig=True)

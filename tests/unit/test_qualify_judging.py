@@ -29,6 +29,7 @@ from gpu_health.outputs import qualify_report
 from gpu_health.qualifying import surroundings
 from gpu_health.qualifying.early_failures import EarlyFailures
 from gpu_health.qualifying.lookout import Footprint, Lookout, Sight
+from gpu_health.qualifying.vitals import VitalsLog
 from gpu_health.text import with_prefix
 from gpu_health.verdict.qualify_guard import least_of_unified_memory, memory_cap
 from gpu_health.verdict.qualify_judge import conclude, judge
@@ -90,6 +91,68 @@ def test_a_fault_fails_its_gpu_unless_no_other_did_better(cause):
     assert outcomes(node(fault, fault, {})) == [failed, failed, "passed"]
     assert outcomes(node(fault, fault, never_ran)) == ["cant_tell same_on_all"] * 2 + ["cant_tell cannot_run"]
     assert outcomes(Run(tuple(trial(0, instance=f"MIG-{each}", **fault) for each in "ab"))) == [failed] * 2
+
+
+SPREADING = [cuda(719), {"vitals": Vitals(xids=(SeenXid("74", "critical"),))}, {"vitals": Vitals(needs_reset="so")}]
+
+
+@pytest.mark.parametrize("fault", [*SPREADING, *(FAULTS[cause] for cause in FAULTS if cause != "cuda_error")])
+def test_an_upset_elsewhere_excuses_only_what_spreads(fault):
+    upset = fault | {"vitals": replace(fault.get("vitals", Vitals()), upset="GPU 2 was lost")}
+    alone, excused = outcomes(node(fault, {}))[0], outcomes(node(upset, {}))[0]
+    assert alone.startswith("failed") and excused == ("cant_tell node_fault" if fault in SPREADING else alone)
+
+
+def befell(number, kind=None, code=0, at=200, action=0, error=None):
+    return facts.Gpu(
+        trial(number).gpu,
+        facts.Poll(at, Usage(), telemetry={"gpu_recovery_action": action}),
+        error and facts.Trouble("error", since=at, call="nvmlDeviceGetMemoryInfo", code=error),
+        faults=(facts.Fault(kind, code, at, at),) if kind else (),
+    )
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "more", "shown"),
+    [
+        ({}, {}, {}, ""),
+        ({"error": 15}, {}, {}, "lost"),
+        ({"kind": "xid", "code": 79}, {}, {}, "lost"),
+        ({"kind": "xid", "code": 79, "at": 50}, {}, {}, ""),  # before the repair
+        ({"error": 16}, {}, {}, "needs_reset"),
+        ({"action": 1}, {}, {}, "needs_reset"),
+        ({"kind": "recovery_action", "code": 4}, {}, {}, "needs_reset"),
+        ({"action": 3}, {"action": 1}, {}, ""),
+        ({"action": 2}, {}, {}, "upset"),
+        ({"action": 2}, None, {}, ""),  # no other GPU can have caused it
+        ({}, {"error": 15}, {}, "upset"),
+        ({}, {"kind": "xid", "code": 79}, {}, "upset"),
+        ({}, {}, {"faults": (facts.Fault("sxid", 20034, 200, 200),)}, "upset"),
+        ({}, {}, {"notes": (facts.KernelRecord("reboot_required", 200),)}, "upset"),
+        ({}, {}, {"notes": (facts.KernelRecord("reboot_required", 50),)}, ""),
+    ],
+)
+def test_what_the_driver_gives_up_on_during_a_run(own, other, more, shown):
+    gpus = tuple(befell(number, **each) for number, each in enumerate((own, other)) if each is not None)
+    log = VitalsLog(befell(0), facts.Facts((befell(0), befell(1))[: len(gpus)]), began=100)
+    log.note(gpus[0], facts.Facts(gpus, **more), is_computing=True)
+    assert " ".join(name for name in ("lost", "needs_reset", "upset") if getattr(log.vitals(), name)) == shown
+
+
+def test_a_gpu_that_was_lost_before_the_run_excuses_nothing():
+    before = facts.Facts((befell(0), befell(1, error=15, at=50)))
+    assert not VitalsLog(befell(0), before, began=100).vitals().upset
+
+
+@pytest.mark.parametrize(("faulty_for", "stored"), [(0, 0), (5, 1)])
+def test_an_error_that_spreads_is_stored_only_once_its_cause_could_have_shown(tmp_path, faulty_for, stored):
+    async def look():
+        early = EarlyFailures(StateFolder(tmp_path), tmp_path)
+        early.look_at(node(cuda(719) | {"faulty_for": faulty_for}, {}, interruption="it is still running"))
+        await early.merge([])
+
+    asyncio.run(look())
+    assert len(qualify_results.read(StateFolder(tmp_path))) == stored
 
 
 def test_not_supported_is_a_fault_only_for_a_context():

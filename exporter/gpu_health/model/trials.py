@@ -32,7 +32,9 @@ class Vitals:
     corrected: int | None = None  # new ECC errors
     uncorrected: int | None = None
     xids: tuple[SeenXid, ...] = ()
-    lost: str = ""  # how the driver said that it has lost the GPU, or that it needs a reset
+    lost: str = ""  # how the driver said that it has lost the GPU
+    needs_reset: str = ""  # and how it said that
+    upset: str = ""  # what happened elsewhere on the node, that gives healthy GPUs errors too
     power_limit_fell: bool = False
     unseen: str = ""  # why there is no reading from after the test
 

@@ -10,9 +10,11 @@ from pathlib import Path
 from gpu_health.control import qualify_results
 from gpu_health.control.state_folder import StateFolder
 from gpu_health.model.qualification import Qualification
-from gpu_health.model.trials import Judged, Run
+from gpu_health.model.trials import Judged, Run, Trial
 from gpu_health.threads import in_background
-from gpu_health.verdict import qualify_judge
+from gpu_health.verdict import qualify_faults, qualify_judge
+
+_CAUSE_SHOWS_WITHIN = 2.0  # seconds; a GPU's links go down before the driver finds that it is lost
 
 
 class EarlyFailures:
@@ -27,7 +29,7 @@ class EarlyFailures:
         if self._storing and not self._storing.done():
             return
         judged = qualify_judge.judge(so_far)
-        failed = {trial.uuid: result for trial, result in judged if result.outcome == "failed"}
+        failed = {trial.uuid: result for trial, result in judged if result.outcome == "failed" and not _is_fresh(trial)}
         if new := {uuid: result for uuid, result in failed.items() if uuid not in self._stored}:
             self._storing = in_background(lambda: self._store(new))
 
@@ -49,3 +51,8 @@ class EarlyFailures:
                 news.append(result)
             merged.append(Judged(trial, result))
         return merged, news
+
+
+def _is_fresh(trial: Trial) -> bool:
+    """Whether it may yet turn out to be another GPU's doing."""
+    return trial.faulty_for < _CAUSE_SHOWS_WITHIN and any(found.spreads for found in qualify_faults.evidence(trial))

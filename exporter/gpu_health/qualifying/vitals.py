@@ -5,10 +5,10 @@ from __future__ import annotations
 import statistics
 from collections import deque
 
-from gpu_health.model.facts import Gpu
+from gpu_health.model.facts import Facts, Gpu
 from gpu_health.model.reading_keys import ReadingKey
 from gpu_health.model.trials import SeenXid, Vitals
-from gpu_health.verdict import driver
+from gpu_health.verdict import driver, qualify_losses
 
 _KEPT = 2400  # readings under load: the latest twenty minutes or so, when the card is at its warmest
 _SAME_LIMIT = 0.98  # where the firmware shares out power, the limit in force wavers
@@ -18,12 +18,12 @@ _SLOWDOWNS: dict[ReadingKey, str] = {
     "gpu_clock_event_active:power_brake": "the power brake",
     "gpu_clock_event_active:hw_slowdown": "a hardware slowdown",
 }
-_LOSSES = ("fallen_off_bus", "lost", "pcie_unrecovered", "reset_required", "reboot_required")
 
 
 class VitalsLog:
-    def __init__(self, before: Gpu, began: float) -> None:
+    def __init__(self, before: Gpu, node: Facts, began: float) -> None:
         self._before, self._latest, self._began = before, before, began
+        self._node_before, self._node = node, node
         self._polled_at = 0.0
         self._limit_fell = False
         self._highest: dict[ReadingKey, float] = {}
@@ -33,8 +33,8 @@ class VitalsLog:
             "gpu_clock_hertz:sm": deque(maxlen=_KEPT),
         }
 
-    def note(self, gpu: Gpu, is_computing: bool) -> None:
-        self._latest = gpu
+    def note(self, gpu: Gpu, node: Facts, is_computing: bool) -> None:
+        self._latest, self._node = gpu, node
         if not gpu.poll or gpu.poll.at == self._polled_at:
             return
         self._polled_at = gpu.poll.at
@@ -52,18 +52,13 @@ class VitalsLog:
     @property
     def has_seen_it_fail(self) -> bool:
         vitals = self.vitals()
-        return bool(vitals.lost) or any(seen.severity == "critical" for seen in vitals.xids)
+        return bool(vitals.lost or vitals.needs_reset) or any(seen.severity == "critical" for seen in vitals.xids)
 
     def vitals(self, read_since: float = 0) -> Vitals:
         """A GPU that has no poll from `read_since` on has not been seen to the end."""
         gpu, highest = self._latest, self._highest
         earlier = {(count.xid, count.severity): count.count for count in self._before.xids}
         trouble = gpu.trouble
-        lost = ""
-        if trouble and trouble.kind == "error" and trouble.code in driver.GRAVE:
-            lost = driver.describe(trouble)
-        elif any(fault.kind in _LOSSES and fault.last_at >= self._began for fault in gpu.faults):
-            lost = "the kernel log says so"
         unseen = driver.describe(trouble) if trouble and trouble.kind == "error" else "NVML doesn't answer for it"
         return Vitals(
             highest.get("gpu_temperature_celsius"),
@@ -78,7 +73,9 @@ class VitalsLog:
                 for count in gpu.xids
                 if count.count > earlier.get((count.xid, count.severity), 0)
             ),
-            lost,
+            qualify_losses.how_lost(gpu, self._began),
+            qualify_losses.why_reset(gpu, self._began),
+            qualify_losses.upset(gpu.identity.address, self._node_before, self._node, self._began),
             self._limit_fell,
             unseen if self._polled_at < read_since else "",
         )

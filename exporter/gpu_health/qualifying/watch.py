@@ -52,7 +52,7 @@ class Watch:
             usage = gpu.poll.targets()[trial.instance]
             lookout = Lookout(usage, sight, least.setdefault((trial.gpu.name, trial.setting.mig_profile), {}))
             sharing = qualify_guard.sharing_memory(gpu.poll, trial.instance)
-            self._watched[trial.uuid] = _Watched(trial, sharing, lookout, VitalsLog(gpu, time.monotonic()))
+            self._watched[trial.uuid] = _Watched(trial, sharing, lookout, VitalsLog(gpu, idle, time.monotonic()))
 
     def why_give_way(self, holdings: Mapping[str, Holding], stages: Mapping[str, Stage]) -> str:
         """Takes in the latest readings. Empty while the GPUs are still ours alone."""
@@ -62,7 +62,7 @@ class Watch:
         reasons = []
         for uuid, watched in self._watched.items():
             if gpu := facts.gpu(watched.trial.gpu.address):
-                watched.log.note(gpu, is_computing=uuid in holdings and stages.get(uuid) == "compute")
+                watched.log.note(gpu, facts, is_computing=uuid in holdings and stages.get(uuid) == "compute")
                 reasons.append(self._why_leave(watched, gpu, uuid in holdings, now))
         return next(filter(None, reasons), "")
 

@@ -19,6 +19,7 @@ _WHEN: dict[Stage, str] = {
     "peers": "In the peer transfers",
 }
 _UNIT_NAMES = {"fp32": "32-bit", "fp64": "64-bit", "tensor": "tensor"}
+_NVLINK_XIDS = {"74", *map(str, range(144, 151)), "155"}  # either end of a link reports these
 _OUT_OF_MEMORY, _NOT_SUPPORTED = 2, 801
 # CUDA's errors that a sound GPU gives too.
 _NOT_THE_GPU = {
@@ -35,6 +36,7 @@ class Evidence(NamedTuple):
     cause: str
     message: str
     got_through: Callable[[Trial], bool]  # whether that trial met the same test, and showed nothing
+    spreads: bool = False  # a healthy GPU shows it too, after an upset elsewhere on the node
 
 
 class Doubt(NamedTuple):
@@ -63,15 +65,19 @@ def evidence(trial: Trial) -> Iterator[Evidence]:
         yield Evidence("compute", _describe_odd(measured.compute), lambda other: _is_through(other, "compute"))
     if critical := [seen.xid for seen in vitals.xids if seen.severity == "critical"]:
         named = listed(f"Xid {xid} ({xids.summary(int(xid))})" for xid in critical)
-        yield Evidence("xid", f"The driver reported {named}.", _lacks_xids(critical))
+        yield Evidence("xid", f"The driver reported {named}.", _lacks_xids(critical), set(critical) <= _NVLINK_XIDS)
     if vitals.uncorrected:
         message = f"It had {counted(vitals.uncorrected, 'uncorrected ECC error')}."
         yield Evidence("ecc", message, lambda other: _was_loaded(other) and not other.vitals.uncorrected)
     if vitals.lost:
-        message = f"It was lost, or came to need a reset: {vitals.lost}."
+        message = f"It was lost: {vitals.lost}."
         yield Evidence("lost", message, lambda other: _was_loaded(other) and not other.vitals.lost)
+    elif vitals.needs_reset:
+        message = f"It came to need a reset: {vitals.needs_reset}."
+        yield Evidence("lost", message, lambda other: _was_loaded(other) and not other.vitals.needs_reset, spreads=True)
     if (failure := measured.failure) and blames_gpu(failure):
-        yield Evidence("cuda_error", describe_failure(failure), lambda other: _is_through(other, failure.stage))
+        message = describe_failure(failure)
+        yield Evidence("cuda_error", message, lambda other: _is_through(other, failure.stage), spreads=True)
 
 
 def doubt(trial: Trial) -> Doubt | None:

@@ -56,8 +56,12 @@ def judge(run: Run) -> list[Judged]:
 def _against(trial: Trial, tested: Sequence[Trial], run: Run) -> Finding | None:
     evidence = list(qualify_faults.evidence(trial))
     said = " ".join(found.message for found in evidence)
-    if its_own := [found for found in evidence if not _may_be_ours(found, trial, tested, run)]:
+    unexcused = [found for found in evidence if not (found.spreads and trial.vitals.upset)]
+    if its_own := [found for found in unexcused if not _may_be_ours(found, trial, tested, run)]:
         return "failed", its_own[0].cause, said
+    if evidence and not unexcused:
+        excuse = f"A sound GPU can show that too, since {trial.vitals.upset}. Test it again once that is put right."
+        return "cant_tell", "node_fault", f"{said} {excuse}"
     if run.interruption:
         advice = f"{_cut_short(run)} {said} Run it again to be sure of that."
         return ("cant_tell", "interrupted", advice) if evidence else None
