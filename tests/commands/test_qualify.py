@@ -276,6 +276,31 @@ def test_mig_instances_are_tested_one_by_one(qualify):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("has_company", "expected"), [(False, "slow speed"), (True, "passed")])
+def test_a_job_that_starts_on_another_gpu_may_be_why_the_copies_are_slow(qualify, has_company, expected):
+    node = qualify.node
+    assert qualify("--gpus=0") == ["passed"]
+    node.set(0, link_speed=0.5)
+    node.fail(0, cuLaunchKernel="hang")
+    process = qualify.start("--for=1ms", "--gpus=0", "--poll.interval=50ms")
+    soon(lambda: node.journal("hang"))
+    if has_company:
+        node.run(1, JOB, 600)
+    node.fail(0, cuLaunchKernel=None)
+    assert qualify.finish(process) == [expected]
+
+
+@pytest.mark.slow
+def test_a_vgpu_is_neither_failed_for_its_licence_nor_slow_for_the_other_guests(lone):
+    lone.node.read(0, vgpu_licensed=0)
+    assert (lone(), lone.contexts()) == (["cant_tell vgpu_unlicensed"], set())
+    lone.node.read(0, vgpu_licensed=1)
+    assert lone() == ["passed"]
+    lone.node.set(0, speed=0.5)
+    assert lone() == ["passed"]
+
+
+@pytest.mark.slow
 def test_it_keeps_clear_of_the_hosts_share_of_unified_memory(lone):
     lone.node.set(0, name="NVIDIA GH200 480GB")
     assert lone.is_refused("meminfo")

@@ -23,7 +23,7 @@ from gpu_health.model.measurements import (
     Transfer,
     WrongData,
 )
-from gpu_health.model.qualification import Qualification, Setting
+from gpu_health.model.qualification import Qualification, QualifyRun, Setting
 from gpu_health.model.trials import Refusal, Run, SeenXid, Trial, Vitals
 from gpu_health.outputs import qualify_report
 from gpu_health.qualifying import surroundings
@@ -157,6 +157,7 @@ def test_an_error_that_spreads_is_stored_only_once_its_cause_could_have_shown(tm
 
 def test_not_supported_is_a_fault_only_for_a_context():
     assert outcomes(node(cuda(801, "start", "cuCtxCreate_v2"))) == ["failed cuda_error"]
+    assert outcomes(node(cuda(801, "start", "cuCtxCreate_v2") | {"is_vgpu": True})) == ["cant_tell cannot_run"]
 
 
 @settings(max_examples=100)
@@ -317,6 +318,28 @@ def test_copies_with_the_host_are_compared_only_over_like_ways_on_a_quiet_node(t
     assert described(idle, in_job=True)[0].way_to_host is described(idle, guest=True)[0].way_to_host is None
     (card / "local_cpus").write_text("0")
     assert described(idle, idle)[1].way_to_host is None
+
+
+@pytest.mark.parametrize(
+    ("card", "machine", "is_alone"),
+    [
+        ({}, {}, True),
+        ({"qualifying": {"MIG-a": QualifyRun(0)}}, {}, True),
+        ({"qualifying": {"MIG-b": QualifyRun(0)}}, {}, False),
+        ({"hidden_instances": 1}, {}, False),
+        ({"hidden_instances": None}, {"masks_mig": True}, False),
+        ({}, {"vgpu": True}, False),
+    ],
+)
+def test_speed_is_not_judged_on_a_card_that_others_may_use(tmp_path, card, machine, is_alone):
+    ours = trial(0, instance="MIG-a")
+    instances = tuple(facts.MigInstance(f"MIG-{each}", "1g.10gb", n, 0, usage()) for n, each in enumerate("ab"))
+    gpu = facts.Gpu(ours.gpu, facts.Poll(0, Usage(), mig=True, instances=instances), **card)
+    (described,) = surroundings.described(
+        [ours], facts.Facts((gpu,), machine=facts.Machine(**machine)), tmp_path, False
+    )
+    ((_, result),) = judge(Run((described,)))
+    assert ("others may have used the same card" not in result.message) == described.has_card_to_itself == is_alone
 
 
 @pytest.mark.parametrize(("value", "text"), [(0, "0 B"), (999.7, "1 kB"), (2.714e12, "2.71 TB")])

@@ -53,7 +53,8 @@ class Trial:
     past: tuple[Qualification, ...] = ()  # its earlier passes
     standing: tuple[Qualification, ...] = ()  # the failures and slow runs that a pass would end
     least_memory: int = 0  # bytes that a pass must cover, where what is free depends on the host
-    has_card_to_itself: bool = True  # else a job on another MIG instance draws on the same power
+    is_vgpu: bool = False
+    has_card_to_itself: bool = True  # else a job on another MIG instance, or another guest, may have slowed it
     way_to_host: tuple[str, ...] | None = ()  # the PCIe links above it; None if copies over them can't be compared
     # For a run that has not come to its end:
     is_at_work: bool = False  # it is past its start, and nothing has stopped it

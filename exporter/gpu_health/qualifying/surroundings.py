@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +19,7 @@ def described(trials: Sequence[Trial], facts: Facts, sysfs: Path, in_job: bool) 
     """`trials` are all that will be tested."""
     ours = {trial.uuid for trial in trials}
     # Jobs share the PCIe switches and the host's memory, and a guest doesn't know where that memory is.
-    host_is_steady = not (in_job or facts.machine.guest) and all(_is_quiet(gpu, ours) for gpu in facts.gpus)
+    host_is_steady = not (in_job or facts.machine.guest)
     result = []
     for trial in trials:
         gpu, address = facts.gpu(trial.gpu.address), trial.gpu.address
@@ -40,21 +40,38 @@ def described(trials: Sequence[Trial], facts: Facts, sysfs: Path, in_job: bool) 
                 trial,
                 setting=setting,
                 nvlinks=readings.get("gpu_nvlinks:up"),
-                has_card_to_itself=not (in_job and trial.instance) and _is_quiet(gpu, ours),
+                is_vgpu=facts.machine.vgpu,
+                has_card_to_itself=not (facts.machine.vgpu or (in_job and trial.instance)),
                 way_to_host=_links_above(address, sysfs) if host_is_steady and can_move_near(address, sysfs) else None,
             )
         )
-    return result
+    busy = busy_cards(facts, ours)
+    return [beside(trial, busy) for trial in result]
 
 
-def _is_quiet(gpu: Gpu, ours: set[str]) -> bool:
-    """One that NVML doesn't show us may be another container's."""
-    if not gpu.poll:
+def busy_cards(facts: Facts, ours: Collection[str]) -> set[str]:
+    """The addresses of those that have, or may have, work other than the test of `ours`."""
+    return {gpu.identity.address for gpu in facts.gpus if not _is_quiet(gpu, ours, facts.machine.masks_mig)}
+
+
+def beside(trial: Trial, busy: Collection[str]) -> Trial:
+    """With the speeds left out of comparisons that the work on those cards may have held down."""
+    if not busy:
+        return trial
+    is_alone = trial.has_card_to_itself and trial.gpu.address not in busy
+    return replace(trial, has_card_to_itself=is_alone, way_to_host=None)
+
+
+def _is_quiet(gpu: Gpu, ours: Collection[str], masks_mig: bool) -> bool:
+    """A GPU or MIG instance that NVML doesn't show us may be another container's."""
+    if not gpu.poll or gpu.hidden_instances or (masks_mig and gpu.poll.instances):
         return False
     others = {
         target: usage for target, usage in gpu.poll.targets().items() if (target or gpu.identity.uuid) not in ours
     }
-    return not any(usage.in_use or gpu.allocations.get(target) for target, usage in others.items())
+    return not any(
+        usage.in_use or gpu.allocations.get(target) or gpu.qualify_run(target) for target, usage in others.items()
+    )
 
 
 def _links_above(address: str, sysfs: Path) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from gpu_health.launcher import Launcher
 from gpu_health.model.measurements import Progress, Stage, Subject
 from gpu_health.model.trials import Run, Trial, Vitals
 from gpu_health.outputs import qualify_progress
+from gpu_health.qualifying import surroundings
 from gpu_health.qualifying.early_failures import EarlyFailures
 from gpu_health.qualifying.under_slurm import DrainedNode
 from gpu_health.qualifying.watch import Watch
@@ -102,6 +103,7 @@ class Testing:
         for trial in self._trials:
             uuid, measured = trial.uuid, self._stress.results[trial.uuid]
             is_at_work = self._stages.get(uuid, "start") != "start" and not measured.ended_early
+            trial = surroundings.beside(trial, self._setup.watch.busy_cards)
             trial = replace(trial, measured=measured, vitals=vitals[uuid], is_at_work=is_at_work)
             if any(qualify_faults.evidence(trial)):
                 trial = replace(trial, faulty_for=now - self._faulty_since.setdefault(uuid, now))

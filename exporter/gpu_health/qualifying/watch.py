@@ -13,6 +13,7 @@ from gpu_health.model.facts import Facts, Gpu, Poll, Usage
 from gpu_health.model.measurements import Holding, Stage
 from gpu_health.model.trials import Trial, Vitals
 from gpu_health.monitor.monitor import Monitor
+from gpu_health.qualifying import surroundings
 from gpu_health.qualifying.lookout import Footprint, Lookout, Sight
 from gpu_health.qualifying.vitals import VitalsLog
 from gpu_health.sources import host
@@ -45,6 +46,7 @@ class Watch:
         self._watched: dict[str, _Watched] = {}
         sight = Sight(host.lists_every_process(procfs), host.in_host_pid_namespace(), idle.machine.unified_memory)
         self._in_own_passes: set[str] = set()
+        self.busy_cards: set[str] = set()  # the addresses of those that others have used at any time in the run
         least: dict[tuple[str, str], dict[int, int]] = {}
         for trial in trials:
             gpu = idle.gpu(trial.gpu.address)
@@ -59,6 +61,7 @@ class Watch:
         now, facts = time.monotonic(), self._monitor.refresh()
         self.note(holdings)
         self._in_own_passes = {uuid for uuid, stage in stages.items() if stage != "peers"}
+        self.busy_cards |= surroundings.busy_cards(facts, self._watched)
         reasons = []
         for uuid, watched in self._watched.items():
             if gpu := facts.gpu(watched.trial.gpu.address):

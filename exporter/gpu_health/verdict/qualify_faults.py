@@ -44,11 +44,14 @@ class Doubt(NamedTuple):
     message: str
 
 
-def blames_gpu(failure: Failure) -> bool:
-    """cuInit opens every GPU, so its error is no one's. Only for a context is "not supported" a known fault."""
+def _blames_gpu(failure: Failure, is_vgpu: bool) -> bool:
+    """cuInit opens every GPU, so its error is no one's.
+
+    "Not supported" is a known fault only for a context, and not on a vGPU, whose profile or licence may lack CUDA.
+    """
     if failure.kind != "cuda" or failure.detail.startswith("cuInit") or failure.code in _NOT_THE_GPU:
         return False
-    return failure.code != _NOT_SUPPORTED or failure.detail.startswith("cuCtxCreate")
+    return failure.code != _NOT_SUPPORTED or (failure.detail.startswith("cuCtxCreate") and not is_vgpu)
 
 
 def evidence(trial: Trial) -> Iterator[Evidence]:
@@ -75,7 +78,7 @@ def evidence(trial: Trial) -> Iterator[Evidence]:
     elif vitals.needs_reset:
         message = f"It came to need a reset: {vitals.needs_reset}."
         yield Evidence("lost", message, lambda other: _was_loaded(other) and not other.vitals.needs_reset, spreads=True)
-    if (failure := measured.failure) and blames_gpu(failure):
+    if (failure := measured.failure) and _blames_gpu(failure, trial.is_vgpu):
         message = describe_failure(failure)
         yield Evidence("cuda_error", message, lambda other: _is_through(other, failure.stage), spreads=True)
 

@@ -22,7 +22,7 @@ _LEAST_OF_THE_HOSTS = 0.1  # where the GPU has no memory but the host's
 def why_refuse(
     gpu: Gpu, target: str, facts: Facts, policy: Policy, now: float, conditions: Sequence[Condition], own_job: str = ""
 ) -> Refusal | None:
-    """`conditions` are the node's and the GPU's, and only explain. A fault is no reason: a pass is what ends it."""
+    """`conditions` are the node's and the GPU's. A fault is no reason: a pass is what ends it."""
     if others := given_to_others(gpu, target, own_job):
         return Refusal("allocated", f"It is given to {others}.")
     if gpu.qualify_run(target):
@@ -30,7 +30,8 @@ def why_refuse(
     skip = probe_safety.why_no_context(gpu, target, facts, replace(policy, probe_in_use=False), now, "reserved")
     usage = gpu.poll.targets().get(target) if gpu.poll else None
     if not skip:
-        return None
+        unlicensed = (found for found in conditions if found.reason == "vgpu_unlicensed")
+        return next((Refusal(found.reason, found.message) for found in unlicensed), None)
     if skip == "in_use" and usage:
         return Refusal("in_use", f"It is in use, by {_users(usage)}.")
     if grave := [found for found in conditions if found.effect in ("unavailable", "unknown")]:

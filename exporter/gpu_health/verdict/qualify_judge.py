@@ -104,14 +104,13 @@ def _has_untried_links(trial: Trial, run: Run) -> bool:
 
 def _by_speed(trial: Trial, sound: Sequence[Trial], run: Run) -> Finding:
     vitals, slow = trial.vitals, qualify_speed.why_slow(trial, sound, run)
+    unjudged = "" if slow else qualify_speed.why_not_judged(trial, sound, run)
     remarks = {
         slow: slow,
         f"Its clocks were held down by {listed(vitals.slowdowns)}.": vitals.slowdowns,
         f"ECC corrected {counted(vitals.corrected or 0, 'error')}.": vitals.corrected,
         f"The driver reported Xid {listed(seen.xid for seen in vitals.xids)}, which is not critical.": vitals.xids,
-        "Its speed is not judged: it has no like neighbour in this run, and no like pass before it.": (
-            not (slow or qualify_speed.has_reference(trial, sound, run))
-        ),
+        f"Its speed is not judged: {unjudged}.": unjudged,
     }
     message = " ".join(remark for remark, holds in remarks.items() if holds)
     return ("slow", "speed", message) if slow else ("passed", "", message)

@@ -78,7 +78,20 @@ def why_slow(trial: Trial, sound: Sequence[Trial], run: Run) -> str:
     return " ".join(sentences)
 
 
-def has_reference(trial: Trial, sound: Sequence[Trial], run: Run) -> bool:
+def why_not_judged(trial: Trial, sound: Sequence[Trial], run: Run) -> str:
+    """As a clause; empty if it is."""
+    if _has_reference(trial, sound, run):
+        return ""
+    return _why_held_down(trial) or "it has no like neighbour in this run, and no like pass before it"
+
+
+def _why_held_down(trial: Trial) -> str:
+    if trial.vitals.power_limit_fell:
+        return "its power limit fell during the run"
+    return "" if trial.has_card_to_itself else "others may have used the same card meanwhile"
+
+
+def _has_reference(trial: Trial, sound: Sequence[Trial], run: Run) -> bool:
     own = _comparable(trial, run).keys()
     return any(own & theirs.keys() for reference in _references(trial, sound, run) for theirs in reference.speeds)
 
@@ -86,7 +99,7 @@ def has_reference(trial: Trial, sound: Sequence[Trial], run: Run) -> bool:
 def _is_as_slow_as_before(trial: Trial, sound: Sequence[Trial], run: Run) -> bool:
     """Else testing a slow card by itself would pass it, and make that speed its usual one."""
     own = speeds(trial, run)
-    return not has_reference(trial, sound, run) and any(
+    return not _has_reference(trial, sound, run) and any(
         (before.outcome, before.setting) == ("slow", trial.setting)
         and all(own[speed] < _FASTER * value for speed, value in before.speeds.items() if speed in own)
         for before in trial.standing
@@ -95,7 +108,7 @@ def _is_as_slow_as_before(trial: Trial, sound: Sequence[Trial], run: Run) -> boo
 
 def _comparable(trial: Trial, run: Run) -> Speeds:
     """Without those that something other than the card may have held down."""
-    if trial.vitals.power_limit_fell or not trial.has_card_to_itself:
+    if _why_held_down(trial):
         return {}
     return _without(speeds(trial, run), _WITH_HOST if trial.way_to_host is None else ())
 
