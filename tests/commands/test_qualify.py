@@ -314,6 +314,16 @@ def test_it_keeps_clear_of_the_hosts_share_of_unified_memory(lone):
 
 
 @pytest.mark.slow
+def test_memory_that_the_driver_keeps_from_the_host_is_tested_whole(lone):
+    lone.node.set(0, name="NVIDIA GB200")
+    (lone.node.procfs / "meminfo").write_text("MemTotal: 128 kB\nMemAvailable:   64 kB\n")
+    (lone.node.procfs / "driver/nvidia").mkdir(parents=True, exist_ok=True)
+    (lone.node.procfs / "driver/nvidia/params").write_text('CoherentGPUMemoryMode: "driver"\n')
+    assert lone() == ["passed"]
+    assert lone.gpus[0]["memory"]["tested_bytes"] >= 0.9 * lone.gpus[0]["memory"]["free_bytes"]
+
+
+@pytest.mark.slow
 def test_the_demo_shows_one_gpu_failing_and_one_slow_and_records_nothing(tmp_path):
     done = run("qualify", "--demo", f"--state.dir={tmp_path}", env={"STATE_DIRECTORY": str(tmp_path)})
     assert (done.returncode, done.stderr) == (1, "")

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from gpu_health.config.settings import Settings
@@ -27,6 +28,7 @@ from gpu_health.qualifying.under_slurm import DrainedNode, InsideJob
 from gpu_health.qualifying.watch import Watch
 from gpu_health.slurm.settings import HookSettings
 from gpu_health.sources import host
+from gpu_health.sources.files import read_text
 from gpu_health.sources.process_names import running_programs
 from gpu_health.threads import in_background
 from gpu_health.verdict import qualify_guard, qualify_judge
@@ -122,8 +124,9 @@ def _wanted(snapshot: Snapshot, request: Request, claim: DrainedNode | InsideJob
 
 def _with_memory_limits(trials: Sequence[Trial], facts: Facts, settings: Settings) -> tuple[list[Trial], list[Subject]]:
     """The least that each must test, and the most that it may take."""
-    spare = host.spare_memory(settings.path_procfs) if facts.machine.unified_memory else None
-    if facts.machine.unified_memory and spare is None:
+    is_unified = _memory_is_the_hosts(facts, settings.path_procfs)
+    spare = host.spare_memory(settings.path_procfs) if is_unified else None
+    if is_unified and spare is None:
         raise CannotTell(f"the GPU's memory is the host's too, and {settings.path_procfs}/meminfo can't be read")
     limited, subjects = [], []
     for trial in trials:
@@ -133,8 +136,15 @@ def _with_memory_limits(trials: Sequence[Trial], facts: Facts, settings: Setting
         sharers = sum(other.gpu == trial.gpu and other.instance in sharing for other in trials)
         usage, least = gpu.poll.targets()[trial.instance], 0
         cap = qualify_guard.memory_cap(usage, sharers, spare, len(trials))
-        if cap and facts.machine.unified_memory:
+        if cap and is_unified:
             least = qualify_guard.least_of_unified_memory(usage, cap, host.total_memory(settings.path_procfs) or 0)
         limited.append(replace(trial, least_memory=least))
         subjects.append(Subject(trial.uuid, trial.gpu.address, cap))
     return limited, subjects
+
+
+def _memory_is_the_hosts(facts: Facts, procfs: Path) -> bool:
+    """On Grace, the driver can be set to keep a GPU's memory from the operating system, if the GPU has any."""
+    is_kept = 'CoherentGPUMemoryMode: "driver"' in read_text(procfs / "driver/nvidia/params")
+    usages = [usage for gpu in facts.gpus if gpu.poll for usage in gpu.poll.targets().values()]
+    return facts.machine.unified_memory and not (is_kept and all(usage.memory for usage in usages))
