@@ -218,6 +218,27 @@ def test_a_child_that_someone_ends_is_no_crash(make_node):
     assert (one.failure.stage, one.failure.kind) == ("memory", "killed")
 
 
+def test_a_child_whose_memory_takes_long_to_free_is_not_taken_for_stuck(make_node, monkeypatch):
+    node = make_node(1)
+
+    async def slow_to_die(child):
+        """It outlasts the usual wait for a killed child, and dies only then."""
+        asyncio.get_running_loop().call_soon(child.end)
+        return False
+
+    async def scenario():
+        under_way = asyncio.Event()
+        run = StressRun(launcher(node), subjects(node), PATIENCE, PATIENCE, when("memory", under_way.set))
+        task = asyncio.create_task(run.run())
+        await under_way.wait()
+        task.cancel()
+        await asyncio.wait([task])
+        return task.cancelled(), run.pids
+
+    monkeypatch.setattr(stress.Child, "ended", slow_to_die)
+    assert asyncio.run(scenario()) == (True, set())
+
+
 def test_a_burn_in_repeats_every_pass_and_a_later_round_hides_no_fault(node, monkeypatch):
     monkeypatch.setattr(stress, "LONGEST_ROUND", 0.01)
     node.set(0, bad_link=1)

@@ -33,6 +33,7 @@ _LONGEST_TURN = 0.5  # seconds of host transfers; a GPU rests while it waits for
 # Seconds for cuInit, at least; and for each GPU, to free its memory, make another context and try its links.
 _PEERS_START, _PEERS_EACH = 3.0, 1.5
 _WINDING_UP = 0.5  # seconds for a child to end
+_FREED_WITHIN = 15.0  # and at most: the driver frees one process's memory at a time, and no signal hurries it
 _TURN_OVERRUN = 3.0  # seconds after which the others no longer wait for a GPU's host transfers
 
 
@@ -72,6 +73,7 @@ class StressRun:
         self.results = {subject.uuid: Measurements(subject.uuid) for subject in subjects}
         self._holdings: dict[str, Holding] = {}
         self._children: list[Child] = []
+        self._hung: set[Child] = set()
         self._host_turn = asyncio.Lock()
 
     @property
@@ -87,9 +89,19 @@ class StressRun:
     async def run(self) -> dict[str, Measurements]:
         end = time.monotonic() + self._seconds
         rounds = max(1, math.ceil(self._seconds / LONGEST_ROUND))
-        for left in range(rounds, 0, -1):
-            await self._round((end - time.monotonic()) / left)
+        try:
+            for left in range(rounds, 0, -1):
+                await self._round((end - time.monotonic()) / left)
+        finally:
+            await self._until_freed()
         return self.results
+
+    async def _until_freed(self) -> None:
+        """All have been killed by now. One that is only slow to die must not be taken for stuck."""
+        deadline = time.monotonic() + min(self._timeout, _FREED_WITHIN)
+        for child in self._children:
+            if not (child.exited.done() or child in self._hung):
+                await child.wait(timeout=max(0, deadline - time.monotonic()))
 
     async def _round(self, seconds: float) -> None:
         plan = Round(seconds, time.monotonic() + seconds - _WINDING_UP, len(self._possible_peers()))
@@ -130,6 +142,10 @@ class StressRun:
             yield stress
             self._unsteady(stress.child.pid)
             await stress.let_go()
+        except NoAnswer as error:
+            if error.failure.kind == "timeout":
+                self._hung.add(stress.child)
+            raise
         finally:
             self._unsteady(stress.child.pid)
             try:
