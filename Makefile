@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 # The libraries' own plugins are not needed, and loading them takes each process seconds.
 PYTEST := $(BIN)/pytest -q --disable-plugin-autoload -p xdist
 
-.PHONY: run test test-slow test-heavy lint dev generate dist rpm deb lock realcard bench bench-archive bench-controller bench-fleet soak
+.PHONY: run test test-slow test-heavy lint dev environment generate dist rpm deb lock realcard bench bench-archive bench-controller bench-fleet soak
 
 # ARGS go to the daemon: make run ARGS=--web.listen-address=127.0.0.1:9723
 run: $(VENV)/.installed
@@ -69,15 +69,20 @@ soak: dev
 dev: $(VENV)/.dev-installed
 	@$(BIN)/python -m compileall -q exporter
 
-# PYTHON=... chooses the interpreter.
-$(BIN)/python:
-	@python=$$(packaging/find-python $(PYTHON)) && echo "Making $(VENV) with $$python" && "$$python" -m venv $(VENV)
+# PYTHON=... chooses the interpreter of a new one. One that is there may be what a try with a system's python3 left.
+environment:
+	@if [ ! -d $(BIN) ]; then \
+		python=$$(packaging/find-python $(PYTHON)) && echo "Making $(VENV) with $$python" && "$$python" -m venv $(VENV); \
+	elif [ ! -x $(BIN)/pip ] || ! $(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null; then \
+		echo "$(VENV) has no Python 3.10 or later with pip. Remove it, then run make again." >&2; \
+		exit 1; \
+	fi
 
-$(VENV)/.installed: pyproject.toml | $(BIN)/python
+$(VENV)/.installed: pyproject.toml | environment
 	$(BIN)/pip install -q -e .
 	$(BIN)/python -m compileall -q exporter
 	touch $@
 
-$(VENV)/.dev-installed: pyproject.toml | $(BIN)/python
+$(VENV)/.dev-installed: pyproject.toml | environment
 	$(BIN)/pip install -q -e '.[dev]'
 	touch $@ $(VENV)/.installed

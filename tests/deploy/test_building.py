@@ -164,6 +164,18 @@ def test_without_a_new_python_it_says_what_to_do(pythons):
         assert "3.10 or later" in result.stderr and "dnf install" in result.stderr
 
 
+@pytest.mark.parametrize("flaw", ["too old", "no pip", "its Python was removed"])
+def test_make_says_what_to_do_about_an_environment_that_it_cannot_use(pythons, tmp_path, flaw):
+    (folder := tmp_path / "venv/bin").mkdir(parents=True)
+    python = {"too old": tmp_path / "python3", "no pip": sys.executable}.get(flaw, tmp_path / "gone")
+    (folder / "python").symlink_to(python)
+    if flaw != "no pip":
+        (folder / "pip").touch(0o755)
+    result = attempt(need("make"), "-C", ROOT, "dev", f"VENV={folder.parent}")
+    assert result.returncode != 0
+    assert f"{folder.parent} has no Python 3.10 or later with pip. Remove it" in result.stderr
+
+
 def test_the_workflow_passes_actionlint_and_calls_the_projects_own_script():
     workflow = ROOT / ".github/workflows/ci.yml"
     run(need("actionlint"), workflow)
