@@ -8,6 +8,7 @@ import pytest
 
 from gpu_health.commands.arguments import COMMANDS
 from gpu_health.controller.catalogue import METRICS
+from gpu_health.doctor import job_log
 from gpu_health.model.reasons import REASONS
 from gpu_health.outputs import catalogue
 from parsers import PARSERS
@@ -90,6 +91,13 @@ def test_metrics_that_are_named_exist():
 def test_make_targets_exist():
     targets = re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text())
     assert [each for each in found(r"^make (?:-s )?([a-z][\w-]*)") if each[1] not in targets] == []
+
+
+def test_doctor_knows_each_message_that_troubleshooting_has_a_place_for():
+    sections, _, table = PAGES[ROOT / "docs/troubleshooting.md"].partition("## Other errors")
+    headings = re.findall(r"(?m)^## (.*)", sections.partition("## Ask it")[2])
+    messages = [*"; ".join(headings).split("; "), *re.findall(r"(?m)^\| `([^`]+)`", table)]
+    assert [message for message in messages if not job_log.from_text(message).errors] == []
 
 
 def test_what_has_been_tested_stands_once():
