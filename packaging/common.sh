@@ -18,7 +18,7 @@ lay_out() {
   install -D -m 644 -t "$1$2" systemd/*
   install -D -m 644 -t "$1/etc/$name" examples/config.yml
   copy_into "$1/usr/share/doc/$name" README.md docs examples
-  copy_into "$1/usr/share/$name" slurm node-problem-detector prometheus/*.yml grafana/dashboards
+  copy_into "$1/usr/share/$name" slurm node-problem-detector prometheus/*.yml grafana/{,provisioning/}dashboards
 }
 
 # add_completion ROOT ZSH_FOLDER COMMAND...

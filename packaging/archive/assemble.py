@@ -28,6 +28,7 @@ FILES = [
     "docs/**/*.png",
     "examples/*.yml",
     "grafana/dashboards/*.json",
+    "grafana/provisioning/dashboards/*.yml",
     "node-problem-detector/*",
     "prometheus/*.yml",
     "slurm/*",

@@ -1,10 +1,13 @@
 """What must hold of the exporter in a system's root folder, whichever way it got there."""
 
 import json
+import re
 import shlex
 
 from bench.daemon import free_port
 from deploying import NAME, attempt, contained, metrics_with, run, started
+
+from programs import ROOT
 
 ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
 CONFIG = f"etc/{NAME}/config.yml"
@@ -25,6 +28,14 @@ def assert_the_demos_doctor_works(*command, env=ENVIRONMENT, **options):
     result = attempt(*command, "doctor", "--demo", "--format=json", env=env, **options)
     assert result.stderr == ""
     assert json.loads(result.stdout)["devices"][0]["result"] == "works"
+
+
+def assert_it_has_what_the_manual_names(folder):
+    """Whoever installs from a package has no clone."""
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("alerts", "dashboards", "schedulers"))
+    named = re.findall(r"[` ]((?:grafana|node-problem-detector|prometheus|slurm)/[\w./*-]+)", manual)
+    assert len(named) > 4
+    assert [path for path in named if not list(folder.glob(path))] == []
 
 
 def assert_hooks_start_the_exporter(root, folder):

@@ -16,9 +16,11 @@ import trustme
 from bench.daemon import free_port
 from deploying import NAME, attempt, contained, metrics_with, run, started
 from installed import (
+    CONFIG,
     ENVIRONMENT,
     NOBODY,
     assert_hooks_start_the_exporter,
+    assert_it_has_what_the_manual_names,
     assert_it_runs_as_the_unit_would,
     assert_the_demos_doctor_works,
     inside,
@@ -267,11 +269,35 @@ def test_its_hooks_find_it_where_it_lies(node):
     assert_hooks_start_the_exporter(node, f"{PLACE}/slurm")
 
 
-def test_the_manuals_steps_make_a_service_of_it(archive, bare_node, tmp_path):
+def follow_the_manual(root, archive, after):
+    """On a hardened host, where sudo keeps a strict umask. No systemd runs there, to stop or start anything."""
     page = (ROOT / "docs/deployment.md").read_text()
-    steps = re.search(r"### As a service\n.*?```sh\n(.*?)```", page, re.DOTALL)[1]
-    shutil.copy(archive, bare_node)
-    offline(bare_node, "sh", "-ec", steps.replace("sudo ", "").replace(" --now", ""))
+    steps = re.search(r"```sh\n(.*?)```", page.partition(after)[2], re.DOTALL)[1]
+    steps = re.sub(r"sudo | --now", "", re.sub(r"systemctl (?=stop|start|daemon-reload)", ": ", steps))
+    shutil.copy(archive, root)
+    offline(root, "sh", "-ec", f"umask 027\n{steps}")
+
+
+def test_it_has_the_files_that_the_manual_has_an_admin_install(top):
+    assert_it_has_what_the_manual_names(top)
+
+
+def test_the_manuals_steps_keep_the_user_and_the_config_of_an_earlier_install(archive, bare_node):
+    offline(bare_node, "useradd", "--system", NAME)
+    (bare_node / CONFIG).parent.mkdir()
+    (bare_node / CONFIG).write_text("expect: {gpus: 8}\n")
+    follow_the_manual(bare_node, archive, "### As a service")
+    assert (bare_node / CONFIG).read_text() == "expect: {gpus: 8}\n"
+
+
+@pytest.mark.parametrize("upgraded", [False, True], ids=["new", "upgraded"])
+def test_the_manuals_steps_make_a_service_of_it(archive, bare_node, tmp_path, upgraded):
+    follow_the_manual(bare_node, archive, "### As a service")
+    if upgraded:
+        for old in (f"opt/{NAME}/runtime/{NAME}.py", f"etc/systemd/system/{NAME}.service"):
+            (bare_node / old).write_text("of the old release")
+        follow_the_manual(bare_node, archive, "To upgrade")
+    assert [each.name for each in (bare_node / "opt").iterdir()] == [NAME]
     assert offline(bare_node, "systemctl", "is-enabled", NAME) == "enabled\n"
     offline(bare_node, "systemd-analyze", "verify", "--recursive-errors=no", "--man=no", f"{NAME}.service")
     assert_it_runs_as_the_unit_would(bare_node, tmp_path / "log")

@@ -14,6 +14,7 @@ from installed import (
     ENABLED,
     ENVIRONMENT,
     assert_hooks_start_the_exporter,
+    assert_it_has_what_the_manual_names,
     assert_it_runs_as_the_unit_would,
     assert_the_demos_doctor_works,
     inside,
@@ -123,6 +124,7 @@ def test_it_installs_whole_and_works(node, tmp_path):
     assert_the_demos_doctor_works(*inside(node), NAME)
     assert_hooks_start_the_exporter(node, f"/usr/share/{NAME}/slurm")
     assert_it_runs_as_the_unit_would(node, tmp_path / "log")
+    assert_it_has_what_the_manual_names(node / "usr/share" / NAME)
     assert rpm(node, "--verify", NAME) == ""
     assert (node / f"usr/share/licenses/{NAME}/python/LICENSE").is_file()
     completion = f". /usr/share/bash-completion/completions/{NAME}; complete -p {NAME}"
