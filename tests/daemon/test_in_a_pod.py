@@ -67,6 +67,28 @@ def test_a_mismatch_is_the_nodes_until_the_module_changes_under_the_pod(node):
     becomes(exporter.node_reasons, {"misinstalled"})
 
 
+def test_an_upgrade_of_the_hosts_library_is_found_though_the_pod_keeps_its_own(node):
+    def install(version):
+        (folder / "new").symlink_to(f"libnvidia-ml.so.{version}")
+        (folder / "new").replace(folder / "libnvidia-ml.so.1")
+
+    folder = node.procfs / "1/root/usr/lib64"
+    folder.mkdir(parents=True)
+    hosts = ["31 1 0:35 /home /home", "32 1 8:1 / /boot", "30 1 0:35 /root /"]  # as with Btrfs's subvolumes
+    (node.procfs / "1/mountinfo").write_text("".join(f"{mount} rw - btrfs /dev/sda3 rw\n" for mount in hosts))
+    (node.procfs / "self").mkdir()
+    ours = "/root/usr/lib64/libnvidia-ml.so.570.86.15//deleted /usr/lib/libnvidia-ml.so.570.86.15"
+    (node.procfs / "self/mountinfo").write_text(f"72 52 0:35 {ours} ro - btrfs /dev/sda3 rw\n")
+    node.configure(driver="570.86.15")
+    exporter = node.start(env=IN_A_POD)
+    assert exporter.verdicts() == ["ready"] * 2  # it may not look, or the package is being unpacked
+    install("580.65.06")
+    becomes(exporter.node_reasons, {"driver_mismatch"})
+    assert exporter.verdicts() == ["unavailable"] * 2
+    install("570.86.15")
+    becomes(exporter.verdicts, ["ready"] * 2)
+
+
 @pytest.mark.slow
 def test_doctor_a_slurm_job_and_docker_get_no_fix_of_the_charts(node):
     def speaks_of_the_chart(command, environment):

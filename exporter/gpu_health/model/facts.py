@@ -373,6 +373,7 @@ class Driver:
     cuda_version: str = ""
     module_version: str = ""  # of the loaded kernel module
     library_version: str = ""  # of the NVML library
+    hosts_library: str = ""  # the version that has replaced our container's on the host
     opened_at: float | None = None  # when the running worker opened NVML
 
 

@@ -26,7 +26,7 @@ from gpu_health.monitor.role import Role
 from gpu_health.monitor.seen import Seen
 from gpu_health.monitor.state_format import Saved
 from gpu_health.monitor.usage import Host
-from gpu_health.sources import device_files, host, owners
+from gpu_health.sources import device_files, host, host_libraries, owners
 from gpu_health.sources.kmsg import KernelLog
 from gpu_health.sources.machine import read_machine
 from gpu_health.sources.nvml import Nvml
@@ -189,6 +189,8 @@ class Observer:
         bus, driver = self._pci.scan() if self._pci else None, nvml.driver
         if driver.trouble:
             driver = replace(driver, module_version=host.module_version(procfs, self._settings.path_sysfs))
+        elif driver.count and self._machine.container and self._role.sees_whole_node:
+            driver = replace(driver, hosts_library=host_libraries.replacement_version(procfs))
         allocations = {name: source.status for name, source in self._ownership.sources.items()}
         statuses = {"nvml_events": nvml.events, "kmsg": self.kernel_log.status, **allocations}
         return Seen(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gpu_health.model.facts import Facts, Fault, Trouble
+from gpu_health.model.facts import Driver, Facts, Fault, Trouble
 from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.text import counted, duration
 from gpu_health.verdict import clearing, driver, fault_rules, fixes, history_rules, install_rules, startup_causes
@@ -12,6 +12,11 @@ from gpu_health.verdict.policy import Policy
 
 _NEVER_ONE_GPUS = (driver.NO_PERMISSION, driver.DRIVER_NOT_LOADED, driver.VERSION_MISMATCH)
 _BUILD_MODULE = "sudo dkms autoinstall && sudo modprobe nvidia"
+_COMPARE_VERSIONS = Step(
+    "If the module on disk is not of the library's version, first install all of the driver at one version. "
+    "See the module's",
+    "modinfo -F version nvidia",
+)
 
 
 def driver_trouble(facts: Facts, policy: Policy, now: float) -> Trouble | None:
@@ -35,6 +40,8 @@ def conditions(facts: Facts, trouble: Trouble | None, policy: Policy, now: float
     elif facts.probes_are_stuck:
         message = "Several probes are stuck in the driver and have outlived SIGKILL, so no other GPU can be tried."
         yield condition("query_failed", message, fixes.REBOOT, action="reboot")
+    elif facts.driver.version and facts.driver.hosts_library not in ("", facts.driver.version):
+        yield _upgraded_on_the_host(facts.driver)
 
     counted_once = facts.driver.count is not None or (trouble and facts.pci_count is not None)
     if counted_once and policy.expect_gpus and len(facts.gpus) < policy.expect_gpus:
@@ -136,13 +143,20 @@ def _no_gpu(message: str, facts: Facts) -> Condition:
     return condition("driver_not_loaded", f"{message} There is no NVIDIA GPU on the PCI bus.", step)
 
 
+def _upgraded_on_the_host(found: Driver) -> Condition:
+    message = (
+        f"The host's NVML library is now {found.hosts_library}, but the loaded kernel module is {found.version}. "
+        "Running containers keep the old library and work; new ones fail."
+    )
+    return condition("driver_mismatch", message, _COMPARE_VERSIONS, fixes.REBOOT)
+
+
 def _mismatch(facts: Facts) -> Condition:
     logged = facts.last_kernel_event.get("api_mismatch")
     logged_library, _, logged_module = (logged.detail if logged else "").partition(" ")
     library = facts.driver.library_version or logged_library or "of an unknown version"
     module = facts.driver.module_version or logged_module or "of another version"
-    advice = "If the module on disk is not of the library's version, first install all of the driver at one version"
-    steps = [Step(f"{advice}. See the module's", "modinfo -F version nvidia"), fixes.REBOOT]
+    steps = [_COMPARE_VERSIONS, fixes.REBOOT]
     if facts.machine.pod:
         steps.insert(0, Step("If nvidia-smi works on the node, check the chart's hostDriverPath and do no more"))
     elif facts.machine.container:  # it keeps the libraries that it started with
