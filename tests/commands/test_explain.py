@@ -16,6 +16,7 @@ from gpu_health.verdict.xids import XIDS
         (["MIG-no-instances"], 0, "nvidia-smi"),
         (["https://git.example.org/docs/runbooks/xid_fault.md"], 0, "## Drain"),
         (["79"], 0, "fallen off the bus"),
+        (["79"], 0, "What to do: Drain the node and power-cycle it"),
         (["--owners.names", "79"], 0, "fallen off the bus"),
         (["--owners.names", "no", "79"], 0, "fallen off the bus"),
         (["Xid", "79"], 0, "explain gpu_lost"),

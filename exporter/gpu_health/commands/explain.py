@@ -13,7 +13,7 @@ from gpu_health.errors import BadSetting
 from gpu_health.launcher import Launcher
 from gpu_health.outputs import terminal
 from gpu_health.text import printable, suggestion
-from gpu_health.verdict import xids
+from gpu_health.verdict import fixes, xids
 from gpu_health.verdict.policy import Policy
 
 # A bare number, "Xid 79", or a whole line of the kernel log.
@@ -82,6 +82,6 @@ def describe_xid(xid: int, policy: Policy) -> Iterator[str]:
     yield f"Severity: {severity}{'' if severity == known.severity else ', at this site'}. {_SEVERITIES[severity]}"
     if severity != "critical" and xid not in policy.xid_severity:
         yield "A kernel record that says Fatal makes it critical."
-    yield f"What to do: {_ADVICE[known.advice]}"
+    yield f"What to do: {f'{fixes.POWER_CYCLE.text}.' if is_lost else _ADVICE[known.advice]}"
     page = "gpu_lost" if is_lost else "xid_fault" if severity == "critical" else "xid_warning"
     yield f"More: {PROGRAM} explain {page}"
