@@ -25,7 +25,7 @@ from gpu_health.text import iso_time, printable
 T = TypeVar("T")
 COMPONENT = "gpu-health-controller"
 API_ERRORS = (httpx2.HTTPError, lightkube.ConfigError, msgspec.DecodeError, ssl.SSLError)
-FORBIDDEN, NOT_FOUND, CONFLICT = 403, 404, 409
+NOT_FOUND, CONFLICT = 404, 409
 WRITES = ("condition", "taint", "event", "ledger")
 
 

@@ -12,7 +12,6 @@ Transfer = Literal["memory", "host_to_gpu", "gpu_to_host", "peer"]  # in bytes a
 Arithmetic = Literal["fp32", "tensor"]  # in floating-point operations a second
 Speed = Literal[Transfer, Arithmetic]
 
-QUALIFY_OUTCOMES: tuple[QualifyOutcome, ...] = get_args(QualifyOutcome)
 TRANSFERS: tuple[Speed, ...] = get_args(Transfer)
 ARITHMETIC: tuple[Speed, ...] = get_args(Arithmetic)
 
