@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu_health.model.facts import Driver, ProbeFailure, Trouble
+from gpu_health.model.facts import Driver, Identity, ProbeFailure, Trouble
 from gpu_health.model.readings import CLOCK_EVENT_BITS
 from gpu_health.verdict import probe_safety
 from states import State, address, usage
@@ -197,6 +197,37 @@ def test_a_gpu_that_seems_left_out_while_nvml_renumbers_is_not_lost_at_once():
     state.list_gpus(0, 2)
     state.wait(2)
     assert state.verdicts() == ["ready", "unavailable gpu_lost", "ready"]
+
+
+@pytest.mark.parametrize("has_met_them", [True, False], ids=["after a pause", "at a start"])
+def test_a_lost_gpu_is_not_shown_twice_while_another_has_yet_to_answer(has_met_them):
+    state = State(3)
+    if not has_met_them:
+        state = State(0)
+        for slot in range(3):
+            state.card(slot, driver="nvidia")
+    first, lost = Identity(address(0), 0, "GPU-0"), Trouble("error", "nvmlDeviceGetHandleByIndex", 15)
+    state.node.identified(first)
+    state.see(driver=Driver(count=3, opened_at=state.now), identities={0: first}, troubles={2: lost})
+    assert [gpu.identity.address for gpu in state.facts().gpus] == [address(slot) for slot in range(3)]
+    state.see(troubles={1: Trouble("hung", "nvmlDeviceGetHandleByIndex"), 2: lost})
+    assert state.verdicts()[1:] == ["unavailable driver_hung", "unavailable gpu_lost"]
+
+
+def test_a_refused_index_that_no_known_gpu_can_be_is_shown_at_once():
+    state = State(0, in_job=True)
+    state.see(
+        driver=Driver(count=2, opened_at=state.now), troubles={1: Trouble("error", "nvmlDeviceGetHandleByIndex", 15)}
+    )
+    assert state.verdicts() == ["unavailable gpu_lost"]
+
+
+def test_a_worker_of_ours_that_ends_is_not_put_down_to_a_container():
+    state = State(1)
+    state.see(driver=Driver(trouble=Trouble("crash", detail="it could not be started")), identities={})
+    state.wait(60, polls=0)
+    [found] = state.judge().conditions
+    assert (found.reason, found.message) == ("query_failed", "The NVML worker keeps ending (it could not be started).")
 
 
 def test_only_a_reload_renumbers_and_no_two_gpus_share_an_index():

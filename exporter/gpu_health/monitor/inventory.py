@@ -89,8 +89,10 @@ class Inventory:
             elif address in expected or (not complete and address in self._ever_listed):
                 self.ours.append((gpu, _UNLISTED if complete else None))
         self._allow_for_renumbering(seen, now)
+        # Until every index has been heard from, one that NVML refuses may yet turn out to be a GPU that we know.
+        may_be_known = not complete and any(gpu.identity.address not in self.indices for gpu, _ in self.ours)
         for index in range(count):
-            if index not in by_index and index in seen.troubles:  # no bus to look it up on
+            if index not in by_index and index in seen.troubles and not may_be_known:  # no bus to look it up on
                 self.ours.append((GpuState(SavedGpu(Identity(index=self._unused(index)))), seen.troubles[index]))
         if len(self.ours) == 1 and (trouble := seen.driver.trouble) and trouble.code in driver.GRAVE:
             self.ours = [(self.ours[0][0], trouble)]  # the error speaks of one GPU, and there is only this one

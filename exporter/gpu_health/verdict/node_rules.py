@@ -101,9 +101,10 @@ def _driver(facts: Facts, trouble: Trouble, policy: Policy) -> Condition:
     what = f"The NVML worker keeps ending ({trouble.detail})" if trouble.kind == "crash" else driver.describe(trouble)
     if facts.machine.wsl:
         return condition("query_failed", f"{what}.", Step("See whether Windows can read the GPU", "nvidia-smi.exe -L"))
+    in_a_container = " A container gets this when it loses its devices, as after systemctl daemon-reload."
     return condition(
         "query_failed",
-        f"{what}. A container gets this when it loses its devices, as after systemctl daemon-reload.",
+        f"{what}.{'' if trouble.kind == 'crash' else in_a_container}",
         fixes.LIST_GPUS_ON_THE_HOST,
         fixes.RESTART_OURSELVES,
         Step("If it doesn't, look for the cause in the kernel log", fixes.READ_KERNEL_LOG.command),
