@@ -181,6 +181,20 @@ def test_a_failure_holds_until_a_later_pass_and_a_card_is_held_to_its_own_past(l
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("has_daemon", [True, False])
+def test_a_card_that_is_meant_to_be_slower_is_held_to_its_new_speed_after_clear(lone, has_daemon):
+    if has_daemon:
+        lone.node.start("--probe.interval=0")
+    assert lone() == ["passed"]
+    lone.node.set(0, link_speed=0.5)
+    assert lone() == ["slow speed"]
+    assert lone.node.command("clear").returncode == 0
+    assert lone() == ["passed"]
+    lone.node.set(0, link_speed=0.25)
+    assert lone() == ["slow speed"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
 def test_wrong_data_outlasts_the_end_of_a_burn_in(qualify, name):
     def stored():

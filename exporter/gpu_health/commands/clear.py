@@ -3,7 +3,7 @@
 from gpu_health.commands import state_commands
 from gpu_health.commands.arguments import Parser
 from gpu_health.config import loading
-from gpu_health.control import client
+from gpu_health.control import client, qualify_results
 from gpu_health.errors import UserError
 from gpu_health.launcher import Launcher
 from gpu_health.text import counted, printable
@@ -28,4 +28,9 @@ def run(argv: list[str], launcher: Launcher) -> int:
     print(f"Forgot {counted(answer['cleared'], 'fault')}. What the driver still reports stays until it is repaired.")
     if not answer["saved"]:
         state_commands.say("The state file can't be written, so a restart would bring them back.")
+    if results := answer.get("results"):
+        try:
+            qualify_results.clear(folder, results)
+        except (OSError, ValueError) as error:
+            state_commands.say(f"qualify will still hold the card to its earlier speeds: {printable(error, 1024)}")
     return 0

@@ -27,7 +27,9 @@ async def answer(monitor: Monitor, demo: bool, request: Request) -> Answer:
     if request["do"] == "heed_pauses":
         return {"held_by": await monitor.let_go(_CHILDREN_END_WITHIN)}
     cleared, saved = await monitor.clear(addresses if names else None)
-    return {"cleared": cleared, "saved": saved}
+    gpus = (gpu for gpu in facts.gpus if not names or gpu.identity.address in addresses)
+    results = [result.number for gpu in gpus for result in gpu.qualify_findings]
+    return {"cleared": cleared, "saved": saved, "results": results}
 
 
 def _addresses(facts: Facts, names: list[str]) -> list[str]:

@@ -42,5 +42,6 @@ class Answer(TypedDict, total=False):
     held_by: list[int]  # our children that should have ended, and are stuck in the driver
     cleared: int
     saved: bool
+    results: list[int]  # the numbers of the results of qualify among what was cleared
     outcomes: dict[str, Outcome]
     status: Status

@@ -56,12 +56,17 @@ def read(folder: StateFolder) -> tuple[Qualification, ...]:
 
 
 def past_speeds(folder: StateFolder, uuid: str, target: str = "") -> list[Qualification]:
-    """That card's or instance's passes, oldest first, each with its speeds and their setting."""
+    """That card's or instance's passes, oldest first, each with its speeds and their setting.
+
+    To clear a slow result is to say that the card is meant to be slower, so the passes before that one don't count.
+    """
     try:
-        results = read(folder)
+        own = [past for past in read(folder) if (past.uuid, past.target) == (uuid, target)]
     except (OSError, ValueError):
         return []
-    return [past for past in results if (past.uuid, past.target, past.outcome) == (uuid, target, "passed")]
+    accepted = (past.number for past in own if past.outcome == "slow" and past.cleared)
+    since = max(accepted, default=0)
+    return [past for past in own if past.outcome == "passed" and past.number > since]
 
 
 def store(folder: StateFolder, results: Sequence[Qualification], procfs: Path) -> str:

@@ -54,7 +54,7 @@ class Qualification:
     unix: float = 0
     boot_id: str = ""
     at: float = 0  # on that boot's monotonic clock
-    cleared: bool = False  # by a `clear` that had no daemon to ask
+    cleared: bool = False  # by `clear`
 
     @property
     def proves(self) -> bool:
