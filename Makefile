@@ -30,10 +30,10 @@ lint: dev
 
 generate: dev
 	$(BIN)/python packaging/stamp.py
-	$(BIN)/python docs/generate.py
-	$(BIN)/python -m prometheus.reason_rules
-	$(BIN)/python -m grafana.generate
-	$(BIN)/python docs/render_runbooks.py
+	$(BIN)/python -m tools.docs.generate
+	$(BIN)/python -m tools.rules.reason_rules
+	$(BIN)/python -m tools.dashboards.generate
+	$(BIN)/python -m tools.docs.render_runbooks
 
 dist:
 	packaging/archive/build
@@ -48,22 +48,22 @@ lock:
 	packaging/lock
 
 realcard: dev
-	$(BIN)/python -m realcard.pack $(ARGS)
+	$(BIN)/python -m tools.realcard.pack $(ARGS)
 
 bench: dev
-	$(BIN)/python -m bench.cost $(ARGS)
+	$(BIN)/python -m tools.bench.cost $(ARGS)
 
 bench-archive: dev
-	$(BIN)/python -m bench.archive $(ARGS)
+	$(BIN)/python -m tools.bench.archive $(ARGS)
 
 bench-controller: dev
-	$(BIN)/python -m bench.controller $(ARGS)
+	$(BIN)/python -m tools.bench.controller $(ARGS)
 
 bench-fleet: dev
-	$(BIN)/python -m bench.fleet $(ARGS)
+	$(BIN)/python -m tools.bench.fleet $(ARGS)
 
 soak: dev
-	$(BIN)/python -m bench.soak $(ARGS)
+	$(BIN)/python -m tools.bench.soak $(ARGS)
 
 # Where Python may not write its own cache, each child process of a test would compile the sources again.
 dev: $(VENV)/.dev-installed

@@ -16,8 +16,8 @@ services:
       - --web.external-url=http://127.0.0.1:9090 # for the links in alerts
     ports: ["127.0.0.1:9090:9090"]
     volumes:
-      - ./compose/prometheus.yml:/etc/prometheus/prometheus.yml:ro
-      - ./compose/runbooks.rules.yml:/etc/prometheus/runbooks.rules.yml:ro
+      - ./examples/compose/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./examples/compose/runbooks.rules.yml:/etc/prometheus/runbooks.rules.yml:ro
       - ./prometheus:/etc/prometheus/rules:ro
 
   alertmanager:

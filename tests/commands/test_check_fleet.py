@@ -13,18 +13,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_health.commands import check_remote, check_targets, host_list
-from gpu_health.errors import BadSetting
+from gpu_health.client import remote
+from gpu_health.client import targets as check_targets
+from gpu_health.common import host_list
+from gpu_health.common.errors import BadSetting
 from programs import need
 from rig import environment, run
 
 
 def targets(*flags):
     parser = argparse.ArgumentParser()
-    check_remote.add_flags(parser, many=True)
+    remote.add_flags(parser, many=True)
     check_targets.add_flags(parser)
     urls = [target.url for target in check_targets.targets(parser.parse_args(flags))]
-    return [check_remote.describe(url).removesuffix("/status.json") for url in urls]
+    return [remote.describe(url).removesuffix("/status.json") for url in urls]
 
 
 @pytest.mark.parametrize("text", ["a", "gpu[08-11,3],login1", "r[1-2]n[01-02]", "n[9-11]", "n[098-101]", "a b,c"])

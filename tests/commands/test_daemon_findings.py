@@ -2,8 +2,8 @@
 
 import signal
 
-from gpu_health.control import daemon_findings
-from gpu_health.control.state_folder import StateFolder
+from gpu_health.state import daemon_findings
+from gpu_health.state.folder import StateFolder
 from rig import becomes
 
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import pytest
 
-from gpu_health.control.daemon_findings import Findings, GpuFindings
 from gpu_health.doctor import daemon_knowledge, environment, job_log, pytorch
 from gpu_health.doctor.conclusion import conclude
 from gpu_health.doctor.diagnosis import diagnose
@@ -31,9 +30,10 @@ from gpu_health.model.facts import (
     Usage,
     XidHit,
 )
+from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Step, as_one_line, condition
 from gpu_health.sources.pci import Bus
-from gpu_health.verdict.policy import Policy
+from gpu_health.state.daemon_findings import Findings, GpuFindings
 
 NOW, UNIX = 10_000.0, 1.8e9
 IDS = [Identity(f"0000:1{index}:00.0", index, f"GPU-a{index}", "H100", minor=index) for index in range(2)]

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpu_health.common.errors import BadSetting
 from gpu_health.doctor import job_log
 from gpu_health.doctor.known_errors import KNOWN_ERRORS
-from gpu_health.errors import BadSetting
 
 LOG = "époque 3\n[rank1]: RuntimeError: CUDA error: invalid device ordinal\n"
 ORDINAL = "invalid device ordinal"

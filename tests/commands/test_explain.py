@@ -2,11 +2,10 @@
 
 import pytest
 
-from gpu_health import runbooks
 from gpu_health.cli import main
-from gpu_health.commands import explain
-from gpu_health.verdict.policy import Policy
-from gpu_health.verdict.xids import XIDS
+from gpu_health.commands import explain, runbooks
+from gpu_health.model.policy import Policy
+from gpu_health.model.xids import XIDS
 
 
 @pytest.mark.parametrize(

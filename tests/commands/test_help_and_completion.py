@@ -10,8 +10,7 @@ import subprocess
 import pytest
 
 from gpu_health import __version__
-from gpu_health.commands.arguments import COMMANDS
-from gpu_health.commands.examples import EXAMPLES
+from gpu_health.config.arguments import COMMANDS, EXAMPLES
 from parsers import PARSERS
 from programs import need
 from rig import PATIENCE, run

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from gpu_health.import_path import in_order
+from gpu_health.cli import in_order
 from rig import environment
 
 

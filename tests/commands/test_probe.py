@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from bench.processes import alive
+from tools.bench.processes import alive
 
 from programs import need
 from rig import JOB, PATIENCE, becomes, environment, soon

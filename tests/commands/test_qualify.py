@@ -11,10 +11,10 @@ import tempfile
 
 import grpc
 import pytest
-from bench.processes import alive, family
+from tools.bench.processes import alive, family
 
-from gpu_health.control import qualify_results
-from gpu_health.control.state_folder import StateFolder
+from gpu_health.state import qualify_results
+from gpu_health.state.folder import StateFolder
 from rig import JOB, PATIENCE, becomes, environment, run, soon
 from slurm_site import in_job
 

@@ -6,7 +6,7 @@ import tarfile
 from collections import Counter
 
 import pytest
-from bench.processes import alive
+from tools.bench.processes import alive
 
 from gpu_health.model.qualification import Setting
 from qualifying import announced_run, record

@@ -9,12 +9,12 @@ import time
 from collections import Counter
 
 import pytest
-from bench.processes import alive
+from tools.bench.processes import alive
 
-from gpu_health.model.measurements import Failure, PeerLink, Subject
+from gpu_health.children.stress.measurements import Failure, PeerLink, Subject
+from gpu_health.qualify import children as stress
+from gpu_health.qualify.children import StressRun
 from gpu_health.simulator import device, world
-from gpu_health.sources import stress
-from gpu_health.sources.stress import StressRun
 from rig import PATIENCE, becomes, soon
 
 LITTLE = 4096  # bytes of memory, where the test is not about how much
@@ -257,9 +257,9 @@ def test_a_burn_in_repeats_every_pass_and_a_later_round_hides_no_fault(node, mon
 
 PARENT = """
 import asyncio, pathlib, sys
-from gpu_health.model.measurements import Subject
+from gpu_health.children.stress.measurements import Subject
 from gpu_health.simulator.node import launcher
-from gpu_health.sources.stress import StressRun
+from gpu_health.qualify.children import StressRun
 asyncio.run(StressRun(launcher(pathlib.Path(sys.argv[1])), [Subject(sys.argv[2])], 600, 600).run())
 """
 

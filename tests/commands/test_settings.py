@@ -6,10 +6,10 @@ import socket
 
 import pytest
 
-from gpu_health.commands.arguments import Parser
+from gpu_health.common.errors import BadSetting
 from gpu_health.config import loading
+from gpu_health.config.arguments import Parser
 from gpu_health.config.settings import Settings
-from gpu_health.errors import BadSetting
 from programs import ROOT
 from rig import run
 

@@ -6,12 +6,12 @@ from msgspec.json import decode, encode
 from msgspec.structs import replace
 
 from gpu_health import __version__
-from gpu_health.controller import decision, reading
-from gpu_health.controller.objects import Node, Taint
-from gpu_health.controller.record import Record
-from gpu_health.controller.tainting import Leeway, Policy
+from gpu_health.common.text import iso_time
+from gpu_health.kubernetes import decision, reading
+from gpu_health.kubernetes.decision import Leeway, Policy
+from gpu_health.kubernetes.objects import Node, Taint
+from gpu_health.kubernetes.record import Record
 from gpu_health.model.reasons import REASONS
-from gpu_health.text import iso_time
 
 START = 1_800_000_000
 POLICY = Policy(True, "gpu-health-exporter/unavailable", 0.1, setup_grace=600, patience=1800)

@@ -10,16 +10,14 @@ import sys
 import bcrypt
 import pytest
 import trustme
-from bench.daemon import free_port
 from controller_world import gpu, status
+from tools.bench.daemon import free_port
 
 from gpu_health.cli import main
-from gpu_health.commands import kubernetes_start
-from gpu_health.controller import reading
-from gpu_health.controller.catalogue import METRICS
-from gpu_health.controller.exporters import LARGEST_DOCUMENT, Credentials, Exporters, NoAnswer
-from gpu_health.controller.lookout import Lookout
-from gpu_health.controller.objects import Pod
+from gpu_health.kubernetes import reading, start
+from gpu_health.kubernetes.exporters import LARGEST_DOCUMENT, Credentials, Exporters, Lookout, NoAnswer
+from gpu_health.kubernetes.objects import Pod
+from gpu_health.kubernetes.routes import METRICS
 from programs import ROOT
 from rig import Exporter
 
@@ -122,11 +120,11 @@ def test_it_reads_the_real_daemon_with_a_certificate_and_a_login_that_are_renewe
         answer = asyncio.run(Exporters("https", name, credentials, 20).status(pod))
         return reading.why_no_verdict(answer.status, False).reason
 
-    monkeypatch.setattr(kubernetes_start, "_CREDENTIALS_KEPT_FOR", 0)
+    monkeypatch.setattr(start, "_CREDENTIALS_KEPT_FOR", 0)
     trustme.CA().issue_cert("controller").private_key_and_cert_chain_pem.write_to_path(client)
     login.write_text("controller:old\n")
     files = argparse.Namespace(ca_file=str(ca), cert_file=str(client), key_file=None, login_file=str(login))
-    credentials = kubernetes_start._RenewedCredentials(files)
+    credentials = start._RenewedCredentials(files)
     with pytest.raises(NoAnswer) as refusal:
         ask()
     assert refusal.value.code is None

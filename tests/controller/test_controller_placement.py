@@ -4,8 +4,8 @@ import pytest
 from controller_world import ADMINS, OURS
 from lightkube.resources import apps_v1
 
-from gpu_health.controller import conversion, placement
-from gpu_health.controller.objects import DaemonSet, Node, Pod, Taint
+from gpu_health.kubernetes import api, objects
+from gpu_health.kubernetes.objects import DaemonSet, Node, Pod, Taint
 
 OPERATORS = [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
 
@@ -43,9 +43,9 @@ def label(operator, *values, key="cores"):
 def test_kept_off(spec, taints, is_kept_off):
     about = {"namespace": "ns", "name": "driver", "uid": "u", "resourceVersion": "1"}
     whole = {"metadata": about, "spec": {"selector": {}, "template": {"spec": {"containers": [], **spec}}}}
-    daemons = conversion.daemon_set(apps_v1.DaemonSet.from_dict(whole))
+    daemons = api.convert_daemon_set(apps_v1.DaemonSet.from_dict(whole))
     node = Node("n", "u", 1, {"cores": "8"}, (*taints, OURS))
-    assert bool(placement.kept_off(node, OURS, [daemons])) == is_kept_off
+    assert bool(objects.kept_off(node, OURS, [daemons])) == is_kept_off
 
 
 def test_the_daemon_sets_oldest_living_pod_speaks_for_a_node():
@@ -53,5 +53,5 @@ def test_the_daemon_sets_oldest_living_pod_speaks_for_a_node():
         return Pod("ns", name, name, 1, "n", created, owner, None, is_ending)
 
     pods = [pod("stranger", 0, "other"), pod("ending", 1, is_ending=True), pod("real", 2), pod("newcomer", 3)]
-    assert placement.exporters_by_node(pods, DaemonSet("ns", "exporters", "ours", 1)) == {"n": pods[2]}
-    assert placement.exporters_by_node(pods, None) == {}
+    assert objects.exporters_by_node(pods, DaemonSet("ns", "exporters", "ours", 1)) == {"n": pods[2]}
+    assert objects.exporters_by_node(pods, None) == {}

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.json import decode
 
-from gpu_health.controller import reading
-from gpu_health.controller.objects import Taint
-from gpu_health.controller.record import Record, Summary
-from gpu_health.controller.tainting import Leeway
+from gpu_health.kubernetes import reading
+from gpu_health.kubernetes.decision import Leeway
+from gpu_health.kubernetes.objects import Taint
+from gpu_health.kubernetes.record import Record, Summary
 from programs import ROOT
 
 SICK = gpu(0, "xid_fault"), gpu(1)

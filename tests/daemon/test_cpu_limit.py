@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from gpu_health.sources.cpu_limit import CpuLimit
+from gpu_health.sources.host import CpuLimit
 from rig import becomes
 
 V2 = {"cpu.max": "20000 100000\n"}

@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from bench.processes import alive, family
+from tools.bench.processes import alive, family
 
 from rig import JOB, Exporter, becomes, soon
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from gpu_health.children.launcher import Launcher
 from gpu_health.commands import history as history_command
 from gpu_health.history import database
-from gpu_health.launcher import Launcher
 from rig import JOB, becomes, run
 
 DATA = Path(__file__).parents[1] / "data"

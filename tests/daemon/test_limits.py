@@ -10,12 +10,12 @@ import threading
 
 import pytest
 
+from gpu_health.common.text import LONGEST_NAME
 from gpu_health.model.facts import MAX_GPUS, Identity, ProbeFailure
 from gpu_health.monitor.changes import MAX_PROBES, Changes
 from gpu_health.sources.allocations import MAX_JOBS_PER_FILE, read_job_mapping
-from gpu_health.text import LONGEST_NAME
 from gpu_health.web import server
-from gpu_health.web.access import Access
+from gpu_health.web.messages import Access
 from gpu_health.web.routes import Routes
 from rig import JOB, PATIENCE, becomes, run, soon
 
@@ -92,7 +92,7 @@ def test_check_gives_up_on_an_endless_document():
 
 def test_a_log_that_nobody_reads_loses_lines_and_blocks_nothing():
     code = (
-        "import logging, sys; from gpu_health import logs; logs.set_up('info', 'logfmt')\n"
+        "import logging, sys; from gpu_health.common import logs; logs.set_up('info', 'logfmt')\n"
         "for _ in range(5000): logging.info('x' * 1000)\n"
         "print('done', flush=True)"
     )

@@ -10,8 +10,8 @@ import tempfile
 import grpc
 import pytest
 
-from gpu_health.sources.cgroups import parse_cgroup
-from gpu_health.sources.container_logs import read_pods
+from gpu_health.sources.allocations import read_pods
+from gpu_health.sources.host import parse_cgroup
 from rig import JOB, becomes
 
 POD = "0b9c6d1e-2f3a-4b5c-8d7e-9f0a1b2c3d4e"

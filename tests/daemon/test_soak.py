@@ -1,4 +1,4 @@
-"""A few steps of the endurance soak. `python -m bench.soak` runs all of it."""
+"""A few steps of the endurance soak. `python -m tools.bench.soak` runs all of it."""
 
 import subprocess
 import sys
@@ -22,7 +22,7 @@ FAULTS = [
 
 @pytest.mark.slow
 def test_a_short_soak_breaks_no_promise():
-    command = [sys.executable, "-m", "bench.soak", f"--seed={SEED}", "--steps=5", "--gpus=3"]
+    command = [sys.executable, "-m", "tools.bench.soak", f"--seed={SEED}", "--steps=5", "--gpus=3"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

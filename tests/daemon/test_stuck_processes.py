@@ -5,10 +5,10 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from bench.processes import alive, children
+from tools.bench.processes import alive, children
 
-from gpu_health.probing.plan import MAX_AT_ONCE
-from gpu_health.probing.runner import MAX_STUCK
+from gpu_health.monitor.probing.plan import MAX_AT_ONCE
+from gpu_health.monitor.probing.runner import MAX_STUCK
 from gpu_health.sources import stuck_processes
 from gpu_health.sources.nvml import MAX_STUCK_WORKERS
 from rig import becomes, soon
@@ -212,7 +212,7 @@ def test_the_daemon_dies_with_its_supervisor(node):
 
 @pytest.mark.slow
 def test_a_daemon_whose_main_loop_has_stopped_is_killed(node):
-    code = "import runpy, gpu_health.supervisor as supervisor; supervisor.WATCHDOG = 8\n"
+    code = "import runpy, gpu_health.commands.supervisor as supervisor; supervisor.WATCHDOG = 8\n"
     code += "runpy.run_module('gpu_health.simulator', run_name='__main__')"
     node.program = [node.program[0], "-c", code, str(node.folder)]
     exporter = node.start("--probe.interval=0", env=IN_OUR_IMAGE)

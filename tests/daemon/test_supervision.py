@@ -8,9 +8,9 @@ import time
 from unittest.mock import Mock
 
 import pytest
-from bench.processes import family
+from tools.bench.processes import family
 
-from gpu_health.sources.child_messages import malformed_messages
+from gpu_health.sources.child import malformed_messages
 from gpu_health.sources.cuda import Probe, pinned_environment
 from gpu_health.sources.nvml import Nvml
 from rig import JOB, PATIENCE, becomes, soon
@@ -76,7 +76,7 @@ def test_bug_in_a_thread_of_the_worker_shows_and_ends_nothing(node, caplog, wher
         (node.folder / "broken").touch()
         await until(lambda: problems(nvml) and caplog.records)
         assert all("slip" in problem for problem in problems(nvml))
-        assert "KeyError('slip') in gpu_health.worker." in caplog.records[0].error
+        assert "KeyError('slip') in gpu_health.children.nvml." in caplog.records[0].error
         (node.folder / "broken").unlink()
         await until(lambda: not problems(nvml))
         assert await nvml.look(0)
@@ -118,7 +118,7 @@ def test_what_a_probes_handler_raises_ends_its_step(node, monkeypatch):
         ("no_such_entry", "exit status 1: ImportError"),
         ("probe_that_starts_slowly", "did not start in time"),
         ("probe_that_aborts_at_once", "signal 6"),
-        ("probe_without_memory", "MemoryError() in gpu_health.probe.main"),
+        ("probe_without_memory", "MemoryError() in gpu_health.children.probe.main"),
         ("probe_with_bug_in_its_error_handling", "exit status 1: KeyError"),
         ("probe_with_malformed_answer", "malformed"),
     ],

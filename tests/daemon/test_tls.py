@@ -13,7 +13,7 @@ import bcrypt
 import pytest
 import trustme
 
-from gpu_health.errors import BadSetting
+from gpu_health.common.errors import BadSetting
 from gpu_health.web.guarded import GuardedAccess
 from programs import ROOT
 from rig import becomes, run

@@ -12,7 +12,7 @@ from urllib.parse import urldefrag, urljoin
 import pytest
 from prometheus_client.openmetrics import parser as openmetrics
 
-from gpu_health import runbooks
+from gpu_health.commands import runbooks
 from gpu_health.outputs.catalogue import Family
 from gpu_health.outputs.exposition import TEXT, Exposition
 from gpu_health.web import runbook_pages

@@ -7,8 +7,8 @@ import secrets
 import ssl
 import urllib.request
 
-from bench.daemon import free_port
 from deploying import run, started
+from tools.bench.daemon import free_port
 
 from programs import need
 from servers import PATIENCE

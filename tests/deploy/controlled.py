@@ -10,12 +10,12 @@ import time
 import urllib.parse
 from pathlib import Path
 
-from bench.daemon import Daemon, free_port, get, paths_of
 from deploying import CHART, NAME, started
 from prometheus_client.parser import text_string_to_metric_families
+from tools.bench.daemon import Daemon, free_port, get, paths_of
 
+from gpu_health.common.text import iso_time
 from gpu_health.simulator.node import SimulatedNode
-from gpu_health.text import iso_time
 
 KEY = "gpu-health-exporter/unavailable"
 OURS = {"key": KEY, "value": "auto", "effect": "NoSchedule"}

@@ -10,7 +10,7 @@ import urllib.request
 from pathlib import Path
 
 import yaml
-from bench.processes import family
+from tools.bench.processes import family
 
 from programs import ROOT, missing, need
 from servers import PATIENCE, Server

@@ -4,8 +4,8 @@ import json
 import re
 import shlex
 
-from bench.daemon import free_port
 from deploying import NAME, attempt, contained, metrics_with, run, started
+from tools.bench.daemon import free_port
 
 from programs import ROOT
 

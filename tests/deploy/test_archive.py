@@ -13,7 +13,6 @@ from pathlib import Path
 import bcrypt
 import pytest
 import trustme
-from bench.daemon import free_port
 from deploying import NAME, attempt, contained, metrics_with, run, started
 from installed import (
     CONFIG,
@@ -26,9 +25,10 @@ from installed import (
     inside,
     offline,
 )
+from tools.bench.daemon import free_port
 
 from gpu_health import __version__
-from gpu_health.commands.arguments import COMMANDS
+from gpu_health.config.arguments import COMMANDS
 from programs import ROOT, TOOLS, missing, need
 from servers import PATIENCE
 

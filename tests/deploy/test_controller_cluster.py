@@ -8,10 +8,10 @@ import sys
 import time
 
 import pytest
-from bench.daemon import paths_of
 from cluster import control_plane
 from controlled import NO_KUBELETS, OURS, RECORD, UNDECLARED, Site, condition_of, metric, recorded_answers
 from deploying import NAME, run
+from tools.bench.daemon import paths_of
 
 from qualifying import record
 

@@ -5,9 +5,9 @@ import shutil
 import urllib.request
 
 import pytest
-from bench.daemon import free_port
 from deploying import NAME, attempt, metrics_with, pod_of, render, run, started
 from images import Buildah, build_image
+from tools.bench.daemon import free_port
 
 from programs import ROOT, need
 from servers import PATIENCE

@@ -8,8 +8,8 @@ import sys
 import bcrypt
 import pytest
 import trustme
-from bench.daemon import free_port
 from deploying import EXPORTER, attempt, started
+from tools.bench.daemon import free_port
 
 from programs import ROOT
 

@@ -31,13 +31,13 @@ from gpu_health.model.facts import (
     Usage,
 )
 from gpu_health.model.kernel_causes import KERNEL_CAUSES
+from gpu_health.model.policy import Policy
 from gpu_health.model.qualification import Qualification, QualifyRun
 from gpu_health.model.reasons import REASONS
 from gpu_health.model.verdicts import condition
 from gpu_health.verdict import cuda_causes, fitting
 from gpu_health.verdict.judge import judge
 from gpu_health.verdict.link_rules import BEST_LANES
-from gpu_health.verdict.policy import Policy
 from programs import need
 
 NOW, A = 5000.0, "0000:1a:00.0"

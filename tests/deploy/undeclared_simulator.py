@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
+from gpu_health.children.launcher import Launcher
 from gpu_health.cli import main
-from gpu_health.launcher import Launcher
 from gpu_health.simulator.node import launcher
 
 simulated = launcher(Path(sys.argv[1]))

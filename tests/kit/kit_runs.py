@@ -8,7 +8,7 @@ import sys
 from programs import ROOT
 from rig import environment
 
-KIT = (sys.executable, "-m", "realcard")
+KIT = (sys.executable, "-m", "tools.realcard")
 MIB = 2**20
 
 

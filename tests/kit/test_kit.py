@@ -9,10 +9,10 @@ import sys
 import tarfile
 
 import pytest
-from bench.processes import alive, family
 from kit_runs import MIB, finish, rehearse, start
-from realcard import pack, status
-from realcard.steps import STEPS
+from tools.bench.processes import alive, family
+from tools.realcard import pack, status
+from tools.realcard.steps import STEPS
 
 from programs import ROOT
 from replaying import assert_replays
@@ -149,7 +149,9 @@ def test_which_refusals_the_kit_overrides(changes, neighbour, reserved, against_
 
 def test_the_job_does_not_fill_a_gpu_that_someone_joined(node):
     pipe, env = subprocess.PIPE, environment(dict(node.launcher().environment))
-    with subprocess.Popen([sys.executable, "-m", "realcard.job"], cwd=ROOT, env=env, stdin=pipe, stdout=pipe) as job:
+    with subprocess.Popen(
+        [sys.executable, "-m", "tools.realcard.job"], cwd=ROOT, env=env, stdin=pipe, stdout=pipe
+    ) as job:
 
         def ask(*command):
             os.write(job.stdin.fileno(), json.dumps(command).encode() + b"\n")
@@ -209,7 +211,7 @@ def test_a_hung_gpu_is_recorded_and_replays(node, tmp_path):
 @pytest.mark.heavy
 def test_the_packed_kit_does_every_step(node, tmp_path):
     archive, folder, python = tmp_path / "kit.pyz", tmp_path / "results", "{}.{}".format(*sys.version_info)
-    subprocess.run([sys.executable, "-m", "realcard.pack", archive, f"--python={python}"], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, "-m", "tools.realcard.pack", archive, f"--python={python}"], cwd=ROOT, check=True)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     node.run(0, JOB, 600)
     program = [tmp_path / "bare/bin/python", archive]

@@ -5,7 +5,7 @@ import json
 
 import pytest
 from kit_runs import one_step
-from realcard import fields, nvml_calls
+from tools.realcard import fields, nvml_calls
 
 from rig import JOB
 

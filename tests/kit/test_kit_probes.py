@@ -4,7 +4,7 @@ import signal
 
 import pytest
 from kit_runs import MIB, begin, finish, one_step
-from realcard import probes
+from tools.realcard import probes
 
 from rig import JOB, soon
 

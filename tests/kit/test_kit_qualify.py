@@ -4,8 +4,8 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from realcard import qualify
-from realcard.session import Failed, Finished
+from tools.realcard import qualify
+from tools.realcard.session import Failed, Finished
 
 
 def step(monkeypatch, rate=90, watts=650, outcome="passed"):

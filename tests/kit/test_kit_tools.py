@@ -5,8 +5,8 @@ import sys
 
 import pytest
 from kit_runs import one_step, rehearse
-from realcard import sanitizer
-from realcard.session import Failed, Skipped
+from tools.realcard import sanitizer
+from tools.realcard.session import Failed, Skipped
 
 TORCH = """
 import os, time, types

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
-from realcard import host
+from tools.realcard import host
+from tools.realcard.recorder import Recorder
+from tools.realcard.replay import NVML_NOT_SUPPORTED, Replay, lay_out
 
-from gpu_health.simulator.recorder import Recorder
-from gpu_health.simulator.replay import NVML_NOT_SUPPORTED, Replay, lay_out
 from programs import ROOT
 from replaying import PROGRAM, assert_replays
 from rig import run

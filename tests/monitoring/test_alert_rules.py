@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 import yaml
-from prometheus import reason_rules
-from prometheus.alert_texts import WHAT_HAPPENED, WHAT_TO_DO
+from tools.rules import reason_rules
+from tools.rules.alert_texts import WHAT_HAPPENED, WHAT_TO_DO
 
-from gpu_health.controller.catalogue import METRICS
+from gpu_health.kubernetes.routes import METRICS
 from gpu_health.model.reasons import REASONS
 from gpu_health.outputs.catalogue import FAMILIES
 from programs import ROOT, need

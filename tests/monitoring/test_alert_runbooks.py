@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from gpu_health.model.reasons import REASONS
-from gpu_health.verdict.history_rules import HARDWARE_REASONS
+from gpu_health.model.reasons import HARDWARE_REASONS, REASONS
 from programs import ROOT
 from rig import run
 from servers import RULES

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import yaml
-from prometheus.alert_texts import WHAT_TO_DO
+from tools.rules.alert_texts import WHAT_TO_DO
 
 from dashboards import DASHBOARDS, FOLDER, column, expressions, panel, panels
 from gpu_health.model.verdicts import STATES
@@ -21,10 +21,10 @@ each_dashboard = pytest.mark.parametrize("name", DASHBOARDS)
 
 def test_the_committed_json_is_current(tmp_path):
     pytest.importorskip("grafana_foundation_sdk", reason="Grafana's SDK needs Python 3.11")
-    subprocess.run([sys.executable, "-m", "grafana.generate", tmp_path], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, "-m", "tools.dashboards.generate", tmp_path], cwd=ROOT, check=True)
     made, committed = ({path.name: path.read_text() for path in each.iterdir()} for each in (tmp_path, FOLDER))
     stale = sorted(name for name in made | committed if made.get(name) != committed.get(name))
-    assert not stale, "run python -m grafana.generate"
+    assert not stale, "run python -m tools.dashboards.generate"
 
 
 @each_dashboard

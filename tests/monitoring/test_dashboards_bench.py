@@ -12,7 +12,7 @@ from programs import ROOT, need
 
 @pytest.mark.heavy
 def test_the_benchmark_gives_its_rules_and_panels_data_to_work_on():
-    command = [sys.executable, "-m", "bench.fleet", "--nodes=3", f"--prometheus={need('prometheus')}"]
+    command = [sys.executable, "-m", "tools.bench.fleet", "--nodes=3", f"--prometheus={need('prometheus')}"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert "Slowest panel" in done.stdout, done.stderr
     assert int(re.search(r"with (\d+) alerts", done.stdout)[1]) >= 5

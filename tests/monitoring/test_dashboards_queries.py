@@ -7,11 +7,11 @@ import string
 import time
 
 import pytest
-from prometheus.alert_texts import WHAT_TO_DO
+from tools.rules.alert_texts import WHAT_TO_DO
 
 from dashboards import DASHBOARDS, column, in_grafana, panel, panels, settings
+from gpu_health.model import xids
 from gpu_health.outputs.catalogue import FAMILIES
-from gpu_health.verdict import xids
 from qualifying import record
 from rig import JOB, Node, becomes
 from servers import RULES, prometheus

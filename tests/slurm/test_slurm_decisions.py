@@ -4,16 +4,15 @@ import os
 
 import pytest
 
-from gpu_health.scheduling import findings, way_back
-from gpu_health.scheduling.devices import Device, named
-from gpu_health.scheduling.findings import LEFTOVER, Card, Finding
-from gpu_health.scheduling.way_back import Drain
 from gpu_health.slurm import leftovers, prolog
-from gpu_health.slurm.drain_reason import drain_reason, from_reason
 from gpu_health.slurm.job import Job
 from gpu_health.slurm.leftovers import Baseline
-from gpu_health.slurm.node import Standing
+from gpu_health.slurm.node import Standing, drain_reason, from_reason
 from gpu_health.sources import slurm_hooks
+from gpu_health.status import findings, resume_rules
+from gpu_health.status.devices import Device, named
+from gpu_health.status.findings import LEFTOVER, Card, Finding
+from gpu_health.status.resume_rules import Drain
 from slurm_status import MIB, condition, gpu, instance, process, status
 
 JOB = Job("77", "sEKNKTV3WPV500", str(os.getuid()), (0,), started=1_800_000_000)
@@ -89,14 +88,14 @@ RECURRING = condition("fault_recurring", "degraded", "investigate")
 )
 def test_the_way_back_needs_evidence(drain, gpus, outcomes, said):
     passed = dict.fromkeys(["GPU-0", "GPU-1", "GPU-new", "MIG-a", "MIG-b"], "passed")
-    obstacle = way_back.obstacle(drain, status(*gpus), passed | outcomes, expected_gpus=2, has_jobs=False)
+    obstacle = resume_rules.obstacle(drain, status(*gpus), passed | outcomes, expected_gpus=2, has_jobs=False)
     assert said in obstacle.text if said else obstacle is None
 
 
 @pytest.mark.parametrize(("conditions", "needs_admin"), [([], False), (["probes_unavailable"], True)])
 def test_while_jobs_run_an_admin_is_called_only_if_waiting_cannot_help(conditions, needs_admin):
     node = status(gpu(0), gpu(1), conditions=conditions)
-    assert way_back.obstacle(FIRST, node, {"GPU-0": "exclusive"}, 2, has_jobs=True).needs_admin == needs_admin
+    assert resume_rules.obstacle(FIRST, node, {"GPU-0": "exclusive"}, 2, has_jobs=True).needs_admin == needs_admin
 
 
 OLD_MEMORY = {"unexplained_mib": 4096, "conditions": ["memory_unaccounted"]}

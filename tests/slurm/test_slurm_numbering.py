@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_health.slurm import hostlist, numbering, slurm_conf
+from gpu_health.slurm import hostlist, slurm_conf
+from gpu_health.slurm import job as numbering
 from gpu_health.slurm.job import Job
 from slurm_status import gpu, instance
 

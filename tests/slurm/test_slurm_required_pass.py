@@ -3,12 +3,12 @@
 import time
 
 import pytest
-from bench.processes import alive
+from tools.bench.processes import alive
 
-from gpu_health.control.state_folder import StateFolder
 from gpu_health.slurm import settings
 from gpu_health.slurm.required_pass import decide
 from gpu_health.slurm.trials import TIMED_OUT, Trial, Trials
+from gpu_health.state.folder import StateFolder
 from rig import PATIENCE, becomes, soon
 
 WANTED = Trial("qualify --for 5m", fault=100, boot_id="b", began=600, tries=1)

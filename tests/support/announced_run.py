@@ -11,11 +11,11 @@ import sys
 import time
 from pathlib import Path
 
-from gpu_health.control import qualify_runs
-from gpu_health.control.state_folder import StateFolder
 from gpu_health.model.facts import Identity
 from gpu_health.simulator.cuda_library import CudaLibrary
 from gpu_health.simulator.world import FOLDER_VARIABLE
+from gpu_health.state import qualify_runs
+from gpu_health.state.folder import StateFolder
 
 
 def hold_context():

@@ -25,28 +25,28 @@ def _raise(*_, **__):
 
 
 def worker_with_bug():
-    from gpu_health.worker import events, main, poller, slow_readings, usage
+    from gpu_health.children.nvml import events, main, poller, slow_readings, usage
 
     places = {
         "poll": (usage.UsageReader, "read"),
         "pool": (poller.Poller, "poll"),
         "slow": (slow_readings._Card, "read"),
         "events": (events.Events, "_wait"),
-        "node": (main.library_file.LibraryFile, "was_replaced"),
+        "node": (main.LibraryFile, "was_replaced"),
     }
     _while_broken(*places[os.environ["WHERE"]], _raise)
     children.worker()
 
 
 def worker_with_malformed_polls():
-    from gpu_health.worker import usage
+    from gpu_health.children.nvml import usage
 
     _while_broken(usage.UsageReader, "read", lambda read, *given, **named: read(*given, **named) | {"mode": "default"})
     children.worker()
 
 
 def worker_without_sixth_polls():
-    from gpu_health.worker import schedule
+    from gpu_health.children.nvml import schedule
 
     schedule.OCCASIONAL = 10**6
     children.worker()
@@ -68,7 +68,7 @@ def probe_that_aborts_at_once():
 
 
 def probe_without_memory():
-    from gpu_health.probe import ptx
+    from gpu_health.children.probe import ptx
 
     def expected(*_):
         raise MemoryError
@@ -78,14 +78,14 @@ def probe_without_memory():
 
 
 def probe_with_bug_in_its_error_handling():
-    from gpu_health.probe import main
+    from gpu_health.children.probe import main
 
-    main.exercise = main.child_channel.describe_bug = _raise
+    main.exercise = main.channel.describe_bug = _raise
     children.probe()
 
 
 def probe_with_malformed_answer():
-    from gpu_health.probe import main
+    from gpu_health.children.probe import main
 
     main.exercise = lambda *_: main.send({"kind": "passed", "at": "now"})
     children.probe()

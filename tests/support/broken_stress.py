@@ -1,7 +1,7 @@
 """Entry points for the child of `qualify` on a simulated node, each with one thing wrong in our own code."""
 
+from gpu_health.children.stress import compute, kernels, main
 from gpu_health.simulator import children
-from gpu_health.stress import compute, compute_kernels, main, memory_kernels
 
 
 def little_work():
@@ -11,12 +11,12 @@ def little_work():
 
 
 def blind_check():
-    memory_kernels.SOURCE = memory_kernels.SOURCE.replace("@%skip bra done", "bra done")
+    kernels.MEMORY_SOURCE = kernels.MEMORY_SOURCE.replace("@%skip bra done", "bra done")
     children.stress()
 
 
 def kernel_without_results():
-    compute_kernels.SOURCE = compute_kernels.SOURCE.replace("again:", "ret;\nagain:")
+    kernels.SCALAR_SOURCE = kernels.SCALAR_SOURCE.replace("again:", "ret;\nagain:")
     children.stress()
 
 

@@ -2,8 +2,8 @@
 
 import signal
 
-from gpu_health.commands.arguments import COMMANDS
 from gpu_health.commands.completion import parser_of
+from gpu_health.config.arguments import COMMANDS
 
 # A daemon sets its handlers before it reads its flags, and the tests' process must keep its own.
 _handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}

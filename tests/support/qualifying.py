@@ -5,9 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gpu_health.control import qualify_results
-from gpu_health.control.state_folder import StateFolder
 from gpu_health.model.qualification import Qualification
+from gpu_health.state import qualify_results
+from gpu_health.state.folder import StateFolder
 
 
 def record(node, slot, outcome, **more):

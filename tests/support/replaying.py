@@ -3,11 +3,11 @@
 import json
 import sys
 
-from realcard.status import essentials
+from tools.realcard.status import essentials
 
 from rig import Exporter, becomes
 
-PROGRAM = (sys.executable, "-m", "gpu_health.simulator.replay")
+PROGRAM = (sys.executable, "-m", "tools.realcard.replay")
 
 
 def assert_replays(recording, name, folder):

@@ -15,9 +15,9 @@ import subprocess
 import sys
 import time
 
-from bench.daemon import paths_of
-from bench.processes import alive, family
 from prometheus_client.parser import text_string_to_metric_families
+from tools.bench.daemon import paths_of
+from tools.bench.processes import alive, family
 
 from gpu_health.simulator.node import SimulatedNode
 

@@ -16,7 +16,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.daemon import free_port
+from tools.bench.daemon import free_port
 
 from programs import ROOT, need
 

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 
-from bench.processes import family
+from tools.bench.processes import family
 
 from programs import missing, need
 from rig import PATIENCE, becomes, soon

@@ -8,19 +8,19 @@ assert state.verdicts() == ["ready", "degraded row_remap_pending"]
 from dataclasses import replace
 
 from gpu_health.model.facts import MIB, Driver, Identity, Memory, PciDevice, Process, Trouble
+from gpu_health.model.policy import Policy
 from gpu_health.monitor import state_format
 from gpu_health.monitor.faults import Moment
 from gpu_health.monitor.gpu_state import Helpers
+from gpu_health.monitor.inventory import Seen
 from gpu_health.monitor.node import NodeState
-from gpu_health.monitor.seen import Seen
+from gpu_health.monitor.probing import plan
+from gpu_health.monitor.probing.records import Key, Result
 from gpu_health.monitor.usage import Host
-from gpu_health.probing import plan
-from gpu_health.probing.records import Key, Result
 from gpu_health.sources.kernel_lines import KernelLines
 from gpu_health.sources.nvml_messages import RawInstance, RawPoll, RawUsage
 from gpu_health.sources.pci import Bus
 from gpu_health.verdict.judge import judge
-from gpu_health.verdict.policy import Policy
 
 START = 10_000.0
 PROBE_PID, GONE_PID = 777, 888

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pynvml
 import pytest
-from realcard import job
+from tools.realcard import job
 
+from gpu_health.children.probe import cuda, ptx
+from gpu_health.children.stress import cuda as stress_cuda
+from gpu_health.children.stress import kernels as stress_ptx
+from gpu_health.children.stress.main import OUR_ERRORS
 from gpu_health.model.readings import READINGS, Call, Field, Gpm, Number
-from gpu_health.probe import cuda, ptx
 from gpu_health.simulator.cuda_library import ERRORS
-from gpu_health.stress import cuda as stress_cuda
-from gpu_health.stress import ptx as stress_ptx
-from gpu_health.stress.main import OUR_ERRORS
 from programs import TOOLS, missing, need
 from rig import Exporter, becomes, run
 

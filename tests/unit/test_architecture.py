@@ -13,40 +13,39 @@ from gpu_health.model.reasons import REASONS, ReasonName
 from programs import ROOT
 
 PACKAGE = ROOT / "exporter/gpu_health"
-BASE = {"model", "text", "errors", "launcher", "threads", "tasks", "selection", "child_channel", "__version__"}
-BASE |= {"runbooks", "logs", "memory_file", "node_name"}
-# What each part may import, besides itself and the base. Only the commands may import everything.
+BASE = {"model", "common", "__version__"}
+CORE = {"config", "children", "verdict", "status", "sources", "state", "history", "monitor", "outputs", "web"}
+# What each package may import, besides itself and the base. Only the commands may import everything.
 MAY_IMPORT = {
-    "worker": set(),
-    "probe": set(),
-    "stress": {"probe"},
-    "sources": {"stress", "worker", "probe"},
+    "common": set(),
+    "model": set(),
+    "config": set(),
+    "children": set(),
     "verdict": set(),
-    "config": {"verdict"},
-    "control": {"sources", "verdict", "config"},
-    "probing": {"sources", "verdict", "control"},
-    "history": {"verdict", "config"},
-    "monitor": {"sources", "verdict", "probing", "config", "control", "history"},
-    "outputs": {"verdict"},
-    "doctor": {"control", "sources", "verdict", "probing", "monitor", "outputs"},
-    "scheduling": set(),
-    "controller": {"scheduling", "config", "history", "web"},
-    "slurm": {"scheduling", "history", "sources", "config", "control"},
-    "qualifying": {"config", "control", "doctor", "monitor", "outputs", "slurm", "sources", "verdict"},
-    "web": {"outputs", "config", "history"},
-    "simulator": {"stress", "history", "verdict", "worker", "probe", "config", "cli"},
-    "supervisor": {"systemd"},
-    "cli": {"commands", "import_path"},
+    "status": set(),
+    "sources": {"children"},
+    "state": {"config", "sources"},
+    "history": {"config"},
+    "monitor": {"config", "children", "verdict", "sources", "state", "history"},
+    "outputs": {"status", "history", "config"},
+    "web": {"status", "history", "config", "outputs"},
+    "client": CORE | {"simulator"},
+    "doctor": CORE | {"client"},
+    "slurm": CORE | {"client", "commands"},
+    "kubernetes": CORE | {"client"},
+    "qualify": CORE | {"client", "doctor", "slurm"},
+    "simulator": {"children", "history", "config", "cli"},
+    "cli": {"commands", "children"},
     "__main__": {"cli"},
 }
 # These take the time as an argument, and touch nothing outside.
-PURE = """scheduling/[!_]*.py controller/decision.py controller/tainting.py controller/incidents.py
-controller/placement.py controller/cordoning.py
-verdict/*.py model/*.py qualifying/lookout.py qualifying/vitals.py monitor/card_results.py
-probing/plan.py probing/records.py monitor/node.py monitor/inventory.py
-monitor/faults.py monitor/gpu_state.py monitor/usage.py monitor/xid_merger.py monitor/matching.py
-monitor/tenants.py monitor/dates.py monitor/cards.py history/pending.py history/changes.py history/answer.py""".split()  # noqa: SIM905
-HARMLESS = """__future__ bisect collections csv dataclasses functools itertools math pathlib re shlex statistics
+PURE = """model/*.py verdict/*.py status/[!_]*.py
+kubernetes/decision.py kubernetes/incidents.py kubernetes/objects.py
+qualify/judge.py qualify/speed.py qualify/readings.py
+monitor/probing/plan.py monitor/probing/records.py monitor/node.py monitor/inventory.py monitor/faults.py
+monitor/gpu_state.py monitor/usage.py monitor/xid_merger.py monitor/tenants.py monitor/cards.py
+history/pending.py history/changes.py history/answer.py""".split()  # noqa: SIM905
+HARMLESS = """__future__ bisect collections csv dataclasses datetime functools itertools math pathlib re shlex statistics
 typing typing_extensions msgspec zlib gpu_health""".split()  # noqa: SIM905
 
 
@@ -80,10 +79,10 @@ def test_the_pure_parts_have_no_clock_and_no_way_out(pattern):
     ("module", "unwanted"),
     [
         ("commands.daemon", {"pynvml", "grpc", "yaml", "bcrypt", "lightkube", "gpu_health.simulator"}),
-        ("commands.slurm", {"pydantic", "asyncio", "pynvml"}),
+        ("slurm.command", {"pydantic", "asyncio", "pynvml"}),
         ("commands.history", {"pydantic", "asyncio"}),
-        ("worker.main", {"pydantic", "asyncio", "dataclasses", "gpu_health.simulator"}),
-        ("probe.main", {"json", "re", "typing", "pynvml", "gpu_health.simulator"}),
+        ("children.nvml.main", {"pydantic", "asyncio", "dataclasses", "gpu_health.simulator"}),
+        ("children.probe.main", {"json", "re", "typing", "pynvml", "gpu_health.simulator"}),
     ],
 )
 def test_what_each_process_loads(module, unwanted):
@@ -99,9 +98,9 @@ def test_the_types_list_exactly_what_the_catalogues_hold():
 
 def test_the_worker_starts_without_the_modules_that_pynvml_does_not_use():
     code = f"""import sys; sys.path[:] = {sys.path!r}
-from gpu_health import child_channel
-from gpu_health.worker import start
-child_channel.die_with_parent = sys.exit  # the worker's first step
+from gpu_health.children import channel
+from gpu_health.children.nvml import start
+channel.die_with_parent = sys.exit  # the worker's first step
 try:
     start.main()
 finally:

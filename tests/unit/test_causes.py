@@ -24,13 +24,13 @@ from gpu_health.model.facts import (
     Usage,
 )
 from gpu_health.model.kernel_causes import KERNEL_CAUSES
+from gpu_health.model.policy import Policy
 from gpu_health.monitor.faults import Faults, Moment
 from gpu_health.monitor.state_format import Saved, decode, encode
 from gpu_health.sources.kernel_lines import KernelLines
 from gpu_health.sources.machine import read_machine
-from gpu_health.verdict import cuda_causes, cuda_rules, machine
+from gpu_health.verdict import cuda_causes, cuda_rules, memory
 from gpu_health.verdict.judge import judge
-from gpu_health.verdict.policy import Policy
 from programs import ROOT, need
 
 NOW = 5000.0
@@ -580,4 +580,4 @@ def test_what_the_system_says_of_the_machine(tmp_path, monkeypatch, file, text, 
     ],
 )
 def test_what_the_gpus_say_of_the_machine(gpu, expected):
-    assert machine.with_gpus(BARE, [gpu]) == expected
+    assert memory.with_gpus(BARE, [gpu]) == expected

@@ -10,14 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpu_health.children.probe.main import to_json
 from gpu_health.model.facts import MAX_GPUS, Driver
-from gpu_health.probe.messages import to_json
-from gpu_health.sources.child import Lines
-from gpu_health.sources.child_messages import Malformed, malformed_messages
-from gpu_health.sources.crash_isolation import CrashIsolation
-from gpu_health.sources.nvml_looks import Looks
+from gpu_health.sources.child import Lines, Malformed, malformed_messages
 from gpu_health.sources.nvml_messages import DECODER
-from gpu_health.sources.nvml_state import NvmlState
+from gpu_health.sources.nvml_state import CrashIsolation, Looks, NvmlState
 from programs import ROOT
 
 ADDRESS = "0000:3b:00.0"
@@ -152,8 +149,8 @@ def test_misspelt_messages_fail_the_type_check(tmp_path):
         'if told["kind"] == "passed": told["when"]',
     ]
     head = [
-        "from gpu_health.probe import messages as probe, protocol as probe_protocol",
-        "from gpu_health.worker import messages as worker, protocol as worker_protocol",
+        "from gpu_health.children.probe import main as probe, protocol as probe_protocol",
+        "from gpu_health.children.nvml import messages as worker, protocol as worker_protocol",
         "heard: worker_protocol.Message",
         "told: probe_protocol.Message",
         'worker.send({"kind": "count", "count": 1}); probe.send({"kind": "passed", "at": 1})',

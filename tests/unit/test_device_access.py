@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gpu_health.model.facts import Access, Driver, Machine, Trouble
-from gpu_health.sources import device_files
+from gpu_health.sources import device_access
 from gpu_health.sources.device_access import LONGEST_WAIT_FOR_ROOT, DeviceAccess
 from gpu_health.verdict.access_rules import root_could_help
 from states import State, address
@@ -100,9 +100,9 @@ class Sandbox:
 
 @pytest.fixture
 def sandbox(tmp_path, monkeypatch):
-    monkeypatch.setattr(device_files, "_DEV", tmp_path)
-    monkeypatch.setattr(device_files, "_HELPER", tmp_path / "nvidia-modprobe")
-    monkeypatch.setattr(device_files, "helper_is_disarmed", lambda: True)
+    monkeypatch.setattr(device_access, "_DEV", tmp_path)
+    monkeypatch.setattr(device_access, "_HELPER", tmp_path / "nvidia-modprobe")
+    monkeypatch.setattr(device_access, "helper_is_disarmed", lambda: True)
     monkeypatch.setenv("RUNTIME_DIRECTORY", str(tmp_path))
     return Sandbox(tmp_path)
 
@@ -154,8 +154,8 @@ def test_with_no_answer_from_root_the_driver_may_load_if_jobs_have_the_helper(sa
 
 def test_a_probe_lacks_a_device_file_that_was_removed_under_nvml(sandbox, monkeypatch):
     sandbox.load("nvidiactl", "nvidia-uvm", "nvidia0")
-    monkeypatch.setattr(device_files, "read_text", lambda path: "")
-    missing = [device_files.missing_for_cuda(sandbox.folder, minor, None) for minor in (0, 1, None)]
+    monkeypatch.setattr(device_access, "read_text", lambda path: "")
+    missing = [device_access.missing_for_cuda(sandbox.folder, minor, None) for minor in (0, 1, None)]
     assert missing == ["", str(sandbox.folder / "nvidia1"), ""]
 
 

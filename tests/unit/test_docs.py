@@ -6,9 +6,9 @@ import shlex
 
 import pytest
 
-from gpu_health.commands.arguments import COMMANDS
-from gpu_health.controller.catalogue import METRICS
+from gpu_health.config.arguments import COMMANDS
 from gpu_health.doctor import job_log
+from gpu_health.kubernetes.routes import METRICS
 from gpu_health.model.reasons import REASONS
 from gpu_health.outputs import catalogue
 from parsers import PARSERS
@@ -46,7 +46,7 @@ def anchors(page):
 
 
 def test_generated_files_are_current():
-    files = runpy.run_path(str(ROOT / "docs/generate.py"))["files"]()
+    files = runpy.run_path(str(ROOT / "tools/docs/generate.py"))["files"]()
     assert [path.name for path, text in files.items() if path.read_text() != text] == [], "run make generate"
 
 

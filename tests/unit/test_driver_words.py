@@ -3,7 +3,8 @@
 import pytest
 
 from gpu_health.model.facts import ProbeFailure
-from gpu_health.verdict import probe_safety, qualify_guard
+from gpu_health.qualify import admission
+from gpu_health.verdict import probe_safety
 from states import State, address
 
 OFF_THE_FABRIC = {"gpu_fabric_state": 3, "gpu_fabric_ready": 0, "gpu_nvlinks:up": 0}
@@ -47,7 +48,7 @@ def test_only_a_lone_gpu_is_probed_and_qualified_while_off_the_fabric(machine, v
     state.poll(0, readings=OFF_THE_FABRIC)
     facts = state.facts()
     skip = probe_safety.why_no_context(facts.gpus[0], "", facts, state.policy, state.now)
-    refusal = qualify_guard.why_refuse(facts.gpus[0], "", facts, state.policy, state.now, ())
+    refusal = admission.why_refuse(facts.gpus[0], "", facts, state.policy, state.now, ())
     assert (state.verdicts()[0], skip is None, refusal is None) == (verdict, is_tried, is_tried)
 
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 
 from gpu_health.model.facts import Driver, Facts, Fault, Gpu, Identity, Poll, Trouble
+from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import GpuVerdict, Step, condition
 from gpu_health.monitor.cards import Cards, in_this_boot
-from gpu_health.monitor.dates import Dates
+from gpu_health.monitor.changes import Dates
 from gpu_health.monitor.state_format import Saved
 from gpu_health.verdict import history_rules
 from gpu_health.verdict.judge import judge
-from gpu_health.verdict.policy import Policy
 
 SLOT, OTHER_SLOT, DAY = "0000:18:00.0", "0000:28:00.0", 86400
 CARD, NEW_CARD = Identity(SLOT, 0, "GPU-a", serial="1"), Identity(SLOT, 0, "GPU-b", serial="2")

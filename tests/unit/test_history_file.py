@@ -17,7 +17,7 @@ from gpu_health.history.answer import xid_entry
 from gpu_health.history.entries import Batch, Entry, Watch
 from gpu_health.history.query import Query
 from gpu_health.model.facts import Identity, Owner
-from gpu_health.verdict.xids import XIDS
+from gpu_health.model.xids import XIDS
 
 VERSION_1 = Path(__file__).parents[1] / "data/history-1.sql"
 DAY, ROOMY = 86400, writer.Bounds(90 * 86400, 2**24)

@@ -3,8 +3,7 @@
 import pytest
 
 from gpu_health.model.facts import Owner
-from gpu_health.sources.listed_pids import ListedPids
-from gpu_health.sources.owners import Holder, Owners
+from gpu_health.sources.owners import Holder, ListedPids, Owners
 
 HOST = {"proc/2/comm": "kthreadd\n"}
 MOUNTED_IN_A_CONTAINER = HOST | {"proc/self/status": "NSpid:\t900\t7\n"}

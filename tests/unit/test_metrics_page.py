@@ -6,11 +6,11 @@ from unittest.mock import Mock
 import pytest
 
 from gpu_health.model.facts import Facts
+from gpu_health.model.policy import Policy
 from gpu_health.model.snapshot import Snapshot
 from gpu_health.outputs import samples
 from gpu_health.outputs.exposition import TEXT
 from gpu_health.verdict.judge import judge
-from gpu_health.verdict.policy import Policy
 from gpu_health.web.metrics_page import MetricsPage, Rhythm
 
 PLAIN = (TEXT, False)

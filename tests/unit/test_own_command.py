@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpu_health.control.state_folder import StateFolder
-from gpu_health.monitor import own_command
+from gpu_health.monitor import observer
+from gpu_health.state.folder import StateFolder
 
 NAME = "gpu-health-exporter"
 
@@ -27,8 +27,8 @@ def test_root_gets_a_command_that_it_finds_but_no_jobs_copy(
     tmp_path, monkeypatch, is_installed, for_a_job, has_daemon, expected
 ):
     monkeypatch.setattr("sys.argv", [f"/my tools/{NAME}"])
-    monkeypatch.setattr(own_command, "_SUDOS_PATH", str(tmp_path))
+    monkeypatch.setattr(observer, "_SUDOS_PATH", str(tmp_path))
     monkeypatch.setattr(folder := StateFolder(tmp_path), "has_daemon", has_daemon)
     if is_installed:
         (tmp_path / NAME).touch(0o755)
-    assert own_command.own_command(folder, for_a_job) == expected
+    assert observer.own_command(folder, for_a_job) == expected

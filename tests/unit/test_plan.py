@@ -5,7 +5,7 @@ import math
 import pytest
 
 from gpu_health.model.facts import Pause, ProbeFailure
-from gpu_health.probing.records import Key, Result
+from gpu_health.monitor.probing.records import Key, Result
 from gpu_health.verdict import probe_safety
 from states import State, address, usage
 

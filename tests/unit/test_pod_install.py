@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from gpu_health.model.facts import Access, Driver, Facts, Identity, Machine, Pod, ProbeFailure, Trouble
-from gpu_health.sources import device_files
+from gpu_health.model.policy import Policy
+from gpu_health.sources import device_access
 from gpu_health.sources.machine import read_pod
 from gpu_health.verdict.judge import judge
-from gpu_health.verdict.policy import Policy
 from gpu_health.verdict.probe_safety import is_obstacle
 from states import State, address, usage
 
@@ -144,10 +144,10 @@ def test_cuinit_errors_that_only_the_pod_gets(code, state_of_gpus, failing):
 def test_a_device_file_that_we_may_no_longer_open_is_no_fault_of_the_gpu(tmp_path, monkeypatch):
     for name in ("nvidiactl", "nvidia0", "nvidia1", "nvidia-uvm"):
         (tmp_path / name).touch()
-    monkeypatch.setattr(device_files, "_DEV", tmp_path)
+    monkeypatch.setattr(device_access, "_DEV", tmp_path)
     monkeypatch.setattr(os, "access", lambda file, mode: file.name != "nvidia1")  # as a device cgroup answers
-    missing = device_files.missing_for_cuda(tmp_path, 1, None)
-    assert (missing, device_files.gpu_minors()) == (str(tmp_path / "nvidia1"), {0})
+    missing = device_access.missing_for_cuda(tmp_path, 1, None)
+    assert (missing, device_access.gpu_minors()) == (str(tmp_path / "nvidia1"), {0})
     assert is_obstacle(ProbeFailure("init", "CUDA_ERROR_NO_DEVICE", 100, missing_file=missing))
 
 

@@ -9,26 +9,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu_health.config.values import LONGEST_DURATION, parse_duration
-from gpu_health.doctor import visible_devices
+from gpu_health.doctor import mask_rules
 from gpu_health.model import facts
 from gpu_health.model.facts import MIB, Facts, Fault, Gpu, Identity, Memory, Poll, Process, Usage
+from gpu_health.model.policy import Policy
 from gpu_health.model.reasons import REASONS
 from gpu_health.model.snapshot import Snapshot
 from gpu_health.monitor import state_format
-from gpu_health.monitor.matching import match_indices
+from gpu_health.monitor.inventory import match_indices
+from gpu_health.monitor.probing.records import OwnContext
 from gpu_health.monitor.usage import Host, UsageTracker
 from gpu_health.monitor.xid_merger import Merger, Sighting
-from gpu_health.outputs import catalogue, page, samples, status
+from gpu_health.outputs import catalogue, page, samples, status_document
 from gpu_health.outputs.exposition import Exposition
-from gpu_health.probing.records import OwnContext
 from gpu_health.sources import nvml_messages
-from gpu_health.sources.cgroups import parse_cgroup
 from gpu_health.sources.child import Lines
+from gpu_health.sources.host import parse_cgroup
 from gpu_health.sources.kernel_lines import KernelLines
 from gpu_health.sources.kmsg import parse_record
 from gpu_health.verdict import probe_safety
 from gpu_health.verdict.judge import judge
-from gpu_health.verdict.policy import Policy
 
 NOW = 1000.0
 HOST = Host(lists_every_process=False, is_probe=lambda pid: False, exists=lambda pid: True)
@@ -96,7 +96,7 @@ def test_cgroup_paths(text):
 
 @given(spliced("0", "1", "7", ",", "-", " ", "GPU-a", "MIG-", "9" * 5000))
 def test_visible_devices(text):
-    mask = visible_devices.parse(text, 4, ["GPU-a1", "GPU-b2"])
+    mask = mask_rules.parse(text, 4, ["GPU-a1", "GPU-b2"])
     assert len(set(mask.kept)) == len(mask.kept) and set(mask.kept) <= {0, 1, 2, 3, "GPU-a1", "GPU-b2"}
     assert mask.kept or mask.problem or not text
 
@@ -234,7 +234,7 @@ def test_every_verdict_is_consistent_and_can_be_shown(node):
         assert not (each.available and (node.paused or each.gpu.poll is None))
     snapshot = Snapshot(node, verdict, NOW, NOW)
     Exposition(catalogue.FAMILIES).update(samples.groups(snapshot, demo=False))
-    assert page.render(json.loads(json.dumps(status.document(snapshot, demo=False))))
+    assert page.render(json.loads(json.dumps(status_document.document(snapshot, demo=False))))
 
 
 @settings(max_examples=300)

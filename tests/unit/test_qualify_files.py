@@ -11,16 +11,16 @@ from dataclasses import replace
 
 import pytest
 
-from gpu_health.control import pauses, qualify_results, qualify_runs
-from gpu_health.control.qualify_runs import Target, announced
-from gpu_health.control.state_folder import StateFolder
-from gpu_health.errors import CannotTell
+from gpu_health.common.errors import CannotTell
 from gpu_health.model.facts import Identity
 from gpu_health.model.qualification import Qualification, Setting
-from gpu_health.monitor import card_results
+from gpu_health.monitor import cards as card_results
 from gpu_health.monitor.cards import Cards
 from gpu_health.monitor.qualify_watch import QualifyWatch
 from gpu_health.monitor.state_format import Card
+from gpu_health.state import pauses, qualify_results, qualify_runs
+from gpu_health.state.folder import StateFolder
+from gpu_health.state.qualify_runs import Target, announced
 from programs import ROOT
 
 CARD, OTHER = Identity("0000:18:00.0", 0, "GPU-a"), Identity("0000:28:00.0", 1, "GPU-b")

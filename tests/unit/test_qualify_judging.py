@@ -7,11 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpu_health.control import qualify_results
-from gpu_health.control.state_folder import StateFolder
-from gpu_health.model import facts
-from gpu_health.model.facts import MIB, Identity, Process, Usage
-from gpu_health.model.measurements import (
+from gpu_health.children.stress.measurements import (
     BadWord,
     Compute,
     Failure,
@@ -23,16 +19,19 @@ from gpu_health.model.measurements import (
     Transfer,
     WrongData,
 )
+from gpu_health.common.text import with_prefix
+from gpu_health.model import facts
+from gpu_health.model.facts import MIB, Identity, Process, Usage
 from gpu_health.model.qualification import Qualification, QualifyRun, Setting
-from gpu_health.model.trials import Refusal, Run, SeenXid, Trial, Vitals
-from gpu_health.outputs import qualify_report
-from gpu_health.qualifying import surroundings
-from gpu_health.qualifying.early_failures import EarlyFailures
-from gpu_health.qualifying.lookout import Footprint, Lookout, Sight
-from gpu_health.qualifying.vitals import VitalsLog
-from gpu_health.text import with_prefix
-from gpu_health.verdict.qualify_guard import least_of_unified_memory, memory_cap
-from gpu_health.verdict.qualify_judge import conclude, judge
+from gpu_health.qualify import report, surroundings
+from gpu_health.qualify.admission import least_of_unified_memory, memory_cap
+from gpu_health.qualify.judge import conclude, judge
+from gpu_health.qualify.model import Refusal, Run, SeenXid, Trial, Vitals
+from gpu_health.qualify.readings import VitalsLog
+from gpu_health.qualify.run import EarlyFailures
+from gpu_health.qualify.watch import Footprint, Lookout, Sight
+from gpu_health.state import qualify_results
+from gpu_health.state.folder import StateFolder
 
 GIB = 1024 * MIB
 WRONG = WrongData(1, (BadWord(0x40, 0, 8),))
@@ -172,7 +171,7 @@ def test_only_a_fault_fails_and_only_a_whole_run_passes(changes, is_interrupted,
     found = {result.outcome for _, result in judged}
     exit_status, headline = conclude(run, judged)
     assert exit_status == (1 if "failed" in found else 3 if "cant_tell" in found else 0)
-    assert next(qualify_report.text(run, judged, exit_status, headline)) == headline
+    assert next(report.text(run, judged, exit_status, headline)) == headline
     shuffled = judge(replace(run, trials=tuple(random.sample(run.trials, len(changes)))))
     assert sorted(shuffled, key=lambda each: each.trial.uuid) == judged
 

@@ -10,7 +10,7 @@ from programs import ROOT
 
 @pytest.fixture(scope="module")
 def script():
-    return runpy.run_path(str(ROOT / "docs/render_runbooks.py"))
+    return runpy.run_path(str(ROOT / "tools/docs/render_runbooks.py"))
 
 
 def test_the_rendered_runbooks_are_current(script):

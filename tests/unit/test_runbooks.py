@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu_health import runbooks
+from gpu_health.commands import runbooks
 from gpu_health.model.reasons import REASONS
 from programs import ROOT
 

@@ -9,9 +9,9 @@ from unittest.mock import Mock
 import bcrypt
 import pytest
 
+from gpu_health.common.text import duration
+from gpu_health.common.threads import in_background
 from gpu_health.sources.owners import UserNames
-from gpu_health.text import duration
-from gpu_health.threads import in_background
 from gpu_health.web.logins import Logins
 
 
@@ -64,7 +64,7 @@ def test_logins_are_still_checked(no_threads, login, accepted):
 @pytest.mark.parametrize("prelude", ["", "threading.stack_size(2**46)"], ids=["with a thread", "without"])
 def test_log_lines_are_written_or_counted(prelude):
     code = (
-        f"import logging, threading; from gpu_health import logs; {prelude}\n"
+        f"import logging, threading; from gpu_health.common import logs; {prelude}\n"
         "logs.set_up('info', 'logfmt')\n"
         "for _ in range(3000): logging.info('x' * 500)\n"
         "print(logs.dropped_lines(), flush=True)"

@@ -11,20 +11,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpu_health.children.stress import kernels
+from gpu_health.children.stress.compute import Agreement, fitting_reads
+from gpu_health.children.stress.gpu import OurTrouble
+from gpu_health.children.stress.memory import budget
+from gpu_health.qualify.children import Round, patience
+from gpu_health.qualify.surroundings import move_near
 from gpu_health.simulator.device import BadAddress, DeviceMemory, Units
 from gpu_health.simulator.ptx_translation import InvalidPtx, translate
-from gpu_health.sources.nearby_cpus import move_near
-from gpu_health.sources.stress import Round
-from gpu_health.sources.stress_child import patience
-from gpu_health.stress import compute_kernels, memory_kernels, ptx
-from gpu_health.stress.agreement import Agreement
-from gpu_health.stress.compute import fitting_reads
-from gpu_health.stress.gpu import OurTrouble
-from gpu_health.stress.memory import budget
 
 MIB = 2**20
-TILE = 256 * memory_kernels.BYTES_PER_THREAD
-KERNELS = translate(ptx.source(90).decode())
+TILE = 256 * kernels.BYTES_PER_THREAD
+KERNELS = translate(kernels.source(90).decode())
 WORDS = st.integers(0, 2**64 - 1)
 
 
@@ -73,7 +71,7 @@ def launch(name, memory, blocks, threads, *parameters, units=None):
 @given(origin=st.integers(0, 2**40), factor=WORDS, flip=WORDS, word=st.integers(0, 47), bit=st.integers(0, 63))
 def test_fill_writes_every_word_and_check_finds_any_bit(origin, factor, flip, word, bit):
     memory = DeviceMemory(0)
-    base, report = memory.allocate(48 * 8), memory.allocate(memory_kernels.REPORT_BYTES)
+    base, report = memory.allocate(48 * 8), memory.allocate(kernels.REPORT_BYTES)
     memory.write(report, bytes(8))
     launch("fill", memory, 2, 3, base, origin, factor, flip)
     expected = [(origin + 8 * each) * factor % 2**64 ^ flip for each in range(48)]
@@ -103,8 +101,8 @@ class Watched(Units):
 def test_a_long_launch_neither_overflows_nor_settles(unit, bound, variety, thread):
     """Either would draw less power, and make every multiprocessor agree whatever it did."""
     memory, units = DeviceMemory(0), Watched()
-    records, matrices = memory.allocate(8), memory.allocate(compute_kernels.OPERAND_BYTES)
-    memory.write(matrices, compute_kernels.matrices(thread))
+    records, matrices = memory.allocate(8), memory.allocate(kernels.OPERAND_BYTES)
+    memory.write(matrices, kernels.matrices(thread))
     KERNELS[unit].run_thread(memory, units, 0, 0, 128, thread, records, 300, matrices)
     latest = units.values[-2000:]
     assert all(abs(value) < bound for value in latest)

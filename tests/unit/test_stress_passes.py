@@ -2,10 +2,10 @@
 
 import pytest
 
-from gpu_health.model.measurements import OddMultiprocessor
+from gpu_health.children.stress import compute, main
+from gpu_health.children.stress.cuda import StressCuda
+from gpu_health.children.stress.measurements import OddMultiprocessor
 from gpu_health.simulator import device, stress_library, world
-from gpu_health.stress import compute, main
-from gpu_health.stress.cuda import StressCuda
 
 LITTLE = 4096  # bytes of memory, where the test is not about how much
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from gpu_health.outputs import phrases, usability
+from gpu_health.outputs import phrases
+from gpu_health.status import usability
 
 
 def conditions(**effects):

@@ -6,11 +6,10 @@ from unittest.mock import Mock
 
 import pytest
 
+from gpu_health.children.nvml.calls import Caller, Watchdog
+from gpu_health.children.nvml.events import QueueClock
+from gpu_health.sources.child import wait_while_running
 from gpu_health.sources.nvml import Nvml
-from gpu_health.sources.timeouts import wait_while_running
-from gpu_health.worker.calls import Caller
-from gpu_health.worker.events import QueueClock
-from gpu_health.worker.watchdog import Watchdog
 
 
 def found_stuck_at(interval, call_began, stop=(0, 0)):

@@ -3,7 +3,7 @@
 import queue
 import threading
 
-from gpu_health.worker.pool import Pool
+from gpu_health.children.nvml.pool import Pool
 from rig import PATIENCE
 
 

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
+from gpu_health.children.nvml import calls, derived_readings, events, poller, slow_readings
+from gpu_health.children.nvml.messages import Turns
+from gpu_health.children.nvml.schedule import Demand
 from gpu_health.simulator.nvml_library import NvmlLibrary
-from gpu_health.worker import calls, events, gpm, poller, slow_readings
-from gpu_health.worker.schedule import Demand
-from gpu_health.worker.turns import Turns
 from rig import JOB
 from states import State
 
@@ -64,8 +64,8 @@ def start(node, monkeypatch):
     for name, value in node.launcher().environment.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(calls.Caller, "start", lambda caller, work: None)
-    monkeypatch.setattr(gpm, "_SHORTEST_SPAN", -1)
-    monkeypatch.setattr("gpu_health.worker.fields.driver_version", [580, 95])
+    monkeypatch.setattr(derived_readings, "_SHORTEST_SPAN", -1)
+    monkeypatch.setattr("gpu_health.children.nvml.fields.driver_version", [580, 95])
 
     def start(follows_scrapes=True, **readings):
         node.read(0, **readings)

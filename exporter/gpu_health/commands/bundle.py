@@ -1,40 +1,157 @@
-"""`bundle`: one file for a vendor's ticket. It makes no context, and whatever doesn't answer in time is left out."""
+"""`bundle`: one file for a vendor's ticket. It makes no context, and whatever doesn't answer in time is left out.
+
+What a vendor asks for, as the files of one archive. The summary comes first.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import io
+import json
 import os
 import platform
+import tarfile
 import time
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gpu_health import selection
-from gpu_health.commands.arguments import Parser
-from gpu_health.commands.setup import Stage, stage
-from gpu_health.commands.watching import watching
+from gpu_health import __version__
+from gpu_health.children.launcher import Launcher
+from gpu_health.client.local import watching
+from gpu_health.client.setup import Stage, stage
+from gpu_health.common.errors import UserError
+from gpu_health.common.files import read_text
+from gpu_health.common.node_name import node_name
+from gpu_health.common.text import iso_time, printable
+from gpu_health.common.threads import in_background
 from gpu_health.config import loading
+from gpu_health.config.arguments import Parser
 from gpu_health.config.settings import Settings
-from gpu_health.control.state_folder import StateFolder
-from gpu_health.errors import UserError
 from gpu_health.history import database, reader
 from gpu_health.history.entries import without_names
 from gpu_health.history.query import Query
-from gpu_health.launcher import Launcher
+from gpu_health.model import selection
 from gpu_health.model.facts import Identity
 from gpu_health.model.history import HistoryDocument, HistoryEvent
 from gpu_health.model.snapshot import Snapshot
+from gpu_health.model.status import GpuStatus, Status
 from gpu_health.monitor import state_file
 from gpu_health.monitor.role import PROBE
-from gpu_health.node_name import node_name
-from gpu_health.outputs import bundle, status
+from gpu_health.outputs import history_text, status_document, terminal
 from gpu_health.sources import host, kmsg, nvidia_smi
-from gpu_health.sources.files import read_text
-from gpu_health.text import printable
-from gpu_health.threads import in_background
+from gpu_health.state.folder import StateFolder
+
+_EVENTS_IN_SUMMARY = 30
+_COUNTERS = ("ecc", "remap", "retired", "sram", "pcie_link", "pcie_replays", "nvlink", "temperature_celsius", "inforom")
+
+
+@dataclass(frozen=True)
+class CardReport:
+    identity: Identity
+    status: GpuStatus | None  # None if it is no longer in the node
+    history: HistoryDocument | None
+    nvidia_smi: str
+
+
+@dataclass(frozen=True)
+class Bundle:
+    unix: float
+    host: Mapping[str, str]
+    status: Status
+    cards: Sequence[CardReport]
+    node_history: Sequence[HistoryEvent]
+    kernel_log: Sequence[str]
+    lacking: Sequence[str]  # what could not be had, and why
+
+
+def archive(bundle: Bundle, folder: str) -> bytes:
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as tar:
+        for name, text in _files(bundle):
+            data, member = text.encode(errors="replace"), tarfile.TarInfo(f"{folder}/{name}")
+            member.size, member.mtime = len(data), int(bundle.unix)
+            tar.addfile(member, io.BytesIO(data))
+    return packed.getvalue()
+
+
+def _files(bundle: Bundle) -> Iterator[tuple[str, str]]:
+    yield "summary.txt", "".join(f"{line}\n" for line in summary(bundle))
+    yield "status.json", json.dumps(bundle.status, indent=2)
+    yield "kernel-log.txt", "".join(f"{line}\n" for line in bundle.kernel_log)
+    yield "node-history.json", json.dumps(bundle.node_history, indent=2)
+    for card in bundle.cards:
+        name = "".join(char if char.isalnum() else "-" for char in card.identity.uuid or card.identity.address)
+        if card.history:
+            yield f"{name}/history.json", json.dumps(card.history, indent=2)
+            yield f"{name}/kernel-lines.txt", "".join(f"{line}\n" for line in _kernel_lines(card.history["events"]))
+        if card.nvidia_smi:
+            yield f"{name}/nvidia-smi-q.txt", card.nvidia_smi
+
+
+def summary(bundle: Bundle) -> Iterator[str]:
+    simulated = " SIMULATED: this is the demo's node." if bundle.status["demo"] else ""
+    yield f"Made by gpu-health-exporter {__version__} at {iso_time(bundle.unix)}.{simulated}"
+    yield ""
+    yield from _fields(bundle.host)
+    for condition in bundle.status["conditions"]:
+        yield terminal.line(f"The node has {condition['reason']}: {condition['message']}")
+    for card in bundle.cards:
+        yield ""
+        yield from _card(card)
+    if bundle.lacking:
+        yield from ("", "Not in this bundle:", *(terminal.line(f"  {line}") for line in bundle.lacking))
+
+
+def _fields(fields: Mapping[str, object], indent: str = "") -> Iterator[str]:
+    width = max(map(len, fields), default=0) + 1
+    return (terminal.line(f"{indent}{name + ':':{width}} {value}") for name, value in fields.items())
+
+
+def _card(card: CardReport) -> Iterator[str]:
+    gpu, status = card.identity, card.status
+    yield terminal.line(f"== {gpu} ==")
+    known = {
+        "Model": gpu.name,
+        "Serial": gpu.serial,
+        "Part number": gpu.part_number,
+        "UUID": gpu.uuid,
+        "PCI address": gpu.address,
+        "VBIOS": gpu.vbios,
+        "State": status["state"] if status else "no longer in the node",
+    }
+    yield from _fields({name: value or "unknown" for name, value in known.items()})
+    for condition in status["conditions"] if status else ():
+        yield terminal.line(f"  {condition['reason']} since {condition['since']}: {condition['message']}")
+    events = card.history["events"] if card.history else []
+    if counters := _counters(status["telemetry"] if status else {}):
+        yield from ("", "Counters:", *_fields(counters, "  "))
+    if fault := next((event for event in reversed(events) if event["kind"] == "fault" and event["counters"]), None):
+        yield from (
+            "",
+            f"Counters just before the fault at {fault['time']}:",
+            *_fields(_counters(fault["counters"]), "  "),
+        )
+    if status and status["xids"]:
+        counts = {f"Xid {xid['xid']} ({xid['severity']})": xid["count"] for xid in status["xids"]}
+        yield from ("", "Xids in this boot:", *_fields(counts, "  "))
+    if card.history:
+        notable = [event for event in events if event["kind"] != "state"][-_EVENTS_IN_SUMMARY:]
+        yield from ("", terminal.line(f"History: {card.history['answer']}"))
+        yield from history_text.table(notable) if notable else ()
+        if lines := list(_kernel_lines(notable)):
+            yield from ("", "Kernel lines:", *lines)
+
+
+def _counters(readings: Mapping[str, float]) -> dict[str, str]:
+    return {name: f"{value:.15g}" for name, value in readings.items() if any(word in name for word in _COUNTERS)}
+
+
+def _kernel_lines(events: Sequence[HistoryEvent]) -> Iterator[str]:
+    return (terminal.line(f"{event['time']} {event['line']}") for event in events if event["line"])
+
 
 _TIMEOUT = 15.0
 _MAX_EVENTS, _MAX_LINES = 10_000, 5000
@@ -60,8 +177,8 @@ def run(argv: list[str], launcher: Launcher) -> int:
         if staged.demo and not settings.state_dir:
             staged.demo.with_past()
         gathered = asyncio.run(_gather(staged, arguments.gpus, arguments.timeout))
-    _write(output, bundle.archive(gathered, name))
-    print(*bundle.summary(gathered), f"\nWrote {printable(output, 4096)}.", sep="\n")
+    _write(output, archive(gathered, name))
+    print(*summary(gathered), f"\nWrote {printable(output, 4096)}.", sep="\n")
     return 0
 
 
@@ -80,10 +197,10 @@ def _write(path: Path, data: bytes) -> None:
         raise UserError(f"{printable(path, 4096)}: {error.strerror}") from None
 
 
-async def _gather(staged: Stage, names: list[str], timeout: float) -> bundle.Bundle:
+async def _gather(staged: Stage, names: list[str], timeout: float) -> Bundle:
     settings, deadline = staged.settings, time.monotonic() + timeout
     snapshot = await _look(staged, timeout / 2)
-    document = status.document(snapshot, staged.launcher.simulated)
+    document = status_document.document(snapshot, staged.launcher.simulated)
     lacking = [] if snapshot.ready else ["some of the driver's readings: it did not answer in time; see --timeout"]
     cards = _pick(snapshot, _remembered(StateFolder(settings.state_path)), names)
     histories, node_history = _histories(settings.state_path, cards, lacking)
@@ -104,9 +221,9 @@ async def _gather(staged: Stage, names: list[str], timeout: float) -> bundle.Bun
     )
     document["gpus"] = [gpu for gpu in statuses if gpu]
     document["history"], document["recent_xids"], document["recent_probes"] = [], [], []  # of this look alone
-    card_reports = list(map(bundle.CardReport, cards, statuses, histories, reports))
+    card_reports = list(map(CardReport, cards, statuses, histories, reports))
     about_host = _host(settings, snapshot)
-    return bundle.Bundle(time.time(), about_host, document, card_reports, node_history, kernel_log, lacking)
+    return Bundle(time.time(), about_host, document, card_reports, node_history, kernel_log, lacking)
 
 
 async def _look(staged: Stage, timeout: float) -> Snapshot:

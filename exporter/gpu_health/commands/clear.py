@@ -1,12 +1,53 @@
-"""`clear`: makes the daemon forget faults, or without one ends the results of `qualify`."""
+"""`clear`: makes the daemon forget faults, or without one ends the results of `qualify`.
 
+`clear` with no daemon. A result of `qualify` is the one fault that needs none, so it is the one that can end.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+
+from gpu_health.children.launcher import Launcher
+from gpu_health.client.local import watching
+from gpu_health.client.setup import Stage, stage
 from gpu_health.commands import state_commands
-from gpu_health.commands.arguments import Parser
+from gpu_health.common.errors import UserError
+from gpu_health.common.text import counted, printable
 from gpu_health.config import loading
-from gpu_health.control import client, qualify_results
-from gpu_health.errors import UserError
-from gpu_health.launcher import Launcher
-from gpu_health.text import counted, printable
+from gpu_health.config.arguments import Parser
+from gpu_health.config.settings import Settings
+from gpu_health.model import selection
+from gpu_health.model.facts import Facts
+from gpu_health.monitor.role import PROBE
+from gpu_health.state import qualify_results, socket_client
+from gpu_health.state.folder import StateFolder
+
+
+def forget_results(settings: Settings, launcher: Launcher, names: Sequence[str]) -> int:
+    """Returns how many stood against those GPUs. Raises OSError."""
+    folder = StateFolder(settings.state_path)
+    try:
+        if not any(result.outcome in ("failed", "slow") for result in qualify_results.read(folder)):
+            return 0
+    except ValueError:  # `check` finds nothing in a damaged file either
+        return 0
+    with stage(settings, launcher, PROBE) as staged:
+        facts = asyncio.run(_look(staged, names))
+    if not any(gpu.identity.uuid for gpu in facts.gpus):
+        raise UserError("there is no daemon, and NVML names no GPU; `check` says why")
+    try:
+        named = selection.pick([gpu.identity for gpu in facts.gpus], names)
+    except LookupError as error:
+        raise UserError(str(error)) from None
+    gpus = (gpu for gpu in facts.gpus if not names or gpu.identity in named)
+    numbers = {result.number for gpu in gpus for result in gpu.qualify_findings}
+    return qualify_results.clear(folder, numbers) if numbers else 0
+
+
+async def _look(staged: Stage, names: Sequence[str]) -> Facts:
+    async with watching(staged, staged.settings.policy().first_call_timeout, names) as monitor:
+        return monitor.refresh()
 
 
 def run(argv: list[str], launcher: Launcher) -> int:
@@ -14,13 +55,11 @@ def run(argv: list[str], launcher: Launcher) -> int:
     parser.add_gpus("Only these GPUs' faults, and not the node's.")
     arguments, folder, _ = state_commands.parse(parser, argv)
     with state_commands.plain_errors(folder):
-        answer = client.ask(folder, {"do": "clear", "gpus": arguments.gpus})
-        if answer is None and not (settings := loading.load(arguments)).demo:
-            from gpu_health.commands.clear_alone import forget_results  # slow to import
-
-            if count := forget_results(settings, launcher, arguments.gpus):
-                print(f"Forgot {counted(count, 'result')} of qualify. Any other fault needs a daemon to forget it.")
-                return 0
+        answer = socket_client.ask(folder, {"do": "clear", "gpus": arguments.gpus})
+        is_alone = answer is None and not (settings := loading.load(arguments)).demo
+        if is_alone and (count := forget_results(settings, launcher, arguments.gpus)):
+            print(f"Forgot {counted(count, 'result')} of qualify. Any other fault needs a daemon to forget it.")
+            return 0
     if answer is None:
         raise UserError(f"no daemon uses {printable(folder.path, 4096)}; start it, or give its --state.dir")
     if "error" in answer:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 from collections.abc import Sequence
 from typing import Any, Literal, get_args, get_origin
 
 import shtab
 
-from gpu_health import runbooks
-from gpu_health.commands.arguments import COMMANDS, PROGRAM, HelpWanted, Parser
+from gpu_health.children.launcher import Launcher
+from gpu_health.commands import runbooks
+from gpu_health.commands.dispatch import load_command
 from gpu_health.config import loading
+from gpu_health.config.arguments import COMMANDS, PROGRAM, HelpWanted, Parser
 from gpu_health.config.settings import Settings
-from gpu_health.launcher import Launcher
 from gpu_health.model.reasons import REASONS
 from gpu_health.model.verdicts import STATES
 
@@ -69,7 +69,7 @@ def script(shell: str) -> str:
 def parser_of(command: str) -> Parser:
     """The one that the command's --help shows, so a new command or flag needs nothing here."""
     try:
-        importlib.import_module(f"gpu_health.commands.{command}").run(["--help"], Launcher())
+        load_command(command).run(["--help"], Launcher())
     except HelpWanted as wanted:
         return wanted.parser
     raise AssertionError(f"{command} has no --help")

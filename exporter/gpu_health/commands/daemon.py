@@ -1,4 +1,7 @@
-"""The daemon."""
+"""The daemon.
+
+How the daemon answers what `pause`, `resume`, `clear` and `probe` ask on its socket.
+"""
 
 from __future__ import annotations
 
@@ -10,25 +13,67 @@ import socket
 import sys
 import time
 
-from gpu_health import __version__, logs, supervisor, systemd
-from gpu_health.commands import daemon_requests, start_up
-from gpu_health.commands.arguments import COMMANDS, Parser
-from gpu_health.commands.setup import Stage, stage
+from gpu_health import __version__
+from gpu_health.children.launcher import Launcher
+from gpu_health.client.setup import Stage, stage
+from gpu_health.commands import supervisor
+from gpu_health.common import logs, start_up
 from gpu_health.config import loading
+from gpu_health.config.arguments import COMMANDS, Parser
 from gpu_health.config.settings import Settings
-from gpu_health.control import daemon_findings
-from gpu_health.control.server import ControlServer
-from gpu_health.control.state_folder import StateFolder
-from gpu_health.launcher import Launcher
+from gpu_health.model import selection
+from gpu_health.model.facts import Facts
 from gpu_health.model.snapshot import Snapshot
 from gpu_health.monitor.monitor import Monitor
 from gpu_health.monitor.role import DAEMON
+from gpu_health.outputs import status_document
 from gpu_health.outputs.phrases import HIDDEN_PROCESSES
 from gpu_health.sources.machine import in_own_image
-from gpu_health.web.access import Access
-from gpu_health.web.history_route import HistoryRoute
-from gpu_health.web.routes import Routes
+from gpu_health.state import daemon_findings
+from gpu_health.state.folder import StateFolder
+from gpu_health.state.socket_client import Answer, Request
+from gpu_health.state.socket_server import ControlServer
+from gpu_health.web.messages import Access
+from gpu_health.web.routes import HistoryRoute, Routes
 from gpu_health.web.server import Server, listen
+
+_CHILDREN_END_WITHIN = 10.0
+
+
+async def answer_request(monitor: Monitor, demo: bool, request: Request) -> Answer:
+    if request["do"] == "probe":
+        probed, snapshot = await monitor.probe(request["gpus"], request["claim"], request["deadline"])
+        return {
+            "outcomes": probed.outcomes,
+            "held_by": probed.held_by,
+            "status": status_document.document(snapshot, demo),
+        }
+    if request["do"] == "heed_qualify":
+        return {"held_by": await monitor.let_go(_CHILDREN_END_WITHIN)}
+    facts, names = monitor.refresh(), request.get("gpus", [])
+    try:
+        # A GPU that has not answered yet may turn out to be the one that a pause means.
+        all_known = bool(facts.gpus) and all(gpu.poll for gpu in facts.gpus)
+        addresses = _addresses(facts, names) if request["do"] == "clear" or all_known else []
+    except LookupError as error:
+        return {"error": str(error)}
+    if request["do"] == "heed_pauses":
+        return {"held_by": await monitor.let_go(_CHILDREN_END_WITHIN)}
+    cleared, saved = await monitor.clear(addresses if names else None)
+    gpus = (gpu for gpu in facts.gpus if not names or gpu.identity.address in addresses)
+    results = [result.number for gpu in gpus for result in gpu.qualify_findings]
+    return {"cleared": cleared, "saved": saved, "results": results}
+
+
+def _addresses(facts: Facts, names: list[str]) -> list[str]:
+    """Raises LookupError for a name that is no GPU's or MIG instance's."""
+    instances = {mig.uuid.lower() for gpu in facts.gpus if gpu.poll for mig in gpu.poll.instances}
+    of_gpus = [name for name in names if name.lower() not in instances]
+    present = [gpu.identity for gpu in facts.gpus]
+    absent = [card for card in facts.absent_cards if any(selection.matches(card, name) for name in of_gpus)]
+    others = [name for name in of_gpus if not any(selection.matches(card, name) for card in absent)]
+    return [gpu.address for gpu in (*selection.pick(present, others), *absent)]
+
 
 log = logging.getLogger("gpu_health")
 
@@ -110,18 +155,18 @@ async def _serve(staged: Stage, listeners: list[socket.socket], access: Access) 
         )
     if not monitor.snapshot.facts.sees_host_processes:
         log.warning(HIDDEN_PROCESSES)
-    systemd.notify("READY=1")
+    supervisor.notify("READY=1")
     start_up.end()
 
-    answer = functools.partial(daemon_requests.answer, monitor, launcher.simulated)
+    answer = functools.partial(answer_request, monitor, launcher.simulated)
     control = ControlServer(folder, settings, monitor.tasks, answer)
-    work = [stop.wait(), monitor.run(), control.run(), systemd.feed_watchdog()]
+    work = [stop.wait(), monitor.run(), control.run(), supervisor.feed_watchdog()]
     tasks = [asyncio.create_task(each) for each in (*work, *([demo.play()] if demo else []))]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
     finally:
-        systemd.notify("STOPPING=1")
+        supervisor.notify("STOPPING=1")
         log.info("stopping")
         server.close()
         for task in tasks:

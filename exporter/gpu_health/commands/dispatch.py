@@ -10,12 +10,20 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from types import ModuleType
 from typing import TextIO
 
-from gpu_health.commands import start_up
-from gpu_health.commands.arguments import COMMANDS, PROGRAM, VERSION, HelpWanted
-from gpu_health.errors import CannotTell, UserError
-from gpu_health.launcher import Launcher
+from gpu_health.children.launcher import Launcher
+from gpu_health.common import start_up
+from gpu_health.common.errors import CannotTell, UserError
+from gpu_health.config.arguments import COMMANDS, PROGRAM, VERSION, HelpWanted
+
+_FEATURES = ("doctor", "kubernetes", "qualify", "slurm")  # these commands have a package of their own
+
+
+def load_command(name: str) -> ModuleType:
+    """Imports a command's module. Each is imported only when it is needed, so that every command starts quickly."""
+    return importlib.import_module(f"gpu_health.{name}.command" if name in _FEATURES else f"gpu_health.commands.{name}")
 
 
 def _takes_a_value(flag: str) -> bool:
@@ -38,8 +46,7 @@ def _run(command: str, arguments: list[str], launcher: Launcher) -> int:
         print(VERSION)
         return 0
     try:
-        # Imported on demand, so that `check --url` starts quickly.
-        status: int = importlib.import_module(f"gpu_health.commands.{command}").run(arguments, launcher)
+        status: int = load_command(command).run(arguments, launcher)
     except HelpWanted as wanted:
         print(wanted.parser.format_help(), end="")
         return 0

@@ -5,16 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from gpu_health import runbooks
-from gpu_health.commands.arguments import PROGRAM, Parser
-from gpu_health.commands.setup import stage
+from gpu_health.children.launcher import Launcher
+from gpu_health.client.setup import stage
+from gpu_health.commands import runbooks
+from gpu_health.common.errors import BadSetting
+from gpu_health.common.text import printable, suggestion
 from gpu_health.config import loading
-from gpu_health.errors import BadSetting
-from gpu_health.launcher import Launcher
+from gpu_health.config.arguments import PROGRAM, Parser
+from gpu_health.model import xids
+from gpu_health.model.policy import Policy
 from gpu_health.outputs import terminal
-from gpu_health.text import printable, suggestion
-from gpu_health.verdict import fixes, xids
-from gpu_health.verdict.policy import Policy
+from gpu_health.verdict import fixes
 
 # A bare number, "Xid 79", or a whole line of the kernel log.
 _XID = re.compile(r"(?:xid[ _:=-]*)?([0-9]{1,9})|.*?\bxid \([^)]*\): ([0-9]{1,9})\b.*", re.IGNORECASE | re.DOTALL)

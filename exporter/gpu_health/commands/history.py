@@ -13,18 +13,18 @@ from pathlib import Path
 from typing import NamedTuple, cast
 from urllib.parse import SplitResult
 
-from gpu_health.commands import check_remote
-from gpu_health.commands.arguments import Parser, checked
-from gpu_health.commands.check_targets import DEFAULT_PORT
+from gpu_health.children.launcher import Launcher
+from gpu_health.client import remote
+from gpu_health.client.targets import DEFAULT_PORT
+from gpu_health.common.errors import CannotTell
+from gpu_health.common.text import printable
+from gpu_health.config.arguments import Parser, checked
 from gpu_health.config.values import Address, default_state_folder
-from gpu_health.control.state_folder import StateFolder
-from gpu_health.errors import CannotTell
 from gpu_health.history import database, reader
 from gpu_health.history.query import USUAL_LIMIT, Query, parse_job, parse_limit, parse_owner, parse_since
-from gpu_health.launcher import Launcher
 from gpu_health.model.history import HistoryDocument
 from gpu_health.outputs import history_text
-from gpu_health.text import printable
+from gpu_health.state.folder import StateFolder
 
 _LARGEST_STATE = 4 * 2**20
 _ALL_ADDRESSES = ("", "0.0.0.0", "::")
@@ -48,7 +48,7 @@ def _parser() -> Parser:
                         help=f"Only so many of the newest. Default, and a daemon's most: {USUAL_LIMIT}.")  # fmt: skip
     parser.add_timeout()
     parser.add_format()
-    check_remote.add_flags(parser)
+    remote.add_flags(parser)
     return parser
 
 
@@ -93,7 +93,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
         text = (
             json.dumps(document, indent=2) if arguments.format == "json" else "\n".join(history_text.report(document))
         )
-    except check_remote.WRONG_SHAPE:
+    except remote.WRONG_SHAPE:
         raise CannotTell(_NOT_OURS) from None
     print(text)
     return 0
@@ -131,9 +131,9 @@ def read(folder: StateFolder, query: Query) -> HistoryDocument:
 
 def _local_url(folder: StateFolder, given: Address | None) -> SplitResult:
     """Where the settings say that the daemon listens, else where it has said so itself, else where it usually does."""
-    url = check_remote.parse_url(f"http://0.0.0.0:{DEFAULT_PORT}")
-    with contextlib.suppress(OSError, RecursionError, *check_remote.WRONG_SHAPE), folder.state_file.open("rb") as file:
-        url = check_remote.parse_url(json.loads(file.read(_LARGEST_STATE))["url"])
+    url = remote.parse_url(f"http://0.0.0.0:{DEFAULT_PORT}")
+    with contextlib.suppress(OSError, RecursionError, *remote.WRONG_SHAPE), folder.state_file.open("rb") as file:
+        url = remote.parse_url(json.loads(file.read(_LARGEST_STATE))["url"])
     host, port = given or (url.hostname or "", url.port or DEFAULT_PORT)
     if host in _ALL_ADDRESSES:  # a certificate is for the node's name
         host = socket.gethostname() if url.scheme == "https" else "127.0.0.1"
@@ -145,8 +145,8 @@ def ask_daemon(flags: argparse.Namespace, url: SplitResult, query: Query, timeou
     url = url._replace(path=url.path.removesuffix("/status.json").removesuffix("/history.json") + "/history.json")
     asking = argparse.Namespace(**vars(flags) | {"url": url._replace(query=query.as_url())})
     try:
-        document: object = check_remote.fetch_status(asking, timeout)
-    except check_remote.NoStatus as error:
+        document: object = remote.fetch_status(asking, timeout)
+    except remote.NoStatus as error:
         if error.cause.startswith("answers 404"):
             raise CannotTell(f"{error}; a daemon of the first release keeps no history") from None
         raise

@@ -9,15 +9,15 @@ import subprocess
 import time
 from pathlib import Path
 
+from gpu_health.children.launcher import Launcher
 from gpu_health.commands import state_commands
-from gpu_health.commands.arguments import Parser, checked
+from gpu_health.common.errors import BadSetting, UserError
+from gpu_health.common.text import duration, listed, printable
+from gpu_health.config.arguments import Parser, checked
 from gpu_health.config.values import parse_timeout
-from gpu_health.control import client, pauses, qualify_runs
-from gpu_health.control.state_folder import StateFolder
-from gpu_health.errors import BadSetting, UserError
-from gpu_health.launcher import Launcher
 from gpu_health.sources import stuck_processes
-from gpu_health.text import duration, listed, printable
+from gpu_health.state import pauses, qualify_runs, socket_client
+from gpu_health.state.folder import StateFolder
 
 DEFAULT = 600.0
 _OTHERS_LET_GO_WITHIN = 5.0
@@ -67,7 +67,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
 def _let_go(folder: StateFolder, probes_only: bool, gpus: list[str]) -> bool:
     """Returns whether there is a daemon."""
     with state_commands.plain_errors(folder):
-        answer = client.ask(folder, {"do": "heed_pauses", "gpus": gpus})
+        answer = socket_client.ask(folder, {"do": "heed_pauses", "gpus": gpus})
     if answer is None:
         state_commands.say(
             f"No daemon uses {printable(folder.path, 4096)}; one that starts there will obey this pause."

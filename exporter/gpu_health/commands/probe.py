@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from gpu_health.commands.arguments import Parser
-from gpu_health.commands.narrowing import narrowed
-from gpu_health.commands.probe_request import probe_now
+from gpu_health.children.launcher import Launcher
+from gpu_health.client.probes import probe_now
 from gpu_health.config import loading
-from gpu_health.control.state_folder import StateFolder
-from gpu_health.launcher import Launcher
+from gpu_health.config.arguments import Parser
 from gpu_health.outputs import terminal
 from gpu_health.sources.host import process_started
-from gpu_health.verdict.summary import conclude_probes
+from gpu_health.state.folder import StateFolder
+from gpu_health.status.narrowing import narrowed
+from gpu_health.status.summary import conclude_probes
 
 
 def run(argv: list[str], launcher: Launcher) -> int:

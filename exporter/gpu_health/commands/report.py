@@ -1,24 +1,63 @@
-"""`report`: checks this exporter against a real driver, and writes down what it found."""
+"""`report`: checks this exporter against a real driver, and writes down what it found.
+
+The report that someone with a real card can send: what the driver answered, and where nvidia-smi differs.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import json
+import platform
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
-from gpu_health.commands.arguments import Parser
-from gpu_health.commands.setup import Stage, stage
-from gpu_health.commands.watching import watching
+from gpu_health.children.launcher import Launcher
+from gpu_health.client.local import watching
+from gpu_health.client.setup import Stage, stage
+from gpu_health.common.errors import UserError
+from gpu_health.common.text import printable
+from gpu_health.common.threads import in_background
 from gpu_health.config import loading
-from gpu_health.errors import UserError
-from gpu_health.launcher import Launcher
+from gpu_health.config.arguments import Parser
+from gpu_health.model.readings import READINGS
 from gpu_health.model.status import Status
-from gpu_health.outputs import field_report, status, terminal
-from gpu_health.outputs.field_report import Document
+from gpu_health.outputs import status_document, terminal
 from gpu_health.sources import nvidia_smi
-from gpu_health.text import printable
-from gpu_health.threads import in_background
+
+Document = dict[str, Any]  # the status document, with more keys
+
+
+def complete(document: Status, differences: Mapping[str, list[Document]], smi_problem: str) -> Document:
+    served = [row.key for row in READINGS if row.metric.startswith("gpu_")]
+    gpus = [
+        {
+            **gpu,
+            "absent_readings": [key for key in served if key not in gpu["telemetry"]],
+            "differs_from_nvidia_smi": differences.get(gpu["uuid"]),
+        }
+        for gpu in document["gpus"]
+    ]
+    system = {
+        "kernel": platform.release(),
+        "machine": platform.machine(),
+        "python": platform.python_version(),
+    }
+    return {**document, "system": system, "nvidia_smi_problem": smi_problem, "gpus": gpus}
+
+
+def summary(report: Document) -> Iterator[str]:
+    for gpu in report["gpus"]:
+        differing = gpu["differs_from_nvidia_smi"]
+        fields = "not compared" if differing is None else ", ".join(each["field"] for each in differing) or "nothing"
+        yield f"{gpu['pci_bus_id']} {gpu['name']}: {len(gpu['telemetry'])} readings"
+        yield f"  differs from nvidia-smi in: {fields}"
+        for device in (gpu, *gpu["mig_instances"]):
+            if seconds := (device["probe"] or {}).get("seconds"):
+                yield "  probe: " + ", ".join(f"{phase} {1000 * each:.0f} ms" for phase, each in seconds.items())
+    if report["nvidia_smi_problem"]:
+        yield f"nvidia-smi could not be asked: {report['nvidia_smi_problem']}"
+
 
 _LONGEST_LOOK = 300.0
 _BETWEEN_POLLS = 0.5  # rates and the slow readings come with the second
@@ -36,7 +75,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
         arguments.output.write_text(json.dumps(report, indent=2) + "\n")
     except OSError as error:
         raise UserError(f"{printable(arguments.output)}: {error.strerror}") from None
-    print(*map(terminal.line, field_report.summary(report)), *terminal.report(cast(Status, report)), sep="\n")
+    print(*map(terminal.line, summary(report)), *terminal.report(cast(Status, report)), sep="\n")
     print(f"\nWrote {printable(arguments.output)}. It holds the GPUs' UUIDs and serials, and the ids of their jobs.")
     return 0
 
@@ -46,7 +85,7 @@ async def _gather(staged: Stage) -> Document:
         await asyncio.sleep(_BETWEEN_POLLS)
         await asyncio.gather(*(monitor.look(gpu.identity.address) for gpu in monitor.refresh().gpus if gpu.poll))
         snapshot = await monitor.publish()
-    document = status.document(snapshot, staged.launcher.simulated)
+    document = status_document.document(snapshot, staged.launcher.simulated)
     try:
         if snapshot.facts.paused or staged.demo:
             raise OSError("the real driver is to be left alone")
@@ -55,4 +94,4 @@ async def _gather(staged: Stage) -> Document:
         theirs, problem = {}, printable(error.strerror or error)
     listed = (gpu for gpu in document["gpus"] if gpu["uuid"] in theirs)
     differences = {gpu["uuid"]: nvidia_smi.differences(dict(gpu), theirs[gpu["uuid"]]) for gpu in listed}
-    return field_report.complete(document, differences, problem)
+    return complete(document, differences, problem)

@@ -7,12 +7,12 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from gpu_health.commands.arguments import Parser
+from gpu_health.common.errors import BadSetting, UserError
+from gpu_health.common.text import printable
 from gpu_health.config import loading
+from gpu_health.config.arguments import Parser
 from gpu_health.config.settings import Settings
-from gpu_health.control.state_folder import StateFolder
-from gpu_health.errors import BadSetting, UserError
-from gpu_health.text import printable
+from gpu_health.state.folder import StateFolder
 
 
 def parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, StateFolder, Settings]:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from gpu_health.common.errors import BadSetting
+from gpu_health.common.text import printable, suggestion
 from gpu_health.config.settings import Settings
-from gpu_health.errors import BadSetting
-from gpu_health.text import printable, suggestion
 
 PREFIX = "GPU_HEALTH_"
 # Kubernetes makes such variables for every Service, and ours has this prefix.

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
+from gpu_health.common.text import suggestion
 from gpu_health.config.values import (
     SYSTEM_STATE_FOLDER,
     Address,
@@ -20,9 +21,8 @@ from gpu_health.config.values import (
     parse_size,
 )
 from gpu_health.model.facts import MAX_GPUS, ComputeMode, Severity
+from gpu_health.model.policy import Policy
 from gpu_health.model.reasons import REASONS, Effect
-from gpu_health.text import suggestion
-from gpu_health.verdict.policy import Policy
 
 SHORTEST_PERIOD = 0.01
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from gpu_health.errors import BadSetting
-from gpu_health.text import printable
+from gpu_health.common.errors import BadSetting
+from gpu_health.common.text import printable
 
 LARGEST = 2**20
 MAX_VALUES = 10_000  # with aliases expanded

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gpu_health.common.text import counted, describe_process, listed, size
 from gpu_health.doctor import mask_rules, recent_xids, start_rules
 from gpu_health.doctor.diagnosis import Cause, Diagnosis, usage_of
 from gpu_health.doctor.findings import Environment
@@ -14,7 +15,6 @@ from gpu_health.doctor.recent_xids import RecentXid
 from gpu_health.model.facts import Usage
 from gpu_health.model.reasons import ReasonName
 from gpu_health.model.verdicts import Condition, Step
-from gpu_health.text import counted, describe_process, listed, size
 
 EXCLUSIVE_ADVICE = (
     "A second process on an exclusive GPU will fail with 'CUDA-capable device(s) is/are busy or unavailable'. "

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gpu_health.control.daemon_findings import Findings
 from gpu_health.doctor.findings import Environment
 from gpu_health.model.facts import Driver, Facts, Gpu, Trouble
+from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import GpuVerdict
+from gpu_health.state.daemon_findings import Findings
 from gpu_health.verdict.judge import state_of, with_policy
-from gpu_health.verdict.policy import Policy
 
 
 def named_uuids(seen: Environment) -> list[str]:

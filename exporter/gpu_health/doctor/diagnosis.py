@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpu_health.control.daemon_findings import Findings
 from gpu_health.doctor import daemon_knowledge, mask_rules, own_gpus, pytorch, start_rules
 from gpu_health.doctor.findings import Environment, VisibleDevice
-from gpu_health.doctor.visible_devices import Mask
+from gpu_health.doctor.mask_rules import Mask
 from gpu_health.model.facts import Facts, Fault, Gpu, Identity, ProbeRecord, Usage
+from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Condition, GpuVerdict, Step, Verdict, condition
+from gpu_health.state.daemon_findings import Findings
 from gpu_health.verdict import cuda_rules, fitting, probe_safety
 from gpu_health.verdict.judge import judge, with_policy
-from gpu_health.verdict.policy import Policy
 
 _SHUTS_OUT = ("unavailable", "busy")
 _NO_DEVICE_FOR_A_BAD_MASK = (probe_safety.NO_DEVICE, start_rules.INVALID_DEVICE)

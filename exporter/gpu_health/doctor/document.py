@@ -1,7 +1,11 @@
-"""`doctor`'s document: the status document, narrowed to one user's devices, with keys of its own."""
+"""`doctor`'s document as text, for someone with no root who has only an error message.
+
+`doctor`'s document: the status document, narrowed to one user's devices, with keys of its own.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from typing_extensions import TypedDict
@@ -15,7 +19,7 @@ from gpu_health.model.snapshot import Snapshot
 from gpu_health.model.status import Status, StepStatus
 from gpu_health.model.verdicts import as_one_line
 from gpu_health.monitor import changes
-from gpu_health.outputs import status
+from gpu_health.outputs import phrases, status_document, terminal
 
 
 class CudaDeviceStatus(TypedDict):
@@ -89,7 +93,9 @@ def _own_part(snapshot: Snapshot, seen: Environment, demo: bool) -> Status:
     ever = changes.recent_xids(gpu.gpu for gpu in snapshot.verdict.gpus)
     events = tuple(event for event in ever if snapshot.unix - event.unix < recent_xids.SHOWN_FOR)
     facts = replace(snapshot.facts, sources={})
-    common = status.document(Snapshot(facts, snapshot.verdict, snapshot.at, snapshot.unix, recent_xids=events), demo)
+    common = status_document.document(
+        Snapshot(facts, snapshot.verdict, snapshot.at, snapshot.unix, recent_xids=events), demo
+    )
     own_instances = {device.uuid for device in seen.devices if device.target}
     for gpu in common["gpus"]:
         if gpu["mig_instances"]:
@@ -115,3 +121,59 @@ def _torch(torch: Torch) -> TorchStatus:
         "problem": torch.problem,
         "timed_out": torch.timed_out,
     }
+
+
+_MAX_XIDS = 10
+
+
+def report(status: DoctorStatus) -> Iterator[str]:
+    diagnosis = status["diagnosis"]
+    yield from _environment(status)
+    yield from _devices(status)
+    yield from terminal.findings(status, with_fixes=False)
+    if xids := status["recent_xids"][:_MAX_XIDS]:
+        yield "\nRecent Xids on your GPUs:"
+        for xid in xids:
+            age = phrases.age(xid["time"], status)
+            yield terminal.line(f"  {phrases.gpu_name(xid)}, {age} ago, {xid['summary']}. {xid['detail']}")
+    if advice := [*phrases.notes(status), *diagnosis["advice"]]:
+        yield ""
+        yield from map(terminal.paragraph, advice)
+    if diagnosis["for_admin"]:
+        yield "\nTo send to your admin:"
+        yield from (f"  {terminal.line(line)}" for line in diagnosis["for_admin"])
+    if diagnosis["reason"]:
+        yield f"\nMore on this: gpu-health-exporter explain {diagnosis['reason']}"
+    yield ""
+    yield from _last_words(diagnosis)
+
+
+def _environment(status: DoctorStatus) -> Iterator[str]:
+    for name, value in status["environment"].items():
+        if value or name != "libcuda":
+            yield terminal.line(f"{name}: {value!r}")
+    if "CUDA_VISIBLE_DEVICES" not in status["environment"]:
+        yield "CUDA_VISIBLE_DEVICES is not set."
+    if torch := status["torch"]:
+        yield terminal.line(f"PyTorch: {torch['version'] or torch['problem']} ({torch['python']})")
+
+
+def _devices(status: DoctorStatus) -> Iterator[str]:
+    modes = {gpu["gpu"]: phrases.mode(gpu) for gpu in status["gpus"]}
+    if rows := [
+        (f"cuda:{device['cuda']}", device["gpu"], device["uuid"], modes.get(device["gpu"]), device["result"])
+        for device in status["devices"]
+    ]:
+        yield ""
+        yield from terminal.table(("DEVICE", "GPU", "UUID", "MODE", "A REAL KERNEL"), rows)
+
+
+def _last_words(diagnosis: DiagnosisStatus) -> Iterator[str]:
+    if not diagnosis["works"]:
+        yield terminal.paint("CUDA work would fail here.", "unavailable")
+    elif diagnosis["proven"]:
+        yield terminal.paint("CUDA works here.", "ready")
+    else:
+        yield terminal.paint("CUDA starts here, but not every device could be tried.", "unknown")
+    yield terminal.paragraph(diagnosis["cause"] if diagnosis["works"] else f"Cause: {diagnosis['cause']}")
+    yield terminal.line(f"Next step: {diagnosis['next_step']}")  # never wrapped, so that its command can be pasted

@@ -8,11 +8,11 @@ import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from gpu_health.common.files import read_text
+from gpu_health.common.text import printable
 from gpu_health.doctor.findings import DEFAULT_MPS_PIPE, Environment, Limit, LimitName, Scheduler
-from gpu_health.sources import cgroups
-from gpu_health.sources.files import read_text
+from gpu_health.sources import host
 from gpu_health.sources.pci import PciScanner
-from gpu_health.text import printable
 
 _VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
@@ -48,7 +48,7 @@ def read(variables: Mapping[str, str], procfs: Path, sysfs: Path, asked: int | N
         mps_pipe=pipe,
         mps_is_stale=is_stale,
         asked=asked,
-        scheduler=scheduler(variables, cgroups.in_slurm_job(procfs)),
+        scheduler=scheduler(variables, host.in_slurm_job(procfs)),
         limits=low_limits(),
         bus=PciScanner(sysfs).scan(),
     )

@@ -13,9 +13,9 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from gpu_health.common.errors import BadSetting
+from gpu_health.common.text import duration, printable, size
 from gpu_health.doctor.known_errors import KNOWN_ERRORS, KnownError, of_xid
-from gpu_health.errors import BadSetting
-from gpu_health.text import duration, printable, size
 
 EACH_END = 16 * 2**20  # how much of a longer log's beginning, and of its end, is read
 STREAM_TIMEOUT, SKIM_TIMEOUT = 5.0, 2.0

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from gpu_health.model import xids
 from gpu_health.model.reasons import ReasonName
 from gpu_health.model.verdicts import Step
-from gpu_health.verdict import xids
 
 
 class KnownError(NamedTuple):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from gpu_health.doctor import visible_devices
+from gpu_health.doctor import mask_rules
 from gpu_health.doctor.findings import Environment
-from gpu_health.doctor.visible_devices import Mask
+from gpu_health.doctor.mask_rules import Mask
 from gpu_health.model.facts import Facts, Gpu, Identity, ProbeFailure, Trouble
 from gpu_health.model.verdicts import Condition, condition
 from gpu_health.verdict import cuda_causes, probe_safety, startup_causes
@@ -42,9 +42,9 @@ def numbers_them_all(mask: Mask, facts: Facts) -> bool:
 def read_mask(facts: Facts, seen: Environment) -> Mask | None:
     if seen.mask is None:
         return None
-    mask = visible_devices.parse(seen.mask, facts.driver.count, _names(facts))
+    mask = mask_rules.parse(seen.mask, facts.driver.count, _names(facts))
     if mask.problem and seen.mask.startswith("GPU-") and _nameless(facts):  # the UUID may be one of theirs
-        return visible_devices.parse(seen.mask, None, ())
+        return mask_rules.parse(seen.mask, None, ())
     shown, sound = len(seen.devices), all(gpu.poll and not (gpu.trouble or gpu.poll.mig) for gpu in facts.gpus)
     short = 0 < shown < len(mask.kept) and isinstance(mask.kept[0], int)
     if sound and short and not numbers_them_all(mask, facts):

@@ -9,11 +9,11 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 
+from gpu_health.common.text import counted, duration, printable
 from gpu_health.doctor.findings import Environment, Torch
 from gpu_health.model.facts import Facts
 from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.sources.external_command import run_external
-from gpu_health.text import counted, duration, printable
 
 _MARK = b"torch answers: "
 # It makes no context. The current folder, which -c puts on the path, may be anyone's.

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from gpu_health.common.text import describe_owner, duration
+from gpu_health.model import xids
 from gpu_health.model.facts import Gpu, Identity, XidHit
-from gpu_health.text import describe_owner, duration
-from gpu_health.verdict import xids
 
 Blame = Literal["hardware", "either", "program"]
 

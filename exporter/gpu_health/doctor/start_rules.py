@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from gpu_health.common.text import counted, describe_owner, listed, printable, size
 from gpu_health.doctor import mask_rules
 from gpu_health.doctor.findings import DEFAULT_MPS_PIPE, Environment, LimitName, VisibleDevice
 from gpu_health.model.facts import Facts, Gpu, ProbeFailure, Process, Usage
+from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Condition, Step, condition
-from gpu_health.text import counted, describe_owner, listed, printable, size
 from gpu_health.verdict import cuda_rules, driver, fixes, probe_safety
-from gpu_health.verdict.policy import Policy
 
 OUT_OF_MEMORY, DEVICE_UNAVAILABLE, INVALID_DEVICE, REFUSED, UNKNOWN = 2, 46, 101, 304, 999
 _WSL_LIBRARIES = "/usr/lib/wsl/"

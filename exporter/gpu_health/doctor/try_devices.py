@@ -9,15 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu_health.control.daemon_findings import Findings
+from gpu_health.children.launcher import Launcher
 from gpu_health.doctor import daemon_knowledge, environment
 from gpu_health.doctor.findings import Environment, VisibleDevice
-from gpu_health.launcher import Launcher
 from gpu_health.model.facts import Facts, Gpu, ProbeFailure, Usage
 from gpu_health.monitor.monitor import Monitor
-from gpu_health.probing import context_lock
-from gpu_health.probing.plan import MAX_AT_ONCE
+from gpu_health.monitor.probing import context_lock
+from gpu_health.monitor.probing.plan import MAX_AT_ONCE
 from gpu_health.sources.cuda import NO_MPS, CudaDevice, Probe
+from gpu_health.state.daemon_findings import Findings
 from gpu_health.verdict import probe_safety
 
 _TRIES = 2  # one error may be a job that came and went

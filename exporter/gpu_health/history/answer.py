@@ -6,15 +6,15 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from gpu_health.common.text import duration, listed
 from gpu_health.history.entries import Entry, Finding
 from gpu_health.history.query import Query
+from gpu_health.model import xids
 from gpu_health.model.facts import Identity, Owner, Severity
 from gpu_health.model.history import HistoryEvent
 from gpu_health.model.qualification import Qualification, QualifyOutcome, describe_speeds
+from gpu_health.model.reasons import HARDWARE_REASONS
 from gpu_health.model.verdicts import Condition
-from gpu_health.text import duration, listed
-from gpu_health.verdict import xids
-from gpu_health.verdict.history_rules import HARDWARE_REASONS
 
 _OF_SEVERITY: dict[Severity, Finding] = {
     "critical": "hardware",

@@ -8,9 +8,9 @@ from datetime import datetime
 from typing import NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
+from gpu_health.common.text import iso_time, printable
 from gpu_health.config.values import parse_duration
-from gpu_health.selection import parse_names
-from gpu_health.text import iso_time, printable
+from gpu_health.model.selection import parse_names
 
 USUAL_LIMIT = 1000  # also the most that the daemon serves
 _LARGEST_LIMIT, _MAX_GPUS = 1_000_000, 256

@@ -8,18 +8,18 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
-from gpu_health import selection
+from gpu_health.common.text import iso_time
 from gpu_health.history import answer
 from gpu_health.history.database import number
 from gpu_health.history.entries import FINDINGS, OWNER_KEYS, Gap, without_names
 from gpu_health.history.pending import HEARTBEAT
 from gpu_health.history.query import Query
+from gpu_health.model import selection
 from gpu_health.model.facts import Identity
 from gpu_health.model.history import HistoryDocument, HistoryEvent, Unwatched
+from gpu_health.model.reasons import HARDWARE_REASONS
 from gpu_health.model.snapshot import Event
 from gpu_health.model.status import OwnerStatus
-from gpu_health.text import iso_time
-from gpu_health.verdict.history_rules import HARDWARE_REASONS
 
 _EVENTS = "SELECT events.*, boot_id FROM events JOIN boots ON boots.id = boot"
 _WITHHELD = "The message is withheld, because it names a user or a process."

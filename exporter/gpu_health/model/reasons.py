@@ -21,6 +21,11 @@ ReasonName = Literal[
     "device_out_of_range", "torch_miscounts", "torch_without_cuda",
 ]  # fmt: skip
 
+REPAIRABLE_HARDWARE_REASONS: tuple[ReasonName, ...] = ("gpu_lost", "reset_required", "xid_fault", "ecc_uncorrectable")
+# No reset or reboot ends these, so seeing one again after a reboot is not a new fault.
+_LASTING_HARDWARE_REASONS: tuple[ReasonName, ...] = ("row_remap_failed", "memory_unrepairable", "qualify_failed")
+HARDWARE_REASONS = (*REPAIRABLE_HARDWARE_REASONS, *_LASTING_HARDWARE_REASONS)
+
 
 @dataclass(frozen=True)
 class Reason:

@@ -1,16 +1,58 @@
-"""What is remembered of each card from boot to boot: its faults, its `qualify` results, and whether we await it."""
+"""What is remembered of each card from boot to boot: its faults, its `qualify` results, and whether we await it.
+
+Which of a card's `qualify` results still count. They are kept oldest first.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from gpu_health.model.facts import MAX_GPUS, Gpu, Identity
+from gpu_health.model.facts import MAX_GPUS, WHOLE_GPU, Gpu, Identity
 from gpu_health.model.qualification import Qualification
 from gpu_health.model.verdicts import GpuVerdict
-from gpu_health.monitor import card_results
 from gpu_health.monitor.state_format import Card, Saved
 from gpu_health.verdict import history_rules
+
+_MOST = 64  # MIG instances come and go
+
+
+def last_number(card: Card) -> int:
+    return card.qualified[-1].number if card.qualified else 0
+
+
+def findings(card: Card) -> tuple[Qualification, ...]:
+    """The failures and slow runs that nothing has ended."""
+    found = (result for result in card.qualified if result.outcome in ("failed", "slow"))
+    return tuple(result for result in found if result.number > card.cleared_through)
+
+
+def with_result(card: Card, result: Qualification) -> Card:
+    """It takes the place of its target's last one, except that "can't tell" ends nothing."""
+
+    def stays(old: Qualification) -> bool:
+        return old.target != result.target or (result.outcome == "cant_tell" and old.outcome != "cant_tell")
+
+    kept = list(filter(stays, card.qualified))
+    if len(kept) >= _MOST:
+        kept.remove(next((old for old in kept if old.outcome != "failed"), kept[0]))
+    card = replace(card, qualified=(*kept, result))
+    return with_targets(card, [WHOLE_GPU]) if result.target == WHOLE_GPU else card
+
+
+def with_targets(card: Card, targets: Collection[str]) -> Card:
+    """Right results on all that the card now consists of speak for the card, however MIG had split it before."""
+    right = [result for result in card.qualified if result.target in targets and result.proves]
+    if not right or len(right) < len(targets):
+        return card
+    first = right[0]
+    qualified = tuple(old for old in card.qualified if old.target in targets or old.number > first.number)
+    has_passed = all(result.outcome == "passed" for result in right)
+    faults = tuple(began for began in card.faults if not has_passed or began > first.at)
+    if (qualified, faults) == (card.qualified, card.faults):
+        return card
+    return replace(card, qualified=qualified, faults=faults)
+
 
 _MAX_FAULTS = 32
 
@@ -97,9 +139,9 @@ class Cards:
         news = []
         for uuid in results.keys() & self._cards.keys():
             for result in results[uuid]:
-                if result.number > card_results.last_number(card := self._cards[uuid]):
+                if result.number > last_number(card := self._cards[uuid]):
                     at = result.at if result.boot_id == boot_id else now - max(0, unix - result.unix)
-                    self._put(card_results.with_result(card, replace(result, at=at)))
+                    self._put(with_result(card, replace(result, at=at)))
                     news.append((card.identity, result))
                 if result.cleared and result.number > (card := self._cards[uuid]).cleared_through:
                     self._put(replace(card, cleared_through=result.number))
@@ -107,7 +149,7 @@ class Cards:
 
     def follow_targets(self, uuid: str, targets: Collection[str]) -> None:
         if (card := self._cards.get(uuid)) and card.qualified:
-            self._put(card_results.with_targets(card, targets))
+            self._put(with_targets(card, targets))
 
     def note_repair(self, at: float) -> None:
         """Something was done that may have mended any card: a driver reload, or a pause for a reset."""
@@ -122,8 +164,8 @@ class Cards:
             if is_cleared(card.identity.address) and (card.is_seated or card.is_awaited):
                 recurs = len(history_rules.recent(card.faults, now)) >= history_rules.FAULTS_TO_RECUR
                 faults = () if recurs else card.faults
-                ended += recurs + card.is_awaited + len(card_results.findings(card))
-                cleared = replace(card, faults=faults, cleared_through=card_results.last_number(card))
+                ended += recurs + card.is_awaited + len(findings(card))
+                cleared = replace(card, faults=faults, cleared_through=last_number(card))
                 self._put(replace(cleared, is_repaired=True, had_fault=False, is_awaited=False))
         return ended
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from gpu_health.model import xids
 from gpu_health.model.facts import (
     DRIVER_EVENTS,
     INTERCONNECT_EVENTS,
@@ -19,11 +20,11 @@ from gpu_health.model.facts import (
     XidHit,
 )
 from gpu_health.model.kernel_causes import BAR_UNASSIGNED, KERNEL_CAUSES
+from gpu_health.model.policy import Policy
 from gpu_health.monitor.state_format import Saved, SavedErrors
 from gpu_health.monitor.tenants import NOBODY
 from gpu_health.monitor.xid_merger import Channel, Merger, Sighting
-from gpu_health.verdict import kernel_rules, xids
-from gpu_health.verdict.policy import Policy
+from gpu_health.verdict import clearing
 
 MAX_XIDS = 32  # distinct ones on a GPU; past that, all but the critical ones are counted as "other"
 MAX_HITS = 48  # on a GPU
@@ -165,9 +166,9 @@ class Faults:
         self.errors.pop(address, None)
 
     def _raise_faults(self, record: KernelRecord) -> None:
-        for address, fault in kernel_rules.faults_of(record, self._policy):
+        for address, fault in clearing.faults_of(record, self._policy):
             self.of(address).add_fault(fault)
-        if kernel_rules.withdraws_recovery(record):
+        if clearing.withdraws_recovery(record):
             self.of(record.address).drop_faults(lambda fault: fault.kind == "recovery_action")
 
     def _count_xid(
@@ -184,7 +185,7 @@ class Faults:
     def _driver_loaded(self, at: float) -> None:
         for errors in self.errors.values():
             errors.drop_faults(lambda fault: fault.last_at <= at + 0.001)
-        kept = (note for note in self.notes.values() if kernel_rules.outlasts_loading(note, at, self.driver_loaded_at))
+        kept = (note for note in self.notes.values() if clearing.outlasts_loading(note, at, self.driver_loaded_at))
         self.notes = {(note.kind, note.address): note for note in kept}
         self.last_kernel_event.clear()
         self.driver_loaded_at = at

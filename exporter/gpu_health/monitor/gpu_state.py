@@ -9,15 +9,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gpu_health.model.facts import WHOLE_GPU, Identity, MigInstance, Owner, Poll, Process, Proof, Trend, Usage
+from gpu_health.model.policy import Policy
 from gpu_health.model.qualification import QualifyRun
 from gpu_health.model.readings import without_scraped
+from gpu_health.monitor.probing.records import OwnContext
 from gpu_health.monitor.state_format import SavedGpu
 from gpu_health.monitor.usage import Host, UsageTracker
-from gpu_health.probing.records import OwnContext
 from gpu_health.sources.nvml_messages import RawInstance, RawPoll, RawUsage
 from gpu_health.verdict import driver, memory, trends
 from gpu_health.verdict.link_rules import BEST_LANES, BEST_LINKS
-from gpu_health.verdict.policy import Policy
 
 # From a GPU, the MIG instance if it is on one, a pid and its memory.
 Describe = Callable[[Identity, RawInstance | None, int, int | None], Process]

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gpu_health.model.facts import NODE, Driver, Trouble
+from gpu_health.model.policy import Policy
 from gpu_health.verdict import driver
-from gpu_health.verdict.policy import Policy
 
 
 class Hangs:

@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
+from gpu_health.common.tasks import Tasks
+from gpu_health.common.text import printable
+from gpu_health.common.threads import in_background
 from gpu_health.config.settings import Settings
-from gpu_health.control.state_folder import StateFolder
 from gpu_health.history import database, reader, writer
 from gpu_health.history.entries import Batch, Progress
 from gpu_health.history.query import Query
@@ -23,9 +25,7 @@ from gpu_health.monitor import state_format
 from gpu_health.monitor.cards import Cards, in_this_boot
 from gpu_health.monitor.recording import MAX_CHANGES, Recording
 from gpu_health.monitor.state_format import Saved
-from gpu_health.tasks import Tasks
-from gpu_health.text import printable
-from gpu_health.threads import in_background
+from gpu_health.state.folder import StateFolder
 
 _RETRY_AFTER, _OVERDUE_AFTER = 2.0, 10.0
 _PROGRESS = TypeAdapter(Progress)

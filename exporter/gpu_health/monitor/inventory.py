@@ -1,4 +1,9 @@
-"""Which GPUs the node has, from NVML, the PCI bus and this boot's memory."""
+"""Which GPUs the node has, from NVML, the PCI bus and this boot's memory.
+
+What the sources hold at one moment.
+
+Finds the PCI address of an index that NVML refuses to describe.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +11,72 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
-from gpu_health.model.facts import MAX_GPUS, Identity, KernelRecord, PciDevice, Trouble
+from gpu_health.model.facts import (
+    MAX_GPUS,
+    Access,
+    Driver,
+    Identity,
+    KernelRecord,
+    Machine,
+    Pause,
+    PciDevice,
+    SourceStatus,
+    Trouble,
+)
+from gpu_health.model.qualification import QualifyRun
 from gpu_health.monitor.gpu_state import GpuState
-from gpu_health.monitor.matching import bus_order, match_indices
-from gpu_health.monitor.seen import Seen
 from gpu_health.monitor.state_format import SavedGpu
-from gpu_health.verdict import driver, membership
+from gpu_health.sources.pci import Bus
+from gpu_health.verdict import driver, startup_causes
+
+
+class Seen(NamedTuple):
+    driver: Driver = Driver()
+    identities: Mapping[int, Identity] = {}  # by NVML's index
+    troubles: Mapping[int, Trouble] = {}
+    bus: Bus | None = None  # None if it can't be read, or is none of our business
+    pauses: tuple[Pause, ...] = ()
+    sources: Mapping[str, SourceStatus] = {}
+    sees_host_processes: bool = False
+    excluded_gpus: int = 0
+    hidden_instances: Mapping[str, int | None] = {}  # by address
+    access: Access = Access()
+    awake_since: float = 0
+    machine: Machine = Machine()
+    qualifying: Mapping[str, Mapping[str, QualifyRun]] = {}  # by the card's UUID, then by target
+
+
+def bus_order(address: str) -> tuple[int, str]:
+    return len(address), address  # a longer domain is a larger one
+
+
+def match_indices(
+    count: int, named: Mapping[int, str], addresses: Collection[str], remembered: Mapping[int, str]
+) -> dict[int, str]:
+    """Addresses for the indices below `count` that are not in `named`. NVML numbers GPUs in bus order."""
+    matched: dict[int, str] = {}
+    spare = sorted(set(addresses) - set(named.values()), key=bus_order)
+    start, low = 0, ""
+    for end in [*sorted(named), count]:  # each run of unnamed indices lies between two named ones
+        high = named.get(end)
+        run = range(start, end)
+        between = [
+            each
+            for each in spare
+            if bus_order(low) < bus_order(each) and (high is None or bus_order(each) < bus_order(high))
+        ]
+        if len(between) > len(run) and all(remembered.get(index) in between for index in run):
+            between = [remembered[index] for index in run]
+        for index, address in zip(run, between, strict=False):
+            if address in spare:
+                matched[index] = address
+                spare.remove(address)
+        start, low = end + 1, high or low
+    unmatched = [index for index in range(count) if index not in named and index not in matched]
+    return matched | dict(zip(unmatched, spare, strict=False))
+
 
 _UNLISTED = Trouble("unlisted")
 # When NVML's list grows or shrinks, its count and the GPUs' new indices reach us one by one, and meanwhile a healthy
@@ -129,7 +193,7 @@ class Inventory:
         if not never_listed or len(bus) <= (seen.driver.count or 0):
             return set()
         working = [card for card in bus.values() if card not in never_listed]
-        return membership.declined(never_listed, working, notes, seen.excluded_gpus)
+        return startup_causes.declined(never_listed, working, notes, seen.excluded_gpus)
 
     def _unused(self, index: int) -> int:
         """For a GPU that has no other name."""

@@ -9,32 +9,33 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from gpu_health import logs, selection
+from gpu_health.children.launcher import Launcher
+from gpu_health.common import logs
+from gpu_health.common.tasks import Tasks
 from gpu_health.config.settings import Settings
-from gpu_health.control.state_folder import StateFolder
-from gpu_health.launcher import Launcher
+from gpu_health.model import selection
 from gpu_health.model.facts import Claim, Facts, Gpu, SourceStatus
 from gpu_health.model.snapshot import Snapshot
 from gpu_health.model.verdicts import Verdict
 from gpu_health.monitor import cards
-from gpu_health.monitor.changes import Changes, recent_xids
-from gpu_health.monitor.dates import Dates
+from gpu_health.monitor.changes import Changes, Dates, recent_xids
 from gpu_health.monitor.faults import Moment
 from gpu_health.monitor.history_file import HistoryFile
 from gpu_health.monitor.observer import Observer
 from gpu_health.monitor.pace import AT_ONCE, Pace
+from gpu_health.monitor.probing import on_demand
+from gpu_health.monitor.probing.attempt import Setup
+from gpu_health.monitor.probing.records import Key, Result
+from gpu_health.monitor.probing.runner import Runner
 from gpu_health.monitor.recording import MAX_CHANGES
 from gpu_health.monitor.role import DAEMON, Role
 from gpu_health.monitor.state_file import StateFile
 from gpu_health.monitor.state_format import Saved
-from gpu_health.probing import on_demand
-from gpu_health.probing.attempt import Setup
-from gpu_health.probing.records import Key, Result
-from gpu_health.probing.runner import Runner
-from gpu_health.sources import child_messages, host
+from gpu_health.sources import child as child_messages
+from gpu_health.sources import host
 from gpu_health.sources.child import Child
 from gpu_health.sources.slurm_hooks import SlurmHooks
-from gpu_health.tasks import Tasks
+from gpu_health.state.folder import StateFolder
 from gpu_health.verdict import access_rules, probe_safety
 from gpu_health.verdict.judge import judge
 

@@ -7,23 +7,22 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 
-from gpu_health import selection
+from gpu_health.model import selection
 from gpu_health.model.facts import NODE, Facts, Fault, Gpu, Identity, KernelRecord, Owner, Pause, Poll, Proof, Trouble
 from gpu_health.model.qualification import Qualification, QualifyRun
 from gpu_health.model.verdicts import Verdict
-from gpu_health.monitor import card_results
+from gpu_health.monitor import cards
 from gpu_health.monitor.cards import Cards
 from gpu_health.monitor.faults import Errors, Faults, HeardXid, Moment
 from gpu_health.monitor.gpu_state import GpuState, Helpers
 from gpu_health.monitor.hangs import Hangs
-from gpu_health.monitor.inventory import Inventory
-from gpu_health.monitor.seen import Seen
+from gpu_health.monitor.inventory import Inventory, Seen
+from gpu_health.monitor.probing import plan
+from gpu_health.monitor.probing.records import Key, ProbeRecords, Result
 from gpu_health.monitor.state_format import Saved, SavedGpu
 from gpu_health.monitor.tenants import Tenants
-from gpu_health.probing import plan
-from gpu_health.probing.records import Key, ProbeRecords, Result
 from gpu_health.sources.nvml_messages import RawPoll
-from gpu_health.verdict import clearing, cuda_rules, fault_rules, machine
+from gpu_health.verdict import clearing, cuda_rules, fault_rules, memory
 
 _MAX_UNPAIRED = 2000  # in the state file, which must stay small in a storm
 _PID_IS_FRESH = 60.0  # an older record's pid may have gone to another process
@@ -251,7 +250,7 @@ class NodeState:
             has_nvswitch=bool(seen.bus and seen.bus.has_nvswitch),
             access=seen.access,
             awake_since=seen.awake_since,
-            machine=machine.with_gpus(seen.machine, gpus),
+            machine=memory.with_gpus(seen.machine, gpus),
             excluded_gpus=seen.excluded_gpus,
             passed_through=len(seen.bus.passed_through) if seen.bus else 0,
             absent_cards=() if self._only_listed else self.cards.absent(self._unnamed_slots()),
@@ -284,7 +283,7 @@ class NodeState:
             card_faults=card.faults,
             qualifying=seen.qualifying.get(state.identity.uuid, {}),
             qualified={result.target: result for result in card.qualified},
-            qualify_findings=card_results.findings(card),
+            qualify_findings=cards.findings(card),
         )
         names = [name for pause in seen.pauses for name in pause.gpus]
         return replace(gpu, probes_paused=frozenset(selection.targets(gpu, names))) if names else gpu

@@ -1,33 +1,37 @@
-"""Runs the sources, and feeds what they say into the node's state."""
+"""Runs the sources, and feeds what they say into the node's state.
+
+How root runs this program. sudo has a PATH of its own, without a virtual environment or an unpacked archive.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import os
+import shlex
+import shutil
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from gpu_health.child_channel import WORKER_NAME
+from gpu_health.children.channel import WORKER_NAME
+from gpu_health.children.launcher import Launcher
+from gpu_health.common.tasks import Tasks
 from gpu_health.config.settings import Settings
-from gpu_health.control import pauses
-from gpu_health.control.state_folder import StateFolder
-from gpu_health.launcher import Launcher
 from gpu_health.model.facts import NODE, Access, Facts, Gpu, Identity, KernelLine, KernelRecord, Pause
 from gpu_health.monitor.faults import HeardXid, Moment
 from gpu_health.monitor.gpu_state import Helpers
+from gpu_health.monitor.inventory import Seen
 from gpu_health.monitor.node import NodeState
-from gpu_health.monitor.own_command import own_command
 from gpu_health.monitor.ownership import Ownership
 from gpu_health.monitor.pace import AT_ONCE, Pace
 from gpu_health.monitor.qualify_watch import QualifyWatch
 from gpu_health.monitor.recording import Recording
 from gpu_health.monitor.role import Role
-from gpu_health.monitor.seen import Seen
 from gpu_health.monitor.state_format import Saved
 from gpu_health.monitor.usage import Host
-from gpu_health.sources import device_files, host, host_libraries, owners
+from gpu_health.sources import device_access, host, owners
 from gpu_health.sources.device_access import DeviceAccess
 from gpu_health.sources.kmsg import KernelLog
 from gpu_health.sources.machine import read_machine
@@ -35,7 +39,25 @@ from gpu_health.sources.nvml import Nvml
 from gpu_health.sources.nvml_messages import RawPoll
 from gpu_health.sources.pci import Bus, PciScanner
 from gpu_health.sources.stuck_processes import LeftBehind
-from gpu_health.tasks import Tasks
+from gpu_health.state import pauses
+from gpu_health.state.folder import StateFolder
+
+_NAME = "gpu-health-exporter"
+_SUDOS_PATH = "/sbin:/bin:/usr/sbin:/usr/bin"  # EL's, which lacks even /usr/local/bin
+
+
+def own_command(folder: StateFolder, for_a_job: bool) -> str:
+    """For `Machine.own_command`. A job's fixes go to an admin, who must not be told to run a user's copy as root."""
+    program = sys.argv[0]
+    if os.path.basename(program) != _NAME or shutil.which(_NAME, path=_SUDOS_PATH):
+        return _NAME
+    try:
+        if for_a_job and not folder.has_daemon():
+            return ""
+    except OSError:  # it is another user's daemon, so there is another copy
+        return _NAME
+    return shlex.quote(os.path.abspath(program))
+
 
 _REST_OF_THE_ROUND = 0.3  # how long one GPU's poll waits for the others', so that a round is published once
 
@@ -152,7 +174,7 @@ class Observer:
         """Right after the poll, so that an instance that is made later doesn't pass for a hidden one."""
         if not poll.mig or (poll.instances and not self._role.sees_whole_node):  # a job sees only its own
             return 0
-        count = device_files.count_instances(self._settings.path_procfs, self.node.card_in(address)[0].minor)
+        count = device_access.count_instances(self._settings.path_procfs, self.node.card_in(address)[0].minor)
         return count and max(0, count - len(poll.instances))
 
     def heard_xid(self, address: str, xid: int, earliest: float) -> None:
@@ -229,7 +251,7 @@ class Observer:
         if driver.trouble:
             driver = replace(driver, module_version=host.module_version(procfs, self._settings.path_sysfs))
         elif driver.count and self._machine.container and self._role.sees_whole_node:
-            driver = replace(driver, hosts_library=host_libraries.replacement_version(procfs))
+            driver = replace(driver, hosts_library=host.replacement_version(procfs))
         allocations = {name: source.status for name, source in self._ownership.sources.items()}
         statuses = {"nvml_events": nvml.events, "kmsg": self.kernel_log.status, **allocations}
         return Seen(

@@ -6,12 +6,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from gpu_health.common.files import read_text
 from gpu_health.config.settings import Settings
 from gpu_health.model.facts import WHOLE_GPU, Identity, MigInstance, Owner, Poll, Process
-from gpu_health.sources.allocations import AllocationSource, read_job_mapping
-from gpu_health.sources.cgroups import parse_cgroup
-from gpu_health.sources.container_logs import read_pods
-from gpu_health.sources.files import read_text
+from gpu_health.sources.allocations import AllocationSource, read_job_mapping, read_pods
+from gpu_health.sources.host import parse_cgroup
 from gpu_health.sources.machine import read_pod
 from gpu_health.sources.nvml_messages import RawInstance
 from gpu_health.sources.owners import Owners

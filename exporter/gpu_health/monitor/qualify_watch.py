@@ -8,11 +8,11 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from gpu_health.control import qualify_results, qualify_runs
-from gpu_health.control.qualify_runs import Run
-from gpu_health.control.state_folder import StateFolder
+from gpu_health.common.text import printable
 from gpu_health.model.qualification import Qualification, QualifyRun
-from gpu_health.text import printable
+from gpu_health.state import qualify_results, qualify_runs
+from gpu_health.state.folder import StateFolder
+from gpu_health.state.qualify_runs import Run
 
 # Past these, its children count as any other process, so that a stuck one is seen and alerts.
 _OVERDUE_AFTER = 300.0

@@ -12,6 +12,7 @@ from gpu_health.history import answer
 from gpu_health.history.changes import Change, find_changes
 from gpu_health.history.entries import FINDINGS, Entry, Gap, Progress
 from gpu_health.history.pending import Pending, Run
+from gpu_health.model import xids
 from gpu_health.model.facts import (
     NODE,
     Facts,
@@ -28,7 +29,7 @@ from gpu_health.monitor.faults import HeardXid, Moment
 from gpu_health.monitor.node import NodeState
 from gpu_health.monitor.state_format import Saved
 from gpu_health.monitor.tenants import MAX_OWNERS
-from gpu_health.verdict import cuda_rules, history_rules, xids
+from gpu_health.verdict import cuda_rules, history_rules
 from gpu_health.verdict.hardware_rules import MEMORY_FLAGS
 
 MAX_CHANGES = 200

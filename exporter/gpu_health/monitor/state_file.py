@@ -8,11 +8,11 @@ import logging
 import os
 import time
 
-from gpu_health.control.state_folder import StateFolder
+from gpu_health.common.text import printable
+from gpu_health.common.threads import in_background
 from gpu_health.model.facts import SourceStatus
 from gpu_health.monitor.state_format import Saved, decode, encode
-from gpu_health.text import printable
-from gpu_health.threads import in_background
+from gpu_health.state.folder import StateFolder
 
 LARGEST = 4 * 2**20
 _RETRY_AFTER = 2.0

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpu_health.model.facts import MIB, Process, Usage
 from gpu_health.model.qualification import QualifyRun
-from gpu_health.probing.records import OwnContext
+from gpu_health.monitor.probing.records import OwnContext
 from gpu_health.sources.nvml_messages import RawUsage
 from gpu_health.verdict import memory
 

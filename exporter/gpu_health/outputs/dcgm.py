@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
+from gpu_health.common.node_name import node_name
+from gpu_health.model import xids
 from gpu_health.model.facts import MIB, Gpu, Memory, Owner, Poll
 from gpu_health.model.reading_keys import ReadingKey
 from gpu_health.model.readings import NVLINK_RATE, READINGS
 from gpu_health.model.snapshot import Snapshot
-from gpu_health.node_name import node_name
 from gpu_health.outputs.catalogue import Family
 from gpu_health.outputs.samples import MAX_OWNERS, Group, Labels, Sample
-from gpu_health.verdict import xids
 
 _Memory = Literal["gpu_memory_free_bytes", "gpu_memory_used_bytes", "gpu_memory_reserved_bytes"]
 _Key = ReadingKey | _Memory | Literal["gpu_xid_errors_total"]

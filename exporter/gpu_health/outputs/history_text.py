@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from gpu_health.common.text import counted, describe_owner, listed
 from gpu_health.model.history import HistoryDocument, HistoryEvent, Unwatched
 from gpu_health.outputs import terminal
-from gpu_health.text import counted, describe_owner, listed
 
 _GAPS_SHOWN = 8
 _WHY_NOT = {

@@ -7,11 +7,12 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from gpu_health.common.node_name import node_name
 from gpu_health.model.status import EventStatus, Status
-from gpu_health.node_name import node_name
-from gpu_health.outputs import page_gpus, phrases, usability
+from gpu_health.outputs import page_gpus, phrases
 from gpu_health.outputs.markup import Markup, joined, moment, moment_and_age, tag
-from gpu_health.verdict.summary import tally
+from gpu_health.status import usability
+from gpu_health.status.summary import tally
 
 STYLE = (Path(__file__).parent / "page.css").read_text(encoding="utf-8")
 _SCRIPT = (Path(__file__).parent / "page.js").read_text(encoding="utf-8")

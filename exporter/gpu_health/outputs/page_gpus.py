@@ -7,10 +7,11 @@ from typing import NamedTuple, cast
 
 from gpu_health.model.reasons import REASONS
 from gpu_health.model.status import ConditionStatus, DeviceStatus, GpuStatus, InstanceStatus, Status, StepStatus
-from gpu_health.outputs import phrases, usability
+from gpu_health.outputs import phrases
 from gpu_health.outputs.markup import Markup, joined, moment_and_age, tag
-from gpu_health.outputs.usability import Cause
-from gpu_health.verdict.summary import label
+from gpu_health.status import usability
+from gpu_health.status.summary import label
+from gpu_health.status.usability import Cause
 
 # Label, key of the telemetry, and how to show it.
 _READINGS = (

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from datetime import datetime
 
+from gpu_health.common.text import counted, describe_owner, describe_process, duration, listed, size
 from gpu_health.model.facts import Skip
 from gpu_health.model.qualification import describe_speeds
 from gpu_health.model.status import DeviceStatus, GpuNames, GpuStatus, Status
-from gpu_health.text import counted, describe_owner, describe_process, duration, listed, size
-from gpu_health.verdict.summary import label
+from gpu_health.status.summary import label
 
 HIDDEN_PROCESSES = (
     "The host's processes can't be seen, so jobs show only as memory in use. A container needs --pid host, or hostPID."

@@ -9,11 +9,11 @@ import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
+from gpu_health.common.text import printable
 from gpu_health.model.status import ConditionStatus, Status, StepStatus
 from gpu_health.outputs import phrases
-from gpu_health.text import printable
-from gpu_health.verdict.fleet import NodeRow
-from gpu_health.verdict.summary import CANNOT_TELL, FAILED, FINE
+from gpu_health.status.fleet import NodeRow
+from gpu_health.status.summary import CANNOT_TELL, FAILED, FINE
 
 _COLOURS = {
     "ready": "32",

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from gpu_health.probe import cuda, ptx
+from gpu_health.children.probe import cuda, ptx
 from gpu_health.simulator import world
 from gpu_health.simulator.world import CONTEXT_MIB, MIB, Gpu, World
 

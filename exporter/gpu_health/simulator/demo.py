@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpu_health.common.errors import UserError
 from gpu_health.config.settings import Settings
-from gpu_health.errors import UserError
 from gpu_health.simulator import demo_past
 from gpu_health.simulator.node import SimulatedNode
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from gpu_health.history import database, writer
 from gpu_health.history.answer import xid_entry
 from gpu_health.history.entries import Batch, Entry, Watch
+from gpu_health.model import xids
 from gpu_health.model.facts import Identity, Owner
 from gpu_health.simulator.node import SimulatedNode
-from gpu_health.verdict import xids
 
 _HOUR = 3600.0
 _REBOOTS = (118, 50)  # hours ago; each is two hours after GPU 6 fell off the bus

@@ -10,7 +10,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from gpu_health.launcher import Launcher
+from gpu_health.children.launcher import Launcher
 from gpu_health.simulator.world import FOLDER_VARIABLE, Gpu
 
 Fault = int | float | str | None  # an error code, seconds of delay, "hang", "crash" or "babble"

@@ -10,13 +10,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpu_health.probe import cuda as probe_cuda
+from gpu_health.children.probe import cuda as probe_cuda
+from gpu_health.children.stress import cuda
 from gpu_health.simulator import device
 from gpu_health.simulator.cuda_library import CudaLibrary, Visible
 from gpu_health.simulator.device import BadAddress, Device
 from gpu_health.simulator.ptx_translation import InvalidPtx, Kernel, translate
 from gpu_health.simulator.world import Gpu
-from gpu_health.stress import cuda
 
 # Bytes a second, in proportion to the device's own small speed.
 _COPY_RATE, _HOST_RATE, _PEER_RATE = 750e3, 250e3, 500e3

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import time
 
-from gpu_health.errors import CannotTell
+from gpu_health.common.errors import CannotTell
 from gpu_health.model.status import Status
-from gpu_health.scheduling import findings, way_back
-from gpu_health.scheduling.devices import Device
-from gpu_health.scheduling.findings import Finding
-from gpu_health.scheduling.way_back import Drain
 from gpu_health.slurm import leftovers, required_pass
 from gpu_health.slurm.hook import Hook, Probed
 from gpu_health.slurm.node import Standing
 from gpu_health.slurm.slurm_conf import count_gpus
+from gpu_health.status import findings, resume_rules
+from gpu_health.status.devices import Device
+from gpu_health.status.findings import Finding
+from gpu_health.status.resume_rules import Drain
 
 _LONGEST_JOB = 90 * 86400
 _TRIAL_ENDS_WITHIN = 5.0
@@ -63,7 +63,7 @@ def _is_being_tested(hook: Hook, standing: Standing) -> bool:
 def _probe(hook: Hook, drain: Drain, status: Status, deadline: float) -> tuple[Probed, bool]:
     """Also returns whether the node may have a job. Only if it has none are its GPUs ours to reserve."""
     faulty = [finding.card.find(status["gpus"]) for finding in findings.faults(status, ()) if finding.card]
-    suspects = way_back.to_probe(drain, status["gpus"])
+    suspects = resume_rules.to_probe(drain, status["gpus"])
     names = [Device(gpu).name for gpu in status["gpus"] if gpu in suspects or gpu in faulty]
     with hook.records.lock("probe", timeout=0) as is_ours:
         now = hook.node.standing()
@@ -85,7 +85,7 @@ def _remains(finding: Finding, status: Status) -> bool:
 
 
 def _resume(hook: Hook, before: Standing, drain: Drain, probed: Probed, has_jobs: bool) -> None:
-    obstacle = way_back.obstacle(drain, probed.status, probed.outcomes, count_gpus(before.resources), has_jobs)
+    obstacle = resume_rules.obstacle(drain, probed.status, probed.outcomes, count_gpus(before.resources), has_jobs)
     if probed.held_by:
         hook.log.warning(f"not resuming: a probe is stuck in the driver: pid {', '.join(map(str, probed.held_by))}")
     elif obstacle:

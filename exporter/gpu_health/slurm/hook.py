@@ -8,20 +8,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from gpu_health.errors import CannotTell
+from gpu_health.common.errors import CannotTell
 from gpu_health.model.facts import Claim
 from gpu_health.model.status import Outcome, Status
-from gpu_health.scheduling import findings
-from gpu_health.scheduling.findings import Card, Finding
-from gpu_health.scheduling.way_back import Drain
-from gpu_health.slurm import numbering, slurm_conf
-from gpu_health.slurm.drain_reason import drain_reason, from_reason
-from gpu_health.slurm.job import Job
+from gpu_health.slurm import job as numbering
+from gpu_health.slurm import slurm_conf
+from gpu_health.slurm.job import Allotment, Job
 from gpu_health.slurm.log import Log
-from gpu_health.slurm.node import Node, Standing
-from gpu_health.slurm.numbering import Allotment
+from gpu_health.slurm.node import Node, Standing, drain_reason, from_reason
 from gpu_health.slurm.records import Records
 from gpu_health.slurm.settings import HookSettings
+from gpu_health.status import findings
+from gpu_health.status.findings import Card, Finding
+from gpu_health.status.resume_rules import Drain
 
 if TYPE_CHECKING:
     from gpu_health.history.query import Query

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from gpu_health.common.files import read_text
 from gpu_health.model.facts import MIB
 from gpu_health.model.status import GpuStatus, ProcessStatus
-from gpu_health.scheduling.devices import Device, all_parts
-from gpu_health.scheduling.findings import LEFTOVER, Card, Finding
 from gpu_health.slurm.job import Job
-from gpu_health.sources.files import read_text
+from gpu_health.status.devices import Device, all_parts
+from gpu_health.status.findings import LEFTOVER, Card, Finding
 
 _NOISE = 64 * MIB  # an idle GPU's memory varies by less, and a context takes more
 

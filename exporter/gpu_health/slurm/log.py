@@ -4,7 +4,7 @@ import contextlib
 import sys
 import syslog
 
-from gpu_health.text import printable
+from gpu_health.common.text import printable
 
 _LONGEST_LINE = 2000
 

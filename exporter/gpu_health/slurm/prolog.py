@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import time
 
-from gpu_health.errors import CannotTell, UserError
+from gpu_health.common.errors import CannotTell, UserError
 from gpu_health.model.status import Status
-from gpu_health.scheduling import findings
-from gpu_health.scheduling.devices import Device, named
-from gpu_health.scheduling.findings import Card, Finding
 from gpu_health.slurm.hook import Hook, Probed
-from gpu_health.slurm.job import Job
+from gpu_health.slurm.job import Allotment, Job
 from gpu_health.slurm.leftovers import Baseline
-from gpu_health.slurm.numbering import Allotment
+from gpu_health.status import findings
+from gpu_health.status.devices import Device, named
+from gpu_health.status.findings import Card, Finding
 
 SHUTS_OUT = ("exclusive_held", "memory_full")
 _LOOK_INTERVAL = 0.5

@@ -15,13 +15,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from gpu_health.control.state_folder import StateFolder
-from gpu_health.scheduling.way_back import Drain
+from gpu_health.common.files import read_text
+from gpu_health.slurm.job import Allotment
 from gpu_health.slurm.leftovers import Baseline
-from gpu_health.slurm.numbering import Allotment
 from gpu_health.slurm.trials import Trials
 from gpu_health.sources import slurm_hooks
-from gpu_health.sources.files import read_text
+from gpu_health.state.folder import StateFolder
+from gpu_health.status.resume_rules import Drain
 
 _VERSION = 1
 _MAX_SIZE = 2**20

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+from gpu_health.common.text import iso_time
 from gpu_health.model.status import GpuStatus
-from gpu_health.scheduling import way_back
-from gpu_health.scheduling.devices import Device, all_parts
-from gpu_health.scheduling.findings import LEFTOVER
-from gpu_health.scheduling.way_back import Drain
 from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.trials import TIMED_OUT, Trial
-from gpu_health.text import iso_time
+from gpu_health.status import resume_rules
+from gpu_health.status.devices import Device, all_parts
+from gpu_health.status.findings import LEFTOVER
+from gpu_health.status.resume_rules import Drain
 
 QUALIFY = "qualify"
 MOST_TRIES = 3  # in one drain and boot: a test may itself cause a fault, which then clears
@@ -35,7 +35,7 @@ def hold_up(hook: Hook, drain: Drain, gpus: list[GpuStatus], has_jobs: bool) -> 
     if not test or all(finding.what in _NO_FAULT for finding in drain.findings):
         return ""
     with hook.records.lock("trial", hook.settings.check_timeout / 12) as is_ours:
-        fault, suspects = hook.records.fault_seen(), all_parts(way_back.to_probe(drain, gpus))
+        fault, suspects = hook.records.fault_seen(), all_parts(resume_rules.to_probe(drain, gpus))
         if test[0] == QUALIFY and suspects and all(_has_qualified(part, fault) for part in suspects):
             return ""
         wanted = Trial(shlex.join(test), fault, hook.records.boot_id, time.time(), tries=1)

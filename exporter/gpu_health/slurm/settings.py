@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gpu_health.common.text import printable, suggestion
 from gpu_health.config.values import parse_duration
 from gpu_health.model.reasons import REASONS
 from gpu_health.model.verdicts import STATES
 from gpu_health.slurm import hostlist
-from gpu_health.text import printable, suggestion
 
 FOLDER = Path("/etc/gpu-health-exporter")
 NUMBERINGS = ("auto", "either", "device-files", "pci")

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from gpu_health.common.files import read_text
 from gpu_health.slurm import hostlist
-from gpu_health.sources.files import read_text
 
 USUAL_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc", "/run/slurm/conf")  # the last when configless
 _MAX_FILE_SIZE = 16 * 2**20

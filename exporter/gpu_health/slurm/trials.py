@@ -16,8 +16,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu_health.control.state_folder import StateFolder, read_with_lock
-from gpu_health.errors import BadSetting
+from gpu_health.common.errors import BadSetting
+from gpu_health.state.folder import StateFolder, read_with_lock
 
 TIMED_OUT = 124  # timeout's exit status
 # timeout gives the test a process group of its own, and passes a TERM on to all of that, with a KILL to follow.

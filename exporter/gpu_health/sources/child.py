@@ -1,4 +1,9 @@
-"""Starts and ends children. Nothing here waits without a deadline: a child in the driver may never die."""
+"""Starts and ends children. Nothing here waits without a deadline: a child in the driver may never die.
+
+Timeouts that count only the time in which this process ran.
+
+Checks a child's messages against its protocol. One that is malformed is dropped and counted.
+"""
 
 from __future__ import annotations
 
@@ -6,24 +11,96 @@ import asyncio
 import contextlib
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
+import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 import gpu_health
-from gpu_health.child_channel import PARENT_VARIABLE
-from gpu_health.sources.timeouts import SLICES, wait_while_running
+from gpu_health.children.channel import PARENT_VARIABLE
+from gpu_health.common.text import printable
+
+SLICES = 10
+_LATE = 0.1  # seconds by which a busy event loop may overrun even the shortest slice
+
+
+async def wait_while_running(futures: Collection[asyncio.Future[Any]], timeout: float, slices: int = SLICES) -> float:
+    """Waits until one of them is done, or for the timeout. Returns the time that counted.
+
+    After SIGSTOP or a cgroup freeze every deadline has passed at once, and children that were frozen with us have
+    had no chance to answer. So it waits in slices, and a slice that took far too long does not count.
+    """
+    counted, longest = 0.0, timeout / slices
+    while counted < timeout and not any(future.done() for future in futures):
+        planned, began = min(longest, timeout - counted), time.monotonic()
+        await asyncio.wait(futures, timeout=planned, return_when=asyncio.FIRST_COMPLETED)
+        took = time.monotonic() - began
+        if took <= planned + max(_LATE, timeout / SLICES):
+            counted += took
+    return counted
+
+
+M = TypeVar("M")
+
+_START = re.compile(rb'\{"kind":"(\w+)"(?:,"index":(\d{1,3}),)?')
+_STRICT = ConfigDict(strict=True, allow_inf_nan=False)
+_malformed = 0
+
+log = logging.getLogger(__name__)
+
+
+class Malformed(NamedTuple):
+    """What can still be read of a message that was dropped."""
+
+    kind: str = ""
+    gpu_index: int | None = None
+
+
+def malformed_messages() -> int:
+    """From all the children of this process."""
+    return _malformed
+
+
+def count_malformed(problem: str) -> None:
+    global _malformed
+    _malformed += 1
+    level = logging.WARNING if _malformed == 1 else logging.DEBUG  # they may come with every poll
+    log.log(level, "a child's message was malformed, and is dropped", extra={"problem": printable(problem)})
+
+
+class Decoder(Generic[M]):
+    def __init__(self, protocol: Any) -> None:
+        """`protocol` is a union of TypedDicts, told apart by their `kind`."""
+        self._protocol: Any = Annotated[protocol, Field(discriminator="kind")]
+        self._adapter: TypeAdapter[M] | None = None
+
+    def prepare(self) -> TypeAdapter[M]:
+        """This takes some milliseconds the first time, which are best spent while the child starts."""
+        self._adapter = self._adapter or TypeAdapter(self._protocol, config=_STRICT)
+        return self._adapter
+
+    def decode(self, line: bytes) -> M | Malformed:
+        try:
+            return self.prepare().validate_json(line)
+        except ValidationError as error:
+            first = error.errors(include_url=False)[0]
+            count_malformed(f"{'.'.join(map(str, first['loc'])) or 'the line'}: {first['msg']}")
+        start = _START.match(line)
+        return Malformed(start[1].decode(), int(start[2]) if start[2] else None) if start else Malformed()
+
 
 LONGEST_MESSAGE = 4 * 2**20
 _MESSAGE_START = b'{"kind":'  # any other line is something that the driver or Python printed
 _PIPE_SIZE = 65536
 _EXCERPT = 300  # bytes of a line that are kept
 GRACE = 1.0  # between TERM and KILL, and after KILL
-
-log = logging.getLogger(__name__)
 
 
 class Lines:

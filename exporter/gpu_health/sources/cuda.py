@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 from typing_extensions import assert_never
 
-from gpu_health.launcher import Launcher
+from gpu_health.children.launcher import Launcher
+from gpu_health.children.probe import protocol
+from gpu_health.common.text import printable
 from gpu_health.model.facts import NVML_COMPUTE_MODES, ComputeMode, Phase, ProbeFailure
-from gpu_health.probe import protocol
-from gpu_health.sources.child import Child, describe_exit, was_killed
-from gpu_health.sources.child_messages import Decoder, Malformed
-from gpu_health.text import printable
+from gpu_health.sources.child import Child, Decoder, Malformed, describe_exit, was_killed
 
 # Joining another user's MPS daemon would make it retire its server. No daemon can ever listen here.
 NO_MPS = {"CUDA_MPS_PIPE_DIRECTORY": "/proc/no-mps-daemon"}

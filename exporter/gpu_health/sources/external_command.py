@@ -8,7 +8,7 @@ import signal
 import subprocess
 from collections.abc import Mapping
 
-from gpu_health.memory_file import memory_file
+from gpu_health.common.files import memory_file
 
 _KEPT = 2**18
 

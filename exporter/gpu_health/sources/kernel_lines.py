@@ -2,6 +2,10 @@
 
 Any user can name a process, and some of the kernel's lines start with that name. So those lines are set aside first,
 and every phrase that is looked for inside a line is longer than a name's 15 characters.
+
+Follows which PCI devices the kernel has left without address space. It often finds some on a later try.
+
+Tells NVIDIA's soft lockups and hung tasks from others': by the stack, or with no stack by the task's exact name.
 """
 
 from __future__ import annotations
@@ -9,10 +13,93 @@ from __future__ import annotations
 import re
 from typing import Literal
 
-from gpu_health.model.facts import CauseName, KernelEvent, KernelRecord, NoteName
-from gpu_health.model.kernel_causes import KERNEL_CAUSES
-from gpu_health.sources.kernel_bars import Bars
-from gpu_health.sources.kernel_stalls import Stalls
+from gpu_health.common.text import printable
+from gpu_health.model.facts import MAX_GPUS, CauseName, DriverEvent, KernelEvent, KernelRecord, NoteName
+from gpu_health.model.kernel_causes import BAR_UNASSIGNED, KERNEL_CAUSES
+
+# A GPU's own memory BARs are 0 to 4. The others are I/O ports, a ROM, or a bridge's windows.
+_BAR = re.compile(
+    r"pci (?P<address>[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.0): BAR (?P<bar>[0-4])"
+    r"(?:: (?P<before>failed to assign|assigned) \[mem | \[mem [^\]]*\]: (?P<after>failed to assign|assigned))"
+)
+
+
+class Bars:
+    def __init__(self) -> None:
+        self._unassigned: dict[str, set[str]] = {}
+
+    def parse(self, text: str, at: float) -> KernelRecord | None:
+        if not (match := _BAR.match(text)):
+            return None
+        address = match["address"]
+        if "assigned" not in (match["before"], match["after"]):
+            if address not in self._unassigned and len(self._unassigned) >= MAX_GPUS:
+                return None
+            self._unassigned.setdefault(address, set()).add(match["bar"])
+            return KernelRecord(BAR_UNASSIGNED, at, address)
+        if address not in self._unassigned:
+            return None
+        self._unassigned[address].discard(match["bar"])
+        if self._unassigned[address]:
+            return None
+        del self._unassigned[address]
+        return KernelRecord("bars_assigned", at, address)
+
+
+_STALLS: dict[DriverEvent, re.Pattern[str]] = {
+    "soft_lockup": re.compile(
+        r"(?:(?:NMI )?watchdog: )?BUG: soft lockup - CPU#\d+ stuck for \d+s! \[(.{0,64}):(\d{1,10})\]", re.DOTALL
+    ),
+    "hung_task": re.compile(r"INFO: task (.{0,64}):(\d{1,10}) blocked (?:in I/O wait )?for more than \d+ s", re.DOTALL),
+}
+# As the kernel keeps them, cut at 15 characters.
+_NVIDIA_TASK = re.compile(
+    r"nvidia|nvidia-(smi|modeset/(kthread_q|deferred_close_kthread_q)?|persiste|cuda-mps|containe|device-p|powerd"
+    r"|gridd|vgpu-mgr|imex)|irq/\d+-(s-)?nvidia|nv_(queue|open_q|mem_pool_scr(ubber_queue)?)"
+    r"|nv-(hostengine|fabricmanage)|nvc:\[driver\]|UVM (GPU\d+ (BH|KC)|global queue?|deferred re(lease queue)?)"
+    r"|dcgmi|dcgm-exporter|cache_mgr_(main|event)"
+)
+# A "? " before a frame marks a leftover on the stack, which proves nothing.
+_FRAME = re.compile(
+    r"\s*(RIP: \w+:|pc : |lr : )?(\[<[0-9a-f]+>\] +)*[\w.]+\+0x[0-9a-f]+/0x[0-9a-f]+( \[(?P<module>\w+)[ \]])?"
+)
+_END_OF_REPORT = re.compile(r"\s*</TASK>|(rcu: )?INFO: |WARNING: |BUG: |Sending NMI|Showing ")
+_REPORT_LINES, _REPORT_SECONDS = 120, 5
+
+
+class Stalls:
+    def __init__(self) -> None:
+        self._stall: KernelRecord | None = None  # whose report is being read
+        self._lines_left = 0
+        self.awaits_stack = False  # its name is NVIDIA's, so it counts unless a stack says otherwise
+
+    def parse(self, text: str, at: float) -> KernelRecord | None:
+        """The stall that this line shows to be NVIDIA's; that may be an earlier one, whose report it ends."""
+        for kind, pattern in _STALLS.items():
+            if match := pattern.match(text):
+                earlier = self.end_report()
+                self.awaits_stack = bool(_NVIDIA_TASK.fullmatch(match[1]))
+                name = printable(match[1], 32) if self.awaits_stack else ""  # any other is a user's own business
+                self._stall, self._lines_left = KernelRecord(kind, at, pid=int(match[2]), detail=name), _REPORT_LINES
+                return earlier
+        if not (stall := self._stall):
+            return None
+        self._lines_left -= 1
+        if self._lines_left < 0 or at - stall.at > _REPORT_SECONDS or _END_OF_REPORT.match(text):
+            return self.end_report()
+        if frame := _FRAME.match(text):
+            self.awaits_stack = False
+            if (frame["module"] or "").partition("_")[0] == "nvidia":
+                self._stall = None
+                return stall
+        return None
+
+    def end_report(self) -> KernelRecord | None:
+        """The stall, if it had no stack and its name is NVIDIA's."""
+        stall = self._stall if self.awaits_stack else None
+        self._stall, self.awaits_stack = None, False
+        return stall
+
 
 _ADDRESS = r"(?P<domain>[0-9a-fA-F]{4,8}):(?P<bus>[0-9a-fA-F]{2}):(?P<device>[0-9a-fA-F]{2})(?:\.(?P<function>[0-7]))?"
 _ANY_ADDRESS = re.compile(rf"(?<![0-9a-fA-F]){_ADDRESS}")

@@ -12,11 +12,11 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from gpu_health.common.text import printable
 from gpu_health.model.facts import KernelLine, KernelRecord, SourceStatus
 from gpu_health.sources.child import Lines
 from gpu_health.sources.file_watch import FileWatch, readable
 from gpu_health.sources.kernel_lines import KernelLines, is_the_drivers
-from gpu_health.text import printable
 
 LONGEST_RECORD = 8192  # the kernel's own limit is lower
 _RECORD = re.compile(rb"(\d{1,4}),(\d{1,19}),(-?\d{1,19}),[^;]*;")

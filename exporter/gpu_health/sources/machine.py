@@ -5,9 +5,9 @@ import re
 import socket
 from pathlib import Path
 
+from gpu_health.common.files import read_text
+from gpu_health.common.node_name import given_node_name
 from gpu_health.model.facts import Machine, Pod
-from gpu_health.node_name import given_node_name
-from gpu_health.sources.files import read_text
 
 _CONTAINER_FILES = (".dockerenv", "run/.containerenv", ".singularity.d")
 _CONTAINER_VARIABLES = ("container", "KUBERNETES_SERVICE_HOST", "APPTAINER_CONTAINER", "ENROOT_PID")

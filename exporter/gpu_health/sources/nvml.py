@@ -10,17 +10,14 @@ import os
 import time
 from collections.abc import Callable
 
-from gpu_health.launcher import Launcher
+from gpu_health.children.launcher import Launcher
+from gpu_health.children.nvml.protocol import Options, Request
+from gpu_health.common.text import printable
 from gpu_health.model.facts import MAX_GPUS, STARTUP_FACTOR, Driver, Identity, SourceStatus, Trouble
 from gpu_health.sources import nvml_messages
-from gpu_health.sources.child import Child, describe_exit, was_killed
-from gpu_health.sources.child_messages import Malformed
-from gpu_health.sources.crash_isolation import CrashIsolation
-from gpu_health.sources.nvml_looks import Looks
+from gpu_health.sources.child import Child, Malformed, describe_exit, was_killed
+from gpu_health.sources.nvml_state import CrashIsolation, Looks, NvmlState
 from gpu_health.sources.nvml_state import Listener as Listener
-from gpu_health.sources.nvml_state import NvmlState
-from gpu_health.text import printable
-from gpu_health.worker.protocol import Options, Request
 
 MAX_STUCK_WORKERS = 2
 _LONGEST_RETRY = 6  # poll intervals between workers that fail

@@ -6,11 +6,11 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from gpu_health.children.nvml import protocol
+from gpu_health.common.text import printable
 from gpu_health.model.facts import NVML_COMPUTE_MODES, ComputeMode, Identity, Memory
 from gpu_health.model.reading_keys import ReadingKey
-from gpu_health.sources.child_messages import Decoder
-from gpu_health.text import printable
-from gpu_health.worker import protocol
+from gpu_health.sources.child import Decoder
 
 DECODER: Decoder[protocol.Message] = Decoder(protocol.Message)
 

@@ -1,21 +1,104 @@
-"""What the workers have said of the driver and of each index. It stands until a later worker says otherwise."""
+"""What the workers have said of the driver and of each index. It stands until a later worker says otherwise.
+
+Callers that wait for a fresh poll of one GPU.
+
+Works out whose query crashed a worker, and keeps that GPU, or the Xid events, out of the next ones for a while.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from typing_extensions import assert_never
 
+from gpu_health.children.nvml import protocol
+from gpu_health.children.nvml.protocol import Subject
+from gpu_health.common.text import printable
 from gpu_health.model.facts import GPU_IS_LOST, RESET_REQUIRED, Driver, Identity, SourceStatus, Trouble
 from gpu_health.sources import nvml_messages
-from gpu_health.sources.child_messages import Malformed, count_malformed
-from gpu_health.sources.crash_isolation import CrashIsolation
-from gpu_health.sources.nvml_looks import Looks
+from gpu_health.sources.child import Malformed, count_malformed, wait_while_running
 from gpu_health.sources.nvml_messages import RawPoll
-from gpu_health.text import printable
-from gpu_health.worker import protocol
+
+
+class _Look(NamedTuple):
+    gpu_index: int
+    asked_at: float
+    polled_at: asyncio.Future[float | None]
+
+
+class Looks:
+    def __init__(self) -> None:
+        self._waiting: list[_Look] = []
+
+    async def wait(self, index: int, asked_at: float, timeout: float) -> float | None:
+        """When the next poll that begins from `asked_at` on ended. None if it failed, or did not come in time."""
+        look = _Look(index, asked_at, asyncio.get_running_loop().create_future())
+        self._waiting.append(look)
+        try:
+            await wait_while_running([look.polled_at], timeout)
+        finally:
+            self._waiting.remove(look)
+        return look.polled_at.result() if look.polled_at.done() else None
+
+    def polled(self, index: int, began: float, ended: float) -> None:
+        for look in self._waiting:
+            if look.gpu_index == index and began >= look.asked_at and not look.polled_at.done():
+                look.polled_at.set_result(ended)
+
+    def fail(self, index: int | None = None) -> None:
+        """Those of one GPU, or all."""
+        for look in self._waiting:
+            if index in (None, look.gpu_index) and not look.polled_at.done():
+                look.polled_at.set_result(None)
+
+
+_INTERVALS = 12  # polls for which a subject is first left out, and for which a new worker's threads take turns
+_SHORTEST = 5.0
+_MAX_DOUBLINGS = 4
+_SHORT_TURN, _LONG_TURN = 1.0, 5.0  # seconds after which the next thread starts anyway
+
+
+class CrashIsolation:
+    def __init__(self, poll_interval: float) -> None:
+        self._period = max(_SHORTEST, _INTERVALS * poll_interval)
+        self.left_out: dict[Subject, float] = {}  # until when
+        self.take_turns_until = 0.0
+        self.longest_turn = _SHORT_TURN
+        self._crashes: dict[Subject, int] = {}
+        self._in_turn: list[Subject] = []
+
+    def new_worker(self, now: float) -> None:
+        self._in_turn.clear()
+        if self.take_turns_until > now:  # a slow start must not use up the time
+            self.take_turns_until = now + self._period
+        for subject, until in self.left_out.items():
+            if now > until + 2 * self._period:  # it has been back for long enough
+                self._crashes.pop(subject, None)
+
+    def turn(self, subject: Subject, begins: bool) -> None:
+        if begins:
+            self._in_turn.append(subject)
+        elif subject in self._in_turn:
+            self._in_turn.remove(subject)
+
+    def crashed(self, now: float) -> Subject | None:
+        """What is now left out, if one subject was to blame."""
+        took_turns, self.take_turns_until = now < self.take_turns_until, now + self._period
+        if not took_turns:
+            self.longest_turn = _SHORT_TURN
+        elif len(set(self._in_turn)) > 1 and self.longest_turn < _LONG_TURN:  # the earlier one may just be slow
+            self.longest_turn = _LONG_TURN
+            return None
+        subject = self._in_turn[-1] if took_turns and self._in_turn else None  # any earlier open turn has hung
+        if subject is None or subject == "node":
+            return None
+        crashes = self._crashes[subject] = self._crashes.get(subject, 0) + 1
+        self.left_out[subject] = now + self._period * 2 ** min(crashes - 1, _MAX_DOUBLINGS)
+        return subject
+
 
 _MAX_LOGGED = 100
 _SAID_ONCE = ("opened", "failed", "count", "library_replaced")  # only a new worker would repeat these

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from gpu_health.common.files import read_text
 from gpu_health.model.facts import PciDevice
-from gpu_health.sources.files import read_text
 
 _NVIDIA = "0x10de"
 _DISPLAY_CLASS, _VGA_CLASS, _NVSWITCH_CLASS = "0x03", "0x0300", "0x0680"

@@ -10,9 +10,9 @@ from typing import Any
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
+from gpu_health.common.text import printable
 from gpu_health.model.facts import Owner, Pod
 from gpu_health.sources.allocations import Allocations
-from gpu_health.text import printable
 
 _METHOD = "/v1.PodResourcesLister/List"
 _TIMEOUT = 10

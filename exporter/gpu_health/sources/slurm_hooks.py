@@ -10,9 +10,9 @@ import os
 import time
 from pathlib import Path
 
+from gpu_health.common.files import read_text
+from gpu_health.common.text import printable
 from gpu_health.model.facts import SourceStatus
-from gpu_health.sources.files import read_text
-from gpu_health.text import printable
 
 HOOKS = ("healthcheck", "prolog", "epilog")
 NOT_STARTED = "the exporter did not start"  # how slurm/run-hook begins its line

@@ -13,9 +13,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu_health.child_channel import PROBE_NAME, STRESS_NAME, WORKER_NAME
+from gpu_health.children.channel import PROBE_NAME, STRESS_NAME, WORKER_NAME
+from gpu_health.common.files import read_text
 from gpu_health.sources import host, owners
-from gpu_health.sources.files import read_text
 
 _NAMES = (WORKER_NAME, PROBE_NAME, STRESS_NAME)
 _PF_EXITING, _PF_SIGNALED = 0x4, 0x400  # a thread's flags in the kernel

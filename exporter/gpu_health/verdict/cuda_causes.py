@@ -7,10 +7,10 @@ from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from gpu_health.model.facts import Facts, Identity, ProbeFailure
+from gpu_health.model.policy import Policy
 from gpu_health.model.reasons import Action
 from gpu_health.model.verdicts import Step
 from gpu_health.verdict import fixes, probe_safety, startup_causes
-from gpu_health.verdict.policy import Policy
 from gpu_health.verdict.startup_causes import Cause
 
 Where = Literal[

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
+from gpu_health.common.text import duration, listed
+from gpu_health.model import xids
 from gpu_health.model.facts import WHOLE_GPU, Facts, Gpu, Poll, ProbeFailure, ProbeRecord
+from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Condition, Step, condition
-from gpu_health.text import duration, listed
-from gpu_health.verdict import cuda_causes, fitting, fixes, install_rules, probe_safety, startup_causes, xids
-from gpu_health.verdict.policy import Policy
+from gpu_health.verdict import cuda_causes, fitting, fixes, install_rules, probe_safety, startup_causes
 from gpu_health.verdict.startup_causes import Cause
 
 FAILURES_FOR_A_VERDICT = 2

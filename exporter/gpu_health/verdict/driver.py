@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gpu_health.model.facts import GPU_IS_LOST, RESET_REQUIRED, Facts, Gpu, Poll, Trouble
+from gpu_health.model.policy import Policy
 from gpu_health.model.reasons import Action
-from gpu_health.verdict.policy import Policy
 
 INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND = 2, 3, 4, 9, 12
 NO_POWER, BLOCKED_BY_OS, VERSION_MISMATCH = 8, 17, 18

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gpu_health.common.text import duration, listed
+from gpu_health.model import xids
 from gpu_health.model.facts import GPU_IS_LOST, RESET_REQUIRED, WHOLE_GPU, Facts, Fault, Gpu, NoteName, Poll, Trouble
+from gpu_health.model.policy import Policy
 from gpu_health.model.reasons import Action
 from gpu_health.model.verdicts import Condition, Step, condition
-from gpu_health.text import duration, listed
-from gpu_health.verdict import access_rules, cuda_rules, driver, fixes, install_rules, startup_causes, xids
-from gpu_health.verdict.policy import Policy
+from gpu_health.verdict import access_rules, cuda_rules, driver, fixes, install_rules, startup_causes
 
 _ACTION_ORDER: tuple[Action, ...] = ("reboot", "reset", "investigate")
 _LOSSES = {

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gpu_health.model.facts import Machine
+from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Condition, Step
 from gpu_health.verdict import fixes, pod_fixes
-from gpu_health.verdict.policy import Policy
 
 _OURS = "sudo gpu-health-exporter "
 _RESTART_WINDOWS = Step("Restart Windows, whose driver has the GPU")

@@ -5,9 +5,9 @@ They are written for bare metal, and for a condition that stands alone. `fitting
 """
 
 from gpu_health.model.facts import Identity
+from gpu_health.model.policy import Policy
 from gpu_health.model.reasons import Action
 from gpu_health.model.verdicts import Step
-from gpu_health.verdict.policy import Policy
 
 
 class Reset(Step):

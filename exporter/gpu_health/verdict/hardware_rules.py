@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpu_health.model.facts import Gpu, Poll
+from gpu_health.model.policy import Policy
 from gpu_health.model.reading_keys import ReadingKey
 from gpu_health.model.reasons import REASONS, ReasonName
 from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.verdict import fixes, trends
-from gpu_health.verdict.policy import Policy
 
 _LASTING_HW_SLOWDOWN = 2  # polls; the flag also flickers while the clocks change
 

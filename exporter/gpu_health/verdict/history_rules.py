@@ -5,18 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from gpu_health.common.text import listed
 from gpu_health.model.facts import Facts, Gpu
-from gpu_health.model.reasons import ReasonName
+from gpu_health.model.policy import Policy
+from gpu_health.model.reasons import HARDWARE_REASONS, REPAIRABLE_HARDWARE_REASONS, ReasonName
 from gpu_health.model.verdicts import Condition, GpuVerdict, Step, condition
-from gpu_health.text import listed
 from gpu_health.verdict import fixes
-from gpu_health.verdict.policy import Policy
 
 FAULTS_TO_RECUR, RECURS_WITHIN = 3, 7 * 86400.0
-# No reset or reboot ends these, so seeing one again after a reboot is not a new fault.
-_LASTING: tuple[ReasonName, ...] = ("row_remap_failed", "memory_unrepairable", "qualify_failed")
-_REPAIRABLE: tuple[ReasonName, ...] = ("gpu_lost", "reset_required", "xid_fault", "ecc_uncorrectable")
-HARDWARE_REASONS = (*_REPAIRABLE, *_LASTING)
 # The driver or the host may be to blame for these, so they are never held against a card.
 _CAUSE_UNKNOWN: tuple[ReasonName, ...] = ("driver_hung", "probe_failed", "cuda_invisible")
 
@@ -29,7 +25,7 @@ def has_hardware_fault(verdict: GpuVerdict) -> bool:
     """One that counts towards `fault_recurring`."""
     reasons = {found.reason for found in verdict.conditions if found.effect != "notice"}
     gave_wrong_result = "probe_failed" in reasons and any(fault.kind == "wrong_result" for fault in verdict.gpu.faults)
-    return gave_wrong_result or not reasons.isdisjoint(_REPAIRABLE)
+    return gave_wrong_result or not reasons.isdisjoint(REPAIRABLE_HARDWARE_REASONS)
 
 
 def is_bystander(verdict: GpuVerdict, all_gpus: Sequence[GpuVerdict]) -> bool:

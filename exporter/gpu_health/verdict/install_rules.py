@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from gpu_health.common.text import counted
 from gpu_health.model.facts import Facts, Pod, ProbeFailure, Trouble
+from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Condition, Step, condition
-from gpu_health.text import counted
 from gpu_health.verdict import driver, fixes, pod_fixes
-from gpu_health.verdict.policy import Policy
 
 _REFUSED = (driver.NO_PERMISSION, driver.BLOCKED_BY_OS)
 _OF_THE_GPUS = (*driver.GRAVE, *driver.OF_THE_HARDWARE)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpu_health.model.facts import WHOLE_GPU, Excuse, Facts, Gpu, Poll, Trouble, Usage
+from gpu_health.model.policy import Policy
 from gpu_health.model.reasons import ReasonName
 from gpu_health.model.verdicts import STATES, Condition, GpuVerdict, InstanceVerdict, State, Verdict
 from gpu_health.verdict import (
@@ -24,7 +25,6 @@ from gpu_health.verdict import (
     query_rules,
     startup_causes,
 )
-from gpu_health.verdict.policy import Policy
 
 _EFFECT_ORDER = (*STATES, "notice")
 _ACTION_ORDER = {"replace": 0, "reboot": 1, "reset": 2}

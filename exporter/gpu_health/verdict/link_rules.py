@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from gpu_health.common.text import counted
 from gpu_health.model.facts import Facts, Gpu, Poll
+from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Condition, Step, condition
-from gpu_health.text import counted
 from gpu_health.verdict import cuda_causes, cuda_rules, driver, fixes, probe_safety, trends
-from gpu_health.verdict.policy import Policy
 
 # The keys of `Gpu.best`, as the state file has them.
 BEST_LANES, BEST_LINKS = "pcie_lanes_when_awake", "gpu_nvlinks:up"

@@ -1,12 +1,16 @@
-"""What the memory in use says of a device: how much of it no listed process explains."""
+"""What the GPUs add to the picture of the machine.
+
+What the memory in use says of a device: how much of it no listed process explains.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from gpu_health.model.facts import MIB, Memory
+from gpu_health.model.facts import MIB, Gpu, Machine, Memory
 
 # Before driver 510, "used" may include the driver's reserve. This much is allowed for it, or the least
 # that was ever used, if that is less.
@@ -54,3 +58,21 @@ def unexplained(memory: Memory | None, reserve: int, users: Users) -> int | None
     noise += len(users.sizes) * _IDLE_NOISE + (_BUSY_NOISE - _IDLE_NOISE if users.is_working else 0)
     rest = memory.used - reserve - sum(filter(None, users.sizes))
     return rest if rest > noise else 0
+
+
+_PASSED_THROUGH, _VGPU = 1, 2  # NVML's virtualisation modes inside a guest
+_RACK_SCALE = re.compile(r"\b(GB|VR)\d00\b")
+
+
+def with_gpus(machine: Machine, gpus: Sequence[Gpu]) -> Machine:
+    readings = [gpu.poll.telemetry for gpu in gpus if gpu.poll]
+    modes = {reading.get("virtualization_mode") for reading in readings}
+    names = " ".join({gpu.identity.name for gpu in gpus})
+    return replace(
+        machine,
+        guest=machine.guest or (bool(modes & {_PASSED_THROUGH, _VGPU}) and not machine.wsl),
+        vgpu=_VGPU in modes,
+        confidential=machine.confidential or any(reading.get("confidential_mode") for reading in readings),
+        rack_scale=bool(_RACK_SCALE.search(names)),
+        unified_memory=os_manages_memory(names),
+    )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gpu_health.common.text import counted, describe_process, listed, size
 from gpu_health.model.facts import Gpu, Identity, Machine, Poll, Process, Usage
+from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Condition, Step, condition
-from gpu_health.text import counted, describe_process, listed, size
 from gpu_health.verdict import fixes, memory, probe_safety
-from gpu_health.verdict.policy import Policy
 
 UNACCOUNTED_AFTER = 60.0
 _AS_EXPECTED = Step("Nothing: that is the mode that expect.compute-mode asks for")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gpu_health.common.text import counted, duration, listed
 from gpu_health.model.facts import Driver, Facts, Fault, Trouble
+from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Condition, Step, condition
-from gpu_health.text import counted, duration, listed
 from gpu_health.verdict import (
     access_rules,
     clearing,
@@ -17,7 +18,6 @@ from gpu_health.verdict import (
     install_rules,
     startup_causes,
 )
-from gpu_health.verdict.policy import Policy
 
 _NEVER_ONE_GPUS = (driver.NO_PERMISSION, driver.DRIVER_NOT_LOADED, driver.VERSION_MISMATCH)
 _BUILD_MODULE = "sudo dkms autoinstall && sudo modprobe nvidia"

@@ -6,9 +6,9 @@ import re
 import shlex
 
 from gpu_health.model.facts import Pod
+from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Step
 from gpu_health.verdict import fixes
-from gpu_health.verdict.policy import Policy
 
 RESTART_OURSELVES = Step("Restart the exporter's pod", "{delete_own_pod}")
 _PRIVILEGED = Step("Upgrade the Helm release with --set privileged=true")

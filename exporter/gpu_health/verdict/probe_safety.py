@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gpu_health.model.facts import MIB, Claim, Facts, Gpu, Poll, ProbeFailure, Skip, Usage
+from gpu_health.model.policy import Policy
 from gpu_health.verdict import driver
-from gpu_health.verdict.policy import Policy
 
 CONTEXT_MEMORY = 550 * MIB  # the most that a new context is known to take
 SPARE_MEMORY = 2048 * MIB  # what must be free before we share a GPU with a job

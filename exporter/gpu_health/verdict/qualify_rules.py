@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gpu_health.common.text import duration, iso_time
 from gpu_health.model.facts import WHOLE_GPU, Gpu
+from gpu_health.model.policy import Policy
 from gpu_health.model.qualification import Qualification
 from gpu_health.model.verdicts import Condition, Step, condition
-from gpu_health.text import duration, iso_time
 from gpu_health.verdict import fixes
-from gpu_health.verdict.policy import Policy
 
 
 def running(gpu: Gpu, target: str, now: float) -> Iterator[Condition]:

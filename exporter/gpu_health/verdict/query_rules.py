@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from gpu_health.common.text import duration, listed
 from gpu_health.model.facts import Facts, Gpu, Poll, Trouble
+from gpu_health.model.policy import Policy
 from gpu_health.model.reading_keys import ReadingKey
 from gpu_health.model.reasons import Action
 from gpu_health.model.verdicts import Condition, Step, condition
-from gpu_health.text import duration, listed
 from gpu_health.verdict import driver, fixes
-from gpu_health.verdict.policy import Policy
 
 _SEVERAL = 3
 # A working GPU gives these or says that it has none. One that awaits a reset often gives errors instead.

@@ -1,16 +1,19 @@
-"""Picks, from the kernel's lines and the PCI bus, why the driver or a GPU never came up."""
+"""Which cards on the PCI bus a working driver has left alone on purpose. Those are not lost; they are not ours.
+
+Picks, from the kernel's lines and the PCI bus, why the driver or a GPU never came up.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from gpu_health.model.facts import Facts, Gpu, KernelRecord, Machine
+from gpu_health.common.text import printable
+from gpu_health.model.facts import Facts, Gpu, KernelRecord, Machine, PciDevice
 from gpu_health.model.kernel_causes import EXCLUDED, KERNEL_CAUSES, KernelCause, Stage
 from gpu_health.model.reasons import Action
 from gpu_health.model.verdicts import Step
-from gpu_health.text import printable
 from gpu_health.verdict import fixes
 
 _ONE_ATTEMPT = 10.0  # seconds within which lines tell of the same attempt to load or start
@@ -155,3 +158,30 @@ def _filled(row: KernelCause, detail: str, machine: Machine) -> Cause:
     if row.action == "reboot":
         steps += (fixes.POWER_CYCLE,)
     return Cause(row.says.format(detail=detail), steps, row.action)
+
+
+_DECLINED = {name for name, cause in KERNEL_CAUSES.items() if cause.declines}
+
+
+def declined(
+    unlisted: Sequence[PciDevice], working: Sequence[PciDevice], notes: Collection[KernelRecord], excluded: int
+) -> set[str]:
+    """Of the cards that NVML has never listed. `excluded` is how many the module's parameters hide."""
+    if not working:  # then the cards that the driver declines are the node's GPUs, and that is the news
+        return set()
+    named = {note.address for note in notes if note.kind in _DECLINED}
+    failed = {note.address for note in notes if note.kind not in _DECLINED}
+    unexplained = [card for card in unlisted if card.address not in named | failed]
+    unbound = [card for card in unexplained if card.driver != "nvidia"]
+    # The line about a legacy card has no address, and by now it may have left the kernel's log.
+    models = {card.model for card in working}
+    found = [card for card in unbound if card.is_vga and card.model not in models]
+    if any(note.kind == "legacy" for note in notes):
+        kinds = {(card.model, card.is_vga) for card in working}
+        found = [card for card in unbound if (card.model, card.is_vga) not in kinds] or (
+            unbound if len(unbound) == 1 else []
+        )
+    hidden = [card for card in unexplained if card.driver == "nvidia"]
+    if len(hidden) <= excluded:
+        found += hidden
+    return {card.address for card in unlisted if card.address in named} | {card.address for card in found}

@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from gpu_health.common.errors import BadSetting
+from gpu_health.common.text import printable, suggestion
 from gpu_health.config.loading import explain
 from gpu_health.config.settings import Duration, Switch
 from gpu_health.config.yaml_file import read_mapping
-from gpu_health.errors import BadSetting
-from gpu_health.text import printable, suggestion
 
 _BCRYPT = re.compile(r"\$2[aby]\$(0[4-9]|1[0-6])\$[./A-Za-z0-9]{21}[.Oeu][./A-Za-z0-9]{31}")
 _HEADERS = {

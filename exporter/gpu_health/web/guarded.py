@@ -8,11 +8,10 @@ import ssl
 import time
 from pathlib import Path
 
-from gpu_health.errors import BadSetting
+from gpu_health.common.errors import BadSetting
 from gpu_health.web import config, tls
-from gpu_health.web.access import Access
 from gpu_health.web.logins import Logins
-from gpu_health.web.messages import Request, Response
+from gpu_health.web.messages import Access, Request, Response
 
 _UNAUTHORIZED = Response(401, b"Unauthorized.\n", headers=(("WWW-Authenticate", 'Basic realm="gpu-health-exporter"'),))
 _TOO_MANY = Response(429, b"Too many requests.\n")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import bcrypt
 
-from gpu_health.threads import in_background
+from gpu_health.common.threads import in_background
 
 _MAX_REMEMBERED = 1024  # wrong logins
 _BCRYPT_READS = 72  # bytes of a password

@@ -1,10 +1,15 @@
-"""Requests and responses, and their form on the wire."""
+"""Who may connect and ask. Without a web config file, everyone.
+
+Requests and responses, and their form on the wire.
+"""
 
 from __future__ import annotations
 
 import functools
 import http
 import re
+import socket
+import ssl
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -62,3 +67,17 @@ def _start_of_head(status: int, content_type: str, headers: Headers, keep_alive:
     )
     lines = [f"HTTP/1.1 {status} {http.HTTPStatus(status).phrase}", *map(": ".join, fields.items()), ""]
     return "\r\n".join(lines).encode()
+
+
+class Access:
+    headers: tuple[tuple[str, str], ...] = ()  # for every response
+
+    def tls(self) -> ssl.SSLContext | None:
+        return None
+
+    def admits(self, connection: socket.socket) -> bool:
+        """Asked once the handshake is done."""
+        return True
+
+    async def refusal(self, request: Request, client: str) -> Response | None:
+        return None

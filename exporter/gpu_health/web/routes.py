@@ -1,18 +1,65 @@
-"""Answers requests from the latest snapshot, and never from the driver."""
+"""Answers requests from the latest snapshot, and never from the driver.
+
+/history.json. It alone reads the disk, so its requests take turns and leave time for scrapes.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import json
 import re
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
 
+from gpu_health.common.text import printable
+from gpu_health.history import query
 from gpu_health.model.snapshot import Snapshot
-from gpu_health.outputs import page, status
+from gpu_health.outputs import page, status_document
 from gpu_health.outputs.exposition import OPENMETRICS, TEXT
-from gpu_health.web import history_route, runbook_pages
+from gpu_health.web import runbook_pages
 from gpu_health.web.messages import Request, Response
 from gpu_health.web.metrics_page import Form, MetricsPage, gzipped
+
+PATH = "/history.json"
+MAX_WAITING = 16
+_LONGEST_REST = 1.0
+
+Reader = Callable[[query.Query], Awaitable[bytes]]
+
+
+class HistoryRoute:
+    def __init__(self, read: Reader) -> None:
+        self._read = read
+        self._turn = asyncio.Lock()
+        self._waiting = 0
+
+    async def answer(self, parameters: str) -> Response:
+        try:
+            asked = query.from_url(parameters, time.time())
+        except ValueError as error:
+            return Response(400, f"{error}\n".encode())
+        if self._waiting >= MAX_WAITING:
+            return Response(503, b"Too many clients are asking for the history.\n", headers=(("Retry-After", "5"),))
+        self._waiting += 1
+        try:
+            await self._turn.acquire()
+        finally:
+            self._waiting -= 1
+        # The turn lasts as long as the reading does, even if the client has gone.
+        reading, began = asyncio.ensure_future(self._respond(asked)), time.monotonic()
+        reading.add_done_callback(lambda _: self._rest(time.monotonic() - began))
+        return await asyncio.shield(reading)
+
+    def _rest(self, worked: float) -> None:
+        asyncio.get_running_loop().call_later(min(worked, _LONGEST_REST), self._turn.release)
+
+    async def _respond(self, asked: query.Query) -> Response:
+        try:
+            return Response(200, await self._read(asked), "application/json")
+        except OSError as error:
+            return Response(503, f"The history can't be read: {printable(error.strerror or error)}\n".encode())
+
 
 _JSON, _HTML = "application/json", "text/html; charset=utf-8"
 _CONTENT_TYPES = {"/metrics": TEXT, "/status.json": _JSON, "/": _HTML}
@@ -31,7 +78,7 @@ class Routes:
         self._demo = demo
         self._metrics = MetricsPage(demo, dcgm)
         self._runbooks = runbook_pages.RunbookPages()
-        self.history: history_route.HistoryRoute | None = None
+        self.history: HistoryRoute | None = None
         self.expect_scrape: Callable[[float], None] = lambda at: None  # so that its readings are taken by then
         self._bodies: dict[Form, bytes] = {}
 
@@ -52,7 +99,7 @@ class Routes:
             )
         if f"{request.path}/".startswith(f"{runbook_pages.FOLDER}/"):
             return await self._runbooks.answer(request.path)
-        if request.path == history_route.PATH and self.history:
+        if request.path == PATH and self.history:
             return await self.history.answer(request.query)
         if not (content_type := _CONTENT_TYPES.get(request.path)):
             return Response(404, b"Not found. Try /, /metrics or /status.json.\n")
@@ -72,7 +119,7 @@ class Routes:
     def _status(self, form: Form) -> bytes:
         if form not in self._bodies:
             content_type, compressed = form
-            document = status.document(self._snapshot, self._demo)
+            document = status_document.document(self._snapshot, self._demo)
             text = json.dumps(document) + "\n" if content_type == _JSON else page.render(document)
             body = text.encode(errors="replace")
             self._bodies[form] = gzipped(body) if compressed else body

@@ -9,9 +9,9 @@ import asyncio
 import json
 from pathlib import Path
 
+from gpu_health.common.threads import in_background
 from gpu_health.outputs.markup import Markup, joined, tag
 from gpu_health.outputs.page import STYLE
-from gpu_health.threads import in_background
 from gpu_health.web.messages import Response
 
 FOLDER = "/docs/runbooks"

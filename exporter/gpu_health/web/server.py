@@ -17,10 +17,9 @@ import ssl
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
+from gpu_health.common.errors import UserError
 from gpu_health.config.values import Address
-from gpu_health.errors import UserError
-from gpu_health.web.access import Access
-from gpu_health.web.messages import LARGEST_REQUEST, Request, Response, parse_request, response_head
+from gpu_health.web.messages import LARGEST_REQUEST, Access, Request, Response, parse_request, response_head
 
 MAX_CONNECTIONS = 128
 REQUEST_DEADLINE = 10.0  # to shake hands and ask, and again to take the answer

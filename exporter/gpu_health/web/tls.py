@@ -8,10 +8,10 @@ import ssl
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpu_health.common.errors import BadSetting
+from gpu_health.common.files import memory_file
+from gpu_health.common.text import printable
 from gpu_health.config.yaml_file import read_small_file
-from gpu_health.errors import BadSetting
-from gpu_health.memory_file import memory_file
-from gpu_health.text import printable
 from gpu_health.web.config import Tls
 
 _VERSIONS = {"TLS12": ssl.TLSVersion.TLSv1_2, "TLS13": ssl.TLSVersion.TLSv1_3}

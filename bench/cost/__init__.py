@@ -1,1 +1,0 @@
-"""What the exporter costs, beside nvitop-exporter: python -m bench.cost"""

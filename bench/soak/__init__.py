@@ -1,1 +1,0 @@
-"""The endurance soak: python -m bench.soak --help"""

@@ -1,0 +1,74 @@
+"""Reads many of NVML's field values in one call."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import struct
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import pynvml
+
+from gpu_health.children.nvml.calls import UNSUPPORTED, Device, Refused, driver_version
+from gpu_health.model.readings import Field
+
+_CALL = "nvmlDeviceGetFieldValues"
+_REQUEST = struct.Struct("II32x")  # nvmlFieldValue_t: field and scope
+_ANSWER = struct.Struct("24xII8s")  # nvmlFieldValue_t: type, result and value. pynvml's structs would triple the cost
+_UNION_MEMBERS = [struct.Struct(code) for code in "dILQqiH"]  # by nvmlValueType_t
+_LINK_WORKS = (pynvml.NVML_NVLINK_STATE_ACTIVE, pynvml.NVML_NVLINK_STATE_SLEEP)  # a sleeping link wakes for traffic
+
+Value = float | Refused | None  # None if the field is unsupported
+
+
+def is_known(field: Field) -> bool:
+    """To this driver, and to this pynvml."""
+    return tuple(driver_version) >= field.first_driver and hasattr(pynvml, f"NVML_FI_DEV_{field.name}")
+
+
+class Batch:
+    def __init__(self, fields: Iterable[Field], link_count: int) -> None:
+        self._link_count = link_count
+        self._ids = list(dict.fromkeys(each for field in fields for each in self._ids_of(field)))
+        self.request = b"".join(_REQUEST.pack(*each) for each in self._ids)
+        self._array = pynvml.c_nvmlFieldValue_t * len(self._ids)
+
+    def read(self, device: Device) -> list[Value] | None:
+        buffer = self._array.from_buffer_copy(self.request)
+        if not device.fill(_CALL, ctypes.c_int(len(buffer)), buffer):
+            return None
+        return [
+            _UNION_MEMBERS[kind].unpack_from(union)[0] if not code and kind < len(_UNION_MEMBERS) else _failure(code)
+            for kind, code, union in _ANSWER.iter_unpack(bytes(buffer))
+        ]
+
+    def picker(self, field: Field) -> Callable[[list[Value]], Value]:
+        """What takes this field's value from an answer."""
+        places = [self._ids.index(each) for each in self._ids_of(field)]
+        if field.over_links is None:
+            return operator.itemgetter(places[0])
+        return lambda values: _over_links(field, [values[place] for place in places])
+
+    def _ids_of(self, field: Field) -> list[tuple[int, int]]:
+        number = getattr(pynvml, f"NVML_FI_DEV_{field.name}")
+        return [(number, scope) for scope in (range(self._link_count) if field.over_links else [field.scope])]
+
+
+def _failure(code: int) -> Refused | None:
+    return None if code in UNSUPPORTED else Refused(_CALL, code or pynvml.NVML_ERROR_UNKNOWN)
+
+
+def _over_links(field: Field, values: list[Any]) -> Value:
+    known: list[float] = []
+    for value in values:
+        if isinstance(value, Refused):
+            return value
+        if value is not None:
+            known.append(value)
+    if field.over_links == "sum":
+        return sum(known) if known else None
+    # The field is known to work from Hopper on. That no link is up is believed only of the older call.
+    if not (up := sum(map(known.count, _LINK_WORKS))):
+        return None
+    return up if field.over_links == "up" else len(known) - up

@@ -1,0 +1,153 @@
+"""A context on one GPU, with the kernels loaded: allocating, launching, timing and reading back.
+
+How long a pass goes on, and its signs of life.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import byref, c_float, c_size_t, c_uint32, c_uint64, c_ulonglong, c_void_p
+from typing import NamedTuple
+
+from gpu_health.children.probe import cuda as probe_cuda
+from gpu_health.children.stress import cuda, kernels
+from gpu_health.children.stress.cuda import StressCuda
+
+_REPORT_EVERY = 0.2
+
+
+class Pace:
+    def __init__(self, seconds: float, report: Callable[[float], None]) -> None:
+        self._seconds, self._report = seconds, report
+        self._began = self._reported = time.monotonic()
+
+    @property
+    def is_over(self) -> bool:
+        return time.monotonic() - self._began >= self._seconds
+
+    def tick(self) -> None:
+        """To be called whenever the GPU has answered. The parent takes silence for a hang."""
+        now = time.monotonic()
+        if now - self._reported >= _REPORT_EVERY:
+            self._reported = now
+            self._report(min(1.0, (now - self._began) / self._seconds) if self._seconds > 0 else 1.0)
+
+
+_READS = 6
+
+
+class OurTrouble(Exception):
+    """A pass can't do its work, and nothing says that the GPU is to blame."""
+
+
+class Rate:
+    """The median of the latest timings, which neither a warm-up nor a pause of this process moves."""
+
+    def __init__(self) -> None:
+        self._samples: deque[float] = deque(maxlen=256)
+
+    def add(self, amount: float, seconds: float) -> None:
+        self._samples.append(amount / seconds)
+
+    @property
+    def per_second(self) -> float:
+        return statistics.median_high(self._samples)
+
+
+class Stopwatch:
+    seconds = 0.0
+
+
+class Stream(NamedTuple):
+    handle: c_void_p
+    ended: c_void_p  # an event
+
+
+class Gpu:
+    def __init__(self, call: StressCuda, ordinal: int) -> None:
+        self.call = call
+        self.device = call.integer("cuDeviceGet", ordinal)
+        major = self.attribute(probe_cuda.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+        self.capability = 10 * major + self.attribute(probe_cuda.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+        self.most_threads = self.attribute(cuda.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
+        self.held = 0
+        self.context = call.handle("cuCtxCreate_v2", probe_cuda.CU_CTX_SCHED_BLOCKING_SYNC, self.device)
+        self._module = call.handle("cuModuleLoadData", kernels.source(self.capability))
+        self._began, self._ended = self._new_event(), self._new_event()
+
+    def make_current(self) -> None:
+        self.call("cuCtxSetCurrent", self.context)
+
+    def attribute(self, which: int) -> int:
+        return self.call.integer("cuDeviceGetAttribute", which, self.device)
+
+    def kernel(self, name: str) -> c_void_p:
+        return self.call.handle("cuModuleGetFunction", self._module, name.encode())
+
+    def new_stream(self) -> Stream:
+        return Stream(self.call.handle("cuStreamCreate", cuda.CU_STREAM_DEFAULT), self._new_event())
+
+    def _new_event(self) -> c_void_p:
+        return self.call.handle("cuEventCreate", cuda.CU_EVENT_BLOCKING_SYNC)
+
+    def free_bytes(self) -> int:
+        free = c_size_t()
+        self.call("cuMemGetInfo_v2", byref(free), byref(c_size_t()))
+        return free.value
+
+    def allocate(self, size: int) -> int:
+        """Never managed memory, which could move to the host. It is freed when the process ends."""
+        address = c_ulonglong()
+        self.call("cuMemAlloc_v2", byref(address), size)
+        self.held += size
+        return address.value
+
+    def zero(self, address: int, size: int) -> None:
+        self.call("cuMemsetD8_v2", address, 0, size)
+
+    def launch(
+        self, kernel: c_void_p, blocks: int, threads: int, stream: c_void_p | None, *arguments: c_uint32 | c_uint64
+    ) -> None:
+        pointers = (c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        self.call("cuLaunchKernel", kernel, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, None)
+
+    def finish(self) -> None:
+        self.call("cuCtxSynchronize")
+
+    @contextlib.contextmanager
+    def timed(self) -> Iterator[Stopwatch]:
+        """Waits for the work that was queued inside, and says how long it took by the GPU's own clock."""
+        stopwatch = Stopwatch()
+        self.call("cuEventRecord", self._began, None)
+        yield stopwatch
+        self.call("cuEventRecord", self._ended, None)
+        stopwatch.seconds = self._seconds_until(self._ended)
+
+    def side_by_side(self, work: Sequence[tuple[Stream, Callable[[c_void_p], None]]]) -> list[float]:
+        """Each function queues work in its stream. Waits for all, and says how long after the start each ended."""
+        self.call("cuEventRecord", self._began, None)
+        for stream, queue in work:
+            queue(stream.handle)
+            self.call("cuEventRecord", stream.ended, stream.handle)
+        return [self._seconds_until(stream.ended) for stream, _ in work]
+
+    def _seconds_until(self, event: c_void_p) -> float:
+        milliseconds = c_float()
+        self.call("cuEventSynchronize", event)
+        self.call("cuEventElapsedTime", byref(milliseconds), self._began, event)
+        return max(milliseconds.value / 1000, 1e-6)  # events can't tell less
+
+    def read(self, address: int, size: int) -> bytes:
+        """Until two reads agree, so that a bad link doesn't pass for bad memory or a bad multiprocessor."""
+        buffer, previous = ctypes.create_string_buffer(size), b""
+        for _ in range(_READS):
+            self.call("cuMemcpyDtoH_v2", buffer, address, size)
+            if buffer.raw == previous:
+                break
+            previous = buffer.raw
+        return previous

@@ -1,0 +1,239 @@
+"""All the kernels as one module, for each kind of GPU.
+
+The kernels that write a pattern and check it, in PTX.
+
+The 64-bit word at an address holds `address * factor ^ flip`. Addresses count from `origin`, so that no two
+allocations hold the same. A block covers one tile: each thread makes four 16-byte accesses, side by side with its
+neighbours', and all four are in flight at once.
+
+The kernels that keep the floating-point units busy, in PTX.
+
+Every block does the same work, whatever its number, and folds what it computes into a checksum as it goes. It
+leaves a record of two 32-bit words: the multiprocessor that it ran on, and the sum of its threads' checksums.
+"""
+
+import random
+import struct
+
+from gpu_health.children.stress.measurements import Unit
+
+_ACCESSES = 4
+BYTES_PER_THREAD = 16 * _ACCESSES
+
+# A report is the count of bad words, and then the address, the expected and the found value of the first few.
+KEPT_BAD_WORDS = 16
+REPORT_BYTES = 8 + 24 * KEPT_BAD_WORDS
+
+_PARAMETERS = ".param .u64 base, .param .u64 origin, .param .u64 factor, .param .u64 flip"
+_WORDS = range(2 * _ACCESSES)
+
+_PLACES = f"""
+    .reg .b32 %thread, %threads, %block;
+    .reg .b64 %base, %origin, %factor, %flip, %offset, %stride, %product, %next_word, %next_access;
+    .reg .b64 %place<{_ACCESSES}>, %expected<{len(_WORDS)}>;
+
+    ld.param.u64 %base, [base];
+    ld.param.u64 %origin, [origin];
+    ld.param.u64 %factor, [factor];
+    ld.param.u64 %flip, [flip];
+    cvta.to.global.u64 %base, %base;
+    mov.u32 %thread, %tid.x;
+    mov.u32 %threads, %ntid.x;
+    mov.u32 %block, %ctaid.x;
+    mul.wide.u32 %offset, %block, %threads;
+    mul.lo.u64 %offset, %offset, {BYTES_PER_THREAD};
+    mad.wide.u32 %offset, %thread, 16, %offset;
+    mul.wide.u32 %stride, %threads, 16;
+    add.u64 %place0, %base, %offset;
+    add.u64 %origin, %origin, %offset;
+    mul.lo.u64 %product, %origin, %factor;
+    mul.lo.u64 %next_word, %factor, 8;
+    mul.lo.u64 %next_access, %factor, %stride;
+""" + "".join(f"    add.u64 %place{n}, %place{n - 1}, %stride;\n" for n in range(1, _ACCESSES))
+
+_EXPECTED = "".join(
+    f"""
+    xor.b64 %expected{2 * n}, %product, %flip;
+    add.u64 %expected{2 * n + 1}, %product, %next_word;
+    xor.b64 %expected{2 * n + 1}, %expected{2 * n + 1}, %flip;
+    add.u64 %product, %product, %next_access;"""
+    for n in range(_ACCESSES)
+)
+_STORES = "".join(
+    f"    st.global.v2.u64 [%place{n}], {{%expected{2 * n}, %expected{2 * n + 1}}};\n" for n in range(_ACCESSES)
+)
+_LOADS = "".join(f"    ld.global.v2.u64 {{%found{2 * n}, %found{2 * n + 1}}}, [%place{n}];\n" for n in range(_ACCESSES))
+_COMPARISONS = "".join(
+    f"""
+    xor.b64 %difference, %found{word}, %expected{word};
+    or.b64 %differences, %differences, %difference;"""
+    for word in _WORDS
+)
+_REPORTS = "".join(
+    f"""
+    setp.eq.u64 %skip, %found{word}, %expected{word};
+    @%skip bra reported{word};
+    atom.global.add.u64 %slot, [%report], 1;
+    setp.ge.u64 %skip, %slot, {KEPT_BAD_WORDS};
+    @%skip bra reported{word};
+    mad.lo.u64 %slot, %slot, 24, %report;
+    mad.lo.u64 %address, %stride, {word // 2}, %origin;
+    add.u64 %address, %address, {8 * (word % 2)};
+    st.global.u64 [%slot+8], %address;
+    st.global.u64 [%slot+16], %expected{word};
+    st.global.u64 [%slot+24], %found{word};
+reported{word}:"""
+    for word in _WORDS
+)
+
+MEMORY_SOURCE = f"""
+.visible .entry fill({_PARAMETERS})
+{{{_PLACES}{_EXPECTED}
+{_STORES}
+    ret;
+}}
+
+.visible .entry check({_PARAMETERS}, .param .u64 report)
+{{
+    .reg .b64 %found<{len(_WORDS)}>, %difference, %differences, %report, %slot, %address;
+    .reg .pred %skip;
+{_PLACES}{_LOADS}{_EXPECTED}
+    mov.u64 %differences, 0;{_COMPARISONS}
+    setp.eq.u64 %skip, %differences, 0;
+    @%skip bra done;
+
+    ld.param.u64 %report, [report];
+    cvta.to.global.u64 %report, %report;{_REPORTS}
+done:
+    ret;
+}}
+"""
+
+
+RECORD = struct.Struct("<II")
+
+_CHAINS, _STEPS = 8, 8
+_SIDE = 16  # of a matrix
+_MATRIX_BYTES = 2 * _SIDE**2
+_PRODUCTS = 8
+OPERAND_BYTES = 6 * _MATRIX_BYTES
+_WARP = 32
+
+# For each thread and round. A multiply-add counts as two.
+OPERATIONS: dict[Unit, int] = {
+    "fp32": 2 * _CHAINS * _STEPS,
+    "fp64": 2 * _CHAINS * _STEPS,
+    "tensor": 2 * _SIDE**3 * _PRODUCTS // _WARP,
+}
+
+# The multiplier is odd, so that a difference, once in the checksum, stays in it. But it only moves a difference up,
+# so without the rotation any two wrong signs would cancel.
+_FOLD = "    shf.l.wrap.b32 %sum, %sum, %sum, 13;\n    mad.lo.u32 %sum, %sum, 2654435761, {};\n"
+
+
+def _kernel(unit: Unit, preparation: str, one_round: str) -> str:
+    return f"""
+.visible .entry {unit}(.param .u64 records, .param .u32 rounds, .param .u64 matrices)
+{{
+    .reg .b32 %left, %sum, %low, %high, %block, %multiprocessor;
+    .reg .b64 %record;
+    .reg .pred %more;
+{preparation}
+    ld.param.u32 %left, [rounds];
+    mov.u32 %sum, 0;
+again:
+{one_round}
+    sub.u32 %left, %left, 1;
+    setp.ne.u32 %more, %left, 0;
+    @%more bra again;
+
+    ld.param.u64 %record, [records];
+    cvta.to.global.u64 %record, %record;
+    mov.u32 %block, %ctaid.x;
+    mad.wide.u32 %record, %block, {RECORD.size}, %record;
+    mov.u32 %multiprocessor, %smid;
+    st.global.u32 [%record], %multiprocessor;
+    red.global.add.u32 [%record+4], %sum;
+    ret;
+}}
+"""
+
+
+def _scalar(unit: Unit, kind: str, fold: str) -> str:
+    """With c just above -2, x*x + c is chaotic and stays within ±2: its bits toggle, and an error in the last grows.
+
+    Rounding brings every orbit into a cycle in the end, so each of a block's threads, at most 128, has its own c.
+    A thread's chains hide each other's latency.
+    """
+    preparation = f"""
+    .reg .{kind} %x<{_CHAINS}>, %c;
+    .reg .b32 %thread;
+    mov.u32 %thread, %tid.x;
+    cvt.rn.{kind}.u32 %c, %thread;
+    fma.rn.{kind} %c, %c, -0.00007, -1.99;"""
+    for chain in range(_CHAINS):
+        preparation += f"""
+    mad.lo.u32 %low, %thread, {_CHAINS}, {chain};
+    cvt.rn.{kind}.u32 %x{chain}, %low;
+    fma.rn.{kind} %x{chain}, %x{chain}, 0.001, 0.1;"""
+    step = "".join(f"    fma.rn.{kind} %x{chain}, %x{chain}, %x{chain}, %c;\n" for chain in range(_CHAINS))
+    folds = "".join(fold.replace("%x", f"%x{chain}") for chain in range(_CHAINS))
+    return _kernel(unit, preparation, step * _STEPS + folds)
+
+
+def _fragment(name: str) -> str:
+    return "{" + ", ".join(f"%{name}_{part}" for part in range(8)) + "}"
+
+
+def _products(*triples: str) -> str:
+    lines = (map(_fragment, (total, left, right, total)) for total, left, right in map(str.split, triples))
+    return "".join(f"    wmma.mma.sync.aligned.row.col.m16n16k16.f32.f32 {', '.join(line)};\n" for line in lines)
+
+
+def _tensor() -> str:
+    """Adds two products to each of two totals, and takes them away again, so that the totals never grow."""
+    totals = [f"%{name}_{part}" for name in ("c0", "c1") for part in range(8)]
+    preparation = """
+    .reg .f32 %c0_<8>, %c1_<8>;
+    .reg .b64 %matrices;
+    ld.param.u64 %matrices, [matrices];
+    cvta.to.global.u64 %matrices, %matrices;
+"""
+    for place, name in enumerate(("a0", "a1", "b0", "b1", "a0_negated", "a1_negated")):
+        operand, layout = ("a", "row") if name.startswith("a") else ("b", "col")
+        preparation += f"""
+    .reg .b32 %{name}_<8>;
+    wmma.load.{operand}.sync.aligned.{layout}.m16n16k16.global.f16 {_fragment(name)},
+        [%matrices+{place * _MATRIX_BYTES}], {_SIDE};"""
+    preparation += "".join(f"\n    mov.f32 {total}, 0.0;" for total in totals)
+    one_round = _products("c0 a0 b0", "c1 a1 b0", "c0 a1 b1", "c1 a0 b1")
+    one_round += "".join(f"    mov.b32 %low, {total};\n" + _FOLD.format("%low") for total in totals)
+    one_round += _products("c0 a0_negated b0", "c1 a1_negated b0", "c0 a1_negated b1", "c1 a0_negated b1")
+    return _kernel("tensor", preparation, one_round)
+
+
+def matrices(seed: int) -> bytes:
+    """The tensor kernel's operands, in its order. Random bits draw far more power than zeros or ones."""
+    chance = random.Random(seed)
+    values = [chance.uniform(-1, 1) for _ in range(4 * _SIDE**2)]
+    values += [-value for value in values[: 2 * _SIDE**2]]
+    return struct.pack(f"<{len(values)}e", *values)
+
+
+SCALAR_SOURCE = _scalar("fp32", "f32", "    mov.b32 %low, %x;\n" + _FOLD.format("%low")) + _scalar(
+    "fp64", "f64", "    mov.b64 {%low, %high}, %x;\n" + _FOLD.format("%low") + _FOLD.format("%high")
+)
+TENSOR_SOURCE = _tensor()
+
+
+FIRST_WITH_TENSOR_CORES = 70
+
+# (lowest compute capability, PTX version, target). Driver 418 takes PTX up to 6.4, and compiles it for any later GPU.
+TARGETS = ((75, "6.3", "sm_75"), (70, "6.3", "sm_70"), (50, "6.0", "sm_50"), (0, "6.0", "sm_35"))
+
+
+def source(capability: int) -> bytes:
+    version, target = next((version, target) for lowest, version, target in TARGETS if capability >= lowest)
+    tensor = TENSOR_SOURCE if capability >= FIRST_WITH_TENSOR_CORES else ""
+    header = f".version {version}\n.target {target}\n.address_size 64\n"
+    return (header + MEMORY_SOURCE + SCALAR_SOURCE + tensor).encode()

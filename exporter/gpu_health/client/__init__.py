@@ -1,0 +1,1 @@
+"""Gets a status, a probe or the history, from a daemon or without one."""

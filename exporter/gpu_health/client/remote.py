@@ -1,0 +1,170 @@
+"""`check --url`: fetches a daemon's status document."""
+
+from __future__ import annotations
+
+import argparse
+import base64
+import contextlib
+import http.client
+import json
+import os
+import ssl
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from gpu_health.common.errors import BadSetting, CannotTell, UserError
+from gpu_health.common.text import printable
+from gpu_health.model.status import Status
+
+LARGEST_DOCUMENT = 32 * 2**20
+NOT_OURS = "is not this exporter's status document"
+# What reading some other program's JSON as a status document raises.
+WRONG_SHAPE = (LookupError, TypeError, AttributeError, ValueError)
+# Of EL and Fedora, of Debian and Ubuntu, and of SUSE.
+_CA_STORES = ("/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/certs/ca-certificates.crt", "/etc/ssl/ca-bundle.pem")
+_FILES = {
+    "ca-file": "The CA that signed the daemon's certificate.",
+    "cert-file": "A client certificate.",
+    "key-file": "Its key, unless that is in the same file.",
+    "login-file": "A file with user:password, which a URL would show in the process list.",
+}
+
+
+class NoStatus(CannotTell):
+    """An address gave no status document. `cause` says why without the address, for a row that names the node."""
+
+    def __init__(self, message: str, cause: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def parse_url(text: str) -> SplitResult:
+    """The address of the status document. Its ValueError doesn't repeat the text, which may hold a password."""
+    with contextlib.suppress(ValueError):
+        url = urlsplit(text if "://" in text else f"http://{text}")
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0 and text.isascii() and " " not in text:
+            base = url.path.removesuffix("/").removesuffix("/status.json").removesuffix("/metrics")
+            return url._replace(path=f"{base}/status.json", query="")
+    raise ValueError("expected an address such as http://127.0.0.1:9723")
+
+
+def _one_url(text: str) -> SplitResult:
+    try:
+        return parse_url(text)
+    except ValueError as error:
+        raise BadSetting(f"--url: {error}") from None
+
+
+def add_flags(parser: argparse.ArgumentParser, many: bool = False) -> None:
+    """Gives `url`, parsed; or with `many`, `urls`, as they were typed."""
+    group = parser.add_argument_group("asking a daemon")
+    help = "Its address, such as http://127.0.0.1:9723."
+    if many:
+        group.add_argument("--url", dest="urls", action="append", default=[], metavar="URL",
+                           help=f"{help} Several give a row for each.")  # fmt: skip
+    else:
+        group.add_argument("--url", type=_one_url, help=help)
+    add_credential_flags(group)
+
+
+def add_credential_flags(group: argparse._ArgumentGroup) -> None:
+    for name, help in _FILES.items():
+        group.add_argument(f"--url.{name}", dest=name.replace("-", "_"), metavar="FILE", help=help)
+
+
+def describe(url: SplitResult) -> str:
+    return printable(f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}")
+
+
+def read_login(path: str) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            return file.readline(4096).removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
+    except OSError as error:
+        raise CannotTell(f"--url.login-file: {printable(path)}: {error.strerror}") from None
+
+
+def _hosts_authorities() -> str | None:
+    """None where OpenSSL finds them by itself. The archive's own OpenSSL can't know which distribution it is on."""
+    own = ssl.get_default_verify_paths()
+    return None if own.cafile or own.capath else next(filter(os.path.isfile, _CA_STORES), None)
+
+
+def tls_context(arguments: argparse.Namespace) -> ssl.SSLContext:
+    flag = "ca-file"
+    try:
+        context = ssl.create_default_context(cafile=arguments.ca_file or _hosts_authorities())
+        flag = "cert-file or --url.key-file"
+        if arguments.cert_file:
+            context.load_cert_chain(arguments.cert_file, arguments.key_file, lambda: "")
+    except OSError as error:
+        raise CannotTell(f"--url.{flag}: {error.strerror}") from None
+    return context
+
+
+class Client:
+    """Reads the login and the certificates once, however many daemons it asks."""
+
+    def __init__(self, arguments: argparse.Namespace, urls: Iterable[SplitResult]) -> None:
+        self._tls = tls_context(arguments) if any(url.scheme == "https" for url in urls) else None
+        self._login = read_login(arguments.login_file) if arguments.login_file else None
+
+    def _headers(self, url: SplitResult) -> dict[str, str]:
+        in_url = f"{unquote(url.username)}:{unquote(url.password or '')}".encode() if url.username else b""
+        login = in_url if self._login is None else self._login
+        return {"Authorization": f"Basic {base64.b64encode(login).decode()}"} if login else {}
+
+    def _connection(self, url: SplitResult, timeout: float | None) -> http.client.HTTPConnection:
+        if url.scheme == "http":
+            return http.client.HTTPConnection(url.hostname or "", url.port or 80, timeout=timeout)
+        return http.client.HTTPSConnection(url.hostname or "", url.port or 443, timeout=timeout, context=self._tls)
+
+    def fetch(self, url: SplitResult, socket_timeout: float | None = None) -> Status:
+        where = describe(url)
+        try:
+            with contextlib.closing(self._connection(url, socket_timeout)) as connection:
+                target = f"{url.path}?{url.query}" if url.query else url.path
+                connection.request("GET", target, headers=self._headers(url))
+                with connection.getresponse() as response:
+                    body = response.read(LARGEST_DOCUMENT)
+        except ssl.SSLCertVerificationError as error:
+            cause = f"{error.verify_message}; see --url.ca-file"
+            raise NoStatus(f"{where}: {cause}", cause) from None
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            cause = printable(getattr(error, "strerror", None) or error)
+            raise NoStatus(f"no answer from {where}: {cause}", cause) from None
+        if response.status != 200:
+            hint = "; see --url.login-file" if response.status == 401 else ""
+            cause = f"answers {response.status} {printable(response.reason)}{hint}"
+            raise NoStatus(f"{where} {cause}", cause)
+        try:
+            document: Status = json.loads(body)
+        except (ValueError, RecursionError):
+            raise NoStatus(f"{where} {NOT_OURS}", f"its answer {NOT_OURS}") from None
+        return document
+
+
+def fetch_status(arguments: argparse.Namespace, timeout: float) -> Status:
+    """On a thread, because neither a name lookup nor a slow drip of bytes is bound by a socket's timeout."""
+    url = arguments.url
+    outcome: list[Status | UserError] = []
+
+    def fetch() -> None:
+        try:
+            outcome.append(Client(arguments, [url]).fetch(url))
+        except UserError as error:
+            outcome.append(error)
+
+    thread = threading.Thread(target=fetch, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        raise CannotTell("there is no thread to spare") from None
+    thread.join(max(timeout, 0.05))
+    if not outcome:
+        raise CannotTell(f"no answer from {describe(url)} in time")
+    if isinstance(outcome[0], UserError):
+        raise outcome[0]
+    return outcome[0]

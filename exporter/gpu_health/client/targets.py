@@ -1,0 +1,135 @@
+"""Which daemons `check` asks: those of --url, --nodes and --nodes.file."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import SplitResult
+
+from gpu_health.client.remote import describe, parse_url
+from gpu_health.common import host_list
+from gpu_health.common.errors import BadSetting
+from gpu_health.common.text import printable
+from gpu_health.config.arguments import checked
+from gpu_health.config.values import parse_timeout
+
+DEFAULT_PORT = 9723
+# A name, an IPv4 address, or an IPv6 address in brackets. A bare number is none, though a resolver would take it.
+_HOST = re.compile(r"(?![0-9.]+$)\w[\w.-]{0,252}|[0-9]{1,3}(\.[0-9]{1,3}){3}|\[[0-9a-fA-F.]*:[\w:.%]+\]", re.ASCII)
+
+
+class Target(NamedTuple):
+    name: str  # as it was given, less a URL's scheme and login
+    url: SplitResult
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("asking many daemons, with a row for each node")
+    group.add_argument("--nodes", action="append", default=[], metavar="LIST",
+                       help="A Slurm host list, as 'gpu[01-16,20]'. Entries may be host:port or URLs.")  # fmt: skip
+    group.add_argument("--nodes.file", dest="node_files", action="append", default=[], metavar="FILE",
+                       help="The same on each line, or a table with a node column; - for stdin.")  # fmt: skip
+    group.add_argument("--nodes.url", dest="node_url", metavar="PATTERN",
+                       help=f"A node's address, with {{}} for its name. Default: http://{{}}:{DEFAULT_PORT}, "
+                       "or https with --url.ca-file or --url.cert-file.")  # fmt: skip
+    group.add_argument("--nodes.timeout", dest="node_timeout", type=checked(parse_timeout), default=3.0,
+                       metavar="DURATION", help="How long each node has to answer. Default: 3s.")  # fmt: skip
+
+
+def _has_ranges(url: str) -> bool:
+    return bool(host_list.RANGES.search(url.rpartition("@")[2]))
+
+
+def is_fleet(arguments: argparse.Namespace) -> bool:
+    """By the flags and not by the count, so that a script gets the same form from a list of one node."""
+    return bool(
+        arguments.nodes or arguments.node_files or len(arguments.urls) > 1 or any(map(_has_ranges, arguments.urls))
+    )
+
+
+def targets(arguments: argparse.Namespace) -> list[Target]:
+    """Each daemon once."""
+    pattern = _pattern(arguments)
+    found: dict[str, Target] = {}
+
+    def add(source: str, new: Iterable[Target]) -> None:
+        count = 0
+        try:
+            for name, url in new:
+                found.setdefault(describe(url._replace(netloc=url.netloc.lower())), Target(name, url))
+                count += 1
+                if len(found) > host_list.MAX_NODES or count > 10 * host_list.MAX_NODES:
+                    raise ValueError(f"that makes more than the limit of {host_list.MAX_NODES} nodes")
+        except ValueError as error:
+            raise BadSetting(f"{source}: {error}") from None
+        if not count:  # a script's unset variable must not pass for a healthy fleet
+            raise BadSetting(f"{source}: it names no node")
+
+    for text in arguments.urls:
+        add("--url", _of_url(text, pattern))
+    for text in arguments.nodes:
+        add("--nodes", _of_list(text, pattern))
+    for name in arguments.node_files:
+        add(f"--nodes.file: {printable(name)}", _of_file(name, pattern))
+    return list(found.values())
+
+
+def _pattern(arguments: argparse.Namespace) -> str:
+    scheme = "https" if arguments.ca_file or arguments.cert_file else "http"
+    pattern: str | None = arguments.node_url
+    if pattern is None:
+        return f"{scheme}://{{}}:{DEFAULT_PORT}"
+    if not is_fleet(arguments):
+        raise BadSetting("--nodes.url: it needs --nodes or --nodes.file")
+    try:
+        if "{}" in pattern and parse_url(pattern.replace("{}", "node")):
+            return pattern if "://" in pattern else f"{scheme}://{pattern}"
+    except ValueError:
+        pass
+    raise BadSetting("--nodes.url: expected an address with {} for the node's name, such as https://{}:9723")
+
+
+def _at(address: str) -> Target:
+    url = parse_url(address)
+    return Target(describe(url).partition("://")[2].removesuffix("/status.json"), url)
+
+
+def _of_entry(entry: str, pattern: str) -> Target:
+    if _HOST.fullmatch(entry):
+        return Target(entry, parse_url(pattern.replace("{}", entry)))
+    if "://" in entry:
+        return _at(entry)
+    if (with_port := re.fullmatch(r"([^/]+):[0-9]+(/.*)?", entry)) and _HOST.fullmatch(with_port[1]):
+        return _at(f"{pattern.partition('://')[0]}://{entry}")
+    shown = printable(entry.rpartition("@")[2], 80)  # what comes before an @ may be a password
+    raise ValueError(f"expected a node's name, host:port or a URL, not {shown!r}")
+
+
+def _of_url(text: str, pattern: str) -> Iterator[Target]:
+    if not _has_ranges(text):
+        yield _at(text)
+        return
+    login, at, rest = text.rpartition("@")
+    for entry in host_list.expand(rest):
+        yield _of_entry(login + at + entry, pattern)
+
+
+def _of_list(text: str, pattern: str) -> Iterator[Target]:
+    return (_of_entry(entry, pattern) for entry in host_list.expand(text))
+
+
+def _of_file(name: str, pattern: str) -> Iterator[Target]:
+    from gpu_health.config.yaml_file import read_small_file  # slow to import, and one --url doesn't need it
+
+    try:
+        data = read_small_file(Path("/dev/stdin" if name == "-" else name))
+    except BadSetting as error:
+        raise BadSetting(f"--nodes.file: {error}") from None
+    for number, text in host_list.in_file(data):
+        try:
+            yield from _of_list(text, pattern)
+        except ValueError as error:
+            raise ValueError(f"line {number}: {error}") from None

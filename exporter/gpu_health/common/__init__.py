@@ -1,0 +1,1 @@
+"""Plumbing that every package may use. Nothing here knows about GPUs."""

@@ -1,0 +1,127 @@
+"""`doctor`: explains why CUDA work fails, or would fail, in this very environment."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+from gpu_health.children.launcher import Launcher
+from gpu_health.client.local import watching
+from gpu_health.client.setup import Stage, stage
+from gpu_health.common.errors import UserError
+from gpu_health.common.node_name import node_name
+from gpu_health.config import loading
+from gpu_health.config.arguments import Parser, checked
+from gpu_health.doctor import daemon_knowledge, diagnosis, environment, job_log, pytorch, try_devices
+from gpu_health.doctor.conclusion import conclude
+from gpu_health.doctor.diagnosis import Diagnosis
+from gpu_health.doctor.document import document, report
+from gpu_health.doctor.findings import Environment
+from gpu_health.model.facts import Facts
+from gpu_health.model.policy import Policy
+from gpu_health.model.snapshot import Snapshot
+from gpu_health.monitor.role import DOCTOR
+from gpu_health.state import daemon_findings
+from gpu_health.state.daemon_findings import Findings
+from gpu_health.state.folder import StateFolder
+
+_WORKER_START = 2.0
+# Where the daemon knows of a hung GPU that may be ours, we wait only to learn whether it is.
+_NVML_BESIDE_A_HANG, _CUDA_BESIDE_A_HANG = 2.0, 8.0
+
+
+def _device(text: str) -> int:
+    if not (match := re.fullmatch(r"(?:cuda:)?([0-9]{1,9})", text.strip().lower())):
+        raise ValueError("expected a number, such as 1 or cuda:1")
+    return int(match[1])
+
+
+def _interpreter(text: str) -> str:
+    if not (path := shutil.which(text)):
+        raise ValueError("expected a Python interpreter that can be run")
+    return path
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = Parser(
+        "doctor",
+        epilog="Run it where your program fails: in the same job, container and shell. It needs no root.\n"
+        "The daemon's settings apply. Exit status: 0; 1 if CUDA work would fail here; 2 for bad flags.",
+    )
+    parser.add_argument("--device", type=checked(_device), metavar="N", help="Ask about cuda:N only.")
+    parser.add_argument("--error", action="append", default=[], metavar="TEXT", help="Answer this error message.")
+    parser.add_argument(
+        "--log", action="append", default=[], metavar="FILE", help="Answer the error in this job log; - is stdin."
+    )
+    python = parser.add_mutually_exclusive_group()
+    python.add_argument(
+        "--python",
+        type=checked(_interpreter),
+        metavar="PATH",
+        help="Require a PyTorch with CUDA in this interpreter. Default: ask the first on the PATH, if it has one.",
+    )
+    python.add_argument("--no-python", action="store_true", help="Ask no PyTorch.")
+    parser.add_format()
+    loading.add_flags(parser, shown=False)
+    return parser.parse_args(argv)
+
+
+def run(argv: list[str], launcher: Launcher) -> int:
+    arguments = _parse(argv)
+    # It makes its own tries, and its report stays with the user, so it may name processes.
+    settings = loading.load(arguments).model_copy(update={"probe_interval": 0, "owners_names": True})
+    complaints = [*map(job_log.from_text, arguments.error), *map(job_log.from_file, arguments.log)]
+    complaint = job_log.combined(complaints) if complaints else None
+    with stage(settings, launcher, DOCTOR) as staged:
+        try:
+            found, seen = _examine(staged, staged.settings.policy(), arguments)
+        except OSError as error:
+            raise UserError(f"no process can be started here: {error.strerror}; see ulimit -a") from None
+    snapshot = Snapshot(found.facts, found.verdict, time.monotonic(), time.time())
+    conclusion = conclude(found, seen, complaint, snapshot.unix)
+    is_demo = staged.launcher.simulated
+    host = "the demo node" if is_demo else node_name()
+    status = document(snapshot, seen, complaint, conclusion, host, is_demo)
+    print(json.dumps(status, indent=2) if arguments.format == "json" else "\n".join(report(status)))
+    return 0 if conclusion.works else 1
+
+
+def _examine(staged: Stage, policy: Policy, arguments: argparse.Namespace) -> tuple[Diagnosis, Environment]:
+    settings, demo = staged.settings, staged.demo
+    variables = {**(demo.job_environment if demo else {}), **os.environ}
+    seen = environment.read(variables, settings.path_procfs, settings.path_sysfs, arguments.device)
+    known = daemon_findings.read(StateFolder(settings.state_path))
+    if hang := daemon_knowledge.certain_hang(known, seen):  # one more call would only be one more stuck process
+        return diagnosis.of_a_hang(hang, policy, time.monotonic()), seen
+    facts, seen, now = asyncio.run(_try_cuda(staged, variables, seen, known))
+    found = diagnosis.diagnose(facts, seen, known, policy, now)
+
+    # Unasked, PyTorch is left alone where it would hang in a sick driver, or only repeat what CUDA has said.
+    is_worth_asking = seen.devices and not any(cause.needs_admin for cause in found.causes)
+    by_default = is_worth_asking and not (arguments.no_python or demo)  # a real one can't see the demo's GPUs
+    if python := arguments.python or (by_default and pytorch.active_python(variables)):
+        seen = replace(seen, torch=pytorch.ask(python, bool(arguments.python), variables, settings.probe_timeout))
+        found = diagnosis.diagnose(facts, seen, known, policy, now)
+    return found, seen
+
+
+async def _try_cuda(
+    staged: Stage, variables: Mapping[str, str], seen: Environment, known: Findings
+) -> tuple[Facts, Environment, float]:
+    """The facts, the environment with CUDA's answers, and the time."""
+    settings, timeout = staged.settings, staged.settings.probe_timeout
+    for_nvml, for_cuda = settings.poll_timeout + _WORKER_START, timeout
+    if daemon_knowledge.may_meet_a_hang(known, seen):
+        for_nvml, for_cuda = _NVML_BESIDE_A_HANG, min(timeout, _CUDA_BESIDE_A_HANG)
+    async with watching(staged, for_nvml, daemon_knowledge.named_uuids(seen)) as monitor:
+        setup = try_devices.Setup(monitor, staged.launcher, variables, timeout, settings.state_path, known)
+        trial = try_devices.Trial(setup, seen)
+        seen = await trial.try_devices(await trial.list_devices(for_cuda))
+        return trial.facts(), seen, time.monotonic()

@@ -1,0 +1,172 @@
+"""Takes one probe from its start to its result, with a fresh look at the GPU before any context."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from gpu_health.children.launcher import Launcher
+from gpu_health.model.facts import Claim, Facts, Gpu, ProbeFailure, Skip
+from gpu_health.model.policy import Policy
+from gpu_health.monitor.probing import context_lock
+from gpu_health.monitor.probing.records import Key, OwnContext, ProbeRecords, Result
+from gpu_health.sources import device_access, host
+from gpu_health.sources.cuda import Probe, pinned_environment
+from gpu_health.sources.host import CpuLimit
+from gpu_health.sources.stuck_processes import LeftBehind
+from gpu_health.state.folder import StateFolder
+from gpu_health.verdict import probe_safety
+
+_LONGEST_WAIT_FOR_A_TURN = 10.0
+# What cuInit gives for want of a device file: not initialised, no device, a refused system call, unknown.
+_WITHOUT_DEVICE_FILE = (3, 100, 304, 999)
+
+
+class Node(Protocol):
+    """What probing reads."""
+
+    def refresh(self) -> Facts: ...
+    async def look(self, address: str) -> bool: ...
+
+
+class Setup(NamedTuple):
+    """What all probes of one process share."""
+
+    node: Node
+    records: ProbeRecords
+    policy: Policy
+    launcher: Launcher
+    folder: StateFolder
+    procfs: Path
+    sysfs: Path
+    left_behind: LeftBehind
+
+
+class Attempt:
+    """Raises OSError if the child can't be started. Its owner ends `probe.child`, and then closes `held`."""
+
+    def __init__(self, setup: Setup, gpu: Gpu, target: str, claim: Claim, facts: Facts) -> None:
+        self._setup, self._gpu, self._target, self._claim = setup, gpu, target, claim
+        self._key = Key(gpu.identity.address, target)
+        self._for_context = not self._why_no_context(gpu, facts)
+        self.held = contextlib.AsyncExitStack()
+        self._cpu_limit = CpuLimit(setup.procfs, setup.sysfs)
+        self._context_began: float | None = None
+        environment = pinned_environment(target or gpu.identity.uuid)
+        if not gpu.identity.uuid:  # NVML never named it, so all that can be tried is whether CUDA starts at all
+            del environment["CUDA_VISIBLE_DEVICES"]
+        self.probe = Probe(setup.launcher, environment, setup.policy.probe_timeout, self._cpu_limit.seconds_lost)
+
+    @property
+    def made_context(self) -> bool:
+        return self._context_began is not None
+
+    @property
+    def seconds_on_context(self) -> float:
+        return 0 if self._context_began is None else self._running_time() - self._context_began
+
+    def _running_time(self) -> float:
+        return time.monotonic() - self._cpu_limit.seconds_lost()
+
+    async def run(self, may_make_context: bool) -> Result:
+        probe = self.probe
+        self.held.enter_context(self._setup.folder.announce("driver"))
+        self._for_context &= may_make_context
+        listed = await probe.list_devices()
+        if listed and self._gpu.trouble:  # only cuInit was in question, and under MIG it lists another UUID
+            return self._skipped("unavailable")
+        ordinal = self._ordinal() if listed else None
+        if ordinal is None:
+            return await self._without_device(probe.failure or probe_safety.NOT_LISTED)
+        if not may_make_context:
+            return self._skipped("unavailable")
+        await self._take_turn()
+        if skipped := await self._look_before_context(ordinal):
+            return skipped
+        await self._exercise(ordinal)
+        if probe.killed:
+            return Result(skip="killed")
+        if probe.failure and probe.failure.code and (skip := await self._crowded_out(probe.failure)):
+            return self._skipped(skip)
+        return Result(probe.failure, durations=probe.durations, for_context=True)
+
+    def _why_no_context(self, gpu: Gpu, facts: Facts) -> Skip | None:
+        return probe_safety.why_no_context(gpu, self._target, facts, self._setup.policy, time.monotonic(), self._claim)
+
+    def _skipped(self, skip: Skip) -> Result:
+        """CUDA started, and no context was made."""
+        return Result(skip=skip, durations=self.probe.durations, cuda_started=True, owes="context")
+
+    def _ordinal(self) -> int | None:
+        # Old drivers give a MIG instance its GPU's UUID.
+        for name in filter(None, (self._target, self._gpu.identity.uuid)):
+            for ordinal, device in enumerate(self.probe.devices):
+                if device.is_(name) or (len(self.probe.devices) == 1 and "/" in self._target):
+                    return ordinal
+        return None
+
+    async def _without_device(self, failure: ProbeFailure) -> Result:
+        """cuInit failed or didn't list the device, and that may be no fault of the GPU."""
+        if self.probe.killed:
+            return Result(skip="killed")
+        if failure.code in _WITHOUT_DEVICE_FILE:
+            instances = self._gpu.poll.instances if self._gpu.poll else ()
+            instance = next((mig for mig in instances if mig.uuid == self._target), None)
+            missing = device_access.missing_for_cuda(self._setup.procfs, self._gpu.identity.minor, instance)
+            failure = replace(failure, missing_file=missing)
+        if failure.code and not self._gpu.trouble and not probe_safety.is_obstacle(failure):
+            _, gpu, facts = await self._look()
+            if gpu and (gpu.trouble or (gpu.poll and self._target not in gpu.poll.targets())):
+                return Result(skip="unavailable", owes="start")  # it has gone since the last poll
+            if gpu and (skip := self._explanation(failure, gpu, facts)):
+                return Result(skip=skip, owes="context")
+        return Result(failure, durations=self.probe.durations, for_context=self._for_context)
+
+    async def _take_turn(self) -> None:
+        setup = self._setup
+        timeout = min(_LONGEST_WAIT_FOR_A_TURN, setup.policy.probe_timeout)
+        uuid = self._target or self._gpu.identity.uuid
+        await self.held.enter_async_context(context_lock.turn_on(uuid, setup.folder.path, timeout))
+        if self._claim == "none":  # before the look that reads the pauses, so that `pause` can't miss this probe
+            self.held.enter_context(setup.folder.announce("context"))
+
+    async def _look(self) -> tuple[bool, Gpu | None, Facts]:
+        """Whether the same card answered a poll that began just now, and what is known after it."""
+        answered = await self._setup.node.look(self._key.address)
+        facts = self._setup.node.refresh()
+        gpu = facts.gpu(self._key.address)
+        return answered and gpu is not None and gpu.identity.uuid == self._gpu.identity.uuid, gpu, facts
+
+    async def _look_before_context(self, ordinal: int) -> Result | None:
+        """cuInit takes seconds, in which a job may have started or the mode changed."""
+        answered, gpu, facts = await self._look()
+        if not (answered and gpu and gpu.poll):
+            return self._skipped("unavailable")
+        if skip := self._why_no_context(gpu, facts):
+            return self._skipped(skip)
+        mode = self.probe.devices[ordinal].mode
+        if gpu.poll.targets()[self._target].mode is not None or mode == "default":
+            return None
+        if mode == "exclusive_process" and probe_safety.may_open_exclusive(self._setup.policy, self._claim):
+            return None
+        # Only CUDA knows the mode here, so no poll will show when a context is allowed again.
+        return replace(self._skipped("exclusive" if mode == "exclusive_process" else "unavailable"), owes=None)
+
+    async def _exercise(self, ordinal: int) -> None:
+        records, child = self._setup.records, self.probe.child
+        self._context_began = self._running_time()
+        records.context_began(self._key, OwnContext(child.pid, host.in_host_pid_namespace()))
+        child.exited.add_done_callback(lambda _: records.context_ended(self._key, child.pid, time.monotonic()))
+        await self.probe.exercise(ordinal)
+
+    async def _crowded_out(self, failure: ProbeFailure) -> Skip | None:
+        """A job may have won the race for the GPU."""
+        answered, gpu, facts = await self._look()
+        return self._explanation(failure, gpu, facts) if answered and gpu else None
+
+    def _explanation(self, failure: ProbeFailure, gpu: Gpu, facts: Facts) -> Skip | None:
+        usage = gpu.poll.targets().get(self._target) if gpu.poll else None
+        return self._why_no_context(gpu, facts) if usage and probe_safety.crowded_out(failure, usage) else None

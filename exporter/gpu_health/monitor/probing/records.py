@@ -1,0 +1,217 @@
+"""How each target's probes have gone. Nothing else writes these records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from gpu_health.model.facts import NEVER_PROBED, WHOLE_GPU, Phase, Poll, ProbeFailure, ProbeRecord, Skip
+from gpu_health.model.policy import Policy
+from gpu_health.model.verdicts import Verdict
+from gpu_health.verdict import cuda_rules, probe_safety
+
+
+class Key(NamedTuple):
+    address: str
+    target: str
+
+
+@dataclass(frozen=True)
+class Result:
+    """How one probe ended. With neither a failure nor a skip, it passed."""
+
+    failure: ProbeFailure | None = None
+    skip: Skip | None = None
+    durations: Mapping[Phase, float] = field(default_factory=dict)
+    cuda_started: bool = False  # of a skipped probe: cuInit worked, and listed the device
+    for_context: bool = False  # of a failed one: it would have been allowed a context
+    owes: Literal["start", "context"] | None = None
+    cut_short_after: float = 0  # seconds on a context
+
+
+class OwnContext(NamedTuple):
+    """A probe of ours that was told to make a context."""
+
+    pid: int
+    pid_is_listed: bool  # false in a container, where the driver may list it under the host's pid
+    ended_at: float | None = None
+
+    def overlaps(self, poll_began: float) -> bool:
+        return self.ended_at is None or self.ended_at >= poll_began
+
+
+class ProbeRecords:
+    def __init__(self) -> None:
+        self._records: dict[str, dict[str, ProbeRecord]] = {}  # by address, then by target
+        self._contexts: dict[Key, OwnContext] = {}
+        self._excused_since: dict[str, float] = {}  # the GPUs whose failures the last verdict explained
+
+    def of(self, address: str) -> dict[str, ProbeRecord]:
+        return dict(self._records.get(address, {}))
+
+    def get(self, key: Key) -> ProbeRecord:
+        return self._records.get(key.address, {}).get(key.target, NEVER_PROBED)
+
+    def contexts(self, address: str, poll_began: float) -> dict[str, OwnContext]:
+        """By target: those that a poll may have seen."""
+        return {
+            key.target: own
+            for key, own in self._contexts.items()
+            if key.address == address and own.overlaps(poll_began)
+        }
+
+    def _put(self, key: Key, record: ProbeRecord) -> None:
+        self._records.setdefault(key.address, {})[key.target] = record
+
+    # What exists
+
+    def restore(self, key: Key, failure: ProbeFailure, failed_at: float) -> None:
+        """A failure that an earlier daemon had confirmed."""
+        streak, visible = cuda_rules.FAILURES_FOR_A_VERDICT, failure.phase != "init"
+        self._put(key, ProbeRecord(failure, streak, failed_at, failed_at, visible, failed_at=failed_at))
+
+    def add(self, key: Key) -> None:
+        self._records.setdefault(key.address, {}).setdefault(key.target, NEVER_PROBED)
+
+    def keep_only(self, address: str, poll: Poll) -> None:
+        """Drops the records of MIG instances that are gone. A GPU that MIG has split keeps only its counters."""
+        records, targets = self._records.get(address, {}), poll.targets()
+        for target in records.keys() - targets.keys():
+            record = records.pop(target)
+            self._contexts.pop(Key(address, target), None)
+            if target == WHOLE_GPU:
+                kept = ProbeRecord(attempts=record.attempts, failures=record.failures, skips=record.skips)
+                # With no instance, the GPU's own probe is skipped. If we forgot that, it would be due again at once.
+                was_skipped = not targets and record.owes == "start"
+                skip = replace(kept, began=record.began, ended=record.ended, owes="start", last_skip=record.last_skip)
+                records[target] = skip if was_skipped else kept
+
+    def forget_card(self, address: str) -> None:
+        self._records.pop(address, None)
+
+    # A probe's life
+
+    def began(self, key: Key, now: float, after_xid: bool = False) -> None:
+        record = self.get(key)
+        after_xid_at = now if after_xid else record.after_xid_at
+        self._put(key, replace(record, began=now, owes=None, wanted=False, after_xid_at=after_xid_at))
+
+    def context_began(self, key: Key, context: OwnContext) -> None:
+        self._contexts[key] = context
+
+    def context_ended(self, key: Key, pid: int, now: float) -> None:
+        if (context := self._contexts.get(key)) and context.pid == pid:
+            self._contexts[key] = context._replace(ended_at=now)
+
+    def ended(self, key: Key, result: Result, now: float) -> None:
+        before = self.get(key)
+        if before.began is None:  # its card or its MIG instance has gone meanwhile
+            return
+        after = replace(_after(before, result, before.began), ended=now, owes=result.owes)
+        if result.skip:
+            after = replace(after, cut_short_seconds=before.cut_short_seconds + result.cut_short_after)
+        else:
+            after = replace(after, cut_short_seconds=0)
+        self._put(key, after)
+        # Whether cuInit fails for one GPU or for the node shows only if all are tried at about one time.
+        if _how_cuinit_went(before) != _how_cuinit_went(after):
+            self.want(lambda other: other != key)
+
+    def cancelled(self, key: Key, now: float) -> None:
+        if (record := self.get(key)).began is not None:
+            self._put(key, replace(record, ended=now, owes="start"))
+
+    def got_stuck(self, key: Key, pid: int) -> None:
+        self._put(key, replace(self.get(key), stuck_pid=pid))
+
+    def follow_stuck(self, alive: Collection[int]) -> None:
+        """A target whose stuck probe had timed out is probed again once that has gone."""
+        freed = [
+            Key(address, target)
+            for address, records in self._records.items()
+            for target, record in records.items()
+            if record.stuck_pid and record.stuck_pid not in alive
+        ]
+        for key in freed:
+            record = self.get(key)
+            self._put(key, replace(record, stuck_pid=None, wanted=record.wanted or record.has_timed_out))
+
+    # What else bears on them
+
+    def want(self, is_wanted: Callable[[Key], bool]) -> None:
+        for address, records in self._records.items():
+            for target, record in records.items():
+                if is_wanted(Key(address, target)):
+                    records[target] = replace(record, wanted=True)
+
+    def forgive(self, key: Key) -> None:
+        self._put(key, _forgiven(self.get(key)))
+
+    def note_excuses(self, verdict: Verdict, policy: Policy, now: float) -> bool:
+        """Marks the failures that the verdict explains. Returns whether an excuse has ended, which calls for probes."""
+        excuses = {gpu.gpu.identity.address: gpu.excuse for gpu in verdict.gpus if gpu.excuse}
+        ended = self._excused_since.keys() - excuses.keys()
+        self._excused_since = {address: self._excused_since.get(address, now) for address in excuses}
+        for address, excuse in excuses.items():
+            # A poll may take this long to show a cause. A failure from before then has another.
+            earliest = self._excused_since[address] - policy.stale_after if excuse == "condition" else 0
+            for target, record in self.of(address).items():
+                if record.failure and record.excuse != excuse and (record.failing_since or 0) >= earliest:
+                    self._put(Key(address, target), replace(record, excuse=excuse))
+        if ended:
+            self.want(lambda key: key.address in ended and self.get(key).failure is not None)
+        return bool(ended)
+
+
+def _how_cuinit_went(record: ProbeRecord) -> tuple[str | None, bool]:
+    obstacle = record.obstacle
+    return cuda_rules.init_error(record), obstacle is not None and obstacle.error != "not_started"
+
+
+def _after(record: ProbeRecord, result: Result, began: float) -> ProbeRecord:
+    if result.skip:
+        return _skipped(_started_cuda(record, result, began) if result.cuda_started else record, result.skip)
+    if result.failure and probe_safety.is_obstacle(result.failure):
+        return _obstructed(record, result.failure, began)
+    record = replace(record, checked_at=began, obstacle=None, last_skip=None, durations=dict(result.durations))
+    if not (failure := result.failure):
+        return replace(_forgiven(record), visible=True, success=True, passed_at=began, attempts=record.attempts + 1)
+    return replace(
+        record,
+        failure=failure,
+        excuse=None,
+        streak=record.streak + 1,
+        failing_since=record.failing_since if record.failure and record.failure.error == failure.error else began,
+        failed_at=began,
+        visible=failure.phase != "init",
+        success=False if result.for_context else record.success,
+        attempts=record.attempts + result.for_context,
+        failures={**record.failures, failure.phase: record.failures.get(failure.phase, 0) + 1},
+    )
+
+
+def _skipped(record: ProbeRecord, reason: Skip) -> ProbeRecord:
+    return replace(record, last_skip=reason, skips={**record.skips, reason: record.skips.get(reason, 0) + 1})
+
+
+def _forgiven(record: ProbeRecord) -> ProbeRecord:
+    return replace(record, failure=None, streak=0, failing_since=None, excuse=None)
+
+
+def _started_cuda(record: ProbeRecord, result: Result, began: float) -> ProbeRecord:
+    """That disproves only failures and obstacles of the first phase."""
+    if cuda_rules.init_error(record):
+        record = _forgiven(record)
+    obstacle = None if record.obstacle and record.obstacle.phase == "init" else record.obstacle
+    durations = {**record.durations, **result.durations}
+    return replace(record, checked_at=began, visible=True, obstacle=obstacle, durations=durations)
+
+
+def _obstructed(record: ProbeRecord, obstacle: ProbeFailure, began: float) -> ProbeRecord:
+    record = replace(_skipped(record, "unavailable"), obstacle=obstacle)
+    if obstacle.error == "not_started":  # it never reached the GPU, so what was known stands
+        return record
+    started = obstacle.phase != "init"
+    checked_at = began if started else None
+    return replace(_forgiven(record), checked_at=checked_at, visible=started or None, success=None, durations={})

@@ -1,0 +1,205 @@
+"""Runs the probes that the plan or a caller asks for, and hands their results to the records."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from gpu_health.children.channel import PROBE_NAME
+from gpu_health.common.tasks import Tasks
+from gpu_health.model.facts import Claim, Facts, Gpu, Phase, ProbeFailure, Skip, SourceStatus
+from gpu_health.monitor.probing import plan
+from gpu_health.monitor.probing.attempt import Attempt, Setup
+from gpu_health.monitor.probing.records import Key, Result
+from gpu_health.sources.child import Child, wait_while_running
+from gpu_health.verdict import cuda_rules, probe_safety
+
+MAX_STUCK = 4  # probes that have outlived SIGKILL; past that, none is started
+
+_SUSPECT_AFTER = 3.0  # seconds on a context; a healthy one takes about one
+
+
+class _Running(NamedTuple):
+    task: asyncio.Task[Result]
+    claim: Claim
+
+
+class Runner:
+    def __init__(
+        self,
+        setup: Setup,
+        tasks: Tasks,
+        is_routine: Callable[[Gpu], bool],
+        repeats: bool,
+        on_result: Callable[[Gpu, str, Result], None],
+    ) -> None:
+        """`is_routine` says which GPUs get probes that nobody has asked for."""
+        self.setup, self._tasks, self._is_routine, self._repeats = setup, tasks, is_routine, repeats
+        self._on_result = on_result
+        self._running: dict[Key, _Running] = {}
+        self._attempts: dict[Key, Attempt] = {}  # the last of each target, for as long as its child lives
+        self._timer: asyncio.TimerHandle | None = None
+        self.on_demand: Counter[Key] = Counter()  # targets that callers are waiting for, which the plan leaves alone
+        self.is_incomplete = True
+
+    def children(self, is_wanted: Callable[[Key], bool] = lambda _: True) -> list[Child]:
+        children = (attempt.probe.child for key, attempt in self._attempts.items() if is_wanted(key))
+        return [child for child in children if not child.exited.done()]
+
+    def lingering(self) -> set[Key]:
+        return {key for key, attempt in self._attempts.items() if not attempt.probe.child.exited.done()}
+
+    def attempt(self, key: Key) -> Attempt | None:
+        return self._attempts.get(key)
+
+    def running(self, key: Key) -> asyncio.Task[Result] | None:
+        return self._running[key].task if key in self._running else None
+
+    def status(self, facts: Facts) -> SourceStatus | None:
+        records = [record for gpu in facts.gpus for record in gpu.probes.values()]
+        if obstacle := next((record.obstacle for record in records if record.obstacle), None):
+            return SourceStatus(False, cuda_rules.probes_unavailable(obstacle).message)
+        if self.is_stuck:
+            return SourceStatus(False, "too many probes are stuck in the driver")
+        return SourceStatus(True) if any(record.checked_at is not None for record in records) else None
+
+    @property
+    def is_stuck(self) -> bool:
+        return len(self.stuck_pids()) >= MAX_STUCK
+
+    def stuck_pids(self) -> list[int]:
+        """The probes that have outlived SIGKILL, also those of an earlier daemon or command."""
+        return [child.pid for child in self.children() if child.stuck] + self.setup.left_behind.stuck(PROBE_NAME)
+
+    def follow_stuck(self) -> None:
+        alive = [child.pid for child in self.children()] + self.setup.left_behind.alive(PROBE_NAME)
+        self.setup.records.follow_stuck(alive)
+
+    def review(self, facts: Facts) -> None:
+        """Starts what is due, and sets the alarm for what will be."""
+        if self._tasks.is_closed:
+            return
+        now = time.monotonic()
+        gpus = {gpu.identity.address: gpu for gpu in facts.gpus if gpu.identity.address and self._is_routine(gpu)}
+        load = plan.Load({*self._running, *+self.on_demand}, self.is_stuck, self.lingering(), self._repeats)
+        start, skip, wake_at, self.is_incomplete = plan.plan(gpus.values(), facts, self.setup.policy, load, now)
+        for key, reason in skip.items():
+            self.skip(gpus[key.address], key.target, reason)
+        for key in start:
+            self.start(gpus[key.address], key.target, facts)
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._tasks.call_at(wake_at, self._review_now) if wake_at < math.inf else None
+
+    def _review_now(self) -> None:
+        self.review(self.setup.node.refresh())
+
+    def stop(self, facts: Facts) -> set[Key]:
+        """Ends the probes that a pause or `qualify` forbids, and returns every target whose child must be gone."""
+
+        def is_forbidden(key: Key, claim: Claim) -> bool:
+            gpu = facts.gpu(key.address)
+            return not gpu or bool(gpu.qualify_run(key.target)) or probe_safety.is_paused(gpu, key.target, facts, claim)
+
+        claims: dict[Key, Claim] = {key: running.claim for key, running in self._running.items()}
+        stopped = {key for key in (*self._attempts, *claims) if is_forbidden(key, claims.get(key, "none"))}
+        self.cancel(stopped)
+        return stopped
+
+    def cancel(self, keys: Iterable[Key]) -> None:
+        for key in keys:
+            attempt = self._attempts.get(key)
+            if task := self.running(key):
+                task.cancel()
+            if attempt:
+                attempt.probe.child.end()
+
+    def skip(self, gpu: Gpu, target: str, reason: Skip) -> None:
+        self._begin(gpu, target)
+        self._end(gpu, target, Result(skip=reason, owes="start"))
+
+    def cut_short(self, gpu: Gpu, target: str, phase: Phase, seconds: float) -> None:
+        """Its caller's time ran out. A Prolog never waits for probe.timeout, so the time that contexts hang adds up."""
+        record = self.setup.records.get(Key(gpu.identity.address, target))
+        self._begin(gpu, target)
+        if seconds < _SUSPECT_AFTER:
+            self._end(gpu, target, Result(skip="killed"))
+        elif record.has_timed_out or record.cut_short_seconds + seconds >= self.setup.policy.probe_timeout:
+            self._end(gpu, target, Result(ProbeFailure(phase, "timeout"), for_context=True))
+        else:
+            self._end(gpu, target, Result(skip="killed", cut_short_after=seconds))
+
+    def start(
+        self, gpu: Gpu, target: str, facts: Facts, claim: Claim = "none", may_make_context: bool = True
+    ) -> asyncio.Task[Result]:
+        key = Key(gpu.identity.address, target)
+        self._begin(gpu, target)
+        task = self._tasks.spawn(self._run(gpu, target, facts, claim, may_make_context))
+        self._running[key] = _Running(task, claim)
+        task.add_done_callback(self._tasks.guarded(lambda _: self._finished(key, task)))
+        return task
+
+    def _begin(self, gpu: Gpu, target: str) -> None:
+        key = Key(gpu.identity.address, target)
+        self.setup.records.began(key, time.monotonic(), plan.awaits_xid_probe(gpu, self.setup.records.get(key)))
+
+    def _end(self, gpu: Gpu, target: str, result: Result) -> Result:
+        self.setup.records.ended(Key(gpu.identity.address, target), result, time.monotonic())
+        self._on_result(gpu, target, result)
+        return result
+
+    async def _run(self, gpu: Gpu, target: str, facts: Facts, claim: Claim, may_make_context: bool) -> Result:
+        key = Key(gpu.identity.address, target)
+        # No second probe joins one that won't die. Once that has had a probe's time, it is this round's failure.
+        if (earlier := self._attempts.get(key)) and not (ended := earlier.probe.child.exited).done():
+            await wait_while_running(
+                [ended], max(0, earlier.probe.began + self.setup.policy.probe_timeout - time.monotonic())
+            )
+            if not ended.done():
+                failure = ProbeFailure(earlier.probe.phase, "timeout")
+                return self._end(
+                    gpu, target, Result(failure, None, earlier.probe.durations, for_context=earlier.made_context)
+                )
+        if result := self._of_an_earlier_daemons_probe(key):
+            return self._end(gpu, target, result)
+        self._attempts = {other: self._attempts[other] for other in self.lingering()}
+        try:
+            attempt = self._attempts[key] = Attempt(self.setup, gpu, target, claim, facts)
+        except OSError as error:  # out of memory or processes, which is not the GPU's fault
+            return self._end(gpu, target, Result(ProbeFailure("init", "not_started", detail=error.strerror or "")))
+        async with attempt.held:
+            try:
+                return self._end(gpu, target, await attempt.run(may_make_context))
+            finally:
+                await _outlast_cancellation(child := attempt.probe.child)
+                if not child.exited.done():
+                    self.setup.records.got_stuck(key, child.pid)
+
+    def _of_an_earlier_daemons_probe(self, key: Key) -> Result | None:
+        """No second probe joins one that an earlier daemon could not kill. None if there is no such probe."""
+        record, left_behind = self.setup.records.get(key), self.setup.left_behind
+        if record.stuck_pid not in left_behind.alive(PROBE_NAME):
+            return None
+        if record.failure or record.stuck_pid in left_behind.stuck(PROBE_NAME):
+            return Result(ProbeFailure(record.failure.phase if record.failure else "context", "timeout"))
+        return Result(skip="killed")  # it may only be slow to die
+
+    def _finished(self, key: Key, task: asyncio.Task[Result]) -> None:
+        del self._running[key]
+        if task.cancelled():
+            self.setup.records.cancelled(key, time.monotonic())
+        self._review_now()
+
+
+async def _outlast_cancellation(child: Child) -> None:
+    """Waits for the child's end, or for the deadline of that wait: the next probe must not take it for a stuck one."""
+    ending = asyncio.ensure_future(child.ended())
+    while not ending.done():
+        try:
+            await asyncio.shield(ending)
+        except asyncio.CancelledError:
+            continue

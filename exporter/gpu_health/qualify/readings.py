@@ -1,0 +1,133 @@
+"""Sums up a card's readings over a run of `qualify`, in memory that doesn't grow with its length.
+
+What the driver has given up on since a run of `qualify` began: one GPU, or the whole node.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections import deque
+
+from gpu_health.model.facts import GPU_IS_LOST, RESET_REQUIRED, Facts, Gpu
+from gpu_health.model.reading_keys import ReadingKey
+from gpu_health.qualify.model import SeenXid, Vitals
+from gpu_health.verdict import driver, fault_rules
+
+
+def how_lost(gpu: Gpu, began: float) -> str:
+    """As a clause; empty if it is not."""
+    if gpu.trouble and gpu.trouble.kind == "error" and gpu.trouble.code == GPU_IS_LOST:
+        return driver.describe(gpu.trouble)
+    is_logged = any(fault_rules.describe_loss(fault) for fault in gpu.faults if fault.last_at >= began)
+    return "the kernel log says so" if is_logged else ""
+
+
+def why_reset(gpu: Gpu, began: float) -> str:
+    """As a clause; empty if it needs none. A request for a reboot goes to every GPU, and so says nothing of this."""
+    if gpu.trouble and gpu.trouble.kind == "error" and gpu.trouble.code == RESET_REQUIRED:
+        return driver.describe(gpu.trouble)
+    if any(fault.kind in ("reset_required", "reboot_required") for fault in gpu.faults if fault.last_at >= began):
+        return "the kernel log says so"
+    asked = _requests(gpu, began).get("reset")
+    return f"the driver asks for {asked}" if asked else ""
+
+
+def upset(address: str, before: Facts, facts: Facts, began: float) -> str:
+    """What has happened beside that GPU, that gives healthy ones errors too. As a clause; empty if nothing has.
+
+    A lost GPU or switch takes its NVLinks down, and after a fatal error nvidia-uvm refuses the work of every GPU.
+    """
+    gone = {gpu.key for gpu in before.gpus if how_lost(gpu, 0)}
+    others = [gpu for gpu in facts.gpus if gpu.identity.address != address]
+    if lost := next((gpu for gpu in others if gpu.key not in gone and how_lost(gpu, began)), None):
+        return f"{lost.identity} was lost"
+    if any(fault.kind == "sxid" and fault.last_at >= began for fault in facts.faults):
+        return "an NVSwitch had a fatal error"
+    is_logged = any(note.kind == "reboot_required" and note.at >= began for note in facts.notes)
+    if others and (is_logged or any("reboot" in _requests(gpu, began) for gpu in facts.gpus)):
+        return "the driver came to need a reboot, which any of the node's GPUs can cause"
+    return ""
+
+
+def _requests(gpu: Gpu, began: float) -> dict[str, str]:
+    """By action. A GPU that had one before the run is not tested."""
+    codes: list[float | None] = [driver.recovery_action(gpu.poll) if gpu.poll else None]
+    codes += [fault.code for fault in gpu.faults if fault.kind == "recovery_action" and fault.last_at >= began]
+    return dict(driver.RECOVERY_ACTIONS[code] for code in codes if code in driver.RECOVERY_ACTIONS)
+
+
+_KEPT = 2400  # readings under load: the latest twenty minutes or so, when the card is at its warmest
+_SAME_LIMIT = 0.98  # where the firmware shares out power, the limit in force wavers
+_SLOWDOWNS: dict[ReadingKey, str] = {
+    "gpu_clock_event_active:sw_thermal": "heat",
+    "gpu_clock_event_active:hw_thermal": "heat",
+    "gpu_clock_event_active:power_brake": "the power brake",
+    "gpu_clock_event_active:hw_slowdown": "a hardware slowdown",
+}
+
+
+class VitalsLog:
+    def __init__(self, before: Gpu, node: Facts, began: float) -> None:
+        self._before, self._latest, self._began = before, before, began
+        self._node_before, self._node = node, node
+        self._polled_at = 0.0
+        self._limit_fell = False
+        self._highest: dict[ReadingKey, float] = {}
+        self._first = dict(before.poll.telemetry) if before.poll else {}
+        self._loaded: dict[ReadingKey, deque[float]] = {
+            "gpu_power_watts": deque(maxlen=_KEPT),
+            "gpu_clock_hertz:sm": deque(maxlen=_KEPT),
+        }
+
+    def note(self, gpu: Gpu, node: Facts, is_computing: bool) -> None:
+        self._latest, self._node = gpu, node
+        if not gpu.poll or gpu.poll.at == self._polled_at:
+            return
+        self._polled_at = gpu.poll.at
+        for key, value in gpu.poll.telemetry.items():
+            self._first.setdefault(key, value)
+            self._highest[key] = max(value, self._highest.get(key, value))
+            self._limit_fell |= key == "gpu_power_limit_watts" and value < _SAME_LIMIT * self._first[key]
+            if is_computing and key in self._loaded:
+                self._loaded[key].append(value)
+
+    @property
+    def temperature(self) -> float | None:
+        return self._latest.poll.telemetry.get("gpu_temperature_celsius") if self._latest.poll else None
+
+    @property
+    def has_seen_it_fail(self) -> bool:
+        vitals = self.vitals()
+        return bool(vitals.lost or vitals.needs_reset) or any(seen.severity == "critical" for seen in vitals.xids)
+
+    def vitals(self, read_since: float = 0) -> Vitals:
+        """A GPU that has no poll from `read_since` on has not been seen to the end."""
+        gpu, highest = self._latest, self._highest
+        earlier = {(count.xid, count.severity): count.count for count in self._before.xids}
+        trouble = gpu.trouble
+        unseen = driver.describe(trouble) if trouble and trouble.kind == "error" else "NVML doesn't answer for it"
+        return Vitals(
+            highest.get("gpu_temperature_celsius"),
+            highest.get("gpu_memory_temperature_celsius"),
+            self._median("gpu_power_watts"),
+            self._median("gpu_clock_hertz:sm"),
+            tuple(dict.fromkeys(cause for key, cause in _SLOWDOWNS.items() if highest.get(key))),
+            self._growth("gpu_ecc_errors_total:corrected"),
+            self._growth("gpu_ecc_errors_total:uncorrected"),
+            tuple(
+                SeenXid(count.xid, count.severity)
+                for count in gpu.xids
+                if count.count > earlier.get((count.xid, count.severity), 0)
+            ),
+            how_lost(gpu, self._began),
+            why_reset(gpu, self._began),
+            upset(gpu.identity.address, self._node_before, self._node, self._began),
+            self._limit_fell,
+            unseen if self._polled_at < read_since else "",
+        )
+
+    def _median(self, key: ReadingKey) -> float | None:
+        return statistics.median_high(self._loaded[key]) if self._loaded[key] else None
+
+    def _growth(self, key: ReadingKey) -> int | None:
+        return int(max(0, self._highest[key] - self._first[key])) if key in self._highest else None

@@ -1,0 +1,217 @@
+"""The outcome of `qualify`, as a table and as JSON.
+
+One line on a terminal that says how far `qualify` has come.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict
+
+from gpu_health.children.stress.measurements import Measurements, PeerLink, Stage, Transfer, WrongData
+from gpu_health.common.text import duration, listed, printable, with_prefix
+from gpu_health.common.threads import in_background
+from gpu_health.model.qualification import QualifyOutcome, Speed
+from gpu_health.outputs.terminal import line, paint, paragraph, table
+from gpu_health.qualify import speed
+from gpu_health.qualify.model import Judged, Run, Vitals
+from gpu_health.status.summary import CANNOT_TELL, FAILED
+
+_BAR = 20
+_STDERR = 2
+_WIPE = "\r\033[K"
+
+
+def describe(
+    elapsed: float, seconds: float, stages: Collection[Stage], hottest: float | None, stopped: Sequence[str]
+) -> str:
+    """`stopped` names those whose test has ended early."""
+    filled = min(_BAR, int(_BAR * elapsed / seconds))
+    parts = (
+        f"[{'#' * filled:-<{_BAR}}] {duration(int(elapsed))} of {duration(seconds)}",
+        f"stopped: {listed(stopped)}" if stopped else "",
+        ", ".join(f"{stage} on {count}" for stage, count in Counter(stages).items()),
+        f"hottest {hottest:.0f} C" if hottest else "",
+    )
+    return "  ".join(filter(None, parts))
+
+
+class ProgressLine:
+    """It writes on a thread: a terminal that is held, as by Ctrl-S, must not keep us from giving way to a job."""
+
+    def __init__(self) -> None:
+        self._is_wanted = os.isatty(_STDERR) and os.environ.get("TERM") != "dumb"
+        self._writing: asyncio.Future[None] | None = None
+        self._shown = ""
+
+    def show(self, text: str) -> None:
+        if self._is_wanted and text != self._shown and not (self._writing and not self._writing.done()):
+            self._shown, self._writing = text, in_background(lambda: _write(text))
+
+    async def wipe(self) -> None:
+        for _ in range(2):
+            if self._writing:
+                await asyncio.wait([self._writing], timeout=0.2)
+            self.show("")
+
+
+def _write(text: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal has gone
+        width = os.get_terminal_size(_STDERR).columns or 80
+        os.write(_STDERR, (_WIPE + printable(text, width - 1)).encode())
+
+
+# Each outcome's word, and the state whose colour it has.
+_OUTCOMES: dict[QualifyOutcome, tuple[str, str]] = {
+    "passed": ("passed", "ready"),
+    "slow": ("slow", "degraded"),
+    "failed": ("failed", "unavailable"),
+    "cant_tell": ("can't tell", "unknown"),
+}
+_COLUMNS: dict[str, Speed] = {
+    "MEMORY": "memory",
+    "TO GPU": "host_to_gpu",
+    "TO HOST": "gpu_to_host",
+    "PEER": "peer",
+    "FP32": "fp32",
+    "TENSOR": "tensor",
+}
+
+
+def text(run: Run, judged: Sequence[Judged], exit_status: int, headline: str) -> Iterator[str]:
+    is_slow = any(result.outcome == "slow" for _, result in judged)
+    usual = "degraded" if is_slow else "ready"
+    yield paint(line(headline), {FAILED: "unavailable", CANNOT_TELL: "unknown"}.get(exit_status, usual))
+    if rows := list(map(_row, judged)):
+        headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+        yield ""
+        yield from table(headings, ([row[heading] for heading in headings] for row in rows))
+    alike: dict[tuple[QualifyOutcome, str, str], list[str]] = {}
+    for trial, result in judged:
+        if result.message:
+            alike.setdefault((result.outcome, result.cause, result.message), []).append(str(trial))
+    for (outcome, cause, message), names in alike.items():
+        word, state = _OUTCOMES[outcome]
+        yield ""
+        yield paint(line(f"{', '.join(names)}: {word}{cause and f' ({cause})'}"), state)
+        yield paragraph(message, "  ")
+    if run.notes:
+        yield ""
+        yield from map(paragraph, run.notes)
+
+
+def _row(judged: Judged) -> dict[str, str]:
+    (trial, result), vitals = judged, judged.trial.vitals
+    speeds = _speeds(judged)
+    return {
+        "GPU": str(trial.gpu).removeprefix("GPU "),
+        "MIG INSTANCE": trial.instance,
+        "RESULT": "not tested" if trial.refusal else _OUTCOMES[result.outcome][0],
+        "TESTED": with_prefix(trial.measured.memory.tested, "B") if trial.measured.memory else "",
+        **{name: speed.shown(key, speeds[key]) if key in speeds else "" for name, key in _COLUMNS.items()},
+        "CLOCK": f"{vitals.clock / 1e6:.0f} MHz" if vitals.clock else "",
+        "POWER": f"{vitals.power:.0f} W" if vitals.power else "",
+        "HEAT": f"{vitals.hottest:.0f} C" if vitals.hottest else "",
+    }
+
+
+def _speeds(judged: Judged) -> dict[Speed, float]:
+    """With the best peer's, also where that can't be judged."""
+    rates = [link.transfer.rate for link in judged.trial.measured.peers if link.transfer]
+    peer: dict[Speed, float] = {"peer": max(rates)} if rates else {}
+    return {**judged.result.speeds, **peer}
+
+
+def document(run: Run, judged: Sequence[Judged], headline: str, demo: bool) -> dict[str, object]:
+    return {
+        "summary": headline,
+        "demo": demo,
+        "seconds": round(run.seconds, 3),
+        "interrupted": run.interruption or None,
+        "notes": run.notes,
+        "gpus": [
+            {
+                "gpu": trial.gpu.index,
+                "uuid": trial.gpu.uuid,
+                "pci_bus_id": trial.gpu.address,
+                "mig_uuid": trial.instance or None,
+                "name": trial.gpu.name,
+                "tested": not trial.refusal,
+                "outcome": result.outcome,
+                "cause": result.cause,
+                "message": result.message,
+                "setting": asdict(trial.setting),
+                **_passes(trial.measured),
+                "watched": None if trial.refusal else _watched(trial.vitals),
+            }
+            for trial, result in judged
+        ],
+    }
+
+
+def _passes(measured: Measurements) -> dict[str, object]:
+    memory, compute = measured.memory, measured.compute
+    return {
+        "memory": memory
+        and {
+            "free_bytes": memory.free,
+            "tested_bytes": memory.tested,
+            "capped": memory.capped,
+            "bytes_per_second": memory.rate,
+            "copy_bytes_per_second": memory.copy_rate,
+            "wrong": _wrong(memory.wrong),
+        },
+        "host_to_gpu": _transfer(measured.to_gpu),
+        "gpu_to_host": _transfer(measured.from_gpu),
+        "compute": compute
+        and {
+            "operations_per_second": dict(compute.rates),
+            "multiprocessors": compute.multiprocessors,
+            "covered": compute.covered,
+            "odd": list(map(asdict, compute.odd)),
+        },
+        "peers": list(map(_peer, measured.peers)),
+        "failure": measured.failure and asdict(measured.failure),
+    }
+
+
+def _wrong(wrong: WrongData | None) -> dict[str, object] | None:
+    """Words are text, since many readers of JSON would round 64 bits."""
+    if not wrong:
+        return None
+    first = [
+        {
+            "address": word.address,
+            "expected": f"{word.expected:#018x}",
+            "found": f"{word.found:#018x}",
+            "bits": word.bits,
+        }
+        for word in wrong.first
+    ]
+    return {"words": wrong.count, "first": first}
+
+
+def _transfer(transfer: Transfer | None) -> dict[str, object] | None:
+    return {"bytes_per_second": transfer.rate, "wrong": _wrong(transfer.wrong)} if transfer else None
+
+
+def _peer(link: PeerLink) -> dict[str, object]:
+    transfer = _transfer(link.transfer) or {"bytes_per_second": None, "wrong": None}
+    return {"to": link.destination, **transfer, "failure": link.failure and asdict(link.failure)}
+
+
+def _watched(vitals: Vitals) -> dict[str, object]:
+    return {
+        "highest_temperature_celsius": vitals.hottest,
+        "highest_memory_temperature_celsius": vitals.hottest_memory,
+        "compute_power_watts": vitals.power,
+        "compute_clock_hertz": vitals.clock,
+        "slowdowns": vitals.slowdowns,
+        "ecc_corrected": vitals.corrected,
+        "ecc_uncorrected": vitals.uncorrected,
+        "xids": [seen._asdict() for seen in vitals.xids],
+    }

@@ -1,0 +1,154 @@
+"""The results of `qualify`: one file in the state folder, which the command adds to and every monitor reads.
+
+A result is on the disk before the daemon hears of it, so it waits there for a daemon that is down, or too old to ask.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from gpu_health.common.text import printable
+from gpu_health.model.qualification import Qualification
+from gpu_health.sources.host import boot_id
+from gpu_health.state import socket_client
+from gpu_health.state.folder import StateFolder, read_with_lock
+
+FILE_NAME = "qualified.json"
+_LARGEST = 8 * 2**20
+_MOST = 2000
+_MOST_ALIKE = 8  # of one target with one outcome, so that bad runs never push out the speeds of the good ones
+_LONGEST_MESSAGE = 1000
+_WAIT_FOR_TURN = 5.0
+_WAIT_FOR_DAEMON = 3.0
+
+
+@dataclass(frozen=True)
+class _File:
+    __pydantic_config__ = ConfigDict(allow_inf_nan=False)
+
+    version: Literal[1]
+    results: tuple[Qualification, ...]
+
+
+_FORMAT = TypeAdapter(_File)
+
+
+def read(folder: StateFolder) -> tuple[Qualification, ...]:
+    """Oldest first. Raises OSError if the file can't be read, and ValueError if it is damaged."""
+    try:
+        return _FORMAT.validate_json(read_with_lock(folder.path / FILE_NAME, _LARGEST)[0]).results
+    except (FileNotFoundError, NotADirectoryError):
+        return ()
+    except ValidationError as errors:
+        first = errors.errors()[0]
+        raise ValueError(": ".join([*map(str, first["loc"]), first["msg"]])) from None
+
+
+def past_speeds(folder: StateFolder, uuid: str, target: str = "") -> list[Qualification]:
+    """That card's or instance's passes, oldest first, each with its speeds and their setting.
+
+    To clear a slow result is to say that the card is meant to be slower, so the passes before that one don't count.
+    """
+    try:
+        own = [past for past in read(folder) if (past.uuid, past.target) == (uuid, target)]
+    except (OSError, ValueError):
+        return []
+    accepted = (past.number for past in own if past.outcome == "slow" and past.cleared)
+    since = max(accepted, default=0)
+    return [past for past in own if past.outcome == "passed" and past.number > since]
+
+
+def store(folder: StateFolder, results: Sequence[Qualification], procfs: Path) -> str:
+    """Returns what the user should be told, if anything. Raises OSError."""
+    folder.path.mkdir(parents=True, exist_ok=True)
+    with _turn(folder):
+        return _add(folder, results, boot_id(procfs))
+
+
+def record(folder: StateFolder, results: Sequence[Qualification], procfs: Path = Path("/proc")) -> str:
+    """Returns what the user should be told; nothing if the daemon's verdict now has them."""
+    where = printable(folder.path, 4096)
+    try:
+        note = store(folder, results, procfs)
+    except OSError as error:
+        hint = " To have them recorded, run it as root or as the daemon's user." * isinstance(error, PermissionError)
+        return f"The results are not recorded, and the daemon won't know of them: {where}: {error.strerror}.{hint}"
+    if not socket_client.tell_of_qualify(folder, _WAIT_FOR_DAEMON):
+        note += f" No daemon took the results. They are kept in {where}, for `check` and for the next daemon to start."
+    return note.strip()
+
+
+def clear(folder: StateFolder, numbers: Collection[int]) -> int:
+    """Ends what those results say, and returns how many it found. Raises OSError or ValueError."""
+    with _turn(folder):
+        results = read(folder)
+        _write(folder, [replace(result, cleared=result.cleared or result.number in numbers) for result in results])
+    return sum(result.number in numbers for result in results)
+
+
+def _write(folder: StateFolder, results: Sequence[Qualification]) -> None:
+    folder.write(folder.path / FILE_NAME, _FORMAT.dump_json(_File(1, _worth_keeping(results))) + b"\n")
+
+
+def _add(folder: StateFolder, results: Sequence[Qualification], boot: str) -> str:
+    path, note = folder.path / FILE_NAME, ""
+    try:
+        earlier = read(folder)
+    except ValueError as error:
+        earlier, aside = (), path.replace(path.with_suffix(".damaged"))
+        note = f"The earlier results were damaged ({printable(error)}), and are now {printable(aside, 4096)}."
+    unix, now = time.time(), time.monotonic()
+    # Going by the clock too keeps the numbers rising when the file has been removed.
+    first = max([int(unix * 1e6), *(past.number + 1 for past in earlier)])
+    stamped = [
+        replace(_storable(result), number=number, unix=unix, boot_id=boot, at=now)
+        for number, result in enumerate(results, first)
+    ]
+    _write(folder, [*earlier, *stamped])
+    return note
+
+
+def _storable(result: Qualification) -> Qualification:
+    speeds = {name: speed for name, speed in result.speeds.items() if math.isfinite(speed)}
+    return replace(result, message=printable(result.message, _LONGEST_MESSAGE), speeds=speeds)
+
+
+def _worth_keeping(results: Sequence[Qualification]) -> tuple[Qualification, ...]:
+    kept, seen = [], Counter[tuple[str, str, str]]()
+    for result in reversed(results):
+        likeness = (result.uuid, result.target, result.outcome)
+        seen[likeness] += 1
+        if seen[likeness] <= _MOST_ALIKE:
+            kept.append(result)
+    return tuple(reversed(kept[:_MOST]))
+
+
+@contextlib.contextmanager
+def _turn(folder: StateFolder) -> Iterator[None]:
+    """Runs on different GPUs may end at the same moment."""
+    descriptor = os.open(folder.path / "qualified.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        folder.share(descriptor)
+        deadline = time.monotonic() + _WAIT_FOR_TURN
+        while True:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.02)
+        yield
+    finally:
+        os.close(descriptor)

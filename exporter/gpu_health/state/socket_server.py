@@ -1,0 +1,105 @@
+"""The daemon's end of the socket in the state folder. It takes the folder back if that is removed."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import socket
+from collections.abc import Awaitable, Callable
+
+from pydantic import TypeAdapter
+
+from gpu_health.common.tasks import Tasks
+from gpu_health.config.settings import Settings
+from gpu_health.sources.file_watch import FileWatch
+from gpu_health.state import daemon_policy
+from gpu_health.state.folder import StateFolder
+from gpu_health.state.socket_client import ACCEPTED, Answer, Request
+
+_REQUEST_DEADLINE = 5.0
+_CLAIM_INTERVAL = 0.5
+_REQUEST: TypeAdapter[Request] = TypeAdapter(Request)
+
+log = logging.getLogger(__name__)
+
+
+def _listen(folder: StateFolder) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        with folder.socket_path() as path:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+            listener.bind(path)
+            folder.share(path)
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def _can_be_reached(folder: StateFolder) -> bool:
+    with contextlib.suppress(OSError), folder.socket_path() as path:
+        return folder.is_intact() and os.path.exists(path)
+    return False
+
+
+class ControlServer:
+    def __init__(
+        self, folder: StateFolder, settings: Settings, tasks: Tasks, answer: Callable[[Request], Awaitable[Answer]]
+    ) -> None:
+        self._folder, self._settings, self._tasks, self._answer = folder, settings, tasks, answer
+
+    async def run(self) -> None:
+        folder, warned = self._folder, False
+        while True:
+            try:
+                if folder.claim():
+                    await self._serve(_listen(folder))
+                    log.warning("the state folder was removed or emptied; taking it back", extra={"path": folder.path})
+                    folder.release()
+            except OSError as error:
+                if not warned:
+                    log.warning("commands can't reach this daemon", extra={"path": folder.path, "error": error})
+                warned = True
+            await asyncio.sleep(_CLAIM_INTERVAL)  # which also lets whoever removes the folder finish
+
+    async def _serve(self, listener: socket.socket) -> None:
+        """For as long as commands can find us."""
+        folder = self._folder
+        assert folder.lock is not None
+        server = await asyncio.start_unix_server(self._accept, sock=listener)
+        watch = FileWatch(folder.lock)
+        try:
+            with daemon_policy.published(folder, self._settings):
+                while _can_be_reached(folder):
+                    await watch.maybe_changed()
+        finally:
+            watch.close()
+            server.close()
+            with contextlib.suppress(OSError), folder.socket_path() as path:
+                if folder.is_intact():  # else the socket there may be another daemon's
+                    os.unlink(path)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._tasks.spawn(self._converse(reader, writer))
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer):
+            try:
+                request = _REQUEST.validate_json(await asyncio.wait_for(reader.readline(), _REQUEST_DEADLINE))
+            except (OSError, ValueError, asyncio.TimeoutError):
+                return
+            answering = asyncio.ensure_future(self._answer(request))
+            if request["do"] == "probe":  # its caller's claim on the GPUs ends with the caller
+                writer.write(ACCEPTED)
+                hung_up = self._tasks.spawn(_until_closed(reader))
+                hung_up.add_done_callback(lambda _: answering.cancel())
+            writer.write(json.dumps(await answering).encode() + b"\n")
+
+
+async def _until_closed(reader: asyncio.StreamReader) -> None:
+    with contextlib.suppress(OSError):
+        await reader.read(1)

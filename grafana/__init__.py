@@ -1,1 +1,0 @@
-"""The source of the dashboards in grafana/dashboards. `python -m grafana.generate` writes them."""

@@ -1,5 +1,0 @@
-import sys
-
-from realcard.main import main
-
-sys.exit(main())

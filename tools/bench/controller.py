@@ -1,0 +1,159 @@
+"""Measures the Kubernetes controller, and exits 1 if it is over a budget: make bench-controller
+
+It runs with the chart's arguments and RBAC against a real API server. Each node is an address in 127.0.0.0/8 that
+replays the real daemon's answers for eight simulated GPUs. It needs the programs of `make test-heavy`.
+"""
+
+import argparse
+import importlib
+import json
+import re
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from tools.bench.daemon import ROOT, until
+from tools.bench.processes import cpu_seconds, peak_rss_mib
+
+BUDGET_SECONDS, BUDGET_MIB = 20.0, 150.0
+MAX_NODES = 2000
+SILENT_ONE_IN, FAULTS, QUIET_FOR = 10, 20, 30
+_PATIENCE = 900.0
+_WRITES = re.compile(r'(?m)^apiserver_request_total\{(?=.*verb="(?:POST|PUT|PATCH|APPLY|DELETE)")(.*)\} (\S+)$')
+_OURS = re.compile(r'resource="(nodes|events|configmaps)"')
+
+
+def bulk(place: int) -> dict[str, Any]:
+    """What makes a real GPU node large: feature labels, and the kubelet's list of 50 images."""
+    features = {f"feature.node.kubernetes.io/cpu-cpuid.FEATURE{each}": "true" for each in range(110)}
+    gpus = {f"nvidia.com/gpu.property-{each}": "NVIDIA-H100-80GB-HBM3" for each in range(40)}
+    images = [
+        {"names": [f"registry.example/team/image-{each}@sha256:{place * 50 + each:064x}", f"registry.example/i:{each}"]}
+        for each in range(50)
+    ]
+    return {
+        "labels": features | gpus | {"kubernetes.io/hostname": f"gpu-{place}"},
+        "annotations": {"nfd.node.kubernetes.io/feature-labels": ",".join(name.partition("/")[2] for name in features)},
+        "status": {"images": images},
+    }
+
+
+def writes(site: Any) -> float:
+    """By the API server's own count, of the kinds that the controller may write."""
+    found = _WRITES.findall(site.cluster.call("/metrics").decode())
+    return sum(float(count) for labels, count in found if _OURS.search(labels))
+
+
+def times_to_taint(site: Any, names: Sequence[str], fail: Callable[[str], None], is_ours: Any) -> list[float]:
+    """Two faults a second, so that they meet every moment of the controller's round."""
+    began: dict[str, float] = {}
+    took: dict[str, float] = {}
+
+    def are_all_tainted() -> bool:
+        if len(began) < len(names) and time.monotonic() - max(began.values(), default=0) >= 0.5:
+            fail(name := names[len(began)])
+            began[name] = time.monotonic()
+        for name in began.keys() - took.keys():
+            if is_ours in site.taints(name):
+                took[name] = time.monotonic() - began[name]
+        return len(took) == len(names)
+
+    until(are_all_tainted, "the taints", _PATIENCE, every=0.5)
+    return list(took.values())
+
+
+def populate(site: Any, count: int) -> None:
+    """It makes the DaemonSet's pods itself. Its controller would go through every node again for each new one."""
+    site.install(taint={"enabled": True})
+    (daemons,) = site.cluster.items(f"/apis/apps/v1/namespaces/{site.namespace}/daemonsets")
+    owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "controller": True}
+    owner |= {key: daemons["metadata"][key] for key in ("name", "uid")}
+    template = daemons["spec"]["template"]
+
+    def add(place: int) -> None:
+        site.add_node(name := f"gpu-{place}", **bulk(place))
+        metadata = template["metadata"] | {"ownerReferences": [owner], "name": name}
+        site.cluster.call(site.pods, "POST", {"metadata": metadata, "spec": template["spec"] | {"nodeName": name}})
+        site.run_pod(name, site.addresses[name])
+
+    account = f"/api/v1/namespaces/{site.namespace}/serviceaccounts/default"
+    until(lambda: site.cluster.has(account), "the pods' account", _PATIENCE)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add, range(count)))
+
+
+def measure(rig: Any, site: Any) -> bool:
+    """Returns whether it kept to its budgets."""
+    names, count = list(site.addresses), len(site.addresses)
+    answers = rig.recorded_answers(site.folder / "recorded", gpus=8)
+    replayers = site.replay(answers)
+    sizes = [len(json.dumps(each)) / 1024 for each in (site.node(names[0]), answers["well"]["/status.json"])]
+    print(f"{count} nodes, each with a Node of {sizes[0]:.0f} KiB and a status of {sizes[1]:.0f} KiB")
+
+    def make(state: str, *names: str) -> None:
+        replayers.states.update({site.addresses[name]: state for name in names})
+
+    def wait_for(number: int, metric: str, **labels: str) -> None:
+        until(lambda: rig.metric(controller, metric, **labels) == number, f"{number} of {metric}", _PATIENCE, every=1)
+
+    began, controller = time.monotonic(), site.start_controller()
+    pid = controller.process.pid
+    wait_for(count, "gpu_controller_nodes", status="False")
+    print(f"every node has its condition after {time.monotonic() - began:.0f} s")
+
+    writes_before, cpu_before = writes(site), cpu_seconds(pid)
+    time.sleep(QUIET_FOR)
+    idle_writes, cpu = writes(site) - writes_before, (cpu_seconds(pid) - cpu_before) / QUIET_FOR
+    print(f"while nothing changes for {QUIET_FOR} s: {idle_writes:.0f} writes, {cpu:.0%} of a core")
+
+    limit = max(1, count // 10)
+    silent = names[SILENT_ONE_IN - 1 :: SILENT_ONE_IN]
+    make("silent", *silent)
+    sick = [name for name in names if name not in silent][: min(FAULTS, limit)]
+    seconds = times_to_taint(site, sick, lambda name: make("sick", name), rig.OURS)
+    median, worst = statistics.median(seconds), max(seconds)
+    print(f"to a taint, {len(sick)} faults, {len(silent)} silent exporters: median {median:.1f} s, worst {worst:.1f} s")
+    if writes(site) == writes_before + idle_writes:
+        sys.exit("the API server's count of writes missed the taints, so its 0 means nothing")
+
+    began = time.monotonic()
+    make("sick", *names)
+    wait_for(limit, "gpu_controller_tainted_nodes")
+    filled = time.monotonic() - began
+    wait_for(count - limit, "gpu_controller_node_taint", state="withheld")
+    print(f"a fault on every node: {(tainted := len(site.tainted()))} tainted, the last after {filled:.0f} s")
+    print(f"peak resident memory: {(peak := peak_rss_mib(pid)):.0f} MiB")
+    return (
+        worst <= BUDGET_SECONDS and peak <= BUDGET_MIB * max(1, count / 1000) and not idle_writes and tainted == limit
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nodes", type=int, default=1000, help=f"At most {MAX_NODES}. Default: 1000.")
+    count = parser.parse_args().nodes
+    if not 1 <= count <= MAX_NODES:
+        parser.error(f"--nodes: expected 1 to {MAX_NODES}")
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each node has a listener
+    sys.path += [str(ROOT / "tests/deploy"), str(ROOT / "tests/support")]  # the control plane is the tests'
+    cluster, rig = map(importlib.import_module, ("cluster", "controlled"))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        cluster.control_plane(Path(folder), [rig.NO_KUBELETS], places_pods=False) as plane,
+        rig.Site(plane, "bench", Path(folder)) as site,
+    ):
+        began = time.monotonic()
+        populate(site, count)
+        print(f"the cluster is filled after {time.monotonic() - began:.0f} s")
+        return int(not measure(rig, site))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

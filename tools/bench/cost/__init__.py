@@ -1,0 +1,1 @@
+"""What the exporter costs, beside nvitop-exporter: python -m tools.bench.cost"""

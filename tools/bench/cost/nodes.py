@@ -1,0 +1,77 @@
+"""The nodes on which the exporter is measured: this machine's driver, or a simulated one."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from tools.bench import processes
+from tools.bench.cost.measure import Subject
+from tools.bench.daemon import PATIENCE, Daemon, paths_of, until
+
+from gpu_health.simulator.node import SimulatedNode
+
+
+class Node(NamedTuple):
+    folder: Path
+    arguments: list[str]  # after `python -m`
+    environment: Mapping[str, str] = {}  # that puts another program on it
+
+    @property
+    def kmsg(self) -> Path:
+        return self.folder / "kmsg"
+
+    @contextlib.contextmanager
+    def exporter(self, *flags: str) -> Iterator[Subject]:
+        """Once it has a verdict."""
+        with contextlib.suppress(FileNotFoundError):
+            (self.folder / "state/state.json").unlink()  # every start is the first of a boot
+        daemon = Daemon([*self.arguments, *flags], self.folder / "exporter.log")
+        try:
+            daemon.wait_until_ready()
+            yield Subject(daemon.pid, daemon.port)
+        finally:
+            family = processes.family(daemon.pid)
+            daemon.kill()
+            until(lambda: not any(map(processes.alive, family)), "the exporter's children to end")
+
+
+def nvml_answers() -> bool:
+    question = "import pynvml; pynvml.nvmlInit(); assert pynvml.nvmlDeviceGetCount()"
+    return not subprocess.run([sys.executable, "-c", question], capture_output=True, timeout=PATIENCE).returncode
+
+
+def real(folder: Path) -> Node:
+    """Its kernel log is a file of our own, so that a made-up Xid reaches nobody else."""
+    folder.mkdir()
+    (folder / "kmsg").touch()
+    return Node(folder, ["gpu_health", f"--kmsg.path={folder / 'kmsg'}", f"--state.dir={folder / 'state'}"])
+
+
+def on(simulator: SimulatedNode) -> Node:
+    arguments = ["gpu_health.simulator", str(simulator.folder), *paths_of(simulator)]
+    return Node(simulator.folder, arguments, simulator.launcher().environment)
+
+
+def busy(folder: Path, gpus: int) -> SimulatedNode:
+    simulator = SimulatedNode(folder, gpus)
+    job = os.getpid()  # the peer looks processes up in the real /proc
+    simulator.process(job, "python")
+    for slot in range(gpus):
+        simulator.set(slot, processes=[(job, 30000, None)], readings={"utilization": 90})
+    return simulator
+
+
+def partitioned(folder: Path, gpus: int, instances: int, jobs: int) -> SimulatedNode:
+    """With that many MIG instances on each GPU, and the jobs spread over them all."""
+    simulator = SimulatedNode(folder, gpus)
+    for slot in range(gpus):
+        pids = range(50000 + slot, 50000 + jobs, gpus)
+        for pid in pids:
+            simulator.process(pid, "python", f"0::/system.slice/slurmstepd.scope/job_{pid}/step_0/user/task_0")
+        held = [(pid, 500, place % instances) for place, pid in enumerate(pids)]
+        simulator.set(slot, mig=True, instances=instances, processes=held)
+    return simulator

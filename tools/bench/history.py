@@ -1,0 +1,120 @@
+"""Measures a full history: queries, an Xid storm, and memory. Exits 1 if a target is missed."""
+
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from tools.bench.cost import nodes
+from tools.bench.cost.measure import Row, Subject, quantile
+from tools.bench.daemon import get, paths_of, until
+
+from gpu_health.config.settings import Settings
+from gpu_health.history import database, reader, writer
+from gpu_health.history.answer import xid_entry
+from gpu_health.history.entries import Batch
+from gpu_health.history.query import Query
+from gpu_health.model.facts import Identity, Owner
+from gpu_health.simulator.node import SimulatedNode
+
+STORM, RUNS = 100_000, 5
+_BATCH, _DAYS = 5000, 90
+_QUERY_MS, _MEMORY_MIB = 300, 50
+_SCRAPE_MS = 50  # a slower one has waited for something
+_QUERIES = {"by job": "job=7777", "by card": "gpus=3", "of everything": "limit=1000"}
+
+
+def _fill(simulator: SimulatedNode, path: Path) -> int:
+    """Until the default size makes it drop entries. Returns how many it holds."""
+    settings, pick, written = Settings(), random.Random(1), 0
+    bounds = writer.Bounds(settings.history_max_age, settings.history_max_size)
+    cards = [Identity(gpu["address"], gpu["slot"], gpu["uuid"], serial=gpu["serial"]) for gpu in simulator.gpus]
+    began = time.time() - _DAYS * 86400
+    path.parent.mkdir()
+    while True:
+        entries = []
+        for number in range(written, written + _BATCH):
+            slot, owners = pick.randrange(len(cards)), (Owner(str(number // 4)),)
+            entry = xid_entry(13, "application", began + 50 * number, cards[slot], False, owners)
+            entries.append((f"{number:016x}", replace(entry, pid=4242, line=simulator.xid_line(slot, 13))))
+        written += _BATCH
+        with database.writing(path) as db:
+            writer.write(db, Batch("earlier", entries), 0, bounds)
+            if (kept := db.execute("SELECT count(*) FROM events").fetchone()[0]) < written:
+                return int(kept)
+
+
+def _median_ms(work: Callable[[], object]) -> float:
+    def timed() -> float:
+        time.sleep(0.3)  # the daemon rests after each query
+        began = time.perf_counter()
+        work()
+        return 1000 * (time.perf_counter() - began)
+
+    return statistics.median(timed() for _ in range(RUNS))
+
+
+def _ask(ours: Subject, parameters: str) -> None:
+    status, body = get(ours.port, f"/history.json?{parameters}")
+    if status != 200 or b'"xid": 13' not in body:
+        raise RuntimeError(f"/history.json?{parameters} gave {status}: {body[:200]!r}")
+
+
+def _storm(simulator: SimulatedNode, ours: Subject, path: Path) -> Iterator[Row]:
+    def stored() -> list[int]:
+        with database.reading(path) as db:
+            document = reader.read(db, Query(since=began_unix), names=True, now_gap=None, unix=time.time())
+        return [event["count"] for event in document["events"] if event["xid"] == 31]
+
+    began_unix, scrapes = time.time() - 1, []
+    simulator.log(*[simulator.xid_line(0, 31)] * STORM)
+    began = time.monotonic()
+    while ours.values("gpu_xid_errors_total", xid="31") != [STORM]:
+        for _ in range(20):
+            scrapes.append(ours.scrape_ms())
+            time.sleep(0.005)
+    until(lambda: sum(stored()) == STORM, "the storm to be stored")
+    yield Row(f"a storm of {STORM:,} Xids: until it is stored (s)", time.monotonic() - began)
+    yield Row("  rows that it takes", len(stored()), target=1)
+    yield Row("  scrape meanwhile, median (ms)", statistics.median(scrapes))
+    yield Row("  scrape meanwhile, p99 (ms)", quantile(scrapes, 0.99))
+    yield Row(f"  scrape meanwhile, worst of {len(scrapes)} (ms)", max(scrapes), target=_SCRAPE_MS)
+
+
+def rows(folder: Path) -> Iterator[Row]:
+    simulator = nodes.busy(folder / "history", 8)
+    path = simulator.folder / "state" / database.FILE_NAME
+    yield Row("a full history: entries", _fill(simulator, path))
+    yield Row("  size (MiB)", path.stat().st_size / 2**20, target=50)
+    with nodes.on(simulator).exporter("--probe.interval=0") as ours:
+        yield Row("  scrape, median (ms)", statistics.median(ours.scrape_ms() for _ in range(200)))
+        yield Row("  memory (MiB PSS)", ours.pss_mib(), target=_MEMORY_MIB)
+        for name, parameters in _QUERIES.items():
+            took = _median_ms(lambda: _ask(ours, parameters))  # noqa: B023
+            yield Row(f"  a query {name}, over HTTP (ms)", took, target=_QUERY_MS)
+        yield from _storm(simulator, ours, path)
+        yield Row("  memory after all that (MiB PSS)", ours.pss_mib(), target=_MEMORY_MIB)
+    command = [sys.executable, "-m", "gpu_health", "history", "--job=7777", *paths_of(simulator)]
+    took = _median_ms(lambda: subprocess.run(command, check=True, capture_output=True))
+    yield Row("history --job, from its start to its exit (ms)", took, target=_QUERY_MS)
+
+
+def main() -> int:
+    print(f"On the simulator, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}.")
+    missed = 0
+    with tempfile.TemporaryDirectory(prefix="history-") as name:
+        for row in rows(Path(name)):
+            target = "" if row.target is None else f"  target {row.target:g}{', missed' * row.missed}"
+            print(f"{row.name:52}{round(row.ours, 2):>10g}{target}", flush=True)
+            missed += row.missed
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,106 @@
+"""Times Slurm's Prolog on a simulated node of eight exclusive GPUs. Exits 1 if a target is missed."""
+
+import asyncio
+import math
+import os
+import resource
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from tools.bench.cost.measure import Row, Subject
+from tools.bench.daemon import PATIENCE, ROOT, Daemon, paths_of
+
+from gpu_health.simulator.node import SimulatedNode
+from gpu_health.sources.cuda import Probe, pinned_environment
+
+GPUS, RUNS = 8, 9
+
+
+def _write_settings(node: SimulatedNode, url: str) -> Path:
+    (node.folder / "slurm.conf").write_text(f"NodeName=gpu[0001-2000] Gres=gpu:{GPUS}\n")
+    (node.folder / "gres.conf").write_text(f"Name=gpu File=/dev/nvidia[0-{GPUS - 1}]\n")
+    settings = {
+        "exporter": shlex.join([sys.executable, "-m", "gpu_health.simulator", str(node.folder)]),
+        "daemon-flags": shlex.join(paths_of(node)),
+        "slurm-conf": node.folder / "slurm.conf",
+        "url": url,
+        "accept-demo": "yes",
+        "prolog-timeout": PATIENCE,
+    }
+    (file := node.folder / "slurm-hooks.conf").write_text(
+        "".join(f"{key} = {value}\n" for key, value in settings.items())
+    )
+    return file
+
+
+async def _simulator_ms(node: SimulatedNode) -> float:
+    """What one probe spends in the stand-in for the driver."""
+    launcher = node.launcher()._replace(probe="tools.bench.cost.timed_probe:main")
+    probe = Probe(launcher, pinned_environment(node.gpus[0]["uuid"]), PATIENCE)
+    passed = await probe.list_devices() and await probe.exercise(0)
+    await probe.child.ended()
+    if not passed:
+        raise RuntimeError(f"the probe failed: {probe.failure}")
+    return 1000 * float(probe.child.last_words[-1])
+
+
+def _cpu_seconds(daemon: Daemon | None) -> float:
+    """Of the hooks that have ended, and of the daemon with its children."""
+    hooks = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return hooks.ru_utime + hooks.ru_stime + (Subject(daemon.pid, daemon.port).cpu_seconds() if daemon else 0)
+
+
+def _prolog_ms(node: SimulatedNode, gpus: int, daemon: Daemon | None) -> tuple[float, float]:
+    """The time from Slurm's call to the exit, and the CPU used meanwhile."""
+    settings = _write_settings(node, f"http://127.0.0.1:{daemon.port}" if daemon else "")
+    job = {"SLURMD_NODENAME": "gpu1000", "SLURM_JOB_ID": "1", "SLURM_JOB_GPUS": ",".join(map(str, range(gpus)))}
+    launches, cpu, began = len(node.journal("launch")), _cpu_seconds(daemon), time.monotonic()
+    done = subprocess.run([ROOT / "slurm/prolog", settings], env=job, capture_output=True, text=True, check=True)
+    took, used = time.monotonic() - began, _cpu_seconds(daemon) - cpu
+    if done.stderr or len(node.journal("launch")) - launches != gpus:
+        raise RuntimeError(f"the Prolog did not probe each of its {gpus} GPUs once: {done.stderr}")
+    return 1000 * took, 1000 * used
+
+
+def rows(folder: Path) -> Iterator[Row]:
+    node = SimulatedNode(folder / "prolog", GPUS, journal=True)
+    for slot in range(GPUS):
+        node.set(slot, mode="exclusive_process")
+    simulator_ms = min(asyncio.run(_simulator_ms(node)) for _ in range(RUNS))  # the least, so as not to flatter us
+
+    def measure(name: str, gpus: int, target: float, daemon: Daemon | None = None) -> Iterator[Row]:
+        times, cpu = zip(*(_prolog_ms(node, gpus, daemon) for _ in range(RUNS)), strict=True)
+        rounds = math.ceil(gpus / len(os.sched_getaffinity(0)))  # the simulator needs a core for each probe
+        yield Row(f"Prolog *, {name}: time (ms)", statistics.median(times) - rounds * simulator_ms, target=target)
+        yield Row(f"Prolog *, {name}: CPU (ms)", statistics.median(cpu) - gpus * simulator_ms)
+
+    yield from measure("no GPU", 0, 50)
+    yield from measure(f"{GPUS} GPUs, no daemon", GPUS, 500)
+    daemon = Daemon(["gpu_health.simulator", str(node.folder), *paths_of(node)], folder / "prolog.log")
+    try:
+        daemon.wait_until_ready()
+        yield from measure("1 GPU", 1, 500, daemon)
+        yield from measure(f"{GPUS} GPUs", GPUS, 500, daemon)
+    finally:
+        daemon.kill()
+
+
+def main() -> int:
+    print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}.")
+    missed = 0
+    with tempfile.TemporaryDirectory(prefix="prolog-") as name:
+        for row in rows(Path(name)):
+            target = f"  target {row.target:.0f}{'  missed' * row.missed}" if row.target else ""
+            print(f"{row.name:52}{row.ours:8.0f}{target}", flush=True)
+            missed += row.missed
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

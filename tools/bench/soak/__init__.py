@@ -1,0 +1,1 @@
+"""The endurance soak: python -m tools.bench.soak --help"""

@@ -1,0 +1,113 @@
+"""What goes wrong with the node, each with the verdict that the manual promises for it."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from tools.bench.soak.page import Seen
+from tools.bench.soak.stage import JOB, Stage
+
+from gpu_health.simulator.node import Fault as CallFault
+
+Act = Callable[[Stage, int], None]  # on the GPU in that slot
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    begin: Act
+    seen: Seen | None  # None if the GPU is no longer ours
+    end: Act = lambda stage, slot: None  # besides repairing the GPU
+    node_wide: bool = False
+    bans_contexts: bool = False
+    on_instance: int | None = None  # the ban is for this MIG instance alone
+    passes: bool = False  # by itself, so the verdict on it can't be asked for again later
+    ends: str = ""  # the process that may not survive it
+    of_hardware: str = ""  # its reason, if it may count against the card
+
+
+def _set(**changes: object) -> Act:
+    return lambda stage, slot: stage.node.set(slot, **changes)
+
+
+def _fail(**calls: CallFault) -> Act:
+    return lambda stage, slot: stage.node.fail(slot, **calls)
+
+
+def _everywhere(name: str, calls: Mapping[str, CallFault], verdict: str, ends: str = "") -> Fault:
+    return Fault(
+        name,
+        lambda stage, _: stage.node.fail(None, **calls),
+        Seen(verdict),
+        lambda stage, _: stage.node.configure(faults={}),
+        node_wide=True,
+        ends=ends,
+    )
+
+
+def _job_during_cuinit(stage: Stage, slot: int) -> None:
+    since = time.monotonic()
+    stage.node.fail(slot, cuInit="hang")
+    stage.wait(
+        lambda: any(each["at"] > since for each in stage.node.journal("hang", gpu=slot, call="cuInit")),
+        "a probe to start",
+    )
+    stage.node.run(slot, JOB, 9000)
+    stage.ban(slot, None, "a job that started during cuInit")
+    stage.node.fail(slot, cuInit=None)
+
+
+def _junk_readings(stage: Stage, slot: int) -> None:
+    junk = dict.fromkeys(("celsius", "utilization", "power_mw", "sm_mhz", "pstate"), 2**32 - 1)
+    stage.node.set(slot, readings=junk, name='H100 \udcff"\\\n{')
+
+
+def _recover(stage: Stage, slot: int) -> None:
+    """A fault outlasts its cause, until the driver is reloaded or its hold has passed."""
+    if stage.random.random() < 0.7:
+        # A probe that began before the repair may still bring a wrong result; that one waits out its hold.
+        stage.node.reload_driver()
+
+
+_JOB = [(JOB, 9000, None)]
+_PROBE_FAILED = Seen("unavailable probe_failed")
+_QUERY_FAILED = Seen("unknown query_failed")
+_LOST = Seen("unavailable gpu_lost")
+
+# fmt: off
+FAULTS = (
+    Fault("NVML hangs on a GPU", _fail(nvmlDeviceGetMemoryInfo="hang"), Seen("unavailable driver_hung")),
+    _everywhere("NVML hangs on every GPU", {"nvml": "hang"}, "unavailable driver_hung", ends="worker"),
+    Fault("NVML crashes", _fail(nvmlDeviceGetMemoryInfo="crash"), _QUERY_FAILED, ends="worker"),
+    Fault("NVML gives an unheard-of error", _fail(nvml=31337), _QUERY_FAILED),
+    Fault("a GPU only errs, in NVML and CUDA", _fail(nvml=999, cuda=999), _LOST, of_hardware="gpu_lost"),
+    _everywhere("the libraries are upgraded", {"nvmlInitWithFlags": 18, "cuInit": 803}, "unavailable driver_mismatch",
+                ends="worker"),
+    Fault("NVML gives junk readings", _junk_readings, Seen()),
+    Fault("NVML prints junk", _fail(nvmlDeviceGetComputeMode="babble"), Seen()),
+    _everywhere("the driver is unloaded", {"nvml": 9}, "unavailable driver_not_loaded", ends="worker"),
+    Fault("CUDA hangs", _fail(cuCtxSynchronize="hang"), _PROBE_FAILED),
+    Fault("CUDA crashes", _fail(cuCtxCreate="crash"), _PROBE_FAILED),
+    Fault("CUDA gives an unheard-of error", _fail(cuMemAlloc=31337), _PROBE_FAILED),
+    Fault("CUDA gives a wrong result", _set(flips_a_bit=True), _PROBE_FAILED, _recover, of_hardware="probe_failed"),
+    Fault("CUDA prints junk", _fail(cuda="babble"), Seen()),
+    _everywhere("CUDA can't start", {"cuInit": 999}, "unavailable cuda_init_failed"),
+    Fault("a GPU is lost", _fail(nvml=15), _LOST, of_hardware="gpu_lost"),
+    Fault("a GPU leaves the bus", _set(listed=False, on_bus=False), _LOST, of_hardware="gpu_lost"),
+    Fault("a GPU goes to a guest", _set(listed=False, pci_driver="vfio-pci"), None),
+    Fault("MIG without instances", _set(mig=True), Seen("unavailable mig_no_instances"), bans_contexts=True),
+    Fault("MIG instances, one with a job", _set(mig=True, instances=3, processes=[(JOB, 2000, 1)]),
+          Seen(processes=1, instances=3), bans_contexts=True, on_instance=1),
+    Fault("a job", _set(processes=_JOB), Seen(processes=1), bans_contexts=True),
+    Fault("a job starts during cuInit", _job_during_cuinit, Seen(processes=1), bans_contexts=True),
+    Fault("an unlisted job fills the memory", _set(leaked_mib=81300), Seen("busy memory_full"),
+          bans_contexts=True),
+    Fault("exclusive mode", _set(mode="exclusive_process"), Seen("ready exclusive_mode"), bans_contexts=True),
+    Fault("exclusive mode with a job", _set(mode="exclusive_process", processes=_JOB),
+          Seen("busy exclusive_held exclusive_mode", processes=1), bans_contexts=True),
+    Fault("prohibited mode", _set(mode="prohibited"), Seen("unavailable compute_prohibited"),
+          bans_contexts=True),
+    Fault("a critical Xid", lambda stage, slot: stage.xid(slot, 119), Seen("unavailable xid_fault"), _recover,
+          passes=True, of_hardware="xid_fault"),
+)
+# fmt: on

@@ -1,0 +1,5 @@
+import sys
+
+from tools.realcard.main import main
+
+sys.exit(main())

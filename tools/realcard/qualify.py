@@ -1,0 +1,59 @@
+"""The step that runs `qualify`, and compares its passes with their targets."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from tools.realcard import status, vacancy
+from tools.realcard.session import Failed, Session, Skipped
+from tools.realcard.status import Document
+
+MEMORY_TARGET = 0.8  # of the card's own copy rate
+POWER_TARGET = 0.9  # of its power limit. It is only reported: a real job may draw less too.
+_MEMORY, _POWER = "the memory pass, of the copy rate", "the compute pass, of the power limit"
+
+
+def find_free(session: Session) -> tuple[Document, list[str]]:
+    """`qualify` heeds the verdict, so only GPUs that are available count."""
+    return vacancy.find(session, lambda document, uuid, _: status.why_not_free(document, uuid))
+
+
+def command(session: Session, uuids: list[str], length: str) -> list[str]:
+    flags = [f"--gpus={','.join(uuids)}", f"--for={length}", "--format=json"]
+    if os.environ.get("KUBERNETES_SERVICE_HOST"):  # the kit is run in a pod that was given its GPUs
+        flags.append("--reserved")
+    return session.exporter("qualify", *flags)
+
+
+def shares(gpu: dict[str, Any]) -> dict[str, tuple[float | None, float]]:
+    """What each pass reached, if that can be known, and its target. A MIG instance is not its card's whole load."""
+    memory, watts, limit = gpu["memory"], gpu["watched"]["compute_power_watts"], gpu["setting"]["power_limit_watts"]
+    copy_rate = memory["copy_bytes_per_second"]
+    return {
+        _MEMORY: (memory["bytes_per_second"] / copy_rate if copy_rate else None, MEMORY_TARGET),
+        _POWER: (watts / limit if watts and limit and not gpu["mig_uuid"] else None, POWER_TARGET),
+    }
+
+
+def try_qualify(session: Session) -> None:
+    _, free = find_free(session)
+    finished = session.run(command(session, free, "5s" if session.quick else "45s"))
+    session.notes["exit_status"] = finished.status
+    session.notes["output"] = document = json.loads(finished.output)
+    session.lines += [document["summary"], *document["notes"]]
+    tested = [gpu for gpu in document["gpus"] if gpu["tested"]]
+    if not tested:
+        raise Skipped(document["summary"])
+    if others := [gpu for gpu in tested if gpu["outcome"] not in ("passed", "slow")]:
+        raise Failed(f"GPU {others[0]['gpu']}: {others[0]['message']}")
+    session.notes["watts"] = {gpu["uuid"]: gpu["watched"]["compute_power_watts"] for gpu in tested}
+    missed = 0
+    for gpu in tested:
+        for name, (share, target) in shares(gpu).items():
+            reached = "not known" if share is None else f"{share:.0%}"
+            session.lines.append(f"GPU {gpu['gpu']}: {name}: {reached}; the target is {target:.0%}")
+            missed += name == _MEMORY and share is not None and share < target
+    if missed and not (session.quick or session.simulated_node):  # those figures say nothing of a card
+        raise Failed("the memory pass missed its target")

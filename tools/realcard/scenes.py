@@ -1,0 +1,33 @@
+"""Records a scene: the driver's answers during one `report`, and what the exporter made of them."""
+
+import json
+import sys
+
+from tools.realcard import status
+from tools.realcard.results import read_capped
+from tools.realcard.session import Failed, Session
+
+
+def record(session: Session, name: str) -> None:
+    calls, report, no_log = session.new_calls_file(), session.new_path("json"), session.new_path("kmsg")
+    no_log.touch()  # the kernel log is not replayed, so it must have no part in this verdict
+    # With no poll but those that `report` asks for, the last answer to each call is the one that it reports.
+    flags = [f"--output={report}", f"--kmsg.path={no_log}", "--poll.interval=10m"]
+    flags += ["--poll.timeout=8s", "--probe.timeout=15s"]  # so that a hang gets its verdict within the step's limit
+    if exit_status := session.run(session.exporter("report", *flags, calls=calls)).status:
+        raise Failed(f"report gave exit status {exit_status} while recording {name!r}")
+    document = json.loads(report.read_bytes())
+    answers = {}
+    for line in read_capped(calls, 2**26).split("\n")[:-1]:
+        answers.update(json.loads(line)["answers"])
+    processes = (process for target in status.targets(document).values() for process in target["processes"])
+    known_by_name = [str(process["pid"]) for process in processes if process["mps_server"]]
+    host = session.run(
+        [sys.executable, "-m", "tools.realcard.host", str(session.procfs), str(session.sysfs), *known_by_name]
+    )
+    session.results.scenes[name] = {
+        "expected": status.essentials(document),
+        "host": json.loads(host.output),
+        "answers": dict(sorted(answers.items())),
+    }
+    session.lines.append(f"scene {name!r}: {len(answers)} answers; {status.verdicts(document)}")
