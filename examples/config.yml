@@ -38,6 +38,10 @@
 ## example.
 # condition.effect: {compute_prohibited: notice}
 
+## Your own action for a reason: none, configure, investigate, reset, reboot or replace. The last three make a
+## GPU unfit for jobs. The value below is an example.
+# condition.action: {ecc_uncorrectable: investigate}
+
 ## How many GPUs the node has. Once that is met, others on the PCI bus are ignored. The value below is an
 ## example.
 # expect.gpus: 8

@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import status_documents
 from gpu_health.client import remote
 from gpu_health.client import targets as check_targets
 from gpu_health.common import host_list
@@ -142,9 +143,8 @@ def serve():
 
 
 def document(state, reason=None):
-    conditions = [{"reason": reason, "effect": state}] if reason else []
-    gpu = {"gpu": 0, "uuid": "GPU-a", "pci_bus_id": "", "state": state, "available": True, "conditions": conditions}
-    return {"ready": True, "driver": {"up": True}, "conditions": [], "gpus": [gpu]}
+    gpu = status_documents.gpu(0, state=state, conditions=[reason] if reason else []) | {"available": True, "fit": True}
+    return status_documents.status(gpu) | {"demo": False, "driver": {"up": True}}
 
 
 @pytest.mark.slow
@@ -185,8 +185,8 @@ def test_exit_status_and_json(serve, flags, status, rows):
         n9=ready,
         n10=ready,
         hot=document("degraded", "thermal_slowdown"),
-        starting=ready | {"ready": False},
-        short=ready | {"conditions": [{"reason": "gpu_missing", "effect": "unavailable"}]},
+        starting=ready | {"ready": False, "fit": None},
+        short=ready | {"fit": False, "conditions": [status_documents.condition("gpu_missing")]},
         other={"gpus": 8},
     )
     done = run("check", f"--nodes.url={address}/{{}}", "--format=json", *flags.split())

@@ -5,7 +5,7 @@ import json
 from msgspec.json import decode, encode
 from msgspec.structs import replace
 
-from gpu_health import __version__
+import status_documents
 from gpu_health.common.text import iso_time
 from gpu_health.kubernetes import decision, reading
 from gpu_health.kubernetes.decision import Leeway, Policy
@@ -21,9 +21,10 @@ ANY = Leeway()
 
 
 def condition(reason, since=START):
-    usual = REASONS[reason]
-    texts = {"message": f"It has {reason}.", "fix": "Mend it."}
-    return {"reason": reason, "effect": usual.effect, "action": usual.action, "since": iso_time(since), **texts}
+    return status_documents.condition(reason, since=iso_time(since)) | {
+        "message": f"It has {reason}.",
+        "fix": "Mend it.",
+    }
 
 
 def device(*reasons, since=START, passed=START - 100, skipped=None, processes=(), allocations=()):
@@ -48,7 +49,7 @@ def gpu(slot, *reasons, uuid=None, instances=(), **more):
 def status(*gpus, time=START, reasons=(), **more):
     conditions = [condition(reason) for reason in reasons]
     document = {"demo": False, "ready": True, "time": iso_time(time), "history": [], "recent_xids": []}
-    return document | {"version": __version__, "conditions": conditions, "gpus": list(gpus)} | more
+    return status_documents.with_fit(document | {"node": "", "conditions": conditions, "gpus": list(gpus)} | more)
 
 
 def entry(slot, reason, time, owners=(), **more):

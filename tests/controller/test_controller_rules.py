@@ -1,18 +1,14 @@
 """What becomes of a node's condition, taint and Events."""
 
-import json
-
 import pytest
 from controller_world import ADMINS, OURS, POLICY, START, World, device, entry, gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.json import decode
 
-from gpu_health.kubernetes import reading
 from gpu_health.kubernetes.decision import Leeway
 from gpu_health.kubernetes.objects import Taint
 from gpu_health.kubernetes.record import Record, Summary
-from programs import ROOT
 
 SICK = gpu(0, "xid_fault"), gpu(1)
 LATER = START + 15  # than the first step
@@ -46,7 +42,6 @@ NO_VERDICT = [
     (PROVEN, {"ready": False}, "Unknown Starting"),
     (PROVEN, {"reasons": ["no_permission"]}, "Unknown NoPermission"),
     (PROVEN, {"reasons": ["misinstalled"]}, "Unknown Misinstalled"),
-    (PROVEN, {"reasons": ["driver_mismatch"], "version": "0.1.0"}, "Unknown OldExporter"),
     ((gpu(0, passed=LATER), gpu(1, "query_failed")), {}, "Unknown QueryFailed"),
     ((), {}, "Unknown NoGPUs"),
 ]
@@ -69,17 +64,18 @@ def test_silence_is_said_once_whatever_its_cause():
     assert (world.has_changed, world.is_tainted) == (False, True)
 
 
-@pytest.mark.parametrize("reason", ["thermal_slowdown", "exclusive_held", "row_remap_pending"])
+@pytest.mark.parametrize("reason", ["thermal_slowdown", "exclusive_held", "pcie_degraded"])
 def test_a_gpu_that_takes_work_is_no_cause(reason):
     world = World()
     assert (world.sees(gpu(0, reason)), world.says, world.is_tainted) == ([], "False GPUsAreUsable", False)
 
 
-def test_a_node_without_gpus_is_condemned_only_if_it_had_some():
+def test_a_node_without_gpus_is_tainted_only_if_it_had_some():
     never, had = World(), World()
     had.sees(gpu(0))
     for world in (never, had):
         world.sees(reasons=["gpu_missing"])
+        assert world.says == "True GPUMissing"
     assert (never.is_tainted, had.is_tainted) == (False, True)
 
 
@@ -100,8 +96,7 @@ def test_a_node_that_is_being_set_up_gets_time(gpus, reasons):
         (gpu(0, skipped="in_use"), "AwaitingEvidence", "(in_use)"),
         (gpu(0, skipped="exclusive"), "NeedsAdmin", "can't be probed (exclusive)"),
         (gpu(0, uuid="GPU-new", passed=LATER), "NeedsAdmin", "the card GPU-0 is gone"),
-        (gpu(0, "row_remap_pending", passed=LATER), "NeedsAdmin", "awaits a reset"),
-        (gpu(0, "fault_recurring", passed=LATER), "NeedsAdmin", "keeps failing"),
+        (gpu(0, "mig_change_pending", passed=LATER), "NeedsAdmin", "awaits a reset"),
         (gpu(0, passed=LATER, instances=[device() | {"mig_uuid": "MIG-a"}]), "AwaitingEvidence", "yet to pass"),
     ],
 )
@@ -217,14 +212,11 @@ def test_a_cordon_is_not_fought_over():
     assert (world.is_tainted, world.node.is_cordoned) == (True, True)
 
 
-def test_an_exporter_of_the_first_release_is_understood_and_its_install_condemns_nothing():
-    """These are its own answers, on a simulated node."""
-    answers = json.loads((ROOT / "tests/data/status-0.1.0.json").read_text())
-    world, seen = World(policy=POLICY._replace(setup_grace=0)), []
-    for name in ("faulty", "repaired", "without_nvml"):
-        world.step(reading.parse_status(json.dumps(answers[name] | {"demo": False}).encode()))
-        seen.append((world.says, world.is_tainted))
-    assert seen == [("True XidFault", True), ("False GPUsAreUsable", False), ("Unknown OldExporter", False)]
+@pytest.mark.parametrize("reason", ["row_remap_pending", "ecc_uncorrectable", "fault_recurring"])
+def test_an_unfit_gpu_taints_its_node_though_it_still_starts_a_process(reason):
+    world = World()
+    world.sees(gpu(0), gpu(1, reason))
+    assert (world.node.condition.status, world.is_tainted) == ("True", True)
 
 
 @pytest.mark.parametrize(

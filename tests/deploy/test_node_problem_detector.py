@@ -46,7 +46,7 @@ def test_it_follows_a_fault_and_its_repair(node):
     becomes(lambda: plugin(node, exporter), (1, "GPU 1: compute_prohibited"))
     becomes(lambda: plugin(node, exporter, "--boot-grace=1e12"), (2, "still booting: GPU 1: compute_prohibited"))
     node.set(1, mode="exclusive_process")
-    becomes(lambda: plugin(node, exporter), (0, "ok: no GPU is unavailable"))
+    becomes(lambda: plugin(node, exporter), (0, "ok: every GPU is fit for jobs"))
     becomes(lambda: plugin(node, exporter, "--fail-on", "exclusive_mode"), (1, "GPU 1: exclusive_mode"))
 
 
@@ -78,3 +78,9 @@ def test_whatever_keeps_it_from_a_verdict_is_unknown(node):
     exporter.process.send_signal(signal.SIGSTOP)
     status, message = plugin(node, exporter)
     assert (status, message.endswith("in time")) == (2, True)
+
+
+def test_a_node_that_has_lost_every_gpu_has_a_problem(make_node):
+    node = make_node(gpus=0)
+    exporter = node.start("--expect.gpus=2")
+    becomes(lambda: plugin(node, exporter), (1, "gpu_missing"))

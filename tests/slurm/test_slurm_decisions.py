@@ -13,18 +13,18 @@ from gpu_health.status import findings, resume_rules
 from gpu_health.status.devices import Device, named
 from gpu_health.status.findings import LEFTOVER, Card, Finding
 from gpu_health.status.resume_rules import Drain
-from slurm_status import MIB, condition, gpu, instance, process, status
+from status_documents import MIB, condition, gpu, instance, process, status
 
 JOB = Job("77", "sEKNKTV3WPV500", str(os.getuid()), (0,), started=1_800_000_000)
 
 
 def test_faults_are_worded_as_check_words_them():
-    lost, worn = ["gpu_lost"], ["row_remap_pending"]
+    lost, worn = ["gpu_lost"], ["pcie_degraded"]
     node = status(gpu(0, conditions=worn), gpu(1, conditions=lost), gpu(3, conditions=lost), conditions=["gpu_missing"])
     assert findings.describe(findings.faults(node, ())) == "gpu_missing; GPU 1 and 3: gpu_lost"
     first = named(node["gpus"], ["GPU-0"])
     assert findings.faults(node, (), first) == []
-    assert findings.describe(findings.faults(node, ["degraded"], first)) == "GPU 0: row_remap_pending"
+    assert findings.describe(findings.faults(node, ["degraded"], first)) == "GPU 0: pcie_degraded"
 
 
 def test_a_failing_mig_instance_stops_only_its_own_job():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from gpu_health.slurm import hostlist, slurm_conf
 from gpu_health.slurm import job as numbering
 from gpu_health.slurm.job import Job
-from slurm_status import gpu, instance
+from status_documents import gpu, instance
 
 SHUFFLED = [gpu(0, minor=2), gpu(1, minor=0), gpu(2, minor=1)]
 IN_ORDER = [gpu(0, minor=0), gpu(1, minor=1), gpu(2, minor=2)]

@@ -5,11 +5,14 @@ import time
 import pytest
 from tools.bench.processes import alive
 
+from gpu_health.common.text import iso_time
 from gpu_health.slurm import settings
-from gpu_health.slurm.required_pass import decide
+from gpu_health.slurm.required_pass import decide, has_passed_since
 from gpu_health.slurm.trials import TIMED_OUT, Trial, Trials
 from gpu_health.state.folder import StateFolder
+from gpu_health.status.devices import Device
 from rig import PATIENCE, becomes, soon
+from status_documents import gpu
 
 WANTED = Trial("qualify --for 5m", fault=100, boot_id="b", began=600, tries=1)
 BEGAN = "it must pass qualify, which began at 1970-01-01T00:10:00Z"
@@ -44,6 +47,16 @@ ADMIN = ", so an admin must decide"
 def test_what_follows_the_last_trial(last, note, tries):
     said, start = decide(WANTED, None if last is None else WANTED._replace(**last), has_jobs=False)
     assert (said, start and start.tries) == (note, tries)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "seconds_after_the_fault", "counts"),
+    [("passed", 1, True), ("slow", 1, True), ("passed", 0, False), ("passed", -3600, False), ("failed", 1, False)],
+)
+def test_only_a_pass_after_the_fault_counts(outcome, seconds_after_the_fault, counts):
+    fault = 1_800_000_000
+    result = {"outcome": outcome, "time": iso_time(fault + seconds_after_the_fault)}
+    assert has_passed_since(Device(gpu(0) | {"qualify": result}), fault) == counts
 
 
 def test_nothing_is_started_beside_a_job_or_another_test():

@@ -29,6 +29,7 @@ EXAMPLES = {
     "web.config.file": "/etc/gpu-health-exporter/web-config.yml",
     "xid.severity": "{109: critical}",
     "condition.effect": "{compute_prohibited: notice}",
+    "condition.action": "{ecc_uncorrectable: investigate}",
     "expect.gpus": "8",
     "expect.nvlinks": "18",
     "expect.compute-mode": "default",

@@ -126,8 +126,8 @@ def _parser() -> Parser:
     parser = Parser(
         "check",
         epilog="Without --url or --nodes, the daemon's settings apply.\n"
-        "Exit status: 0; 1 if anything is unavailable or named by --fail-on; 2 for bad flags; 3 if it can't tell,\n"
-        "as when a node is unreachable.",
+        "Exit status: 0 if the node is fit for jobs; 1 if it is unfit, or has a state or reason named by --fail-on;\n"
+        "2 for bad flags; 3 if it can't tell, as when a node is unreachable.",
     )
     parser.add_gpus("Only these GPUs.")
     parser.add_argument("--fail-on", action="extend", type=checked(_failing_names), default=[], metavar="NAMES",

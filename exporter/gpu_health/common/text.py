@@ -42,6 +42,11 @@ def iso_time(unix: float, precision: str = "seconds") -> str:
     return moment.isoformat(timespec=precision).replace("+00:00", "Z")
 
 
+def parse_time(text: str) -> float:
+    """Reads an ISO 8601 time as seconds since 1970. A time with no zone is local. Raises ValueError."""
+    return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()  # Python 3.10 does not know the Z
+
+
 def counted(count: float, noun: str) -> str:
     return f"{count:.0f} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 

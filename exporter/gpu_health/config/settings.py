@@ -22,7 +22,7 @@ from gpu_health.config.values import (
 )
 from gpu_health.model.facts import MAX_GPUS, ComputeMode, Severity
 from gpu_health.model.policy import Policy
-from gpu_health.model.reasons import REASONS, Effect
+from gpu_health.model.reasons import REASONS, Action, Effect
 
 SHORTEST_PERIOD = 0.01
 
@@ -91,7 +91,9 @@ LevelWord = BeforeValidator(_word_or(warning="warn"))
 ModeWord = BeforeValidator(_word_or(exclusive="exclusive_process"))
 MigWord = BeforeValidator(_word_or(on="enabled", true="enabled", off="disabled", false="disabled"))
 ByXid = Annotated[dict[Annotated[int, Field(ge=0)], Severity], BeforeValidator(_pairs)]
-ByReason = Annotated[dict[Annotated[str, AfterValidator(_reason)], Effect], BeforeValidator(_pairs)]
+KnownReason = Annotated[str, AfterValidator(_reason)]
+EffectByReason = Annotated[dict[KnownReason, Effect], BeforeValidator(_pairs)]
+ActionByReason = Annotated[dict[KnownReason, Action], BeforeValidator(_pairs)]
 
 
 def _setting(flag: str, default: Any, kind: str, help: str) -> Any:
@@ -127,9 +129,13 @@ class Settings(BaseModel):
         "fault.hold", "10m", "DURATION", "The least time for which a fault holds.")
     xid_severity: ByXid = _setting(
         "xid.severity", {}, "XID=SEVERITY...", "Your own severity for an Xid: critical, warning, application or info.")
-    condition_effect: ByReason = _setting(
+    condition_effect: EffectByReason = _setting(
         "condition.effect", {}, "REASON=EFFECT...",
         "Your own effect for a reason: unavailable, unknown, degraded, busy or notice.")
+    condition_action: ActionByReason = _setting(
+        "condition.action", {}, "REASON=ACTION...",
+        "Your own action for a reason: none, configure, investigate, reset, reboot or replace. "
+        "The last three make a GPU unfit for jobs.")
     expect_gpus: Annotated[int, Field(ge=0, le=MAX_GPUS)] | None = _setting(
         "expect.gpus", None, "COUNT",
         "How many GPUs the node has. Once that is met, others on the PCI bus are ignored.")

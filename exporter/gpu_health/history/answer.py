@@ -14,6 +14,7 @@ from gpu_health.model.facts import Identity, Owner, Severity
 from gpu_health.model.history import HistoryEvent
 from gpu_health.model.qualification import Qualification, QualifyOutcome, describe_speeds
 from gpu_health.model.reasons import HARDWARE_REASONS
+from gpu_health.model.status import gpu_label
 from gpu_health.model.verdicts import Condition
 
 _OF_SEVERITY: dict[Severity, Finding] = {
@@ -86,7 +87,7 @@ def in_words(query: Query, finding: Finding, evidence: HistoryEvent | None) -> s
     if finding == "nothing" or not evidence:
         about = f" for {who}" if who else ""
         return f"{'No fault' if evidence else 'Nothing'} was recorded{about} while we were watching."
-    gpu = evidence["pci_bus_id"] if evidence["gpu"] is None else evidence["gpu"]
+    gpu = gpu_label(evidence)
     what = f"Xid {evidence['xid']} ({evidence['detail'].rstrip('.')})" if evidence["xid"] else evidence["reason"]
     fact = f"{what} on {f'GPU {gpu}' if gpu != '' else 'the node'} at {evidence['time']}"
     if finding == "hardware":

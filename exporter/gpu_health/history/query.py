@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from datetime import datetime
 from typing import NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
-from gpu_health.common.text import iso_time, printable
+from gpu_health.common.text import iso_time, parse_time, printable
 from gpu_health.config.values import parse_duration
 from gpu_health.model.selection import parse_names
 
@@ -51,7 +50,7 @@ def parse_since(text: str, unix_now: float) -> float:
     """A time with no zone is local."""
     try:
         if re.match(r"\s*\d{4}-", text):
-            return max(0, datetime.fromisoformat(text.strip().upper().replace("Z", "+00:00")).timestamp())
+            return max(0, parse_time(text.strip().upper()))
         return max(0, unix_now - parse_duration(text))
     except (ValueError, OverflowError, OSError):
         raise ValueError(

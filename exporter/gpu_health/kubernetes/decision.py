@@ -15,11 +15,11 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from gpu_health.common.text import duration, listed, printable
+from gpu_health.common.text import duration, listed, parse_time, printable
 from gpu_health.kubernetes import incidents
 from gpu_health.kubernetes import reading as readings
 from gpu_health.kubernetes.objects import Node, Taint
-from gpu_health.kubernetes.reading import Reading, unix
+from gpu_health.kubernetes.reading import Reading
 from gpu_health.kubernetes.record import Fault, Hold, Notice, Record, Summary
 from gpu_health.model.status import ProbeStatus
 from gpu_health.status import findings, resume_rules
@@ -117,7 +117,9 @@ def decide_taint(
     withheld = record.withheld
     if reading:
         due = _due(reading, policy)
-        wanted = [] if is_taken_over else [fault for fault in due if fault.key not in _keys(overruled)]
+        # A node that never had a GPU gets no GPU pods anyway, and a taint would only keep its other pods away.
+        may_taint = record.has_gpus and not is_taken_over
+        wanted = [fault for fault in due if may_taint and fault.key not in _keys(overruled)]
         withheld = bool(wanted) and not hold and leeway.allows == "no_new_hold"
         if hold:
             hold = _follow(hold, due, before, reading, policy, notices)
@@ -149,7 +151,7 @@ def _due(reading: Reading, policy: Policy) -> list[Fault]:
     def is_early(fault: Fault) -> bool:
         gpu = fault.card and fault.card.find(reading.status["gpus"])
         conditions = (gpu or reading.status)["conditions"]
-        ages = (reading.time - unix(each["since"]) for each in conditions if each["reason"] == fault.reason)
+        ages = (reading.time - parse_time(each["since"]) for each in conditions if each["reason"] == fault.reason)
         return fault.reason in _SETTING_UP and any(age < policy.setup_grace for age in ages)
 
     return [fault for fault in readings.faults(reading.status) if not is_early(fault)]
@@ -189,7 +191,7 @@ def _follow(
 def _outcome(probe: ProbeStatus | None, since: float) -> str:
     if probe and probe["error"]:
         return "failed"
-    if probe and probe["last_success"] and unix(probe["last_success"]) > since:
+    if probe and probe["last_success"] and parse_time(probe["last_success"]) > since:
         return "passed"
     # A probe that was skipped as unavailable met the fault itself.
     return probe["skipped"] if probe and probe["skipped"] and probe["skipped"] != "unavailable" else "none since"
@@ -244,13 +246,14 @@ def _take_in(before: Record, reading: Reading) -> tuple[Record, list[Notice]]:
     ]
     if before.faults and not (faults or hidden):
         notices.append(Notice("GPUFaultEnded", f"Over: {describe(before.faults)}.", is_warning=False))
-    return replace(record, summary=_summary(faults, unknowns), has_gpus=True, faults=(*faults, *hidden)), notices
+    has_gpus = before.has_gpus or bool(reading.status["gpus"])
+    return replace(record, summary=_summary(faults, unknowns), has_gpus=has_gpus, faults=(*faults, *hidden)), notices
 
 
 def _summary(faults: Sequence[Fault], unknowns: Sequence[Fault]) -> Summary:
     """It leaves out the exporter's messages, which may change with every poll."""
     if not (found := faults or unknowns):
-        return Summary("False", "GPUsAreUsable", "No GPU is unavailable.")
+        return Summary("False", "GPUsAreUsable", "Every GPU is fit for jobs.")
     cards = dict.fromkeys(each.card.uuid or each.card.address for each in found if each.card)
     message = f"{describe(found)}{f' ({listed(cards, most=8)})' if cards else ''}."
     reason = found[0].reason.title().replace("_", "").replace("Gpu", "GPU")

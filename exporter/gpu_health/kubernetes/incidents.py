@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from gpu_health.common.text import listed, printable
+from gpu_health.common.text import listed, parse_time, printable
 from gpu_health.history import answer
-from gpu_health.kubernetes.reading import Entry, Reading, unix
+from gpu_health.kubernetes.reading import Entry, Reading
 from gpu_health.kubernetes.record import Fault, Notice, PodName, Record, Told
 from gpu_health.model.reasons import REASONS
-from gpu_health.model.status import ConditionStatus
+from gpu_health.model.status import ConditionStatus, gpu_label
 from gpu_health.status.devices import Device, all_devices
 from gpu_health.status.findings import Card
 
@@ -51,7 +51,7 @@ def _from_status(reading: Reading) -> Iterator[_Incident]:
         fault, text = Fault(condition["reason"], card), f"{condition['message']} {condition['fix']}"
         if len(text) > _LONGEST_TEXT:  # a command that is cut short may do something else
             text = f"{condition['message']} Its exporter's status page has the fix."
-        return _Incident(fault, unix(condition["since"]), reading.time, text, _pods(owners))
+        return _Incident(fault, parse_time(condition["since"]), reading.time, text, _pods(owners))
 
     gpus = reading.status["gpus"]
     for condition in reading.status["conditions"]:
@@ -65,9 +65,9 @@ def _from_status(reading: Reading) -> Iterator[_Incident]:
 
 
 def _from_history(entry: Entry) -> _Incident | None:
-    label = entry["pci_bus_id"] if entry["gpu"] is None else str(entry["gpu"])
+    label = gpu_label(entry)
     card = Card(label, entry["uuid"], entry["pci_bus_id"]) if label else None
-    time, pods = unix(entry["time"]), _pods(entry["owners"])
+    time, pods = parse_time(entry["time"]), _pods(entry["owners"])
     # A site may have made a reason harmless. A GPU's entry begins with its state.
     took_it_out = entry["reason"] in _UNAVAILABLE and (not card or entry["summary"].startswith("unavailable"))
     if entry["kind"] == "fault" or (entry["kind"] == "state" and took_it_out):

@@ -1,12 +1,12 @@
-"""What an exporter said, cut down to the keys that the controller reads. Release 0.1.0 has all that are required."""
+"""What an exporter said, cut down to the keys that the controller reads."""
 
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Annotated, NamedTuple, cast
 
 import msgspec
-from typing_extensions import NotRequired, TypedDict
+from typing_extensions import TypedDict
 
+from gpu_health.common.text import parse_time
 from gpu_health.kubernetes.record import Fault, Summary
 from gpu_health.model.facts import MAX_GPUS
 from gpu_health.model.status import Status
@@ -16,9 +16,6 @@ from gpu_health.status.findings import Card
 _Name = Annotated[str, msgspec.Meta(max_length=128)]
 _Reason = Annotated[str, msgspec.Meta(pattern=r"^[a-z][a-z0-9_]{0,63}\Z")]
 _Time = Annotated[str, msgspec.Meta(pattern=r"^[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{3})?Z\Z")]
-
-# Release 0.1.0 also gives these where only its own pod lacks the driver, or has the wrong libraries.
-_MAY_BE_ITS_INSTALL = ("driver_not_loaded", "driver_mismatch", "cuda_init_failed")
 
 
 class Owner(TypedDict, total=False):
@@ -31,6 +28,7 @@ class _Condition(TypedDict):
     reason: _Reason
     effect: str
     action: str
+    makes_unfit: bool
     since: _Time
     message: str
     fix: str
@@ -70,11 +68,11 @@ class _Stamp(TypedDict):
 
 
 class _Status(TypedDict):
-    node: NotRequired[str | None]
-    version: _Name
+    node: str
     demo: bool
     time: _Time
     ready: bool
+    fit: bool | None
     conditions: list[_Condition]
     gpus: Annotated[list[_Gpu], msgspec.Meta(max_length=MAX_GPUS)]
     history: list[_Stamp]
@@ -106,10 +104,6 @@ class Reading(NamedTuple):
     history: tuple[Entry, ...] = ()  # read only then
 
 
-def unix(text: str) -> float:
-    return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
-
-
 def parse_status(body: bytes) -> Reading:
     """Raises ValueError."""
     status = msgspec.json.decode(body, type=_Status)
@@ -118,15 +112,15 @@ def parse_status(body: bytes) -> Reading:
     for device in (each for gpu in status["gpus"] for each in (gpu, *gpu["mig_instances"])):
         probe = device["probe"]
         for time in filter(None, [probe and probe["last_success"], *(each["since"] for each in device["conditions"])]):
-            unix(time)  # the pattern lets a 13th month through
+            parse_time(time)  # the pattern lets a 13th month through
     for condition in status["conditions"]:
-        unix(condition["since"])
-    return Reading(cast(Status, status), unix(status["time"]), status.get("node") or "", news)
+        parse_time(condition["since"])
+    return Reading(cast(Status, status), parse_time(status["time"]), status["node"], news)
 
 
 def parse_history(body: bytes) -> tuple[Entry, ...]:
     """Raises ValueError."""
-    return tuple(entry for entry in msgspec.json.decode(body, type=_History)["events"] if unix(entry["time"]) > 0)
+    return tuple(entry for entry in msgspec.json.decode(body, type=_History)["events"] if parse_time(entry["time"]) > 0)
 
 
 def why_no_verdict(status: Status, had_gpus: bool) -> Summary | None:
@@ -137,9 +131,8 @@ def why_no_verdict(status: Status, had_gpus: bool) -> Summary | None:
         return Summary("Unknown", "Paused", "The exporter has let go of the driver on request.")
     if not status["ready"]:
         return Summary("Unknown", "Starting", "The exporter's first poll is not over.")
-    if status["version"] == "0.1.0" and any(findings.has_condition(status, each) for each in _MAY_BE_ITS_INSTALL):
-        return Summary("Unknown", "OldExporter", "Release 0.1.0 can't tell a broken driver from its own wrong install.")
-    if not status["gpus"] and not (had_gpus and faults(status)):
+    # The exporter forgets its GPUs at a reboot, but the controller remembers that the node had some.
+    if not status["gpus"] and status["fit"] is None and not (had_gpus and faults(status)):
         return Summary("Unknown", "NoGPUs", "The exporter knows no NVIDIA GPU on this node.")
     return None
 

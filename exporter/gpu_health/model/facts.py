@@ -71,7 +71,11 @@ class Identity:
     part_number: str = ""
 
     def __str__(self) -> str:
-        return f"GPU {self.address if self.index is None else self.index}"
+        return f"GPU {self.number_or_address}"
+
+    @property
+    def number_or_address(self) -> str:
+        return self.address if self.index is None else str(self.index)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpu_health.model.facts import STARTUP_FACTOR, ComputeMode, Severity
-from gpu_health.model.reasons import Effect, ReasonName
+from gpu_health.model.reasons import Action, Effect, ReasonName
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Policy:
     fault_hold: float = 600
     xid_severity: Mapping[int, Severity] = field(default_factory=dict)
     condition_effect: Mapping[ReasonName, Effect] = field(default_factory=dict)
+    condition_action: Mapping[ReasonName, Action] = field(default_factory=dict)
     expect_gpus: int | None = None
     expect_nvlinks: int | None = None
     expect_compute_mode: ComputeMode | None = None

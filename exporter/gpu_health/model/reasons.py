@@ -5,6 +5,7 @@ from typing import Literal
 
 Effect = Literal["unavailable", "unknown", "degraded", "busy", "notice"]
 Action = Literal["none", "configure", "investigate", "reset", "reboot", "replace"]
+REPAIR_ACTIONS: tuple[Action, ...] = ("replace", "reboot", "reset")  # the most drastic comes first
 Scope = Literal["gpu", "node", "both", "doctor"]
 
 # A test holds this list against the catalogue, and mypy holds every use against this list.
@@ -36,6 +37,7 @@ class Reason:
     remedy: str  # in general terms; a condition's fix has the particulars
     # Traits: what is special about a reason. Code asks for these, and not for the reason's name.
     spares_gpus: bool = False  # it is the node's, and changes no GPU's state
+    about_absent_gpus: bool = False  # it makes the node unfit, but none of the GPUs that are present
     requested: bool = False  # someone asked for it, so it is no news
     found_by_probes: bool = False  # it is over only once a probe has passed
     gpu_is_gone: bool = False  # nothing else that is read from the GPU means anything
@@ -204,7 +206,7 @@ REASONS: dict[ReasonName, Reason] = {
         "There are fewer GPUs than expect.gpus, or a card that had a fault did not come back from the reboot. "
         "It changes no GPU's state.",
         "Power-cycle the node; reseat or replace the card if it stays away.",
-        spares_gpus=True),
+        spares_gpus=True, about_absent_gpus=True),
     "probes_unavailable": Reason(
         "node", "notice", "configure",
         "Probes can't run: libcuda, its JIT or a device file is missing, or no process can be started.",

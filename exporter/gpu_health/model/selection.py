@@ -68,7 +68,7 @@ def pick(gpus: Sequence[Identity], names: Iterable[str]) -> list[Identity]:
         if len(found) > 1:
             raise LookupError(f"{printable(name)!r} fits {listed(found)}")
         if not found:
-            known = listed((gpu.address if gpu.index is None else gpu.index for gpu in gpus), most=16) or "none"
+            known = listed((gpu.number_or_address for gpu in gpus), most=16) or "none"
             raise LookupError(f"no GPU here is {printable(name)!r}; this node has {known}")
         picked += found
     return picked

@@ -1,14 +1,13 @@
 """The status document's shape. Its JSON Schema in the docs is made from this.
 
-Released programs read it, so a key may be added but never removed or changed. A key that is `NotRequired` at the
-top of an object's list may be missing in the answer of an older daemon.
+Released programs read it, so a key may be added but never removed or changed.
 """
 
 from typing import Literal
 
 from typing_extensions import NotRequired, TypedDict  # pydantic needs these before Python 3.12
 
-from gpu_health.model.facts import ComputeMode, Phase, Severity, Skip
+from gpu_health.model.facts import ComputeMode, Identity, Phase, Severity, Skip
 from gpu_health.model.qualification import QualifyOutcome, Speed
 from gpu_health.model.reasons import Action, Effect, ReasonName
 from gpu_health.model.verdicts import State
@@ -22,11 +21,12 @@ class StepStatus(TypedDict):
 
 
 class ConditionStatus(TypedDict):
-    steps: NotRequired[list[StepStatus]]
-    runbook: NotRequired[str]
+    steps: list[StepStatus]
+    runbook: str
     reason: ReasonName
     effect: Effect
     action: Action
+    makes_unfit: bool
     since: str
     message: str
     fix: str
@@ -95,10 +95,11 @@ class QualifyStatus(TypedDict):
 class DeviceStatus(TypedDict):
     """What a whole GPU and a MIG instance have in common."""
 
-    proof: NotRequired[ProofStatus | None]
-    qualify: NotRequired[QualifyStatus | None]
+    proof: ProofStatus | None
+    qualify: QualifyStatus | None
     state: State
     available: bool | None
+    fit: bool | None  # whether a scheduler should send a job; None if that is unknown
     conditions: list[ConditionStatus]
     compute_mode: ComputeMode | None
     memory: MemoryStatus | None
@@ -128,8 +129,13 @@ class GpuNames(TypedDict):
     pci_bus_id: str
 
 
+def gpu_label(gpu: GpuNames) -> str:
+    """Returns the name by which people know a GPU: its index, or its PCI address while it has no index."""
+    return Identity(gpu["pci_bus_id"], gpu["gpu"]).number_or_address
+
+
 class GpuStatus(GpuNames, DeviceStatus):
-    probes_paused: NotRequired[bool]
+    probes_paused: bool
     name: str
     serial: str
     minor: int | None
@@ -148,7 +154,7 @@ class EventStatus(GpuNames):
 class XidEventStatus(EventStatus, OwnerStatus):
     """The last time that a GPU had this Xid, and the job or pod that it hit."""
 
-    xid: NotRequired[int]
+    xid: int
 
 
 class DriverStatus(TypedDict):
@@ -165,12 +171,13 @@ class SourceState(TypedDict):
 class Status(TypedDict):
     """What /status.json serves, and what `check` and `doctor` print with --format json. Times are ISO 8601, in UTC."""
 
-    history_cut_short: NotRequired[bool]
-    node: NotRequired[str]  # $NODE_NAME; empty where that is not set
+    history_cut_short: bool
+    node: str  # $NODE_NAME; empty where that is not set
     version: str
     demo: bool
     time: str
     ready: bool
+    fit: bool | None
     driver: DriverStatus
     seen_by: dict[str, int]
     probes_paused: bool

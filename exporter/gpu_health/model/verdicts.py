@@ -35,6 +35,12 @@ class Condition:
     message: str
     steps: tuple[Step, ...]
     since: float | None = None  # None until the monitor has dated it
+    site_action: Action | None = None  # from the setting `condition.action`
+
+    @property
+    def final_action(self) -> Action:
+        """The action that users see, and that decides fitness. Rules use `action`, which says what the fix does."""
+        return self.site_action or self.action
 
     @property
     def traits(self) -> Reason:
@@ -74,6 +80,7 @@ class Verdict:
     gpus: tuple[GpuVerdict, ...]
     driver_up: bool | None
     devices: Mapping[str, int]  # by who sees them
+    expects_gpus: bool = False  # a setting, the history or NVML's count says that the node should have GPUs
 
 
 def condition(

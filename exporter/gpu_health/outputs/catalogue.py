@@ -32,6 +32,7 @@ VERDICT = _table(
     ("gpu_info", "name serial vbios minor", "What the GPU is. It stays while the GPU is lost."),
     ("gpu_state", "state", "1 for the GPU's state: ready, busy, degraded, unknown or unavailable."),
     ("gpu_available", "", "1 if a new process can use the GPU, 0 if it is busy or unavailable; absent if unknown."),
+    ("gpu_fit", "", "1 if a scheduler should send jobs to the GPU, 0 if it should not; absent if unknown."),
     ("gpu_condition", "reason effect action", "1 for each condition of the GPU, present only while it holds."),
     ("gpu_compute_mode", "mode", "1 for the compute mode: default, exclusive_process or prohibited."),
     ("gpu_mig_enabled", "", "1 if MIG is on."),
@@ -102,6 +103,7 @@ MIG = _table(
 )
 NODE = _table(
     "node",
+    ("gpu_node_fit", "", "1 if a scheduler should send jobs to the node, 0 if it should not; absent if unknown."),
     ("gpu_driver_up", "", "1 if NVML answers; absent while starting or paused."),
     ("gpu_driver_info", "driver_version cuda_version", "The driver's version and the CUDA version that it supports."),
     ("gpu_devices", "seen_by", "Whole GPUs seen by pci, nvml and cuda."),

@@ -6,11 +6,18 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, cast
 
 from gpu_health.model.reasons import REASONS
-from gpu_health.model.status import ConditionStatus, DeviceStatus, GpuStatus, InstanceStatus, Status, StepStatus
+from gpu_health.model.status import (
+    ConditionStatus,
+    DeviceStatus,
+    GpuStatus,
+    InstanceStatus,
+    Status,
+    StepStatus,
+    gpu_label,
+)
 from gpu_health.outputs import phrases
 from gpu_health.outputs.markup import Markup, joined, moment_and_age, tag
 from gpu_health.status import usability
-from gpu_health.status.summary import label
 from gpu_health.status.usability import Cause
 
 # Label, key of the telemetry, and how to show it.
@@ -137,7 +144,7 @@ def _troubled(status: Status) -> Iterator[_Problem]:
             yield _Problem(effect, effect == "degraded", effect.capitalize(), "", [name], [Cause(condition, None)])
     for gpu in status["gpus"]:
         if gpu["state"] != "ready":
-            name = tag("a", label(gpu), href=f"#{_anchor(gpu)}", key=_anchor(gpu))
+            name = tag("a", gpu_label(gpu), href=f"#{_anchor(gpu)}", key=_anchor(gpu))
             causes = usability.causes(status, gpu)
             yield _Problem(gpu["state"], gpu["available"], usability.words(gpu), "GPU ", [name], causes)
         for place, mig in enumerate(gpu["mig_instances"]):

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from datetime import datetime
 
-from gpu_health.common.text import counted, describe_owner, describe_process, duration, listed, size
+from gpu_health.common.text import counted, describe_owner, describe_process, duration, listed, parse_time, size
 from gpu_health.model.facts import Skip
 from gpu_health.model.qualification import describe_speeds
-from gpu_health.model.status import DeviceStatus, GpuNames, GpuStatus, Status
-from gpu_health.status.summary import label
+from gpu_health.model.status import DeviceStatus, GpuNames, GpuStatus, Status, gpu_label
 
 HIDDEN_PROCESSES = (
     "The host's processes can't be seen, so jobs show only as memory in use. A container needs --pid host, or hostPID."
@@ -33,7 +31,7 @@ _WHY_NEVER: dict[Skip, str] = {
 
 
 def gpu_name(gpu: GpuNames) -> str:
-    return f"GPU {label(gpu)}"
+    return f"GPU {gpu_label(gpu)}"
 
 
 def memory(device: DeviceStatus) -> str:
@@ -66,8 +64,7 @@ def probes(gpu: GpuStatus) -> str:
 
 
 def age(time: str, status: Status) -> str:
-    then, now = (datetime.fromisoformat(text.replace("Z", "+00:00")) for text in (time, status["time"]))
-    return duration(max(0, (now - then).total_seconds()))
+    return duration(max(0, parse_time(status["time"]) - parse_time(time)))
 
 
 def proof(device: DeviceStatus, status: Status) -> str:
@@ -111,8 +108,8 @@ def _hides_its_jobs(gpu: GpuStatus) -> bool:
 def notes(status: Status) -> list[str]:
     """What a reader should know before trusting the rest."""
     down = {name: source["detail"] for name, source in status.get("sources", {}).items() if not source["up"]}
-    paused = [label(gpu) for gpu in status["gpus"] if gpu.get("probes_paused")]
-    blind = [label(gpu) for gpu in status["gpus"] if _hides_its_jobs(gpu)]
+    paused = [gpu_label(gpu) for gpu in status["gpus"] if gpu.get("probes_paused")]
+    blind = [gpu_label(gpu) for gpu in status["gpus"] if _hides_its_jobs(gpu)]
     said = {
         "This is a demo: the GPUs are simulated.": status.get("demo"),
         "The driver's first answers have not all come.": status.get("ready") is False,

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpu_health import __version__
+from gpu_health.model import fitness
 from gpu_health.model.facts import (
     COMPUTE_MODES,
     DRIVER_EVENTS,
@@ -65,7 +66,7 @@ def groups(snapshot: Snapshot, demo: bool) -> Iterator[Group]:
 
 def _conditions(metric: str, conditions: Iterable[Condition]) -> Iterator[Sample]:
     for each in conditions:
-        yield metric, (("reason", each.reason), ("effect", each.effect), ("action", each.action)), 1
+        yield metric, (("reason", each.reason), ("effect", each.effect), ("action", each.final_action)), 1
 
 
 def _gpu(verdict: GpuVerdict, snapshot: Snapshot) -> Iterator[Sample]:
@@ -75,6 +76,7 @@ def _gpu(verdict: GpuVerdict, snapshot: Snapshot) -> Iterator[Sample]:
     for state in STATES:
         yield "gpu_state", (("state", state),), state == verdict.state
     yield "gpu_available", (), verdict.available
+    yield "gpu_fit", (), fitness.of_gpu(verdict, snapshot.verdict)
     yield from _conditions("gpu_condition", verdict.conditions)
     yield "gpu_last_poll_timestamp_seconds", (), snapshot.unix_time(gpu.poll.at) if gpu.poll else None
     if "kmsg" in snapshot.facts.sources:  # until the backlog is read, a count may be below one already shown
@@ -256,6 +258,7 @@ def _namespaces(verdict: GpuVerdict) -> list[str]:
 
 def _node(snapshot: Snapshot, demo: bool) -> Iterator[Sample]:
     facts, verdict, driver = snapshot.facts, snapshot.verdict, snapshot.facts.driver
+    yield "gpu_node_fit", (), fitness.of_node(snapshot)
     yield "gpu_driver_up", (), verdict.driver_up
     if driver.version and not driver.trouble:
         yield (

@@ -8,6 +8,7 @@ from typing import cast
 from gpu_health import __version__
 from gpu_health.common.node_name import given_node_name
 from gpu_health.common.text import iso_time
+from gpu_health.model import fitness
 from gpu_health.model.facts import WHOLE_GPU, Gpu, Identity, Memory, Owner, ProbeRecord, Process, Usage
 from gpu_health.model.qualification import Qualification
 from gpu_health.model.snapshot import Event, Snapshot
@@ -37,6 +38,7 @@ def document(snapshot: Snapshot, demo: bool) -> Status:
         "demo": demo,
         "time": iso_time(snapshot.unix),
         "ready": snapshot.ready,
+        "fit": fitness.of_node(snapshot),
         "driver": {"up": verdict.driver_up, "version": facts.driver.version, "cuda_version": facts.driver.cuda_version},
         "seen_by": dict(verdict.devices),
         "probes_paused": facts.pause is not None,
@@ -59,7 +61,8 @@ def _condition(found: Condition, snapshot: Snapshot) -> ConditionStatus:
     return {
         "reason": found.reason,
         "effect": found.effect,
-        "action": found.action,
+        "action": found.final_action,
+        "makes_unfit": fitness.makes_unfit(found),
         "since": _time(snapshot.at if found.since is None else found.since, snapshot),
         "message": found.message,
         "fix": found.fix,
@@ -138,12 +141,13 @@ def _qualified(result: Qualification) -> QualifyStatus:
 
 
 def _device(
-    verdict: GpuVerdict | InstanceVerdict, gpu: Gpu, target: str, usage: Usage, snapshot: Snapshot
+    verdict: GpuVerdict | InstanceVerdict, fit: bool | None, gpu: Gpu, target: str, usage: Usage, snapshot: Snapshot
 ) -> DeviceStatus:
     record, proof = gpu.probes.get(target), gpu.proof(target)
     return {
         "state": verdict.state,
         "available": verdict.available,
+        "fit": fit,
         "conditions": [_condition(found, snapshot) for found in verdict.conditions],
         "proof": {"time": _time(proof.at, snapshot), "by": proof.by} if proof else None,
         "qualify": _qualified(gpu.qualified[target]) if target in gpu.qualified else None,
@@ -156,14 +160,14 @@ def _device(
     }
 
 
-def _instance(verdict: InstanceVerdict, gpu: Gpu, snapshot: Snapshot) -> InstanceStatus:
-    instance = verdict.instance
+def _instance(verdict: InstanceVerdict, parent: GpuVerdict, snapshot: Snapshot) -> InstanceStatus:
+    instance, fit = verdict.instance, fitness.of_instance(verdict, parent, snapshot.verdict)
     return {
         "mig_uuid": instance.uuid,
         "profile": instance.profile,
         "gpu_instance": instance.gpu_instance,
         "compute_instance": instance.compute_instance,
-        **_device(verdict, gpu, instance.uuid, instance.usage, snapshot),
+        **_device(verdict, fit, parent.gpu, instance.uuid, instance.usage, snapshot),
     }
 
 
@@ -174,10 +178,17 @@ def _gpu(verdict: GpuVerdict, snapshot: Snapshot) -> GpuStatus:
         "name": identity.name,
         "serial": identity.serial,
         "minor": identity.minor,
-        **_device(verdict, gpu, WHOLE_GPU, poll.usage if poll else Usage(), snapshot),
+        **_device(
+            verdict,
+            fitness.of_gpu(verdict, snapshot.verdict),
+            gpu,
+            WHOLE_GPU,
+            poll.usage if poll else Usage(),
+            snapshot,
+        ),
         "probes_paused": snapshot.facts.pause is not None or bool(gpu.probes_paused),
         "mig_enabled": poll.mig if poll else None,
-        "mig_instances": [_instance(mig, gpu, snapshot) for mig in verdict.instances],
+        "mig_instances": [_instance(mig, verdict, snapshot) for mig in verdict.instances],
         "xids": [
             {"xid": count.xid, "severity": count.severity, "count": count.count, "last": iso_time(count.last_unix)}
             for count in gpu.xids

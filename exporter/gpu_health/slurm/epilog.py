@@ -12,6 +12,7 @@ import time
 from gpu_health.common.errors import CannotTell, UserError
 from gpu_health.history.query import Query
 from gpu_health.model.history import HistoryEvent
+from gpu_health.model.status import gpu_label
 from gpu_health.slurm import leftovers
 from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.job import Job
@@ -40,7 +41,7 @@ def note(hook: Hook, job: Job) -> None:
 
 def text(evidence: HistoryEvent, node: str) -> str:
     """In lower case, as sacctmgr would make it, and with no comma or bar, which part notes and sacct's columns."""
-    gpu = evidence["pci_bus_id"] if evidence["gpu"] is None else evidence["gpu"]
+    gpu = gpu_label(evidence)
     cause = f"Xid {evidence['xid']}" if evidence["xid"] else evidence["reason"]
     what = "a GPU" if gpu == "" else f"GPU {gpu}"
     return re.sub(r"[^\w :().-]", "", f"gpu-health: {what} of {node} failed under this job ({cause})").lower()

@@ -10,7 +10,7 @@ from gpu_health.slurm import leftovers, required_pass
 from gpu_health.slurm.hook import Hook, Probed
 from gpu_health.slurm.node import Standing
 from gpu_health.slurm.slurm_conf import count_gpus
-from gpu_health.status import findings, resume_rules
+from gpu_health.status import findings, resume_rules, summary
 from gpu_health.status.devices import Device
 from gpu_health.status.findings import Finding
 from gpu_health.status.resume_rules import Drain
@@ -44,8 +44,8 @@ def run(hook: Hook) -> None:
             hook.log.info(f"not draining, as {excuse}: {findings.describe(faults)}")
         else:
             hook.replace_findings(before, [*faults, *left], status)
-    elif unknown := findings.faults(status, ["unknown"]) or not status["ready"]:
-        hook.log.info(f"can't tell: {'no answer in time' if unknown is True else findings.describe(unknown)}")
+    elif status["fit"] is None:
+        hook.log.info(summary.conclude(status, (), complete=True)[1])
     elif is_being_tested:
         hook.log.info("not resuming while the GPUs are being tested")
     elif left:

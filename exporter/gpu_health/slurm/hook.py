@@ -104,7 +104,7 @@ class Hook:
 
     def has_lost_all(self, status: Status) -> bool:
         """Nodes without GPUs, or with another maker's, may share a config that sets expect.gpus."""
-        if status["gpus"] or not findings.has_condition(status, "gpu_missing"):
+        if status["gpus"] or status["fit"] is not False:
             return False
         return slurm_conf.count_gpus(self.conf.resources) > 0 and not self.conf.has_other_vendor
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 
 from gpu_health.common.files import read_text
+from gpu_health.common.text import parse_time
 from gpu_health.model.facts import MIB
 from gpu_health.model.status import GpuStatus, ProcessStatus
 from gpu_health.slurm.job import Job
@@ -97,7 +97,7 @@ def _growth(part: Device, job: Job, before: Baseline) -> int:
 def _predates(part: Device, job: Job) -> bool:
     """Where no Prolog took a baseline, the daemon may still know that the memory is older than the job."""
     return job.started is not None and any(
-        datetime.fromisoformat(condition["since"].replace("Z", "+00:00")).timestamp() < job.started
+        parse_time(condition["since"]) < job.started
         for condition in part.status["conditions"]
         if condition["reason"] == "memory_unaccounted"
     )

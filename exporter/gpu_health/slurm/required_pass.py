@@ -5,10 +5,9 @@ from __future__ import annotations
 import shlex
 import time
 from collections.abc import Sequence
-from datetime import datetime
 from typing import NamedTuple
 
-from gpu_health.common.text import iso_time
+from gpu_health.common.text import iso_time, parse_time
 from gpu_health.model.status import GpuStatus
 from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.trials import TIMED_OUT, Trial
@@ -36,7 +35,7 @@ def hold_up(hook: Hook, drain: Drain, gpus: list[GpuStatus], has_jobs: bool) -> 
         return ""
     with hook.records.lock("trial", hook.settings.check_timeout / 12) as is_ours:
         fault, suspects = hook.records.fault_seen(), all_parts(resume_rules.to_probe(drain, gpus))
-        if test[0] == QUALIFY and suspects and all(_has_qualified(part, fault) for part in suspects):
+        if test[0] == QUALIFY and suspects and all(has_passed_since(part, fault) for part in suspects):
             return ""
         wanted = Trial(shlex.join(test), fault, hook.records.boot_id, time.time(), tries=1)
         note, start = decide(wanted, trials.last(), has_jobs, is_free=is_ours and not hook.exporter.is_qualifying())
@@ -83,12 +82,12 @@ def _began(trial: Trial) -> str:
     return f"it must pass {_name(trial)}, which began at {iso_time(trial.began)}"
 
 
-def _has_qualified(part: Device, fault: float) -> bool:
-    """So a run by hand counts too."""
-    result = part.status.get("qualify")
+def has_passed_since(part: Device, fault: float) -> bool:
+    """Says whether the device passed `qualify` after the fault, whoever ran it."""
+    result = part.status["qualify"]
     if not result or result["outcome"] not in ("passed", "slow"):
         return False
-    return datetime.fromisoformat(result["time"].replace("Z", "+00:00")).timestamp() > fault
+    return parse_time(result["time"]) > fault
 
 
 def _command(hook: Hook, suspects: Sequence[Device], gpus: list[GpuStatus]) -> tuple[list[str], dict[str, str]]:

@@ -6,11 +6,14 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from gpu_health.common.text import listed
-from gpu_health.model.status import ConditionStatus, GpuStatus, Status
+from gpu_health.model.reasons import REASONS
+from gpu_health.model.status import ConditionStatus, GpuStatus, Status, gpu_label
 from gpu_health.status.devices import Device
 
 LEFTOVER = "leftover"
+UNFIT = "unfit"
 SEPARATOR = "; "
+_ABOUT_ABSENT_GPUS = {name for name, reason in REASONS.items() if reason.about_absent_gpus}
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Card:
 
     @classmethod
     def of(cls, gpu: GpuStatus) -> Card:
-        return cls(gpu["pci_bus_id"] if gpu["gpu"] is None else str(gpu["gpu"]), gpu["uuid"], gpu["pci_bus_id"])
+        return cls(gpu_label(gpu), gpu["uuid"], gpu["pci_bus_id"])
 
     def find(self, gpus: Iterable[GpuStatus]) -> GpuStatus | None:
         def is_it(gpu: GpuStatus) -> bool:
@@ -48,20 +51,39 @@ class Finding:
 
 
 def faults(status: Status, fail_on: Collection[str], devices: Sequence[Device] | None = None) -> list[Finding]:
-    """What is unavailable or named by `fail_on`: on the node, and on those devices or else on every GPU."""
-    failing = {"unavailable", *fail_on}
+    """Finds what makes the node unfit, and also the states and reasons that `fail_on` names."""
+    return matching(status, {UNFIT, *fail_on}, devices)
+
+
+def matching(status: Status, names: Collection[str], devices: Sequence[Device] | None = None) -> list[Finding]:
+    """Finds the conditions whose reason or effect is in `names`, and with UNFIT those that make something unfit.
+
+    It looks at the node, and at the given devices or else at every GPU.
+    """
 
     def reasons(conditions: Iterable[ConditionStatus]) -> list[str]:
-        return [condition["reason"] for condition in conditions if {condition["reason"], condition["effect"]} & failing]
+        return [
+            condition["reason"]
+            for condition in conditions
+            if (UNFIT in names and condition["makes_unfit"])
+            or condition["reason"] in names
+            or condition["effect"] in names
+        ]
 
-    # That some other GPU is missing says nothing of the given ones.
-    node_wide = [reason for reason in reasons(status["conditions"]) if devices is None or reason != "gpu_missing"]
+    node_wide = reasons(status["conditions"] if devices is None else conditions_of_every_gpu(status))
     found = [Finding(reason) for reason in node_wide]
     for device in [Device(gpu) for gpu in status["gpus"]] if devices is None else devices:
         state = device.status["state"]
         own = reasons([*device.gpu["conditions"], *device.status["conditions"]])
-        found += [Finding(what, Card.of(device.gpu)) for what in own or [state] * (state in failing and not node_wide)]
+        if not own and not node_wide and state in names:  # a GPU that has not answered yet has no condition
+            own = [state]
+        found += [Finding(what, Card.of(device.gpu)) for what in own]
     return list(dict.fromkeys(found))
+
+
+def conditions_of_every_gpu(status: Status) -> list[ConditionStatus]:
+    """Returns the node's conditions, without those about absent GPUs, which say nothing about the present ones."""
+    return [condition for condition in status["conditions"] if condition["reason"] not in _ABOUT_ABSENT_GPUS]
 
 
 def is_paused(status: Status) -> bool:

@@ -9,6 +9,7 @@ from typing import Literal, TypedDict
 from gpu_health.common.text import counted, listed
 from gpu_health.model.status import ConditionStatus, GpuNames, Status
 from gpu_health.model.verdicts import STATES, State
+from gpu_health.status.findings import UNFIT
 from gpu_health.status.summary import CANNOT_TELL, FAILED, FINE, conclude, matching, tally
 
 NodeState = State | Literal["unreachable"]
@@ -19,6 +20,7 @@ _EXIT_ORDER = (FAILED, CANNOT_TELL, FINE)
 class GpuRow(GpuNames):
     state: State
     available: bool | None
+    fit: bool | None
     conditions: list[ConditionStatus]
 
 
@@ -28,6 +30,7 @@ class NodeRow(TypedDict):
     node: str
     url: str
     state: NodeState
+    fit: bool | None
     exit_status: int  # what `check` gives for this node alone
     problems: str
     tally: str
@@ -40,15 +43,16 @@ def node_row(name: str, url: str, status: Status, fail_on: Collection[str]) -> N
     exit_status, headline = conclude(status, fail_on, complete=True)
     found = {gpu["state"] for gpu in status["gpus"]} | {condition["effect"] for condition in status["conditions"]}
     found |= {"unknown"} if exit_status == CANNOT_TELL else set()
-    problems = matching(status, {"unavailable", "unknown", "degraded", *fail_on})
+    problems = matching(status, {UNFIT, "unknown", "degraded", *fail_on})
     return {
         "node": name,
         "url": url,
         "state": next((state for state in STATES if state in found), "ready"),
+        "fit": status["fit"],
         "exit_status": exit_status,
         "problems": problems or ("" if exit_status == FINE else headline),
         "tally": tally(status["gpus"]),
-        "demo": bool(status.get("demo")),
+        "demo": status["demo"],
         "conditions": status["conditions"],
         "gpus": [
             {
@@ -57,6 +61,7 @@ def node_row(name: str, url: str, status: Status, fail_on: Collection[str]) -> N
                 "pci_bus_id": gpu["pci_bus_id"],
                 "state": gpu["state"],
                 "available": gpu["available"],
+                "fit": gpu["fit"],
                 "conditions": gpu["conditions"],
             }
             for gpu in status["gpus"]
@@ -70,6 +75,7 @@ def without_verdict(name: str, url: str, state: NodeState, cause: str, fail_on: 
         "node": name,
         "url": url,
         "state": state,
+        "fit": None,
         "exit_status": FAILED if "unknown" in fail_on else CANNOT_TELL,
         "problems": cause,
         "tally": "",

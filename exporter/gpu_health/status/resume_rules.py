@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gpu_health.model.reasons import REPAIR_ACTIONS
 from gpu_health.model.status import GpuStatus, Status
 from gpu_health.status.devices import Device, all_parts
 from gpu_health.status.findings import Card, Finding, has_condition
 
-_REPAIRS = {"reset", "reboot", "replace"}
 _AWAITS_RESET = {"mig_change_pending"}  # though its action is to configure
 _RECURRING = {"fault_recurring"}
 _PASSING_SKIPS = {"timeout", "killed", "paused", "settling", "failed"}  # the next health check may do better
@@ -77,7 +77,7 @@ def _unrepaired(drain: Drain, gpus: list[GpuStatus]) -> Obstacle | None:
             reason, label = condition["reason"], Card.of(gpu).label
             if reason in _RECURRING:
                 return Obstacle(f"GPU {label} keeps failing ({reason}), so an admin must decide")
-            if gpu in suspects and (condition["action"] in _REPAIRS or reason in _AWAITS_RESET):
+            if gpu in suspects and (condition["action"] in REPAIR_ACTIONS or reason in _AWAITS_RESET):
                 return Obstacle(f"GPU {label} awaits a reset or repair ({reason})")
     return None
 

@@ -6,14 +6,11 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from gpu_health.common.text import listed
-from gpu_health.model.status import ConditionStatus, GpuNames, GpuStatus, Outcome, Status
+from gpu_health.model.status import GpuStatus, Outcome, Status, gpu_label
 from gpu_health.model.verdicts import STATES
+from gpu_health.status import findings
 
 FINE, FAILED, CANNOT_TELL = 0, 1, 3
-
-
-def label(gpu: GpuNames) -> str:
-    return str(gpu["pci_bus_id"] if gpu["gpu"] is None else gpu["gpu"])
 
 
 def tally(gpus: Sequence[GpuStatus]) -> str:
@@ -23,12 +20,14 @@ def tally(gpus: Sequence[GpuStatus]) -> str:
 
 def conclude(status: Status, fail_on: Collection[str], complete: bool) -> tuple[int, str]:
     """The exit status, and a line that can serve as a drain reason."""
-    if failing := matching(status, {"unavailable", *fail_on}):
-        return FAILED, failing
-    unknown = matching(status, {"unknown"})
-    if unknown or not complete or not status.get("ready", True):
-        return CANNOT_TELL, f"can't tell: {unknown or 'no answer in time'}"
-    return FINE, f"ok: {tally(status['gpus'])}"
+    fit = status["fit"]
+    if faults := findings.faults(status, fail_on):
+        return FAILED, findings.describe(faults)
+    if fit and complete:
+        return FINE, f"ok: {tally(status['gpus'])}"
+    has_no_gpus = complete and status["ready"] and not status["gpus"]
+    cause = matching(status, {"unknown"}) or ("this node has no NVIDIA GPU" if has_no_gpus else "no answer in time")
+    return CANNOT_TELL, f"can't tell: {cause}"
 
 
 def conclude_probes(status: Status, outcomes: Mapping[str, Outcome], held_by: Sequence[int]) -> tuple[int, str]:
@@ -40,7 +39,7 @@ def conclude_probes(status: Status, outcomes: Mapping[str, Outcome], held_by: Se
             return FAILED, f"{mig['mig_uuid']}: {', '.join(found['reason'] for found in mig['conditions'])}"
     if held_by:
         return FAILED, f"a probe or qualify still holds its context: pid {listed(held_by)} is stuck in the driver"
-    labels = {name: label(gpu) for gpu in status["gpus"] for name in (gpu["uuid"], gpu["pci_bus_id"])}
+    labels = {name: gpu_label(gpu) for gpu in status["gpus"] for name in (gpu["uuid"], gpu["pci_bus_id"])}
     by_outcome: dict[Outcome, list[str]] = {}
     for name, outcome in outcomes.items():
         by_outcome.setdefault(outcome, []).append(labels.get(name, name))
@@ -53,16 +52,6 @@ def conclude_probes(status: Status, outcomes: Mapping[str, Outcome], held_by: Se
     return FINE, f"ok: {len(passed)} passed"
 
 
-def matching(status: Status, names: set[str]) -> str:
-    """Such as: driver_mismatch; GPU 1 and 3: gpu_lost."""
-
-    def reasons(conditions: list[ConditionStatus]) -> list[str]:
-        return [found["reason"] for found in conditions if {found["reason"], found["effect"]} & names]
-
-    node_wide = reasons(status["conditions"])
-    by_reasons: dict[str, list[str]] = {}
-    for gpu in status["gpus"]:
-        bare_state: list[str] = [gpu["state"]] if gpu["state"] in names and not node_wide else []
-        if found := reasons(gpu["conditions"]) or bare_state:
-            by_reasons.setdefault(", ".join(found), []).append(label(gpu))
-    return "; ".join([*node_wide, *(f"GPU {listed(gpus, most=8)}: {found}" for found, gpus in by_reasons.items())])
+def matching(status: Status, names: Collection[str]) -> str:
+    """Describes what `findings.matching` finds, such as: driver_mismatch; GPU 1 and 3: gpu_lost."""
+    return findings.describe(findings.matching(status, names))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from gpu_health.model.facts import WHOLE_GPU, Excuse, Facts, Gpu, Poll, Trouble, Usage
 from gpu_health.model.policy import Policy
-from gpu_health.model.reasons import ReasonName
+from gpu_health.model.reasons import REPAIR_ACTIONS, ReasonName
 from gpu_health.model.verdicts import STATES, Condition, GpuVerdict, InstanceVerdict, State, Verdict
 from gpu_health.verdict import (
     agreement,
@@ -27,7 +27,7 @@ from gpu_health.verdict import (
 )
 
 _EFFECT_ORDER = (*STATES, "notice")
-_ACTION_ORDER = {"replace": 0, "reboot": 1, "reset": 2}
+_ACTION_ORDER = {action: place for place, action in enumerate(REPAIR_ACTIONS)}
 
 
 def state_of(conditions: Iterable[Condition], known: bool = True) -> tuple[State, bool | None]:
@@ -38,14 +38,19 @@ def state_of(conditions: Iterable[Condition], known: bool = True) -> tuple[State
 
 
 def with_policy(conditions: Iterable[Condition], policy: Policy) -> tuple[Condition, ...]:
-    """With the site's own effects, worst first, and a replacement before a reboot before a reset."""
-    effects = policy.condition_effect
-    changed = (replace(one, effect=effects[one.reason]) if one.reason in effects else one for one in conditions)
+    """Applies the site's own effects and actions, and sorts the conditions with the worst first."""
+    effects, actions = policy.condition_effect, policy.condition_action
+    changed = (
+        replace(found, effect=effects.get(found.reason, found.effect), site_action=actions.get(found.reason))
+        if found.reason in effects or found.reason in actions
+        else found
+        for found in conditions
+    )
     return tuple(sorted(changed, key=_rank))
 
 
 def _rank(found: Condition) -> tuple[int, int]:
-    return _EFFECT_ORDER.index(found.effect), _ACTION_ORDER.get(found.action, len(_ACTION_ORDER))
+    return _EFFECT_ORDER.index(found.effect), _ACTION_ORDER.get(found.final_action, len(_ACTION_ORDER))
 
 
 def _stops_cuda(found: Condition) -> bool:
@@ -86,7 +91,9 @@ def judge(facts: Facts, policy: Policy, now: float) -> Verdict:
     down = trouble or all_hung or driver.established(facts.driver.trouble, policy, now)
     up = False if down else None if facts.paused or facts.driver.count is None else True
     devices = {"pci": facts.pci_count, "nvml": facts.driver.count if up else None, "cuda": census.visible}
-    return Verdict(conditions, gpus, up, {by: count for by, count in devices.items() if count is not None})
+    seen_by = {by: count for by, count in devices.items() if count is not None}
+    expects_gpus = bool(policy.expect_gpus or facts.absent_cards or facts.driver.count)
+    return Verdict(conditions, gpus, up, seen_by, expects_gpus)
 
 
 def _sick_gpus(facts: Facts, own: Mapping[str, Sequence[Condition]]) -> list[cuda_rules.SickGpu]:
