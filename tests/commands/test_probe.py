@@ -8,8 +8,8 @@ import subprocess
 import sys
 
 import pytest
-from tools.bench.processes import alive
 
+from processes import alive
 from programs import need
 from rig import JOB, PATIENCE, becomes, environment, soon
 

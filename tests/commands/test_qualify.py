@@ -11,10 +11,10 @@ import tempfile
 
 import grpc
 import pytest
-from tools.bench.processes import alive, family
 
 from gpu_health.state import qualify_results
 from gpu_health.state.folder import StateFolder
+from processes import alive, family
 from rig import JOB, PATIENCE, becomes, environment, run, soon
 from slurm_site import in_job
 

@@ -6,9 +6,9 @@ import tarfile
 from collections import Counter
 
 import pytest
-from tools.bench.processes import alive
 
 from gpu_health.model.qualification import Setting
+from processes import alive
 from qualifying import announced_run, record
 from rig import becomes, soon
 

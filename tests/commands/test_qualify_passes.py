@@ -9,12 +9,12 @@ import time
 from collections import Counter
 
 import pytest
-from tools.bench.processes import alive
 
 from gpu_health.children.stress.measurements import Failure, PeerLink, Subject
 from gpu_health.qualify import children as stress
 from gpu_health.qualify.children import StressRun
 from gpu_health.simulator import device, world
+from processes import alive
 from rig import PATIENCE, becomes, soon
 
 LITTLE = 4096  # bytes of memory, where the test is not about how much

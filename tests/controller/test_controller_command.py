@@ -11,8 +11,8 @@ import bcrypt
 import pytest
 import trustme
 from controller_world import gpu, status
-from tools.bench.daemon import free_port
 
+from daemon_process import free_port
 from gpu_health.cli import main
 from gpu_health.kubernetes import reading, start
 from gpu_health.kubernetes.exporters import LARGEST_DOCUMENT, Credentials, Exporters, Lookout, NoAnswer

@@ -4,8 +4,8 @@ import os
 import signal
 
 import pytest
-from tools.bench.processes import alive, family
 
+from processes import alive, family
 from rig import JOB, Exporter, becomes, soon
 
 OWN_LOSS = "unavailable gpu_lost"

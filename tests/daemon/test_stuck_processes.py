@@ -5,12 +5,12 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tools.bench.processes import alive, children
 
 from gpu_health.monitor.probing.plan import MAX_AT_ONCE
 from gpu_health.monitor.probing.runner import MAX_STUCK
 from gpu_health.sources import stuck_processes
 from gpu_health.sources.nvml import MAX_STUCK_WORKERS
+from processes import alive, children
 from rig import becomes, soon
 
 IN_OUR_IMAGE = {"container": "gpu-health-exporter"}

@@ -8,11 +8,11 @@ import time
 from unittest.mock import Mock
 
 import pytest
-from tools.bench.processes import family
 
 from gpu_health.sources.child import malformed_messages
 from gpu_health.sources.cuda import Probe, pinned_environment
 from gpu_health.sources.nvml import Nvml
+from processes import family
 from rig import JOB, PATIENCE, becomes, soon
 
 

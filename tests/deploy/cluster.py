@@ -8,8 +8,8 @@ import ssl
 import urllib.request
 
 from deploying import run, started
-from tools.bench.daemon import free_port
 
+from daemon_process import free_port
 from programs import need
 from servers import PATIENCE
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from deploying import CHART, NAME, started
 from prometheus_client.parser import text_string_to_metric_families
-from tools.bench.daemon import Daemon, free_port, get, paths_of
 
+from daemon_process import Daemon, free_port, get, paths_of
 from gpu_health.common.text import iso_time
 from gpu_health.simulator.node import SimulatedNode
 

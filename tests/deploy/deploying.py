@@ -10,8 +10,8 @@ import urllib.request
 from pathlib import Path
 
 import yaml
-from tools.bench.processes import family
 
+from processes import family
 from programs import ROOT, missing, need
 from servers import PATIENCE, Server
 

@@ -5,8 +5,8 @@ import re
 import shlex
 
 from deploying import NAME, attempt, contained, metrics_with, run, started
-from tools.bench.daemon import free_port
 
+from daemon_process import free_port
 from programs import ROOT
 
 ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}

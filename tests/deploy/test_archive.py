@@ -25,8 +25,8 @@ from installed import (
     inside,
     offline,
 )
-from tools.bench.daemon import free_port
 
+from daemon_process import free_port
 from gpu_health import __version__
 from gpu_health.config.arguments import COMMANDS
 from programs import ROOT, TOOLS, missing, need

@@ -11,8 +11,8 @@ import pytest
 from cluster import control_plane
 from controlled import NO_KUBELETS, OURS, RECORD, UNDECLARED, Site, condition_of, metric, recorded_answers
 from deploying import NAME, run
-from tools.bench.daemon import paths_of
 
+from daemon_process import paths_of
 from qualifying import record
 
 pytestmark = pytest.mark.heavy

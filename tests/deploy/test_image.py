@@ -7,8 +7,8 @@ import urllib.request
 import pytest
 from deploying import NAME, attempt, metrics_with, pod_of, render, run, started
 from images import Buildah, build_image
-from tools.bench.daemon import free_port
 
+from daemon_process import free_port
 from programs import ROOT, need
 from servers import PATIENCE
 

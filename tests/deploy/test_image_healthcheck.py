@@ -9,8 +9,8 @@ import bcrypt
 import pytest
 import trustme
 from deploying import EXPORTER, attempt, started
-from tools.bench.daemon import free_port
 
+from daemon_process import free_port
 from programs import ROOT
 
 TLS = {"cert_file": "server.pem", "key_file": "server.pem"}

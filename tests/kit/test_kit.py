@@ -10,13 +10,13 @@ import tarfile
 
 import pytest
 from kit_runs import MIB, finish, rehearse, start
-from tools.bench.processes import alive, family
-from tools.realcard import pack, status
-from tools.realcard.steps import STEPS
 
+from processes import alive, family
 from programs import ROOT
 from replaying import assert_replays
 from rig import JOB, becomes, environment, soon
+from tools.realcard import pack, status
+from tools.realcard.steps import STEPS
 
 
 @pytest.mark.slow

@@ -5,9 +5,9 @@ import json
 
 import pytest
 from kit_runs import one_step
-from tools.realcard import fields, nvml_calls
 
 from rig import JOB
+from tools.realcard import fields, nvml_calls
 
 
 @pytest.mark.slow

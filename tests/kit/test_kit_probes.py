@@ -4,9 +4,9 @@ import signal
 
 import pytest
 from kit_runs import MIB, begin, finish, one_step
-from tools.realcard import probes
 
 from rig import JOB, soon
+from tools.realcard import probes
 
 
 @pytest.mark.slow

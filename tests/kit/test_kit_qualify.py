@@ -4,6 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
+
 from tools.realcard import qualify
 from tools.realcard.session import Failed, Finished
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from kit_runs import one_step, rehearse
+
 from tools.realcard import sanitizer
 from tools.realcard.session import Failed, Skipped
 

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
-from tools.realcard import host
-from tools.realcard.recorder import Recorder
-from tools.realcard.replay import NVML_NOT_SUPPORTED, Replay, lay_out
 
 from programs import ROOT
 from replaying import PROGRAM, assert_replays
 from rig import run
+from tools.realcard import host
+from tools.realcard.recorder import Recorder
+from tools.realcard.replay import NVML_NOT_SUPPORTED, Replay, lay_out
 
 RECORDINGS = ROOT / "tests/data/recordings"
 SCENES = [

@@ -6,14 +6,14 @@ import subprocess
 
 import pytest
 import yaml
-from tools.rules import reason_rules
-from tools.rules.alert_texts import WHAT_HAPPENED, WHAT_TO_DO
 
 from gpu_health.kubernetes.routes import METRICS
 from gpu_health.model.reasons import REASONS
 from gpu_health.outputs.catalogue import FAMILIES
 from programs import ROOT, need
 from servers import RULES
+from tools.rules import reason_rules
+from tools.rules.alert_texts import WHAT_HAPPENED, WHAT_TO_DO
 
 FOLDER = ROOT / "prometheus"
 UNIT_TESTS = sorted(FOLDER.glob("tests/*.test.yml"))

@@ -8,13 +8,13 @@ import sys
 
 import pytest
 import yaml
-from tools.rules.alert_texts import WHAT_TO_DO
 
 from dashboards import DASHBOARDS, FOLDER, column, expressions, panel, panels
 from gpu_health.model.verdicts import STATES
 from gpu_health.outputs.catalogue import FAMILIES
 from programs import ROOT
 from servers import RULES
+from tools.rules.alert_texts import WHAT_TO_DO
 
 each_dashboard = pytest.mark.parametrize("name", DASHBOARDS)
 

@@ -7,7 +7,6 @@ import string
 import time
 
 import pytest
-from tools.rules.alert_texts import WHAT_TO_DO
 
 from dashboards import DASHBOARDS, column, in_grafana, panel, panels, settings
 from gpu_health.model import xids
@@ -15,6 +14,7 @@ from gpu_health.outputs.catalogue import FAMILIES
 from qualifying import record
 from rig import JOB, Node, becomes
 from servers import RULES, prometheus
+from tools.rules.alert_texts import WHAT_TO_DO
 
 VERDICTS = [
     "busy exclusive_held exclusive_mode",

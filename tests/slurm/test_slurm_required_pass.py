@@ -3,7 +3,6 @@
 import time
 
 import pytest
-from tools.bench.processes import alive
 
 from gpu_health.common.text import iso_time
 from gpu_health.slurm import settings
@@ -11,6 +10,7 @@ from gpu_health.slurm.required_pass import decide, has_passed_since
 from gpu_health.slurm.trials import TIMED_OUT, Trial, Trials
 from gpu_health.state.folder import StateFolder
 from gpu_health.status.devices import Device
+from processes import alive
 from rig import PATIENCE, becomes, soon
 from status_documents import gpu
 

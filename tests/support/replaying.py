@@ -3,9 +3,8 @@
 import json
 import sys
 
-from tools.realcard.status import essentials
-
 from rig import Exporter, becomes
+from tools.realcard.status import essentials
 
 PROGRAM = (sys.executable, "-m", "tools.realcard.replay")
 

@@ -16,10 +16,10 @@ import sys
 import time
 
 from prometheus_client.parser import text_string_to_metric_families
-from tools.bench.daemon import paths_of
-from tools.bench.processes import alive, family
 
+from daemon_process import paths_of
 from gpu_health.simulator.node import SimulatedNode
+from processes import alive, family
 
 QUICK = {
     "poll.interval": "200ms",

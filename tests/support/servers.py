@@ -16,8 +16,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import NamedTuple
 
-from tools.bench.daemon import free_port
-
+from daemon_process import free_port
 from programs import ROOT, need
 
 RULES = sorted((ROOT / "prometheus").glob("*.rules.yml"))

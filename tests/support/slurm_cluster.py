@@ -7,8 +7,7 @@ import signal
 import socket
 import subprocess
 
-from tools.bench.processes import family
-
+from processes import family
 from programs import missing, need
 from rig import PATIENCE, becomes, soon
 from slurm_site import HOOKS

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pynvml
 import pytest
-from tools.realcard import job
 
 from gpu_health.children.probe import cuda, ptx
 from gpu_health.children.stress import cuda as stress_cuda
@@ -19,6 +18,7 @@ from gpu_health.model.readings import READINGS, Call, Field, Gpm, Number
 from gpu_health.simulator.cuda_library import ERRORS
 from programs import TOOLS, missing, need
 from rig import Exporter, becomes, run
+from tools.realcard import job
 
 DRIVER_OF_THE_HEADER = (580, 82)  # the pinned nvml.h lacks the fields of later drivers
 # For each argument: its size, whether it is a pointer, and the size of what it points to (0 for "anything").

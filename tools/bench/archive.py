@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tools.bench.daemon import ROOT
+from tests.support.daemon_process import ROOT
 
 NAME = "gpu-health-exporter"
 RUNS = 21

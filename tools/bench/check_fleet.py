@@ -14,9 +14,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from tools.bench.daemon import Daemon, get, paths_of
-
 from gpu_health.simulator.node import SimulatedNode
+from tests.support.daemon_process import Daemon, get, paths_of
 
 BUDGET = 10.0  # seconds, for 1,000 nodes
 MAX_NODES = 5000

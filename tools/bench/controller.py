@@ -18,8 +18,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from tools.bench.daemon import ROOT, until
-from tools.bench.processes import cpu_seconds, peak_rss_mib
+from tests.support.daemon_process import ROOT, until
+from tests.support.processes import cpu_seconds, peak_rss_mib
 
 BUDGET_SECONDS, BUDGET_MIB = 20.0, 150.0
 MAX_NODES = 2000

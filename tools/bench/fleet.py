@@ -18,8 +18,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tests.support.daemon_process import ROOT, get, until
 from tools.bench import fleet_nodes, fleet_queries
-from tools.bench.daemon import ROOT, get, until
 from tools.bench.fleet_prometheus import Prometheus, Series
 from tools.bench.fleet_queries import LEAST_HISTORY, RANGE, STEP, Query
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
-from tools.bench.daemon import Daemon, get, paths_of, until
-from tools.bench.fleet_prometheus import Series
 
 from gpu_health.simulator.node import SimulatedNode
+from tests.support.daemon_process import Daemon, get, paths_of, until
+from tools.bench.fleet_prometheus import Series
 
 SCRAPE_INTERVAL = 15  # seconds, as in prometheus/prometheus.yml
 # The samples run this many seconds past the start, so that they stay current while it measures.

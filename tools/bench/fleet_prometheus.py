@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tools.bench.daemon import PATIENCE, free_port, get, until
+from tests.support.daemon_process import PATIENCE, free_port, get, until
 
 REQUEST_BYTES = 4 * 2**20
 

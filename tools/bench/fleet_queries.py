@@ -6,7 +6,8 @@ from string import Template
 from typing import Any, NamedTuple
 
 import yaml
-from tools.bench.daemon import ROOT
+
+from tests.support.daemon_process import ROOT
 
 RULE_FILES = sorted(ROOT.glob("prometheus/*.rules.yml"))
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}

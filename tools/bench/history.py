@@ -11,10 +11,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from tools.bench.cost import nodes
-from tools.bench.cost.measure import Row, Subject, quantile
-from tools.bench.daemon import get, paths_of, until
-
 from gpu_health.config.settings import Settings
 from gpu_health.history import database, reader, writer
 from gpu_health.history.answer import xid_entry
@@ -22,6 +18,9 @@ from gpu_health.history.entries import Batch
 from gpu_health.history.query import Query
 from gpu_health.model.facts import Identity, Owner
 from gpu_health.simulator.node import SimulatedNode
+from tests.support.daemon_process import get, paths_of, until
+from tools.bench.cost import nodes
+from tools.bench.cost.measure import Row, Subject, quantile
 
 STORM, RUNS = 100_000, 5
 _BATCH, _DAYS = 5000, 90

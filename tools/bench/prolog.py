@@ -13,11 +13,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tools.bench.cost.measure import Row, Subject
-from tools.bench.daemon import PATIENCE, ROOT, Daemon, paths_of
-
 from gpu_health.simulator.node import SimulatedNode
 from gpu_health.sources.cuda import Probe, pinned_environment
+from tests.support.daemon_process import PATIENCE, ROOT, Daemon, paths_of
+from tools.bench.cost.measure import Row, Subject
 
 GPUS, RUNS = 8, 9
 

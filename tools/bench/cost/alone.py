@@ -6,12 +6,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tools.bench.cost import nodes
-from tools.bench.cost.measure import Row
-from tools.bench.daemon import PATIENCE
-
 from gpu_health.simulator.node import SimulatedNode
 from gpu_health.sources.cuda import Probe, pinned_environment
+from tests.support.daemon_process import PATIENCE
+from tools.bench.cost import nodes
+from tools.bench.cost.measure import Row
 
 PROBES = 15
 POLL_INTERVAL, POLLS, SCRAPES = 2, 12, 200

@@ -6,11 +6,11 @@ import statistics
 import time
 from collections.abc import Iterator
 
-from tools.bench import processes
+from tests.support import processes
+from tests.support.daemon_process import get, until
 from tools.bench.cost import nodes, peer
 from tools.bench.cost.measure import Row, Subject, scrape_rows
 from tools.bench.cost.nodes import Node
-from tools.bench.daemon import get, until
 
 POLL_INTERVAL, SCRAPE_INTERVAL, PROBE_INTERVAL = 5, 15, 300
 FLAGS = (f"--poll.interval={POLL_INTERVAL}", f"--probe.interval={PROBE_INTERVAL}")

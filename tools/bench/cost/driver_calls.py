@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest.mock import Mock
 
+from gpu_health.children.launcher import Launcher
+from gpu_health.sources.nvml import Nvml
 from tools.bench.cost import nodes, peer
 from tools.bench.cost.beside_peer import POLL_INTERVAL, SCRAPE_INTERVAL
 from tools.bench.cost.counted import TALLY_VARIABLE
 from tools.bench.cost.measure import Row
-
-from gpu_health.children.launcher import Launcher
-from gpu_health.sources.nvml import Nvml
 
 GPUS, POLLS = 8, 6  # six polls hold one round of the occasional readings
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
-from tools.bench import processes
-from tools.bench.daemon import PATIENCE, get
+
+from tests.support import processes
+from tests.support.daemon_process import PATIENCE, get
 
 
 class Row(NamedTuple):

@@ -8,11 +8,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from tools.bench import processes
-from tools.bench.cost.measure import Subject
-from tools.bench.daemon import PATIENCE, Daemon, paths_of, until
-
 from gpu_health.simulator.node import SimulatedNode
+from tests.support import processes
+from tests.support.daemon_process import PATIENCE, Daemon, paths_of, until
+from tools.bench.cost.measure import Subject
 
 
 class Node(NamedTuple):

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from tests.support.daemon_process import ROOT, free_port, get, until
 from tools.bench.cost.measure import Subject
-from tools.bench.daemon import ROOT, free_port, get, until
 
 NAME, VERSION = "nvitop-exporter", "1.7.2"
 _HOME = ROOT / ".tools" / NAME

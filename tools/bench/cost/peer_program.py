@@ -9,9 +9,8 @@ import pynvml
 from gpu_health.simulator.world import FOLDER_VARIABLE
 
 if FOLDER_VARIABLE in os.environ:
-    from tools.bench.cost.counted import TALLY_VARIABLE, CountedLibrary
-
     from gpu_health.simulator.nvml_library import NvmlLibrary
+    from tools.bench.cost.counted import TALLY_VARIABLE, CountedLibrary
 
     pynvml.nvmlLib = CountedLibrary() if TALLY_VARIABLE in os.environ else NvmlLibrary()
 

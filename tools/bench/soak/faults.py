@@ -4,10 +4,9 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from gpu_health.simulator.node import Fault as CallFault
 from tools.bench.soak.page import Seen
 from tools.bench.soak.stage import JOB, Stage
-
-from gpu_health.simulator.node import Fault as CallFault
 
 Act = Callable[[Stage, int], None]  # on the GPU in that slot
 

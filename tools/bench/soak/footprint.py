@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tools.bench import processes
+from tests.support import processes
 from tools.bench.soak.page import Violation
 
 

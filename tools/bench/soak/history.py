@@ -3,11 +3,10 @@
 import time
 from collections import Counter
 
-from tools.bench.soak.page import Violation
-from tools.bench.soak.stage import Stage
-
 from gpu_health.history import database, reader
 from gpu_health.history.query import Query
+from tools.bench.soak.page import Violation
+from tools.bench.soak.stage import Stage
 
 _EVERYTHING = Query(limit=10**6)
 

@@ -7,14 +7,13 @@ import signal
 import socket
 import time
 
-from tools.bench import processes
-from tools.bench.soak.page import Violation
-from tools.bench.soak.stage import FLAGS, Stage
-
 from gpu_health.model.facts import Claim
 from gpu_health.state import pauses, socket_client
 from gpu_health.state.folder import StateFolder
 from gpu_health.state.socket_client import Probe
+from tests.support import processes
+from tools.bench.soak.page import Violation
+from tools.bench.soak.stage import FLAGS, Stage
 
 _TIME_FOR_A_PROBE = 2.0
 

@@ -12,14 +12,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from tools.bench import processes
-from tools.bench.daemon import Daemon, paths_of, until
+from gpu_health.simulator.node import SimulatedNode
+from gpu_health.simulator.world import FOLDER_VARIABLE
+from tests.support import processes
+from tests.support.daemon_process import Daemon, paths_of, until
 from tools.bench.soak.page import Page, Violation
 from tools.bench.soak.program import CLOCK, CLOCK_FILE
 from tools.bench.soak.truth import Ban, Truth
-
-from gpu_health.simulator.node import SimulatedNode
-from gpu_health.simulator.world import FOLDER_VARIABLE
 
 SPEED = 50
 SETTLE = 60 / SPEED

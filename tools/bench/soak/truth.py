@@ -4,9 +4,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from tools.bench.soak.page import Page, Seen, Series, Violation
-
 from gpu_health.simulator.node import SimulatedNode
+from tools.bench.soak.page import Page, Seen, Series, Violation
 
 _LAST_THE_BOOT = ("gpu_xid_", "gpu_kernel_events_", "gpu_interconnect_")  # the rest start again with the daemon
 # On a loaded machine a call really can overrun the short timeouts. A stopped worker's readings go stale, and a probe

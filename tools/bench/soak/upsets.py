@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tools.bench import processes
-from tools.bench.daemon import until
+from tests.support import processes
+from tests.support.daemon_process import until
 from tools.bench.soak import requests
 from tools.bench.soak.program import CLOCK, CLOCK_FILE
 from tools.bench.soak.stage import Stage
