@@ -197,7 +197,7 @@ def test_bad_mask(node, mask, works):
         ("0-3", (0,), "only the leading 0"),
         ("0;1", (0,), "only the leading 0"),
         ("GPU-ab,GPU-aa", (B, A), ""),
-        ("GPU-a", (), "fits 2"),
+        ("GPU-a", (), "matches 2"),
         ("GPU-dead", (), "no device"),
         ("GPU-aa,GPU-aa1", (), "second time"),
         ("gpu-aa11", (), "capitals"),
@@ -214,7 +214,7 @@ def test_forms_of_the_mask(mask, kept, words):
 
 def test_missing_device_files(tmp_path):
     (tmp_path / "nvidiactl").touch()
-    assert device_file_problems([3], tmp_path) == (
+    assert tuple(map(str, device_file_problems([3], tmp_path))) == (
         f"{tmp_path}/nvidia-uvm is missing",
         f"{tmp_path}/nvidia3 is missing",
     )

@@ -32,6 +32,7 @@ from gpu_health.model.facts import (
 )
 from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Step, as_one_line, condition
+from gpu_health.model.xids import XIDS
 from gpu_health.sources.pci import Bus
 from gpu_health.state.daemon_findings import Findings, GpuFindings
 
@@ -51,8 +52,8 @@ def fails(code, phase="init"):
     return ProbeFailure(phase, "CUDA_ERROR_X", code, "cuCall")
 
 
-def xid(number, age=20, severity="warning", job=""):
-    return XidHit(number, severity, UNIX - age, Owner(job))
+def xid(number, age=20, job=""):
+    return XidHit(number, XIDS[number].severity, UNIX - age, Owner(job))
 
 
 def torch(version="2.5.0", cuda="12.4", count=2, available=True, **rest):

@@ -35,7 +35,7 @@ from gpu_health.model.policy import Policy
 from gpu_health.model.qualification import Qualification, QualifyRun
 from gpu_health.model.reasons import REASONS
 from gpu_health.model.verdicts import condition
-from gpu_health.verdict import cuda_causes, fitting
+from gpu_health.verdict import cuda_causes, machine_fixes
 from gpu_health.verdict.judge import judge
 from gpu_health.verdict.link_rules import BEST_LANES
 from programs import need
@@ -125,7 +125,7 @@ def conditions():
         found.update(verdict.conditions, *(each.conditions for each in verdict.gpus))
     for row, pod in itertools.product(KERNEL_CAUSES.values(), PODS):
         if row.steps:
-            found.add(fitting.fit(condition("gpu_lost", "", *row.steps), in_pod(pod), Policy()))
+            found.add(machine_fixes.adapt(condition("gpu_lost", "", *row.steps), in_pod(pod), Policy()))
     return found
 
 

@@ -94,7 +94,7 @@ class Machine:
 
     def recurs(self):
         gpu = Gpu(self.seated, card_faults=self.cards.of(self.seated, has_failed=False).faults)
-        return bool(list(history_rules.recurring(gpu, Policy(), self.now)))
+        return bool(list(history_rules.recurring(gpu, self.now)))
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,7 @@ def test_narrowing(path, asked, found):
         ([xid(13, A), xid(45, A), xid(79, B)], "own_code", "Job 1's own code raised an Xid: Xid 13"),
         ([xid(13, A, B)], "unclear", "One of the jobs that shared a GPU"),
         ([xid(109, A)], "unclear", "may have affected it"),
+        ([xid(159, A), xid(13, A)], "unclear", "Xid 159"),
         ([xid(45, A)], "nothing", "No fault was recorded for job 1 while we were watching"),
         ([xid(79)], "nothing", "Nothing was recorded for job 1 while we were watching"),
     ],
@@ -246,3 +247,21 @@ def test_query_survives_the_url(name, since, limit):
 @pytest.mark.parametrize(("text", "size"), [("50MiB", 50 * 2**20), ("1.5 gb", 1_500_000_000), ("2097152", 2**21)])
 def test_sizes(text, size):
     assert parse_size(text) == size
+
+
+@pytest.mark.parametrize(
+    ("reason", "stored", "expected"),
+    [
+        ("compute_prohibited", False, False),
+        ("thermal_slowdown", True, True),
+        # Earlier releases stored no answer.
+        ("compute_prohibited", None, True),
+        ("row_remap_pending", None, True),
+        ("thermal_slowdown", None, False),
+        ("", None, False),
+    ],
+)
+def test_an_event_says_whether_its_condition_made_the_gpu_unfit(path, reason, stored, expected):
+    write(path, Entry("state", 1, "", NEW, reason=reason, makes_unfit=stored), xid(79))
+    events = [(event["makes_unfit"], event["severity"]) for event in read(path)["events"]]
+    assert events == [(expected, ""), (False, "critical")]

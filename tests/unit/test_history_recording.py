@@ -120,6 +120,16 @@ def judge(recording, *reasons, since=1, ready=True):
     return [(entry.kind, entry.finding, entry.owners) for _, entry in recording.pending.take().entries()]
 
 
+@pytest.mark.parametrize(("effect", "makes_unfit"), [("unavailable", True), ("notice", False)])
+def test_an_entry_keeps_the_fitness_that_the_site_gave_its_condition(effect, makes_unfit):
+    recording = started()
+    conditions = (replace(condition("compute_prohibited", "", Step("")), effect=effect),)
+    gpu = GpuVerdict(Gpu(CARD), "ready", None, conditions, None)
+    recording.judged(Snapshot(Facts(), Verdict((), (gpu,), True, {}), 9, 9, True))
+    _, entry = recording.pending.take().entries()[-1]
+    assert (entry.reason, entry.makes_unfit) == ("compute_prohibited", makes_unfit)
+
+
 def test_restart_repeats_no_fault():
     first = started()
     assert judge(first, "xid_fault", "driver_hung") == [("fault", "hardware", (A,))]

@@ -140,8 +140,8 @@ def reasons() -> Iterator[str]:
 
 
 def fix(steps: Iterable[Step], last: str = "") -> str:
-    sentences = [f"{text} (`{command}`)." if command else f"{text}." for text, command in steps]
-    text = " ".join([*sentences, last]).strip().replace("{pause}", "sudo gpu-health-exporter pause")
+    sentences = [f"{step.text} (`{step.command}`)." if step.command else f"{step.text}." for step in steps]
+    text = " ".join([*sentences, last]).strip()
     return text.replace("|", "\\|").replace("{detail}", "N")
 
 
@@ -169,7 +169,7 @@ def causes() -> Iterator[str]:
     yield table(("Cause", "Action", "Fix on bare metal"), rows)
     yield "## CUDA errors"
     yield (
-        "The first row that fits is used. For an error that a sick GPU can cause, such as 999, a GPU that is lost, "
+        "The first row that matches is used. For an error that a sick GPU can cause, such as 999, a GPU that is lost, "
         "awaits a reset or never started is named instead."
     )
     errors = (
@@ -231,11 +231,26 @@ def xids() -> Iterator[str]:
         "from 173 on from NVIDIA's open kernel modules. The advice follows the catalog wherever it gives any, and "
         "otherwise what the driver does. "
         "Summaries and severities are model-labelled, not NVIDIA's: an Xid is critical where the advice is a "
-        "reset or a reboot. An Xid that isn't listed is a warning. A few are critical only when their kernel "
-        "record says so: for 94, that is `RST: Yes` or a fatal error of the firmware. Change any with `--xid.severity`."
+        "reset or a reboot. An Xid that isn't listed is a warning."
     )
-    rows = ((xid, each.severity, each.advice.replace("_", " "), each.summary) for xid, each in XIDS.items())
-    yield table(("Xid", "Severity", "Advice", "Meaning"), rows)
+    yield (
+        "Blame says who is at fault when a job fails with the Xid: the `hardware`, the `program`, `either` of them, "
+        "or `none` for an Xid that ends no job by itself. `doctor`, `history` and `explain` all answer by it. "
+        "A few Xids are critical when their kernel record says so, and then the hardware is to blame. "
+        "`--xid.severity` outranks both the table and the record. Where it changes a severity, the blame follows: "
+        "`hardware` for critical, `either` for warning, `program` for application and `none` for info."
+    )
+    rows = (
+        (
+            xid,
+            each.severity,
+            each.blame,
+            each.advice.replace("_", " "),
+            each.description + (f". It is critical if its kernel record {each.grade.words}" if each.grade else ""),
+        )
+        for xid, each in XIDS.items()
+    )
+    yield table(("Xid", "Severity", "Blame", "Advice", "Meaning"), rows)
 
 
 def classic_names() -> Iterator[str]:

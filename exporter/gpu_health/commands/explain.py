@@ -15,14 +15,15 @@ from gpu_health.config.arguments import PROGRAM, Parser
 from gpu_health.model import xids
 from gpu_health.model.policy import Policy
 from gpu_health.outputs import terminal
+from gpu_health.sources import kernel_lines
 from gpu_health.verdict import fixes
 
 # A bare number, "Xid 79", or a whole line of the kernel log.
 _XID = re.compile(r"(?:xid[ _:=-]*)?([0-9]{1,9})|.*?\bxid \([^)]*\): ([0-9]{1,9})\b.*", re.IGNORECASE | re.DOTALL)
 _SEVERITIES = {
-    "critical": "The GPU is unavailable until it has been repaired. The hardware or driver failed, not the program.",
+    "critical": "The GPU is unavailable until it has been repaired.",
     "warning": "It is counted, and the GPU stays in service.",
-    "application": "A program's own bug is the usual cause, and the GPU stays in service.",
+    "application": "It is counted, and the GPU stays in service.",
     "info": "It follows another event, such as a job that was killed. The GPU stays in service.",
 }
 _ADVICE = {
@@ -50,7 +51,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
         print(*terminal.table(("NAME", "MEANING"), ((name, _title(name)) for name in runbooks.names())), sep="\n")
     elif xid := _XID.fullmatch(name[:1000]):
         with stage(settings, launcher) as staged:  # for the site's own severities
-            print(*describe_xid(int(xid[1] or xid[2]), staged.settings.policy()), sep="\n")
+            print(*describe_xid(int(xid[1] or xid[2]), staged.settings.policy(), xid[0]), sep="\n")
     else:
         print(runbook(name), end="")
     return 0
@@ -73,15 +74,21 @@ def runbook(text: str) -> str:
     return re.sub(r"\[([^\]]+)\]\(([a-z_]+)\.md(#[\w-]+)?\)", rf"\1 (`{PROGRAM} explain \2`)", page)
 
 
-def describe_xid(xid: int, policy: Policy) -> Iterator[str]:
-    severity = xids.severity(xid, False, policy)
+def describe_xid(xid: int, policy: Policy, record: str = "") -> Iterator[str]:
+    """Says what an Xid means at this site. `record` is its line of the kernel log, if the user gave that line."""
+    is_fatal = kernel_lines.is_fatal(xid, record)
+    severity = xids.severity(xid, is_fatal, policy)
     if not (known := xids.XIDS.get(xid)):
         raise BadSetting(
             f"Xid {xid} is not in this version's table, and counts as {severity}; see NVIDIA's Xid Catalog"
         )
     is_lost = xid == xids.FELL_OFF_THE_BUS
-    yield f"Xid {xid}: {known.summary}." + (" The kernel log says that it has fallen off the bus." if is_lost else "")
-    yield f"Severity: {severity}{'' if severity == known.severity else ', at this site'}. {_SEVERITIES[severity]}"
-    yield f"What to do: {f'{fixes.POWER_CYCLE.text}.' if is_lost else _ADVICE[known.advice]}"
-    page = "gpu_lost" if is_lost else "xid_fault" if severity == "critical" else "xid_warning"
+    yield f"Xid {xid}: {known.description}." + (" The kernel log says that it has fallen off the bus." * is_lost)
+    source = ", at this site" if xid in policy.xid_severity else ", by this kernel record" if is_fatal else ""
+    yield f"Severity: {severity}{source}. {_SEVERITIES[severity]}"
+    if grade := xids.grade(xid, policy):
+        yield f"It is critical if its kernel record {grade.words}."
+    yield f"Cause: {xids.BLAME_SENTENCES[xids.blame(xid, severity)]}"
+    yield f"What to do: {f'{fixes.POWER_CYCLE.text}.' if is_lost else _ADVICE[xids.advice(xid, severity)]}"
+    page = "xid_warning" if severity != "critical" else "gpu_lost" if is_lost else "xid_fault"
     yield f"More: {PROGRAM} explain {page}"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpu_health.common.text import counted, describe_process, listed, size
-from gpu_health.doctor import mask_rules, recent_xids, start_rules
+from gpu_health.doctor import known_errors, mask_rules, recent_xids, start_rules
 from gpu_health.doctor.diagnosis import Cause, Diagnosis, usage_of
 from gpu_health.doctor.findings import Environment
 from gpu_health.doctor.job_log import Complaint
@@ -40,7 +40,7 @@ _BY_BLAME = {
         Step("Run the job again, and send your admin the lines above. If it happens again, use another GPU"),
     ),
     "either": (
-        "If your job failed then, either a kernel of its own never ended, or the GPU stalled.",
+        "If your job failed then, the cause may be either your program or the GPU.",
         Step("Run the job on another GPU. If it works there, send your admin the lines above"),
     ),
     "program": (
@@ -54,6 +54,7 @@ class Answer(NamedTuple):
     cause: str
     steps: tuple[Step, ...]
     reason: ReasonName | None = None
+    limit: start_rules.LimitAdvice | None = None  # the resource limit that the cause names
 
 
 class Conclusion(NamedTuple):
@@ -66,7 +67,7 @@ class Conclusion(NamedTuple):
 
 def conclude(diagnosis: Diagnosis, seen: Environment, complaint: Complaint | None, unix: float) -> Conclusion:
     xids = recent_xids.of((gpu.gpu for gpu in diagnosis.verdict.gpus), unix)
-    error = complaint.errors[0] if complaint and complaint.errors else None
+    error = known_errors.explained(complaint.errors[0], diagnosis.policy) if complaint and complaint.errors else None
     if diagnosis.causes:
         cause = _best_cause(diagnosis.causes, error)
         if cause.condition.reason == "device_out_of_range" and diagnosis.absent:
@@ -91,8 +92,8 @@ def conclude(diagnosis: Diagnosis, seen: Environment, complaint: Complaint | Non
 def _best_cause(causes: Sequence[Cause], error: KnownError | None) -> Cause:
     """The root, unless the user's error points to another. A mere symptom never outranks what explains it."""
     reasons = error.reasons if error else ()
-    fitting = (cause for cause in causes if cause.condition.reason in reasons and not cause.condition.traits.symptom)
-    return next(fitting, causes[0])
+    matching = (cause for cause in causes if cause.condition.reason in reasons and not cause.condition.traits.symptom)
+    return next(matching, causes[0])
 
 
 def _for_cause(cause: Cause, seen: Environment, xids: Sequence[RecentXid]) -> Answer:
@@ -101,7 +102,7 @@ def _for_cause(cause: Cause, seen: Environment, xids: Sequence[RecentXid]) -> An
     if cause.needs_admin:
         first, *rest = steps
         # Outside a cluster, the user is often the admin too.
-        own_machine = () if seen.scheduler.name else (Step(f"For the admin: {first.text}", first.command), *rest)
+        own_machine = () if seen.scheduler.name else (first.with_text(f"For the admin: {first.text}"), *rest)
         steps = (_TELL_ADMIN, *own_machine)
         if (xid := recent_xids.likeliest(xids, recent_xids.SHOWN_FOR)) and xid.blame == "hardware":
             text += f" {xid}. {_BY_BLAME['hardware'][0]}"
@@ -140,7 +141,7 @@ def _is_one_at_a_time(diagnosis: Diagnosis, seen: Environment) -> bool:
 
 
 def _for_xid(xid: RecentXid) -> Answer:
-    meaning, step = _BY_BLAME[xid.blame or "either"]
+    meaning, step = _BY_BLAME[xid.blame]
     return Answer(f"{xid}. {meaning}", (step,))
 
 
@@ -154,7 +155,9 @@ def _for_error(error: KnownError, diagnosis: Diagnosis, seen: Environment, xids:
     elif found:
         answer = found
     elif limit := next(filter(None, (start_rules.limit_behind(code, seen) for code in error.codes)), None):
-        answer = Answer(f"{error.meaning} A limit can cause it too. {limit[0]}", (limit[1], error.step))
+        answer = Answer(
+            f"{error.meaning} A limit can cause it too. {limit.message}", (limit.step, error.step), limit=limit
+        )
     else:
         answer = Answer(" ".join([error.meaning, *_particulars(error, diagnosis, seen, xid)]), (error.step,))
     return answer._replace(cause=f"About '{error.name}': {answer.cause}")
@@ -220,12 +223,13 @@ def _remarks(diagnosis: Diagnosis, seen: Environment, xids: Sequence[RecentXid])
 def _advice(diagnosis: Diagnosis, seen: Environment, complaint: Complaint | None, answer: Answer) -> Iterator[str]:
     if _is_one_at_a_time(diagnosis, seen):
         yield from EXCLUSIVE_ADVICE
+    answer_names_the_pipe = answer.reason == "cuda_init_failed" and start_rules.mps_has_failed(seen)
     if seen.mps_is_stale and not diagnosis.causes:
         yield f"There is a stale MPS pipe in {seen.mps_pipe}. It did no harm just now."
-    elif seen.mps_pipe and not seen.mps_is_stale and seen.mps_pipe not in answer.cause:
+    elif seen.mps_pipe and not seen.mps_is_stale and not answer_names_the_pipe:
         yield f"An MPS daemon has its pipe in {seen.mps_pipe}, so CUDA goes through it here."
-    if not diagnosis.causes and (limit := start_rules.limit_behind(None, seen)) and limit[0] not in answer.cause:
-        yield f"{limit[0]} It did no harm just now, but a larger program may run into it."
+    if not diagnosis.causes and (limit := start_rules.limit_behind(None, seen)) and limit != answer.limit:
+        yield f"{limit.message} It did no harm just now, but a larger program may run into it."
     if complaint:
         yield from complaint.gaps
         if complaint.errors and diagnosis.causes and answer.reason not in complaint.errors[0].reasons:

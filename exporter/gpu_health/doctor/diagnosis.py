@@ -13,7 +13,7 @@ from gpu_health.model.facts import Facts, Fault, Gpu, Identity, ProbeRecord, Usa
 from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Condition, GpuVerdict, Step, Verdict, condition
 from gpu_health.state.daemon_findings import Findings
-from gpu_health.verdict import cuda_rules, fitting, probe_safety
+from gpu_health.verdict import cuda_rules, machine_fixes, probe_safety
 from gpu_health.verdict.judge import judge, with_policy
 
 _SHUTS_OUT = ("unavailable", "busy")
@@ -27,13 +27,14 @@ class Cause(NamedTuple):
 
     @property
     def needs_admin(self) -> bool:
-        needs_root = any("sudo " in step.command for step in self.condition.steps)
+        needs_root = any(step.needs_root for step in self.condition.steps)
         return not self.reworded and (needs_root or not self.condition.traits.users_own)
 
 
 class Diagnosis(NamedTuple):
     facts: Facts
     verdict: Verdict
+    policy: Policy
     causes: tuple[Cause, ...]  # why CUDA work would fail here, the root first; none if it wouldn't
     absent: tuple[Condition, ...] = ()  # of GPUs that never came up; they stop only a program that asks for them
 
@@ -47,13 +48,13 @@ def of_a_hang(facts: Facts, policy: Policy, now: float) -> Diagnosis:
     """For `daemon_knowledge.certain_hang`."""
     verdict = judge(facts, _for_a_job(policy), now)
     causes = (*map(Cause, verdict.conditions), *(cause for gpu in verdict.gpus for cause in _unusable(gpu)))
-    return Diagnosis(facts, verdict, causes)
+    return Diagnosis(facts, verdict, policy, causes)
 
 
 def diagnose(facts: Facts, seen: Environment, known: Findings, policy: Policy, now: float) -> Diagnosis:
     policy = _for_a_job(policy)
     absent = own_gpus.absent_but_relevant(facts, seen, daemon_knowledge.lost_gpus(facts, known))
-    never_up = tuple(fitting.fit(found, facts.machine, policy) for found in own_gpus.never_came_up(facts, seen))
+    never_up = tuple(machine_fixes.adapt(found, facts.machine, policy) for found in own_gpus.never_came_up(facts, seen))
     facts = _with_the_bus(replace(facts, gpus=(*facts.gpus, *absent)), seen)
     mask = own_gpus.read_mask(facts, seen)
     hiding = None if mask and own_gpus.numbers_them_all(mask, facts) and mask.kept else mask
@@ -82,7 +83,7 @@ def diagnose(facts: Facts, seen: Environment, known: Findings, policy: Policy, n
         cause._replace(reworded=cause.condition in reworded.values())
         for cause in _causes(verdict, seen, evidence, spoilers)
     )
-    return Diagnosis(facts, verdict, tuple(causes), never_up)
+    return Diagnosis(facts, verdict, policy, tuple(causes), never_up)
 
 
 def _for_a_job(policy: Policy) -> Policy:

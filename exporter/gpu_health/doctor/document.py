@@ -78,9 +78,7 @@ def document(
             "cause": answer.cause,
             "reason": answer.reason,
             "next_step": as_one_line(answer.steps),
-            "steps": [
-                {"text": text, "command": command} if command else {"text": text} for text, command in answer.steps
-            ],
+            "steps": list(map(status_document.step_status, answer.steps)),
             "advice": list(conclusion.advice),
             "for_admin": [heading, *conclusion.for_admin] if conclusion.for_admin else [],
             "errors": [error.name for error in complaint.errors] if complaint else [],

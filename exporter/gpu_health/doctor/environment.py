@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpu_health.common.files import read_text
 from gpu_health.common.text import printable
-from gpu_health.doctor.findings import DEFAULT_MPS_PIPE, Environment, Limit, LimitName, Scheduler
+from gpu_health.doctor.findings import DEFAULT_MPS_PIPE, Environment, FileProblem, Limit, LimitName, Scheduler
 from gpu_health.sources import host
 from gpu_health.sources.pci import PciScanner
 
@@ -74,15 +74,11 @@ def low_limits() -> dict[LimitName, Limit]:
     return found
 
 
-def device_file_problems(minors: Iterable[int], folder: Path = Path("/dev")) -> tuple[str, ...]:
+def device_file_problems(minors: Iterable[int], folder: Path = Path("/dev")) -> tuple[FileProblem, ...]:
     if (folder / "dxg").exists():  # WSL2 has none of the others
         return ()
     paths = [folder / name for name in ("nvidiactl", "nvidia-uvm", *(f"nvidia{minor}" for minor in minors))]
-    return tuple(
-        f"{path} {'may not be opened' if path.exists() else 'is missing'}"
-        for path in paths
-        if not os.access(path, os.R_OK | os.W_OK)
-    )
+    return tuple(FileProblem(str(path), path.exists()) for path in paths if not os.access(path, os.R_OK | os.W_OK))
 
 
 def mps_pipe(variables: Mapping[str, str]) -> tuple[str, bool]:

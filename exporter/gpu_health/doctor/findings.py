@@ -43,6 +43,16 @@ class Torch:
         return self.problem == "ModuleNotFoundError: No module named 'torch'"
 
 
+class FileProblem(NamedTuple):
+    """A device file that this process can't open."""
+
+    path: str
+    exists: bool
+
+    def __str__(self) -> str:
+        return f"{self.path} {'may not be opened' if self.exists else 'is missing'}"
+
+
 class Limit(NamedTuple):
     """A resource limit that is low enough to matter."""
 
@@ -64,7 +74,7 @@ class Environment:
     failure: ProbeFailure | None = None  # of starting CUDA
     stuck_pid: int | None = None  # of the probe that failed to start CUDA, if that can't be killed
     library: str = ""
-    file_problems: tuple[str, ...] = ()  # of the device files
+    file_problems: tuple[FileProblem, ...] = ()
     mps_pipe: str = ""  # the folder and its owner, if an MPS daemon has left its pipe there
     mps_is_stale: bool = False
     works_without_mps: bool = False

@@ -16,11 +16,13 @@ from typing import NamedTuple
 from gpu_health.common.errors import BadSetting
 from gpu_health.common.text import duration, printable, size
 from gpu_health.doctor.known_errors import KNOWN_ERRORS, KnownError, of_xid
+from gpu_health.sources import kernel_lines
 
 EACH_END = 16 * 2**20  # how much of a longer log's beginning, and of its end, is read
 STREAM_TIMEOUT, SKIM_TIMEOUT = 5.0, 2.0
 _CHUNK, _OVERLAP = 2**20, 256
 _MOST_NUMBERS = 100
+_LONGEST_RECORD = 1024  # of the kernel log
 _PLAIN_ERROR = re.compile(rb"CUDA(?: error|_ERROR| out of).{0,200}")
 _COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9", b"PK\x03\x04")
 _COLOUR = re.compile(rb"\x1b\[[0-9;]{0,30}[A-Za-z]")
@@ -67,11 +69,13 @@ def find_errors(data: bytes) -> tuple[KnownError, ...]:
 
 def _by_number(data: bytes) -> tuple[KnownError, ...]:
     """Where a program prints only CUDA's code, or the text is the kernel's."""
-    text = data.replace(b"\0", b"").lower()
+    original = data.replace(b"\0", b"")
+    text = original.lower()
     codes = (int(match[1]) for match in islice(_CODE_IN_A_LOG.finditer(text), _MOST_NUMBERS))
     errors = [error for code in codes for error in KNOWN_ERRORS if code in error.codes]
     if xid := _XID.search(text):
-        errors.append(of_xid(int(xid[1])))
+        record = original[xid.start() : xid.start() + _LONGEST_RECORD].splitlines()[0].decode(errors="replace")
+        errors.append(of_xid(int(xid[1]), kernel_lines.is_fatal(int(xid[1]), record)))
     return tuple(dict.fromkeys(errors))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gpu_health.model import xids
+from gpu_health.model.policy import Policy
 from gpu_health.model.reasons import ReasonName
 from gpu_health.model.verdicts import Step
 
@@ -19,6 +20,8 @@ class KnownError(NamedTuple):
     after_xid: bool = False  # a fault of the GPU under a running job looks like this
     secondary: bool = False  # it usually follows another error, so any other in the log comes first
     common_words: str = ""  # CUDA's text for it, where other programs say the same; they count only as CUDA's
+    xid: int | None = None  # if the error is an Xid
+    xid_is_fatal: bool = False  # the user gave the Xid's kernel record, and that record makes it critical
 
 
 _SAME_PLACE = Step("Run doctor in the job and on the node where it failed, with the same environment")
@@ -112,7 +115,7 @@ KNOWN_ERRORS = (
         ("Driver/library version mismatch", "unsupported display driver / cuda driver combination",
          "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", "forward compatibility was attempted on non supported HW",
          "CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE"), (803, 804),
-        "The driver's libraries didn't fit the kernel module, as after an upgrade or with a compat folder on "
+        "The driver's libraries didn't match the kernel module, as after an upgrade or with a compat folder on "
         "LD_LIBRARY_PATH. " + _NOT_NOW, _SAME_PLACE),
     KnownError(
         "system not yet initialized",
@@ -222,14 +225,18 @@ KNOWN_ERRORS = (
 # fmt: on
 
 
-def of_xid(number: int) -> KnownError:
-    """For a line of the kernel log that a user brings."""
-    known = xids.XIDS.get(number)
-    explain = Step("Read what it means and what to do", f"gpu-health-exporter explain {number}")
-    if not known:
-        return KnownError(f"Xid {number}", (), (), "This version doesn't know that Xid.", _TELL_ADMIN)
-    if known.severity == "application":
-        meaning = f"{known.summary}. A bug in the program is the usual cause."
-        return KnownError(f"Xid {number}", (), (), meaning, _FIND_THE_KERNEL, after_xid=True)
-    blame = " The hardware or the driver, not your program, ended the job." if known.severity == "critical" else ""
-    return KnownError(f"Xid {number}", (), (), f"{known.summary}.{blame}", explain, after_xid=True)
+def of_xid(number: int, is_fatal: bool) -> KnownError:
+    """Returns the error for an Xid that a user brings. Its meaning depends on the site, so `explained` adds that."""
+    return KnownError(f"Xid {number}", (), (), "", _TELL_ADMIN, xid=number, xid_is_fatal=is_fatal)
+
+
+def explained(error: KnownError, policy: Policy) -> KnownError:
+    """Gives an Xid the meaning that it has at this site. Any other error has its meaning already."""
+    if error.xid is None:
+        return error
+    blame = xids.blame(error.xid, xids.severity(error.xid, error.xid_is_fatal, policy))
+    meaning = f"{xids.lookup(error.xid).description}. {xids.BLAME_SENTENCES[blame]}"
+    if error.xid not in xids.XIDS:
+        return error._replace(meaning=meaning)
+    explain = Step("Read what it means and what to do", f"gpu-health-exporter explain {error.xid}")
+    return error._replace(meaning=meaning, step=_FIND_THE_KERNEL if blame == "program" else explain, after_xid=True)

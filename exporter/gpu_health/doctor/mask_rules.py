@@ -82,7 +82,9 @@ def _uuid(entry: str, count: int | None, uuids: Collection[str]) -> str:
     if count is None or name in found:
         return name
     if len(found) != 1:
-        raise _Dropped(f"fits {len(found)} devices" if found else "is the UUID of no device that this process may open")
+        raise _Dropped(
+            f"matches {len(found)} devices" if found else "is the UUID of no device that this process may open"
+        )
     return found[0]
 
 

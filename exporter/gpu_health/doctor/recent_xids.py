@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from gpu_health.common.text import describe_owner, duration
 from gpu_health.model import xids
 from gpu_health.model.facts import Gpu, Identity, XidHit
 
-Blame = Literal["hardware", "either", "program"]
-
 SHOWN_FOR = 24 * 3600.0
 FRESH_FOR = 3600.0  # so recent that it is probably what the user came about
-_CONTEXT_SWITCH_TIMEOUT = 109  # a job can cause it as well as the hardware
-_ENDS_A_JOB = ("restart_app", "reset_gpu", "reboot_node")
 # A fault of the hardware brings a program's Xids in its wake, so it comes first.
-_ORDER: tuple[Blame | None, ...] = ("hardware", "either", "program")
+_ORDER: tuple[xids.Blame, ...] = ("hardware", "either", "program")
 
 
 class RecentXid(NamedTuple):
@@ -25,14 +21,8 @@ class RecentXid(NamedTuple):
     age: float
 
     @property
-    def blame(self) -> Blame | None:
-        """Who ended the job, if this Xid ends one at all."""
-        known = xids.XIDS.get(self.hit.xid)
-        if self.hit.xid == _CONTEXT_SWITCH_TIMEOUT:
-            return "either"
-        if known and known.severity == "application":
-            return "program"
-        return "hardware" if self.hit.severity == "critical" or (known and known.advice in _ENDS_A_JOB) else None
+    def blame(self) -> xids.Blame:
+        return xids.blame(self.hit.xid, self.hit.severity)
 
     def __str__(self) -> str:
         owner = describe_owner(vars(self.hit.owner))
@@ -47,5 +37,5 @@ def of(gpus: Iterable[Gpu], unix: float) -> list[RecentXid]:
 
 
 def likeliest(recent: Iterable[RecentXid], within: float) -> RecentXid | None:
-    found = [xid for xid in recent if xid.blame and xid.age < within]
+    found = [xid for xid in recent if xid.blame in _ORDER and xid.age < within]
     return min(found, key=lambda xid: _ORDER.index(xid.blame), default=None)

@@ -34,7 +34,12 @@ _LIMIT_RULES: dict[LimitName, _LimitRule] = {
 }
 
 
-def limit_behind(code: int | None, seen: Environment) -> tuple[str, Step] | None:
+class LimitAdvice(NamedTuple):
+    message: str
+    step: Step
+
+
+def limit_behind(code: int | None, seen: Environment) -> LimitAdvice | None:
     """A resource limit that would cause this CUDA error, or with None, any."""
     for name, limit in seen.limits.items():
         flag, codes, is_size = _LIMIT_RULES[name]
@@ -43,9 +48,10 @@ def limit_behind(code: int | None, seen: Environment) -> tuple[str, Step] | None
             if name == "address space":
                 message += " CUDA reserves far more addresses than it uses memory."
             if limit.can_be_lifted:
-                return message, Step("Lift it before your program starts", f'ulimit -S {flag} "$(ulimit -H {flag})"')
+                lift = f'ulimit -S {flag} "$(ulimit -H {flag})"'
+                return LimitAdvice(message, Step("Lift it before your program starts", lift))
             where = "your job script or shell profile, or ask your admin to lift it"
-            return message, Step(f"It can't be raised from inside. Take ulimit {flag} out of {where}")
+            return LimitAdvice(message, Step(f"It can't be raised from inside. Take ulimit {flag} out of {where}"))
     return None
 
 
@@ -53,6 +59,16 @@ def mps_server(usage: Usage | None) -> Process | None:
     """One that holds an exclusive GPU, so that only its clients can use it."""
     exclusive = usage is not None and usage.mode == "exclusive_process"
     return next((found for found in usage.processes or () if found.mps_server), None) if usage and exclusive else None
+
+
+def _comes_from_mps(failure: ProbeFailure | None, works_without_mps: bool) -> bool:
+    return failure is not None and (works_without_mps or failure.code in probe_safety.MPS_ERRORS)
+
+
+def mps_has_failed(seen: Environment) -> bool:
+    """Says whether MPS kept CUDA from starting, or kept a device from making a context."""
+    on_devices = (_comes_from_mps(device.failure, device.works_without_mps) for device in seen.devices)
+    return _comes_from_mps(seen.failure, seen.works_without_mps) or any(on_devices)
 
 
 def _mps(what: str, seen: Environment, works_without: bool, server: Process | None) -> tuple[str, tuple[Step, ...]]:
@@ -74,10 +90,10 @@ def own_trouble(failure: ProbeFailure, seen: Environment) -> Condition:
     limit = limit_behind(None, seen)
     if failure.error == "not_started":
         check = Step("Check this job's limits on memory and processes, and run this again", "ulimit -a")
-        message = " ".join([found.message, *(limit[:1] if limit else ()), "That says nothing about the GPUs."])
-        return replace(found, message=message, steps=(limit[1] if limit else check,))
+        message = " ".join([found.message, *([limit.message] if limit else []), "That says nothing about the GPUs."])
+        return replace(found, message=message, steps=(limit.step if limit else check,))
     if limit and "failed to map segment" in failure.detail:
-        return replace(found, message=f"{found.message} {limit[0]}", steps=(limit[1],))
+        return replace(found, message=f"{found.message} {limit.message}", steps=(limit.step,))
     return found
 
 
@@ -86,29 +102,29 @@ def users_failure(failure: ProbeFailure, seen: Environment, gpus: Iterable[Gpu])
     what = f"CUDA can't start: {cuda_rules.describe(failure)}"
     if probe_safety.is_obstacle(failure):
         return own_trouble(failure, seen)
-    if failure.code in probe_safety.MPS_ERRORS or seen.works_without_mps:
+    if _comes_from_mps(failure, seen.works_without_mps):
         server = next(filter(None, (mps_server(gpu.poll.usage) for gpu in gpus if gpu.poll)), None)
         message, steps = _mps(what, seen, seen.works_without_mps, server)
         return condition("cuda_init_failed", message, *steps, action="configure")
     if limit := limit_behind(failure.code, seen):
-        return condition("cuda_init_failed", f"{what}. {limit[0]}", limit[1], action="configure")
+        return condition("cuda_init_failed", f"{what}. {limit.message}", limit.step, action="configure")
     return None
 
 
 def cannot_start(failure: ProbeFailure, seen: Environment, facts: Facts, policy: Policy) -> Condition:
     found = cuda_rules.init_failed(failure, facts, policy, "in this environment", seen.stuck_pid)
     if seen.file_problems and failure.code in (REFUSED, UNKNOWN):
-        message = f"CUDA can't start: {cuda_rules.describe(failure)}, and {listed(seen.file_problems)}."
+        message = f"CUDA can't start: {cuda_rules.describe(failure)}, and {listed(map(str, seen.file_problems))}."
         return replace(found, message=message, steps=(_get_device_files(seen, facts),), action="configure")
     return found
 
 
 def _get_device_files(seen: Environment, facts: Facts) -> Step:
-    if all(problem.endswith("opened") for problem in seen.file_problems):
+    if all(problem.exists for problem in seen.file_problems):
         return Step("Ask your admin to add you to the group that owns the files", "ls -l /dev/nvidia*")
     if facts.machine.container:
         return Step(f"{_START_WITH_GPUS.text}. If the host lacks the files too, run nvidia-modprobe -u -c0 there")
-    return Step("Have the device files made", "sudo nvidia-modprobe -u -c0")
+    return Step("Have the device files made", "nvidia-modprobe -u -c0", "driver", needs_root=True)
 
 
 def none_visible(seen: Environment, facts: Facts, policy: Policy) -> Condition:
@@ -131,7 +147,7 @@ def none_visible(seen: Environment, facts: Facts, policy: Policy) -> Condition:
     elif any(gpu.poll and gpu.poll.mig and not gpu.poll.instances for gpu in facts.gpus):
         why, steps = "a GPU with MIG on and no instance can't be used", (Step("Use another GPU, or tell your admin"),)
     elif seen.file_problems:
-        why = f"NVML lists {counted(count, 'GPU')}, but {listed(seen.file_problems)}"
+        why = f"NVML lists {counted(count, 'GPU')}, but {listed(map(str, seen.file_problems))}"
         steps = (_get_device_files(seen, facts),)
     else:
         why = f"NVML lists {counted(count, 'GPU')} all the same"
@@ -155,11 +171,11 @@ def context_failure(device: VisibleDevice, usage: Usage | None, seen: Environmen
             Step("Set CUDA_MPS_PIPE_DIRECTORY to that server's pipe folder, and mount the folder in a container"),
             Step("If the server is another user's, wait or use another GPU"),
         )
-    if device.works_without_mps or failure.code in probe_safety.MPS_ERRORS:
+    if _comes_from_mps(failure, device.works_without_mps):
         message, steps = _mps(what, seen, device.works_without_mps, server)
         return condition("cuda_init_failed", message, *steps, action="configure")
     if not (usage and probe_safety.crowded_out(failure, usage)) and (limit := limit_behind(failure.code, seen)):
-        return condition("cuda_init_failed", f"{what}. {limit[0]}", limit[1], action="configure")
+        return condition("cuda_init_failed", f"{what}. {limit.message}", limit.step, action="configure")
     return None
 
 

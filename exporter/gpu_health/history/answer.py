@@ -17,26 +17,22 @@ from gpu_health.model.reasons import HARDWARE_REASONS
 from gpu_health.model.status import gpu_label
 from gpu_health.model.verdicts import Condition
 
-_OF_SEVERITY: dict[Severity, Finding] = {
-    "critical": "hardware",
-    "warning": "unclear",
-    "application": "own_code",
-    "info": "nothing",
-}
+_OF_BLAME: dict[xids.Blame, Finding] = {"hardware": "hardware", "either": "unclear", "program": "own_code"}
 _OF_QUALIFY: dict[QualifyOutcome, tuple[str, Finding]] = {
     "passed": ("Passed qualify", "nothing"),
     "slow": ("Slow in qualify", "unclear"),
     "failed": ("Failed qualify", "hardware"),
     "cant_tell": ("Qualify could not tell", "nothing"),
 }
-# An uncorrectable memory error that ended one process. It is only a warning, since the GPU goes on working.
-_CONTAINED_MEMORY_ERROR = 94
 
 
 def of_xid(xid: int, severity: Severity, owners: int) -> Finding:
-    if xid == _CONTAINED_MEMORY_ERROR:
-        return "hardware"
-    return "unclear" if severity == "application" and owners > 1 else _OF_SEVERITY[severity]
+    """Returns what an Xid says to each of the jobs that it is tied to."""
+    blame = xids.blame(xid, severity)
+    if blame == "program" and owners > 1:  # any of the jobs may have raised it
+        return "unclear"
+    # A warning that ends no job by itself may still have slowed or disturbed one.
+    return _OF_BLAME.get(blame, "unclear" if severity == "warning" else "nothing")
 
 
 def xid_entry(
@@ -88,7 +84,8 @@ def in_words(query: Query, finding: Finding, evidence: HistoryEvent | None) -> s
         about = f" for {who}" if who else ""
         return f"{'No fault' if evidence else 'Nothing'} was recorded{about} while we were watching."
     gpu = gpu_label(evidence)
-    what = f"Xid {evidence['xid']} ({evidence['detail'].rstrip('.')})" if evidence["xid"] else evidence["reason"]
+    xid = evidence["xid"]
+    what = f"Xid {xid} ({xids.summary(xid)})" if xid else evidence["reason"]
     fact = f"{what} on {f'GPU {gpu}' if gpu != '' else 'the node'} at {evidence['time']}"
     if finding == "hardware":
         return f"The hardware failed under {who}: {fact}." if who else f"The hardware failed. The latest was {fact}."

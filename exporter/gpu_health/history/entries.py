@@ -10,9 +10,14 @@ from typing import Literal, NamedTuple, get_args
 from gpu_health.model.facts import Identity, Owner
 
 Kind = Literal["xid", "kernel", "fault", "state", "probe", "repair", "qualify"]
-# What an entry says to a job that it is tied to, weakest first. The file holds the place in this list.
+# What an entry says to a job that it is tied to. The file holds the place in this list.
 Finding = Literal["nothing", "unclear", "own_code", "hardware"]
 FINDINGS: tuple[Finding, ...] = get_args(Finding)
+# The last of these that any of a job's entries has is the job's finding. So a job's own code is blamed only where
+# nothing else may be the cause.
+FINDINGS_BY_WEIGHT: tuple[Finding, ...] = ("nothing", "own_code", "unclear", "hardware")
+# The column `severity` holds an Xid's severity. For a change of conditions, it holds one of these two words.
+UNFIT, FIT = "unfit", "fit"
 # Why the daemon was not watching.
 Gap = Literal["not_started", "dropped", "stopped", "reboot", "paused", "no_source", "unwritten"]
 OWNER_KEYS = ("slurm_job", "pod_uid", "pod_namespace", "pod_name")
@@ -36,6 +41,7 @@ class Entry:
     detail: str = ""
     has_names: bool = False  # the detail names a user or a process
     reason: str = ""
+    makes_unfit: bool | None = None  # of the condition that `reason` names; None if the entry is not about a condition
     xid: int | None = None
     severity: str = ""
     pid: int | None = None

@@ -11,15 +11,16 @@ from typing import NamedTuple, cast
 from gpu_health.common.text import iso_time
 from gpu_health.history import answer
 from gpu_health.history.database import number
-from gpu_health.history.entries import FINDINGS, OWNER_KEYS, Gap, without_names
+from gpu_health.history.entries import FINDINGS, FINDINGS_BY_WEIGHT, FIT, OWNER_KEYS, UNFIT, Gap, without_names
 from gpu_health.history.pending import HEARTBEAT
 from gpu_health.history.query import Query
-from gpu_health.model import selection
+from gpu_health.model import fitness, selection
 from gpu_health.model.facts import Identity
 from gpu_health.model.history import HistoryDocument, HistoryEvent, Unwatched
-from gpu_health.model.reasons import HARDWARE_REASONS
+from gpu_health.model.reasons import HARDWARE_REASONS, REASONS
 from gpu_health.model.snapshot import Event
 from gpu_health.model.status import OwnerStatus
+from gpu_health.model.verdicts import Step, condition
 
 _EVENTS = "SELECT events.*, boot_id FROM events JOIN boots ON boots.id = boot"
 _WITHHELD = "The message is withheld, because it names a user or a process."
@@ -34,10 +35,9 @@ def read(db: sqlite3.Connection, query: Query, names: bool, now_gap: Gap | None,
     """`now_gap` is why nothing is being recorded now, if that is known. Without `names`, they are blanked."""
     where, values = _where(db, query)
     rows = db.execute(f"{_EVENTS} WHERE {where} ORDER BY events.id DESC LIMIT {query.limit + 1}", values).fetchall()
-    weightiest = max(rows, key=lambda row: (row["finding"], row["kind"] == "xid"), default=None)
+    weightiest = max(rows, key=lambda row: (_weight(row), row["kind"] == "xid"), default=None)
     if (cut_short := len(rows) > query.limit) and weightiest:  # the answer must not depend on the limit
-        weightier = f"{_EVENTS} WHERE {where} AND finding > {int(weightiest['finding'])}"
-        weightiest = db.execute(f"{weightier} ORDER BY finding DESC, events.id DESC", values).fetchone() or weightiest
+        weightiest = _latest_with_more_weight(db, where, values, _weight(weightiest)) or weightiest
     finding = FINDINGS[weightiest["finding"] if weightiest else 0]
     if (
         finding != "hardware"
@@ -61,6 +61,22 @@ def read(db: sqlite3.Connection, query: Query, names: bool, now_gap: Gap | None,
         "events": _events(db, rows[: query.limit][::-1], query, names),
         "unwatched": unwatched,
     }
+
+
+def _weight(row: sqlite3.Row) -> int:
+    return FINDINGS_BY_WEIGHT.index(FINDINGS[row["finding"]])
+
+
+def _latest_with_more_weight(
+    db: sqlite3.Connection, where: str, values: dict[str, object], weight: int
+) -> sqlite3.Row | None:
+    """Returns the latest event of the weightiest finding, if any finding has more than the given weight."""
+    for finding in reversed(FINDINGS_BY_WEIGHT[weight + 1 :]):
+        latest = f"{_EVENTS} WHERE {where} AND finding = {FINDINGS.index(finding)} ORDER BY events.id DESC LIMIT 1"
+        row: sqlite3.Row | None = db.execute(latest, values).fetchone()
+        if row:
+            return row
+    return None
 
 
 def _fault_of_unclear_victim(db: sqlite3.Connection, where: str, values: dict[str, object]) -> sqlite3.Row | None:
@@ -156,11 +172,13 @@ def _events(db: sqlite3.Connection, rows: Sequence[sqlite3.Row], query: Query, n
 
 def _event(row: sqlite3.Row, owners: list[dict[str, str]], query: Query, names: bool) -> HistoryEvent:
     owner = next((owner for owner in owners if _is_asked_for(owner, query)), owners[0] if owners else {})
-    as_stored = ("kind", "count", "gpu", "uuid", "serial", "pci_bus_id", "xid", "severity", "reason", "pid", "summary")
+    as_stored = ("kind", "count", "gpu", "uuid", "serial", "pci_bus_id", "xid", "reason", "pid", "summary")
     event = {
         "time": iso_time(row["time"]),
         "last_time": iso_time(row["last_time"]),
         **{name: row[name] for name in as_stored},
+        "severity": "" if row["severity"] in (UNFIT, FIT) else row["severity"],
+        "makes_unfit": _makes_unfit(row),
         "detail": _detail(row, names),
         "line": row["line"] if names else without_names(row["line"]),
         **{key: owner.get(key, "") for key in OWNER_KEYS},
@@ -171,6 +189,16 @@ def _event(row: sqlite3.Row, owners: list[dict[str, str]], query: Query, names: 
     if bytes in map(type, event.values()):
         raise ValueError("a row holds bytes in place of text")
     return cast(HistoryEvent, event)
+
+
+def _makes_unfit(row: sqlite3.Row) -> bool:
+    """Says whether the event's condition made its GPU or the node unfit."""
+    if row["kind"] not in ("state", "fault") or row["reason"] not in REASONS:
+        return False
+    if row["severity"]:
+        return bool(row["severity"] == UNFIT)
+    # Earlier releases did not store the answer, so the reason's usual effect and action decide.
+    return fitness.makes_unfit(condition(row["reason"], "", Step("")))
 
 
 def _is_asked_for(owner: dict[str, str], query: Query) -> bool:

@@ -7,7 +7,7 @@ import sqlite3
 from typing import NamedTuple
 
 from gpu_health.history.database import number, pragma
-from gpu_health.history.entries import FINDINGS, OWNER_KEYS, Batch, Entry
+from gpu_health.history.entries import FINDINGS, FIT, OWNER_KEYS, UNFIT, Batch, Entry
 
 _PRUNE_EVERY = 3600.0
 _HIGH_WATER, _SHARE_DROPPED = 0.95, 0.05  # the rest is room for SQLite's journal
@@ -70,13 +70,14 @@ def _store(db: sqlite3.Connection, key: str, entry: Entry, boot: int, clock: flo
     if not entry.count:
         db.execute("DELETE FROM events WHERE key = ?", [key])
         return
-    same_names = "kind count is_guess reason xid severity pid summary has_names detail line".split()  # noqa: SIM905
+    same_names = "kind count is_guess reason xid pid summary has_names detail line".split()  # noqa: SIM905
     gpu = entry.gpu
     values = {name: getattr(entry, name) for name in same_names} | {
         "key": key,
         "boot": boot,
         "age_clock": clock,
         "finding": FINDINGS.index(entry.finding),
+        "severity": entry.severity if entry.makes_unfit is None else UNFIT if entry.makes_unfit else FIT,
         "time": entry.unix,
         "last_time": entry.last_unix or entry.unix,
         "pci_bus_id": gpu.address,

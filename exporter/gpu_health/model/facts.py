@@ -215,7 +215,7 @@ class Pod:
 
 @dataclass(frozen=True)
 class Machine:
-    """What kind of machine this is, so that advice can fit it. With nothing set, it is bare metal."""
+    """What kind of machine this is, so that advice can suit it. With nothing set, it is bare metal."""
 
     guest: bool = False  # a virtual machine, other than WSL2's
     vgpu: bool = False  # a guest that has a share of a GPU

@@ -16,6 +16,7 @@ class HistoryEvent(GpuNames):
     xid: int | None
     severity: str
     reason: str
+    makes_unfit: bool  # the event began the condition `reason`, which made its GPU or the node unfit
     pid: int | None
     summary: str
     detail: str

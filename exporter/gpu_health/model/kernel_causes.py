@@ -36,14 +36,14 @@ class KernelCause(NamedTuple):
 
 
 _DETAIL = r"(?P<detail>\d{3}\.[\dx.]{1,10}[\dx])"
-_MISFIT = r"(version magic '|disagrees about version of symbol|no symbol version for|Unknown symbol \w)"
+_WRONG_KERNEL = r"(version magic '|disagrees about version of symbol|no symbol version for|Unknown symbol \w)"
 
 _CLOSED_MODULE = Step("Install the driver with its proprietary kernel module instead of the open one, then reboot")
 _REINSTALL = Step(
     "Reinstall the driver, with all of its packages at one version, then rebuild the initramfs and reboot"
 )
 _REBUILD = (
-    Step("See what was built, and for which kernel", "dkms status"),
+    Step("See what was built, and for which kernel", "dkms status", operator_task="read_driver_log"),
     Step("Install this kernel's headers, rebuild the driver's modules against them, then reboot"),
 )
 _MORE_ADDRESS_SPACE = (
@@ -56,7 +56,7 @@ _MORE_GUEST_ADDRESS_SPACE = (
 _CC_MODE = "Set the GPU's confidential computing mode to {} from the host, with NVIDIA's gpu-admin-tools, then reboot"
 _NAME_THE_CARD = Step("See which card it is", "lspci -nn -d 10de:")
 
-# Where several fit, the first wins: lines that name their GPU, then lines that don't, then the vaguer ones.
+# Where several match, the first wins: lines that name their GPU, then lines that don't, then the vaguer ones.
 # fmt: off
 _TABLE = (
     KernelCause(
@@ -83,7 +83,8 @@ _TABLE = (
     KernelCause(
         "excluded", "probe", r"NVRM: GPU \S+ (Excluded GPU \S* ?successfully|open\(\) not permitted for excluded)",
         "The module's option NVreg_ExcludedGpus hides it.",
-        (Step("Find where that is set", "grep -rsE 'ExcludedGpus|GpuBlacklist' /etc/modprobe.d /proc/cmdline"),
+        (Step("Find where that is set", "grep -rsE 'ExcludedGpus|GpuBlacklist' /etc/modprobe.d /proc/cmdline",
+              needs_shell=True),
          Step("Unless that is intended, take the GPU off that list, then rebuild the initramfs and reboot")),
         declines=True),
     KernelCause(
@@ -110,7 +111,7 @@ _TABLE = (
         "being_unbound", "start",
         r"NVRM: (GPU \S+ Open failed as GPU is locked for unbind|Attempting to remove .*with non-zero usage count)",
         "Something is unbinding it from the driver, which waits until no process has it open.",
-        (Step("End what has it open", "sudo fuser -v /dev/nvidia*"),)),
+        (Step("End what has it open", "fuser -v /dev/nvidia*", needs_root=True, needs_shell=True),)),
     KernelCause(
         "no_interrupt", "start",
         r"NVRM: GPU \S+ (No interrupts of any type|Tried to get IRQ \d+, but another|request_irq\(\) failed)",
@@ -123,7 +124,7 @@ _TABLE = (
         "firmware_missing", "start",
         r"nvidia \S+ Direct firmware load for nvidia/\S+ failed|NVRM: .{0,60}No firmware image found",
         "The driver can't find its GSP firmware file.",
-        (Step("It belongs in a folder that is named after the driver's version", "ls /lib/firmware/nvidia"),
+        (Step("It belongs in a folder that is named after the driver's version", "ls /lib/firmware/nvidia", "driver"),
          _REINSTALL),
         init_code="0x61:"),
     KernelCause(
@@ -159,7 +160,7 @@ _TABLE = (
     KernelCause(
         "registers_taken", "probe", r"NVRM: request_mem_region failed for",
         "Another driver, such as a framebuffer's, has claimed its registers.",
-        (Step("Find that driver below the card's address", "sudo cat /proc/iomem"),
+        (Step("Find that driver below the card's address", "cat /proc/iomem", needs_root=True),
          Step("Blacklist it, then rebuild the initramfs and reboot"))),
     KernelCause(
         "bar_resize_failed", "probe",
@@ -188,7 +189,8 @@ _TABLE = (
         "out_of_memory", "start", "",
         "The driver ran out of memory while it started the GPU.",
         (Step("See how much the machine has free", "free -h"),
-         Step("Free some, and keep the GPUs started from boot on", "sudo systemctl enable --now nvidia-persistenced")),
+         Step("Free some, and keep the GPUs started from boot on", "systemctl enable --now nvidia-persistenced",
+              needs_root=True, operator_task="restart_driver")),
         init_code=r"0x\w+:0x51:"),
     KernelCause(
         "firmware_failed", "start", "",
@@ -200,7 +202,7 @@ _TABLE = (
         (Step("See which driver that is", "lspci -k -d 10de:"),
          Step("Unless that is intended, blacklist it, then rebuild the initramfs and reboot"))),
     KernelCause(
-        "wrong_kernel", "module", rf"nvidia: {_MISFIT}|module nvidia: .gnu.linkonce.this_module section size",
+        "wrong_kernel", "module", rf"nvidia: {_WRONG_KERNEL}|module nvidia: .gnu.linkonce.this_module section size",
         "The nvidia module was built for another kernel.",
         _REBUILD),
     KernelCause(
@@ -221,7 +223,7 @@ _TABLE = (
         r"Loading of (unsigned module|module with (unavailable key|unsupported crypto)) is rejected"
         r"|Lockdown: (.{0,15}: )?(unsigned module loading|Loading of unsigned modules?) is restricted",
         "The kernel refused a module for its signature, as it does under Secure Boot. modprobe can't help.",
-        (Step("See who signed the module, if anyone", "modinfo -F signer nvidia"),
+        (Step("See who signed the module, if anyone", "modinfo -F signer nvidia", "driver"),
          Step("Install your distribution's signed module. Or enrol the key of your own with mokutil --import, "
               "and confirm that on the console at the next boot"))),
     KernelCause(
@@ -233,14 +235,14 @@ _TABLE = (
         "The kernel's command line forbids nvidia_uvm, which CUDA needs.",
         (Step("Take nvidia_uvm out of module_blacklist= in the boot loader's settings, then reboot"),)),
     KernelCause(
-        "uvm_misfit", "uvm", rf"nvidia_uvm: {_MISFIT}",
+        "uvm_misfit", "uvm", rf"nvidia_uvm: {_WRONG_KERNEL}",
         "nvidia_uvm can't load, because it was built for another kernel or another version of the driver.",
         _REBUILD),
     KernelCause(
         "fabric_manager_mismatch", "fabric", rf"nvidia-nvswitch: Version mismatch, .*user version {_DETAIL}",
         "Fabric Manager is of version {detail}, and the driver is not.",
         (Step("Install the Fabric Manager of exactly the driver's version, then start it",
-              "sudo systemctl restart nvidia-fabricmanager"),)),
+              "systemctl restart nvidia-fabricmanager", needs_root=True, operator_task="restart_driver"),)),
 )
 # fmt: on
 

@@ -362,9 +362,9 @@ READINGS: tuple[Reading, ...] = (
     *_one("gpu_persistence_enabled", "1 if persistence mode is on.", FLAG, Number("nvmlDeviceGetPersistenceMode"),
           schedule="occasional"),
     *_one("gpu_vgpu_licensed", "1 if this vGPU guest has its licence.", FLAG, Call("vgpu_licensed")),
-    *_one("virtualization_mode", "For advice that fits the machine.", SMALL,
+    *_one("virtualization_mode", "For advice that suits the machine.", SMALL,
           Call("nvmlDeviceGetVirtualizationMode"), once=True),
-    *_one("confidential_mode", "For advice that fits the machine.", FLAG, Call("confidential_mode"), once=True),
+    *_one("confidential_mode", "For advice that suits the machine.", FLAG, Call("confidential_mode"), once=True),
     *_one("gpu_inforom_valid", "1 if the InfoROM's checksum was right, as read once after the start.", FLAG,
           Call("inforom_valid"), schedule="late"),
 )

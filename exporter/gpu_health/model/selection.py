@@ -61,12 +61,12 @@ def cannot_know(gpu: Identity, name: str) -> bool:
 
 
 def pick(gpus: Sequence[Identity], names: Iterable[str]) -> list[Identity]:
-    """Raises LookupError, with a line for the user, unless each name fits exactly one GPU."""
+    """Raises LookupError, with a line for the user, unless each name matches exactly one GPU."""
     picked = []
     for name in names:
         found = [gpu for gpu in gpus if matches(gpu, name)]
         if len(found) > 1:
-            raise LookupError(f"{printable(name)!r} fits {listed(found)}")
+            raise LookupError(f"{printable(name)!r} matches {listed(found)}")
         if not found:
             known = listed((gpu.number_or_address for gpu in gpus), most=16) or "none"
             raise LookupError(f"no GPU here is {printable(name)!r}; this node has {known}")

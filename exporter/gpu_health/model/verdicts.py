@@ -12,18 +12,81 @@ from gpu_health.model.reasons import REASONS, Action, Effect, Reason, ReasonName
 State = Literal["unavailable", "unknown", "degraded", "busy", "ready"]
 STATES: tuple[State, ...] = get_args(State)  # worst first
 
+PROGRAM = "gpu-health-exporter"
+
+# Where a step's command must run. On bare metal these are all one place, but a container or a pod divides them.
+Place = Literal[
+    "host",
+    "driver",  # where the driver's own tools and files are
+    "gpu",  # wherever nvidia-smi can reach the GPU
+    "beside_exporter",  # in the exporter's own environment, because the command shows what the exporter sees
+    "exporter",  # the command is one of the exporter's own subcommands
+    "kubectl",  # on an admin's machine; the command has placeholders, which `pod_fixes` fills in
+]
+# What a step does to the hardware.
+Repair = Literal["reset", "bus_reset", "reboot_if_it_repeats", "reboot", "power_cycle", "hands_on"]
+# What NVIDIA's GPU Operator does in its own way, on a node that it manages.
+OperatorTask = Literal[
+    "restart_driver", "read_driver_log", "read_fabric_log", "keep_module_option", "mig_off", "mig_on", "mig_create"
+]
+
 
 class Step(NamedTuple):
-    """One step of a fix. Its text has no full stop, and its command runs as pasted."""
+    """One step of a fix. Rules describe it with these fields, and `command` gives the line that a user pastes."""
 
-    text: str
-    command: str = ""
+    text: str  # without a full stop
+    run: str = ""  # the bare command, without sudo and without a pause
+    runs_on: Place = "host"
+    needs_root: bool = False  # sudo goes in front of the command
+    needs_pause: bool = False  # the command would fail while the exporter has the driver open
+    needs_shell: bool = False  # the command has a pipe, a wildcard, && or a shell's own command
+    then_clear: bool = False  # the faults of `gpus` are cleared once the command has worked
+    gpus: str = ""  # the value of --gpus, for the exporter's subcommands
+    repair: Repair | None = None
+    operator_task: OperatorTask | None = None
+    choice: Literal["Either", "Or"] | None = None  # the word in front of the text, if the step is an alternative
+    rendered: str = ""  # the finished line, once the step has been adapted to a machine or if sudo goes inside it
+
+    @property
+    def full_text(self) -> str:
+        return self.text_after(self.choice) if self.choice else self.text
+
+    def text_after(self, words: str) -> str:
+        """Returns the text as the rest of a sentence that begins with the given words."""
+        return f"{words} {self.text[0].lower()}{self.text[1:]}"
+
+    @property
+    def command(self) -> str:
+        return self.render(f"sudo {PROGRAM}", "")
+
+    def render(self, program: str, state_flag: str) -> str:
+        """Returns the line for a shell in which `program` starts the exporter."""
+        if self.rendered:
+            return self.rendered
+        if self.runs_on == "exporter":
+            return exporter_line(program, self.run, state_flag, self.gpus)
+        if self.needs_pause:
+            pause = exporter_line(program, "pause", state_flag)
+            return f"{pause} -- {self.run}{self.clear_suffix(program, state_flag)}"
+        return f"sudo {self.run}" if self.needs_root else self.run
+
+    def clear_suffix(self, program: str, state_flag: str) -> str:
+        """Returns the end of the line that clears the faults, or nothing if the step clears none."""
+        return f" && {exporter_line(program, 'clear', state_flag, self.gpus)}" if self.then_clear else ""
+
+    def with_text(self, text: str) -> Step:
+        """Returns a step that runs the same command, and has other words."""
+        return self._replace(text=text, choice=None)
+
+
+def exporter_line(program: str, subcommand: str, state_flag: str, gpus: str = "") -> str:
+    return f"{program} {subcommand}{state_flag}" + (f" --gpus {gpus}" if gpus else "")
 
 
 def as_one_line(steps: tuple[Step, ...]) -> str:
-    """Nothing follows the last command, so that it can be copied to the end of the line."""
+    """Joins the steps. Nothing follows the last command, so that it can be copied to the end of the line."""
     *first, last = steps
-    sentences = [f"{text} ({command})." if command else f"{text}." for text, command in first]
+    sentences = [f"{step.text} ({step.command})." if step.command else f"{step.text}." for step in first]
     return " ".join([*sentences, f"{last.text}: {last.command}" if last.command else f"{last.text}."])
 
 

@@ -1,10 +1,10 @@
-"""What each Xid means."""
+"""What each Xid means. Every command takes its answer from this module, which reads the table `xids.csv`."""
 
 from __future__ import annotations
 
 import csv
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Literal, NamedTuple, cast
 
 from gpu_health.model.facts import Severity
 from gpu_health.model.policy import Policy
@@ -13,38 +13,110 @@ from gpu_health.model.reasons import Action
 FELL_OFF_THE_BUS = 79
 STOPS_THE_FIRMWARE = (119, 120, 175, 179)  # after these, the driver no longer talks to the GPU's firmware
 
+# Who is to blame when a job fails with the Xid. An Xid that ends no job by itself has the blame "none".
+Blame = Literal["hardware", "either", "program", "none"]
+BLAME_SENTENCES: dict[Blame, str] = {
+    "hardware": "The hardware or the driver failed, not your program.",
+    "either": "The cause may be either your program or the GPU.",
+    "program": "A bug in the program is the usual cause.",
+    "none": "This Xid alone does not show why a job failed.",
+}
+
+
+class Grade(NamedTuple):
+    """How a kernel record shows that the driver has marked the GPU for a reset, which makes the Xid critical."""
+
+    pattern: str  # it is searched for in the record
+    words: str  # they complete the sentence "It is critical if its kernel record ..."
+
+
+# The column `graded` is empty, or has one of these names.
+_GRADES = {
+    "reset_flag": Grade(
+        r"RST: Yes, D-RST: |RST: No, D-RST: Yes|GSP-RISCV instance \d+ .*fatal error",
+        "asks for a reset (RST: Yes), or reports that the GSP firmware failed",
+    ),
+    "fatal": Grade(r"\bFatal\b", "says Fatal"),
+    "bus_reset": Grade(r"Recommendation: Perform SBR", "asks for a bus reset (Perform SBR)"),
+}
+
 
 class Xid(NamedTuple):
     summary: str
     severity: Severity
+    blame: Blame
+    grade: Grade | None
     advice: str
+    remark: str = ""
+
+    @property
+    def description(self) -> str:
+        return f"{self.summary}; {self.remark}" if self.remark else self.summary
 
 
 def _load() -> dict[int, Xid]:
     with (Path(__file__).parent / "xids.csv").open(encoding="utf-8") as file:
         return {
-            int(row["xid"]): Xid(row["summary"], cast(Severity, row["severity"]), row["action"])
+            int(row["xid"]): Xid(
+                row["summary"],
+                cast(Severity, row["severity"]),
+                cast(Blame, row["blame"]),
+                _GRADES[row["graded"]] if row["graded"] else None,
+                row["action"],
+                row["remark"],
+            )
             for row in csv.DictReader(file)
         }
 
 
 XIDS = _load()
-_UNLISTED = Xid("Not in the exporter's table", "warning", "none")
+_UNLISTED = Xid("Not in the exporter's table", "warning", "none", None, "none")
 _ACTIONS: dict[str, Action] = {"reset_gpu": "reset", "reset_bus": "reset", "reboot_node": "reboot"}
+_BLAME_BY_SEVERITY: dict[Severity, Blame] = {
+    "critical": "hardware",
+    "warning": "either",
+    "application": "program",
+    "info": "none",
+}
+
+
+def lookup(xid: int) -> Xid:
+    """Returns the table's row. An Xid that the table lacks is a warning."""
+    return XIDS.get(xid, _UNLISTED)
 
 
 def summary(xid: int) -> str:
-    return XIDS.get(xid, _UNLISTED).summary.partition(";")[0]
+    return lookup(xid).summary
 
 
 def severity(xid: int, fatal: bool, policy: Policy) -> Severity:
-    """A site's own word outranks the record's, which outranks the table."""
-    return policy.xid_severity.get(xid) or ("critical" if fatal else XIDS.get(xid, _UNLISTED).severity)
+    """Returns the severity that the site has set. Without one, a fatal record is critical, or the table decides."""
+    return policy.xid_severity.get(xid) or ("critical" if fatal else lookup(xid).severity)
+
+
+def grade(xid: int, policy: Policy) -> Grade | None:
+    """Returns how a kernel record can make the Xid critical. No record can, where the site has set the severity."""
+    return None if xid in policy.xid_severity else lookup(xid).grade
+
+
+def blame(xid: int, counted_as: Severity) -> Blame:
+    """Returns who is to blame for an Xid that was counted with the given severity.
+
+    Where the site or a fatal record has changed the table's severity, the blame follows the new severity.
+    """
+    row = lookup(xid)
+    return row.blame if counted_as == row.severity else _BLAME_BY_SEVERITY[counted_as]
+
+
+def advice(xid: int, counted_as: Severity) -> str:
+    """Returns the table's advice. A critical Xid takes the GPU out of service, so it needs at least a reset."""
+    usual = lookup(xid).advice
+    return "reset_gpu" if counted_as == "critical" and usual not in _ACTIONS else usual
 
 
 def needs_bus_reset(xid: int) -> bool:
-    return XIDS.get(xid, _UNLISTED).advice == "reset_bus"
+    return lookup(xid).advice == "reset_bus"
 
 
 def action(xid: int, fatal: bool) -> Action:
-    return _ACTIONS.get(XIDS.get(xid, _UNLISTED).advice, "reset" if fatal else "investigate")
+    return _ACTIONS.get(lookup(xid).advice, "reset" if fatal else "investigate")

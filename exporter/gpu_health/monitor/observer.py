@@ -20,6 +20,7 @@ from gpu_health.children.launcher import Launcher
 from gpu_health.common.tasks import Tasks
 from gpu_health.config.settings import Settings
 from gpu_health.model.facts import NODE, Access, Facts, Gpu, Identity, KernelLine, KernelRecord, Pause
+from gpu_health.model.verdicts import PROGRAM
 from gpu_health.monitor.faults import HeardXid, Moment
 from gpu_health.monitor.gpu_state import Helpers
 from gpu_health.monitor.inventory import Seen
@@ -42,20 +43,19 @@ from gpu_health.sources.stuck_processes import LeftBehind
 from gpu_health.state import pauses
 from gpu_health.state.folder import StateFolder
 
-_NAME = "gpu-health-exporter"
 _SUDOS_PATH = "/sbin:/bin:/usr/sbin:/usr/bin"  # EL's, which lacks even /usr/local/bin
 
 
 def own_command(folder: StateFolder, for_a_job: bool) -> str:
     """For `Machine.own_command`. A job's fixes go to an admin, who must not be told to run a user's copy as root."""
     program = sys.argv[0]
-    if os.path.basename(program) != _NAME or shutil.which(_NAME, path=_SUDOS_PATH):
-        return _NAME
+    if os.path.basename(program) != PROGRAM or shutil.which(PROGRAM, path=_SUDOS_PATH):
+        return PROGRAM
     try:
         if for_a_job and not folder.has_daemon():
             return ""
     except OSError:  # it is another user's daemon, so there is another copy
-        return _NAME
+        return PROGRAM
     return shlex.quote(os.path.abspath(program))
 
 

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from gpu_health.history import answer
 from gpu_health.history.changes import Change, find_changes
-from gpu_health.history.entries import FINDINGS, Entry, Gap, Progress
+from gpu_health.history.entries import FINDINGS_BY_WEIGHT, Entry, Gap, Progress
 from gpu_health.history.pending import Pending, Run
-from gpu_health.model import xids
+from gpu_health.model import fitness, xids
 from gpu_health.model.facts import (
     NODE,
     Facts,
@@ -25,6 +25,7 @@ from gpu_health.model.facts import (
 )
 from gpu_health.model.qualification import Qualification
 from gpu_health.model.snapshot import Event, Snapshot
+from gpu_health.model.verdicts import Condition
 from gpu_health.monitor.faults import HeardXid, Moment
 from gpu_health.monitor.node import NodeState
 from gpu_health.monitor.state_format import Saved
@@ -212,8 +213,9 @@ class Recording:
         gpu = change.gpu
         gpus = [gpu] if gpu else snapshot.facts.gpus
         card, is_guess = self._node.card_in(gpu.identity.address) if gpu else (Identity(), False)
-        reason = next((found.reason for found in change.new), "")
-        entry = Entry("state", snapshot.unix, change.summary, card, is_guess, change.detail, reason=reason)
+        entry = Entry("state", snapshot.unix, change.summary, card, is_guess, change.detail)
+        if change.new:
+            entry = _about(change.new[0], entry)
         entry = replace(entry, has_names=_names_someone(entry.detail, gpus))
         # A condition that a restart hid for a while comes back with its old date, and is not news.
         dates = {f"{gpu.key if gpu else NODE} {found.reason}": found for found in change.serious}
@@ -223,13 +225,14 @@ class Recording:
             return entry
         undated = self._found_at_first_reading(gpu)
         worst = max(
-            news, key=lambda found: (FINDINGS.index(answer.of_condition(found, 1)), found.reason not in undated)
+            news,
+            key=lambda found: (FINDINGS_BY_WEIGHT.index(answer.of_condition(found, 1)), found.reason not in undated),
         )
         began = snapshot.at if worst.since is None else worst.since
         tenants = (owner for one in gpus for owner in self._node.tenants_at(one.identity.address, began))
         owners = tuple(dict.fromkeys(tenants))[: 4 * MAX_OWNERS]
         finding = "unclear" if owners and worst.reason in undated else answer.of_condition(worst, len(owners))
-        entry = replace(entry, reason=worst.reason, owners=owners if finding != "nothing" else (), finding=finding)
+        entry = replace(_about(worst, entry), owners=owners if finding != "nothing" else (), finding=finding)
         if not history_rules.is_fault(worst):
             return entry
         readings = gpu.poll.telemetry if gpu and gpu.poll else {}
@@ -242,6 +245,10 @@ class Recording:
             return set()
         raised = ((reason, key) for reason, key, _ in MEMORY_FLAGS if gpu.poll.telemetry.get(key))
         return {reason for reason, key in raised if (gpu.key, key) not in self._read_before}
+
+
+def _about(found: Condition, entry: Entry) -> Entry:
+    return replace(entry, reason=found.reason, makes_unfit=fitness.makes_unfit(found))
 
 
 def _names_someone(text: str, gpus: Sequence[Gpu]) -> bool:

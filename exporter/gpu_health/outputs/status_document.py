@@ -25,9 +25,10 @@ from gpu_health.model.status import (
     ProcessStatus,
     QualifyStatus,
     Status,
+    StepStatus,
     XidEventStatus,
 )
-from gpu_health.model.verdicts import Condition, GpuVerdict, InstanceVerdict
+from gpu_health.model.verdicts import Condition, GpuVerdict, InstanceVerdict, Step
 
 
 def document(snapshot: Snapshot, demo: bool) -> Status:
@@ -57,6 +58,10 @@ def _time(moment: float, snapshot: Snapshot) -> str:
     return iso_time(snapshot.unix_time(moment))
 
 
+def step_status(step: Step) -> StepStatus:
+    return {"text": step.text, "command": step.command} if step.command else {"text": step.text}
+
+
 def _condition(found: Condition, snapshot: Snapshot) -> ConditionStatus:
     return {
         "reason": found.reason,
@@ -66,7 +71,7 @@ def _condition(found: Condition, snapshot: Snapshot) -> ConditionStatus:
         "since": _time(snapshot.at if found.since is None else found.since, snapshot),
         "message": found.message,
         "fix": found.fix,
-        "steps": [{"text": text, "command": command} if command else {"text": text} for text, command in found.steps],
+        "steps": list(map(step_status, found.steps)),
         "runbook": found.runbook,
     }
 

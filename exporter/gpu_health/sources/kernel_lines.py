@@ -14,6 +14,7 @@ import re
 from typing import Literal
 
 from gpu_health.common.text import printable
+from gpu_health.model import xids
 from gpu_health.model.facts import MAX_GPUS, CauseName, DriverEvent, KernelEvent, KernelRecord, NoteName
 from gpu_health.model.kernel_causes import BAR_UNASSIGNED, KERNEL_CAUSES
 
@@ -116,12 +117,6 @@ _XID_PROCESS_NAME = re.compile(r"name=.{0,15}, ", re.DOTALL)
 _SXID = re.compile(
     r"nvidia-nvswitch\d*: SXid \(PCI:(?P<switch>[0-9a-fA-F:.]{1,20})\): (?P<code>\d{1,10}), *(?P<fatal>Fatal)?"
 )
-# For these Xids, the line itself says whether the driver has marked the GPU for a reset.
-_FATAL_IF = {
-    94: re.compile(r"RST: Yes, D-RST: |RST: No, D-RST: Yes|GSP-RISCV instance \d+ .*fatal error"),
-    **dict.fromkeys(range(144, 151), re.compile(r"\bFatal\b")),
-    182: re.compile(r"Recommendation: Perform SBR"),
-}
 _FIRST_WORD = re.compile(r"NETIR_LINK.*\(0x([0-9a-f]{8})")
 # NVIDIA's catalogue says to ignore two kinds of Xid 149 that are logged as Fatal. Bits 20 to 25 of the first word tell.
 _HARMLESS_149 = (0x26, 0x28)
@@ -162,13 +157,14 @@ def _address(match: re.Match[str] | None) -> str:
     return f"{int(match['domain'], 16):04x}:{match['bus']}:{match['device']}.{match['function'] or 0}".lower()
 
 
-def _is_fatal(xid: int, text: str) -> bool:
-    if xid not in _FATAL_IF:
+def is_fatal(xid: int, text: str) -> bool:
+    """Says whether the words of an Xid's kernel record make the Xid critical. Only a graded Xid has such words."""
+    if not (grade := xids.lookup(xid).grade):
         return False
     drivers_words = _XID_PROCESS_NAME.sub("", text, count=1)
     if xid == 149 and (word := _FIRST_WORD.search(drivers_words)) and int(word[1], 16) >> 20 & 0x3F in _HARMLESS_149:
         return False
-    return bool(_FATAL_IF[xid].search(drivers_words))
+    return bool(re.search(grade.pattern, drivers_words))
 
 
 def _xid(text: str, at: float) -> KernelRecord | None:
@@ -177,7 +173,7 @@ def _xid(text: str, at: float) -> KernelRecord | None:
     code = int(match["code"])
     action = _RECOVERY_ACTION.search(text) if code == 154 else None
     pid = int(match["pid"]) if match["pid"] else None
-    fatal = _is_fatal(code, text)
+    fatal = is_fatal(code, text)
     return KernelRecord("xid", at, _address(match), code, fatal, int(action[1], 16) if action else None, pid)
 
 

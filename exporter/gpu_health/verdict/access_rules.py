@@ -9,7 +9,7 @@ from gpu_health.model.facts import Facts, Gpu, Trouble
 from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.verdict import driver, fixes, startup_causes
 
-_MAKE_FILES = Step("Have the device files made", "sudo nvidia-smi -L")
+_MAKE_FILES = Step("Have the device files made", "nvidia-smi -L", "driver", needs_root=True)
 
 
 def of_nvml(trouble: Trouble, facts: Facts) -> Condition | None:
@@ -24,7 +24,7 @@ def of_nvml(trouble: Trouble, facts: Facts) -> Condition | None:
             "The nvidia kernel module is not loaded, and the exporter's sandbox can't load it. "
             "A job may work all the same, because its first CUDA call loads the module."
         )
-        return condition("no_permission", message, Step("Load the module, or learn why it won't", _MAKE_FILES.command))
+        return condition("no_permission", message, _MAKE_FILES.with_text("Load the module, or learn why it won't"))
     return None
 
 

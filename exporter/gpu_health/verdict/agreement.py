@@ -6,11 +6,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpu_health.model.verdicts import Condition, Step
-from gpu_health.verdict import fixes
+from gpu_health.model.verdicts import Condition, Repair, Step
 
 _NOTHING, _RESET, _BUS_RESET, _REBOOT, _POWER_CYCLE, _REPLACE = range(6)  # each does all that the ones before it do
-_STRENGTHS = {fixes.REBOOT_IF_IT_REPEATS: _BUS_RESET, fixes.REBOOT: _REBOOT, fixes.POWER_CYCLE: _POWER_CYCLE}
+_STRENGTHS: dict[Repair | None, int] = {
+    "reset": _RESET,
+    "bus_reset": _BUS_RESET,
+    "reboot_if_it_repeats": _BUS_RESET,
+    "reboot": _REBOOT,
+    "power_cycle": _POWER_CYCLE,
+}
 
 
 class _Remedy(NamedTuple):
@@ -19,9 +24,7 @@ class _Remedy(NamedTuple):
 
 
 def _strength(step: Step) -> int:
-    if isinstance(step, fixes.Reset):
-        return _BUS_RESET if isinstance(step, fixes.BusReset) else _RESET
-    return _STRENGTHS.get(step, _NOTHING)
+    return _STRENGTHS.get(step.repair, _NOTHING)
 
 
 def _remedies(conditions: Iterable[Condition]) -> list[_Remedy]:

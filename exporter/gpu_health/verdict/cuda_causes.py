@@ -7,7 +7,6 @@ from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from gpu_health.model.facts import Facts, Identity, ProbeFailure
-from gpu_health.model.policy import Policy
 from gpu_health.model.reasons import Action
 from gpu_health.model.verdicts import Step
 from gpu_health.verdict import fixes, probe_safety, startup_causes
@@ -27,7 +26,7 @@ class CudaCause(NamedTuple):
     codes: Collection[int]
     where: tuple[Where, ...]  # all of these must hold
     says: str
-    steps: tuple[Step, ...]  # a command's {pause} lets go of the driver while the rest runs
+    steps: tuple[Step, ...]
     action: Action = "configure"
     reset: bool = False  # after the steps, reset the GPU
     is_guess: bool = False  # a GPU that is lost or awaits a reset gives this error too, and is the better explanation
@@ -39,25 +38,45 @@ _UNKNOWN_ERROR = 999
 _SWITCHES_OFF_THE_BUS = re.compile(r"\bB[123]00\b")
 _WHOLE_BOARD = 8
 
-_FABRIC_STATE = Step("See the GPUs' registration", "nvidia-smi -q | grep -A 8 Fabric")
-_FABRIC_LOG = Step("Read Fabric Manager's log", "journalctl -u nvidia-fabricmanager -n 30")
+_FABRIC_STATE = Step("See the GPUs' registration", "nvidia-smi -q | grep -A 8 Fabric", "gpu", needs_shell=True)
+_FABRIC_LOG = Step(
+    "Read Fabric Manager's log", "journalctl -u nvidia-fabricmanager -n 30", operator_task="read_fabric_log"
+)
 _START_FABRIC_MANAGER = (
     Step(
         "Install the Fabric Manager of the driver's version, and start it",
-        "sudo systemctl restart nvidia-fabricmanager",
+        "systemctl restart nvidia-fabricmanager",
+        needs_root=True,
+        operator_task="restart_driver",
     ),
-    Step("If it doesn't start, read why", _FABRIC_LOG.command),
+    _FABRIC_LOG.with_text("If it doesn't start, read why"),
 )
 _HOSTS_FABRIC = "the provider or admin check the Fabric Manager on the host, and this guest's partition"
 _ASK_THE_HOST = Step(f"Have {_HOSTS_FABRIC}")
-_READY_STATE = Step("If this is a confidential GPU, see whether it was set ready", "nvidia-smi conf-compute -grs")
-_LIST_LIBCUDA = Step("List the copies of libcuda", "ldconfig -p | grep libcuda")
+_READY_STATE = Step(
+    "If this is a confidential GPU, see whether it was set ready", "nvidia-smi conf-compute -grs", "gpu"
+)
+_LIST_LIBCUDA = Step("List the copies of libcuda", "ldconfig -p | grep libcuda", "beside_exporter", needs_shell=True)
 _DROP_COMPAT = Step("Take the compat folder off LD_LIBRARY_PATH and out of /etc/ld.so.conf.d, or upgrade the driver")
-_DEVICE_FILES = "ls -l /dev/nvidia*"
-# Unlike rmmod, modprobe -r also succeeds when the module isn't loaded.
-_RELOAD_UVM = "{pause} -- sh -c 'modprobe -r nvidia_uvm && modprobe nvidia_uvm%s'"
+_SET_READY = Step(
+    "Attest the GPU, and only if that passes, set it ready", "nvidia-smi conf-compute -srs 1", "gpu", needs_root=True
+)
+# Only the second half of this command runs as root, so sudo does not go in front.
+_KEEP_HMM_OFF = Step(
+    "If that helps, keep the option",
+    "echo 'options nvidia_uvm uvm_disable_hmm=1' | tee /etc/modprobe.d/nvidia-uvm-hmm.conf",
+    rendered="echo 'options nvidia_uvm uvm_disable_hmm=1' | sudo tee /etc/modprobe.d/nvidia-uvm-hmm.conf",
+    needs_shell=True,
+    operator_task="keep_module_option",
+)
 
-# The first row that fits is used.
+
+def _reload_uvm(text: str, options: str = "") -> Step:
+    # Unlike rmmod, modprobe -r also succeeds when the module isn't loaded.
+    return fixes.paused(Step(text, f"sh -c 'modprobe -r nvidia_uvm && modprobe nvidia_uvm{options}'", "driver"))
+
+
+# The first row that matches is used.
 # fmt: off
 CUDA_CAUSES = (
     CudaCause(_FABRIC, ("rack_scale",),
@@ -72,7 +91,7 @@ CUDA_CAUSES = (
               (_FABRIC_LOG,), "investigate", reset=True),
     CudaCause(_FABRIC, ("confidential",),
               "A confidential GPU takes no work until it has been attested and set ready.",
-              (Step("Attest the GPU, and only if that passes, set it ready", "sudo nvidia-smi conf-compute -srs 1"),
+              (_SET_READY,
                Step("If it is ready already, check Fabric Manager, on the machine that has the NVSwitches"))),
     CudaCause(_FABRIC, ("nvswitch",),
               "On an NVSwitch system, CUDA waits for Fabric Manager.",
@@ -89,7 +108,7 @@ CUDA_CAUSES = (
               "CUDA waits for Fabric Manager, which runs on the machine that has the NVSwitches.",
               (Step("See whether this machine has any", "lspci -d 10de::0680"),
                Step(f"If it is a virtual machine and has none, have {_HOSTS_FABRIC}"),
-               Step("Otherwise start the Fabric Manager of the driver's version", _START_FABRIC_MANAGER[0].command))),
+               _START_FABRIC_MANAGER[0].with_text("Otherwise start the Fabric Manager of the driver's version"))),
 
     CudaCause((2,), ("unified_memory",),
               "There is no memory for a new process, and no reset would bring any.",
@@ -100,7 +119,8 @@ CUDA_CAUSES = (
               "investigate"),
     CudaCause((2,), (),
               "The GPU has too little free memory.",
-              (Step("See what has the GPUs open", "sudo fuser -v /dev/nvidia*"),), "investigate"),
+              (Step("See what has the GPUs open", "fuser -v /dev/nvidia*", needs_root=True, needs_shell=True),),
+              "investigate"),
     CudaCause((100, 803, 804), ("wsl", "cuinit"),
               "Under WSL2, libcuda must come from /usr/lib/wsl/lib, and a Linux driver's copy hides it.",
               (fixes.USE_WSL_LIBRARIES,)),
@@ -109,9 +129,7 @@ CUDA_CAUSES = (
               (Step("Restart WSL, which ends everything in it", "wsl.exe --shutdown"),), "investigate"),
     CudaCause((3,), ("cuinit",),
               "With NVML healthy, that is often nvidia_uvm's HMM mode.",
-              (Step("End every CUDA process, then reload it without HMM", _RELOAD_UVM % " uvm_disable_hmm=1"),
-               Step("If that helps, keep the option",
-                    "echo 'options nvidia_uvm uvm_disable_hmm=1' | sudo tee /etc/modprobe.d/nvidia-uvm-hmm.conf")),
+              (_reload_uvm("End every CUDA process, then reload it without HMM", " uvm_disable_hmm=1"), _KEEP_HMM_OFF),
               "investigate", is_guess=True),
     CudaCause((100,), ("container", "cuinit"),
               "CUDA finds no device, though NVML does.",
@@ -119,11 +137,12 @@ CUDA_CAUSES = (
               "investigate", is_guess=True),
     CudaCause((100,), ("cuinit",),
               "CUDA finds no device, though NVML does.",
-              (Step("Check that the device files exist and may be opened here", _DEVICE_FILES),),
+              (fixes.CHECK_DEVICE_FILES,),
               "investigate", is_guess=True),
     CudaCause((102,), (),
               "The vGPU has no licence.",
-              (Step("Check the token and the licence server, and read the log", "journalctl -u nvidia-gridd -n 30"),)),
+              (Step("Check the token and the licence server, and read the log", "journalctl -u nvidia-gridd -n 30",
+                    operator_task="read_driver_log"),)),
     CudaCause((214, 226), (),
               "The GPU has had an uncorrectable hardware error.",
               (fixes.READ_KERNEL_LOG,), "reset", reset=True),
@@ -156,11 +175,11 @@ CUDA_CAUSES = (
     CudaCause((_UNKNOWN_ERROR,), ("container", "cuinit"),
               "Usually nvidia_uvm is missing, not given to this container, or broken by a suspend.",
               (fixes.CHECK_CONTAINERS_UVM,
-               Step("Otherwise end every CUDA process, then reload the module", _RELOAD_UVM % "")),
+               _reload_uvm("Otherwise end every CUDA process, then reload the module")),
               "investigate", is_guess=True),
     CudaCause((_UNKNOWN_ERROR,), ("cuinit",),
               "Usually nvidia_uvm is missing, blocked, or broken by a suspend.",
-              (Step("End every CUDA process, then reload it", _RELOAD_UVM % ""),), "investigate", is_guess=True),
+              (_reload_uvm("End every CUDA process, then reload it"),), "investigate", is_guess=True),
 )
 # fmt: on
 
@@ -168,7 +187,7 @@ UNKNOWN = Cause("The cause is not known.", (fixes.READ_KERNEL_LOG,), "investigat
 FABRIC_NOT_READY = ProbeFailure("init", "CUDA_ERROR_SYSTEM_NOT_READY", probe_safety.SYSTEM_NOT_READY)
 
 
-def explain(failure: ProbeFailure, facts: Facts, policy: Policy, gpu: Identity | None = None) -> Cause:
+def explain(failure: ProbeFailure, facts: Facts, gpu: Identity | None = None) -> Cause:
     """`gpu` is the one that fails, or None if they all do."""
     row = _row(failure, facts, gpu)
     if logged := _from_the_kernel_log(failure, facts, gpu):
@@ -176,10 +195,9 @@ def explain(failure: ProbeFailure, facts: Facts, policy: Policy, gpu: Identity |
     # What would break CUDA for the whole node is not why one GPU fails.
     if not row or (gpu and row.is_guess and len(facts.gpus) > 1):
         return UNKNOWN
-    pause = fixes.exporter("pause", policy)
-    steps = [Step(step.text, step.command.replace("{pause}", pause)) for step in row.steps]
+    steps = list(row.steps)
     if row.reset:
-        steps.append(fixes.reset(gpu, policy) if gpu else fixes.REBOOT)
+        steps.append(fixes.reset(gpu) if gpu else fixes.REBOOT)
     return Cause(row.says, tuple(steps), "reboot" if row.action == "reset" and not gpu else row.action)
 
 

@@ -10,7 +10,7 @@ from gpu_health.model import xids
 from gpu_health.model.facts import WHOLE_GPU, Facts, Gpu, Poll, ProbeFailure, ProbeRecord
 from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Condition, Step, condition
-from gpu_health.verdict import cuda_causes, fitting, fixes, install_rules, probe_safety, startup_causes
+from gpu_health.verdict import cuda_causes, fixes, install_rules, machine_fixes, probe_safety, startup_causes
 from gpu_health.verdict.startup_causes import Cause
 
 FAILURES_FOR_A_VERDICT = 2
@@ -102,10 +102,10 @@ def take_census(facts: Facts, explained: Collection[str], policy: Policy, now: f
     return Census(newest if confirmed and (code in _NEVER_ONE_GPUS or not has_other_cause) else None, visible=visible)
 
 
-def node_conditions(census: Census, sick: SickGpu | None, facts: Facts, policy: Policy) -> Iterator[Condition]:
+def node_conditions(census: Census, sick: SickGpu | None, facts: Facts) -> Iterator[Condition]:
     if census.shared and census.shared.failure:
         stuck = _stuck_probes((record for gpu in facts.gpus for record in gpu.probes.values()), facts)
-        yield _init_failed(census.shared.failure, sick, facts, policy, "on every GPU", stuck)
+        yield _init_failed(census.shared.failure, sick, facts, "on every GPU", stuck)
     obstacles = (record.obstacle for gpu in facts.gpus for record in gpu.probes.values())
     if (obstacle := next(filter(None, obstacles), None)) and not (facts.paused or facts.driver.trouble):
         yield probes_unavailable(obstacle)
@@ -116,27 +116,27 @@ def init_failed(
 ) -> Condition:
     """For a caller that has tried cuInit itself."""
     stuck = _stuck_probes([ProbeRecord(failure, stuck_pid=stuck_pid)], facts)
-    return fitting.fit(_init_failed(failure, None, facts, policy, where, stuck), facts.machine, policy)
+    return machine_fixes.adapt(_init_failed(failure, None, facts, where, stuck), facts.machine, policy)
 
 
 def _stuck_probes(records: Iterable[ProbeRecord], facts: Facts) -> Cause | None:
     """A probe that gave its answer in time may only be slow to die."""
     if not (pids := [record.stuck_pid for record in records if record.stuck_pid and record.has_timed_out]):
         return None
-    save_stack = Step("Save the place where it is stuck", f"sudo cat /proc/{pids[0]}/stack")
+    save_stack = Step("Save the place where it is stuck", f"cat /proc/{pids[0]}/stack", needs_root=True)
     says = f"The probe (pid {listed(pids)}) is stuck in the driver and can't be killed, which no GPU reset can end."
     is_hosts_pid = facts.sees_host_processes  # else the host has another process under that number
     return Cause(says, (save_stack, fixes.REBOOT) if is_hosts_pid else (fixes.REBOOT,), "reboot")
 
 
 def _init_failed(
-    failure: ProbeFailure, sick: SickGpu | None, facts: Facts, policy: Policy, where: str, stuck: Cause | None = None
+    failure: ProbeFailure, sick: SickGpu | None, facts: Facts, where: str, stuck: Cause | None = None
 ) -> Condition:
     if misinstalled := install_rules.of_cuda(failure, describe(failure), facts):
         return misinstalled
-    cause = _from_a_sick_gpu(sick, facts, policy) if cuda_causes.may_come_from_a_sick_gpu(failure, facts) else None
+    cause = _from_a_sick_gpu(sick, facts) if cuda_causes.may_come_from_a_sick_gpu(failure, facts) else None
     cause = stuck or cause
-    says, steps, action = cause or cuda_causes.explain(failure, facts, policy)
+    says, steps, action = cause or cuda_causes.explain(failure, facts)
     if failure.code == probe_safety.SYSTEM_NOT_READY:
         message = f"The GPUs are not ready for CUDA: {where}, {describe(failure)}. {says}"
         return condition("fabric_not_ready", message, *steps, action=action)
@@ -147,7 +147,7 @@ def _init_failed(
     return condition("cuda_init_failed", message, *steps, action=action)
 
 
-def _from_a_sick_gpu(sick: SickGpu | None, facts: Facts, policy: Policy) -> Cause | None:
+def _from_a_sick_gpu(sick: SickGpu | None, facts: Facts) -> Cause | None:
     """cuInit opens every GPU, even those that it will hide, so one that can't start stops them all."""
     if sick:
         name, cause = fixes.name(sick.gpu.identity), Cause(sick.why.message, sick.why.steps, sick.why.action)
@@ -157,8 +157,8 @@ def _from_a_sick_gpu(sick: SickGpu | None, facts: Facts, policy: Policy) -> Caus
         return None
     steps = cause.steps
     if cause.action == "configure" and sick and sick.gpu.pci and sick.gpu.pci.driver == "nvidia":
-        hide = fixes.paused(f"nvidia-smi drain -p {name} -m 1", policy)
-        steps += (Step("To use the other GPUs until then, stop nvidia-persistenced and hide that card", hide),)
+        text = "To use the other GPUs until then, stop nvidia-persistenced and hide that card"
+        steps += (fixes.paused(Step(text, f"nvidia-smi drain -p {name} -m 1", "gpu")),)
     return Cause(f"One sick GPU can do that to the rest, and GPU {name} is one. {cause.says}", steps, cause.action)
 
 
@@ -169,8 +169,8 @@ def probes_unavailable(obstacle: ProbeFailure) -> Condition:
         return condition("probes_unavailable", message, fixes.RAISE_LIMITS)
     if obstacle.missing_file:
         message = f"CUDA needs {obstacle.missing_file}, which our sandbox lets us neither open nor make. Jobs may."
-        for_mig = "sudo nvidia-smi -L" if "nvidia-caps" in obstacle.missing_file else ""
-        step = Step("Have the device file made", for_mig or "sudo nvidia-modprobe -u -c 0")
+        command = "nvidia-smi -L" if "nvidia-caps" in obstacle.missing_file else "nvidia-modprobe -u -c 0"
+        step = Step("Have the device file made", command, "driver", needs_root=True)
         return condition("probes_unavailable", message, step, fixes.ALLOW_THE_FILE)
     if obstacle.error == "no_library":
         return condition("probes_unavailable", f"libcuda.so.1 can't be loaded: {obstacle.detail}.", install)
@@ -193,10 +193,10 @@ def failed_probe(gpu: Gpu, target: str, census: Census, facts: Facts, policy: Po
     if failure.phase == "init" and (census.shared or census.undecided):
         return None
     if failure.phase == "init" and failure.code == probe_safety.NO_DEVICE:
-        return _invisible(gpu, target, failure, facts, policy)
+        return _invisible(gpu, target, failure, facts)
     if failure.phase == "init" and (misinstalled := install_rules.of_cuda(failure, describe(failure), facts)):
         return misinstalled
-    says, steps, action = cause = cuda_causes.explain(failure, facts, policy, identity)
+    says, steps, action = cause = cuda_causes.explain(failure, facts, identity)
     # The driver prints this line, with no address, when it refuses a context on a GPU that awaits a reset.
     request = facts.last_kernel_event.get("reset_required")
     # A job may have met that before our probe did.
@@ -204,19 +204,24 @@ def failed_probe(gpu: Gpu, target: str, census: Census, facts: Facts, policy: Po
     if stuck := _stuck_probes([record], facts):
         says, steps, action = stuck
     elif request and not request.address and request.at >= since:
-        says, steps, action = "The kernel log says that a reset is required.", (fixes.reset(identity, policy),), "reset"
+        says, steps, action = "The kernel log says that a reset is required.", (fixes.reset(identity),), "reset"
     elif cause is cuda_causes.UNKNOWN:
-        steps += (Step("Keep this report for NVIDIA or the vendor, before any reset", "sudo nvidia-bug-report.sh"),)
+        steps += (fixes.SEND_BACK.with_text("Keep this report for NVIDIA or the vendor, before any reset"),)
     return condition("probe_failed", f"CUDA probes keep failing: {describe(failure)}. {says}", *steps, action=action)
 
 
-def _invisible(gpu: Gpu, target: str, failure: ProbeFailure, facts: Facts, policy: Policy) -> Condition:
+def _invisible(gpu: Gpu, target: str, failure: ProbeFailure, facts: Facts) -> Condition:
     message = f"NVML lists {target or gpu.identity.uuid}, but CUDA doesn't: {describe(failure)}."
     if facts.machine.wsl:
-        says, steps, action = cuda_causes.explain(failure, facts, policy, gpu.identity)
+        says, steps, action = cuda_causes.explain(failure, facts, gpu.identity)
         return condition("cuda_invisible", f"{message} {says}", *steps, action=action)
     device = f"/dev/nvidia{'*' if gpu.identity.minor is None else gpu.identity.minor}"
-    check = Step("Check that its device file exists and may be opened here", f"ls -l {device}")
+    check = Step(
+        "Check that its device file exists and may be opened here",
+        f"ls -l {device}",
+        "beside_exporter",
+        needs_shell=gpu.identity.minor is None,
+    )
     return condition("cuda_invisible", message, check, fixes.READ_KERNEL_LOG)
 
 
@@ -230,7 +235,7 @@ def wrong_result(gpu: Gpu, target: str, poll: Poll | None, policy: Policy) -> Co
                 f"A probe's kernel gave a wrong result ({fault.detail}), so jobs may compute wrong results too. "
                 f"That holds for at least {duration(policy.fault_hold)}, and until a probe has passed.",
                 Step("Replace the GPU if this has happened before"),
-                fixes.reset(gpu.identity, policy, then_clear=True),
+                fixes.reset(gpu.identity, then_clear=True),
                 action="reset",
                 since=fault.first_at,
             )

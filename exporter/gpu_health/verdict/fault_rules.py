@@ -32,7 +32,7 @@ def hung(trouble: Trouble, policy: Policy) -> Condition:
     return condition(
         "driver_hung",
         f"{trouble.call} has not returned within {duration(limit)}; nvidia-smi and new jobs will hang too.",
-        Step("Save the kernel log", "sudo dmesg -T"),
+        Step("Save the kernel log", "dmesg -T", needs_root=True),
         fixes.REBOOT,
         since=trouble.since,
     )
@@ -48,12 +48,12 @@ def conditions(gpu: Gpu, poll: Poll | None, facts: Facts, policy: Policy, now: f
     if lost := _lost(gpu, trouble, faults, facts) or _dead(gpu, facts, policy, now):
         yield lost  # a hang, an error or a request for a reset would only say the same again
     else:
-        if reset := _reset_required(gpu, poll, trouble, faults, facts, policy):
+        if reset := _reset_required(gpu, poll, trouble, faults, facts):
             yield reset
         if trouble and trouble.kind == "hung":
             yield hung(trouble, policy)
     if critical := [fault for fault in faults if fault.kind == "xid" and not describe_loss(fault)]:
-        yield _xid_fault(gpu, critical, policy)
+        yield _xid_fault(gpu, critical)
 
 
 def _lost(gpu: Gpu, trouble: Trouble | None, faults: list[Fault], facts: Facts) -> Condition | None:
@@ -121,7 +121,7 @@ def _dead(gpu: Gpu, facts: Facts, policy: Policy, now: float) -> Condition | Non
 
 
 def _reset_required(
-    gpu: Gpu, poll: Poll | None, trouble: Trouble | None, faults: list[Fault], facts: Facts, policy: Policy
+    gpu: Gpu, poll: Poll | None, trouble: Trouble | None, faults: list[Fault], facts: Facts
 ) -> Condition | None:
     requests: list[tuple[Action, str]] = []
     if poll and (asked := driver.RECOVERY_ACTIONS.get(driver.recovery_action(poll))):
@@ -144,19 +144,19 @@ def _reset_required(
         return None
     action, message = min(requests, key=lambda request: _ACTION_ORDER.index(request[0]))
     codes = {poll and driver.recovery_action(poll), *(fault.code for fault in logged)}
-    fix = fixes.recover(action, gpu.identity, policy, then_clear=bool(faults), bus=driver.BUS_RESET in codes)
+    fix = fixes.recover(action, gpu.identity, then_clear=bool(faults), bus=driver.BUS_RESET in codes)
     since = min((fault.first_at for fault in logged), default=None)
     return condition("reset_required", message, fix, action=action, since=since)
 
 
-def _xid_fault(gpu: Gpu, faults: list[Fault], policy: Policy) -> Condition:
+def _xid_fault(gpu: Gpu, faults: list[Fault]) -> Condition:
     action = min((xids.action(fault.code, fault.fatal) for fault in faults), key=_ACTION_ORDER.index)
     named = listed((f"Xid {fault.code} ({xids.summary(fault.code)})" for fault in faults), most=8)
     bus = any(xids.needs_bus_reset(fault.code) for fault in faults)
     return condition(
         "xid_fault",
         f"{named} {'has' if len(faults) == 1 else 'have'} not cleared.",
-        fixes.recover(action, gpu.identity, policy, then_clear=True, bus=bus),
+        fixes.recover(action, gpu.identity, then_clear=True, bus=bus),
         action=action,
         since=min(fault.first_at for fault in faults),
     )

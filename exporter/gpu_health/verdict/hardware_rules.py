@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpu_health.model.facts import Gpu, Poll
-from gpu_health.model.policy import Policy
 from gpu_health.model.reading_keys import ReadingKey
 from gpu_health.model.reasons import REASONS, ReasonName
 from gpu_health.model.verdicts import Condition, Step, condition
@@ -32,53 +31,62 @@ MEMORY_FLAGS: tuple[tuple[ReasonName, ReadingKey, str], ...] = (
 # fmt: on
 
 
-def conditions(gpu: Gpu, poll: Poll, policy: Policy) -> Iterator[Condition]:
-    yield from _memory(gpu, poll, policy)
+def conditions(gpu: Gpu, poll: Poll) -> Iterator[Condition]:
+    yield from _memory(gpu, poll)
     yield from _clocks(gpu, poll)
     if poll.telemetry.get("gpu_vgpu_licensed") == 0:
         yield condition(
             "vgpu_unlicensed",
             "This vGPU has no licence, so the driver slows or refuses CUDA work.",
-            Step("See whether nvidia-gridd runs, and what it says", "systemctl status nvidia-gridd"),
-            Step("Check its token and the licence server, then restart it", "sudo systemctl restart nvidia-gridd"),
+            Step(
+                "See whether nvidia-gridd runs, and what it says",
+                "systemctl status nvidia-gridd",
+                operator_task="read_driver_log",
+            ),
+            Step(
+                "Check its token and the licence server, then restart it",
+                "systemctl restart nvidia-gridd",
+                needs_root=True,
+                operator_task="restart_driver",
+            ),
         )
     if poll.telemetry.get("gpu_persistence_enabled") == 0:
         yield condition(
             "persistence_off",
             "Persistence mode is off, so the GPU is set up again whenever it was left unused.",
-            Step("Enable nvidia-persistenced, or until the next boot", f"sudo {fixes.smi(gpu.identity, '-pm 1')}"),
+            fixes.smi("Enable nvidia-persistenced, or until the next boot", gpu.identity, "-pm 1", needs_root=True),
         )
 
 
-def _memory(gpu: Gpu, poll: Poll, policy: Policy) -> Iterator[Condition]:
+def _memory(gpu: Gpu, poll: Poll) -> Iterator[Condition]:
     said = set()
     for reason, key, message in MEMORY_FLAGS:
         if (value := poll.telemetry.get(key)) and reason not in said:
             said.add(reason)
-            step = fixes.SEND_BACK if REASONS[reason].action == "replace" else fixes.reset(gpu.identity, policy)
+            step = fixes.SEND_BACK if REASONS[reason].action == "replace" else fixes.reset(gpu.identity)
             yield condition(reason, message.format(value), step)
 
 
 def _clocks(gpu: Gpu, poll: Poll) -> Iterator[Condition]:
     readings, identity = poll.telemetry, gpu.identity
     if message := _thermal_slowdown(poll):
-        watch = fixes.smi(identity, "-q -d TEMPERATURE,PERFORMANCE")
-        check = fixes.HandsOn("Check the fans, the airflow and the inlet")
-        yield condition("thermal_slowdown", message, check, Step("Watch the temperature and the clocks", watch))
+        watch = fixes.smi("Watch the temperature and the clocks", identity, "-q -d TEMPERATURE,PERFORMANCE")
+        check = Step("Check the fans, the airflow and the inlet", repair="hands_on")
+        yield condition("thermal_slowdown", message, check, watch)
     if readings.get("gpu_clock_event_active:power_brake"):
         yield condition(
             "power_brake",
             "The power supply's brake signal holds the clocks down.",
-            fixes.HandsOn("Check the power supplies and the GPU's power cables"),
-            fixes.HandsOn("Read the BMC's log", "sudo ipmitool sel elist"),
+            Step("Check the power supplies and the GPU's power cables", repair="hands_on"),
+            Step("Read the BMC's log", "ipmitool sel elist", needs_root=True, repair="hands_on"),
         )
     clock, top = readings.get("gpu_clock_hertz:sm"), readings.get("gpu_clock_max_hertz:sm")
     if poll.trend.low_clock >= trends.LASTING and clock is not None and top:
         yield condition(
             "clocks_stuck",
             f"Under load the GPU stays at {clock / 1e6:.0f} of {top / 1e6:.0f} MHz, and the driver gives no reason.",
-            Step("Unless the clocks are locked on purpose, unlock them", f"sudo {fixes.smi(identity, '-rgc')}"),
-            fixes.HandsOn("If they stay low, shut the machine down and cut its mains power for a minute"),
+            fixes.smi("Unless the clocks are locked on purpose, unlock them", identity, "-rgc", needs_root=True),
+            Step("If they stay low, shut the machine down and cut its mains power for a minute", repair="hands_on"),
         )
 
 

@@ -40,18 +40,16 @@ def recent(faults: Iterable[float], now: float) -> tuple[float, ...]:
     return tuple(began for began in faults if now - began < RECURS_WITHIN)
 
 
-def recurring(gpu: Gpu, policy: Policy, now: float) -> Iterator[Condition]:
+def recurring(gpu: Gpu, now: float) -> Iterator[Condition]:
     if len(faults := recent(gpu.card_faults, now)) < FAULTS_TO_RECUR:
         return
     name = fixes.name(gpu.identity)
     yield condition(
         "fault_recurring",
         f"This card has had {len(faults)} hardware faults in 7 days, with a repair or reboot between each.",
-        Step(
-            "Keep it out of service, and make the vendor's ticket", f"{fixes.exporter('bundle', policy)} --gpus {name}"
-        ),
-        Step("After a repair, a pass starts the count anew", f"{fixes.exporter('qualify', policy)} --gpus {name}"),
-        Step("If you trust it without that, start the count anew", f"{fixes.exporter('clear', policy)} --gpus {name}"),
+        fixes.exporter("Keep it out of service, and make the vendor's ticket", "bundle", name),
+        fixes.exporter("After a repair, a pass starts the count anew", "qualify", name),
+        fixes.exporter("If you trust it without that, start the count anew", "clear", name),
         since=faults[FAULTS_TO_RECUR - 1],
     )
 
@@ -73,6 +71,6 @@ def missing(facts: Facts, policy: Policy) -> Iterator[Condition]:
     yield condition(
         "gpu_missing",
         f"The card{'s' * (len(cards) > 1)} at {described} had a fault, and did not come back from the reboot.",
-        fixes.HandsOn("Power-cycle the node, and reseat or replace a card that stays away"),
-        Step("If it was taken out on purpose, forget it", f"{fixes.exporter('clear', policy)} --gpus {names}"),
+        Step("Power-cycle the node, and reseat or replace a card that stays away", repair="hands_on"),
+        fixes.exporter("If it was taken out on purpose, forget it", "clear", names),
     )

@@ -20,19 +20,19 @@ _BY_PLATFORM = (
     Step("On another platform, name the NVIDIA runtime's class, as with --set runtimeClassName=nvidia"),
     Step("Where that runtime gives no GPUs to a pod without privilege, as Bottlerocket's, add --set privileged=true"),
 )
-_RESTART = Step("If this pod has worked before, restart it", pod_fixes.RESTART_OURSELVES.command)
+_RESTART = pod_fixes.RESTART_OURSELVES.with_text("If this pod has worked before, restart it")
 _OWN_LIBRARIES = Step(
     "If it stays, build the image on a base that has no NVIDIA libraries, and check the chart's hostDriverPath"
 )
 # NVIDIA's DRA driver offers a GPU in MIG mode only as its instances, and a claim is filled once.
 _UNDER_DRA = (
     Step("Under DRA, if it is in MIG mode, add a claim on its instances to the chart's resourceClaims"),
-    Step("Under DRA, if it is not, restart the exporter's pod for a new claim", pod_fixes.RESTART_OURSELVES.command),
+    pod_fixes.RESTART_OURSELVES.with_text("Under DRA, if it is not, restart the exporter's pod for a new claim"),
 )
 # A pod gets no device that came after its start.
 IF_THE_NODE_LISTS_IT = (
-    Step("See whether the node itself lists it", fixes.LIST_GPUS_ON_THE_HOST.command),
-    Step("If it does, restart the exporter's pod and do no more", pod_fixes.RESTART_OURSELVES.command),
+    fixes.LIST_GPUS_ON_THE_HOST.with_text("See whether the node itself lists it"),
+    pod_fixes.RESTART_OURSELVES.with_text("If it does, restart the exporter's pod and do no more"),
 )
 
 
@@ -62,11 +62,11 @@ def of_unlisted_gpu(facts: Facts) -> Condition | None:
     for_more = [] if pod.privileged else [Step("If it stays, upgrade the Helm release with --set privileged=true")]
     return _misinstalled(
         f"The pod was given {counted(given, 'GPU')}, and this is not among them",
-        Step("See whether the node itself lists it", fixes.LIST_GPUS_ON_THE_HOST.command),
+        fixes.LIST_GPUS_ON_THE_HOST.with_text("See whether the node itself lists it"),
         Step("If it does, take any GPU out of the chart's resources, and NVIDIA_VISIBLE_DEVICES out of its env"),
         *_UNDER_DRA,
         *for_more,
-        Step("If the node doesn't list it either, it never started. Look for the cause", fixes.READ_KERNEL_LOG.command),
+        fixes.READ_KERNEL_LOG.with_text("If the node doesn't list it either, it never started. Look for the cause"),
     )
 
 

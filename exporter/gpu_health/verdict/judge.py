@@ -14,10 +14,10 @@ from gpu_health.verdict import (
     cuda_rules,
     driver,
     fault_rules,
-    fitting,
     hardware_rules,
     history_rules,
     link_rules,
+    machine_fixes,
     mode_rules,
     node_rules,
     probe_safety,
@@ -75,7 +75,7 @@ def judge(facts: Facts, policy: Policy, now: float) -> Verdict:
     sick = _sick_gpus(facts, own)
     if sick and len(sick) == len(facts.gpus):  # then their own conditions say why NVML fails
         of_driver = [found for found in of_driver if not found.traits.last_resort]
-    of_cuda = cuda_rules.node_conditions(census, sick[0] if sick else None, facts, policy)
+    of_cuda = cuda_rules.node_conditions(census, sick[0] if sick else None, facts)
     conditions = with_policy((*of_driver, *of_cuda), policy)
 
     excuse: Excuse | None = "condition" if any(map(_stops_cuda, of_driver)) else None
@@ -84,7 +84,7 @@ def judge(facts: Facts, policy: Policy, now: float) -> Verdict:
     node = _Node(facts, policy, trouble, census, shared, excuse, now)
     gpus = tuple(node.judge(gpu, polls[gpu.key], own[gpu.key]) for gpu in facts.gpus)
     conditions = agreement.on_the_node(conditions, (found for gpu in gpus for found in gpu.conditions))
-    conditions = tuple(fitting.fit(found, facts.machine, policy) for found in conditions)
+    conditions = tuple(machine_fixes.adapt(found, facts.machine, policy) for found in conditions)
     gpus = tuple(map(node.with_final_fixes, gpus))
 
     all_hung = bool(gpus) and all(any(found.reason == "driver_hung" for found in gpu.conditions) for gpu in gpus)
@@ -126,13 +126,13 @@ def _own_conditions(
         own.append(wrong)
     if poll and not any(found.traits.gpu_is_gone for found in own):
         own += mode_rules.configuration(gpu, poll, facts.machine, policy)
-        own += hardware_rules.conditions(gpu, poll, policy)
+        own += hardware_rules.conditions(gpu, poll)
         own += link_rules.conditions(gpu, poll, neighbours, facts, policy)
-    of_qualify = list(qualify_rules.results(gpu, WHOLE_GPU, policy))
+    of_qualify = list(qualify_rules.results(gpu, WHOLE_GPU))
     own += [found for found in of_qualify if found.reason == "qualify_failed"]
     if poll or own:  # alone, these would pass a GPU that has not answered for a usable one
         own += [found for found in of_qualify if found.reason == "qualify_slow"]
-        own += history_rules.recurring(gpu, policy, now)
+        own += history_rules.recurring(gpu, now)
     if any(cuda_rules.is_confirmed(record, policy) for record in gpu.probes.values()):
         return [replace(found, effect="unavailable") if found.traits.refuses_work else found for found in own]
     return own
@@ -175,11 +175,11 @@ class _Node:
         return GpuVerdict(gpu, state, available, conditions, poll, tuple(instances), excuse)
 
     def with_final_fixes(self, gpu: GpuVerdict) -> GpuVerdict:
-        """Fixes that agree with each other, and that fit the machine."""
+        """Fixes that agree with each other, and that suit the machine."""
 
         def final(conditions: Sequence[Condition], *others: Condition) -> tuple[Condition, ...]:
             agreed = agreement.on_a_gpu(conditions, (*self.conditions, *others))
-            return tuple(fitting.fit(found, self.facts.machine, self.policy) for found in agreed)
+            return tuple(machine_fixes.adapt(found, self.facts.machine, self.policy) for found in agreed)
 
         if not (gpu.conditions or gpu.instances):
             return gpu
@@ -198,10 +198,10 @@ class _Node:
             return []
         reasons = {found.reason for found in own}
         found = list(qualify_rules.running(gpu, target, self.now)) or list(
-            mode_rules.occupancy(gpu.identity, usage, self.facts.sees_host_processes, self.policy, self.now)
+            mode_rules.occupancy(gpu.identity, usage, self.facts.sees_host_processes, self.now)
         )
         if target != WHOLE_GPU:
-            found += [one for one in qualify_rules.results(gpu, target, self.policy) if one.reason not in reasons]
+            found += [one for one in qualify_rules.results(gpu, target) if one.reason not in reasons]
         if usage.mode == "prohibited" and "compute_prohibited" not in reasons:
             found.append(mode_rules.prohibited(gpu.identity, self.policy))
         explained = self.excuse or any(other.effect == "unavailable" for other in own)

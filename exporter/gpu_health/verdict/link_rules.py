@@ -36,22 +36,27 @@ def conditions(gpu: Gpu, poll: Poll, neighbours: Sequence[Poll], facts: Facts, p
         yield condition(
             "pcie_degraded",
             message,
-            Step("Compare what the link can do with what it does", f"sudo lspci -vv -s {identity.address} | grep Lnk"),
-            fixes.HandsOn("Power-cycle the node, and reseat the card if that doesn't help"),
+            Step(
+                "Compare what the link can do with what it does",
+                f"lspci -vv -s {identity.address} | grep Lnk",
+                needs_root=True,
+                needs_shell=True,
+            ),
+            Step("Power-cycle the node, and reseat the card if that doesn't help", repair="hands_on"),
         )
     if message := _too_few_nvlinks(gpu, poll, neighbours, facts, policy):
-        yield condition("nvlink_down", message, _list_links(gpu), fixes.reset(identity, policy))
+        yield condition("nvlink_down", message, _list_links(gpu), fixes.reset(identity))
 
 
 def _list_links(gpu: Gpu) -> Step:
-    return Step("See which links are down", f"nvidia-smi nvlink -s -i {fixes.name(gpu.identity)}")
+    return Step("See which links are down", f"nvidia-smi nvlink -s -i {fixes.name(gpu.identity)}", "gpu")
 
 
 def _off_the_fabric(gpu: Gpu, poll: Poll, facts: Facts, policy: Policy) -> Condition | None:
     if not driver.is_off_the_fabric(poll):
         return None
     progress = _FABRIC_STATES.get(poll.telemetry.get("gpu_fabric_state"), "has failed, or the fabric is unhealthy")
-    says, steps, action = cuda_causes.explain(cuda_causes.FABRIC_NOT_READY, facts, policy, gpu.identity)
+    says, steps, action = cuda_causes.explain(cuda_causes.FABRIC_NOT_READY, facts, gpu.identity)
     message = f"The GPU's registration with the NVSwitch fabric {progress}."
     if not driver.has_one_gpu(facts) or _cuda_waits_for_the_fabric(gpu, policy):
         return condition("fabric_not_ready", f"{message} {says}", *steps, action=action)
@@ -72,7 +77,7 @@ def _limited_fabric(gpu: Gpu, poll: Poll) -> Condition | None:
     if not poll.telemetry.get("gpu_fabric_limited") or driver.is_off_the_fabric(poll):
         return None
     message = "The NVSwitch fabric has limited capacity for this GPU, so jobs that span GPUs are slower."
-    repair = fixes.HandsOn("Have the switch or link that is down repaired")
+    repair = Step("Have the switch or link that is down repaired", repair="hands_on")
     return condition("fabric_degraded", message, _list_links(gpu), repair)
 
 

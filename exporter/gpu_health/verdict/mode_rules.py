@@ -19,12 +19,13 @@ def _on_off(enabled: bool | None) -> str:
     return "on" if enabled else "off"
 
 
-def _set_mode(gpu: Identity, mode: str) -> str:
-    return f"sudo {fixes.smi(gpu, f'-c {_SMI_MODES[mode]}')}"
+def _set_mode(text: str, gpu: Identity, mode: str) -> Step:
+    return fixes.smi(text, gpu, f"-c {_SMI_MODES[mode]}", needs_root=True)
 
 
-def _set_mig(gpu: Identity, enabled: bool, policy: Policy) -> str:
-    return fixes.paused(fixes.smi(gpu, f"-mig {int(enabled)}"), policy)
+def _set_mig(text: str, gpu: Identity, enabled: bool) -> Step:
+    step = fixes.paused(fixes.smi(text, gpu, f"-mig {int(enabled)}"))
+    return step._replace(operator_task="mig_on" if enabled else "mig_off")
 
 
 def _largest_first(usage: Usage) -> list[Process]:
@@ -41,14 +42,15 @@ def _holders(usage: Usage) -> str:
     return f"a process that can't be seen from here ({size(usage.unexplained or 0)} in use)"
 
 
-def _find_holders(gpu: Identity) -> str:
-    return f"sudo fuser -v /dev/nvidia{'*' if gpu.minor is None else gpu.minor}"
+def _find_holders(text: str, gpu: Identity) -> Step:
+    device = f"/dev/nvidia{'*' if gpu.minor is None else gpu.minor}"
+    return Step(text, f"fuser -v {device}", needs_root=True, needs_shell=gpu.minor is None)
 
 
 def _free_it(gpu: Identity, usage: Usage) -> Step:
     known = [str(process.pid) for process in _largest_first(usage) if process.is_identified]
     if not known:
-        return Step("Use another GPU, or find the holder on the host", _find_holders(gpu))
+        return _find_holders("Use another GPU, or find the holder on the host", gpu)
     pids = ",".join(known[:4])
     return Step(
         "Use another GPU, or wait. To see whether the holder is stuck", f"ps -o pid,user,etime,stat,comm -p {pids}"
@@ -66,7 +68,7 @@ def configuration(gpu: Gpu, poll: Poll, machine: Machine, policy: Policy) -> Ite
     wants_mig = {"enabled": True, "disabled": False, None: bool(poll.mig_pending if is_pending else poll.mig)}[
         policy.expect_mig
     ]
-    change_mig = _change_mig(identity, poll, wants_mig, machine, policy)
+    change_mig = _change_mig(identity, poll, wants_mig, machine)
     if poll.mig and (blindness := _blindness(gpu, poll, machine)):
         yield condition("no_permission", f"{blindness}. That says nothing against the GPU.", fixes.SHOW_INSTANCES)
     elif poll.mig and not poll.instances:
@@ -98,12 +100,12 @@ def _blindness(gpu: Gpu, poll: Poll, machine: Machine) -> str:
 
 
 def _expected_mode(gpu: Identity, mode: str) -> Step:
-    return Step("Set the expected compute mode", _set_mode(gpu, mode))
+    return _set_mode("Set the expected compute mode", gpu, mode)
 
 
 def _exclusive(gpu: Identity, usage: Usage, policy: Policy) -> Condition:
     message = "Compute mode is exclusive-process: while one process has the GPU, a second gets 'busy or unavailable'."
-    step = Step("Nothing, if that is intended. To let processes share it", _set_mode(gpu, "default"))
+    step = _set_mode("Nothing, if that is intended. To let processes share it", gpu, "default")
     if policy.expect_compute_mode == "exclusive_process":
         step = _AS_EXPECTED
     elif policy.expect_compute_mode:
@@ -114,40 +116,43 @@ def _exclusive(gpu: Identity, usage: Usage, policy: Policy) -> Condition:
 
 
 def prohibited(gpu: Identity, policy: Policy) -> Condition:
-    step = Step("Unless that is intended", _set_mode(gpu, "default"))
+    step = _set_mode("Unless that is intended", gpu, "default")
     if expected := policy.expect_compute_mode:
         step = _AS_EXPECTED if expected == "prohibited" else _expected_mode(gpu, expected)
     return condition("compute_prohibited", "Compute mode is prohibited, so no process may use the GPU.", step)
 
 
-def _change_mig(gpu: Identity, poll: Poll, wanted: bool, machine: Machine, policy: Policy) -> tuple[Step, ...]:
+def _change_mig(gpu: Identity, poll: Poll, wanted: bool, machine: Machine) -> tuple[Step, ...]:
     """Empty if MIG is as wanted, and will stay so."""
     if wanted and poll.mig is None:
         return (fixes.DROP_EXPECT_MIG,)
     if wanted != bool(poll.mig if poll.mig_pending is None else poll.mig_pending):
         withdraws = wanted == poll.mig
         text = "Withdraw the change, which is not expected" if withdraws else f"Turn MIG {_on_off(wanted)}"
-        return (Step(text, _set_mig(gpu, wanted, policy)),)
+        return (_set_mig(text, gpu, wanted),)
     if wanted == bool(poll.mig):
         return ()
     if machine.guest:  # a hypervisor doesn't let its guest reset a GPU
         return (fixes.REBOOT,)
-    return Step("Stop what holds the GPU, such as nvidia-persistenced", _find_holders(gpu)), fixes.reset(gpu, policy)
+    return _find_holders("Stop what holds the GPU, such as nvidia-persistenced", gpu), fixes.reset(gpu)
 
 
 def _no_instances(gpu: Identity, change_mig: tuple[Step, ...], policy: Policy) -> Condition:
-    create = f"sudo nvidia-smi mig -i {fixes.name(gpu)} -cgi 0 -C"
-    steps = (
-        Step("Either create one that spans the GPU", create),
-        Step("Or turn MIG off", _set_mig(gpu, False, policy)),
+    create = Step(
+        "Create one that spans the GPU",
+        f"nvidia-smi mig -i {fixes.name(gpu)} -cgi 0 -C",
+        "gpu",
+        needs_root=True,
+        operator_task="mig_create",
     )
+    steps = (create._replace(choice="Either"), _set_mig("Turn MIG off", gpu, False)._replace(choice="Or"))
     if policy.expect_mig == "enabled":
-        change_mig += (Step("Create the site's instances, or one that spans the GPU", create),)
+        change_mig += (create.with_text("Create the site's instances, or one that spans the GPU"),)
     message = "MIG is on, but there is no compute instance, so CUDA has nothing to run on."
     return condition("mig_no_instances", message, *(change_mig or steps))
 
 
-def occupancy(gpu: Identity, usage: Usage, sees_host: bool, policy: Policy, now: float) -> Iterator[Condition]:
+def occupancy(gpu: Identity, usage: Usage, sees_host: bool, now: float) -> Iterator[Condition]:
     """For a whole GPU, or one MIG instance."""
     if probe_safety.is_held(usage):
         message = f"Held in exclusive-process mode by {_holders(usage)}."
@@ -163,8 +168,6 @@ def occupancy(gpu: Identity, usage: Usage, sees_host: bool, policy: Policy, now:
         yield condition(
             "memory_unaccounted",
             f"{size(usage.unexplained or 0)} is in use that no listed process explains.",
-            Step(
-                "A dead job's children, such as data loaders, may keep the device open. List them", _find_holders(gpu)
-            ),
+            _find_holders("A dead job's children, such as data loaders, may keep the device open. List them", gpu),
             since=usage.unexplained_since,
         )

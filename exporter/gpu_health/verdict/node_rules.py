@@ -20,11 +20,22 @@ from gpu_health.verdict import (
 )
 
 _NEVER_ONE_GPUS = (driver.NO_PERMISSION, driver.DRIVER_NOT_LOADED, driver.VERSION_MISMATCH)
-_BUILD_MODULE = "sudo dkms autoinstall && sudo modprobe nvidia"
+_LOAD_MODULE = Step(
+    "Load it, or learn why it won't load", "modprobe nvidia", needs_root=True, operator_task="restart_driver"
+)
+_BUILD_MODULE = Step(
+    "If it isn't found, as after a kernel upgrade, install this kernel's headers and build it",
+    "dkms autoinstall && modprobe nvidia",
+    rendered="sudo dkms autoinstall && sudo modprobe nvidia",
+    needs_root=True,
+    needs_shell=True,
+    operator_task="restart_driver",
+)
 _COMPARE_VERSIONS = Step(
     "If the module on disk is not of the library's version, first install all of the driver at one version. "
     "See the module's",
     "modinfo -F version nvidia",
+    "driver",
 )
 
 
@@ -43,7 +54,7 @@ def conditions(facts: Facts, trouble: Trouble | None, policy: Policy, now: float
         until = facts.pause.until
         how_long = "while a command runs" if until is None else f"for another {duration(max(1, round(until - now)))}"
         message = f"The exporter has let go of the driver {how_long}."
-        yield condition("paused", message, Step("When the work is done", fixes.exporter("resume", policy)))
+        yield condition("paused", message, fixes.exporter("When the work is done", "resume"))
     elif trouble:
         yield install_rules.of_nvml(trouble, facts, policy) or _driver(facts, trouble, policy)
     elif facts.stuck_probes:
@@ -58,7 +69,7 @@ def conditions(facts: Facts, trouble: Trouble | None, policy: Policy, now: float
             "gpu_missing",
             f"The node has {counted(present, 'GPU')}, but {policy.expect_gpus} are expected.",
             Step("List the cards", "lspci -d 10de:"),
-            fixes.HandsOn("Power-cycle the node, and reseat or replace a card that stays away"),
+            Step("Power-cycle the node, and reseat or replace a card that stays away", repair="hands_on"),
         )
     yield from history_rules.missing(facts, policy)
 
@@ -78,7 +89,12 @@ def _lockup(fault: Fault) -> Condition:
     return condition(
         "driver_lockup",
         f"The kernel reported {fault.detail} in NVIDIA code, which often comes before a hung driver.",
-        Step("Read the stack", "sudo dmesg -T | grep -A 40 -E 'soft lockup|blocked for more than'"),
+        Step(
+            "Read the stack",
+            "dmesg -T | grep -A 40 -E 'soft lockup|blocked for more than'",
+            needs_root=True,
+            needs_shell=True,
+        ),
         fixes.REBOOT_IF_IT_REPEATS,
         since=fault.first_at,
     )
@@ -119,14 +135,16 @@ def _driver(facts: Facts, trouble: Trouble, policy: Policy) -> Condition:
         return condition("query_failed", message, fixes.READ_KERNEL_LOG, *power)
     what = f"The NVML worker keeps ending ({trouble.detail})" if trouble.kind == "crash" else driver.describe(trouble)
     if facts.machine.wsl:
-        return condition("query_failed", f"{what}.", Step("See whether Windows can read the GPU", "nvidia-smi.exe -L"))
+        return condition(
+            "query_failed", f"{what}.", Step("See whether Windows can read the GPU", "nvidia-smi.exe -L", "driver")
+        )
     in_a_container = " A container gets this when it loses its devices, as after systemctl daemon-reload."
     return condition(
         "query_failed",
         f"{what}.{'' if trouble.kind == 'crash' else in_a_container}",
         fixes.LIST_GPUS_ON_THE_HOST,
         fixes.RESTART_OURSELVES,
-        Step("If it doesn't, look for the cause in the kernel log", fixes.READ_KERNEL_LOG.command),
+        fixes.READ_KERNEL_LOG.with_text("If it doesn't, look for the cause in the kernel log"),
     )
 
 
@@ -146,12 +164,7 @@ def _not_loaded(facts: Facts, trouble: Trouble) -> Condition:
         return condition("driver_not_loaded", message, install)
     if cause := startup_causes.of_driver(facts):
         return condition("driver_not_loaded", f"{message} {cause.says}", *cause.steps, action=cause.action)
-    return condition(
-        "driver_not_loaded",
-        message,
-        Step("Load it, or learn why it won't load", "sudo modprobe nvidia"),
-        Step("If it isn't found, as after a kernel upgrade, install this kernel's headers and build it", _BUILD_MODULE),
-    )
+    return condition("driver_not_loaded", message, _LOAD_MODULE, _BUILD_MODULE)
 
 
 def _no_gpu(message: str, facts: Facts) -> Condition:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 
 from gpu_health.model.facts import Pod
 from gpu_health.model.policy import Policy
-from gpu_health.model.verdicts import Step
+from gpu_health.model.verdicts import PROGRAM, OperatorTask, Step
 from gpu_health.verdict import fixes
 
-RESTART_OURSELVES = Step("Restart the exporter's pod", "{delete_own_pod}")
+RESTART_OURSELVES = Step("Restart the exporter's pod", "{delete_own_pod}", "kubectl")
 _PRIVILEGED = Step("Upgrade the Helm release with --set privileged=true")
 _IF_IT_STAYS = Step("If it stays, upgrade the Helm release with --set privileged=true")
 _LIBRARIES = Step(
@@ -19,89 +18,84 @@ _LIBRARIES = Step(
 )
 _INSTEAD = {
     fixes.REBOOT: (
-        Step("Drain the node", "kubectl drain {node} --ignore-daemonsets"),
-        Step("Reboot it", "sudo reboot"),
-        Step("Once it is back", "kubectl uncordon {node}"),
+        Step("Drain the node", "kubectl drain {node} --ignore-daemonsets", "kubectl"),
+        fixes.REBOOT.with_text("Reboot it"),
+        Step("Once it is back", "kubectl uncordon {node}", "kubectl"),
     ),
-    fixes.RESTART_OURSELVES: (Step("If it works, restart the exporter's pod", "{delete_own_pod}"),),
+    fixes.RESTART_OURSELVES: (Step("If it works, restart the exporter's pod", "{delete_own_pod}", "kubectl"),),
     fixes.ALLOW_DEVICES: (_PRIVILEGED,),
     fixes.GIVE_ACCESS: (_PRIVILEGED,),
-    fixes.SHOW_INSTANCES: (_PRIVILEGED, Step("If that is set already, restart the exporter's pod", "{delete_own_pod}")),
+    fixes.SHOW_INSTANCES: (
+        _PRIVILEGED,
+        Step("If that is set already, restart the exporter's pod", "{delete_own_pod}", "kubectl"),
+    ),
     fixes.CHECK_CONTAINERS_DEVICES: (RESTART_OURSELVES,),
-    fixes.CHECK_CONTAINERS_UVM: (Step("If jobs work, restart the exporter's pod", "{delete_own_pod}"),),
-    fixes.LIFT_ADDRESS_LIMIT: (Step("A pod inherits any such limit from the node's runtime. See it", "ulimit -v"),),
-    fixes.ALLOW_THE_FILE: (Step("Then restart the exporter's pod", "{delete_own_pod}"), _IF_IT_STAYS),
+    fixes.CHECK_CONTAINERS_UVM: (Step("If jobs work, restart the exporter's pod", "{delete_own_pod}", "kubectl"),),
+    fixes.LIFT_ADDRESS_LIMIT: (
+        fixes.LIFT_ADDRESS_LIMIT.with_text("A pod inherits any such limit from the node's runtime. See it"),
+    ),
+    fixes.ALLOW_THE_FILE: (Step("Then restart the exporter's pod", "{delete_own_pod}", "kubectl"), _IF_IT_STAYS),
     fixes.INSTALL_LIBRARIES: (_LIBRARIES,),
     fixes.DROP_STUBS: (_LIBRARIES,),
     fixes.RAISE_LIMITS: (Step("Raise or remove the limits in the chart's resources"),),
     fixes.DROP_EXPECT_MIG: (Step("This GPU has no MIG, so take config.expect.mig out of the chart's values"),),
 }
 
-# What a driver's pod does in place of the host's services and packages, by a pattern for the host's command.
-_OF_A_DRIVER_POD = {
-    r"systemctl (restart|enable)|dkms autoinstall|modprobe nvidia$": Step(
-        "Drain the node, then restart the driver's pod", "{delete_driver_pod}"
+# What the GPU Operator's driver pod does in place of the host's services and packages.
+_OF_A_DRIVER_POD: dict[OperatorTask | None, Step] = {
+    "restart_driver": Step("Drain the node, then restart the driver's pod", "{delete_driver_pod}", "kubectl"),
+    "read_fabric_log": Step(
+        "Read Fabric Manager's log", "kubectl exec {driver_pod} -- tail -n 30 /var/log/fabricmanager.log", "kubectl"
     ),
-    r"journalctl -u nvidia-fabricmanager": Step(
-        "Read Fabric Manager's log", "kubectl exec {driver_pod} -- tail -n 30 /var/log/fabricmanager.log"
-    ),
-    r"journalctl|systemctl status|dkms status": Step("Read the driver's log", "kubectl logs {driver_pod} --tail=50"),
-    r"tee /etc/modprobe\.d": Step("If that helps, keep the option in the GPU Operator's driver.kernelModuleConfig"),
+    "read_driver_log": Step("Read the driver's log", "kubectl logs {driver_pod} --tail=50", "kubectl"),
+    "keep_module_option": Step("If that helps, keep the option in the GPU Operator's driver.kernelModuleConfig"),
 }
 # The MIG manager would undo a change that was made behind its back.
-_OF_THE_MIG_MANAGER = {
-    r" -mig 0": Step("turn MIG off with its label", "{label_mig}=all-disabled"),
-    r" -mig 1": Step("turn MIG on with its label, or name the site's layout there", "{label_mig}=all-enabled"),
-    r" -cgi ": Step("restart it, so that it applies the node's layout again", "{delete_mig_manager}"),
+_OF_THE_MIG_MANAGER: dict[OperatorTask | None, Step] = {
+    "mig_off": Step("Turn MIG off with its label", "{label_mig}=all-disabled", "kubectl"),
+    "mig_on": Step("Turn MIG on with its label, or name the site's layout there", "{label_mig}=all-enabled", "kubectl"),
+    "mig_create": Step("Restart it, so that it applies the node's layout again", "{delete_mig_manager}", "kubectl"),
 }
 
-_OURS = "sudo gpu-health-exporter "
-_ABOUT_OURSELVES = ("ls -l /dev/nvidia", "ldconfig ", "ulimit ")
-_OF_THE_DRIVER = re.compile(r"nvidia-(smi|modprobe|bug-report)|modinfo |sh -c 'modprobe|ls /lib/firmware")
-_NEEDS_A_SHELL = re.compile(r"[|&*]|^ulimit ")
 _BUNDLE = "/tmp/gpu-bundle.tar.gz"  # the image's other folders are read-only
 
 
-def fit(steps: list[Step], pod: Pod, policy: Policy) -> list[Step]:
+def adapt(steps: list[Step], pod: Pod, policy: Policy) -> list[Step]:
+    """Returns steps that need only kubectl and Helm, with their commands rendered."""
     steps = [new for step in steps for new in _INSTEAD.get(step, (step,))]
     steps = [new for step in steps for new in _with_the_operators_way(step, pod)]
-    kubectl = _Kubectl(pod)
-    return [new for step in steps for new in kubectl.run(step, policy)]
+    kubectl = _Kubectl(pod, policy.state_flag)
+    return [new for step in steps for new in kubectl.render(step)]
 
 
 def _with_the_operators_way(step: Step, pod: Pod) -> tuple[Step, ...]:
-    """Its way comes first, and the host's follows where we can't know which the node has."""
-    for pattern, way in _OF_THE_MIG_MANAGER.items():
-        if re.search(pattern, step.command):
-            managed = Step(f"Where the GPU Operator's MIG manager runs, drain the node and {way.text}", way.command)
-            return managed, Step(f"Without a MIG manager: {_continuing(step.text)}", step.command)
-    for pattern, way in _OF_A_DRIVER_POD.items():
-        if re.search(pattern, step.command):
-            if pod.has_driver_pod:
-                return (way,)
-            operators = Step(f"Where the GPU Operator runs the driver: {_continuing(way.text)}", way.command)
-            return operators, Step(f"Where the node has its own: {_continuing(step.text)}", step.command)
+    """Puts the GPU Operator's way first. The host's way follows, unless the node is known to have the Operator's."""
+    if way := _OF_THE_MIG_MANAGER.get(step.operator_task):
+        managed = _after("Where the GPU Operator's MIG manager runs, drain the node and", way)
+        return managed, _after("Without a MIG manager:", step)
+    if way := _OF_A_DRIVER_POD.get(step.operator_task):
+        if pod.has_driver_pod:
+            return (way,)
+        return _after("Where the GPU Operator runs the driver:", way), _after("Where the node has its own:", step)
     return (step,)
 
 
-def _continuing(text: str) -> str:
-    return re.sub("^(either|or) ", "", text[0].lower() + text[1:])
+def _after(words: str, step: Step) -> Step:
+    return step.with_text(step.text_after(words))
 
 
-def _as_arguments(command: str) -> str:
-    """kubectl starts no shell, and the caller's must not take a pipe or a wildcard for its own."""
-    needs_one = _NEEDS_A_SHELL.search(command) and not command.startswith("sh -c ")
-    if not needs_one:
-        return command
-    return f'sh -c "{command}"' if "'" in command else f"sh -c '{command}'"
+def _as_arguments(step: Step) -> str:
+    """Returns the command as kubectl's arguments. kubectl starts no shell, so a command that needs one brings it."""
+    if not step.needs_shell:
+        return step.run
+    return f'sh -c "{step.run}"' if "'" in step.run else f"sh -c '{step.run}'"
 
 
 class _Kubectl:
-    def __init__(self, pod: Pod) -> None:
-        self._pod = pod
-        self._namespace = f"-n {shlex.quote(pod.namespace)} " if pod.namespace else ""
-        self._name = shlex.quote(pod.name)
-        ourselves = self._namespace + self._name
+    def __init__(self, pod: Pod, state_flag: str) -> None:
+        self._pod, self._state_flag = pod, state_flag
+        namespace = f"-n {shlex.quote(pod.namespace)} " if pod.namespace else ""
+        ourselves = namespace + shlex.quote(pod.name)
         node = shlex.quote(pod.node) if pod.node else f"$(kubectl get pod {ourselves} -o 'jsonpath={{.spec.nodeName}}')"
         on_this_node = f"-A --field-selector spec.nodeName={node}"
         drivers = f"{on_this_node} -l app.kubernetes.io/component=nvidia-driver"
@@ -115,39 +109,35 @@ class _Kubectl:
             "label_mig": f"kubectl label --overwrite node {node} nvidia.com/mig.config",
         }
         self._in_own_pod = f"kubectl exec {ourselves} -- "
+        self._program = self._in_own_pod + PROGRAM
+        self._copy_bundle = f" --output {_BUNDLE} && kubectl cp {ourselves}:{_BUNDLE} gpu-bundle.tar.gz"
         self._in_driver_pod = f"kubectl exec {self._parts['driver_pod']} -- "
         self._on_the_host = (
-            f"kubectl debug {self._namespace}node/{node} -it --profile=sysadmin --image=busybox -- chroot /host "
+            f"kubectl debug {namespace}node/{node} -it --profile=sysadmin --image=busybox -- chroot /host "
         )
 
-    def run(self, step: Step, policy: Policy) -> tuple[Step, ...]:
-        text, command = step
-        if not command:
-            return (step,)
-        if command.startswith(("{", "kubectl ")):
-            return (Step(text, command.format_map(self._parts)),)
-        held_back = command.removeprefix(fixes.paused("", policy))
-        if held_back != command and self._place(held_back, changes=True) != self._in_own_pod:
-            elsewhere, separator, afterwards = held_back.partition(f" && {_OURS}")
-            return (
-                Step("Pause the exporter", self._ours(f"{fixes.exporter('pause', policy)} --for 10m")),
-                Step(text, self._other(f"sudo {elsewhere}")),
-                Step("If that worked", self._ours(fixes.exporter("resume", policy) + separator + afterwards)),
-            )
-        return (Step(text, self._ours(command) if command.startswith(_OURS) else self._other(command)),)
+    def render(self, step: Step) -> tuple[Step, ...]:
+        finished = Step(step.full_text, rendered=self._line(step))
+        if not step.needs_pause or self._runs_in_own_pod(step):
+            return (finished,)
+        pause, resume = fixes.pause_and_resume(step, self._program, self._state_flag)
+        return Step("Pause the exporter", rendered=pause), finished, Step("If that worked", rendered=resume)
 
-    def _ours(self, command: str) -> str:
-        if command.startswith(f"{_OURS}bundle"):
-            command += f" --output {_BUNDLE} && kubectl cp {self._namespace}{self._name}:{_BUNDLE} gpu-bundle.tar.gz"
-        return command.replace(_OURS, f"{self._in_own_pod}gpu-health-exporter ")
+    def _line(self, step: Step) -> str:
+        if not step.run:
+            return ""
+        if step.runs_on == "kubectl":
+            return step.run.format_map(self._parts)
+        if step.runs_on == "exporter":
+            return step.render(self._program, self._state_flag) + (self._copy_bundle if step.run == "bundle" else "")
+        if self._runs_in_own_pod(step):
+            if step.needs_pause:
+                return step.render(self._program, self._state_flag)
+            return self._in_own_pod + _as_arguments(step)
+        in_driver_pod = self._pod.has_driver_pod and step.runs_on in ("driver", "gpu")
+        return (self._in_driver_pod if in_driver_pod else self._on_the_host) + _as_arguments(step)
 
-    def _other(self, command: str) -> str:
-        plain = re.sub(r"\bsudo ", "", command)
-        return self._place(plain, changes=plain != command) + _as_arguments(plain)
-
-    def _place(self, command: str, changes: bool) -> str:
-        """The NVIDIA runtime gives our pod nvidia-smi, but only a privileged one may change a GPU with it."""
-        is_smi = command.startswith("nvidia-smi ") and command != fixes.LIST_GPUS_ON_THE_HOST.command
-        if command.startswith(_ABOUT_OURSELVES) or (is_smi and (self._pod.privileged or not changes)):
-            return self._in_own_pod
-        return self._in_driver_pod if self._pod.has_driver_pod and _OF_THE_DRIVER.match(command) else self._on_the_host
+    def _runs_in_own_pod(self, step: Step) -> bool:
+        """The NVIDIA runtime gives the exporter's pod nvidia-smi, but only a privileged pod may change a GPU."""
+        may_use_the_gpu = self._pod.privileged or not step.needs_root
+        return step.runs_on == "beside_exporter" or (step.runs_on == "gpu" and may_use_the_gpu)

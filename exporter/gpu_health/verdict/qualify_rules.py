@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from gpu_health.common.text import duration, iso_time
 from gpu_health.model.facts import WHOLE_GPU, Gpu
-from gpu_health.model.policy import Policy
 from gpu_health.model.qualification import Qualification
 from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.verdict import fixes
@@ -22,26 +21,28 @@ def running(gpu: Gpu, target: str, now: float) -> Iterator[Condition]:
         )
 
 
-def results(gpu: Gpu, target: str, policy: Policy) -> Iterator[Condition]:
+def results(gpu: Gpu, target: str) -> Iterator[Condition]:
     """Once its MIG instance is gone, a failure is the whole GPU's: any new one may have the same silicon."""
     standing = [result for result in reversed(gpu.qualify_findings) if _holder(result, gpu) == target]
-    by_itself, everything = _command("qualify", gpu, policy, target), fixes.exporter("qualify", policy)
+    name = fixes.name(gpu.identity)
     if failed := next((result for result in standing if result.outcome == "failed"), None):
         yield condition(
             "qualify_failed",
             f"{_said(failed, 'It failed qualify')} That holds until it passes, also after a reset or a reboot.",
-            Step("Keep it out of service, and make the vendor's ticket", _command("bundle", gpu, policy)),
-            Step("After a repair, test it again", everything if failed.cause == "peer_link" else by_itself),
-            Step("If you trust it without that, forget the result", _command("clear", gpu, policy)),
+            fixes.exporter("Keep it out of service, and make the vendor's ticket", "bundle", name),
+            fixes.exporter(
+                "After a repair, test it again", "qualify", "" if failed.cause == "peer_link" else target or name
+            ),
+            fixes.exporter("If you trust it without that, forget the result", "clear", name),
             since=failed.at,
         )
     elif standing:
         yield condition(
             "qualify_slow",
             _said(standing[0], "It was slow in qualify"),
-            fixes.HandsOn("Check its cooling, its power cables and its seat in the slot"),
-            Step("Then test it again, beside the node's other idle GPUs", everything),
-            Step("If it is meant to be slower, forget the result", _command("clear", gpu, policy)),
+            Step("Check its cooling, its power cables and its seat in the slot", repair="hands_on"),
+            fixes.exporter("Then test it again, beside the node's other idle GPUs", "qualify"),
+            fixes.exporter("If it is meant to be slower, forget the result", "clear", name),
             since=standing[0].at,
         )
 
@@ -55,7 +56,3 @@ def _holder(result: Qualification, gpu: Gpu) -> str | None:
 
 def _said(result: Qualification, what: str) -> str:
     return f"{what} at {iso_time(result.unix)}. {result.message}".rstrip()
-
-
-def _command(name: str, gpu: Gpu, policy: Policy, target: str = WHOLE_GPU) -> str:
-    return f"{fixes.exporter(name, policy)} --gpus {target or fixes.name(gpu.identity)}"

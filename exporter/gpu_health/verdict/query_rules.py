@@ -31,7 +31,7 @@ def query_failed(
     gpu: Gpu, poll: Poll | None, neighbours: Sequence[Poll], facts: Facts, policy: Policy, now: float
 ) -> Condition | None:
     tool = "nvidia-smi" if facts.machine.pod else "the host's own tools"
-    ask_smi = Step(f"See whether {tool} can read it", fixes.smi(gpu.identity, "-q"))
+    ask_smi = fixes.smi(f"See whether {tool} can read it", gpu.identity, "-q")
     if gpu.trouble and gpu.trouble.kind in ("error", "crash", "bug"):
         return _refused(gpu.trouble, ask_smi)
     if poll and (erring := _erring_alone(poll, neighbours)):

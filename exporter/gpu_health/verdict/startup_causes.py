@@ -53,12 +53,12 @@ def of_driver(facts: Facts) -> Cause | None:
         for found in _evidence(notes, "boot", "module", "probe", "start")
         if found.note.address in addresses or found.row.stage != "boot"
     ]
-    logged = _best(evidence, facts.machine)
+    logged = _likeliest(evidence)
     holder = next((gpu.pci.driver for gpu in facts.gpus if gpu.pci and gpu.pci.driver not in ("nvidia", "")), None)
     # nouveau often steps in only because the nvidia module was refused, so any other cause comes first.
-    if holder and (not logged or logged.says == KERNEL_CAUSES["other_driver"].says):
+    if holder and (not logged or logged.row.name == "other_driver"):
         return _other_driver(holder)
-    return logged
+    return _best(evidence, facts.machine)
 
 
 def of_stage(stage: Stage, facts: Facts) -> Cause | None:
@@ -143,18 +143,20 @@ def _is_about(found: _Evidence, gpu: Gpu, facts: Facts) -> bool:
 
 
 def _best(evidence: Iterable[_Evidence], machine: Machine) -> Cause | None:
+    found = _likeliest(evidence)
+    return _filled(found.row, found.note.detail, machine) if found else None
+
+
+def _likeliest(evidence: Iterable[_Evidence]) -> _Evidence | None:
     """An earlier attempt's cause may have been put right since, unless it is one that is logged only once."""
     evidence = list(evidence)
     newest = max((found.note.at for found in evidence), default=0)
-    for row, note in evidence:
-        if newest - note.at <= _ONE_ATTEMPT or row.logged_once:
-            return _filled(row, note.detail, machine)
-    return None
+    return next((found for found in evidence if newest - found.note.at <= _ONE_ATTEMPT or found.row.logged_once), None)
 
 
 def _filled(row: KernelCause, detail: str, machine: Machine) -> Cause:
     steps = row.guest_steps if machine.guest and row.guest_steps else row.steps
-    steps = tuple(Step(text.format(detail=detail), command) for text, command in steps)
+    steps = tuple(step.with_text(step.text.format(detail=detail)) for step in steps)
     if row.action == "reboot":
         steps += (fixes.POWER_CYCLE,)
     return Cause(row.says.format(detail=detail), steps, row.action)

@@ -24,7 +24,7 @@ class Answer(NamedTuple):
 
 
 def _named(facts: Facts, names: Sequence[str]) -> dict[Key, str]:
-    """Each target, with its name in the answer. A name that fits several GPUs is not certainly any one's."""
+    """Each target, with its name in the answer. A name that matches several GPUs is not certainly any one's."""
     clear = [name for name in names if sum(bool(selection.targets(gpu, [name])) for gpu in facts.gpus) == 1]
     found = {}
     for gpu in facts.gpus if clear or not names else ():

@@ -1,0 +1,76 @@
+"""Adapts a fix that was written for bare metal to the machine that it will be used on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gpu_health.model.facts import Machine
+from gpu_health.model.policy import Policy
+from gpu_health.model.verdicts import PROGRAM, Condition, Step
+from gpu_health.verdict import fixes, pod_fixes
+
+_RESTART_WINDOWS = Step("Restart Windows, whose driver has the GPU")
+_TELL_THE_HOST = Step("The hardware is the host's, so tell this virtual machine's provider or admin")
+_REBOOT_IF_REFUSED = Step("If the hypervisor doesn't allow that, reboot this virtual machine")
+_ON_WSL = {
+    fixes.REBOOT: _RESTART_WINDOWS,
+    fixes.POWER_CYCLE: Step("Shut Windows down and start it again; if that happens again, reseat or replace the card"),
+    fixes.INSTALL_LIBRARIES: fixes.USE_WSL_LIBRARIES,
+    fixes.READ_KERNEL_LOG: Step("Look for the cause in the Windows Event Viewer, under nvlddmkm"),
+}
+_IN_A_GUEST = {
+    fixes.POWER_CYCLE: Step(
+        "Drain this virtual machine, then stop and start it, since a reboot may not reset the GPU; "
+        "if that happens again, have its provider or admin power-cycle the host or replace the card"
+    ),
+    fixes.SEND_BACK: fixes.SEND_BACK.with_text(
+        "Take the GPU out of service, and have this virtual machine's provider or admin replace it. Send them this"
+    ),
+}
+
+
+def adapt(found: Condition, machine: Machine, policy: Policy) -> Condition:
+    """Returns the condition with steps that suit the machine, and with their commands rendered."""
+    steps = [new for step in found.steps for new in _for_the_hardware(step, machine)]
+    if machine.pod:
+        steps = pod_fixes.adapt(steps, machine.pod, policy)
+    elif machine.own_image:
+        steps = [new for step in steps for new in _for_the_container(step, policy)]
+    else:
+        steps = [_for_the_host(step, machine, policy) for step in steps]
+    return replace(found, steps=tuple(dict.fromkeys(steps)))
+
+
+def _for_the_hardware(step: Step, machine: Machine) -> tuple[Step, ...]:
+    is_reset = step.repair in ("reset", "bus_reset")
+    if machine.wsl:
+        return (_RESTART_WINDOWS if is_reset else _ON_WSL.get(step, step),)
+    if not machine.guest:
+        return (step,)
+    if is_reset:
+        return (fixes.REBOOT,) if machine.vgpu else (step, _REBOOT_IF_REFUSED)
+    return (_TELL_THE_HOST if step.repair == "hands_on" else _IN_A_GUEST.get(step, step),)
+
+
+def _for_the_host(step: Step, machine: Machine, policy: Policy) -> Step:
+    if not machine.own_command:  # then there is no daemon to pause
+        step = step._replace(needs_pause=False)
+    line = step.render(f"sudo {machine.own_command or PROGRAM}", policy.state_flag)
+    return Step(step.full_text, rendered=line, needs_root=step.needs_root)
+
+
+def _for_the_container(step: Step, policy: Policy) -> Iterator[Step]:
+    """Yields the steps for the exporter's own image. The exporter is in the container, but root is on the host."""
+    text = step.full_text
+    if step.needs_pause:
+        pause, resume = fixes.pause_and_resume(step, PROGRAM, policy.state_flag)
+        yield Step("In the exporter's container, pause it", rendered=pause)
+        yield from _for_the_container(step._replace(needs_pause=False), policy)
+        yield Step("If that worked, in the exporter's container", rendered=resume)
+    elif step.runs_on == "exporter":
+        yield Step(f"{text}, in the exporter's container", rendered=step.render(PROGRAM, policy.state_flag))
+    else:
+        yield Step(
+            f"{text}, on the host" if step.needs_root else text, rendered=step.command, needs_root=step.needs_root
+        )
