@@ -66,7 +66,7 @@ def _events(
 def render(status: Status) -> str:
     driver, gpus = status["driver"], status["gpus"]
     versions = driver["version"] and f"driver {driver['version']}, CUDA {driver['cuda_version']}"
-    host = status.get("node") or ("demo node" if status["demo"] else node_name())
+    host = status["node"] or ("demo node" if status["demo"] else node_name())
     headline, state = usability.headline(status)
     links = [tag("a", text, href=path) for text, path in _LINKS.items()]
     has_older_xids = sum(len(gpu["xids"]) for gpu in gpus) > len(status["recent_xids"])
@@ -82,7 +82,7 @@ def render(status: Status) -> str:
         *(tag("p.note", note, key=note) for note in phrases.notes(status)),
         *(page_gpus.condition_block(condition, None, status) for condition in status["conditions"]),
         tag("section", *(page_gpus.card(gpu, status) for gpu in gpus), id="gpus"),
-        _events("History", status["history"], status, cut_short=bool(status.get("history_cut_short"))),
+        _events("History", status["history"], status, cut_short=status["history_cut_short"]),
         _events("Recent Xids", status["recent_xids"], status, cut_short=has_older_xids, are_counts=True),
         _events("Recent probes", status["recent_probes"], status),
         tag(

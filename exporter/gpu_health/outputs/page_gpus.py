@@ -46,7 +46,7 @@ def _badge(state: str) -> Markup:
 
 def _runbook_link(condition: ConditionStatus) -> Markup:
     # The path is relative, so that it works behind a proxy's prefix.
-    return tag("a.reason", condition["reason"], href=condition.get("runbook", ""), title="Open its runbook")
+    return tag("a.reason", condition["reason"], href=condition["runbook"], title="Open its runbook")
 
 
 def _step(step: StepStatus) -> Markup:
@@ -63,7 +63,7 @@ def condition_block(condition: ConditionStatus, holder: GpuStatus | InstanceStat
         tag("p.title", "" if holder else "Whole node: ", _runbook_link(condition)),
         tag("p.faint", joined(" · ", traits), " · since ", moment_and_age(condition["since"], status)),
         tag("p.message", condition["message"]),
-        tag("ol.steps", *map(_step, condition.get("steps", ()))),
+        tag("ol.steps", *map(_step, condition["steps"])),
         id=f"{_anchor(holder)}-{condition['reason']}",
     )
 

@@ -35,20 +35,20 @@ def gpu_name(gpu: GpuNames) -> str:
 
 
 def memory(device: DeviceStatus) -> str:
-    sizes = device.get("memory")
+    sizes = device["memory"]
     return f"{size(sizes['used_bytes'])} of {size(sizes['total_bytes'])}" if sizes else ""
 
 
 def users(device: DeviceStatus, most: int = 4) -> str:
-    processes = [describe_process(process, process["pid"]) for process in device.get("processes", ())]
-    given = [f"given to {describe_owner(owner)}" for owner in device.get("allocations", ())]
-    unseen = ["a process that can't be seen"] if device.get("unexplained_memory_bytes") else []
-    ours = ["qualify"] if any(found["reason"] == "qualifying" for found in device.get("conditions", ())) else []
+    processes = [describe_process(process, process["pid"]) for process in device["processes"]]
+    given = [f"given to {describe_owner(owner)}" for owner in device["allocations"]]
+    unseen = ["a process that can't be seen"] if device["unexplained_memory_bytes"] else []
+    ours = ["qualify"] if any(found["reason"] == "qualifying" for found in device["conditions"]) else []
     return listed(ours + (processes or unseen + given), most)
 
 
 def probe(device: DeviceStatus) -> str:
-    if not (record := device.get("probe")):
+    if not (record := device["probe"]):
         return ""
     if error := record["error"]:
         return f"failed in {error['phase']}: {error['error']}"
@@ -59,7 +59,7 @@ def probe(device: DeviceStatus) -> str:
 
 def probes(gpu: GpuStatus) -> str:
     """Of the GPU, or of its MIG instances."""
-    outcomes = Counter(map(probe, gpu.get("mig_instances", ())))
+    outcomes = Counter(map(probe, gpu["mig_instances"]))
     return ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items() if outcome) or probe(gpu)
 
 
@@ -69,8 +69,6 @@ def age(time: str, status: Status) -> str:
 
 def proof(device: DeviceStatus, status: Status) -> str:
     """How long ago a new context was known to work, or why none has been."""
-    if "proof" not in device:  # an older daemon
-        return ""
     if found := device["proof"]:
         return f"{found['by']}, {age(found['time'], status)} ago"
     if not (record := device["probe"]):
@@ -83,7 +81,7 @@ def proof(device: DeviceStatus, status: Status) -> str:
 
 
 def qualified(device: DeviceStatus, status: Status) -> str:
-    if not (result := device.get("qualify")):
+    if not (result := device["qualify"]):
         return ""
     outcome = "can't tell" if result["outcome"] == "cant_tell" else result["outcome"]
     return ": ".join(filter(None, [f"{outcome}, {age(result['time'], status)} ago", describe_speeds(result["speeds"])]))
@@ -91,12 +89,12 @@ def qualified(device: DeviceStatus, status: Status) -> str:
 
 def gpu_proof(gpu: GpuStatus, status: Status) -> str:
     """Without a proof, a GPU that MIG has split has its first instance's reason."""
-    return proof(gpu if gpu.get("proof") or not gpu.get("mig_instances") else gpu["mig_instances"][0], status)
+    return proof(gpu if gpu["proof"] or not gpu["mig_instances"] else gpu["mig_instances"][0], status)
 
 
 def mode(gpu: GpuStatus) -> str:
-    mig = f"MIG, {counted(len(gpu.get('mig_instances', ())), 'instance')}" if gpu.get("mig_enabled") else ""
-    compute = (gpu.get("compute_mode") or "").replace("_", "-")
+    mig = f"MIG, {counted(len(gpu['mig_instances']), 'instance')}" if gpu["mig_enabled"] else ""
+    compute = (gpu["compute_mode"] or "").replace("_", "-")
     return ", ".join(filter(None, [mig, "" if mig and compute == "default" else compute]))
 
 
@@ -107,15 +105,15 @@ def _hides_its_jobs(gpu: GpuStatus) -> bool:
 
 def notes(status: Status) -> list[str]:
     """What a reader should know before trusting the rest."""
-    down = {name: source["detail"] for name, source in status.get("sources", {}).items() if not source["up"]}
-    paused = [gpu_label(gpu) for gpu in status["gpus"] if gpu.get("probes_paused")]
+    down = {name: source["detail"] for name, source in status["sources"].items() if not source["up"]}
+    paused = [gpu_label(gpu) for gpu in status["gpus"] if gpu["probes_paused"]]
     blind = [gpu_label(gpu) for gpu in status["gpus"] if _hides_its_jobs(gpu)]
     said = {
-        "This is a demo: the GPUs are simulated.": status.get("demo"),
-        "The driver's first answers have not all come.": status.get("ready") is False,
-        HIDDEN_PROCESSES: status.get("sees_host_processes") is False and "diagnosis" not in status,
-        "Probes are paused.": status.get("probes_paused"),
-        f"Probes are paused on GPU {listed(paused, most=8)}.": paused and not status.get("probes_paused"),
+        "This is a demo: the GPUs are simulated.": status["demo"],
+        "The driver's first answers have not all come.": not status["ready"],
+        HIDDEN_PROCESSES: not status["sees_host_processes"] and "diagnosis" not in status,
+        "Probes are paused.": status["probes_paused"],
+        f"Probes are paused on GPU {listed(paused, most=8)}.": paused and not status["probes_paused"],
         f"GPU {listed(blind, most=8)} can't be probed: the driver doesn't show who uses its memory, as on WSL2, "
         "so a job can't be ruled out.": blind,
     }

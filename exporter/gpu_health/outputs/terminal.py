@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from gpu_health.common.text import printable
-from gpu_health.model.status import ConditionStatus, Status, StepStatus
+from gpu_health.model.status import ConditionStatus, Status
 from gpu_health.outputs import phrases
 from gpu_health.status.fleet import NodeRow
 from gpu_health.status.summary import CANNOT_TELL, FAILED, FINE
@@ -75,7 +75,7 @@ def findings(status: Status, with_fixes: bool = True) -> Iterator[str]:
 
 def _fix(condition: ConditionStatus) -> Iterator[str]:
     """Each command has a line of its own, and is never wrapped, so that it can be pasted."""
-    for place, step in enumerate(condition.get("steps") or [StepStatus(text=condition["fix"].removesuffix("."))]):
+    for place, step in enumerate(condition["steps"]):
         yield f"  {'     ' if place else 'Fix: '}{line(step['text'])}{':' if 'command' in step else '.'}"
         if "command" in step:
             yield f"         {line(step['command'])}"
