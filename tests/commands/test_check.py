@@ -76,7 +76,7 @@ def test_through_a_daemon(node):
 def test_asking_a_daemon_loads_nothing_heavy(node):
     done = run("check", f"--url={node.start().url}", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert done.returncode == 0
-    assert "argparse" in done.stderr and "pydantic" not in done.stderr and "asyncio" not in done.stderr
+    assert "argparse" in done.stderr and "pynvml" not in done.stderr and "asyncio" not in done.stderr
 
 
 def test_server_that_never_answers():

@@ -20,6 +20,7 @@ from gpu_health.common import host_list
 from gpu_health.common.errors import BadSetting
 from programs import need
 from rig import environment, run
+from whole_documents import whole
 
 
 def targets(*flags):
@@ -144,7 +145,7 @@ def serve():
 
 def document(state, reason=None):
     gpu = status_documents.gpu(0, state=state, conditions=[reason] if reason else []) | {"available": True, "fit": True}
-    return status_documents.status(gpu) | {"demo": False, "driver": {"up": True}}
+    return whole(status_documents.status(gpu) | {"driver": {"up": True}})
 
 
 @pytest.mark.slow
@@ -186,7 +187,7 @@ def test_exit_status_and_json(serve, flags, status, rows):
         n10=ready,
         hot=document("degraded", "thermal_slowdown"),
         starting=ready | {"ready": False, "fit": None},
-        short=ready | {"fit": False, "conditions": [status_documents.condition("gpu_missing")]},
+        short=whole(ready | {"fit": False, "conditions": [status_documents.condition("gpu_missing")]}),
         other={"gpus": 8},
     )
     done = run("check", f"--nodes.url={address}/{{}}", "--format=json", *flags.split())

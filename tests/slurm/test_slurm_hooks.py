@@ -1,5 +1,6 @@
 """The hooks and the real exporter on a simulated node. Only Slurm's two commands are stand-ins."""
 
+import json
 import os
 import shlex
 import shutil
@@ -11,6 +12,7 @@ import bcrypt
 import pytest
 import trustme
 
+from other_daemons import http_daemon, older_status, socket_daemon
 from qualifying import announced_run, record
 from rig import JOB, PATIENCE, Node, becomes, soon
 from slurm_site import HOOKS, in_job, write_settings
@@ -232,6 +234,30 @@ def test_trouble_of_our_own_is_reported_and_stops_no_job(site, node, settings, s
 def test_bad_daemon_flags_are_reported_in_the_state_folder_that_they_name(site, node):
     site.run("healthcheck", daemon_flags=shlex.join([*node.paths(), "--expect.gpus=many"]))
     assert "daemon-flags: --expect.gpus: expected" in site.trouble("healthcheck")
+
+
+@pytest.mark.parametrize("mistake", ["--config.file=/nonexistent", "--no-such-flag", "--help"])
+def test_beside_a_daemon_the_prolog_protects_jobs_despite_a_mistake_in_the_daemons_settings(site, node, mistake):
+    node.set(1, mode="prohibited")
+    site.start_daemon()
+    flags = shlex.join([mistake, *node.paths()])
+    assert site.run("prolog", status=1, daemon_flags=flags) == drain("GPU 1: compute_prohibited")
+    assert "daemon-flags: " in site.trouble("prolog")
+    site.run("healthcheck")
+    assert site.trouble("prolog") == ""
+
+
+def test_an_older_daemon_is_not_believed_and_the_hooks_check_without_it(site, node):
+    healthy = older_status(json.loads(node.command("check", "--format=json").stdout))
+    probes = {"status": healthy, "outcomes": {gpu["uuid"]: "passed" for gpu in healthy["gpus"]}, "held_by": []}
+    node.set(1, mode="prohibited")
+    with http_daemon(healthy) as url, socket_daemon(node.state, probes):
+        for hook, status in (("healthcheck", 0), ("prolog", 1), ("epilog", 0)):
+            site.stands("idle")
+            assert site.run(hook, status, url=url) == drain("GPU 1: compute_prohibited")
+            assert "the daemon is older than this command" in site.log
+        node.set(1, mode="default")
+        assert site.run("healthcheck", url=url) == [], "its probes are no reason to resume the node"
 
 
 @pytest.mark.slow

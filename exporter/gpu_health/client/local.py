@@ -1,7 +1,4 @@
-"""`check` and `probe` without a daemon: their own poll, kernel log and probes.
-
-Runs a monitor for as long as a command needs one.
-"""
+"""Gets a status or a probe without a daemon, by running a monitor for as long as a command needs one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`check --url`: fetches a daemon's status document."""
+"""Asks a daemon over HTTP: its address, the flags for its login and certificates, and the request."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ import http.client
 import json
 import os
 import ssl
-import threading
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from gpu_health.common.errors import BadSetting, CannotTell, UserError
+from gpu_health.client.shape import Shape, WrongShape
+from gpu_health.common.errors import BadSetting, CannotTell
 from gpu_health.common.text import printable
+from gpu_health.common.threads import run_each
 from gpu_health.model.status import Status
 
+T = TypeVar("T")
+
+DEFAULT_PORT = 9723
+SHORTEST_WAIT = 0.05
 LARGEST_DOCUMENT = 32 * 2**20
-NOT_OURS = "is not this exporter's status document"
-# What reading some other program's JSON as a status document raises.
-WRONG_SHAPE = (LookupError, TypeError, AttributeError, ValueError)
 # Of EL and Fedora, of Debian and Ubuntu, and of SUSE.
 _CA_STORES = ("/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/certs/ca-certificates.crt", "/etc/ssl/ca-bundle.pem")
 _FILES = {
@@ -32,12 +35,29 @@ _FILES = {
 }
 
 
-class NoStatus(CannotTell):
-    """An address gave no status document. `cause` says why without the address, for a row that names the node."""
+class CredentialFiles(NamedTuple):
+    """The files with which we trust a daemon, and with which it trusts us."""
 
-    def __init__(self, message: str, cause: str) -> None:
+    ca: str | None = None
+    cert: str | None = None
+    key: str | None = None
+    login: str | None = None
+
+
+class Endpoint(NamedTuple):
+    """A daemon's address, and what is needed to ask it."""
+
+    url: SplitResult
+    credentials: CredentialFiles = CredentialFiles()
+
+
+class NoStatus(CannotTell):
+    """An address gave no document that we can use."""
+
+    def __init__(self, message: str, cause: str, http_status: int | None = None) -> None:
         super().__init__(message)
-        self.cause = cause
+        self.cause = cause  # the message without the address, for a row that names the node
+        self.http_status = http_status  # None if no HTTP answer came
 
 
 def parse_url(text: str) -> SplitResult:
@@ -74,6 +94,11 @@ def add_credential_flags(group: argparse._ArgumentGroup) -> None:
         group.add_argument(f"--url.{name}", dest=name.replace("-", "_"), metavar="FILE", help=help)
 
 
+def credential_files(arguments: argparse.Namespace) -> CredentialFiles:
+    """Returns the files that the flags of `add_credential_flags` name."""
+    return CredentialFiles(arguments.ca_file, arguments.cert_file, arguments.key_file, arguments.login_file)
+
+
 def describe(url: SplitResult) -> str:
     return printable(f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}")
 
@@ -92,13 +117,13 @@ def _hosts_authorities() -> str | None:
     return None if own.cafile or own.capath else next(filter(os.path.isfile, _CA_STORES), None)
 
 
-def tls_context(arguments: argparse.Namespace) -> ssl.SSLContext:
+def tls_context(files: CredentialFiles) -> ssl.SSLContext:
     flag = "ca-file"
     try:
-        context = ssl.create_default_context(cafile=arguments.ca_file or _hosts_authorities())
+        context = ssl.create_default_context(cafile=files.ca or _hosts_authorities())
         flag = "cert-file or --url.key-file"
-        if arguments.cert_file:
-            context.load_cert_chain(arguments.cert_file, arguments.key_file, lambda: "")
+        if files.cert:
+            context.load_cert_chain(files.cert, files.key, lambda: "")
     except OSError as error:
         raise CannotTell(f"--url.{flag}: {error.strerror}") from None
     return context
@@ -107,9 +132,9 @@ def tls_context(arguments: argparse.Namespace) -> ssl.SSLContext:
 class Client:
     """Reads the login and the certificates once, however many daemons it asks."""
 
-    def __init__(self, arguments: argparse.Namespace, urls: Iterable[SplitResult]) -> None:
-        self._tls = tls_context(arguments) if any(url.scheme == "https" for url in urls) else None
-        self._login = read_login(arguments.login_file) if arguments.login_file else None
+    def __init__(self, files: CredentialFiles, urls: Iterable[SplitResult]) -> None:
+        self._tls = tls_context(files) if any(url.scheme == "https" for url in urls) else None
+        self._login = read_login(files.login) if files.login else None
 
     def _headers(self, url: SplitResult) -> dict[str, str]:
         in_url = f"{unquote(url.username)}:{unquote(url.password or '')}".encode() if url.username else b""
@@ -121,7 +146,8 @@ class Client:
             return http.client.HTTPConnection(url.hostname or "", url.port or 80, timeout=timeout)
         return http.client.HTTPSConnection(url.hostname or "", url.port or 443, timeout=timeout, context=self._tls)
 
-    def fetch(self, url: SplitResult, socket_timeout: float | None = None) -> Status:
+    def get(self, url: SplitResult, shape: Shape[T], socket_timeout: float | None = None) -> T:
+        """Returns the JSON document at that address, if it has that shape. Raises NoStatus."""
         where = describe(url)
         try:
             with contextlib.closing(self._connection(url, socket_timeout)) as connection:
@@ -138,33 +164,33 @@ class Client:
         if response.status != 200:
             hint = "; see --url.login-file" if response.status == 401 else ""
             cause = f"answers {response.status} {printable(response.reason)}{hint}"
-            raise NoStatus(f"{where} {cause}", cause)
+            raise NoStatus(f"{where} {cause}", cause, response.status)
         try:
-            document: Status = json.loads(body)
+            return shape.check(json.loads(body))
         except (ValueError, RecursionError):
-            raise NoStatus(f"{where} {NOT_OURS}", f"its answer {NOT_OURS}") from None
-        return document
+            cause = str(WrongShape("its answer is not JSON"))
+        except WrongShape as error:
+            cause = str(error)
+        raise NoStatus(f"{where}: {cause}", cause, response.status)
 
 
-def fetch_status(arguments: argparse.Namespace, timeout: float) -> Status:
-    """On a thread, because neither a name lookup nor a slow drip of bytes is bound by a socket's timeout."""
-    url = arguments.url
-    outcome: list[Status | UserError] = []
+def fetch(endpoint: Endpoint, shape: Shape[T], timeout: float) -> T:
+    """Returns one daemon's document within the timeout, or raises CannotTell.
 
-    def fetch() -> None:
-        try:
-            outcome.append(Client(arguments, [url]).fetch(url))
-        except UserError as error:
-            outcome.append(error)
+    It asks on a thread, because a socket's timeout ends neither a name lookup nor a slow drip of bytes.
+    """
 
-    thread = threading.Thread(target=fetch, daemon=True)
+    def get(url: SplitResult) -> T:
+        return Client(endpoint.credentials, [url]).get(url, shape)
+
     try:
-        thread.start()
-    except RuntimeError:
-        raise CannotTell("there is no thread to spare") from None
-    thread.join(max(timeout, 0.05))
-    if not outcome:
-        raise CannotTell(f"no answer from {describe(url)} in time")
-    if isinstance(outcome[0], UserError):
-        raise outcome[0]
-    return outcome[0]
+        document = run_each(get, [endpoint.url], max(timeout, SHORTEST_WAIT))[endpoint.url]
+    except OSError as error:
+        raise CannotTell(error.strerror) from None
+    if document is None:
+        raise CannotTell(f"no answer from {describe(endpoint.url)} in time")
+    return document
+
+
+def fetch_status(endpoint: Endpoint, timeout: float) -> Status:
+    return fetch(endpoint, Shape(Status), timeout)

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import SplitResult
 
-from gpu_health.client.remote import describe, parse_url
+from gpu_health.client.remote import DEFAULT_PORT, describe, parse_url
 from gpu_health.common import host_list
 from gpu_health.common.errors import BadSetting
 from gpu_health.common.text import printable
 from gpu_health.config.arguments import checked
 from gpu_health.config.values import parse_timeout
 
-DEFAULT_PORT = 9723
 # A name, an IPv4 address, or an IPv6 address in brackets. A bare number is none, though a resolver would take it.
 _HOST = re.compile(r"(?![0-9.]+$)\w[\w.-]{0,252}|[0-9]{1,3}(\.[0-9]{1,3}){3}|\[[0-9a-fA-F.]*:[\w:.%]+\]", re.ASCII)
 

@@ -174,7 +174,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     name = f"gpu-bundle-{node_name().partition('.')[0]}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}"
     output: Path = arguments.output or Path(f"{name}.tar.gz")
     with stage(settings, launcher, PROBE) as staged:
-        if staged.demo and not settings.state_dir:
+        if staged.demo and settings.is_demo_without_folder:
             staged.demo.with_past()
         gathered = asyncio.run(_gather(staged, arguments.gpus, arguments.timeout))
     _write(output, archive(gathered, name))

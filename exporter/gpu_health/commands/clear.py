@@ -6,12 +6,13 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Sequence
 
 from gpu_health.children.launcher import Launcher
+from gpu_health.client import control
 from gpu_health.client.local import watching
 from gpu_health.client.setup import Stage, stage
-from gpu_health.commands import state_commands
 from gpu_health.common.errors import UserError
 from gpu_health.common.text import counted, printable
 from gpu_health.config import loading
@@ -20,7 +21,7 @@ from gpu_health.config.settings import Settings
 from gpu_health.model import selection
 from gpu_health.model.facts import Facts
 from gpu_health.monitor.role import PROBE
-from gpu_health.state import qualify_results, socket_client
+from gpu_health.state import qualify_results
 from gpu_health.state.folder import StateFolder
 
 
@@ -53,23 +54,23 @@ async def _look(staged: Stage, names: Sequence[str]) -> Facts:
 def run(argv: list[str], launcher: Launcher) -> int:
     parser = Parser("clear", epilog="Exit status: 0; 1 if it couldn't.")
     parser.add_gpus("Only these GPUs' faults, and not the node's.")
-    arguments, folder, _ = state_commands.parse(parser, argv)
-    with state_commands.plain_errors(folder):
-        answer = socket_client.ask(folder, {"do": "clear", "gpus": arguments.gpus})
-        is_alone = answer is None and not (settings := loading.load(arguments)).demo
-        if is_alone and (count := forget_results(settings, launcher, arguments.gpus)):
+    loading.add_flags(parser, shown=False)
+    arguments = parser.parse_args(argv)
+    settings = loading.load(arguments)
+    folder = control.daemon_folder(settings)
+    answer = control.ask(folder, {"do": "clear", "gpus": arguments.gpus})
+    with control.plain_errors(folder):
+        if answer is None and not settings.demo and (count := forget_results(settings, launcher, arguments.gpus)):
             print(f"Forgot {counted(count, 'result')} of qualify. Any other fault needs a daemon to forget it.")
             return 0
     if answer is None:
         raise UserError(f"no daemon uses {printable(folder.path, 4096)}; start it, or give its --state.dir")
-    if "error" in answer:
-        raise UserError(printable(answer["error"], 1024))
     print(f"Forgot {counted(answer['cleared'], 'fault')}. What the driver still reports stays until it is repaired.")
     if not answer["saved"]:
-        state_commands.say("The state file can't be written, so a restart would bring them back.")
+        print("The state file can't be written, so a restart would bring them back.", file=sys.stderr)
     if results := answer.get("results"):
         try:
             qualify_results.clear(folder, results)
         except (OSError, ValueError) as error:
-            state_commands.say(f"qualify will still hold the card to its earlier speeds: {printable(error, 1024)}")
+            print(f"qualify will still hold the card to its earlier speeds: {printable(error, 1024)}", file=sys.stderr)
     return 0

@@ -6,17 +6,19 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 from gpu_health.children.launcher import Launcher
-from gpu_health.commands import state_commands
+from gpu_health.client import control
 from gpu_health.common.errors import BadSetting, UserError
 from gpu_health.common.text import duration, listed, printable
+from gpu_health.config import loading
 from gpu_health.config.arguments import Parser, checked
 from gpu_health.config.values import parse_timeout
 from gpu_health.sources import stuck_processes
-from gpu_health.state import pauses, qualify_runs, socket_client
+from gpu_health.state import pauses, qualify_runs
 from gpu_health.state.folder import StateFolder
 
 DEFAULT = 600.0
@@ -35,8 +37,11 @@ def run(argv: list[str], launcher: Launcher) -> int:
                         help="For how long at most. Default without a command: 10m.")  # fmt: skip
     parser.add_argument("--probes", action="store_true", help="Stop only the probes, and change no state.")
     parser.add_gpus("With --probes: only these GPUs' probes.", instances=True)
+    loading.add_flags(parser, shown=False)
     split = argv.index("--") if "--" in argv else len(argv)
-    arguments, folder, settings = state_commands.parse(parser, argv[:split])
+    arguments = parser.parse_args(argv[:split])
+    settings = loading.load(arguments)
+    folder = control.daemon_folder(settings)
     command = argv[split + 1 :]
     if "--" in argv and not command:
         raise BadSetting("expected a command after --")
@@ -44,7 +49,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     if arguments.gpus and not arguments.probes:
         raise BadSetting("--gpus needs --probes: the driver can only be let go of as a whole")
     seconds = arguments.seconds or (None if command else DEFAULT)
-    with state_commands.plain_errors(folder):
+    with control.plain_errors(folder):
         pause = pauses.add(folder, arguments.probes, seconds, bool(command), arguments.gpus)
     stays = False
     try:
@@ -66,14 +71,9 @@ def run(argv: list[str], launcher: Launcher) -> int:
 
 def _let_go(folder: StateFolder, probes_only: bool, gpus: list[str]) -> bool:
     """Returns whether there is a daemon."""
-    with state_commands.plain_errors(folder):
-        answer = socket_client.ask(folder, {"do": "heed_pauses", "gpus": gpus})
+    answer = control.ask(folder, {"do": "heed_pauses", "gpus": gpus})
     if answer is None:
-        state_commands.say(
-            f"No daemon uses {printable(folder.path, 4096)}; one that starts there will obey this pause."
-        )
-    elif "error" in answer:
-        raise UserError(printable(answer["error"], 1024))
+        _say(f"No daemon uses {printable(folder.path, 4096)}; one that starts there will obey this pause.")
     elif answer["held_by"]:
         raise _stuck(answer["held_by"])
     # Prologs pause probes, and one job's prolog must not end the qualify that another job runs.
@@ -100,6 +100,10 @@ def _wait_for_dying_children(procfs: Path, folder: StateFolder) -> None:
         time.sleep(0.1)
 
 
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)  # standard output is the paused command's
+
+
 def _stuck(pids: list[int]) -> UserError:
     return UserError(f"the driver is still held: pid {listed(pids)} is stuck in it, which takes a reboot")
 
@@ -108,7 +112,7 @@ def _run(command: list[str]) -> int:
     try:
         child = subprocess.Popen(command, close_fds=False)
     except OSError as error:
-        state_commands.say(f"{printable(command[0])}: {error.strerror}")
+        _say(f"{printable(command[0])}: {error.strerror}")
         return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does
 
     def pass_on(number: int, _: object) -> None:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from gpu_health.children.launcher import Launcher
-from gpu_health.client.probes import probe_now
+from gpu_health.client.control import probe_now
 from gpu_health.config import loading
 from gpu_health.config.arguments import Parser
 from gpu_health.outputs import terminal
 from gpu_health.sources.host import process_started
-from gpu_health.state.folder import StateFolder
 from gpu_health.status.narrowing import narrowed
 from gpu_health.status.summary import conclude_probes
 
@@ -32,11 +31,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     arguments = parser.parse_args(argv)
     deadline = process_started() + arguments.timeout
     settings = loading.load(arguments)
-    is_apart = settings.demo and not settings.state_dir  # the usual folder is a real daemon's
-    folder = None if is_apart else StateFolder(settings.state_path)
-    status, outcomes, held_by, _ = probe_now(
-        folder, lambda: settings, launcher, arguments.gpus, arguments.claim, deadline
-    )
+    status, outcomes, held_by, _ = probe_now(settings, launcher, arguments.gpus, arguments.claim, deadline)
     if arguments.gpus:
         status = narrowed(status, arguments.gpus)
     exit_status, headline = conclude_probes(status, outcomes, held_by)

@@ -1,13 +1,23 @@
-"""Blocking work off the main loop."""
+"""Runs blocking work on threads that can be left behind if the work hangs."""
 
-import asyncio
+from __future__ import annotations
+
 import contextlib
 import errno
+import math
 import threading
-from collections.abc import Callable
-from typing import TypeVar
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    import asyncio
 
 T = TypeVar("T")
+Item = TypeVar("Item")
+
+_WAIT_FOR_A_THREAD = 0.05
 
 
 def start_thread(work: Callable[[], object]) -> threading.Thread:
@@ -25,6 +35,8 @@ def in_background(work: Callable[[], T]) -> asyncio.Future[T]:
 
     With no thread to spare, the future fails with OSError.
     """
+    import asyncio  # slow to import, and the commands that only ask a daemon use this module without it
+
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
 
@@ -46,3 +58,52 @@ def in_background(work: Callable[[], T]) -> asyncio.Future[T]:
     except OSError as error:
         future.set_exception(error)
     return future
+
+
+def run_each(
+    work: Callable[[Item], T], items: Iterable[Item], timeout: float, at_once: int = 1, deadline: float = math.inf
+) -> dict[Item, T | None]:
+    """Calls `work` for each item, side by side, and waits at most `timeout` for each call. It needs no event loop.
+
+    The result has None for an item whose call was late, and no key for one whose turn did not come before `deadline`.
+    Raises what a call raises, or OSError if not even one thread can be started.
+    """
+    from queue import Empty, SimpleQueue  # the daemon uses this module without it
+
+    waiting = deque(items)
+    due: dict[Item, float] = {}  # when each running call is given up
+    results: dict[Item, T | None] = {}
+    arrivals: SimpleQueue[tuple[Item, T] | Exception] = SimpleQueue()
+
+    def call(item: Item) -> None:
+        try:
+            arrivals.put((item, work(item)))
+        except Exception as error:
+            arrivals.put(error)
+
+    def start(item: Item) -> bool:
+        try:
+            start_thread(lambda: call(item))
+        except OSError:  # under a limit on tasks, we go on with the threads that we have
+            if not results:
+                raise
+            return False
+        results[item], due[item] = None, min(time.monotonic() + timeout, deadline)
+        return True
+
+    while due or (waiting and time.monotonic() < deadline):
+        while waiting and len(due) < at_once and time.monotonic() < deadline and start(waiting[0]):
+            waiting.popleft()
+        try:
+            arrival = arrivals.get(timeout=max(0, min(due.values()) - time.monotonic()) if due else _WAIT_FOR_A_THREAD)
+        except Empty:
+            now = time.monotonic()
+            for item in [item for item, moment in due.items() if moment <= now]:
+                del due[item]
+            continue
+        if isinstance(arrival, Exception):
+            raise arrival
+        item, result = arrival
+        results[item] = result
+        due.pop(item, None)
+    return results

@@ -185,6 +185,11 @@ class Settings(BaseModel):
     def state_path(self) -> Path:
         return self.state_dir or default_state_folder()
 
+    @property
+    def is_demo_without_folder(self) -> bool:
+        """Whether this is a demo with no --state.dir. It must not use the usual folder, which is a real daemon's."""
+        return self.demo and not self.state_dir
+
     def policy(self) -> Policy:
         given = {field.name: getattr(self, field.name) for field in fields(Policy) if hasattr(self, field.name)}
         usual = self.state_path == SYSTEM_STATE_FOLDER

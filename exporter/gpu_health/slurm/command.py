@@ -9,11 +9,11 @@ from pathlib import Path
 from gpu_health.children.launcher import Launcher
 from gpu_health.common.errors import BadSetting, CannotTell, UserError
 from gpu_health.common.text import printable
+from gpu_health.config import loading
 from gpu_health.config.arguments import Parser
 from gpu_health.slurm import epilog, healthcheck, prolog
-from gpu_health.slurm import exporter as slurm_exporter
 from gpu_health.slurm import settings as hook_settings
-from gpu_health.slurm.exporter import DaemonSettings
+from gpu_health.slurm.exporter import DaemonSettings, Exporter, daemon_endpoint, load_daemon_settings
 from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.job import Job
 from gpu_health.slurm.log import Log
@@ -37,10 +37,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     )
     parser.add_argument("hook", choices=(*HOOKS, CHECK), help="What to do.")
     parser.add_argument("file", nargs="?", type=Path, help=f"The settings. Default: {hook_settings.usual_file()}.")
-    if any(word.startswith("-") for word in argv):
-        from gpu_health.config import loading  # slow to import, and the scripts give no flags
-
-        loading.add_flags(parser, shown=False)
+    loading.add_flags(parser, shown=False)
     arguments = parser.parse_intermixed_args(argv)
     flags = [word for word in argv if word != arguments.hook and Path(word) != arguments.file]
     file = arguments.file and arguments.file.absolute()
@@ -52,36 +49,38 @@ def run(argv: list[str], launcher: Launcher) -> int:
     if not name:
         raise BadSetting("SLURMD_NODENAME is not set; slurmd sets it to the node's name")
 
-    log = Log(arguments.hook)
+    log, where = Log(arguments.hook), file or hook_settings.usual_file()
     troubles: list[str] = []
-    records = Records(daemon.folder, boot_id(daemon.procfs), troubles.append)
+    records = Records(daemon.folder, boot_id(daemon.settings.path_procfs), troubles.append)
     may_start = True
     if mistakes:
         troubles += [f"{mistake}; nothing is done until that is mended" for mistake in mistakes]
     else:
-        exporter = slurm_exporter.NodeExporter(settings, file, daemon, launcher, log)
+        exporter = Exporter(settings, file, daemon, launcher, log)
         hook = Hook(settings, Node(name, settings), exporter, records, log, process_started())
         may_start = _run_hook(arguments.hook, hook, troubles)
         troubles += filter(None, [exporter.trouble])
+        if daemon.mistake:
+            troubles.append(f"{where}: {daemon.mistake}; the Prolog used the running daemon's settings")
     for trouble in troubles:
         log.warning(trouble)
-    is_valid = daemon.loaded and not mistakes
-    mended = (NOT_STARTED, f"{file or hook_settings.usual_file()}:") if is_valid else (NOT_STARTED,)
+    is_valid = not (mistakes or daemon.mistake)
+    mended = (NOT_STARTED, f"{where}:") if is_valid else (NOT_STARTED,)
     records.report(arguments.hook, troubles[0] if troubles else "", mended)
     return 0 if may_start else STOP_JOB
 
 
 def _load(name: str, file: Path | None, flags: list[str]) -> tuple[HookSettings, DaemonSettings, list[str]]:
-    """The hooks' settings, the daemon's, and every mistake in them."""
+    """Returns the hooks' settings, the daemon's, and the mistakes in them that keep the hook from running."""
     settings, mistakes = hook_settings.load(file)
-    daemon = DaemonSettings([*flags, *settings.daemon_flags])
+    daemon, where = load_daemon_settings([*flags, *settings.daemon_flags]), file or hook_settings.usual_file()
+    # A running daemon keeps the settings that it started with, so a bad edit of its config need not stop the Prolog.
+    if daemon.mistake and not (name == "prolog" and daemon.has_daemon()):
+        mistakes.append(f"{where}: {daemon.mistake}")
     try:
-        if name != "prolog" or not daemon.has_daemon():
-            daemon.load()
-        if settings.url:
-            slurm_exporter.url_arguments(settings)
+        daemon_endpoint(settings)
     except BadSetting as error:
-        mistakes.append(f"{file or hook_settings.usual_file()}: {error}")
+        mistakes.append(f"{where}: {error}")
     return settings, daemon, mistakes
 
 

@@ -1,60 +1,39 @@
-"""How the Slurm hooks reach the GPUs: through the daemon where it answers, else by themselves."""
+"""The exporter as the Slurm hooks use it: the client of this node, under the hooks' settings."""
 
 from __future__ import annotations
 
-import argparse
-import itertools
-import time
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from gpu_health.children.launcher import Launcher
 from gpu_health.client import remote
-from gpu_health.client.probes import probe_now
-from gpu_health.common.errors import BadSetting, CannotTell
+from gpu_health.client.control import ProbeAnswer
+from gpu_health.client.node import NodeClient
+from gpu_health.common.errors import BadSetting
+from gpu_health.config import loading
 from gpu_health.config.arguments import Parser
-from gpu_health.config.values import SYSTEM_STATE_FOLDER, default_state_folder
+from gpu_health.config.settings import Settings
 from gpu_health.model.facts import Claim
 from gpu_health.model.status import Status
-from gpu_health.slurm.hook import Probed
 from gpu_health.slurm.log import Log
 from gpu_health.slurm.settings import HookSettings, exporter_command
-from gpu_health.sources import host
 from gpu_health.state import pauses, qualify_runs
 from gpu_health.state.folder import StateFolder
 
-if TYPE_CHECKING:
-    from gpu_health.config.settings import Settings
-    from gpu_health.history.query import Query
-    from gpu_health.model.history import HistoryDocument
-
-_DAEMON_SHARE = 0.25  # of the time; the rest is for a check of our own
-_WINDING_UP = 0.3  # for ending the children of such a check
+_NOT_SETTINGS = ("-h", "--help", "--version")  # argparse would exit 0 over these, as if the hook had run
+_FIND_THE_DAEMON = ("state_dir", "path_procfs", "demo")
 
 
-class DaemonSettings:
-    """Loading them takes as long as all the rest of a Prolog, which beside a daemon needs only two paths."""
+class DaemonSettings(NamedTuple):
+    flags: Sequence[str]
+    settings: Settings  # after a mistake, only the flags that find the daemon count
+    mistake: str = ""
 
-    def __init__(self, flags: Sequence[str]) -> None:
-        self.flags = flags
-        self.folder = StateFolder(self._path("--state.dir", SYSTEM_STATE_FOLDER))
-        self.procfs = self._path("--path.procfs", Path("/proc"))
-        self.loaded: Settings | None = None
-
-    def load(self) -> Settings:
-        if not self.loaded:
-            from gpu_health.config import loading
-
-            loading.add_flags(parser := Parser("slurm"), shown=False)
-            try:
-                self.loaded = loading.load(parser.parse_args(_without_help(self.flags)))
-            except BadSetting as error:
-                # The mistake is reported there, so it must be where a daemon would be.
-                self.folder = StateFolder(self._path("--state.dir", default_state_folder()))
-                raise BadSetting(f"daemon-flags: {error}") from None
-            self.folder, self.procfs = StateFolder(self.loaded.state_path), self.loaded.path_procfs
-        return self.loaded
+    @property
+    def folder(self) -> StateFolder:
+        return StateFolder(self.settings.state_path)
 
     def has_daemon(self) -> bool:
         try:
@@ -62,124 +41,82 @@ class DaemonSettings:
         except OSError:
             return False
 
-    def _path(self, wanted: str, default: Path) -> Path:
-        words = [word for flag in self.flags for word in flag.split("=", 1)]
-        given = [value for flag, value in itertools.pairwise(words) if flag == wanted]
-        return Path(given[-1]) if given else default
 
-
-def url_arguments(settings: HookSettings) -> argparse.Namespace:
-    parser = Parser("slurm")
-    remote.add_flags(parser)
+def load_daemon_settings(flags: Sequence[str]) -> DaemonSettings:
+    """Loads the daemon's settings. A mistake is returned and not raised, since it is reported in the state folder."""
+    loading.add_flags(parser := Parser("slurm"), shown=False)
     try:
-        return parser.parse_args([f"--url={settings.url}", *_without_help(settings.url_flags)])
+        return DaemonSettings(flags, loading.load(parser.parse_args(_without_help(flags))))
+    except BadSetting as error:
+        mistake = f"daemon-flags: {error}"
+    settings = Settings()
+    with contextlib.suppress(BadSetting, ValueError):
+        given = vars(parser.parse_known_args([flag for flag in flags if flag not in _NOT_SETTINGS])[0])
+        settings = Settings.model_validate({name: given[name] for name in _FIND_THE_DAEMON if given[name]})
+    return DaemonSettings(flags, settings, mistake)
+
+
+def daemon_endpoint(settings: HookSettings) -> remote.Endpoint | None:
+    """Returns the daemon that `url` and `url-flags` name, or None if `url` is empty. Raises BadSetting."""
+    if not settings.url:
+        return None
+    remote.add_flags(parser := Parser("slurm"))
+    try:
+        arguments = parser.parse_args([f"--url={settings.url}", *_without_help(settings.url_flags)])
     except BadSetting as error:
         raise BadSetting(f"url or url-flags: {error}") from None
+    return remote.Endpoint(arguments.url, remote.credential_files(arguments))
 
 
 def _without_help(flags: Sequence[str]) -> Sequence[str]:
-    """argparse would exit 0 over these, as if the hook had run."""
-    if unwanted := {"-h", "--help", "--version"}.intersection(flags):
-        raise BadSetting(f"{unwanted.pop()} is not a setting")
+    if unwanted := [flag for flag in flags if flag in _NOT_SETTINGS]:
+        raise BadSetting(f"{unwanted[0]} is not a setting")
     return flags
 
 
-class NodeExporter:
+class Exporter(NodeClient):
+    """Refuses answers about simulated GPUs, and adds what only the hooks do: pausing probes and starting qualify."""
+
     def __init__(
         self, hook_settings: HookSettings, file: Path | None, daemon: DaemonSettings, launcher: Launcher, log: Log
     ) -> None:
-        self._hook_settings, self._file = hook_settings, file
-        self._daemon, self._launcher, self._log = daemon, launcher, log
-        self._accepts_demo = hook_settings.accept_demo
-        self._url = url_arguments(hook_settings) if hook_settings.url else None
-        self._from_daemon: Status | None = None
-        self._from_here: Status | None = None
+        super().__init__(daemon.settings, daemon_endpoint(hook_settings), launcher, log.warning)
+        self._hook_settings, self._file, self._daemon = hook_settings, file, daemon
         self.trouble = ""  # a mistake that we can work around
 
-    @property
-    def is_inside_job(self) -> bool:
-        return host.in_slurm_job(self._daemon.procfs)
-
     def look(self, deadline: float, probes: bool = False) -> Status:
-        if self._url:
-            try:
-                return self._ask_daemon(self._url, (deadline - time.monotonic()) * _DAEMON_SHARE)
-            except CannotTell as error:
-                self._log.warning(f"checking without the daemon: {error}")
-                self._url = self._from_daemon = None
-        self._from_here = self._check(deadline, probes)
-        return self._from_here
+        status = self._accepted(super().look(deadline, probes))
+        if self.has_heard_daemon and not self._daemon.has_daemon():
+            self.trouble = "probes and pauses miss the daemon; daemon-flags must name its state folder"
+        return status
 
     def look_from_here(self, deadline: float) -> Status:
-        return self._from_here or self._check(deadline, probes=False)
+        return self._accepted(super().look_from_here(deadline))
 
-    def probe(self, names: Sequence[str], claim: Claim, deadline: float) -> Probed:
-        answer = probe_now(self._daemon.folder, self._daemon.load, self._launcher, names, claim, deadline)
-        status = self._accepted(answer.status)
-        if not answer.is_from_daemon:
-            status = self._with_daemons_conditions(self._without_job_indices(status))
-        return Probed(status, answer.outcomes, answer.held_by)
-
-    def history(self, query: Query, deadline: float) -> HistoryDocument:
-        from gpu_health.commands import history  # only an Epilog that writes AdminComments needs it
-
-        if self._url:
-            return history.ask_daemon(self._url, self._url.url, query, deadline - time.monotonic())
-        try:
-            return history.read(self._daemon.folder, query)
-        except PermissionError as error:
-            raise CannotTell(f"the history: {error.strerror}") from None
+    def probe(self, names: Sequence[str], claim: Claim, deadline: float) -> ProbeAnswer:
+        answer = super().probe(names, claim, deadline)
+        self._accepted(answer.status)
+        return answer
 
     def pause_probes(self, names: Sequence[str], seconds: float | None) -> None:
-        """The daemon need not be told, and might not answer: it reads the pauses before it makes a context."""
+        """Pauses the probes of the named GPUs, or of all. Without `seconds`, the pause lasts while this process lives.
+
+        The daemon is not told, since it might not answer. It reads the pauses before it makes a context.
+        """
         try:
-            pauses.add(self._daemon.folder, True, seconds, while_alive=seconds is None, gpus=names)
+            pauses.add(self.folder, True, seconds, while_alive=seconds is None, gpus=names)
         except OSError as error:
-            self.trouble = f"can't write a pause to {self._daemon.folder.path}: {error.strerror}"
+            self.trouble = f"can't write a pause to {self.folder.path}: {error.strerror}"
 
     def is_qualifying(self) -> bool:
-        return any(run.is_going for run in qualify_runs.current(self._daemon.folder))
+        return any(run.is_going for run in qualify_runs.current(self.folder))
 
     def qualify_command(self, names: Sequence[str]) -> list[str]:
         program = exporter_command(self._hook_settings) or self._hook_settings.exporter
         config = [f"--slurm.config={self._file}"] if self._file else []
         return [*program, "qualify", *self._daemon.flags, *config, f"--gpus={','.join(names)}"]
 
-    def _ask_daemon(self, url: argparse.Namespace, timeout: float) -> Status:
-        document = remote.fetch_status(url, timeout)
-        if not (isinstance(document, dict) and document.keys() >= {"demo", "ready", "conditions", "gpus"}):
-            raise CannotTell(f"{remote.describe(url.url)} is not this exporter's status document")
-        self._from_daemon = self._accepted(document)
-        if not self._daemon.has_daemon():
-            self.trouble = "probes and pauses miss the daemon; daemon-flags must name its state folder"
-        return self._from_daemon
-
-    def _check(self, deadline: float, probes: bool) -> Status:
-        from gpu_health.client.local import take_look  # slow to import, and not needed beside a daemon
-
-        settings = self._daemon.load()
-        settings = settings if probes else settings.model_copy(update={"probe_interval": 0})
-        document, _ = take_look(settings, self._launcher, [], deadline - _WINDING_UP)
-        return self._without_job_indices(self._accepted(document))
-
     def _accepted(self, status: Status) -> Status:
-        if status["demo"] and not self._accepts_demo:
+        if status["demo"] and not self._hook_settings.accept_demo:
             raise BadSetting("the answer is about simulated GPUs; see the setting accept-demo")
-        return status
-
-    def _without_job_indices(self, status: Status) -> Status:
-        """Inside a job's cgroup NVML counts from 0, so a drain reason had better name a GPU by its address."""
-        for gpu in status["gpus"] if self.is_inside_job else ():
-            gpu["gpu"] = None
-        return status
-
-    def _with_daemons_conditions(self, status: Status) -> Status:
-        """A daemon that uses another state folder knows faults that a probe of our own doesn't."""
-        if self._from_daemon:
-            status["conditions"] += self._from_daemon["conditions"]
-            known = {gpu["pci_bus_id"]: gpu["conditions"] for gpu in self._from_daemon["gpus"]}
-            for gpu in status["gpus"]:
-                gpu["conditions"] += [
-                    condition for condition in known.get(gpu["pci_bus_id"], ()) if condition["effect"] != "busy"
-                ]
         return status

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 
+from gpu_health.client.control import ProbeAnswer
 from gpu_health.common.errors import CannotTell
 from gpu_health.model.status import Status
 from gpu_health.slurm import leftovers, required_pass
-from gpu_health.slurm.hook import Hook, Probed
+from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.node import Standing
 from gpu_health.slurm.slurm_conf import count_gpus
 from gpu_health.status import findings, resume_rules, summary
@@ -29,7 +30,7 @@ def run(hook: Hook) -> None:
     # While a job ends, a site's epilog may take our own probe for a leftover.
     may_probe = "COMPLETING" not in before.states
     status = hook.exporter.look(deadline, probes=may_probe and not drain)
-    probed, has_jobs = Probed(status, {}, ()), True
+    probed, has_jobs = ProbeAnswer(status, {}), True
     is_being_tested = bool(drain) and _is_being_tested(hook, before)
     may_probe &= not is_being_tested  # a reserved probe would end the test
     if drain and may_probe and before.may_resume and not hook.why_not_drain(status, heed_boot=False):
@@ -60,7 +61,7 @@ def _is_being_tested(hook: Hook, standing: Standing) -> bool:
     return bool(trial and trial.is_running) or (not standing.runs_jobs and hook.exporter.is_qualifying())
 
 
-def _probe(hook: Hook, drain: Drain, status: Status, deadline: float) -> tuple[Probed, bool]:
+def _probe(hook: Hook, drain: Drain, status: Status, deadline: float) -> tuple[ProbeAnswer, bool]:
     """Also returns whether the node may have a job. Only if it has none are its GPUs ours to reserve."""
     faulty = [finding.card.find(status["gpus"]) for finding in findings.faults(status, ()) if finding.card]
     suspects = resume_rules.to_probe(drain, status["gpus"])
@@ -73,7 +74,7 @@ def _probe(hook: Hook, drain: Drain, status: Status, deadline: float) -> tuple[P
                 return hook.exporter.probe(names, "none" if has_jobs else "reserved", deadline), has_jobs
             except CannotTell as error:
                 hook.log.warning(f"the GPUs were not probed: {error}")
-    return Probed(status, {}, ()), has_jobs
+    return ProbeAnswer(status, {}), has_jobs
 
 
 def _remains(finding: Finding, status: Status) -> bool:
@@ -84,7 +85,7 @@ def _remains(finding: Finding, status: Status) -> bool:
     return is_held or leftovers.remains(finding, status["gpus"])
 
 
-def _resume(hook: Hook, before: Standing, drain: Drain, probed: Probed, has_jobs: bool) -> None:
+def _resume(hook: Hook, before: Standing, drain: Drain, probed: ProbeAnswer, has_jobs: bool) -> None:
     obstacle = resume_rules.obstacle(drain, probed.status, probed.outcomes, count_gpus(before.resources), has_jobs)
     if probed.held_by:
         hook.log.warning(f"not resuming: a probe is stuck in the driver: pid {', '.join(map(str, probed.held_by))}")

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from gpu_health.common.errors import CannotTell
-from gpu_health.model.facts import Claim
-from gpu_health.model.status import Outcome, Status
+from gpu_health.model.status import Status
 from gpu_health.slurm import job as numbering
 from gpu_health.slurm import slurm_conf
+from gpu_health.slurm.exporter import Exporter
 from gpu_health.slurm.job import Allotment, Job
 from gpu_health.slurm.log import Log
 from gpu_health.slurm.node import Node, Standing, drain_reason, from_reason
@@ -22,42 +21,8 @@ from gpu_health.status import findings
 from gpu_health.status.findings import Card, Finding
 from gpu_health.status.resume_rules import Drain
 
-if TYPE_CHECKING:
-    from gpu_health.history.query import Query
-    from gpu_health.model.history import HistoryDocument
-
 _QUICK_ANSWER = 1.0  # what the controller gets while a job waits to start
 _LOCK_WAIT = 2.0
-
-
-class Probed(NamedTuple):
-    status: Status
-    outcomes: Mapping[str, Outcome]  # by a GPU's or MIG instance's UUID
-    held_by: Sequence[int]  # our contexts that would not end
-
-
-class Exporter(Protocol):
-    """Deadlines are on the monotonic clock. Each method may raise CannotTell."""
-
-    @property
-    def is_inside_job(self) -> bool: ...
-
-    def look(self, deadline: float, probes: bool = False) -> Status:
-        """The daemon's status, else that of a check of our own."""
-
-    def look_from_here(self, deadline: float) -> Status:
-        """What NVML shows this very process."""
-
-    def probe(self, names: Sequence[str], claim: Claim, deadline: float) -> Probed: ...
-
-    def history(self, query: Query, deadline: float) -> HistoryDocument: ...
-
-    def pause_probes(self, names: Sequence[str], seconds: float | None) -> None:
-        """Without names, on every GPU; without seconds, while this process lives."""
-
-    def is_qualifying(self) -> bool: ...
-
-    def qualify_command(self, names: Sequence[str]) -> list[str]: ...
 
 
 @dataclass

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import time
 
+from gpu_health.client.control import ProbeAnswer
 from gpu_health.common.errors import CannotTell, UserError
 from gpu_health.model.status import Status
-from gpu_health.slurm.hook import Hook, Probed
+from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.job import Allotment, Job
 from gpu_health.slurm.leftovers import Baseline
 from gpu_health.status import findings
@@ -110,7 +111,7 @@ def _probe_until_free(
         names = [device.name for device in held]
 
 
-def _probe(hook: Hook, job: Job, names: list[str], is_reserved: bool, deadline: float) -> Probed | None:
+def _probe(hook: Hook, job: Job, names: list[str], is_reserved: bool, deadline: float) -> ProbeAnswer | None:
     try:
         # A health check may be probing the GPUs of a drained node that someone has just resumed.
         with hook.records.lock("probe", deadline - time.monotonic(), shared=True):
