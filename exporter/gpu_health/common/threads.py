@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -68,8 +69,6 @@ def run_each(
     The result has None for an item whose call was late, and no key for one whose turn did not come before `deadline`.
     Raises what a call raises, or OSError if not even one thread can be started.
     """
-    from queue import Empty, SimpleQueue  # the daemon uses this module without it
-
     waiting = deque(items)
     due: dict[Item, float] = {}  # when each running call is given up
     results: dict[Item, T | None] = {}
