@@ -198,7 +198,7 @@ def test_a_sandbox_without_the_uvm_device_blames_no_gpu_and_asks_for_it(node):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("broken", ["monitor.usage.UsageTracker.update", "probing.attempt.Attempt._ordinal"])
+@pytest.mark.parametrize("broken", ["monitor.usage.UsageTracker.update", "monitor.probing.attempt.Attempt._ordinal"])
 def test_a_bug_of_ours_stops_the_daemon_and_gives_no_verdict(node, broken):
     code = (
         "import runpy, unittest.mock as mock\n"
