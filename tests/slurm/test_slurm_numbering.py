@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_health.slurm import hostlist, slurm_conf
 from gpu_health.slurm import job as numbering
+from gpu_health.slurm import slurm_conf
 from gpu_health.slurm.job import Job
 from status_documents import gpu, instance
 
@@ -131,9 +131,9 @@ def test_included_files_count_and_a_loop_ends(read, tmp_path):
     assert conf.resources == (("gpu", "h100", 3),)
 
 
-def test_ranges_keep_their_zeros():
-    assert hostlist.expand("r[1-2]n[08-10],x") == ["r1n08", "r1n09", "r1n10", "r2n08", "r2n09", "r2n10", "x"]
-    assert not hostlist.contains("n[01-09]", "n7")
+def test_a_bom_and_a_comment_that_is_not_utf_8_do_no_harm(tmp_path):
+    (tmp_path / "slurm.conf").write_bytes(b"\xef\xbb\xbfNodeName=n[00001-60000] Gres=gpu:3 # caf\xe9\r\n")
+    assert slurm_conf.read(str(tmp_path / "slurm.conf"), "n59999").resources == (("gpu", "", 3),)
 
 
 @given(

@@ -55,7 +55,8 @@ def test_a_line_is_read_as_it_was_meant(line, name, value):
     [
         ("resume = maybe", "resume: expected yes or no"),
         ("numbering = nvml", "numbering: expected auto, either"),
-        ("numbering = /dev/nvidia[0-999999999]", "numbering: expected at most"),
+        ("numbering = /dev/nvidia[0-999999999]", "numbering: it expands to more than the limit"),
+        ("numbering = /dev/nvidia0,/dev/nvidia[3-1]", "numbering: expected rising numbers"),
         ("numbring = pci", "numbring: not a setting; did you mean numbering?"),
         ("fail-on = degarded", "fail-on: 'degarded' is not a state or a reason; did you mean degraded?"),
         ("boot-grace = soon", "boot-grace: expected a number of seconds"),
@@ -71,10 +72,17 @@ def test_a_mistake_is_named_with_its_line_and_the_other_lines_count(line, said):
 
 
 def test_a_file_from_windows_works_and_a_huge_one_is_refused(tmp_path):
-    (file := tmp_path / "file").write_bytes(b"\xef\xbb\xbfresume = no\r\n# caf\xe9\r\n")
+    (file := tmp_path / "file").write_bytes(b"\xef\xbb\xbfresume = no # \xe9t\xe9\r\n# caf\xe9\r\n")
     assert settings.load(file) == (settings.HookSettings(resume=False), [])
     file.write_text("#" * 70000)
     assert settings.load(file)[1] == [f"{file}: larger than 64 KiB"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "latin-1"])
+def test_a_value_that_is_not_utf_8_is_a_mistake_that_says_so(tmp_path, encoding):
+    (file := tmp_path / "file").write_text("slurm-conf = /caf\xe9/slurm.conf\n", encoding=encoding)
+    first = settings.load(file)[1][0]
+    assert first.startswith(f"{file}:1: ") and first.endswith("save the file as UTF-8")
 
 
 @given(st.sampled_from(sorted(vars(settings.HookSettings()))), st.text("ab01 ,-[]'\"\\#:./é\0", max_size=12))

@@ -1,16 +1,27 @@
-"""Reading the small files of procfs and sysfs.
-
-A file that lives only in memory. conda's Python is built for an old C library, and so has no `os.memfd_create`.
-"""
+"""Decodes text files, reads small files such as those of procfs, and makes files that live only in memory."""
 
 import ctypes
 import os
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
+NOT_UTF8 = "it is not UTF-8 text (it may be UTF-16 or Latin-1); save the file as UTF-8"
 _MFD_CLOEXEC = 1
 
 
+def decode_text(data: bytes, errors: Literal["strict", "replace"] = "strict") -> str:
+    """Decodes UTF-8, with or without a BOM. Raises ValueError, with the line's number, for any other encoding.
+
+    With `errors="replace"` a bad byte becomes U+FFFD. That is for a file that must work whatever its comments hold.
+    """
+    try:
+        return data.decode("utf-8", errors).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = len(data[: error.end].splitlines())
+        raise ValueError(f"line {line}: {NOT_UTF8}") from None
+
+
 def memory_file(name: str) -> BinaryIO:
+    """Makes a file in memory. conda's Python is built for an old C library, and so has no `os.memfd_create`."""
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -24,7 +35,7 @@ def read_text(path: str | os.PathLike[str], most: int = 65536) -> str:
     except (OSError, ValueError):
         return ""
     try:
-        return os.read(descriptor, most).decode(errors="replace")
+        return decode_text(os.read(descriptor, most), errors="replace")
     except OSError:
         return ""
     finally:

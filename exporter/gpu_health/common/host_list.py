@@ -1,50 +1,60 @@
-"""Slurm host lists, such as gpu[01-16,20],login1, and files of them."""
+"""Slurm's way to write many names as one, such as gpu[01-16,20],login1 or /dev/nvidia[0-3], and files of nodes."""
 
 from __future__ import annotations
 
 import csv
 import itertools
-import json
-import math
 import re
 from collections.abc import Iterator
 
+from gpu_health.common.files import decode_text
+
 MAX_NODES = 20_000
+_LONGEST_SLURM_RANGE = 65536  # Slurm refuses a longer one
 # An IPv6 address has brackets too, but there is always a colon between them.
 RANGES = re.compile(r"\[([^\[\]:]*)\]")
 _RANGE = re.compile(r"\s*([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?\s*")
 _ENTRY = re.compile(r"(?:\[[^\[\]]*\]|[^\s,;])+")
-_TOO_MANY = f"it names more than the limit of {MAX_NODES} nodes"
 # The headings of a table's column of nodes, the most exact first.
 _HEADINGS = ("url", "instance", "target", "fqdn", "hostname", "nodename", "nodelist", "host", "node", "address", "name")
 _MAX_TITLE_LINES = 10
 _LONGEST_LINE = 65536
 
 
-def _numbers(ranges: str) -> list[str]:
-    numbers: list[str] = []
-    for part in ranges.split(","):
-        if not (found := _RANGE.fullmatch(part)) or (last := int(found[2] or found[1])) < (first := int(found[1])):
-            raise ValueError("expected rising numbers in the brackets, as in gpu[01-16,20]")
-        if len(numbers) + last - first >= MAX_NODES:
-            raise ValueError(_TOO_MANY)
-        numbers += [str(number).zfill(len(found[1])) for number in range(first, last + 1)]
-    return numbers
-
-
-def expand_ranges(entry: str) -> list[str]:
-    """gpu[08-10] gives gpu08, gpu09 and gpu10. Raises ValueError."""
-    choices: list[list[str]] = []
-    for place, piece in enumerate(RANGES.split(entry)):
-        choices.append(_numbers(piece) if place % 2 else [piece])
-        if place % 2 and math.prod(map(len, choices)) > MAX_NODES:
-            raise ValueError(_TOO_MANY)
-    return ["".join(pieces) for pieces in itertools.product(*choices)]
-
-
 def expand(host_list: str) -> Iterator[str]:
+    """Yields each name: gpu[08-10] gives gpu08, gpu09 and gpu10. Raises ValueError for a bad or a huge range."""
     for entry in _ENTRY.findall(host_list):
-        yield from expand_ranges(entry)
+        yield from _expand_entry(entry, MAX_NODES)
+
+
+def contains(host_list: str, name: str) -> bool:
+    """Says whether the list has that name. It expands only the entries that begin like it. Raises ValueError."""
+    entries = (entry for entry in _ENTRY.findall(host_list) if name.startswith(entry.partition("[")[0]))
+    return any(name in _expand_entry(entry, _LONGEST_SLURM_RANGE) for entry in entries)
+
+
+def _expand_entry(entry: str, most: int) -> Iterator[str]:
+    """Counts the names before it makes them, so that a huge entry is refused at once."""
+    choices: list[list[str]] = []
+    count = 1
+    for place, piece in enumerate(RANGES.split(entry)):  # plain text and the insides of brackets, in turn
+        if place % 2 == 0:
+            choices.append([piece])
+            continue
+        ranges = [_parse_range(text) for text in piece.split(",")]
+        count *= sum(len(numbers) for numbers, _ in ranges)
+        if count > most:
+            raise ValueError(f"it expands to more than the limit of {most} names")
+        choices.append([str(number).zfill(width) for numbers, width in ranges for number in numbers])
+    return map("".join, itertools.product(*choices))
+
+
+def _parse_range(text: str) -> tuple[range, int]:
+    """Returns the numbers of a range such as 08-10, and how many digits each is written with."""
+    found = _RANGE.fullmatch(text)
+    if not found or not (numbers := range(int(found[1]), int(found[2] or found[1]) + 1)):
+        raise ValueError("expected rising numbers in the brackets, as in gpu[01-16,20]")
+    return numbers, len(found[1])
 
 
 def _cells(line: str, delimiter: str | None) -> list[str]:
@@ -64,7 +74,7 @@ def _column_of_nodes(line: str) -> tuple[str | None, int] | None:
 
 def in_file(data: bytes) -> Iterator[tuple[int, str]]:
     """Each host list with its line's number: one a line, or a table's column. Raises ValueError."""
-    text = data.decode(json.detect_encoding(data), errors="replace").rstrip("\x1a").replace("\0", "\ufffd")
+    text = decode_text(data).rstrip("\x1a").replace("\0", "\ufffd")
     for number, line in enumerate(text.splitlines(), 1):
         if len(line) > _LONGEST_LINE:
             raise ValueError(f"line {number}: it is longer than the limit of {_LONGEST_LINE} characters")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import yaml
 
 from gpu_health.common.errors import BadSetting
+from gpu_health.common.files import decode_text
 from gpu_health.common.text import printable
 
 LARGEST = 2**20
@@ -70,11 +70,11 @@ class _Converter:
         return merged | mapping
 
 
-def _decode(data: bytes) -> str:
+def _read_text(path: Path) -> str:
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeError:
-        text = data.decode("cp1252", errors="replace")
+        text = decode_text(read_small_file(path))
+    except ValueError as error:
+        raise BadSetting(f"{path}: {error}") from None
     # Tabs, and the no-break spaces of text copied from a web page, are meant as spaces.
     return re.sub(r"\r\n?", "\n", text.rstrip("\x1a")).replace("\xa0", " ").replace("\t", "  ")
 
@@ -92,7 +92,7 @@ def read_small_file(path: Path) -> bytes:
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    text = _decode(read_small_file(path))
+    text = _read_text(path)
     try:
         documents = [_Converter()(node) for node in yaml.compose_all(text, _Loader)]
     except _Refused as refusal:

@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gpu_health.common import host_list
+from gpu_health.common.files import NOT_UTF8, decode_text
 from gpu_health.common.text import printable, suggestion
 from gpu_health.config.values import parse_duration
 from gpu_health.model.reasons import REASONS
 from gpu_health.model.verdicts import STATES
-from gpu_health.slurm import hostlist
 
 FOLDER = Path("/etc/gpu-health-exporter")
 NUMBERINGS = ("auto", "either", "device-files", "pci")
@@ -119,7 +120,7 @@ def _numbering(words: list[str]) -> tuple[str, ...]:
     text = _items(_needed(words))
     if (kind := re.sub(r"[_ ]", "-", text)) in NUMBERINGS:
         return (kind,)
-    return tuple(map(_device, _needed(hostlist.expand(text))))
+    return tuple(map(_device, _needed(list(host_list.expand(text)))))
 
 
 def _device(name: str) -> str:
@@ -169,7 +170,8 @@ def load(given: Path | None) -> tuple[HookSettings, list[str]]:
         return HookSettings(), [f"{file}: {error.strerror}"]
     if len(data) > MAX_FILE_SIZE:
         return HookSettings(), [f"{file}: larger than {MAX_FILE_SIZE // 1024} KiB"]
-    settings, mistakes = parse(data.decode("utf-8-sig", errors="replace"))
+    # A mistake switches the hooks off, so a byte that is not UTF-8 is a mistake only outside a comment.
+    settings, mistakes = parse(decode_text(data, errors="replace"))
     return settings, [f"{file}:{mistake}" for mistake in mistakes]
 
 
@@ -183,11 +185,14 @@ def parse(text: str) -> tuple[HookSettings, list[str]]:
         typed = printable(match[1] if match else line.split()[0], 40)
         key = typed.lower().replace("_", "-")
         try:
+            words = shlex.split(match[2], comments=True) if match else [line]
+            if "\ufffd" in _text(words):
+                raise ValueError(NOT_UTF8)
             if not match or "\0" in line:
                 raise ValueError("expected KEY = VALUE")
             if key not in _PARSERS:
                 raise ValueError(f"not a setting{suggestion(key, _PARSERS)}")
-            values[key.replace("-", "_")] = _PARSERS[key](shlex.split(match[2], comments=True))
+            values[key.replace("-", "_")] = _PARSERS[key](words)
         except ValueError as error:
             mistakes.append(f"{number}: {typed}: {error}")
     return HookSettings(**values), mistakes

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from gpu_health.common import host_list
 from gpu_health.common.files import read_text
-from gpu_health.slurm import hostlist
 
 USUAL_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc", "/run/slurm/conf")  # the last when configless
 _MAX_FILE_SIZE = 16 * 2**20
@@ -95,7 +95,7 @@ def read(slurm_conf: str, node: str) -> SlurmConf:
 
 def _lines(path: Path, wanted: str, depth: int = 0) -> Iterator[Line]:
     """Those that have a key which matches `wanted`, with included files in place."""
-    text = re.sub(r"(?<!\\)#.*", "", read_text(path, _MAX_FILE_SIZE).removeprefix("\ufeff"))
+    text = re.sub(r"(?<!\\)#.*", "", read_text(path, _MAX_FILE_SIZE))
     is_wanted = re.compile(wanted, re.IGNORECASE).search
     for line in map(str.strip, re.sub(r"\\[ \t\r]*\n", "", text).splitlines()):
         if line[:8].lower() in ("include ", "include\t") and depth < _MAX_INCLUDE_DEPTH:
@@ -111,7 +111,7 @@ def _last(lines: list[Line], key: str) -> str:
 
 
 def _applies(line: Line, node: str) -> bool:
-    return "nodename" not in line or hostlist.contains(line["nodename"], node)
+    return "nodename" not in line or host_list.contains(line["nodename"], node)
 
 
 def _resources(lines: list[Line], node: str) -> tuple[Resource, ...] | None:
@@ -125,7 +125,6 @@ def _resources(lines: list[Line], node: str) -> tuple[Resource, ...] | None:
 
 
 def _gpu_line(line: Line) -> GpuLine:
-    files = (
-        hostlist.expand(line.get("file", line.get("files", ""))) or hostlist.expand(line.get("multiplefiles", ""))[:1]
-    )
-    return GpuLine(line.get("type", "").lower(), tuple(files))
+    files = tuple(host_list.expand(line.get("file", line.get("files", ""))))
+    files = files or tuple(host_list.expand(line.get("multiplefiles", "")))[:1]
+    return GpuLine(line.get("type", "").lower(), files)

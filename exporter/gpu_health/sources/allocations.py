@@ -31,7 +31,7 @@ def read_job_mapping(folder: Path) -> Allocations:
     """dcgm-exporter's format: a file named after each GPU, with one job on each line."""
     found = {}
     for name in filter(_MAPPING_FILE.fullmatch, os.listdir(folder)):
-        lines = read_text(folder / name).removeprefix("\ufeff").splitlines()
+        lines = read_text(folder / name).splitlines()
         jobs = dict.fromkeys(printable(line.split()[0]) for line in lines if line.strip())
         found[name] = tuple(Owner(slurm_job=job) for job in jobs)[:MAX_JOBS_PER_FILE]
     return found

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpu_health.common.errors import BadSetting
-from gpu_health.common.files import memory_file
+from gpu_health.common.files import decode_text, memory_file
 from gpu_health.common.text import printable
 from gpu_health.config.yaml_file import read_small_file
 from gpu_health.web.config import Tls
@@ -49,7 +49,9 @@ def _no_password() -> str:
 
 def context(tls: Tls, config_file: Path) -> ssl.SSLContext:
     def pem(inline: str, name: str) -> bytes:
-        return inline.encode() if inline else read_small_file(config_file.parent / name).removeprefix(b"\xef\xbb\xbf")
+        """Returns only the ASCII, since PEM allows any text, in any encoding, around its blocks."""
+        text = inline or decode_text(read_small_file(config_file.parent / name), errors="replace")
+        return text.encode("ascii", "ignore")
 
     made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     made.minimum_version, made.maximum_version = _VERSIONS[tls.min_version], _VERSIONS[tls.max_version]
@@ -63,7 +65,7 @@ def context(tls: Tls, config_file: Path) -> ssl.SSLContext:
         if tls.client_auth_type in _VERIFY:
             step = f"{tls.client_ca_file or 'client_ca'} holds no PEM certificate"
             made.verify_mode = _VERIFY[tls.client_auth_type]
-            made.load_verify_locations(cadata=pem(tls.client_ca, tls.client_ca_file).decode("ascii", "ignore"))
+            made.load_verify_locations(cadata=pem(tls.client_ca, tls.client_ca_file).decode())
         step = "this OpenSSL can't honour cipher_suites or curve_preferences"
         # As in Go, TLS 1.3's suites are always on.
         if suites := [_openssl_name(each) for each in tls.cipher_suites if each not in _TLS13_SUITES]:
