@@ -6,7 +6,6 @@ A file that is missing or damaged is no record, and one that can't be written st
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import time
@@ -15,6 +14,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from gpu_health.common import locks
 from gpu_health.common.files import read_text
 from gpu_health.slurm.job import Allotment
 from gpu_health.slurm.leftovers import Baseline
@@ -87,7 +87,11 @@ class Records:
         return self._change("slurm-advice", f"{self.boot_id} {advice}")
 
     def report(self, hook: str, trouble: str, mended: tuple[str, ...] = ()) -> None:
-        """Tells the daemon how that hook's run went, and ends other hooks' trouble that starts with `mended`."""
+        """Tells the daemon how that hook's run went, and ends other hooks' trouble that starts with `mended`.
+
+        The start of a trouble file is a stored format, which `slurm/run-hook` writes too. It is
+        `slurm_hooks.NOT_STARTED` for an exporter that did not run, and the settings file's path for a mistake in it.
+        """
         if trouble:  # written each time, since the daemon goes by its age
             self._write(slurm_hooks.file_name(hook), trouble)
         else:
@@ -102,10 +106,9 @@ class Records:
         with contextlib.ExitStack() as stack:
             try:
                 self._folder.path.mkdir(parents=True, exist_ok=True)
-                flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
-                descriptor = os.open(self._path(f"slurm-{purpose}.lock"), flags, 0o600)
+                descriptor = locks.open_lock_file(self._path(f"slurm-{purpose}.lock"))
                 stack.callback(os.close, descriptor)
-                is_ours = _acquire(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, timeout)
+                is_ours = locks.wait_for_file_lock(descriptor, timeout, shared)
             except OSError:
                 is_ours = True  # then no other hook can have it either
             yield is_ours
@@ -143,16 +146,3 @@ class Records:
     def _remove(self, name: str) -> None:
         with contextlib.suppress(OSError):
             self._path(name).unlink()
-
-
-def _acquire(descriptor: int, kind: int, timeout: float) -> bool:
-    deadline = time.monotonic() + timeout
-    while True:
-        try:
-            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.02)
-        else:
-            return True

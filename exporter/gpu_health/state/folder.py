@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from gpu_health.common.locks import open_lock_file
+
 # What a process that doesn't own the folder can announce that it holds, and the byte of the folder that it locks.
 Holding = Literal["driver", "context"]
 _BYTES: dict[Holding, int] = {"driver": 0, "context": 1}
@@ -59,7 +61,7 @@ class StateFolder:
         descriptor = None
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self._lock_file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            descriptor = open_lock_file(self._lock_file)
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             self.contested = descriptor is not None and isinstance(error, BlockingIOError | PermissionError)

@@ -1,12 +1,12 @@
 """The results of `qualify`: one file in the state folder, which the command adds to and every monitor reads.
 
-A result is on the disk before the daemon hears of it, so it waits there for a daemon that is down, or too old to ask.
+A result is on the disk before the daemon hears of it, so it waits there for a daemon that is down.
 """
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
+import errno
 import math
 import os
 import time
@@ -18,6 +18,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from gpu_health.common import locks
 from gpu_health.common.text import printable
 from gpu_health.model.qualification import Qualification
 from gpu_health.sources.host import boot_id
@@ -136,19 +137,12 @@ def _worth_keeping(results: Sequence[Qualification]) -> tuple[Qualification, ...
 
 @contextlib.contextmanager
 def _turn(folder: StateFolder) -> Iterator[None]:
-    """Runs on different GPUs may end at the same moment."""
-    descriptor = os.open(folder.path / "qualified.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    """Locks the results, since runs on different GPUs may end at the same moment."""
+    descriptor = locks.open_lock_file(folder.path / "qualified.lock")
     try:
         folder.share(descriptor)
-        deadline = time.monotonic() + _WAIT_FOR_TURN
-        while True:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(0.02)
+        if not locks.wait_for_file_lock(descriptor, _WAIT_FOR_TURN):
+            raise BlockingIOError(errno.EAGAIN, f"another process has held qualified.lock for {_WAIT_FOR_TURN:g} s")
         yield
     finally:
         os.close(descriptor)

@@ -6,17 +6,15 @@ Its first line names the GPUs, and each later line a child. A second file beside
 from __future__ import annotations
 
 import contextlib
-import errno
 import json
 import os
-import socket
 import time
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from gpu_health.common import locks
 from gpu_health.common.errors import CannotTell
 from gpu_health.common.files import read_text
 from gpu_health.common.text import printable
@@ -88,8 +86,9 @@ def announced(
     """Leave it once the children have ended. Raises CannotTell during a pause, or if another run has a target."""
     path = folder.path / f"qualifying-{os.urandom(8).hex()}.json"
     with contextlib.ExitStack() as stack:
-        for target in targets:
-            _take_name(stack.enter_context(socket.socket(socket.AF_UNIX)), folder, target)
+        for target in targets:  # these locks also keep apart two runs of a user who may not write to the folder
+            if not locks.try_device_lock(stack, "gpu-qualify", folder.path, target.instance or target.gpu.uuid):
+                raise _taken(target, None)
         descriptor = None
         with contextlib.suppress(OSError):
             folder.path.mkdir(parents=True, exist_ok=True)
@@ -175,16 +174,6 @@ def _withdraw(folder: StateFolder, descriptor: int) -> None:
     os.close(descriptor)
     current(folder, tidy=True)
     socket_client.tell_of_qualify(folder, _WAIT_FOR_DAEMON)
-
-
-def _take_name(lock: socket.socket, folder: StateFolder, target: Target) -> None:
-    """An abstract socket's name needs no right to write, so it keeps two runs inside one job apart too."""
-    name = (target.instance or target.gpu.uuid)[:64]
-    try:
-        lock.bind(f"\0gpu-qualify-{zlib.crc32(bytes(folder.path)):x}-{name}")
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise _taken(target, None) from None
 
 
 def _taken(target: Target, run: Run | None) -> CannotTell:
