@@ -2,8 +2,6 @@
 
 In a round, each subject has a child of its own, so that a hang or a crash stays with it. When those have ended, one
 more child tries the links between the GPUs that are left. So no GPU ever has two contexts, as exclusive mode demands.
-
-Talks to one child that runs the passes of `qualify`, and says why it gave no answer.
 """
 
 from __future__ import annotations
@@ -39,14 +37,20 @@ from gpu_health.qualify.surroundings import move_near
 from gpu_health.sources.child import Child, Decoder, Malformed, describe_exit, was_killed
 from gpu_health.sources.cuda import pinned_environment
 
+OwnPass = Literal["memory", "host", "compute"]
+
 _DECODER: Decoder[Message] = Decoder(Message)
 # A pass reports five times a second, so once its time is up, much less than the timeout shows a hang.
 _OVERDUE_SHARE, _OVERDUE_AT_LEAST = 0.2, 5.0
-
-
-def patience(timeout: float, time_left: float) -> float:
-    """The longest silence that is no hang."""
-    return min(timeout, max(time_left, _OVERDUE_SHARE * timeout, _OVERDUE_AT_LEAST))
+LONGEST_ROUND = 600.0
+# Shares of a round. The compute pass has what is left.
+_MEMORY_SHARE, _HOST_SHARE, _MOST_FOR_PEERS = 0.25, 0.1, 1 / 3
+_LONGEST_TURN = 0.5  # seconds of host transfers; a GPU rests while it waits for its turn
+# Seconds for cuInit, at least; and for each GPU, to free its memory, make another context and try its links.
+_PEERS_START, _PEERS_EACH = 3.0, 1.5
+_WINDING_UP = 0.5  # seconds for a child to end
+_FREED_WITHIN = 15.0  # and at most: the driver frees one process's memory at a time, and no signal hurries it
+_TURN_OVERRUN = 3.0  # seconds after which the others no longer wait for a GPU's host transfers
 
 
 class NoAnswer(Exception):
@@ -54,8 +58,29 @@ class NoAnswer(Exception):
         self.failure = failure
 
 
+@dataclass
+class Round:
+    seconds: float
+    end: float  # by the monotonic clock
+    peers: int
+    slowest_start: float = 0.0  # of a child so far; the one for the peers will hardly be quicker
+
+    @property
+    def peers_begin(self) -> float:
+        needed = max(_PEERS_START, self.slowest_start) + _PEERS_EACH * self.peers if self.peers > 1 else 0
+        return self.end - min(needed, _MOST_FOR_PEERS * self.seconds)
+
+
+def patience(timeout: float, time_left: float) -> float:
+    """The longest silence that is no hang."""
+    return min(timeout, max(time_left, _OVERDUE_SHARE * timeout, _OVERDUE_AT_LEAST))
+
+
 class StressChild:
-    """First `started`, then `ask`, and `child.ended` in any case. Each raises NoAnswer, after which it is of no use."""
+    """Talks to one child that runs the passes, and says why it gave no answer.
+
+    Call `started`, then `ask`, and `child.ended` in any case. After a NoAnswer the child is of no use.
+    """
 
     def __init__(self, launcher: Launcher, uuids: Sequence[str], timeout: float, stage: Stage) -> None:
         """CUDA numbers the devices in the order of `uuids`. `timeout` is the longest silence that is no hang."""
@@ -139,34 +164,8 @@ class StressChild:
             self._heard.set_result(None)
 
 
-OwnPass = Literal["memory", "host", "compute"]
-
-LONGEST_ROUND = 600.0
-# Shares of a round. The compute pass has what is left.
-_MEMORY_SHARE, _HOST_SHARE, _MOST_FOR_PEERS = 0.25, 0.1, 1 / 3
-_LONGEST_TURN = 0.5  # seconds of host transfers; a GPU rests while it waits for its turn
-# Seconds for cuInit, at least; and for each GPU, to free its memory, make another context and try its links.
-_PEERS_START, _PEERS_EACH = 3.0, 1.5
-_WINDING_UP = 0.5  # seconds for a child to end
-_FREED_WITHIN = 15.0  # and at most: the driver frees one process's memory at a time, and no signal hurries it
-_TURN_OVERRUN = 3.0  # seconds after which the others no longer wait for a GPU's host transfers
-
-
 async def _always(uuid: str) -> bool:
     return True
-
-
-@dataclass
-class Round:
-    seconds: float
-    end: float  # by the monotonic clock
-    peers: int
-    slowest_start: float = 0.0  # of a child so far; the one for the peers will hardly be quicker
-
-    @property
-    def peers_begin(self) -> float:
-        needed = max(_PEERS_START, self.slowest_start) + _PEERS_EACH * self.peers if self.peers > 1 else 0
-        return self.end - min(needed, _MOST_FOR_PEERS * self.seconds)
 
 
 class StressRun:

@@ -1,8 +1,6 @@
-"""The verdict on a run of `qualify`. What may be our own fault is "can't tell", and a pass needs every pass.
+"""Judges a run of `qualify`: each GPU by itself, the links between the GPUs, and then the run as a whole.
 
-What speaks against one GPU in a run of `qualify`, taken by itself.
-
-Whose fault is a bad copy between two GPUs? Either end's, or that of what lies between them.
+What may be the test's own fault is "can't tell", and a GPU passes only if it got through every part of the test.
 """
 
 from __future__ import annotations
@@ -38,6 +36,10 @@ _NOT_THE_GPU = {
     *(_OUT_OF_MEMORY, 46, 101, 216),  # someone else was quicker
     *(217, 711, 702),  # the machine's layout, and a display's watchdog
 }
+_UNTRIED_LINKS = "It last failed in copies with its peers, so it must be tested with them. Run it without --gpus."
+_OTHERS_CATCH_UP = 15.0  # seconds in which a fault of our own would show on the other cards too
+
+Finding = tuple[QualifyOutcome, str, str]  # with the cause and the message
 
 
 class Evidence(NamedTuple):
@@ -54,169 +56,11 @@ class Doubt(NamedTuple):
     message: str
 
 
-def _blames_gpu(failure: Failure, is_vgpu: bool) -> bool:
-    """cuInit opens every GPU, so its error is no one's.
-
-    "Not supported" is a known fault only for a context, and not on a vGPU, whose profile or licence may lack CUDA.
-    """
-    if failure.kind != "cuda" or failure.detail.startswith("cuInit") or failure.code in _NOT_THE_GPU:
-        return False
-    return failure.code != _NOT_SUPPORTED or (failure.detail.startswith("cuCtxCreate") and not is_vgpu)
-
-
-def find_evidence(trial: Trial) -> Iterator[Evidence]:
-    """The most telling comes first."""
-    measured, vitals = trial.measured, trial.vitals
-    if measured.memory and measured.memory.wrong:
-        message = f"Its memory gave wrong data: {describe_wrong(measured.memory.wrong)}."
-        yield Evidence("memory", message, lambda other: _is_through(other, "memory"))
-    for way, transfer in (("from the host", measured.to_gpu), ("to the host", measured.from_gpu)):
-        if transfer and transfer.wrong:
-            message = f"A copy {way} gave wrong data: {describe_wrong(transfer.wrong)}."
-            yield Evidence("host_link", message, lambda other: _is_through(other, "host"))
-    if measured.compute and measured.compute.odd:
-        yield Evidence("compute", _describe_odd(measured.compute), lambda other: _is_through(other, "compute"))
-    if critical := [seen.xid for seen in vitals.xids if seen.severity == "critical"]:
-        named = listed(f"Xid {xid} ({xids.summary(int(xid))})" for xid in critical)
-        yield Evidence("xid", f"The driver reported {named}.", _lacks_xids(critical), set(critical) <= _NVLINK_XIDS)
-    if vitals.uncorrected:
-        message = f"It had {counted(vitals.uncorrected, 'uncorrected ECC error')}."
-        yield Evidence("ecc", message, lambda other: _was_loaded(other) and not other.vitals.uncorrected)
-    if vitals.lost:
-        message = f"It was lost: {vitals.lost}."
-        yield Evidence("lost", message, lambda other: _was_loaded(other) and not other.vitals.lost)
-    elif vitals.needs_reset:
-        message = f"It came to need a reset: {vitals.needs_reset}."
-        yield Evidence("lost", message, lambda other: _was_loaded(other) and not other.vitals.needs_reset, spreads=True)
-    if (failure := measured.failure) and _blames_gpu(failure, trial.is_vgpu):
-        message = describe_failure(failure)
-        yield Evidence("cuda_error", message, lambda other: _is_through(other, failure.stage), spreads=True)
-
-
-def find_doubt(trial: Trial) -> Doubt | None:
-    """Why it has not passed, though nothing may speak against it."""
-    measured = trial.measured
-    if failure := measured.failure:
-        if failure.kind == "cuda":
-            cause = "out_of_memory" if failure.code == _OUT_OF_MEMORY else "cannot_run"
-            return Doubt(cause, f"{describe_failure(failure)} A sound GPU can give that too.")
-        return Doubt("cannot_run" if failure.kind == "ours" else failure.kind, describe_failure(failure))
-    memory, compute = measured.memory, measured.compute
-    if not (memory and compute and measured.to_gpu and measured.from_gpu):
-        return Doubt("incomplete", "Not every pass ran.")
-    if not memory.tested or (memory.tested < LEAST_TESTED * memory.free and not memory.capped):
-        return Doubt("incomplete", f"Only {size(memory.tested)} of {size(memory.free)} free could be tested.")
-    if memory.tested < trial.least_memory:
-        advice = "The host has the rest: free it, or its page cache with `sysctl vm.drop_caches=3`."
-        needs = f"a pass needs {size(trial.least_memory)}"
-        return Doubt("incomplete", f"Only {size(memory.tested)} could be tested, and {needs}. {advice}")
-    if not 0 < compute.multiprocessors <= compute.covered:
-        return Doubt("incomplete", f"Only {compute.covered} of {compute.multiprocessors} multiprocessors took part.")
-    if trial.vitals.unseen:
-        return Doubt("unwatched", f"Its errors could not be read afterwards: {trial.vitals.unseen}.")
-    return None
-
-
-def describe_failure(failure: Failure) -> str:
-    where, detail = _WHEN[failure.stage], failure.detail.removesuffix(".")
-    what = {
-        "cuda": f"{detail} gave {failure.error} ({failure.code})",
-        "timeout": "the driver did not answer in time",
-        "crash": "the test crashed in the driver",
-        "killed": "something else killed the test",
-        "ours": "the test could not run, through no fault of the GPU",
-    }[failure.kind]
-    particulars = "" if failure.kind == "cuda" else ", ".join(filter(None, [detail, failure.error]))
-    return f"{where}, {what}{particulars and ': '}{particulars}."
-
-
-def describe_wrong(wrong: WrongData) -> str:
-    words = (
-        f"{word.address:#x} ({'bit' if len(word.bits) == 1 else 'bits'} {listed(word.bits)})"
-        for word in wrong.first[:3]
-    )
-    return counted(wrong.count, "word") + (f", first at {listed(words)}" if wrong.first else "")
-
-
-def _describe_odd(compute: Compute) -> str:
-    numbers = sorted({odd.number for odd in compute.odd})
-    units = listed(dict.fromkeys(_UNIT_NAMES[odd.unit] for odd in compute.odd))
-    if len(numbers) >= compute.multiprocessors:
-        return f"Its multiprocessors agreed on no result in {units} arithmetic."
-    unsteady = ", and from one time to the next" if any(odd.unsteady for odd in compute.odd) else ""
-    who = f"Multiprocessor{'s' * (len(numbers) > 1)} {listed(numbers, most=8)} of {compute.multiprocessors}"
-    return f"{who} differed from the others in {units} arithmetic{unsteady}."
-
-
-def _was_loaded(trial: Trial) -> bool:
-    return trial.measured.memory is not None
-
-
-def _lacks_xids(numbers: list[str]) -> Callable[[Trial], bool]:
-    return lambda other: _was_loaded(other) and not set(numbers) <= {seen.xid for seen in other.vitals.xids}
-
-
-def _is_through(trial: Trial, stage: Stage) -> bool:
-    measured = trial.measured
-    if measured.failure and measured.failure.stage == stage:  # in a later round, so it has a result all the same
-        return False
-    return {
-        "start": bool(measured.memory or measured.failure),
-        "memory": bool(measured.memory and not measured.memory.wrong),
-        "host": all(each and not each.wrong for each in (measured.to_gpu, measured.from_gpu)),
-        "compute": bool(measured.compute and not measured.compute.odd),
-        "peers": any(link.transfer for link in measured.peers),
-    }[stage]
-
-
 class Blame(NamedTuple):
     """Each by UUID."""
 
     failed: dict[str, str]  # with the message
     doubts: dict[str, Doubt]
-
-
-def blame_links(trials: Sequence[Trial], already_failed: Collection[str]) -> Blame:
-    """An end fails only if data is wrong with two or more peers that are each sound with all their others.
-
-    A CUDA error fails no end: it spoils its context, and so the later copies of a healthy GPU too.
-    """
-    names = {trial.uuid: str(trial) for trial in trials}
-    wrong: dict[str, set[str]] = defaultdict(set)
-    tried: dict[str, set[str]] = defaultdict(set)
-    troubles: list[tuple[str, str, str]] = []
-    for trial in trials:
-        for link in (link for link in trial.measured.peers if link.destination in names):
-            one, other = trial.uuid, link.destination
-            copy = f"The copy from {names[one]} to {names[other]}"
-            if link.transfer:
-                tried[one].add(other)
-                tried[other].add(one)
-            if link.transfer and link.transfer.wrong:
-                wrong[one].add(other)
-                wrong[other].add(one)
-                troubles.append((one, other, f"{copy} gave wrong data: {describe_wrong(link.transfer.wrong)}."))
-            elif link.failure:
-                troubles.append((one, other, f"{copy} failed. {describe_failure(link.failure)}"))
-
-    failed = {}
-    for end in names:
-        cleared = [peer for peer in names if wrong[peer] == {end} and tried[peer] - {end}]
-        if len(cleared) > 1:
-            peers = listed((names[peer] for peer in cleared), most=8)
-            failed[end] = f"Copies between it and {peers} gave wrong data, and their other links are sound."
-    doubts: dict[str, Doubt] = {}
-    for one, other, message in troubles:
-        if not {one, other} & {*failed, *already_failed}:
-            for end in (one, other):
-                doubts.setdefault(end, Doubt("peer_link", f"{message} Nothing says which end is at fault, if either."))
-    return Blame(failed, doubts)
-
-
-Finding = tuple[QualifyOutcome, str, str]  # with the cause and the message
-
-_UNTRIED_LINKS = "It last failed in copies with its peers, so it must be tested with them. Run it without --gpus."
-_OTHERS_CATCH_UP = 15.0  # seconds in which a fault of our own would show on the other cards too
 
 
 def judge(run: Run) -> list[Judged]:
@@ -253,6 +97,32 @@ def judge(run: Run) -> list[Judged]:
         )
 
     return [Judged(trial, result(trial)) for trial in run.trials]
+
+
+def conclude(run: Run, judged: Sequence[Judged]) -> tuple[int, str]:
+    """The exit status, and a line that can serve as a drain reason."""
+
+    def named(outcome: QualifyOutcome) -> str:
+        by_cause: dict[str, dict[str, None]] = {}
+        for trial, result in judged:
+            if result.outcome == outcome:
+                by_cause.setdefault(result.cause, {})[str(trial.gpu).removeprefix("GPU ")] = None
+        return "; ".join(f"GPU {listed(gpus, most=8)}: {cause}" for cause, gpus in by_cause.items())
+
+    failed, unknown, slow = named("failed"), named("cant_tell"), named("slow")
+    if unknown and run.interruption:
+        unknown = run.interruption
+    if run.stuck:
+        stuck = f"pid {listed(run.stuck)} is stuck in the driver and still holds a GPU, which takes a reboot"
+        unknown = "; ".join(filter(None, [unknown, stuck]))
+    passed = sum(result.outcome == "passed" for _, result in judged)
+    parts = {"failed": failed, "can't tell": unknown, "degraded": slow}
+    said = [f"{word}: {what}" for word, what in parts.items() if what]
+    if not judged:
+        return CANNOT_TELL, f"can't tell: {run.refusal or 'there is no GPU to test'}"
+    if not said:
+        return FINE, f"ok: {passed} passed"
+    return FAILED if failed else CANNOT_TELL if unknown else FINE, "; ".join(said + [f"{passed} passed"] * bool(passed))
 
 
 def _against(trial: Trial, tested: Sequence[Trial], run: Run) -> Finding | None:
@@ -314,27 +184,153 @@ def _by_speed(trial: Trial, sound: Sequence[Trial], run: Run) -> Finding:
     return ("slow", "speed", message) if slow else ("passed", "", message)
 
 
-def conclude(run: Run, judged: Sequence[Judged]) -> tuple[int, str]:
-    """The exit status, and a line that can serve as a drain reason."""
+def find_evidence(trial: Trial) -> Iterator[Evidence]:
+    """The most telling comes first."""
+    measured, vitals = trial.measured, trial.vitals
+    if measured.memory and measured.memory.wrong:
+        message = f"Its memory gave wrong data: {describe_wrong(measured.memory.wrong)}."
+        yield Evidence("memory", message, lambda other: _is_through(other, "memory"))
+    for way, transfer in (("from the host", measured.to_gpu), ("to the host", measured.from_gpu)):
+        if transfer and transfer.wrong:
+            message = f"A copy {way} gave wrong data: {describe_wrong(transfer.wrong)}."
+            yield Evidence("host_link", message, lambda other: _is_through(other, "host"))
+    if measured.compute and measured.compute.odd:
+        yield Evidence("compute", _describe_odd(measured.compute), lambda other: _is_through(other, "compute"))
+    if critical := [seen.xid for seen in vitals.xids if seen.severity == "critical"]:
+        named = listed(f"Xid {xid} ({xids.summary(int(xid))})" for xid in critical)
+        yield Evidence("xid", f"The driver reported {named}.", _lacks_xids(critical), set(critical) <= _NVLINK_XIDS)
+    if vitals.uncorrected:
+        message = f"It had {counted(vitals.uncorrected, 'uncorrected ECC error')}."
+        yield Evidence("ecc", message, lambda other: _was_loaded(other) and not other.vitals.uncorrected)
+    if vitals.lost:
+        message = f"It was lost: {vitals.lost}."
+        yield Evidence("lost", message, lambda other: _was_loaded(other) and not other.vitals.lost)
+    elif vitals.needs_reset:
+        message = f"It came to need a reset: {vitals.needs_reset}."
+        yield Evidence("lost", message, lambda other: _was_loaded(other) and not other.vitals.needs_reset, spreads=True)
+    if (failure := measured.failure) and _blames_gpu(failure, trial.is_vgpu):
+        message = describe_failure(failure)
+        yield Evidence("cuda_error", message, lambda other: _is_through(other, failure.stage), spreads=True)
 
-    def named(outcome: QualifyOutcome) -> str:
-        by_cause: dict[str, dict[str, None]] = {}
-        for trial, result in judged:
-            if result.outcome == outcome:
-                by_cause.setdefault(result.cause, {})[str(trial.gpu).removeprefix("GPU ")] = None
-        return "; ".join(f"GPU {listed(gpus, most=8)}: {cause}" for cause, gpus in by_cause.items())
 
-    failed, unknown, slow = named("failed"), named("cant_tell"), named("slow")
-    if unknown and run.interruption:
-        unknown = run.interruption
-    if run.stuck:
-        stuck = f"pid {listed(run.stuck)} is stuck in the driver and still holds a GPU, which takes a reboot"
-        unknown = "; ".join(filter(None, [unknown, stuck]))
-    passed = sum(result.outcome == "passed" for _, result in judged)
-    parts = {"failed": failed, "can't tell": unknown, "degraded": slow}
-    said = [f"{word}: {what}" for word, what in parts.items() if what]
-    if not judged:
-        return CANNOT_TELL, f"can't tell: {run.refusal or 'there is no GPU to test'}"
-    if not said:
-        return FINE, f"ok: {passed} passed"
-    return FAILED if failed else CANNOT_TELL if unknown else FINE, "; ".join(said + [f"{passed} passed"] * bool(passed))
+def _blames_gpu(failure: Failure, is_vgpu: bool) -> bool:
+    """cuInit opens every GPU, so its error is no one's.
+
+    "Not supported" is a known fault only for a context, and not on a vGPU, whose profile or licence may lack CUDA.
+    """
+    if failure.kind != "cuda" or failure.call == "cuInit" or failure.code in _NOT_THE_GPU:
+        return False
+    return failure.code != _NOT_SUPPORTED or (failure.call == "cuCtxCreate" and not is_vgpu)
+
+
+def _was_loaded(trial: Trial) -> bool:
+    return trial.measured.memory is not None
+
+
+def _lacks_xids(numbers: list[str]) -> Callable[[Trial], bool]:
+    return lambda other: _was_loaded(other) and not set(numbers) <= {seen.xid for seen in other.vitals.xids}
+
+
+def _is_through(trial: Trial, stage: Stage) -> bool:
+    measured = trial.measured
+    if measured.failure and measured.failure.stage == stage:  # in a later round, so it has a result all the same
+        return False
+    return {
+        "start": bool(measured.memory or measured.failure),
+        "memory": bool(measured.memory and not measured.memory.wrong),
+        "host": all(each and not each.wrong for each in (measured.to_gpu, measured.from_gpu)),
+        "compute": bool(measured.compute and not measured.compute.odd),
+        "peers": any(link.transfer for link in measured.peers),
+    }[stage]
+
+
+def find_doubt(trial: Trial) -> Doubt | None:
+    """Why it has not passed, though nothing may speak against it."""
+    measured = trial.measured
+    if failure := measured.failure:
+        if failure.kind == "cuda":
+            cause = "out_of_memory" if failure.code == _OUT_OF_MEMORY else "cannot_run"
+            return Doubt(cause, f"{describe_failure(failure)} A sound GPU can give that too.")
+        return Doubt("cannot_run" if failure.kind == "ours" else failure.kind, describe_failure(failure))
+    memory, compute = measured.memory, measured.compute
+    if not (memory and compute and measured.to_gpu and measured.from_gpu):
+        return Doubt("incomplete", "Not every pass ran.")
+    if not memory.tested or (memory.tested < LEAST_TESTED * memory.free and not memory.capped):
+        return Doubt("incomplete", f"Only {size(memory.tested)} of {size(memory.free)} free could be tested.")
+    if memory.tested < trial.least_memory:
+        advice = "The host has the rest: free it, or its page cache with `sysctl vm.drop_caches=3`."
+        needs = f"a pass needs {size(trial.least_memory)}"
+        return Doubt("incomplete", f"Only {size(memory.tested)} could be tested, and {needs}. {advice}")
+    if not 0 < compute.multiprocessors <= compute.covered:
+        return Doubt("incomplete", f"Only {compute.covered} of {compute.multiprocessors} multiprocessors took part.")
+    if trial.vitals.unseen:
+        return Doubt("unwatched", f"Its errors could not be read afterwards: {trial.vitals.unseen}.")
+    return None
+
+
+def blame_links(trials: Sequence[Trial], already_failed: Collection[str]) -> Blame:
+    """An end fails only if data is wrong with two or more peers that are each sound with all their others.
+
+    A CUDA error fails no end: it spoils its context, and so the later copies of a healthy GPU too.
+    """
+    names = {trial.uuid: str(trial) for trial in trials}
+    wrong: dict[str, set[str]] = defaultdict(set)
+    tried: dict[str, set[str]] = defaultdict(set)
+    troubles: list[tuple[str, str, str]] = []
+    for trial in trials:
+        for link in (link for link in trial.measured.peers if link.destination in names):
+            one, other = trial.uuid, link.destination
+            copy = f"The copy from {names[one]} to {names[other]}"
+            if link.transfer:
+                tried[one].add(other)
+                tried[other].add(one)
+            if link.transfer and link.transfer.wrong:
+                wrong[one].add(other)
+                wrong[other].add(one)
+                troubles.append((one, other, f"{copy} gave wrong data: {describe_wrong(link.transfer.wrong)}."))
+            elif link.failure:
+                troubles.append((one, other, f"{copy} failed. {describe_failure(link.failure)}"))
+
+    failed = {}
+    for end in names:
+        cleared = [peer for peer in names if wrong[peer] == {end} and tried[peer] - {end}]
+        if len(cleared) > 1:
+            peers = listed((names[peer] for peer in cleared), most=8)
+            failed[end] = f"Copies between it and {peers} gave wrong data, and their other links are sound."
+    doubts: dict[str, Doubt] = {}
+    for one, other, message in troubles:
+        if not {one, other} & {*failed, *already_failed}:
+            for end in (one, other):
+                doubts.setdefault(end, Doubt("peer_link", f"{message} Nothing says which end is at fault, if either."))
+    return Blame(failed, doubts)
+
+
+def describe_failure(failure: Failure) -> str:
+    where, detail = _WHEN[failure.stage], failure.detail.removesuffix(".")
+    what = {
+        "cuda": f"{detail} gave {failure.error} ({failure.code})",
+        "timeout": "the driver did not answer in time",
+        "crash": "the test crashed in the driver",
+        "killed": "something else killed the test",
+        "ours": "the test could not run, through no fault of the GPU",
+    }[failure.kind]
+    particulars = "" if failure.kind == "cuda" else ", ".join(filter(None, [detail, failure.error]))
+    return f"{where}, {what}{particulars and ': '}{particulars}."
+
+
+def describe_wrong(wrong: WrongData) -> str:
+    words = (
+        f"{word.address:#x} ({'bit' if len(word.bits) == 1 else 'bits'} {listed(word.bits)})"
+        for word in wrong.first[:3]
+    )
+    return counted(wrong.count, "word") + (f", first at {listed(words)}" if wrong.first else "")
+
+
+def _describe_odd(compute: Compute) -> str:
+    numbers = sorted({odd.number for odd in compute.odd})
+    units = listed(dict.fromkeys(_UNIT_NAMES[odd.unit] for odd in compute.odd))
+    if len(numbers) >= compute.multiprocessors:
+        return f"Its multiprocessors agreed on no result in {units} arithmetic."
+    unsteady = ", and from one time to the next" if any(odd.unsteady for odd in compute.odd) else ""
+    who = f"Multiprocessor{'s' * (len(numbers) > 1)} {listed(numbers, most=8)} of {compute.multiprocessors}"
+    return f"{who} differed from the others in {units} arithmetic{unsteady}."

@@ -14,13 +14,16 @@ from dataclasses import dataclass, replace
 from gpu_health.common.errors import CannotTell, UserError
 from gpu_health.common.text import listed, printable
 from gpu_health.model.status import GpuStatus
-from gpu_health.slurm import job as numbering
 from gpu_health.slurm import slurm_conf
-from gpu_health.slurm.job import Job
+from gpu_health.slurm.job import Job, allot, allot_inside_job
 from gpu_health.slurm.node import Node, Standing
 from gpu_health.slurm.settings import HookSettings
 
 _DAEMONS = {"slurmd", "slurmstepd"}
+
+
+class _Refused(CannotTell):
+    """Slurm has answered, and the answer is no."""
 
 
 @dataclass(frozen=True)
@@ -51,9 +54,7 @@ class InsideJob:
     def own_devices(self, visible: list[GpuStatus]) -> tuple[str, ...]:
         """Their UUIDs. Raises CannotTell unless they are certainly the job's alone."""
         job, conf = self.job, self.conf
-        allotment = numbering.allot_inside_job(job, visible, conf) or numbering.allot(
-            job, visible, self.numbering, conf
-        )
+        allotment = allot_inside_job(job, visible, conf) or allot(job, visible, self.numbering, conf)
         if not allotment.is_certain:
             why = allotment.doubt or "the node doesn't show them all"
             raise CannotTell(f"it is not certain which GPUs are job {job.id}'s: {why}")
@@ -81,7 +82,7 @@ def claim(
     except UserError as error:
         if cgroup_job or isinstance(error, _Refused):
             raise CannotTell(str(error)) from None
-        if not is_node and (programs is not None or "not found" in str(error)):
+        if not is_node and programs is not None:
             return None  # it has Slurm's commands, as a login node does, and nothing that could start a job
         hint = "SLURMD_NODENAME gives the node's name, and --slurm.config the path to Slurm's commands"
         raise CannotTell(f"Slurm doesn't say whether this node is drained: {error}. {hint}") from None
@@ -91,10 +92,6 @@ def claim(
             "has the GPUs"
         )
     return DrainedNode(node)
-
-
-class _Refused(CannotTell):
-    """Slurm has answered, and the answer is no."""
 
 
 def _why_not_ours(standing: Standing) -> str:

@@ -1,6 +1,6 @@
-"""What a GPU's speeds depend on besides the card, so that like is compared with like.
+"""Notes what a GPU's speeds depend on besides the card, so that only speeds from the same conditions are compared.
 
-Moves a process to the CPUs beside a card, so that the memory that it then pins is beside the card too.
+It also moves a process to the CPUs beside a card, so that the memory that the process pins is beside the card too.
 """
 
 from __future__ import annotations
@@ -15,29 +15,6 @@ from gpu_health.common.files import read_text
 from gpu_health.model.facts import Facts, Gpu
 from gpu_health.model.qualification import Setting
 from gpu_health.qualify.model import Trial
-
-
-def move_near(pid: int, pci_address: str, sysfs: Path) -> None:
-    """A copy that crosses to the other socket can be slower, and would make a healthy card look degraded.
-
-    It stays where it is if sysfs doesn't say, or if none of those CPUs is ours to use.
-    """
-    with contextlib.suppress(OSError, ValueError):
-        os.sched_setaffinity(pid, _ours_near(pci_address, sysfs))
-
-
-def can_move_near(pci_address: str, sysfs: Path) -> bool:
-    """False only if the card's CPUs are known, and none is ours."""
-    with contextlib.suppress(ValueError):
-        return bool(_ours_near(pci_address, sysfs))
-    return True
-
-
-def _ours_near(pci_address: str, sysfs: Path) -> set[int]:
-    """Raises ValueError if sysfs doesn't say."""
-    mask = int(read_text(sysfs / "bus/pci/devices" / pci_address / "local_cpus").replace(",", ""), 16)
-    return {cpu for cpu in os.sched_getaffinity(0) if mask >> cpu & 1}
-
 
 _ECC: dict[float | None, str] = {0: "off", 1: "on"}
 
@@ -106,3 +83,25 @@ def _links_above(address: str, sysfs: Path) -> tuple[str, ...]:
     ports = (sysfs / "bus/pci/devices" / address).resolve().parents
     links = (read_text(port / "max_link_width") + read_text(port / "max_link_speed") for port in ports)
     return tuple(filter(None, links))
+
+
+def move_near(pid: int, pci_address: str, sysfs: Path) -> None:
+    """A copy that crosses to the other socket can be slower, and would make a healthy card look degraded.
+
+    It stays where it is if sysfs doesn't say, or if none of those CPUs is ours to use.
+    """
+    with contextlib.suppress(OSError, ValueError):
+        os.sched_setaffinity(pid, _ours_near(pci_address, sysfs))
+
+
+def can_move_near(pci_address: str, sysfs: Path) -> bool:
+    """False only if the card's CPUs are known, and none is ours."""
+    with contextlib.suppress(ValueError):
+        return bool(_ours_near(pci_address, sysfs))
+    return True
+
+
+def _ours_near(pci_address: str, sysfs: Path) -> set[int]:
+    """Raises ValueError if sysfs doesn't say."""
+    mask = int(read_text(sysfs / "bus/pci/devices" / pci_address / "local_cpus").replace(",", ""), 16)
+    return {cpu for cpu in os.sched_getaffinity(0) if mask >> cpu & 1}

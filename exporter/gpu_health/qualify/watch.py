@@ -1,7 +1,4 @@
-"""Watches the GPUs while they are tested: their readings, and whether someone else has come to want one.
-
-Has a job come to a GPU that we are testing?
-"""
+"""Watches the GPUs while they are tested: their readings, and whether a job has come to one of them."""
 
 from __future__ import annotations
 
@@ -16,7 +13,6 @@ from gpu_health.children.stress.measurements import Holding, Stage
 from gpu_health.model.facts import MIB, Facts, Gpu, Poll, Usage
 from gpu_health.monitor.monitor import Monitor
 from gpu_health.qualify import admission, surroundings
-from gpu_health.qualify.admission import LARGEST_CONTEXT, described
 from gpu_health.qualify.model import Trial, Vitals
 from gpu_health.qualify.readings import VitalsLog
 from gpu_health.sources import host
@@ -24,6 +20,11 @@ from gpu_health.sources import host
 _DRIFT = 128 * MIB  # less than a job's context, and more than ours grows by when it launches kernels
 _DRIFT_BESIDE_A_LIST = 448 * MIB  # where every job is listed, memory alone needs to say more to end a run
 _PAGE_TABLES = 1 / 512  # of what is allocated, with the smallest pages
+_REMEMBERED = 600  # of our own footprints: a minute's, which outlasts any poll that still counts
+_LINGERING = 0.5  # the driver may list a child for so long after its end
+_UNLISTED_WITHIN = 3.0  # at the very most
+_FREED_WITHIN = 15.0  # and this is for its memory, which the driver wipes first
+_LOOK_AGAIN = 0.1
 
 
 class Sight(NamedTuple):
@@ -56,6 +57,22 @@ class Footprint(NamedTuple):
         )
 
 
+class _ReasonToLeave(NamedTuple):
+    message: str
+    ends_within: float = _UNLISTED_WITHIN  # seconds, if it is only what our own last child left behind
+
+
+class _Watched(NamedTuple):
+    trial: Trial
+    sharing: list[str]  # the targets that have the same memory
+    lookout: Lookout
+    log: VitalsLog
+
+    def usages(self, poll: Poll) -> list[Usage]:
+        targets = poll.targets()
+        return [targets[target] for target in self.sharing if target in targets]
+
+
 class Lookout:
     """Tells a job from our own children, by the process list and, since that can be blind, by the memory in use.
 
@@ -80,7 +97,7 @@ class Lookout:
         unmatched = 0 if self._pids_are_the_drivers else max(0, ours.contexts - len(ours.pids & processes.keys()))
         if len(strangers) <= unmatched:
             return ""
-        return "another process" if unmatched else described(strangers)
+        return "another process" if unmatched else admission.described(strangers)
 
     def has_unseen_newcomer(self, usages: Sequence[Usage], ours: Footprint, is_usual: bool = False) -> bool:
         """A job that came while we allocated looks like a part of our context, but for what that takes elsewhere."""
@@ -90,31 +107,12 @@ class Lookout:
         overhead = memory.used - self._idle_used - ours.held
         if overhead < -self._drift:  # memory that counts only once it is touched, or a child that is dying
             return False
-        expected = max(0, min(overhead, self._overheads.get(ours.pids, ours.contexts * LARGEST_CONTEXT)))
+        expected = max(0, min(overhead, self._overheads.get(ours.pids, ours.contexts * admission.LARGEST_CONTEXT)))
         least = min(expected, self._of_its_like.get(ours.contexts, expected)) if is_usual else expected
         if is_usual and ours.pids not in self._overheads:  # a later reading may be of a context that is half freed
             self._of_its_like[ours.contexts] = least
         self._overheads[ours.pids] = expected = least
         return overhead > expected + self._drift + ours.held * _PAGE_TABLES
-
-
-_REMEMBERED = 600  # of our own footprints: a minute's, which outlasts any poll that still counts
-_LINGERING = 0.5  # the driver may list a child for so long after its end
-_UNLISTED_WITHIN = 3.0  # at the very most
-_FREED_WITHIN = 15.0  # and this is for its memory, which the driver wipes first
-_LOOK_AGAIN = 0.1
-_UNSEEN = "a process that can't be seen"
-
-
-class _Watched(NamedTuple):
-    trial: Trial
-    sharing: list[str]  # the targets that have the same memory
-    lookout: Lookout
-    log: VitalsLog
-
-    def usages(self, poll: Poll) -> list[Usage]:
-        targets = poll.targets()
-        return [targets[target] for target in self.sharing if target in targets]
 
 
 class Watch:
@@ -146,7 +144,7 @@ class Watch:
             if gpu := facts.gpu(watched.trial.gpu.address):
                 watched.log.note(gpu, facts, is_computing=uuid in holdings and stages.get(uuid) == "compute")
                 reasons.append(self._why_leave(watched, gpu, uuid in holdings, now))
-        return next(filter(None, reasons), "")
+        return next((reason.message for reason in reasons if reason), "")
 
     async def why_no_context(self, uuid: str, holdings: Callable[[], Mapping[str, Holding]]) -> str | None:
         """After a fresh poll: empty if it is still free, and None if NVML doesn't answer for it."""
@@ -157,9 +155,11 @@ class Watch:
             if not (gpu and gpu.poll):
                 break
             self.note(holdings())
-            why = self._why_leave(watched, gpu, by_memory_too=True, now=now, lingering=0)
-            if not why or now - asked_at > (_FREED_WITHIN if why.startswith(_UNSEEN) else _UNLISTED_WITHIN):
-                return why
+            reason = self._why_leave(watched, gpu, by_memory_too=True, now=now, lingering=0)
+            if not reason:
+                return ""
+            if now - asked_at > reason.ends_within:
+                return reason.message
             await asyncio.sleep(_LOOK_AGAIN)  # it may be what our last child left
         return None
 
@@ -185,24 +185,25 @@ class Watch:
 
     def _why_leave(
         self, watched: _Watched, gpu: Gpu, by_memory_too: bool, now: float, lingering: float = _LINGERING
-    ) -> str:
+    ) -> _ReasonToLeave | None:
         trial, poll = watched.trial, gpu.poll
         if given := admission.given_to_others(gpu, trial.instance, self._own_job):
-            return f"{trial} was given to {given}"
+            return _ReasonToLeave(f"{trial} was given to {given}")
         if not poll:
-            return ""
+            return None
         if now - poll.at > self._monitor.policy.poll_timeout:
             # No job can start on a GPU that is lost, and the other GPUs' run should not be lost with it.
             is_blind = by_memory_too and not watched.log.has_seen_it_fail
-            return f"NVML no longer says who uses {trial}" if is_blind else ""
+            return _ReasonToLeave(f"NVML no longer says who uses {trial}") if is_blind else None
         if not (usages := watched.usages(poll)):
-            return f"the MIG instances of {trial.gpu} were changed"
+            return _ReasonToLeave(f"the MIG instances of {trial.gpu} were changed")
         ours = self._footprint(watched, poll.at - poll.took - lingering)
-        newcomer = watched.lookout.listed_newcomer(usages, ours)
+        if newcomer := watched.lookout.listed_newcomer(usages, ours):
+            return _ReasonToLeave(f"{newcomer} came to {trial}")
         is_usual = trial.uuid in self._in_own_passes  # the child that joins the peers has other things in its contexts
-        if not newcomer and by_memory_too and watched.lookout.has_unseen_newcomer(usages, ours, is_usual):
-            newcomer = _UNSEEN
-        return newcomer and f"{newcomer} came to {trial}"
+        if by_memory_too and watched.lookout.has_unseen_newcomer(usages, ours, is_usual):
+            return _ReasonToLeave(f"a process that can't be seen came to {trial}", _FREED_WITHIN)
+        return None
 
     def _footprint(self, watched: _Watched, since: float) -> Footprint:
         uuids = [target or watched.trial.gpu.uuid for target in watched.sharing]

@@ -1,6 +1,6 @@
 """This node as Slurm sees it. Every question is about this node only: all of a cluster's nodes ask at once.
 
-How findings read in a drain reason.
+This module also writes the reason of a drain, and reads it back.
 """
 
 from __future__ import annotations
@@ -22,6 +22,9 @@ from gpu_health.status.findings import LEFTOVER, SEPARATOR, Card, Finding, descr
 _OPENING, _CLOSING = "gpu-health: ", " (auto)"
 _NOTE = "not resumed: "
 _LEFTOVER_TEXT = re.compile(r"job (\S+) left (?:pid ([0-9 ]+)|([0-9]{1,9}) MiB)")
+_IN_SERVICE = {"IDLE", "MIXED", "ALLOCATED", "COMPLETING", "RESERVED", "PLANNED", "CLOUD", "DYNAMIC_NORM"}
+_SHARE = 1 / 12  # of check-timeout for a call: three of them and a 45 s check fit into Slurm's 60 s
+_SINFO_FIELDS = "StateComplete:0|,Gres:0|,Reason:0"  # a width of 0 cuts nothing
 
 
 def drain_reason(findings: Iterable[Finding], note: str = "") -> str:
@@ -33,7 +36,10 @@ def is_our_reason(reason: str) -> bool:
 
 
 def from_reason(reason: str) -> list[Finding]:
-    """For a drain of ours that has no record: release 0.1.0 kept none. What isn't understood is the whole node's."""
+    """Reads the findings back from the reason that Slurm stores, for a drain of ours that has no record on the node.
+
+    A part that names no GPU, or not all of its GPUs, becomes a finding of the whole node.
+    """
     found = []
     for part in reason[len(_OPENING) : -len(_CLOSING)].partition(SEPARATOR + _NOTE)[0].split(SEPARATOR):
         named, _, what = part.rpartition(": ")
@@ -46,11 +52,6 @@ def from_reason(reason: str) -> list[Finding]:
         else:
             found += [Finding(name, Card(label)) for label in labels for name in what.split(", ")]
     return found
-
-
-_IN_SERVICE = {"IDLE", "MIXED", "ALLOCATED", "COMPLETING", "RESERVED", "PLANNED", "CLOUD", "DYNAMIC_NORM"}
-_SHARE = 1 / 12  # of check-timeout for a call: three of them and a 45 s check fit into Slurm's 60 s
-_SINFO_FIELDS = "StateComplete:0|,Gres:0|,Reason:0"  # a width of 0 cuts nothing
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,8 @@ class Node:
     def _ask(self, *command: str, timeout: float | None = None) -> str:
         done = self._run(*command, timeout=timeout)
         if done.returncode:
-            complaint = done.stderr.strip().rpartition("\n")[2]
+            said = done.stderr.strip() or done.stdout.strip()  # scontrol names an unknown node on standard output
+            complaint = said.rpartition("\n")[2]
             raise CannotTell(printable(complaint) or f"{command[0]} exited with {done.returncode}")
         return done.stdout
 

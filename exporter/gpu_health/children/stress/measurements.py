@@ -56,6 +56,11 @@ class Failure:
     error: str = ""  # CUDA's name for `code`
     code: int = 0
 
+    @property
+    def call(self) -> str:
+        """The CUDA function that gave the error, without a version such as _v2. Empty for any other failure."""
+        return self.detail.partition("_v")[0] if self.kind == "cuda" else ""
+
 
 @dataclass(frozen=True)
 class Memory:
