@@ -60,8 +60,7 @@ def test_addresses(flags, expected):
         b"n1\nn2\nn3",
         b"n[1-3]\n",
         b"\xef\xbb\xbfn1\r\n\r\n n2 \r\nn3,\r\n\x1a",
-        "n1\r\nn2\r\nn3\r\n".encode("utf-16"),
-        "# Salle \xe9t\xe9\rn1, n2 # new\rn3\r".encode("cp1252"),
+        "# Salle \xe9t\xe9\rn1, n2 # new\rn3\r".encode(),
         b'"n1"\n"n2"\n"n3"\n',
         b"n1 slots=8\nn2 slots=8 max_slots=8\nn3\nn1\n",
         b"Hostname\nn1\nn2\nHostname\nn3\n",
@@ -81,6 +80,7 @@ def test_files_as_people_save_them(saved, tmp_path):
     ("saved", "complaint"),
     [
         (b"# nothing yet\n", "it names no node"),
+        ("n1\r\n".encode("utf-16"), "line 1: it is not UTF-8"),
         (b"n1\nn2 rack4\n", "line 2: it has several words"),
         (b"n1,8\n", "line 1: expected a node's name, host:port or a URL, not '8'"),
         (b"rack,node\nA,n1\nB,\n", "line 3: column 2 names no node"),

@@ -53,8 +53,7 @@ CLEAN = "expect:\n  gpus: 8\n  mig: disabled\nprobe:\n  in-use: true\nxid:\n  se
     "file",
     [
         "\ufeff# saved on Windows\r\n" + CLEAN.replace("\n", "\r\n"),
-        CLEAN.encode("utf-16"),
-        b"# caf\xe9\n" + CLEAN.encode(),
+        "# caf\xe9\n".encode() + CLEAN.encode(),
         CLEAN.replace("  ", "\t"),
         CLEAN.replace(" ", "\xa0"),
         f"---\n{CLEAN}poll:\nlog: {{}}\nexpect.nvlinks:\n---\n",
@@ -84,6 +83,8 @@ def test_file_as_people_save_it(load, file):
         ("a: &a [*a]", "expands past"),
         ("[" * 100_000, "expands past"),
         ("a: \0", "line 1"),
+        (CLEAN.encode("utf-16"), "line 1: it is not UTF-8"),
+        (b"demo: true\n# caf\xe9\n", "line 2: it is not UTF-8"),
         (r'a: "\U99999999"', "out of range"),
     ],
     ids=lambda value: value[:24],

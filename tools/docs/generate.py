@@ -50,7 +50,7 @@ SPELLINGS = {
     "a value that ends in `...`": "the flag again; commas in a variable; a list or a mapping in the file",
     "a key in the file": "the flag without its `--`: nested or dotted, with `-` or `_`, in any letter case",
     "a path in the file": "if relative, from the file's own folder",
-    "the file": "UTF-8 or UTF-16; a BOM, CRLF, tabs and empty sections do no harm",
+    "the file": "UTF-8; a BOM, CRLF, tabs and empty sections do no harm",
 }
 WHERE: dict[Where, str] = {
     "wsl": "WSL2",

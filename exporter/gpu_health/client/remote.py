@@ -16,6 +16,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from gpu_health.client.shape import Shape, WrongShape
 from gpu_health.common.errors import BadSetting, CannotTell
+from gpu_health.common.files import decode_text
 from gpu_health.common.text import printable
 from gpu_health.common.threads import run_each
 from gpu_health.model.status import Status
@@ -106,9 +107,11 @@ def describe(url: SplitResult) -> str:
 def read_login(path: str) -> bytes:
     try:
         with Path(path).open("rb") as file:
-            return file.readline(4096).removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
+            return decode_text(file.readline(4096)).rstrip("\r\n").encode()
     except OSError as error:
         raise CannotTell(f"--url.login-file: {printable(path)}: {error.strerror}") from None
+    except ValueError as error:
+        raise CannotTell(f"--url.login-file: {printable(path)}: {error}") from None
 
 
 def _hosts_authorities() -> str | None:
