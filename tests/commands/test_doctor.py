@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpu_health.doctor import mask_rules
 from gpu_health.doctor.environment import device_file_problems
 from gpu_health.state import daemon_findings
 from gpu_health.state.folder import StateFolder
+from gpu_health.verdict import cuda_mask
 from rig import JOB, soon
 
 A, B, C = "GPU-aa11", "GPU-ab22", "MIG-cc33"
@@ -207,7 +207,7 @@ def test_bad_mask(node, mask, works):
     ],
 )
 def test_forms_of_the_mask(mask, kept, words):
-    parsed = mask_rules.parse(mask, 4, [A, B, C])
+    parsed = cuda_mask.parse(mask, 4, [A, B, C])
     said = " ".join([parsed.problem, *parsed.remarks]).strip()
     assert (parsed.kept, bool(said), words in said) == (kept, bool(words), True)
 

@@ -33,7 +33,7 @@ MAY_IMPORT = {
     "doctor": CORE | {"client"},
     "slurm": CORE | {"client"},
     "kubernetes": CORE | {"client"},
-    "qualify": CORE | {"client", "doctor", "slurm"},
+    "qualify": CORE | {"client", "slurm"},
     "simulator": {"children", "history", "config", "cli"},
     "cli": {"commands", "children"},
     "__main__": {"cli"},

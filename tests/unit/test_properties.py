@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu_health.config.values import LONGEST_DURATION, parse_duration
-from gpu_health.doctor import mask_rules
 from gpu_health.model import facts
 from gpu_health.model.facts import MIB, Facts, Fault, Gpu, Identity, Memory, Poll, Process, Usage
 from gpu_health.model.policy import Policy
@@ -27,7 +26,7 @@ from gpu_health.sources.child import Lines
 from gpu_health.sources.host import parse_cgroup
 from gpu_health.sources.kernel_lines import KernelLines
 from gpu_health.sources.kmsg import parse_record
-from gpu_health.verdict import probe_safety
+from gpu_health.verdict import cuda_mask, probe_safety
 from gpu_health.verdict.judge import judge
 
 NOW = 1000.0
@@ -96,7 +95,7 @@ def test_cgroup_paths(text):
 
 @given(spliced("0", "1", "7", ",", "-", " ", "GPU-a", "MIG-", "9" * 5000))
 def test_visible_devices(text):
-    mask = mask_rules.parse(text, 4, ["GPU-a1", "GPU-b2"])
+    mask = cuda_mask.parse(text, 4, ["GPU-a1", "GPU-b2"])
     assert len(set(mask.kept)) == len(mask.kept) and set(mask.kept) <= {0, 1, 2, 3, "GPU-a1", "GPU-b2"}
     assert mask.kept or mask.problem or not text
 

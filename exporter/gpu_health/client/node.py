@@ -12,6 +12,7 @@ from gpu_health.client.remote import Endpoint
 from gpu_health.common.errors import CannotTell
 from gpu_health.config.settings import Settings
 from gpu_health.history.query import Query
+from gpu_health.model import fitness
 from gpu_health.model.facts import Claim
 from gpu_health.model.history import HistoryDocument
 from gpu_health.model.status import Status
@@ -92,6 +93,7 @@ class NodeClient:
         """Adds the faults that the daemon knows. Our own probe misses them if the daemon uses another state folder."""
         if self._from_daemon:
             status["conditions"] += self._from_daemon["conditions"]
+            status["fit"] = fitness.of_all([status["fit"], self._from_daemon["fit"]], are_complete=True)
             known = {gpu["pci_bus_id"]: gpu["conditions"] for gpu in self._from_daemon["gpus"]}
             for gpu in status["gpus"]:
                 gpu["conditions"] += [

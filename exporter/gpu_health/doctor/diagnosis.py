@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from gpu_health.doctor import daemon_knowledge, mask_rules, own_gpus, pytorch, start_rules
 from gpu_health.doctor.findings import Environment, VisibleDevice
-from gpu_health.doctor.mask_rules import Mask
 from gpu_health.model.facts import Facts, Fault, Gpu, Identity, ProbeRecord, Usage
 from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Condition, GpuVerdict, Step, Verdict, condition
 from gpu_health.state.daemon_findings import Findings
 from gpu_health.verdict import cuda_rules, machine_fixes, probe_safety
+from gpu_health.verdict.cuda_mask import Mask, numbers_them_all
 from gpu_health.verdict.judge import judge, with_policy
 
 _SHUTS_OUT = ("unavailable", "busy")
@@ -57,7 +57,7 @@ def diagnose(facts: Facts, seen: Environment, known: Findings, policy: Policy, n
     never_up = tuple(machine_fixes.adapt(found, facts.machine, policy) for found in own_gpus.never_came_up(facts, seen))
     facts = _with_the_bus(replace(facts, gpus=(*facts.gpus, *absent)), seen)
     mask = own_gpus.read_mask(facts, seen)
-    hiding = None if mask and own_gpus.numbers_them_all(mask, facts) and mask.kept else mask
+    hiding = None if mask and numbers_them_all(mask, facts) and mask.kept else mask
     # A context that fails for a reason of the user's own is no evidence against the GPU.
     excuses = {device: start_rules.context_failure(device, usage_of(device, facts), seen) for device in seen.devices}
     evidence = [device for device in seen.devices if not excuses[device]]

@@ -5,49 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from gpu_health.doctor import mask_rules
 from gpu_health.doctor.findings import Environment
-from gpu_health.doctor.mask_rules import Mask
 from gpu_health.model.facts import Facts, Gpu, Identity, ProbeFailure, Trouble
 from gpu_health.model.verdicts import Condition, condition
-from gpu_health.verdict import cuda_causes, probe_safety, startup_causes
-
-
-def _is_unlisted(gpu: Gpu) -> bool:
-    return gpu.trouble is not None and gpu.trouble.kind == "unlisted"
-
-
-def _nameless(facts: Facts) -> set[str]:
-    """GPUs that NVML lists, but that are too sick to give their UUIDs."""
-    return {gpu.key for gpu in facts.gpus if gpu.trouble and not _is_unlisted(gpu) and not gpu.identity.uuid}
-
-
-def _names(facts: Facts) -> dict[str, str]:
-    """The GPU's key for each name that CUDA may know a device by."""
-    names = {}
-    for gpu in facts.gpus:
-        if gpu.identity.uuid:
-            names[gpu.identity.uuid] = gpu.key
-        for instance in gpu.poll.instances if gpu.poll else ():
-            names[instance.uuid] = gpu.key
-            names[f"MIG-{gpu.identity.uuid}/{instance.gpu_instance}/{instance.compute_instance}"] = gpu.key
-    return names
-
-
-def numbers_them_all(mask: Mask, facts: Facts) -> bool:
-    """As Slurm does for a job that may open only its own GPUs. Such a mask hides none."""
-    return mask.kept == tuple(range(facts.driver.count or 0))
+from gpu_health.verdict import cuda_causes, cuda_mask, probe_safety, startup_causes
+from gpu_health.verdict.cuda_mask import Mask
 
 
 def read_mask(facts: Facts, seen: Environment) -> Mask | None:
     if seen.mask is None:
         return None
-    mask = mask_rules.parse(seen.mask, facts.driver.count, _names(facts))
-    if mask.problem and seen.mask.startswith("GPU-") and _nameless(facts):  # the UUID may be one of theirs
-        return mask_rules.parse(seen.mask, None, ())
+    mask = cuda_mask.read(seen.mask, facts)
     shown, sound = len(seen.devices), all(gpu.poll and not (gpu.trouble or gpu.poll.mig) for gpu in facts.gpus)
     short = 0 < shown < len(mask.kept) and isinstance(mask.kept[0], int)
-    if sound and short and not numbers_them_all(mask, facts):
+    if sound and short and not cuda_mask.numbers_them_all(mask, facts):
         problem = f"CUDA drops the entry {mask.kept[shown]} and all after it: it can use fewer GPUs than NVML lists."
         return mask._replace(kept=mask.kept[:shown], problem=problem)
     return mask
@@ -102,16 +73,16 @@ def may_come_from_a_sick_gpu(failure: ProbeFailure, facts: Facts) -> bool:
 
 def keys(facts: Facts, seen: Environment, mask: Mask | None) -> set[str]:
     shown = {device.gpu.address for device in seen.devices if device.gpu}
-    here = [gpu for gpu in facts.gpus if gpu.poll or (gpu.trouble and not _is_unlisted(gpu))]
+    here = [gpu for gpu in facts.gpus if gpu.poll or (gpu.trouble and not cuda_mask.is_unlisted(gpu))]
     if mask is None:
         return shown | {gpu.key for gpu in here}
-    names = _names(facts)
+    names = cuda_mask.device_names(facts)
     named = {names[entry] for entry in mask.kept if isinstance(entry, str) and entry in names}
     short = len(seen.devices) < len(mask.kept) and not any(device.target for device in seen.devices)
     if short and isinstance(mask.kept[0], int):  # a number can't be placed; these would explain it
         named |= {gpu.key for gpu in here if not (gpu.poll and gpu.poll.targets()) or gpu.trouble}
     if any(not device.gpu for device in seen.devices) or (short and len(named) < len(mask.kept)):
-        named |= _nameless(facts)
+        named |= cuda_mask.nameless(facts)
     return shown | named
 
 

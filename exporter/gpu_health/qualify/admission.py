@@ -13,8 +13,6 @@ from dataclasses import asdict, replace
 from gpu_health.common.errors import CannotTell
 from gpu_health.common.text import describe_owner, describe_process, listed, printable, size
 from gpu_health.config.settings import Settings
-from gpu_health.doctor import own_gpus
-from gpu_health.doctor.findings import Environment
 from gpu_health.model import selection
 from gpu_health.model.facts import MIB, WHOLE_GPU, Facts, Gpu, Poll, Process, Usage
 from gpu_health.model.policy import Policy
@@ -22,7 +20,7 @@ from gpu_health.model.snapshot import Snapshot
 from gpu_health.model.verdicts import Condition
 from gpu_health.monitor.monitor import Monitor
 from gpu_health.qualify.model import Refusal, Trial
-from gpu_health.verdict import probe_safety
+from gpu_health.verdict import cuda_mask, probe_safety
 
 LARGEST_CONTEXT = 1024 * MIB  # of ours, with its kernels loaded
 _HOST_SHARE = 0.5  # of the memory that it has to spare, where the GPU's is the host's too
@@ -75,8 +73,10 @@ async def between_probes(monitor: Monitor) -> Snapshot:
 
 def names_in_mask(facts: Facts, variables: Mapping[str, str]) -> list[str]:
     """Other schedulers give a job its GPUs by CUDA_VISIBLE_DEVICES alone. No names means every GPU."""
-    mask = own_gpus.read_mask(facts, Environment(variables))
-    if mask is None or own_gpus.numbers_them_all(mask, facts):
+    if "CUDA_VISIBLE_DEVICES" not in variables:
+        return []
+    mask = cuda_mask.read(variables["CUDA_VISIBLE_DEVICES"], facts)
+    if cuda_mask.numbers_them_all(mask, facts):
         return []
     if not mask.kept or not all(isinstance(entry, str) for entry in mask.kept):
         raise CannotTell("CUDA_VISIBLE_DEVICES hides some GPUs, and not by their UUIDs. Say with --gpus which to test")
