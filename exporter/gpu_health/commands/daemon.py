@@ -1,26 +1,17 @@
-"""The daemon.
-
-How the daemon answers what `pause`, `resume`, `clear` and `probe` ask on its socket.
-"""
+"""Starts the daemon, and answers what `pause`, `resume`, `clear` and `probe` ask on its socket."""
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import logging
-import signal
-import socket
-import sys
 import time
 
-from gpu_health import __version__
 from gpu_health.children.launcher import Launcher
 from gpu_health.client.setup import Stage, stage
 from gpu_health.commands import supervisor
 from gpu_health.common import logs, start_up
 from gpu_health.config import loading
 from gpu_health.config.arguments import COMMANDS, Parser
-from gpu_health.config.settings import Settings
 from gpu_health.model import selection
 from gpu_health.model.facts import Facts
 from gpu_health.model.snapshot import Snapshot
@@ -33,11 +24,12 @@ from gpu_health.state import daemon_findings
 from gpu_health.state.folder import StateFolder
 from gpu_health.state.socket_client import Answer, Request
 from gpu_health.state.socket_server import ControlServer
-from gpu_health.web.messages import Access
 from gpu_health.web.routes import HistoryRoute, Routes
-from gpu_health.web.server import Server, listen
+from gpu_health.web.serving import WebService, handle_signals_during_start
 
 _CHILDREN_END_WITHIN = 10.0
+
+log = logging.getLogger("gpu_health")
 
 
 async def answer_request(monitor: Monitor, demo: bool, request: Request) -> Answer:
@@ -75,13 +67,8 @@ def _addresses(facts: Facts, names: list[str]) -> list[str]:
     return [gpu.address for gpu in (*selection.pick(present, others), *absent)]
 
 
-log = logging.getLogger("gpu_health")
-
-
 def run(argv: list[str], launcher: Launcher) -> int:
-    # Until the main loop takes these over.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    signal.signal(signal.SIGHUP, lambda *_: None)
+    handle_signals_during_start()
     commands = "\n".join(f"  {name:12}{summary}" for name, summary in COMMANDS.items())
     parser = Parser(
         description="Says, for each NVIDIA GPU, whether a new process can use it, why not, and what fixes it.",
@@ -93,42 +80,21 @@ def run(argv: list[str], launcher: Launcher) -> int:
     usual.add_argument("--config.check", dest="only_check", action="store_true", help="Check the settings, and exit.")
     arguments = parser.parse_args(argv)
     settings = loading.load(arguments)
-    access = _access(settings)
+    service = WebService(settings)
     if arguments.only_check:
         print("The settings are valid.")
         return 0
 
-    listeners = [listener for address in settings.web_listen_address for listener in listen(address)]
+    service.listen()
     if in_own_image():
         supervisor.become_supervised()
     logs.set_up(settings.log_level, settings.log_format)
     with stage(settings, launcher, DAEMON) as staged:
-        try:
-            asyncio.run(_serve(staged, listeners, access))
-        except Exception:
-            log.exception("stopping over an internal error")
-            return 1
-    return 0
+        return service.run(functools.partial(_serve, staged, service))
 
 
-def _access(settings: Settings) -> Access:
-    if not settings.web_config_file:
-        return Access()
-    from gpu_health.web.guarded import (
-        GuardedAccess,  # YAML and bcrypt are loaded only for those who need them
-    )
-
-    return GuardedAccess(settings.web_config_file)
-
-
-async def _serve(staged: Stage, listeners: list[socket.socket], access: Access) -> None:
+async def _serve(staged: Stage, service: WebService) -> None:
     settings, launcher, demo = staged.settings, staged.launcher, staged.demo
-    stop = asyncio.Event()
-    loop = asyncio.get_running_loop()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stop.set)
-    loop.add_signal_handler(signal.SIGHUP, log.info, "SIGHUP is ignored; settings are read at start")
-
     folder = StateFolder(settings.state_path)
     for _ in range(10):  # a command may hold the lock for an instant
         if folder.claim() or not folder.contested:
@@ -146,13 +112,7 @@ async def _serve(staged: Stage, listeners: list[socket.socket], access: Access) 
     routes.publish(monitor.snapshot)
     routes.expect_scrape = monitor.expect_scrape
     routes.history = HistoryRoute(monitor.history.answer)
-    server = Server(listeners, routes, access)
-    monitor.url = server.urls()[0]
-    for url in server.urls():
-        log.info(
-            "listening",
-            extra={"url": url, "version": __version__, "demo": "true" if launcher.simulated else ""},
-        )
+    monitor.url = service.start_serving(routes, demo="true" if launcher.simulated else "")
     if not monitor.snapshot.facts.sees_host_processes:
         log.warning(HIDDEN_PROCESSES)
     supervisor.notify("READY=1")
@@ -160,15 +120,9 @@ async def _serve(staged: Stage, listeners: list[socket.socket], access: Access) 
 
     answer = functools.partial(answer_request, monitor, launcher.simulated)
     control = ControlServer(folder, settings, monitor.tasks, answer)
-    work = [stop.wait(), monitor.run(), control.run(), supervisor.feed_watchdog()]
-    tasks = [asyncio.create_task(each) for each in (*work, *([demo.play()] if demo else []))]
+    work = [monitor.run(), control.run(), supervisor.feed_watchdog(), *([demo.play()] if demo else [])]
     try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
+        await service.work_until_stopped(*work)
     finally:
         supervisor.notify("STOPPING=1")
-        log.info("stopping")
-        server.close()
-        for task in tasks:
-            task.cancel()
         await monitor.close()

@@ -1,10 +1,8 @@
-"""Starts the daemon again inside its container, where the container itself could not be started again.
+"""Keeps the daemon running: sends notices to systemd, and in a container restarts the daemon when the runtime can't.
 
 A runtime restarts a container only once all of its processes have ended, and a child that is stuck in the driver never
 ends. If the daemon were the container's first process, its crash would silence the sickest node until a reboot.
 So a small parent stays behind. It exits with the daemon, unless the daemon has left a child that can't be killed.
-
-Notices to systemd. Without its variables, these do nothing.
 """
 
 from __future__ import annotations
@@ -22,6 +20,7 @@ from gpu_health.children import channel
 
 
 def notify(state: str) -> None:
+    """Sends a notice to systemd, or to the parent in a container. It does nothing if NOTIFY_SOCKET is not set."""
     if not (address := os.environ.get("NOTIFY_SOCKET")):
         return
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:

@@ -1,7 +1,4 @@
-"""Who may connect and ask. Without a web config file, everyone.
-
-Requests and responses, and their form on the wire.
-"""
+"""HTTP requests and responses, and their form on the wire."""
 
 from __future__ import annotations
 
@@ -70,6 +67,8 @@ def _start_of_head(status: int, content_type: str, headers: Headers, keep_alive:
 
 
 class Access:
+    """Decides who may connect and ask. This base class admits everyone, for a server without a web config file."""
+
     headers: tuple[tuple[str, str], ...] = ()  # for every response
 
     def tls(self) -> ssl.SSLContext | None:
