@@ -8,16 +8,16 @@ from msgspec.structs import replace
 import status_documents
 from gpu_health.common.text import iso_time
 from gpu_health.kubernetes import decision, reading
-from gpu_health.kubernetes.decision import Leeway, Policy
+from gpu_health.kubernetes.decision import TaintBudget, TaintPolicy
 from gpu_health.kubernetes.objects import Node, Taint
 from gpu_health.kubernetes.record import Record
 from gpu_health.model.reasons import REASONS
 
 START = 1_800_000_000
-POLICY = Policy(True, "gpu-health-exporter/unavailable", 0.1, setup_grace=600, patience=1800)
-OURS = POLICY.taint
+POLICY = TaintPolicy(True, "gpu-health-exporter/unavailable", 0.1, setup_grace=600, patience=1800)
+OWN_TAINT = POLICY.taint
 ADMINS = Taint("example.com/fans", "", "NoSchedule")
-ANY = Leeway()
+ANY = TaintBudget()
 
 
 def condition(reason, since=START):
@@ -61,24 +61,24 @@ class World:
     """Each step begins from the stored record alone, as after a restart."""
 
     def __init__(self, *taints, policy=POLICY):
-        self.node, self.policy, self.now, self.notices = Node("n", "uid", 1, taints=taints), policy, START, []
+        self.node, self.policy, self.now, self.events = Node("n", "uid", 1, taints=taints), policy, START, []
 
-    def sees(self, *gpus, history=(), leeway=ANY, after=10, **more):
-        look = reading.parse_status(json.dumps(status(*gpus, time=self.now + after, **more)).encode())
-        look = look._replace(history=reading.parse_history(json.dumps({"events": history}).encode()))
-        return self.step(look, leeway, after)
+    def sees(self, *gpus, history=(), budget=ANY, after=10, **more):
+        polled = reading.parse_status(json.dumps(status(*gpus, time=self.now + after, **more)).encode())
+        polled = polled._replace(history=reading.parse_history(json.dumps({"events": history}).encode()))
+        return self.step(polled, budget, after)
 
-    def step(self, look, leeway=ANY, after=10):
+    def step(self, polled, budget=ANY, after=10):
         """Returns the reasons of the new Events."""
         self.now += after
-        plan = decision.decide(self.node, "ns/exporters", look, self.policy, leeway, self.now)
+        plan = decision.decide(self.node, "ns/exporters", polled, self.policy, budget, self.now)
         record, taints, is_cordoned = plan
-        self.notices = list(record.outbox)
-        stored = decode(encode(replace(record, outbox=())), type=Record)
-        self.has_changed = bool(self.notices) or stored != self.node.record or plan.changes_spec_of(self.node)
+        self.events = list(record.pending_events)
+        stored = decode(encode(replace(record, pending_events=())), type=Record)
+        self.has_changed = bool(self.events) or stored != self.node.record or plan.changes_spec_of(self.node)
         self.set_cordon(is_cordoned)
-        self.node = self.node._replace(record=stored, taints=taints, condition=decision.condition(stored))
-        return [notice.reason for notice in self.notices]
+        self.node = self.node._replace(record=stored, taints=taints, condition=decision.node_condition(stored))
+        return [event.reason for event in self.events]
 
     def set_cordon(self, is_cordoned):
         self.node = self.node._replace(is_cordoned=is_cordoned)
@@ -88,7 +88,7 @@ class World:
 
     @property
     def is_tainted(self):
-        return OURS in self.node.taints
+        return OWN_TAINT in self.node.taints
 
     @property
     def says(self):

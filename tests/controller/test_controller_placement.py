@@ -1,7 +1,7 @@
 """Which DaemonSets the taint would keep off a node, and which pod speaks for it."""
 
 import pytest
-from controller_world import ADMINS, OURS
+from controller_world import ADMINS, OWN_TAINT
 from lightkube.resources import apps_v1
 
 from gpu_health.kubernetes import api, objects
@@ -25,9 +25,9 @@ def label(operator, *values, key="cores"):
     [
         ({"tolerations": OPERATORS}, [Taint("nvidia.com/gpu", "present", "NoSchedule")], True),
         ({"tolerations": [{"operator": "Exists"}]}, [], False),  # GKE's installer
-        ({"tolerations": [{"key": OURS.key, "operator": "Exists"}]}, [], False),
-        ({"tolerations": [{"key": OURS.key, "value": "auto"}]}, [], False),
-        ({"tolerations": [{"key": OURS.key}]}, [], True),
+        ({"tolerations": [{"key": OWN_TAINT.key, "operator": "Exists"}]}, [], False),
+        ({"tolerations": [{"key": OWN_TAINT.key, "value": "auto"}]}, [], False),
+        ({"tolerations": [{"key": OWN_TAINT.key}]}, [], True),
         ({"tolerations": [{"operator": "Exists", "effect": "NoExecute"}]}, [], True),
         ({}, [ADMINS], False),
         ({}, [Taint("node.kubernetes.io/unschedulable", "", "NoSchedule"), Taint("a", "", "PreferNoSchedule")], True),
@@ -44,8 +44,8 @@ def test_kept_off(spec, taints, is_kept_off):
     about = {"namespace": "ns", "name": "driver", "uid": "u", "resourceVersion": "1"}
     whole = {"metadata": about, "spec": {"selector": {}, "template": {"spec": {"containers": [], **spec}}}}
     daemons = api.convert_daemon_set(apps_v1.DaemonSet.from_dict(whole))
-    node = Node("n", "u", 1, {"cores": "8"}, (*taints, OURS))
-    assert bool(objects.kept_off(node, OURS, [daemons])) == is_kept_off
+    node = Node("n", "u", 1, {"cores": "8"}, (*taints, OWN_TAINT))
+    assert bool(objects.blocked_by(OWN_TAINT, node, [daemons])) == is_kept_off
 
 
 def test_the_daemon_sets_oldest_living_pod_speaks_for_a_node():

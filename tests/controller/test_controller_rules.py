@@ -1,19 +1,21 @@
 """What becomes of a node's condition, taint and Events."""
 
+import json
+
 import pytest
-from controller_world import ADMINS, OURS, POLICY, START, World, device, entry, gpu
+from controller_world import ADMINS, OWN_TAINT, POLICY, START, World, device, entry, gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msgspec.json import decode
+from msgspec.json import decode, encode
 
-from gpu_health.kubernetes.decision import Leeway
+from gpu_health.kubernetes.decision import TaintBudget
 from gpu_health.kubernetes.objects import Taint
-from gpu_health.kubernetes.record import Record, Summary
+from gpu_health.kubernetes.record import NodeCondition, Record
 
 SICK = gpu(0, "xid_fault"), gpu(1)
 LATER = START + 15  # than the first step
 PROVEN = gpu(0, passed=LATER), gpu(1)
-SILENCE = Summary("Unknown", "ExporterUnreachable", "No answer.")
+SILENCE = NodeCondition("Unknown", "ExporterUnreachable", "No answer.")
 ONE, OTHER = ({"pod_uid": f"uid-{name}", "pod_namespace": "team", "pod_name": name} for name in ("one", "other"))
 
 
@@ -25,8 +27,8 @@ def tainted(*taints):
 
 def test_a_fault_taints_and_evidence_lifts_only_our_taint():
     world = tainted(ADMINS)
-    assert world.node.taints == (ADMINS, OURS)
-    assert world.node.condition == Summary("True", "XidFault", "GPU 0: xid_fault (GPU-0).")
+    assert world.node.taints == (ADMINS, OWN_TAINT)
+    assert world.node.condition == NodeCondition("True", "XidFault", "GPU 0: xid_fault (GPU-0).")
     assert world.sees(gpu(0), gpu(1)) == ["GPUFaultEnded"]
     assert (world.says, world.is_tainted) == ("False AwaitingEvidence", True)
     assert world.sees(*PROVEN) == ["GPUTaintLifted"]
@@ -60,7 +62,7 @@ def test_silence_is_said_once_whatever_its_cause():
     assert not world.has_changed
     world.step(SILENCE)
     assert world.node.condition.message == "No answer. Still tainted for GPU 0: xid_fault."
-    world.step(Summary("Unknown", "ExporterUnreachable", "Refused."))
+    world.step(NodeCondition("Unknown", "ExporterUnreachable", "Refused."))
     assert (world.has_changed, world.is_tainted) == (False, True)
 
 
@@ -91,7 +93,7 @@ def test_a_node_that_is_being_set_up_gets_time(gpus, reasons):
 @pytest.mark.parametrize(
     ("first", "says", "text"),
     [
-        (gpu(0, passed=START + 10), "AwaitingEvidence", "yet to pass a probe (none since)"),
+        (gpu(0, passed=START + 10), "AwaitingEvidence", "yet to pass a probe (none since the fault)"),
         (gpu(0, passed=None, skipped="unavailable"), "AwaitingEvidence", "none since"),
         (gpu(0, skipped="in_use"), "AwaitingEvidence", "(in_use)"),
         (gpu(0, skipped="exclusive"), "NeedsAdmin", "can't be probed (exclusive)"),
@@ -129,7 +131,7 @@ def test_each_gpu_that_failed_meanwhile_needs_a_probe():
     assert "GPU 1 has yet to pass" in world.node.condition.message
 
 
-@pytest.mark.parametrize("left", [(), (OURS._replace(value="mine"),)])
+@pytest.mark.parametrize("left", [(), (OWN_TAINT._replace(value="mine"),)])
 def test_an_admin_who_removes_or_takes_over_the_taint_has_the_last_word(left):
     world = tainted()
     world.set_taints(*left)
@@ -138,7 +140,7 @@ def test_an_admin_who_removes_or_takes_over_the_taint_has_the_last_word(left):
         world.sees(*gpus)
         assert world.node.taints == left
     world.sees(*SICK)
-    assert world.node.taints == (left or (OURS,))
+    assert world.node.taints == (left or (OWN_TAINT,))
 
 
 def test_a_new_fault_brings_an_overruled_taint_back():
@@ -149,7 +151,7 @@ def test_a_new_fault_brings_an_overruled_taint_back():
 
 
 def test_a_taint_whose_record_was_lost_needs_a_probe_of_every_gpu():
-    world = World(OURS)
+    world = World(OWN_TAINT)
     world.sees(gpu(0), gpu(1))
     world.sees(*PROVEN)
     assert world.is_tainted
@@ -158,8 +160,8 @@ def test_a_taint_whose_record_was_lost_needs_a_probe_of_every_gpu():
 
 
 def test_the_limit_is_told_once_and_a_free_place_is_taken():
-    world, full = World(), Leeway("no_new_hold")
-    events = [world.sees(*SICK, leeway=leeway) for leeway in (full, full, Leeway())]
+    world, full = World(), TaintBudget("no_new_taint")
+    events = [world.sees(*SICK, budget=budget) for budget in (full, full, TaintBudget())]
     assert events == [["GPUFault", "GPUTaintLimit"], [], ["GPUTainted"]]
 
 
@@ -169,15 +171,15 @@ def test_the_limit_is_rounded_down_to_at_least_one(share, nodes, limit):
 
 
 def test_stepping_aside_is_not_taken_for_an_admins_act():
-    world, aside = tainted(), Leeway(awaited="ns/driver")
+    world, aside = tainted(), TaintBudget(suspend_for="ns/driver")
     assert [world.step(None, aside), world.step(None, aside), world.is_tainted] == [["GPUTaintSuspended"], [], False]
     assert [world.step(None), world.is_tainted] == [["GPUTainted"], True]
 
 
-ASIDE = Leeway(awaited="ns/driver")
+ASIDE = TaintBudget(suspend_for="ns/driver")
 ENDINGS = {
     "the pod comes": lambda world: world.step(None),
-    "the GPU is proven": lambda world: world.sees(*PROVEN, leeway=ASIDE),
+    "the GPU is proven": lambda world: world.sees(*PROVEN, budget=ASIDE),
     "tainting is turned off": lambda world: (
         setattr(world, "policy", POLICY._replace(enabled=False)),
         world.step(None),
@@ -191,7 +193,7 @@ def test_a_cordon_stands_in_for_the_taint_and_only_ours_is_lifted(ending, was_co
     world = tainted()
     world.set_cordon(was_cordoned)
     for _ in range(2):
-        world.sees(*SICK, leeway=ASIDE)
+        world.sees(*SICK, budget=ASIDE)
         assert (world.is_tainted, world.node.is_cordoned) == (False, True)
     assert not world.has_changed
     assert ("has cordoned" in world.node.condition.message) != was_cordoned
@@ -230,9 +232,30 @@ def test_other_settings_strand_no_taint(change, taints):
 
 
 def heard(world):
-    return [
-        (notice.on_node, [str(pod) for pod in notice.pods]) for notice in world.notices if notice.reason == "GPUFault"
-    ]
+    return [(event.on_node, [str(pod) for pod in event.pods]) for event in world.events if event.reason == "GPUFault"]
+
+
+@pytest.mark.parametrize("reason", ["xid_fault", "row_remap_pending", "ecc_uncorrectable", "fault_recurring"])
+def test_the_pods_on_a_gpu_that_becomes_unfit_get_one_event(reason):
+    world, gpus = World(), (gpu(0, reason, processes=[ONE]), gpu(1, processes=[OTHER]))
+    world.sees(*gpus)
+    assert heard(world) == [(True, ["team/one"])]
+    world.sees(*gpus)
+    assert heard(world) == []
+
+
+@pytest.mark.parametrize(("reason", "pods"), [("driver_mismatch", ["team/one"]), ("gpu_missing", [])])
+def test_a_fault_of_the_node_reaches_the_pods_unless_it_is_about_an_absent_gpu(reason, pods):
+    world = World()
+    world.sees(gpu(0, processes=[ONE]), reasons=[reason])
+    assert heard(world) == [(True, pods)]
+
+
+def test_only_the_exporter_decides_which_conditions_make_a_gpu_unfit():
+    world, excused, condemned = World(), gpu(0, "xid_fault"), gpu(0, "thermal_slowdown")
+    excused["conditions"][0]["makes_unfit"], condemned["conditions"][0]["makes_unfit"] = False, True
+    assert (world.sees(excused), world.says) == ([], "False GPUsAreUsable")
+    assert (world.sees(condemned), world.says) == (["GPUFault", "GPUTainted"], "True ThermalSlowdown")
 
 
 def test_status_and_history_tell_each_pod_once():
@@ -284,7 +307,7 @@ def test_a_storm_is_not_told_twice_though_the_record_is_bounded():
     world.sees(gpu(0))
     history = [entry(0, "gpu_lost", START + 100 * place, [ONE]) for place in range(1, 300)]
     world.sees(gpu(0), history=history, after=40000)
-    assert len(world.node.record.told) == 400
+    assert len(world.node.record.sent_events) == 400
     assert (world.sees(gpu(0), history=history), world.has_changed) == ([], False)
 
 
@@ -293,9 +316,30 @@ def test_the_first_form_of_the_record_stays_readable():
     faults = f'[{{"reason":"xid_fault","card":{card}}}]'
     hold = f'{{"key":"{POLICY.key}","faults":{faults},"cards":[{card}],"since":{START}}}'
     text = f'{{"owner":"ns/exporters","has_gpus":true,"faults":{faults},"hold":{hold},"told":[["a",1,2]],"later":1}}'
-    world = World(OURS)
+    world = World(OWN_TAINT)
     world.node = world.node._replace(record=decode(text, type=Record))
     assert world.sees(*PROVEN) == ["GPUFaultEnded", "GPUTaintLifted"]
+
+
+def test_the_record_is_written_with_the_keys_that_earlier_releases_read():
+    card = {"label": "0", "uuid": "GPU-0", "address": "0000:0a:00.0"}
+    faults = [{"reason": "xid_fault", "card": card}]
+    taint = {"key": "a/b", "faults": faults, "cards": [card], "since": 1, "mended_at": 2, "obstacle": "So."}
+    event = {"reason": "GPUFault", "message": "So.", "is_warning": False, "on_node": False, "node_prefix": "Pods."}
+    stored = {
+        "owner": "ns/exporters",
+        "summary": {"status": "True", "reason": "XidFault", "message": "So."},
+        "has_gpus": True,
+        "faults": faults,
+        "hold": taint | {"needs_admin": True, "suspended_for": "ns/driver"},
+        "cordon": "ours",
+        "withheld": True,
+        "overruled": faults,
+        "told": [["a", 1, 2]],
+        "told_until": 3,
+        "outbox": [event | {"pods": [{"uid": "u", "namespace": "team", "name": "one"}], "time": 4, "id": "i"}],
+    }
+    assert json.loads(encode(decode(json.dumps(stored), type=Record))) == stored
 
 
 REASONS = st.lists(st.sampled_from(["xid_fault", "gpu_lost", "query_failed", "row_remap_pending"]), max_size=1)

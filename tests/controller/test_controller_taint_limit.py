@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from gpu_health.kubernetes.objects import Node
-from gpu_health.kubernetes.reconciler import claim
-from gpu_health.kubernetes.record import Hold, Record
+from gpu_health.kubernetes.reconciler import claim_taint
+from gpu_health.kubernetes.record import Record, TaintRecord
 
 
 class Cluster:
@@ -26,7 +26,7 @@ class Cluster:
         self.claimed = {name: at for name, at in (self.claimed | changes).items() if at is not None}
 
     def may_taint(self, name, limit, known_to_be_tainted=()):
-        return asyncio.run(claim(self, self.nodes[name], known_to_be_tainted, limit))
+        return asyncio.run(claim_taint(self, self.nodes[name], known_to_be_tainted, limit))
 
     def write(self, name, record):
         self.nodes[name] = self.nodes[name]._replace(version=self.nodes[name].version + 1, record=record)
@@ -53,7 +53,7 @@ def test_a_node_may_repeat_its_own_claim_at_the_limit():
 def test_a_claim_stands_until_its_node_has_changed_and_has_no_taint():
     cluster = Cluster()
     assert cluster.may_taint("n0", 1)
-    cluster.write("n0", Record("owner", hold=Hold("key", ())))
+    cluster.write("n0", Record("owner", taint=TaintRecord("key", ())))
     assert not cluster.may_taint("n1", 1)
     cluster.write("n0", Record("owner"))
     assert cluster.may_taint("n1", 1)

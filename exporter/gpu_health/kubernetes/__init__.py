@@ -1,1 +1,1 @@
-"""The Kubernetes controller. `decision.py` has the rules for a node, and `keeper.py` carries them out."""
+"""The Kubernetes controller. `decision.py` has the rules for a node, and `reconciler.py` carries them out."""

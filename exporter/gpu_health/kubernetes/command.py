@@ -1,12 +1,10 @@
-"""`kubernetes`: the controller that keeps a condition on each GPU node and, if asked, a taint."""
+"""The flags of `kubernetes`, the controller that sets a condition on each GPU node and can taint unfit nodes."""
 
 from __future__ import annotations
 
 import argparse
 import importlib.util
 import re
-import signal
-import sys
 
 from gpu_health.children.launcher import Launcher
 from gpu_health.client import remote
@@ -17,7 +15,7 @@ from gpu_health.config.values import parse_duration, parse_timeout
 
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _NAME = rf"(?=[^/]{{1,253}}(/|$)){_LABEL}(\.{_LABEL})*"
-_EXTRA = ("lightkube", "httpx2", "msgspec", "anyio")
+_EXTRA_PACKAGES = ("lightkube", "httpx2", "msgspec", "anyio")
 
 
 def _name(text: str) -> str:
@@ -30,7 +28,7 @@ def _key(text: str) -> str:
     if not re.fullmatch(rf"({_NAME}/)?[A-Za-z0-9]([\w.-]{{0,61}}[A-Za-z0-9])?", text, re.ASCII):
         raise ValueError("expected a key such as example.com/gpu-unavailable")
     if text.startswith(("nvidia.com/", "node.kubernetes.io/")):
-        raise ValueError("expected a key of your own, as pods are given tolerations for those unasked")
+        raise ValueError("expected a key of your own, because pods often tolerate keys with this prefix automatically")
     return text
 
 
@@ -47,32 +45,41 @@ def _pattern(text: str) -> re.Pattern[str]:
         raise ValueError(f"expected a regular expression ({error.msg})") from None
 
 
+# For each group of the help: the flag, the kind of its value, its parser, its default and its help text.
 _FLAGS = {
     "the cluster": [
-        ("namespace", "NAME", _name, None, "The exporters'. Default: the pod's own, or the kubeconfig's."),
-        ("exporters.daemonset", "NAME", _name, "gpu-health-exporter", "Only its pods are believed."),
-        ("exporters.interval", "DURATION", parse_timeout, "10s", "How often each is read."),
-        ("exporters.timeout", "DURATION", parse_timeout, "4s", "For each request."),
-        ("exporters.silence", "DURATION", parse_duration, "1m", "With no answer for so long, a node is Unknown."),
+        ("namespace", "NAME", _name, None,
+         "The exporters' namespace. Default: the namespace of the controller's pod, or of the kubeconfig."),
+        ("exporters.daemonset", "NAME", _name, "gpu-health-exporter",
+         "The exporters' DaemonSet. The controller trusts only its pods."),
+        ("exporters.interval", "DURATION", parse_timeout, "10s", "How often each exporter is polled."),
+        ("exporters.timeout", "DURATION", parse_timeout, "4s", "How long one request to an exporter may take."),
+        ("exporters.silence", "DURATION", parse_duration, "1m",
+         "How long an exporter may be silent before its node's condition becomes Unknown."),
     ],
     "tainting": [
-        ("taint.limit", "SHARE", _share, "10%", "The most GPU nodes to taint; always at least one."),
+        ("taint.limit", "SHARE", _share, "10%",
+         "The largest share of the GPU nodes to taint. One node may always be tainted."),
         ("taint.key", "KEY", _key, "gpu-health-exporter/unavailable", "The taint is KEY=auto:NoSchedule."),
-        ("taint.setup-grace", "DURATION", parse_duration, "10m", "To wait for a driver or for MIG instances."),
-        ("taint.patience", "DURATION", parse_duration, "30m", "With no evidence for so long, an admin is called."),
+        ("taint.setup-grace", "DURATION", parse_duration, "10m",
+         "How long a node may lack its driver or its MIG instances before it is tainted."),
+        ("taint.patience", "DURATION", parse_duration, "30m",
+         "How long to wait for a passed probe after a fault has ended, before asking for an admin."),
         ("taint.repairers", "REGEX", _pattern, "nvidia|(gpu|node)-feature-discovery",
-         "The names of DaemonSets whose pods are never kept off."),
+         "Matches the names of the DaemonSets that repair a node. The taint never keeps their pods off."),
         ("taint.ledger", "NAME", _name, None,
-         "The ConfigMap in which replicas count taints. Default: the DaemonSet's name and -taints."),
+         "The ConfigMap in which replicas count taints. Default: the DaemonSet's name followed by -taints."),
     ],
 }  # fmt: skip
 
 
 def _parser() -> Parser:
     parser = Parser("kubernetes", epilog="Exit status: 0; 1 if it can't listen or clean up; 2 for bad settings.")
-    parser.add_argument("--taint", action="store_true", help="Keep new pods off a node while a GPU is unavailable.")
-    parser.add_argument("--dry-run", action="store_true", help="Log and count what it would do, and write nothing.")
-    parser.add_argument("--clean-up", action="store_true", help="Take all of its own off the nodes, and exit.")
+    parser.add_argument("--taint", action="store_true", help="Keep new pods off a node while it is unfit for jobs.")
+    parser.add_argument("--dry-run", action="store_true", help="Log and count the changes, but write nothing.")
+    parser.add_argument(
+        "--clean-up", action="store_true", help="Remove the controller's taints, conditions and annotations, and exit."
+    )
     parser.add_argument("--kubeconfig", metavar="FILE", help="Default: the pod's account, $KUBECONFIG, ~/.kube/config.")
     for title, flags in _FLAGS.items():
         group = parser.add_argument_group(title)
@@ -83,7 +90,7 @@ def _parser() -> Parser:
     group = parser.add_argument_group("reaching exporters behind TLS or a login")
     group.add_argument("--url.scheme", dest="scheme", choices=("http", "https"), default="http", help="Default: http.")
     group.add_argument("--url.server-name", dest="server_name", default="", metavar="NAME",
-                       help="The name in their certificate. Default: each pod's address.")  # fmt: skip
+                       help="The name in the exporters' certificate. Default: each pod's address.")  # fmt: skip
     remote.add_credential_flags(group)
     loading.add_flags(parser, shown=False)
     return parser
@@ -93,15 +100,19 @@ def run(argv: list[str], launcher: Launcher) -> int:
     arguments: argparse.Namespace = _parser().parse_args(argv)
     settings = loading.load(arguments)
     if settings.demo:
-        raise BadSetting("--demo: the controller has none; --dry-run shows what it would do")
+        raise BadSetting("--demo: the controller has no demo; use --dry-run to see what the controller would do")
     if arguments.scheme == "http" and (arguments.ca_file or arguments.cert_file or arguments.server_name):
         raise BadSetting("a certificate or a server name needs --url.scheme=https")
-    if not all(map(importlib.util.find_spec, _EXTRA)):
+    if not all(map(importlib.util.find_spec, _EXTRA_PACKAGES)):
         raise BadSetting(
-            "kubernetes needs the controller extra, which only the image comes with; "
-            "or in a clone: pip install '.[controller]'"
+            "kubernetes needs the controller extra. Use the container image, which includes it, "
+            "or run this in a clone of the repository: pip install '.[controller]'"
         )
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until the main loop takes it over
+    from gpu_health.web.serving import handle_signals_during_start
+
+    if not arguments.clean_up:
+        handle_signals_during_start()
+    # This import is slow and needs the controller extra, so it comes last.
     from gpu_health.kubernetes import start
 
     return start.start(arguments, settings)

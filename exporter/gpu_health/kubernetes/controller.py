@@ -1,4 +1,4 @@
-"""Runs the watches, and a keeper for each node that has an exporter or had one."""
+"""Runs the watches, and one reconciler for each node that has an exporter or had one."""
 
 from __future__ import annotations
 
@@ -7,69 +7,70 @@ import logging
 import time
 
 from gpu_health.common.tasks import Tasks
-from gpu_health.kubernetes.fleet import Fleet
-from gpu_health.kubernetes.reconciler import Keeper
+from gpu_health.kubernetes.cluster import Cluster
+from gpu_health.kubernetes.reconciler import NodeReconciler
 
-_GATHER_CHANGES = 0.25
+_BATCH_SECONDS = 0.25  # changes of the cluster within this time are handled together
 
 log = logging.getLogger(__name__)
 
 
 class Controller:
-    def __init__(self, fleet: Fleet) -> None:
-        self.fleet, self._tasks = fleet, Tasks()
-        self.keepers: dict[str, Keeper] = {}  # by the node's uid
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster, self._tasks = cluster, Tasks()
+        self.reconcilers: dict[str, NodeReconciler] = {}  # by the node's uid
         self._running: dict[str, asyncio.Task[None]] = {}
         self._warnings: set[tuple[str, str, str]] = set()
         self.is_ready = False
 
     async def run(self) -> None:
-        """Ends only by an error of our own."""
-        for work in (*(mirror.run() for mirror in self.fleet.mirrors), self._follow()):
+        """Runs until it is cancelled, or until a bug in one of its tasks raises an error."""
+        for work in (*(cache.run() for cache in self.cluster.caches), self._follow_changes()):
             self._tasks.spawn(work)
         try:
             await self._tasks.failure
         finally:
             self._tasks.close()
 
-    async def _follow(self) -> None:
-        fleet = self.fleet
-        for mirror in fleet.mirrors:
-            await mirror.filled.wait()
-        fleet.began = time.monotonic()
+    async def _follow_changes(self) -> None:
+        cluster = self.cluster
+        for cache in cluster.caches:
+            await cache.filled.wait()
+        cluster.polling_began_at = time.monotonic()
         while True:
-            fleet.changed.clear()
-            fleet.index()
-            self._assign()
-            self._warn()
+            cluster.changed.clear()
+            cluster.update_indexes()
+            self._update_reconcilers()
+            self._log_new_warnings()
             self.is_ready = True
-            await asyncio.sleep(_GATHER_CHANGES)
-            await fleet.changed.wait()
+            await asyncio.sleep(_BATCH_SECONDS)
+            await cluster.changed.wait()
 
-    def _assign(self) -> None:
-        ours = {uid: node for uid, node in self.fleet.nodes.by_uid.items() if self.fleet.is_ours(node)}
-        for uid in self.keepers.keys() - ours.keys():
-            del self.keepers[uid]
+    def _update_reconcilers(self) -> None:
+        """Starts and stops reconcilers as nodes come and go, and wakes those whose node has changed."""
+        managed = {uid: node for uid, node in self.cluster.nodes.by_uid.items() if self.cluster.is_managed_here(node)}
+        for uid in self.reconcilers.keys() - managed.keys():
+            del self.reconcilers[uid]
             self._running.pop(uid).cancel()
-        for uid, node in ours.items():
-            if uid not in self.keepers:
-                self.keepers[uid] = Keeper(self.fleet, uid)
-                self._running[uid] = self._tasks.spawn(self.keepers[uid].run())
-            self.keepers[uid].nudge(node)
+        for uid, node in managed.items():
+            if uid not in self.reconcilers:
+                self.reconcilers[uid] = NodeReconciler(self.cluster, uid)
+                self._running[uid] = self._tasks.spawn(self.reconcilers[uid].run())
+            self.reconcilers[uid].wake_if_changed(node)
 
-    def _warn(self) -> None:
-        """Each thing once, for as long as it holds."""
-        fleet, options = self.fleet, self.fleet.options
+    def _log_new_warnings(self) -> None:
+        """Logs each problem of the cluster's setup once, when the problem appears."""
+        cluster, options = self.cluster, self.cluster.options
         warnings = {
-            ("another release keeps this node", "node", node.name)
-            for uid, node in fleet.nodes.by_uid.items()
-            if node.name in fleet.exporter_pods and uid not in self.keepers
+            ("this node is skipped, because another release of the chart manages it", "node", node.name)
+            for uid, node in cluster.nodes.by_uid.items()
+            if node.name in cluster.exporter_pods and uid not in self.reconcilers
         }
-        if options.owner not in fleet.daemon_sets:
+        if options.owner not in cluster.daemon_sets:
             warnings.add(("the exporters' DaemonSet doesn't exist", "daemonset", options.owner))
-        if options.policy.enabled:
-            text = f"a DaemonSet doesn't tolerate {options.policy.key}, so the taint will come off for its new pods"
-            warnings |= {(text, "daemonset", str(each)) for each in fleet.repairers}
+        if (policy := options.taint_policy).enabled:
+            text = f"a DaemonSet doesn't tolerate {policy.key}, so the taint will be suspended when it needs a new pod"
+            warnings |= {(text, "daemonset", str(each)) for each in cluster.intolerant_repairers}
         for text, kind, name in sorted(warnings - self._warnings):
             log.warning(text, extra={kind: name})
         self._warnings = warnings

@@ -1,11 +1,6 @@
-"""What a node should look like, from what it has now and what its exporter said. It touches nothing.
+"""Decides a node's condition, taint and Events, from the node as it is now and from its exporter's answer.
 
-While the taint is off for a repairing pod, a cordon stands in for it.
-
-Every DaemonSet's pods tolerate a cordon, and a job's don't. Without one, the scheduler would give the dead GPU to a
-waiting pod at once, before the repairing pod has even been made. A cordon has no owner, so the record says whose it is.
-
-When a node gets our taint, and when it loses it.
+The exporter decides whether the node is fit. This module only decides what to do about that, and it writes nothing.
 """
 
 from __future__ import annotations
@@ -17,193 +12,51 @@ from msgspec.structs import replace
 
 from gpu_health.common.text import duration, listed, parse_time, printable
 from gpu_health.kubernetes import incidents
-from gpu_health.kubernetes import reading as readings
 from gpu_health.kubernetes.objects import Node, Taint
-from gpu_health.kubernetes.reading import Reading
-from gpu_health.kubernetes.record import Fault, Hold, Notice, Record, Summary
+from gpu_health.kubernetes.reading import Reading, faults_in, unknowns_in, why_no_verdict
+from gpu_health.kubernetes.record import Fault, NodeCondition, PendingEvent, Record, TaintRecord
 from gpu_health.model.status import ProbeStatus
 from gpu_health.status import findings, resume_rules
 from gpu_health.status.devices import all_parts
 from gpu_health.status.findings import Card
 
+_TAINT_VALUE = "auto"  # an admin who changes this value takes the taint over
+# Every new node and every MIG change shows these reasons for a while. Pods can't be given such a GPU anyway.
+_SETUP_REASONS = ("driver_not_loaded", "mig_no_instances")
+_MAX_PENDING_EVENTS = 40  # all annotations of a node together can have at most 256 KiB
 
-def decide_cordon(record: Record, is_cordoned: bool) -> tuple[Record, bool]:
-    """The record, and whether the node is to be cordoned."""
-    if not (record.hold and record.hold.suspended_for):
-        return replace(record, cordon=""), is_cordoned and record.cordon != "ours"
-    if is_cordoned:
-        return record, True
-    # The GPU Operator uncordons nodes too, so this is no admin's word against the taint.
-    if record.cordon:
-        return replace(record, cordon="removed"), False
-    return replace(record, cordon="ours"), True
+# The exporter's answer, or a condition that says why there is no usable answer, or None after a short silence.
+PollResult = Reading | NodeCondition | None
 
 
-_VALUE = "auto"  # whoever changes it takes the taint over
-# Every new node and every MIG change passes through these, and meanwhile the node has no such GPU to give a pod.
-_SETTING_UP = ("driver_not_loaded", "mig_no_instances")
+class TaintPolicy(NamedTuple):
+    """The values of the --taint flags."""
 
-
-class Policy(NamedTuple):
     enabled: bool
     key: str
-    share: float
+    share: float  # the largest share of the GPU nodes that may be tainted
     setup_grace: float
-    patience: float  # for evidence, before an admin is called
+    patience: float  # how long to wait for a passed probe before asking for an admin
 
     @property
     def taint(self) -> Taint:
-        return taint_of(self.key)
+        return Taint(self.key, _TAINT_VALUE, "NoSchedule")
 
     def limit(self, gpu_nodes: int) -> int:
+        """Returns how many nodes may be tainted."""
         return max(1, int(gpu_nodes * self.share + 1e-9))
 
 
-class Leeway(NamedTuple):
-    """What the rest of the cluster allows."""
+class TaintBudget(NamedTuple):
+    """What the state of the rest of the cluster allows for this node's taint."""
 
-    allows: Literal["anything", "no_new_hold", "no_change"] = "anything"
-    awaited: str = ""  # a repairing DaemonSet that lacks its pod on the node, and doesn't tolerate the taint
-
-
-class Outcome(NamedTuple):
-    record: Record
-    taints: tuple[Taint, ...]
-    notices: list[Notice]
-
-
-def taint_of(key: str) -> Taint:
-    return Taint(key, _VALUE, "NoSchedule")
-
-
-def without_ours(taints: Iterable[Taint], keys: Iterable[str]) -> tuple[Taint, ...]:
-    ours = [taint_of(key)[:3] for key in keys]
-    return tuple(taint for taint in taints if taint[:3] not in ours)
-
-
-def describe(faults: Iterable[Fault]) -> str:
-    return findings.describe(fault.finding for fault in faults)
-
-
-def decide_taint(
-    record: Record,
-    before: Iterable[Fault],
-    taints: tuple[Taint, ...],
-    reading: Reading | None,
-    policy: Policy,
-    leeway: Leeway,
-) -> Outcome:
-    """`record.faults` are as of the reading, and `before` as of the last one. Without a reading there is no verdict."""
-    if leeway.allows == "no_change":
-        return Outcome(record, taints, [])
-    hold, notices = record.hold, []
-    others = without_ours(taints, [policy.key, hold.key if hold else policy.key])
-    is_tainted = others != taints
-    if not policy.enabled:
-        notices += [Notice("GPUTaintLifted", "Tainting is turned off.", is_warning=False)] * is_tainted
-        return Outcome(replace(record, hold=None, withheld=False, overruled=()), others, notices)
-
-    # Kubernetes allows one taint of a key and an effect.
-    is_taken_over = any((taint.key, taint.effect) == (policy.key, "NoSchedule") for taint in others)
-    overruled = record.overruled
-    if hold and (is_taken_over or not (is_tainted or hold.suspended_for)):
-        message = "Someone else removed or changed the taint. Only a new fault will bring it back."
-        notices.append(Notice("GPUTaintOverruled", message, is_warning=False))
-        hold, overruled = None, tuple(before)
-    elif is_tainted and not hold:  # its record was lost, so any GPU may be why
-        hold = Hold(policy.key, record.faults or (Fault("an earlier fault"),))
-    overruled = tuple(fault for fault in overruled if fault.key in _keys(record.faults))
-
-    withheld = record.withheld
-    if reading:
-        due = _due(reading, policy)
-        # A node that never had a GPU gets no GPU pods anyway, and a taint would only keep its other pods away.
-        may_taint = record.has_gpus and not is_taken_over
-        wanted = [fault for fault in due if may_taint and fault.key not in _keys(overruled)]
-        withheld = bool(wanted) and not hold and leeway.allows == "no_new_hold"
-        if hold:
-            hold = _follow(hold, due, before, reading, policy, notices)
-        elif wanted and not withheld:
-            hold = _follow(Hold(policy.key, ()), due, before, reading, policy, notices)
-        elif withheld and not record.withheld:
-            message = f"Not tainted for {describe(wanted)}, as the limit on tainted nodes is reached."
-            notices.append(Notice("GPUTaintLimit", message))
-
-    if hold and leeway.awaited and not hold.suspended_for:
-        message = f"A cordon stands in until {leeway.awaited} has its pod here. Give it a toleration for {policy.key}."
-        notices.append(Notice("GPUTaintSuspended", message))
-    elif hold and not leeway.awaited and not is_tainted:
-        notices.append(Notice("GPUTainted", f"New pods are kept off, for {describe(hold.faults)}."))
-    hold = hold and replace(hold, key=policy.key, suspended_for=leeway.awaited)
-    wanted_taints = (*others, policy.taint) if hold and not leeway.awaited else others
-    is_same = {taint[:3] for taint in taints} == {taint[:3] for taint in wanted_taints}
-    record = replace(record, hold=hold, withheld=withheld, overruled=overruled)
-    return Outcome(record, taints if is_same else wanted_taints, notices)
-
-
-def _keys(faults: Iterable[Fault]) -> set[tuple[str, str]]:
-    return {fault.key for fault in faults}
-
-
-def _due(reading: Reading, policy: Policy) -> list[Fault]:
-    """The faults that are worth a taint by now."""
-
-    def is_early(fault: Fault) -> bool:
-        gpu = fault.card and fault.card.find(reading.status["gpus"])
-        conditions = (gpu or reading.status)["conditions"]
-        ages = (reading.time - parse_time(each["since"]) for each in conditions if each["reason"] == fault.reason)
-        return fault.reason in _SETTING_UP and any(age < policy.setup_grace for age in ages)
-
-    return [fault for fault in readings.faults(reading.status) if not is_early(fault)]
-
-
-def _follow(
-    hold: Hold, due: list[Fault], before: Iterable[Fault], reading: Reading, policy: Policy, notices: list[Notice]
-) -> Hold | None:
-    """The hold after this reading, or None once there is evidence. It adds to `notices`."""
-    status = reading.status
-    new = [fault for fault in due if fault.key not in _keys(hold.faults)]
-    if hold.since is None or new or _keys(due) - _keys(before):
-        cards = hold.cards or tuple(Card.of(gpu) for gpu in status["gpus"] if gpu["uuid"])
-        return Hold(hold.key, (*hold.faults, *new), cards, reading.time, suspended_for=hold.suspended_for)
-    if readings.faults(status) or any(readings.unknowns(status)):
-        return hold
-
-    drain = resume_rules.Drain(tuple(fault.finding for fault in hold.faults), cards=hold.cards)
-    suspects = all_parts(resume_rules.to_probe(drain, status["gpus"]))
-    outcomes = {part.name: _outcome(part.status["probe"], hold.since) for part in suspects}
-    # Jobs end, but an exclusive GPU is never probed unasked.
-    obstacle = resume_rules.obstacle(drain, status, outcomes, len(hold.cards), "exclusive" not in outcomes.values())
-    if not obstacle:
-        message = "Each GPU that took the node out has passed a probe since."
-        notices.append(Notice("GPUTaintLifted", message, is_warning=False))
-        return None
-    mended_at = reading.time if hold.mended_at is None else hold.mended_at
-    is_overdue = reading.time - mended_at >= policy.patience
-    needs_admin = hold.needs_admin or obstacle.needs_admin or is_overdue
-    if needs_admin and not hold.needs_admin:
-        waited = "" if obstacle.needs_admin else f" after {duration(policy.patience)}"
-        message = f"The fault is over, but the taint stays{waited}: {obstacle.text}. To let pods on, remove {hold.key}."
-        notices.append(Notice("GPUNeedsAdmin", message))
-    return replace(hold, mended_at=mended_at, obstacle=obstacle.text, needs_admin=needs_admin)
-
-
-def _outcome(probe: ProbeStatus | None, since: float) -> str:
-    if probe and probe["error"]:
-        return "failed"
-    if probe and probe["last_success"] and parse_time(probe["last_success"]) > since:
-        return "passed"
-    # A probe that was skipped as unavailable met the fault itself.
-    return probe["skipped"] if probe and probe["skipped"] and probe["skipped"] != "unavailable" else "none since"
-
-
-_MAX_OUTBOX = 40  # a node's annotations may take 256 KiB in all
-
-# An answer, a lasting cause for having none, or nothing new.
-Look = Reading | Summary | None
+    allows: Literal["anything", "no_new_taint", "no_change"] = "anything"
+    suspend_for: str = ""  # a repairing DaemonSet that needs a pod on the node, and doesn't tolerate the taint
 
 
 class Plan(NamedTuple):
+    """What the node should look like."""
+
     record: Record
     taints: tuple[Taint, ...]
     is_cordoned: bool
@@ -212,73 +65,238 @@ class Plan(NamedTuple):
         return (self.taints, self.is_cordoned) != (node.taints, node.is_cordoned)
 
 
-def decide(node: Node, owner: str, look: Look, policy: Policy, leeway: Leeway, now: float) -> Plan:
-    """`now` only dates the Events."""
-    before = replace(node.record, owner=owner) if node.record else Record(owner)
-    record, notices, reading = before, list[Notice](), None
-    if isinstance(look, Reading) and not (blind := readings.why_no_verdict(look.status, record.has_gpus)):
-        record, notices = _take_in(record, reading := look)
-    elif isinstance(look, Reading):
-        record = replace(record, summary=blind)
-    elif look and not (record.summary and record.summary.reason == look.reason):  # a silence's cause may waver
-        record = replace(record, summary=look)
+def decide(node: Node, owner: str, polled: PollResult, policy: TaintPolicy, budget: TaintBudget, now: float) -> Plan:
+    """Returns what the node should look like after this poll. `now` is used only for the times of Events."""
+    previous = replace(node.record, owner=owner) if node.record else Record(owner)
+    record, events, reading = previous, list[PendingEvent](), None
+    if isinstance(polled, Reading):
+        if no_verdict := why_no_verdict(polled.status, record.has_gpus):
+            record = replace(record, verdict=no_verdict)
+        else:
+            reading = polled
+            record, events = _apply_reading(record, reading)
+    # The cause of a silence may change with every poll. The first cause is kept, to avoid a write each time.
+    elif polled and not (record.verdict and record.verdict.reason == polled.reason):
+        record = replace(record, verdict=polled)
 
-    record, taints, more = decide_taint(record, before.faults, node.taints, reading, policy, leeway)
-    is_cordoned = node.is_cordoned
-    if leeway.allows != "no_change":
-        record, is_cordoned = decide_cordon(record, is_cordoned)
+    taints, is_cordoned = node.taints, node.is_cordoned
+    if budget.allows != "no_change":
+        record, taints, taint_events = _decide_taint(record, previous.faults, taints, reading, policy, budget)
+        record, is_cordoned = _decide_cordon(record, is_cordoned)
+        events += taint_events
     dated = (
-        replace(notice, time=min(notice.time or now, now), id=f"{node.uid} {node.version} {place}")
-        for place, notice in enumerate([*notices, *more])
+        replace(event, time=min(event.time or now, now), id=f"{node.uid} {node.version} {number}")
+        for number, event in enumerate(events)
     )
-    return Plan(replace(record, outbox=(*record.outbox, *dated)[-_MAX_OUTBOX:]), taints, is_cordoned)
+    pending = (*record.pending_events, *dated)[-_MAX_PENDING_EVENTS:]
+    return Plan(replace(record, pending_events=pending), taints, is_cordoned)
 
 
-def _take_in(before: Record, reading: Reading) -> tuple[Record, list[Notice]]:
-    record, notices = incidents.tell(before, reading)
-    faults, unknowns = readings.faults(reading.status), list(readings.unknowns(reading.status))
-    shown, unseen = {fault.key for fault in faults}, {each.key[1] for each in unknowns}
-    # A fault has not ended just because its GPU can't be seen.
-    hidden = [
-        fault
-        for fault in before.faults
-        if fault.key not in shown and unseen and ("" in unseen or not fault.card or fault.key[1] in unseen)
-    ]
-    if before.faults and not (faults or hidden):
-        notices.append(Notice("GPUFaultEnded", f"Over: {describe(before.faults)}.", is_warning=False))
-    has_gpus = before.has_gpus or bool(reading.status["gpus"])
-    return replace(record, summary=_summary(faults, unknowns), has_gpus=has_gpus, faults=(*faults, *hidden)), notices
-
-
-def _summary(faults: Sequence[Fault], unknowns: Sequence[Fault]) -> Summary:
-    """It leaves out the exporter's messages, which may change with every poll."""
-    if not (found := faults or unknowns):
-        return Summary("False", "GPUsAreUsable", "Every GPU is fit for jobs.")
-    cards = dict.fromkeys(each.card.uuid or each.card.address for each in found if each.card)
-    message = f"{describe(found)}{f' ({listed(cards, most=8)})' if cards else ''}."
-    reason = found[0].reason.title().replace("_", "").replace("Gpu", "GPU")
-    return Summary("True" if faults else "Unknown", reason, printable(message, 800))
-
-
-def condition(record: Record) -> Summary | None:
-    """The node condition: the verdict, and what became of the taint."""
-    summary, hold = record.summary, record.hold
-    if not summary:
+def node_condition(record: Record) -> NodeCondition | None:
+    """Returns the condition to show on the node: the exporter's verdict, with a remark about the taint."""
+    verdict, taint = record.verdict, record.taint
+    if not verdict:
         return None
-    if hold and hold.suspended_for:
-        instead = {"ours": " The controller has cordoned the node instead.", "removed": " Someone has uncordoned it."}
-        remark = f"The taint is off until {hold.suspended_for} has its pod here.{instead.get(record.cordon, '')}"
-    elif hold and summary.status == "False":
-        reason = "NeedsAdmin" if hold.needs_admin else "AwaitingEvidence"
-        return Summary(
-            "False", reason, f"Still tainted for {describe(hold.faults)}; {hold.obstacle or 'a probe is awaited'}."
-        )
-    elif hold and summary.status == "Unknown":
-        remark = f"Still tainted for {describe(hold.faults)}."
+    if taint and taint.suspended_for:
+        cordon = {"ours": " The controller has cordoned the node instead.", "removed": " Someone has uncordoned it."}
+        remark = f"The taint is off until {taint.suspended_for} has a pod on this node.{cordon.get(record.cordon, '')}"
+    elif taint and verdict.status == "False":
+        reason = "NeedsAdmin" if taint.needs_admin else "AwaitingEvidence"
+        why = taint.obstacle or "the controller is waiting for a passed probe"
+        message = f"Still tainted for {_describe(taint.faults)}. The fault is over, but {why}."
+        return NodeCondition("False", reason, message)
+    elif taint and verdict.status == "Unknown":
+        remark = f"Still tainted for {_describe(taint.faults)}."
     elif record.withheld:
-        remark = "Not tainted: the limit is reached."
-    elif record.overruled and not hold:
+        remark = "The node is not tainted, because the limit is reached."
+    elif record.overruled and not taint:
         remark = "Someone else removed or changed the taint."
     else:
-        return summary
-    return replace(summary, message=f"{summary.message} {remark}")
+        return verdict
+    return replace(verdict, message=f"{verdict.message} {remark}")
+
+
+def without_own_taints(taints: Iterable[Taint], keys: Iterable[str]) -> tuple[Taint, ...]:
+    """Returns the taints, without those that the controller would set under one of these keys."""
+    own = [(key, _TAINT_VALUE, "NoSchedule") for key in keys]
+    return tuple(taint for taint in taints if taint.identity not in own)
+
+
+def _describe(faults: Iterable[Fault]) -> str:
+    return findings.describe(fault.finding for fault in faults)
+
+
+def _keys(faults: Iterable[Fault]) -> set[tuple[str, str]]:
+    return {fault.key for fault in faults}
+
+
+def _apply_reading(previous: Record, reading: Reading) -> tuple[Record, list[PendingEvent]]:
+    """Returns the record with the reading's verdict and faults, and the Events for faults that began or ended."""
+    record, events = incidents.new_fault_events(previous, reading)
+    faults, unknowns = faults_in(reading.status), unknowns_in(reading.status)
+    shown, unseen_cards = _keys(faults), {each.card_id for each in unknowns}  # an empty id means the whole node
+    # A fault has not ended just because the exporter can't see its GPU.
+    hidden = [
+        fault
+        for fault in previous.faults
+        if fault.key not in shown and unknowns and (not fault.card or unseen_cards & {"", fault.card_id})
+    ]
+    if previous.faults and not (faults or hidden):
+        message = f"These faults have ended: {_describe(previous.faults)}."
+        events.append(PendingEvent("GPUFaultEnded", message, is_warning=False))
+    verdict = _verdict(reading.status["fit"], faults, unknowns)
+    has_gpus = previous.has_gpus or bool(reading.status["gpus"])
+    return replace(record, verdict=verdict, has_gpus=has_gpus, faults=(*faults, *hidden)), events
+
+
+def _verdict(fit: bool | None, faults: Sequence[Fault], unknowns: Sequence[Fault]) -> NodeCondition:
+    """Puts the exporter's verdict into words. The exporter's own messages are left out, as they change every poll."""
+    if fit:
+        return NodeCondition("False", "GPUsAreUsable", "Every GPU is fit for jobs.")
+    causes = faults or unknowns or [Fault("unknown")]
+    cards = dict.fromkeys(each.card.uuid or each.card.address for each in causes if each.card)
+    message = f"{_describe(causes)}{f' ({listed(cards, most=8)})' if cards else ''}."
+    reason = causes[0].reason.title().replace("_", "").replace("Gpu", "GPU")
+    return NodeCondition("True" if faults else "Unknown", reason, printable(message, 800))
+
+
+def _decide_taint(
+    record: Record,
+    previous_faults: Sequence[Fault],
+    taints: tuple[Taint, ...],
+    reading: Reading | None,
+    policy: TaintPolicy,
+    budget: TaintBudget,
+) -> tuple[Record, tuple[Taint, ...], list[PendingEvent]]:
+    """Returns the new record, all taints that the node should have, and the Events about the controller's taint.
+
+    `reading` is None if the exporter gave no verdict. Then the node is neither taken out of service nor let back.
+    """
+    taint, events = record.taint, []
+    other_taints = without_own_taints(taints, [policy.key, taint.key if taint else policy.key])
+    is_tainted = other_taints != taints
+    if not policy.enabled:
+        if is_tainted:
+            message = "The taint was removed, because tainting is turned off."
+            events.append(PendingEvent("GPUTaintLifted", message, is_warning=False))
+        return replace(record, taint=None, withheld=False, overruled=()), other_taints, events
+
+    # Kubernetes allows only one taint with the same key and effect.
+    is_taken_over = any((other.key, other.effect) == (policy.key, "NoSchedule") for other in other_taints)
+    overruled = record.overruled
+    if taint and (is_taken_over or not (is_tainted or taint.suspended_for)):
+        message = "Someone else removed or changed the taint. The node will be tainted again only for a new fault."
+        events.append(PendingEvent("GPUTaintOverruled", message, is_warning=False))
+        taint, overruled = None, tuple(previous_faults)
+    elif is_tainted and not taint:  # the record was lost, so any GPU may have caused the taint
+        taint = TaintRecord(policy.key, record.faults or (Fault("an earlier fault"),))
+    overruled = tuple(fault for fault in overruled if fault.key in _keys(record.faults))
+
+    withheld = record.withheld
+    if reading:
+        faults = _faults_past_grace(reading, policy)
+        # A node that never had a GPU gets no GPU pods anyway. A taint would only keep its other pods away.
+        may_taint = record.has_gpus and not is_taken_over
+        causes = [fault for fault in faults if may_taint and fault.key not in _keys(overruled)]
+        withheld = bool(causes) and not taint and budget.allows == "no_new_taint"
+        if taint or (causes and not withheld):
+            taint = _update_taint(
+                taint or TaintRecord(policy.key, ()), faults, previous_faults, reading, policy, events
+            )
+        elif withheld and not record.withheld:
+            message = f"The node is not tainted for {_describe(causes)}, because the limit on tainted nodes is reached."
+            events.append(PendingEvent("GPUTaintLimit", message))
+
+    if taint and budget.suspend_for and not taint.suspended_for:
+        message = (
+            f"A cordon replaces the taint until the DaemonSet {budget.suspend_for} has a pod on this node. "
+            f"To avoid this, give the DaemonSet a toleration for {policy.key}."
+        )
+        events.append(PendingEvent("GPUTaintSuspended", message))
+    elif taint and not budget.suspend_for and not is_tainted:
+        message = f"The node is tainted to keep new pods off it, because of {_describe(taint.faults)}."
+        events.append(PendingEvent("GPUTainted", message))
+    taint = taint and replace(taint, key=policy.key, suspended_for=budget.suspend_for)
+    wanted = (*other_taints, policy.taint) if taint and not budget.suspend_for else other_taints
+    is_same = {each.identity for each in taints} == {each.identity for each in wanted}
+    return replace(record, taint=taint, withheld=withheld, overruled=overruled), taints if is_same else wanted, events
+
+
+def _faults_past_grace(reading: Reading, policy: TaintPolicy) -> list[Fault]:
+    """Returns the reading's faults, without those that are normal while a node is being set up."""
+
+    def is_within_grace(fault: Fault) -> bool:
+        gpu = fault.card and fault.card.find(reading.status["gpus"])
+        conditions = (gpu or reading.status)["conditions"]
+        ages = (reading.time - parse_time(each["since"]) for each in conditions if each["reason"] == fault.reason)
+        return fault.reason in _SETUP_REASONS and any(age < policy.setup_grace for age in ages)
+
+    return [fault for fault in faults_in(reading.status) if not is_within_grace(fault)]
+
+
+def _update_taint(
+    taint: TaintRecord,
+    faults: list[Fault],
+    previous_faults: Iterable[Fault],
+    reading: Reading,
+    policy: TaintPolicy,
+    events: list[PendingEvent],
+) -> TaintRecord | None:
+    """Returns the taint's record after this reading, or None if the taint can be lifted. It appends to `events`."""
+    status = reading.status
+    new_faults = [fault for fault in faults if fault.key not in _keys(taint.faults)]
+    if taint.last_fault_at is None or new_faults or _keys(faults) - _keys(previous_faults):
+        cards = taint.cards or tuple(Card.of(gpu) for gpu in status["gpus"] if gpu["uuid"])
+        all_faults = (*taint.faults, *new_faults)
+        return TaintRecord(taint.key, all_faults, cards, reading.time, suspended_for=taint.suspended_for)
+    if not status["fit"]:
+        return taint
+
+    drain = resume_rules.Drain(tuple(fault.finding for fault in taint.faults), cards=taint.cards)
+    suspects = all_parts(resume_rules.to_probe(drain, status["gpus"]))
+    outcomes = {part.name: _probe_outcome(part.status["probe"], taint.last_fault_at) for part in suspects}
+    # A busy GPU is probed when its job ends. But a GPU in exclusive mode is probed only when an admin asks.
+    obstacle = resume_rules.obstacle(drain, status, outcomes, len(taint.cards), "exclusive" not in outcomes.values())
+    if not obstacle:
+        message = "The taint was removed, because each GPU that caused it has passed a probe since its fault."
+        events.append(PendingEvent("GPUTaintLifted", message, is_warning=False))
+        return None
+    ended_at = reading.time if taint.faults_ended_at is None else taint.faults_ended_at
+    is_overdue = reading.time - ended_at >= policy.patience
+    needs_admin = taint.needs_admin or obstacle.needs_admin or is_overdue
+    if needs_admin and not taint.needs_admin:
+        waited = "" if obstacle.needs_admin else f" after {duration(policy.patience)}"
+        message = (
+            f"The fault is over, but the node is still tainted{waited}: {obstacle.text}. "
+            f"To allow new pods on the node, remove the taint {taint.key}."
+        )
+        events.append(PendingEvent("GPUNeedsAdmin", message))
+    return replace(taint, faults_ended_at=ended_at, obstacle=obstacle.text, needs_admin=needs_admin)
+
+
+def _probe_outcome(probe: ProbeStatus | None, fault_at: float) -> str:
+    """Returns how a device's probes have gone since the fault: passed, failed, or why there was none."""
+    if probe and probe["error"]:
+        return "failed"
+    if probe and probe["last_success"] and parse_time(probe["last_success"]) > fault_at:
+        return "passed"
+    # A probe that was skipped as "unavailable" was skipped because of the fault itself, so it is not a later one.
+    if probe and probe["skipped"] and probe["skipped"] != "unavailable":
+        return probe["skipped"]
+    return "none since the fault"
+
+
+def _decide_cordon(record: Record, is_cordoned: bool) -> tuple[Record, bool]:
+    """Returns the new record, and whether the node should be cordoned.
+
+    While the taint is suspended for a repairing pod, a cordon replaces the taint. The pods of DaemonSets tolerate a
+    cordon and other pods don't, so a waiting job can't take the broken GPU meanwhile.
+    """
+    if not (record.taint and record.taint.suspended_for):
+        return replace(record, cordon=""), is_cordoned and not record.owns_cordon
+    if is_cordoned:
+        return record, True
+    # The GPU Operator uncordons nodes too, so a removed cordon does not mean that an admin has overruled the taint.
+    if record.cordon:
+        return replace(record, cordon="removed"), False
+    return replace(record, cordon="ours"), True

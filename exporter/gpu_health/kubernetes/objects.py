@@ -1,6 +1,6 @@
-"""Where a DaemonSet wants its pods, by Kubernetes' own rules, and which pod speaks for a node.
+"""Small copies of Kubernetes' objects, and Kubernetes' rules for which nodes get a DaemonSet's pods.
 
-The little that we keep of Kubernetes' objects. A whole Node is some twenty times as large.
+The copies have only the fields that the controller reads. A complete Node takes about twenty times as much memory.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import NamedTuple
 
-from gpu_health.kubernetes.record import Record, Summary
+from gpu_health.kubernetes.record import NodeCondition, Record
 
 CONDITION = "GPUUnavailable"
 
@@ -21,6 +21,11 @@ class Taint(NamedTuple):
     effect: str
     added: datetime | None = None
 
+    @property
+    def identity(self) -> tuple[str, str, str]:
+        """Returns the fields by which taints are compared. The time at which a taint was added does not count."""
+        return self.key, self.value, self.effect
+
 
 class Toleration(NamedTuple):
     key: str = ""
@@ -30,7 +35,7 @@ class Toleration(NamedTuple):
 
 
 class Requirement(NamedTuple):
-    key: str  # a label, or metadata.name
+    key: str  # the name of a label, or metadata.name
     operator: str
     values: tuple[str, ...] = ()
 
@@ -42,7 +47,7 @@ class Node(NamedTuple):
     labels: Mapping[str, str] = {}
     taints: tuple[Taint, ...] = ()
     record: Record | None = None
-    condition: Summary | None = None
+    condition: NodeCondition | None = None
     is_cordoned: bool = False
 
 
@@ -51,7 +56,7 @@ class DaemonSet(NamedTuple):
     name: str
     uid: str
     version: int
-    terms: tuple[tuple[Requirement, ...], ...] = ((),)  # a node must meet all of any one
+    terms: tuple[tuple[Requirement, ...], ...] = ((),)  # a node must meet every requirement of at least one term
     tolerations: tuple[Toleration, ...] = ()
 
     def __str__(self) -> str:
@@ -65,13 +70,13 @@ class Pod(NamedTuple):
     version: int
     node: str
     created: float
-    owner: str = ""  # the uid of what controls it
-    address: tuple[str, int] | None = None  # of its port named metrics, while it runs
+    owner: str = ""  # the uid of the object that controls the pod
+    address: tuple[str, int] | None = None  # the IP address and the port named metrics, while the pod runs
     is_ending: bool = False
 
 
-# The DaemonSet controller adds these to every pod.
-_IMPLIED = (
+# Kubernetes adds these tolerations to every pod of a DaemonSet.
+_IMPLIED_TOLERATIONS = (
     *(Toleration(f"node.kubernetes.io/{name}", effect="NoExecute") for name in ("not-ready", "unreachable")),
     *(
         Toleration(f"node.kubernetes.io/{name}", effect="NoSchedule")
@@ -91,33 +96,39 @@ def _meets(node: Node, requirement: Requirement) -> bool:
     return (answers | {"Exists": value is not None, "DoesNotExist": value is None}).get(operator, False)
 
 
-def selects(daemons: DaemonSet, node: Node) -> bool:
-    return any(all(_meets(node, requirement) for requirement in term) for term in daemons.terms)
+def selects(daemon_set: DaemonSet, node: Node) -> bool:
+    """Says whether the node matches the DaemonSet's node selector and node affinity."""
+    return any(all(_meets(node, requirement) for requirement in term) for term in daemon_set.terms)
 
 
-def tolerates(daemons: DaemonSet, taint: Taint) -> bool:
+def tolerates(daemon_set: DaemonSet, taint: Taint) -> bool:
+    """Says whether the DaemonSet's pods can be placed on a node that has this taint."""
     return taint.effect == "PreferNoSchedule" or any(
-        each.effect in ("", taint.effect)
-        and each.key in ("", taint.key)
-        and (each.operator == "Exists" or each.value == taint.value)
-        for each in (*daemons.tolerations, *_IMPLIED)
+        toleration.effect in ("", taint.effect)
+        and toleration.key in ("", taint.key)
+        and (toleration.operator == "Exists" or toleration.value == taint.value)
+        for toleration in (*daemon_set.tolerations, *_IMPLIED_TOLERATIONS)
     )
 
 
-def kept_off(node: Node, ours: Taint, daemon_sets: Iterable[DaemonSet]) -> list[DaemonSet]:
-    """Those that only our taint would keep from making a pod on the node."""
-    others = [taint for taint in node.taints if taint[:3] != ours[:3]]
+def blocked_by(taint: Taint, node: Node, daemon_sets: Iterable[DaemonSet]) -> list[DaemonSet]:
+    """Returns the DaemonSets that could place a pod on the node without this taint, but not with it."""
+    other_taints = [other for other in node.taints if other.identity != taint.identity]
     return [
-        daemons
-        for daemons in daemon_sets
-        if not tolerates(daemons, ours) and selects(daemons, node) and all(tolerates(daemons, t) for t in others)
+        daemon_set
+        for daemon_set in daemon_sets
+        if not tolerates(daemon_set, taint)
+        and selects(daemon_set, node)
+        and all(tolerates(daemon_set, other) for other in other_taints)
     ]
 
 
-def exporters_by_node(pods: Iterable[Pod], daemons: DaemonSet | None) -> dict[str, Pod]:
-    """A pod speaks only for the node that it is bound to, and only if the DaemonSet controls it.
+def exporters_by_node(pods: Iterable[Pod], daemon_set: DaemonSet | None) -> dict[str, Pod]:
+    """Returns the exporter pod of each node, by the node's name.
 
-    Of several, the DaemonSet keeps the oldest, so a newcomer can't take a running exporter's place.
+    A pod is trusted only about the node that it is bound to, and only if the DaemonSet controls the pod. If a node has
+    several pods, the oldest is used, so that a new pod can't take the place of a running exporter.
     """
-    own = (pod for pod in pods if daemons and pod.owner == daemons.uid and pod.node)
-    return {pod.node: pod for pod in sorted(own, key=lambda pod: (pod.is_ending, pod.created, pod.name), reverse=True)}
+    trusted = [pod for pod in pods if daemon_set and pod.owner == daemon_set.uid and pod.node]
+    trusted.sort(key=lambda pod: (pod.is_ending, pod.created, pod.name), reverse=True)
+    return {pod.node: pod for pod in trusted}

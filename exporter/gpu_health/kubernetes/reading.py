@@ -1,13 +1,12 @@
-"""What an exporter said, cut down to the keys that the controller reads."""
+"""Parses an exporter's status and history, keeping only the keys that the controller reads."""
 
-from collections.abc import Iterator
 from typing import Annotated, NamedTuple, cast
 
 import msgspec
 from typing_extensions import TypedDict
 
 from gpu_health.common.text import parse_time
-from gpu_health.kubernetes.record import Fault, Summary
+from gpu_health.kubernetes.record import Fault, NodeCondition
 from gpu_health.model.facts import MAX_GPUS
 from gpu_health.model.status import Status
 from gpu_health.status import findings
@@ -79,6 +78,11 @@ class _Status(TypedDict):
     recent_xids: list[_Stamp]
 
 
+class _StatusOfAnyRelease(msgspec.Struct):
+    gpus: msgspec.Raw
+    fit: bool | msgspec.UnsetType | None = msgspec.UNSET
+
+
 class Entry(_Names):
     """Of the exporter's history."""
 
@@ -97,55 +101,70 @@ class _History(TypedDict):
 
 
 class Reading(NamedTuple):
-    status: Status  # with only the keys above
+    """One answer of an exporter."""
+
+    status: Status  # it has only the keys that _Status lists
     time: float  # by the node's clock
-    node: str  # empty if the exporter doesn't say
-    news: int  # changes when the exporter's history may have
-    history: tuple[Entry, ...] = ()  # read only then
+    node: str  # the node's name, or empty if the exporter doesn't know it
+    history_stamp: int  # changes whenever the exporter's history may have new entries
+    history: tuple[Entry, ...] = ()  # empty unless the stamp has changed lately
+
+
+class ExporterTooOld(Exception):
+    """The status document has no `fit`, so it does not say whether the node should take jobs."""
 
 
 def parse_status(body: bytes) -> Reading:
-    """Raises ValueError."""
-    status = msgspec.json.decode(body, type=_Status)
-    news = hash(tuple(each["time"] for each in (*status["history"], *status["recent_xids"])))
+    """Parses /status.json. Raises ExporterTooOld, or ValueError if the body is not a valid status document."""
+    try:
+        status = msgspec.json.decode(body, type=_Status)
+    except msgspec.ValidationError:
+        if msgspec.json.decode(body, type=_StatusOfAnyRelease).fit is msgspec.UNSET:
+            raise ExporterTooOld from None
+        raise
+    history_stamp = hash(tuple(each["time"] for each in (*status["history"], *status["recent_xids"])))
     status["history"] = status["recent_xids"] = []
+    # The pattern for times accepts a 13th month. Such a time must fail here, and not later in a decision.
     for device in (each for gpu in status["gpus"] for each in (gpu, *gpu["mig_instances"])):
         probe = device["probe"]
         for time in filter(None, [probe and probe["last_success"], *(each["since"] for each in device["conditions"])]):
-            parse_time(time)  # the pattern lets a 13th month through
+            parse_time(time)
     for condition in status["conditions"]:
         parse_time(condition["since"])
-    return Reading(cast(Status, status), parse_time(status["time"]), status["node"], news)
+    return Reading(cast(Status, status), parse_time(status["time"]), status["node"], history_stamp)
 
 
 def parse_history(body: bytes) -> tuple[Entry, ...]:
-    """Raises ValueError."""
+    """Parses /history.json. Raises ValueError if the body is not a valid history."""
     return tuple(entry for entry in msgspec.json.decode(body, type=_History)["events"] if parse_time(entry["time"]) > 0)
 
 
-def why_no_verdict(status: Status, had_gpus: bool) -> Summary | None:
-    """Where there is a cause, the node is neither tainted nor let back."""
+def why_no_verdict(status: Status, had_gpus: bool) -> NodeCondition | None:
+    """Returns the node condition for a status that must neither add nor lift a taint, and None for any other status."""
     if status["demo"]:
-        return Summary("Unknown", "Demo", "The exporter runs the demo, whose GPUs are simulated.")
+        return NodeCondition("Unknown", "Demo", "The exporter runs the demo, whose GPUs are simulated.")
     if findings.is_paused(status):
-        return Summary("Unknown", "Paused", "The exporter has let go of the driver on request.")
+        return NodeCondition("Unknown", "Paused", "The exporter is paused, so it is not checking the GPUs.")
     if not status["ready"]:
-        return Summary("Unknown", "Starting", "The exporter's first poll is not over.")
+        return NodeCondition("Unknown", "Starting", "The exporter has not finished its first check of the GPUs.")
     # The exporter forgets its GPUs at a reboot, but the controller remembers that the node had some.
-    if not status["gpus"] and status["fit"] is None and not (had_gpus and faults(status)):
-        return Summary("Unknown", "NoGPUs", "The exporter knows no NVIDIA GPU on this node.")
+    if not status["gpus"] and status["fit"] is None and not (had_gpus and faults_in(status)):
+        return NodeCondition("Unknown", "NoGPUs", "The exporter has found no NVIDIA GPU on this node.")
     return None
 
 
-def faults(status: Status) -> list[Fault]:
+def faults_in(status: Status) -> list[Fault]:
+    """Returns the conditions of the node and its GPUs that the exporter has marked with `makes_unfit`."""
     return [Fault(found.what, found.card) for found in findings.faults(status, ())]
 
 
-def unknowns(status: Status) -> Iterator[Fault]:
-    """What the exporter can't see, in the form of faults."""
-    node_wide = [Fault(each["reason"]) for each in status["conditions"] if each["effect"] == "unknown"]
-    yield from node_wide
-    for gpu in () if node_wide else status["gpus"]:
+def unknowns_in(status: Status) -> list[Fault]:
+    """Returns the reasons for which the exporter can't see the whole node, or else single GPUs."""
+    if node_wide := [Fault(each["reason"]) for each in status["conditions"] if each["effect"] == "unknown"]:
+        return node_wide
+    unknowns = []
+    for gpu in status["gpus"]:
         if gpu["state"] == "unknown":
             reasons = (each["reason"] for each in gpu["conditions"] if each["effect"] == "unknown")
-            yield Fault(next(reasons, "unknown"), Card.of(gpu))
+            unknowns.append(Fault(next(reasons, "unknown"), Card.of(gpu)))
+    return unknowns

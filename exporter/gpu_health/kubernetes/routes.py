@@ -1,7 +1,4 @@
-"""The controller's /metrics and health routes.
-
-The controller's own metrics: each one's labels and help. A test holds the docs and the alerts against this.
-"""
+"""Serves the controller's own metrics, and its health routes."""
 
 from __future__ import annotations
 
@@ -17,8 +14,9 @@ from gpu_health.kubernetes.controller import Controller
 from gpu_health.kubernetes.record import Record
 from gpu_health.web.messages import Request, Response
 
+# The labels and the help text of each metric. Tests compare the docs and the alerts with this table.
 METRICS = {
-    "gpu_controller_build_info": ("version dry_run", "1."),
+    "gpu_controller_build_info": ("version dry_run", "Always 1. The labels give the version and the mode."),
     "gpu_controller_api_up": ("", "1 while the nodes, pods and DaemonSets are all being watched."),
     "gpu_controller_api_writes_total": ("kind", "Writes sent to the API server: condition, taint, event or ledger."),
     "gpu_controller_failing_nodes": ("", "Nodes whose last update was refused or got no answer."),
@@ -29,43 +27,44 @@ METRICS = {
     "gpu_controller_tainted_nodes": ("", "Nodes that count towards the limit."),
     "gpu_controller_node_taint": (
         "node state",
-        "1 for a node that is tainted, needs_admin, suspended, withheld (by the limit) or overruled.",
+        "1 for a node whose state is tainted, needs_admin, suspended, withheld (by the limit) or overruled.",
     ),
-    "gpu_controller_intolerant_daemonsets": ("", "Repairing DaemonSets for whose new pods the taint must come off."),
+    "gpu_controller_intolerant_daemonsets": ("", "Repairing DaemonSets that don't tolerate the taint."),
 }
 
-
-_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _Sample = tuple[str, tuple[str, ...], float]
 
 
 def _taint_state(record: Record) -> str:
-    if hold := record.hold:
-        is_waiting = hold.needs_admin and not record.faults
-        return "suspended" if hold.suspended_for else "needs_admin" if is_waiting else "tainted"
+    if taint := record.taint:
+        waits_for_admin = taint.needs_admin and not record.faults
+        return "suspended" if taint.suspended_for else "needs_admin" if waits_for_admin else "tainted"
     return "withheld" if record.withheld else "overruled" if record.overruled else ""
 
 
 def _samples(controller: Controller) -> Iterator[_Sample]:
-    fleet, options = controller.fleet, controller.fleet.options
+    cluster, options = controller.cluster, controller.cluster.options
     yield "gpu_controller_build_info", (__version__, str(options.dry_run).lower()), 1
-    yield "gpu_controller_api_up", (), all(mirror.is_current for mirror in fleet.mirrors)
-    yield from (("gpu_controller_api_writes_total", (kind,), count) for kind, count in fleet.api.writes.items())
+    yield "gpu_controller_api_up", (), all(cache.is_current for cache in cluster.caches)
+    yield from (("gpu_controller_api_writes_total", (kind,), count) for kind, count in cluster.api.writes.items())
     if not controller.is_ready:
         return
-    kept = [(fleet.nodes.by_uid[uid], each) for uid, each in controller.keepers.items() if uid in fleet.nodes.by_uid]
-    silent = Counter(keeper.lookout.is_silent for node, keeper in kept if node.name in fleet.exporter_pods)
-    statuses, census = Counter(node.condition.status for node, _ in kept if node.condition), fleet.census()
-    yield "gpu_controller_failing_nodes", (), sum(bool(keeper.error) for _, keeper in kept)
+    managed = [
+        (cluster.nodes.by_uid[uid], each) for uid, each in controller.reconcilers.items() if uid in cluster.nodes.by_uid
+    ]
+    silent = Counter(reconciler.poller.is_silent for node, reconciler in managed if node.name in cluster.exporter_pods)
+    statuses, count = Counter(node.condition.status for node, _ in managed if node.condition), cluster.count_taints()
+    yield "gpu_controller_failing_nodes", (), sum(bool(reconciler.error) for _, reconciler in managed)
     yield "gpu_controller_exporters", ("answering",), silent[False]
     yield "gpu_controller_exporters", ("silent",), silent[True]
     yield from (("gpu_controller_nodes", (status,), statuses[status]) for status in ("True", "False", "Unknown"))
-    yield "gpu_controller_gpu_nodes", (), census.gpu_nodes
-    yield "gpu_controller_tainted_nodes", (), len(census.held)
-    if options.policy.enabled:
-        yield "gpu_controller_taint_limit", (), census.limit
-        yield "gpu_controller_intolerant_daemonsets", (), len(fleet.repairers)
-    for node, _ in kept:
+    yield "gpu_controller_gpu_nodes", (), count.gpu_nodes
+    yield "gpu_controller_tainted_nodes", (), len(count.tainted)
+    if options.taint_policy.enabled:
+        yield "gpu_controller_taint_limit", (), count.limit
+        yield "gpu_controller_intolerant_daemonsets", (), len(cluster.intolerant_repairers)
+    for node, _ in managed:
         if node.record and (state := _taint_state(node.record)):
             yield "gpu_controller_node_taint", (node.name, state), 1
 
@@ -91,10 +90,14 @@ class Routes(Collector):
         if request.method not in ("GET", "HEAD"):
             return Response(405, b"This server is read-only.\n", headers=(("Allow", "GET, HEAD"),))
         if request.path == "/metrics":
-            return Response(200, generate_latest(self._registry), _TEXT)
+            return Response(200, generate_latest(self._registry), _CONTENT_TYPE)
         if request.path == "/-/healthy":
             return Response(200, b"Healthy.\n")
         if request.path == "/-/ready":
             is_ready = self._controller.is_ready
-            return Response(200, b"Ready.\n") if is_ready else Response(503, b"The cluster has not been read yet.\n")
+            return (
+                Response(200, b"Ready.\n")
+                if is_ready
+                else Response(503, b"The controller has not read the cluster yet.\n")
+            )
         return Response(404, b"Not found. Try /metrics.\n")
