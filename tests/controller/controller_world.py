@@ -53,7 +53,7 @@ def status(*gpus, time=START, reasons=(), **more):
 
 
 def entry(slot, reason, time, owners=(), **more):
-    fields = {"kind": "fault", "xid": None, "severity": "", "summary": f"unavailable: {reason}", "detail": "So."}
+    fields = {"kind": "fault", "xid": None, "severity": "", "makes_unfit": True, "detail": "So."}
     return names(slot) | fields | {"time": iso_time(time), "reason": reason, "owners": list(owners)} | more
 
 

@@ -281,7 +281,7 @@ def test_status_and_history_tell_each_pod_once():
         (entry(0, "gpu_lost", START + 100, [ONE]), [(True, ["team/one"])]),
         (entry(0, "", START + 100, [ONE], kind="xid", xid=94, severity="warning"), [(False, ["team/one"])]),
         (entry(0, "", START + 100, [ONE], kind="xid", xid=31, severity="application"), []),
-        (entry(0, "compute_prohibited", START + 100, kind="state", summary="ready: compute_prohibited"), []),
+        (entry(0, "compute_prohibited", START + 100, kind="state", makes_unfit=False), []),
         (entry(0, "gpu_lost", START - 3600, [ONE]), []),
     ],
 )

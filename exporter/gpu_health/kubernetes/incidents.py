@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from gpu_health.common.text import listed, parse_time, printable
-from gpu_health.history import answer
 from gpu_health.kubernetes.reading import Entry, Reading
 from gpu_health.kubernetes.record import Fault, PendingEvent, PodName, Record, SentEvent
-from gpu_health.model.reasons import REASONS
+from gpu_health.model import xids
 from gpu_health.model.status import ConditionStatus, gpu_label
 from gpu_health.status.devices import Device, all_devices
 from gpu_health.status.findings import Card, conditions_of_every_gpu
@@ -28,7 +27,6 @@ _LONGEST_TEXT = 640  # an Event's message can have at most 1 KiB
 # Reports that are within so many seconds of each other are about the same fault. The time is longer for a pod, so that
 # the pod gets one Event for an Xid and the condition that follows the Xid.
 _SAME_FOR_NODE, _SAME_FOR_POD = 2.0, 60.0
-_UNAVAILABLE = {name for name, reason in REASONS.items() if reason.effect == "unavailable"}
 
 
 class _Incident(NamedTuple):
@@ -73,12 +71,10 @@ def _from_history(entry: Entry) -> _Incident | None:
     label = gpu_label(entry)
     card = Card(label, entry["uuid"], entry["pci_bus_id"]) if label else None
     time, pods = parse_time(entry["time"]), _pods(entry["owners"])
-    # A site may have made a reason harmless. A GPU's entry begins with its state.
-    took_it_out = entry["reason"] in _UNAVAILABLE and (not card or entry["summary"].startswith("unavailable"))
-    if entry["kind"] == "fault" or (entry["kind"] == "state" and took_it_out):
+    if entry["kind"] == "fault" or (entry["kind"] == "state" and entry["makes_unfit"]):
         return _Incident(Fault(entry["reason"], card), time, time, entry["detail"], pods)
     xid = entry["xid"] or 0
-    if entry["kind"] == "xid" and (entry["severity"] == "critical" or answer.of_xid(xid, "warning", 1) == "hardware"):
+    if entry["severity"] and xids.blame(xid, entry["severity"]) == "hardware":
         return _Incident(Fault(f"Xid {xid}", card), time, time, entry["detail"], pods, on_node=False)
     return None
 

@@ -1,13 +1,13 @@
 """Parses an exporter's status and history, keeping only the keys that the controller reads."""
 
-from typing import Annotated, NamedTuple, cast
+from typing import Annotated, Literal, NamedTuple, cast
 
 import msgspec
 from typing_extensions import TypedDict
 
 from gpu_health.common.text import parse_time
 from gpu_health.kubernetes.record import Fault, NodeCondition
-from gpu_health.model.facts import MAX_GPUS
+from gpu_health.model.facts import MAX_GPUS, Severity
 from gpu_health.model.status import Status
 from gpu_health.status import findings
 from gpu_health.status.findings import Card
@@ -90,8 +90,8 @@ class Entry(_Names):
     kind: str
     reason: str
     xid: int | None
-    severity: str
-    summary: str
+    severity: Severity | Literal[""]
+    makes_unfit: bool
     detail: str
     owners: list[Owner]
 

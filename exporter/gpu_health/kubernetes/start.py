@@ -31,6 +31,7 @@ from gpu_health.web.serving import WebService
 
 _CREDENTIALS_KEPT_FOR = 60.0
 _CLEAN_UP_TRIES = 5
+_WRONG_SHAPE = (AssertionError, LookupError, TypeError, AttributeError, ValueError)
 
 log = logging.getLogger("gpu_health")
 
@@ -48,7 +49,7 @@ class _RenewedCredentials:
     def _read(self) -> Credentials:
         path = self._arguments.login_file
         login = f"Basic {base64.b64encode(remote.read_login(path)).decode()}" if path else ""
-        return Credentials(remote.tls_context(self._arguments), login)
+        return Credentials(remote.tls_context(remote.credential_files(self._arguments)), login)
 
     def __call__(self) -> Credentials:
         if time.monotonic() - self._read_at > _CREDENTIALS_KEPT_FOR:
@@ -65,7 +66,7 @@ def _api_client(path: str | None) -> lightkube.AsyncClient:
         config = lightkube.KubeConfig.from_file(path) if path else lightkube.KubeConfig.from_env()
         return lightkube.AsyncClient(config, field_manager=COMPONENT)
     # The library does not check the file's structure, so a wrong file raises all kinds of errors.
-    except (lightkube.ConfigError, OSError, yaml.YAMLError, AssertionError, *remote.WRONG_SHAPE) as error:
+    except (lightkube.ConfigError, OSError, yaml.YAMLError, *_WRONG_SHAPE) as error:
         raise BadSetting(f"--kubeconfig: can't read the cluster's configuration: {explain(error)}") from None
 
 
