@@ -10,8 +10,8 @@ import pytest
 from gpu_health.doctor import daemon_knowledge, environment, job_log, pytorch
 from gpu_health.doctor.conclusion import conclude
 from gpu_health.doctor.diagnosis import diagnose
-from gpu_health.doctor.findings import Environment, Limit, Scheduler, Torch, VisibleDevice
 from gpu_health.doctor.known_errors import KNOWN_ERRORS
+from gpu_health.doctor.observations import Environment, Limit, Scheduler, Torch, VisibleDevice
 from gpu_health.model.facts import (
     MIB,
     Driver,

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from gpu_health.model.qualification import Setting
+from gpu_health.model.qualification import SpeedFactors
 from processes import alive
 from qualifying import announced_run, record
 from rig import becomes, soon
@@ -27,7 +27,7 @@ def test_clear_ends_a_result_on_a_node_without_a_daemon(node):
 def test_results_wait_for_a_daemon_are_recorded_once_and_outlast_a_reboot(node, tmp_path):
     assert "No daemon took the results" in record(node, 1, "failed", **BAD_BIT)
     exporter = node.start()
-    assert record(node, 0, "passed", seconds=60, speeds=SPEEDS, setting=Setting(700, 16, 5)) == ""
+    assert record(node, 0, "passed", seconds=60, speeds=SPEEDS, setting=SpeedFactors(700, 16, 5)) == ""
     assert exporter.verdicts() == ["ready", "unavailable qualify_failed"]
     assert exporter.status()["gpus"][0]["qualify"]["speeds"] == SPEEDS
     assert exporter.value("gpu_qualify_flops", gpu=0, unit="tensor") == 6e14

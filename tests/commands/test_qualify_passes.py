@@ -10,7 +10,7 @@ from collections import Counter
 
 import pytest
 
-from gpu_health.children.stress.measurements import Failure, PeerLink, Subject
+from gpu_health.children.stress.measurements import DeviceUnderTest, PassFailure, PeerLink
 from gpu_health.qualify import children as stress
 from gpu_health.qualify.children import StressRun
 from gpu_health.simulator import device, world
@@ -21,7 +21,9 @@ LITTLE = 4096  # bytes of memory, where the test is not about how much
 
 
 def subjects(node, cap=LITTLE):
-    return [Subject(world.uuid(gpu, each), "", cap) for gpu in node.gpus for each in world.instances(gpu) or [None]]
+    return [
+        DeviceUnderTest(world.uuid(gpu, each), "", cap) for gpu in node.gpus for each in world.instances(gpu) or [None]
+    ]
 
 
 def launcher(node, entry="little_work"):
@@ -90,7 +92,7 @@ def test_a_bad_link_between_peers_is_named_and_a_failure_there_spares_the_other_
     node.set(2, bad_link=3)
     first, second, third, fourth = results = measure(node)
     assert not any(one.ended_early for one in results)
-    failure = Failure("peers", "cuda", "cuMemcpyPeerAsync", "CUDA_ERROR_LAUNCH_FAILED", 719)
+    failure = PassFailure("peers", "cuda", "cuMemcpyPeerAsync", "CUDA_ERROR_LAUNCH_FAILED", 719)
     assert [(link.destination, link.failure) for link in first.peers] == [(second.uuid, failure)]
     assert [(link.destination, bool(link.transfer.wrong)) for link in third.peers] == [(fourth.uuid, True)]
     assert [(link.destination, bool(link.transfer.wrong)) for link in fourth.peers] == [(third.uuid, False)]
@@ -204,8 +206,8 @@ def test_silence_past_its_time_is_a_timeout_of_that_pass_and_the_peers_do_not_wa
 
     monkeypatch.setattr(stress.Child, "wait", waiting)
     hung, sender, receiver = measure(node, timeout=30)
-    assert hung.failure == Failure("host", "timeout", "no answer for 6 s")
-    assert sender.peers == (PeerLink(receiver.uuid, failure=Failure("peers", "timeout", "no answer for 6 s")),)
+    assert hung.failure == PassFailure("host", "timeout", "no answer for 6 s")
+    assert sender.peers == (PeerLink(receiver.uuid, failure=PassFailure("peers", "timeout", "no answer for 6 s")),)
 
 
 def test_a_child_that_someone_ends_is_no_crash(make_node):
@@ -257,10 +259,10 @@ def test_a_burn_in_repeats_every_pass_and_a_later_round_hides_no_fault(node, mon
 
 PARENT = """
 import asyncio, pathlib, sys
-from gpu_health.children.stress.measurements import Subject
+from gpu_health.children.stress.measurements import DeviceUnderTest
 from gpu_health.simulator.node import launcher
 from gpu_health.qualify.children import StressRun
-asyncio.run(StressRun(launcher(pathlib.Path(sys.argv[1])), [Subject(sys.argv[2])], 600, 600).run())
+asyncio.run(StressRun(launcher(pathlib.Path(sys.argv[1])), [DeviceUnderTest(sys.argv[2])], 600, 600).run())
 """
 
 

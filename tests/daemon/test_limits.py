@@ -12,7 +12,7 @@ import pytest
 
 from gpu_health.common.text import LONGEST_NAME
 from gpu_health.model.facts import MAX_GPUS, Identity, ProbeFailure
-from gpu_health.monitor.changes import MAX_PROBES, Changes
+from gpu_health.monitor.changes import MAX_PROBES, ChangeLog
 from gpu_health.sources.allocations import MAX_JOBS_PER_FILE, read_job_mapping
 from gpu_health.web import server
 from gpu_health.web.messages import Access
@@ -52,7 +52,7 @@ def test_a_slow_or_idle_client_is_closed(monkeypatch, deadline, sent, answered):
 
 
 def test_passes_do_not_push_out_failures():
-    history, gpu = Changes(), Identity("0000:18:00.0")
+    history, gpu = ChangeLog(), Identity("0000:18:00.0")
     for number in range(1000):
         history.note_probe(gpu, "", ProbeFailure("context", "timeout") if number < 100 else None)
     assert sorted(each.summary for each in history.recent_probes()) == sorted(["failed", "passed"] * MAX_PROBES)

@@ -11,7 +11,7 @@ import pytest
 
 from gpu_health.sources.child import malformed_messages
 from gpu_health.sources.cuda import Probe, pinned_environment
-from gpu_health.sources.nvml import Nvml
+from gpu_health.sources.nvml import NvmlSupervisor
 from processes import family
 from rig import JOB, PATIENCE, becomes, soon
 
@@ -31,7 +31,7 @@ def with_worker(node, scenario, entry=None, **environment):
         if entry:
             variables = {**launcher.environment, **environment}
             launcher = launcher._replace(worker=f"broken_children:{entry}", environment=variables)
-        nvml = Nvml(launcher, 0.1, 20, listener)
+        nvml = NvmlSupervisor(launcher, 0.1, 20, listener)
         task = asyncio.create_task(nvml.run())
         try:
             await until(lambda: len({call.args[0] for call in listener.polled.call_args_list}) == 2)

@@ -7,7 +7,7 @@ import pytest
 from gpu_health.slurm import leftovers, prolog
 from gpu_health.slurm.job import Job
 from gpu_health.slurm.leftovers import Baseline
-from gpu_health.slurm.node import Standing, drain_reason, from_reason
+from gpu_health.slurm.node import SlurmNodeState, drain_reason, from_reason
 from gpu_health.sources import slurm_hooks
 from gpu_health.status import findings, resume_rules
 from gpu_health.status.devices import Device, named
@@ -175,11 +175,11 @@ LOST = "gpu-health: GPU 1: gpu_lost (auto)"
     ],
 )
 def test_only_our_own_untouched_drain_may_be_resumed(state, reason, may_resume, is_taken):
-    standing = Standing.from_sinfo(f"{state}|gpu:h100:2(S:0,1),shard:8|{reason}\n" * 2)
+    standing = SlurmNodeState.from_sinfo(f"{state}|gpu:h100:2(S:0,1),shard:8|{reason}\n" * 2)
     assert (standing.may_resume, standing.is_taken) == (may_resume, is_taken)
     last = "" if reason == "none" else f"   Reason={reason} [root@2025-01-01T03:00:00]\n"
     shown = f"NodeName=n1\n   Gres=gpu:h100:2(S:0,1),shard:8\n   State={state.upper()} ThreadsPerCore=1\n{last}"
-    assert Standing.from_scontrol(shown) == standing
+    assert SlurmNodeState.from_scontrol(shown) == standing
 
 
 def test_a_hook_that_is_no_longer_called_stops_complaining(tmp_path):

@@ -7,14 +7,14 @@ import pytest
 from gpu_health.common.text import iso_time
 from gpu_health.slurm import settings
 from gpu_health.slurm.required_pass import decide, has_passed_since
-from gpu_health.slurm.trials import TIMED_OUT, Trial, Trials
+from gpu_health.slurm.required_test import TIMED_OUT, RequiredTest, RequiredTestRunner
 from gpu_health.state.folder import StateFolder
 from gpu_health.status.devices import Device
 from processes import alive
 from rig import PATIENCE, becomes, soon
 from status_documents import gpu
 
-WANTED = Trial("qualify --for 5m", fault=100, boot_id="b", began=600, tries=1)
+WANTED = RequiredTest("qualify --for 5m", fault=100, boot_id="b", began=600, tries=1)
 BEGAN = "it must pass qualify, which began at 1970-01-01T00:10:00Z"
 ADMIN = ", so an admin must decide"
 
@@ -85,7 +85,7 @@ def test_a_setting_that_names_no_test_is_a_mistake():
 
 
 def start(tmp_path, script, timeout=600):
-    trials = Trials(StateFolder(tmp_path))
+    trials = RequiredTestRunner(StateFolder(tmp_path))
     trials.start(WANTED, ["sh", "-c", script], {"PATH": "/usr/bin:/bin"}, timeout)
     return trials
 

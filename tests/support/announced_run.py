@@ -28,7 +28,7 @@ def hold_context():
 
 def announce(folder, slot, *how):
     gpu = json.loads(Path(folder, "node.json").read_text())["gpus"][int(slot)]
-    target = qualify_runs.Target(Identity(gpu["address"], int(slot), gpu["uuid"], minor=gpu["minor"]))
+    target = qualify_runs.AnnouncedTarget(Identity(gpu["address"], int(slot), gpu["uuid"], minor=gpu["minor"]))
     environment = os.environ | {FOLDER_VARIABLE: folder, "CUDA_VISIBLE_DEVICES": gpu["uuid"]}
     with (
         qualify_runs.announced(StateFolder(Path(folder, "state")), [target], 600, "in_job" in how) as run,

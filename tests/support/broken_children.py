@@ -31,7 +31,7 @@ def worker_with_bug():
         "poll": (usage.UsageReader, "read"),
         "pool": (poller.Poller, "poll"),
         "slow": (slow_readings._Card, "read"),
-        "events": (events.Events, "_wait"),
+        "events": (events.XidEventListener, "_wait"),
         "node": (main.LibraryFile, "was_replaced"),
     }
     _while_broken(*places[os.environ["WHERE"]], _raise)

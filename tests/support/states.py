@@ -11,12 +11,12 @@ from gpu_health.model.facts import MIB, Driver, Identity, Memory, PciDevice, Pro
 from gpu_health.model.policy import Policy
 from gpu_health.monitor import state_format
 from gpu_health.monitor.faults import Moment
-from gpu_health.monitor.gpu_state import Helpers
-from gpu_health.monitor.inventory import Seen
+from gpu_health.monitor.gpu_state import PollHelpers
+from gpu_health.monitor.inventory import SourceData
 from gpu_health.monitor.node import NodeState
 from gpu_health.monitor.probing import plan
-from gpu_health.monitor.probing.records import Key, Result
-from gpu_health.monitor.usage import Host
+from gpu_health.monitor.probing.records import ProbeResult, TargetKey
+from gpu_health.monitor.usage import HostProcesses
 from gpu_health.sources.kernel_lines import KernelLines
 from gpu_health.sources.nvml_messages import RawInstance, RawPoll, RawUsage
 from gpu_health.sources.pci import Bus
@@ -45,13 +45,13 @@ class State:
         self, gpus=2, name="NVIDIA H100", in_container=False, in_job=False, saved=None, is_open=True, **policy
     ):
         self.now, self.policy, self.name = START, Policy(**policy), name
-        host = Host(not in_container, lambda pid: pid == PROBE_PID, lambda pid: pid != GONE_PID)
-        helpers = Helpers(self.policy, host, lambda gpu, instance, pid, size: Process(pid, size), lambda pid: None)
+        host = HostProcesses(not in_container, lambda pid: pid == PROBE_PID, lambda pid: pid != GONE_PID)
+        helpers = PollHelpers(self.policy, host, lambda gpu, instance, pid, size: Process(pid, size), lambda pid: None)
         saved = saved or state_format.Saved(1, "boot", START)
         self.node = NodeState(saved, helpers, in_job, lambda gpu: self.policy.probes, lambda gpu, poll: {}, START)
         self._lines, self._answers = KernelLines(), {}
         bus = None if in_job else Bus({address(slot): PciDevice(address(slot), "nvidia", "a") for slot in range(gpus)})
-        self.seen = Seen(bus=bus, sees_host_processes=not in_container)
+        self.seen = SourceData(bus=bus, sees_host_processes=not in_container)
         if is_open:
             self.list_gpus(*range(gpus))
 
@@ -106,7 +106,7 @@ class State:
                 self.node.kernel_record(record, True, Moment(self.now, 0))
 
     def probe(self, slot, failure=None, target="", times=1, **result):
-        key, result = Key(address(slot), target), Result(failure, **result)
+        key, result = TargetKey(address(slot), target), ProbeResult(failure, **result)
         for _ in range(times):
             self.now += 0.001
             self.node.records.began(key, self.now)
@@ -127,7 +127,7 @@ class State:
 
     def plan(self, **load):
         facts = self.facts()
-        return plan.plan(facts.gpus, facts, self.policy, plan.Load(**load), self.now)
+        return plan.plan(facts.gpus, facts, self.policy, plan.RunnerLoad(**load), self.now)
 
     def due(self):
         return [int(key.address[5:7], 16) // 0x10 - 1 for key in self.plan().start]

@@ -25,7 +25,7 @@ from gpu_health.model.facts import (
 )
 from gpu_health.model.kernel_causes import KERNEL_CAUSES
 from gpu_health.model.policy import Policy
-from gpu_health.monitor.faults import Faults, Moment
+from gpu_health.monitor.faults import FaultTracker, Moment
 from gpu_health.monitor.state_format import Saved, decode, encode
 from gpu_health.sources.kernel_lines import KernelLines
 from gpu_health.sources.machine import read_machine
@@ -57,7 +57,7 @@ def init_failed(code="0x25:0x40:1457"):
 
 def logged(*lines):
     """What is remembered of those lines, as fields of Facts. A number among them is a wait, in seconds."""
-    parser, faults, at = KernelLines(), Faults(Policy(), Saved(1, "", 0)), 100.0
+    parser, faults, at = KernelLines(), FaultTracker(Policy(), Saved(1, "", 0)), 100.0
     for line in lines:
         at += 0.01 if isinstance(line, str) else line
         if isinstance(line, str) and (record := parser.parse(line, at)):

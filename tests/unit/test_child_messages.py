@@ -14,7 +14,7 @@ from gpu_health.children.probe.main import to_json
 from gpu_health.model.facts import MAX_GPUS, Driver
 from gpu_health.sources.child import Lines, Malformed, malformed_messages
 from gpu_health.sources.nvml_messages import DECODER
-from gpu_health.sources.nvml_state import CrashIsolation, Looks, NvmlState
+from gpu_health.sources.nvml_state import CrashIsolation, FreshPollWaiters, NvmlState
 from programs import ROOT
 
 ADDRESS = "0000:3b:00.0"
@@ -55,7 +55,7 @@ JSON = st.recursive(
 def fed(messages):
     """The state after these, what its listener heard, and how many were counted as malformed."""
     listener, before = Mock(), malformed_messages()
-    state = NvmlState(listener, Looks(), CrashIsolation(5), Driver())
+    state = NvmlState(listener, FreshPollWaiters(), CrashIsolation(5), Driver())
     for message in messages:
         state.take(DECODER.decode(json.dumps(message, separators=(",", ":")).encode()), now=10)
     return state, listener, malformed_messages() - before

@@ -8,7 +8,7 @@ from gpu_health.model.facts import Driver, Facts, Fault, Gpu, Identity, Poll, Tr
 from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import GpuVerdict, Step, condition
 from gpu_health.monitor.cards import Cards, in_this_boot
-from gpu_health.monitor.changes import Dates
+from gpu_health.monitor.changes import ConditionStartTimes
 from gpu_health.monitor.state_format import Saved
 from gpu_health.verdict import history_rules
 from gpu_health.verdict.judge import judge
@@ -183,7 +183,7 @@ def test_recurring_fault_is_no_evidence_that_a_gpu_works():
     ],
 )
 def test_condition_keeps_its_date_across_a_restart(reason, back_at, was_ready, since):
-    dates, empty = Dates({"": {reason: 5}}, Policy(), now=100), judge(Facts(), Policy(), 100)
+    dates, empty = ConditionStartTimes({"": {reason: 5}}, Policy(), now=100), judge(Facts(), Policy(), 100)
     dates.date(empty, was_ready, back_at - 1)
     dated = dates.date(replace(empty, conditions=(condition(reason, "", Step("")),)), True, back_at)
     assert dated.conditions[0].since == since

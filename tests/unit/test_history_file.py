@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 from gpu_health.config.values import parse_size
 from gpu_health.history import database, query, reader, writer
 from gpu_health.history.answer import xid_entry
-from gpu_health.history.entries import Batch, Entry, Watch
+from gpu_health.history.entries import Batch, Entry, WatchedPeriod
 from gpu_health.history.query import Query
 from gpu_health.model.facts import Identity, Owner
 from gpu_health.model.xids import XIDS
 
 VERSION_1 = Path(__file__).parents[1] / "data/history-1.sql"
-DAY, ROOMY = 86400, writer.Bounds(90 * 86400, 2**24)
+DAY, ROOMY = 86400, writer.HistoryLimits(90 * 86400, 2**24)
 OLD, NEW = (Identity("0000:18:00.0", 0, uuid, minor=1) for uuid in ("GPU-old", "GPU-new"))
 OTHER = Identity("0000:28:00.0", 1, "GPU-other", minor=0)
 A, B, POD = Owner("1"), Owner("12"), Owner(pod_uid="u", pod_namespace="ml", pod_name="p")
@@ -107,7 +107,7 @@ def test_the_answer_whatever_the_limit(path, entries, finding, words):
 )
 def test_finding_nothing_is_doubted_where_nothing_could_be_found(path, asked, doubt):
     assert read(path)["answer"].endswith("we were not watching at any time.")
-    write(path, xid(79, A), watches=[Watch("a", 60, 2000, "stopped")])
+    write(path, xid(79, A), watches=[WatchedPeriod("a", 60, 2000, "stopped")])
     assert read(path, **asked)["answer"].partition("while we were watching.")[2] == doubt
 
 
@@ -149,8 +149,15 @@ def test_when_we_were_not_watching(path):
         return [(gap["reason"], gap["until"] and gap["until"][-6:-1]) for gap in read(path, **more)["unwatched"]]
 
     assert (gaps(), path.exists()) == ([("not_started", None)], False)
-    write(path, watches=[Watch("a", 60, 70, "paused"), Watch("b", 120, 130), Watch("c", 180, 190, "stopped")])
-    write(path, boot="next", watches=[Watch("d", 240, 250)])
+    write(
+        path,
+        watches=[
+            WatchedPeriod("a", 60, 70, "paused"),
+            WatchedPeriod("b", 120, 130),
+            WatchedPeriod("c", 180, 190, "stopped"),
+        ],
+    )
+    write(path, boot="next", watches=[WatchedPeriod("d", 240, 250)])
     assert gaps(unix=260) == [("not_started", "01:00"), ("paused", "02:00"), ("stopped", "03:00"), ("reboot", "04:00")]
     assert gaps(unix=260, since=245) == []
     assert gaps(unix=260, since=245, now_gap="stopped") == [("stopped", None)]
@@ -158,8 +165,8 @@ def test_when_we_were_not_watching(path):
 
 
 def test_age_goes_by_running_time_and_not_by_the_wall_clock(path):
-    write(path, xid(79, unix=1000), watches=[Watch("a", 0, 1)])
-    write(path, xid(13, unix=1000 + 365 * DAY), elapsed=89 * DAY, watches=[Watch("a", 0, 1)])
+    write(path, xid(79, unix=1000), watches=[WatchedPeriod("a", 0, 1)])
+    write(path, xid(13, unix=1000 + 365 * DAY), elapsed=89 * DAY, watches=[WatchedPeriod("a", 0, 1)])
     assert xids(path) == [79, 13]
     write(path, elapsed=2 * DAY)
     assert (xids(path), read(path)["unwatched"][0]["reason"]) == ([13], "dropped")

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gpu_health.history.entries import without_names
 from gpu_health.model.facts import KernelRecord, Owner, Process
-from gpu_health.monitor.faults import MAX_HITS, Errors, HeardXid
+from gpu_health.monitor.faults import MAX_HITS, ErrorCounts, ReceivedXid
 from gpu_health.monitor.tenants import JUST_LEFT, MAX_OWNERS, NOBODY, Tenants
 from gpu_health.sources.nvidia_smi import without_processes
 
@@ -55,18 +55,18 @@ def test_job_that_ended_while_no_daemon_ran_is_known_only_by_its_pid():
 
 def test_owners_and_hits_are_bounded():
     crowded = tenants((0, {pid: Owner(str(pid)) for pid in range(1, 1000)}))
-    errors = Errors()
+    errors = ErrorCounts()
     for job in range(1000):
-        errors.note_hits(HeardXid(KernelRecord("xid", code=13, pid=1), "application", job, None, (Owner(str(job)),)))
+        errors.note_hits(ReceivedXid(KernelRecord("xid", code=13, pid=1), "application", job, None, (Owner(str(job)),)))
     assert len(crowded.at(1)) == MAX_OWNERS
     assert [hit.unix for hit in errors.hits.values()] == [*range(1000 - MAX_HITS, 1000)]
 
 
 def test_kernel_record_narrows_whom_its_event_hit():
-    errors = Errors()
-    event = HeardXid(KernelRecord("xid", code=13), "application", 1, errors.count(13, "application", 1), (A, B))
+    errors = ErrorCounts()
+    event = ReceivedXid(KernelRecord("xid", code=13), "application", 1, errors.count(13, "application", 1), (A, B))
     errors.note_hits(event)
-    errors.note_hits(HeardXid(KernelRecord("xid", code=13, pid=2), "application", 1, None, (B,)))
+    errors.note_hits(ReceivedXid(KernelRecord("xid", code=13, pid=2), "application", 1, None, (B,)))
     assert [(hit.owner, hit.pid) for hit in errors.hits.values()] == [(B, 2)]
 
 

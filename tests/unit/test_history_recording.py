@@ -6,13 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpu_health.history.entries import Progress
+from gpu_health.history.entries import BootProgress
 from gpu_health.history.pending import MAX_PENDING
 from gpu_health.model.facts import Facts, Gpu, Identity, KernelLine, KernelRecord, Owner, Poll, XidCount
 from gpu_health.model.snapshot import Snapshot
 from gpu_health.model.verdicts import GpuVerdict, Step, Verdict, condition
-from gpu_health.monitor.faults import HeardXid
-from gpu_health.monitor.recording import MAX_CHANGES, Recording
+from gpu_health.monitor.faults import ReceivedXid
+from gpu_health.monitor.recording import MAX_CHANGES, HistoryRecorder
 from gpu_health.monitor.state_format import Saved, SavedErrors
 
 CARD, A, B = Identity("0000:18:00.0", 0, "GPU-a"), Owner("1"), Owner("2")
@@ -26,8 +26,8 @@ def state(count, boot="b"):
 
 def started(counted=0, after=None, earlier=None):
     """With that count in the state file, and what that recording has left in the history."""
-    recording = Recording(NODE, state(counted), "k")
-    stored = {boot: Progress(**json.loads(text)) for boot, text in (after.progress() if after else {}).items()}
+    recording = HistoryRecorder(NODE, state(counted), "k")
+    stored = {boot: BootProgress(**json.loads(text)) for boot, text in (after.progress() if after else {}).items()}
     for progress in stored.values():
         progress.states = {key: tuple(value) for key, value in progress.states.items()}
     recording.resume(stored, [], earlier, 0)
@@ -37,7 +37,7 @@ def started(counted=0, after=None, earlier=None):
 def hear(recording, number, owners=(A,), at=0, source="live"):
     """`number` is None for the second source's word of the same Xid."""
     counted = number and XidCount("13", "application", number, at)
-    xid = HeardXid(KernelRecord("xid", at, CARD.address, 13), "application", at, counted, owners)
+    xid = ReceivedXid(KernelRecord("xid", at, CARD.address, 13), "application", at, counted, owners)
     recording.xid(xid, None if source == "nvml" else KernelLine("the line", 0, source == "live"))
 
 
@@ -81,7 +81,7 @@ def test_run_of_records_that_is_partly_in_the_history():
     killed = started()
     hear(killed, 3)
     recording = started(after=killed)
-    xid = HeardXid(
+    xid = ReceivedXid(
         KernelRecord("xid", 0, CARD.address, 13), "application", 0, XidCount("13", "application", 10, 0), times=10
     )
     recording.xid(xid, KernelLine("the line", 0, False))
@@ -89,12 +89,12 @@ def test_run_of_records_that_is_partly_in_the_history():
 
 
 def test_daemon_that_takes_the_folder_over_adds_only_what_the_last_one_missed():
-    first, second = started(), Recording(NODE, state(0), "l")
+    first, second = started(), HistoryRecorder(NODE, state(0), "l")
     for number in range(1, 6):
         hear(second, number)
     for number in range(1, 4):
         hear(first, number)
-    second.resume({"b": Progress(**json.loads(first.progress()["b"]))}, [], None, 0)
+    second.resume({"b": BootProgress(**json.loads(first.progress()["b"]))}, [], None, 0)
     assert rows(second) == [(2, (A,), "the line")]
 
 

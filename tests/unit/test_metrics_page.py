@@ -11,7 +11,7 @@ from gpu_health.model.snapshot import Snapshot
 from gpu_health.outputs import samples
 from gpu_health.outputs.exposition import TEXT
 from gpu_health.verdict.judge import judge
-from gpu_health.web.metrics_page import MetricsPage, Rhythm
+from gpu_health.web.metrics_page import MetricsPage, ScrapePredictor
 
 PLAIN = (TEXT, False)
 
@@ -26,7 +26,7 @@ def snapshot(unix):
     ids=["none", "one", "regular", "two scrapers", "a stray one is forgotten"],
 )
 def test_when_the_next_scrape_is_due(scrapes, due):
-    rhythm = Rhythm()
+    rhythm = ScrapePredictor()
     for at in scrapes:
         rhythm.scraped(at)
     assert rhythm.next_due == due

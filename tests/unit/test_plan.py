@@ -5,7 +5,7 @@ import math
 import pytest
 
 from gpu_health.model.facts import Pause, ProbeFailure
-from gpu_health.monitor.probing.records import Key, Result
+from gpu_health.monitor.probing.records import ProbeResult, TargetKey
 from gpu_health.verdict import probe_safety
 from states import State, address, usage
 
@@ -24,11 +24,11 @@ def probed(gpus=1, **policy):
 
 
 def test_a_gpu_with_mig_on_and_no_instance_is_skipped_once_and_not_waited_for():
-    state, key = State(1), Key(address(0), "")
+    state, key = State(1), TargetKey(address(0), "")
     state.poll(0, instances=[])
     assert state.plan().skip == {key: "unavailable"}
     state.node.records.began(key, state.now)
-    state.node.records.ended(key, Result(skip="unavailable", owes="start"), state.now)
+    state.node.records.ended(key, ProbeResult(skip="unavailable", owes="start"), state.now)
     state.wait(2)
     assert (state.plan().skip, state.plan().is_incomplete) == ({}, False)
 
@@ -36,9 +36,9 @@ def test_a_gpu_with_mig_on_and_no_instance_is_skipped_once_and_not_waited_for():
 def test_two_at_a_time_and_one_on_each_gpu():
     state = State(4)
     state.poll(0, instances=[usage(), usage()])
-    assert state.plan().start == [Key(address(0), "MIG-0"), Key(address(1), "")]
-    assert state.plan(running=[Key(address(0), "MIG-0")]).start == [Key(address(1), "")]
-    assert state.plan(is_stuck=True, lingering=[Key(address(3), "")]).start == [Key(address(3), "")]
+    assert state.plan().start == [TargetKey(address(0), "MIG-0"), TargetKey(address(1), "")]
+    assert state.plan(running=[TargetKey(address(0), "MIG-0")]).start == [TargetKey(address(1), "")]
+    assert state.plan(is_stuck=True, lingering=[TargetKey(address(3), "")]).start == [TargetKey(address(3), "")]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_an_xid_asks_for_a_probe_at_most_once_in_five_seconds():
     state = probed(2)
     state.log(XID)
     assert state.due() == [0]
-    state.node.records.began(Key(address(0), ""), state.now, after_xid=True)
+    state.node.records.began(TargetKey(address(0), ""), state.now, after_xid=True)
     state.probe(0)
     state.wait(2)
     state.log(XID)
@@ -105,8 +105,8 @@ def test_a_pause_of_one_gpu_or_instance_leaves_the_others():
     state.poll(1, instances=[usage(), usage()])
     state.see(pauses=(Pause(True, None, ("0", "mig-0")),))
     plan = state.plan()
-    assert plan.skip == {Key(address(0), ""): "paused", Key(address(1), "MIG-0"): "paused"}
-    assert plan.start == [Key(address(1), "MIG-1")]
+    assert plan.skip == {TargetKey(address(0), ""): "paused", TargetKey(address(1), "MIG-0"): "paused"}
+    assert plan.start == [TargetKey(address(1), "MIG-1")]
 
 
 @pytest.mark.parametrize(("codes", "due"), [({1: 999}, [1]), ({0: 999, 1: 999}, []), ({1: 15}, []), ({1: 4}, [])])
@@ -144,7 +144,7 @@ def test_what_each_claim_lifts(use, pause, skips):
 def test_the_end_of_a_stuck_probe_calls_for_another_only_if_that_one_had_timed_out(failure, due):
     state = State(1)
     state.probe(0, failure, times=2)
-    state.node.records.got_stuck(Key(address(0), ""), 4242)
+    state.node.records.got_stuck(TargetKey(address(0), ""), 4242)
     state.wait(2)
     state.node.records.follow_stuck([4242])
     assert state.due() == []

@@ -17,8 +17,8 @@ from gpu_health.model.snapshot import Snapshot
 from gpu_health.monitor import state_format
 from gpu_health.monitor.inventory import match_indices
 from gpu_health.monitor.probing.records import OwnContext
-from gpu_health.monitor.usage import Host, UsageTracker
-from gpu_health.monitor.xid_merger import Merger, Sighting
+from gpu_health.monitor.usage import HostProcesses, UsageTracker
+from gpu_health.monitor.xid_merger import Sighting, XidMerger
 from gpu_health.outputs import catalogue, page, samples, status_document
 from gpu_health.outputs.exposition import Exposition
 from gpu_health.sources import nvml_messages
@@ -30,7 +30,7 @@ from gpu_health.verdict import cuda_mask, probe_safety
 from gpu_health.verdict.judge import judge
 
 NOW = 1000.0
-HOST = Host(lists_every_process=False, is_probe=lambda pid: False, exists=lambda pid: True)
+HOST = HostProcesses(lists_every_process=False, is_probe=lambda pid: False, exists=lambda pid: True)
 STATE = (Path(__file__).parents[1] / "data/state-1.json").read_bytes()
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
@@ -122,7 +122,7 @@ def test_state_file_is_refused_or_kept_whole(data):
 
 @given(st.lists(st.sampled_from(["nvml", "kernel"])))
 def test_sightings_within_the_window_count_as_the_larger_channel(channels):
-    merger = Merger()
+    merger = XidMerger()
     new = sum(merger.is_new(Sighting("a", 13, channel, 0.03 * place)) for place, channel in enumerate(channels[:150]))
     assert new == max(channels[:150].count("nvml"), channels[:150].count("kernel"))
 

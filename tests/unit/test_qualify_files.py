@@ -13,18 +13,18 @@ import pytest
 
 from gpu_health.common.errors import CannotTell
 from gpu_health.model.facts import Identity
-from gpu_health.model.qualification import Qualification, Setting
+from gpu_health.model.qualification import Qualification, SpeedFactors
 from gpu_health.monitor import cards as card_results
 from gpu_health.monitor.cards import Cards
 from gpu_health.monitor.qualify_watch import QualifyWatch
 from gpu_health.monitor.state_format import Card
 from gpu_health.state import pauses, qualify_results, qualify_runs
 from gpu_health.state.folder import StateFolder
-from gpu_health.state.qualify_runs import Target, announced
+from gpu_health.state.qualify_runs import AnnouncedTarget, announced
 from programs import ROOT
 
 CARD, OTHER = Identity("0000:18:00.0", 0, "GPU-a"), Identity("0000:28:00.0", 1, "GPU-b")
-PASSED = Qualification(CARD.uuid, CARD.address, "passed", speeds={"memory": 2e12}, setting=Setting(700, 16, 5))
+PASSED = Qualification(CARD.uuid, CARD.address, "passed", speeds={"memory": 2e12}, setting=SpeedFactors(700, 16, 5))
 
 
 @pytest.fixture
@@ -120,9 +120,9 @@ def test_a_user_who_may_not_write_is_told_so_and_still_obeys_a_pause(tmp_path, m
     os.seteuid(65534 if is_root else os.geteuid())
     try:
         told = qualify_results.record(folder, [PASSED])
-        with announced(folder, [Target(CARD)], 60, in_job=True) as run:
+        with announced(folder, [AnnouncedTarget(CARD)], 60, in_job=True) as run:
             assert (run.is_known, run.why_stop(), folder.is_announced("driver")) == (False, "", True)
-            with pytest.raises(CannotTell, match="another qualify"), announced(folder, [Target(CARD)], 60):
+            with pytest.raises(CannotTell, match="another qualify"), announced(folder, [AnnouncedTarget(CARD)], 60):
                 pass
             os.seteuid(os.getuid())
             tmp_path.chmod(0o755)
@@ -137,11 +137,11 @@ def test_a_user_who_may_not_write_is_told_so_and_still_obeys_a_pause(tmp_path, m
 @pytest.mark.parametrize(
     ("first", "second", "is_refused"),
     [
-        (Target(CARD), Target(CARD), True),
-        (Target(CARD), Target(CARD, "MIG-1"), True),
-        (Target(CARD, "MIG-1"), Target(CARD, "MIG-1"), True),
-        (Target(CARD, "MIG-1"), Target(CARD, "MIG-2"), False),
-        (Target(CARD), Target(OTHER), False),
+        (AnnouncedTarget(CARD), AnnouncedTarget(CARD), True),
+        (AnnouncedTarget(CARD), AnnouncedTarget(CARD, "MIG-1"), True),
+        (AnnouncedTarget(CARD, "MIG-1"), AnnouncedTarget(CARD, "MIG-1"), True),
+        (AnnouncedTarget(CARD, "MIG-1"), AnnouncedTarget(CARD, "MIG-2"), False),
+        (AnnouncedTarget(CARD), AnnouncedTarget(OTHER), False),
     ],
 )
 def test_a_second_run_is_refused_only_on_the_same_gpu(folder, first, second, is_refused):
@@ -157,10 +157,10 @@ def test_a_second_run_is_refused_only_on_the_same_gpu(folder, first, second, is_
 
 def test_a_full_pause_refuses_a_run_and_the_pause_that_a_prolog_leaves_does_not(folder):
     pauses.add(folder, True, 60, False)
-    with announced(folder, [Target(CARD)], 60) as run:
+    with announced(folder, [AnnouncedTarget(CARD)], 60) as run:
         assert run.why_stop() == ""
     pauses.add(folder, False, 60, False)
-    with pytest.raises(CannotTell, match="paused"), announced(folder, [Target(CARD)], 60):
+    with pytest.raises(CannotTell, match="paused"), announced(folder, [AnnouncedTarget(CARD)], 60):
         pass
 
 
@@ -177,7 +177,7 @@ def test_a_full_pause_refuses_a_run_and_the_pause_that_a_prolog_leaves_does_not(
     ],
 )
 def test_which_runs_are_asked_to_stop(folder, in_job, names, spare_jobs, is_asked):
-    with announced(folder, [Target(CARD, "MIG-1")], 60, in_job) as run:
+    with announced(folder, [AnnouncedTarget(CARD, "MIG-1")], 60, in_job) as run:
         held_by = qualify_runs.end(folder, names, "a job", 0, spare_jobs)
         assert (held_by, run.why_stop()) == (([os.getpid()], "a job") if is_asked else ([], ""))
 
@@ -185,10 +185,13 @@ def test_which_runs_are_asked_to_stop(folder, in_job, names, spare_jobs, is_aske
 def test_a_child_that_outlives_its_run_is_waited_for_and_soon_counts_as_any_process(folder):
     watch = QualifyWatch(folder, 30)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
-        with announced(folder, [Target(CARD)], 60) as run:
+        with announced(folder, [AnnouncedTarget(CARD)], 60) as run:
             run.started(child.pid)
         assert qualify_runs.end(folder, [], "a job", 0) == [child.pid]
-        with pytest.raises(CannotTell, match=f"pid {child.pid} is still"), announced(folder, [Target(CARD)], 60):
+        with (
+            pytest.raises(CannotTell, match=f"pid {child.pid} is still"),
+            announced(folder, [AnnouncedTarget(CARD)], 60),
+        ):
             pass
         now = time.monotonic()
         assert (list(watch.runs(now)), list(watch.runs(now + 11))) == ([CARD.uuid], [])
@@ -197,7 +200,7 @@ def test_a_child_that_outlives_its_run_is_waited_for_and_soon_counts_as_any_proc
 
 def test_a_run_counts_for_the_polls_that_it_overlapped_and_not_once_it_is_overdue(folder):
     watch, now = QualifyWatch(folder, 30), time.monotonic()
-    with announced(folder, [Target(CARD)], 60):
+    with announced(folder, [AnnouncedTarget(CARD)], 60):
         assert not QualifyWatch(folder, 30).runs(now + 400)
         assert watch.runs(now)
     assert watch.runs_during(now + 1, now + 1.5, now + 2)

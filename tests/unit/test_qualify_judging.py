@@ -9,51 +9,51 @@ from hypothesis import strategies as st
 
 from gpu_health.children.stress.measurements import (
     BadWord,
-    Compute,
-    Failure,
-    Holding,
+    ComputeResult,
     Measurements,
-    Memory,
+    MemoryResult,
     OddMultiprocessor,
+    OpenContext,
+    PassFailure,
     PeerLink,
-    Transfer,
+    TransferResult,
     WrongData,
 )
 from gpu_health.common.text import with_prefix
 from gpu_health.model import facts
 from gpu_health.model.facts import MIB, Identity, Process, Usage
-from gpu_health.model.qualification import Qualification, QualifyRun, Setting
+from gpu_health.model.qualification import Qualification, QualifyRun, SpeedFactors
 from gpu_health.qualify import report, surroundings
 from gpu_health.qualify.admission import least_of_unified_memory, memory_cap
 from gpu_health.qualify.judge import conclude, judge
-from gpu_health.qualify.model import Refusal, Run, SeenXid, Trial, Vitals
-from gpu_health.qualify.readings import VitalsLog
+from gpu_health.qualify.model import HealthReadings, QualifyTarget, Refusal, RunResult, SeenXid
+from gpu_health.qualify.readings import HealthReadingsLog
 from gpu_health.qualify.run import EarlyFailures
-from gpu_health.qualify.watch import Footprint, Lookout, Sight
+from gpu_health.qualify.watch import JobDetector, OwnUsage, Visibility
 from gpu_health.state import qualify_results
 from gpu_health.state.folder import StateFolder
 
 GIB = 1024 * MIB
 WRONG = WrongData(1, (BadWord(0x40, 0, 8),))
-MEMORY, COMPUTE = Memory(1000, 950, False, 100, 100), Compute({"fp32": 100}, 4, 4)
-SETTING = Setting(700, 16, 5)
+MEMORY, COMPUTE = MemoryResult(1000, 950, False, 100, 100), ComputeResult({"fp32": 100}, 4, 4)
+SETTING = SpeedFactors(700, 16, 5)
 
 
 def cuda(code, stage="compute", call="cuCtxSynchronize"):
-    return {"failure": Failure(stage, "cuda", call, "CUDA_ERROR", code), "compute": None}
+    return {"failure": PassFailure(stage, "cuda", call, "CUDA_ERROR", code), "compute": None}
 
 
 FAULTS = {
     "memory": {"memory": replace(MEMORY, wrong=WRONG), "to_gpu": None, "from_gpu": None, "compute": None},
-    "host_link": {"from_gpu": Transfer(100, WRONG), "compute": None},
+    "host_link": {"from_gpu": TransferResult(100, WRONG), "compute": None},
     "compute": {"compute": replace(COMPUTE, odd=(OddMultiprocessor(2, "fp32", False),))},
     "cuda_error": cuda(719),
-    "xid": {"vitals": Vitals(xids=(SeenXid("79", "critical"),))},
-    "ecc": {"vitals": Vitals(uncorrected=1)},
-    "lost": {"vitals": Vitals(lost="it says so")},
+    "xid": {"vitals": HealthReadings(xids=(SeenXid("79", "critical"),))},
+    "ecc": {"vitals": HealthReadings(uncorrected=1)},
+    "lost": {"vitals": HealthReadings(lost="it says so")},
 }
 DOUBTS = [
-    *({"failure": Failure("compute", kind)} for kind in ("timeout", "crash", "killed", "ours")),
+    *({"failure": PassFailure("compute", kind)} for kind in ("timeout", "crash", "killed", "ours")),
     *map(cuda, (2, 46, 218, 702, 801)),
     cuda(999, "start", "cuInit"),
     *({part: None} for part in ("memory", "to_gpu", "from_gpu", "compute")),
@@ -61,21 +61,21 @@ DOUBTS = [
     {"memory": replace(MEMORY, tested=0, capped=True)},
     {"least_memory": 2000},
     {"compute": replace(COMPUTE, covered=3)},
-    {"vitals": Vitals(unseen="it hangs")},
+    {"vitals": HealthReadings(unseen="it hangs")},
     {"refusal": Refusal("in_use", "It is in use.")},
 ]
 
 
 def trial(number, speed=100, name="H100", **changes):
-    own = {key: changes.pop(key) for key in Trial.__dataclass_fields__ if key in changes}
+    own = {key: changes.pop(key) for key in QualifyTarget.__dataclass_fields__ if key in changes}
     uuid = own.get("instance", f"GPU-{number}")
-    measured = Measurements(uuid, replace(MEMORY, rate=speed), Transfer(100), Transfer(100), COMPUTE)
+    measured = Measurements(uuid, replace(MEMORY, rate=speed), TransferResult(100), TransferResult(100), COMPUTE)
     gpu = Identity(f"0000:{number}0:00.0", number, f"GPU-{number}", name)
-    return Trial(gpu, measured=replace(measured, **changes), **{"setting": SETTING} | own)
+    return QualifyTarget(gpu, measured=replace(measured, **changes), **{"setting": SETTING} | own)
 
 
 def node(*changes, **run):
-    return Run(tuple(trial(number, **each) for number, each in enumerate(changes)), 60, **run)
+    return RunResult(tuple(trial(number, **each) for number, each in enumerate(changes)), 60, **run)
 
 
 def outcomes(run):
@@ -85,19 +85,23 @@ def outcomes(run):
 @pytest.mark.parametrize("cause", FAULTS)
 def test_a_fault_fails_its_gpu_unless_no_other_did_better(cause):
     fault, failed = FAULTS[cause], f"failed {cause}"
-    never_ran = dict.fromkeys(("memory", "to_gpu", "from_gpu", "compute")) | {"failure": Failure("start", "ours")}
+    never_ran = dict.fromkeys(("memory", "to_gpu", "from_gpu", "compute")) | {"failure": PassFailure("start", "ours")}
     assert outcomes(node(fault)) == [failed]
     assert outcomes(node(fault, fault, {})) == [failed, failed, "passed"]
     assert outcomes(node(fault, fault, never_ran)) == ["cant_tell same_on_all"] * 2 + ["cant_tell cannot_run"]
-    assert outcomes(Run(tuple(trial(0, instance=f"MIG-{each}", **fault) for each in "ab"))) == [failed] * 2
+    assert outcomes(RunResult(tuple(trial(0, instance=f"MIG-{each}", **fault) for each in "ab"))) == [failed] * 2
 
 
-SPREADING = [cuda(719), {"vitals": Vitals(xids=(SeenXid("74", "critical"),))}, {"vitals": Vitals(needs_reset="so")}]
+SPREADING = [
+    cuda(719),
+    {"vitals": HealthReadings(xids=(SeenXid("74", "critical"),))},
+    {"vitals": HealthReadings(needs_reset="so")},
+]
 
 
 @pytest.mark.parametrize("fault", [*SPREADING, *(FAULTS[cause] for cause in FAULTS if cause != "cuda_error")])
 def test_an_upset_elsewhere_excuses_only_what_spreads(fault):
-    upset = fault | {"vitals": replace(fault.get("vitals", Vitals()), upset="GPU 2 was lost")}
+    upset = fault | {"vitals": replace(fault.get("vitals", HealthReadings()), upset="GPU 2 was lost")}
     alone, excused = outcomes(node(fault, {}))[0], outcomes(node(upset, {}))[0]
     assert alone.startswith("failed") and excused == ("cant_tell node_fault" if fault in SPREADING else alone)
 
@@ -133,14 +137,14 @@ def befell(number, kind=None, code=0, at=200, action=0, error=None):
 )
 def test_what_the_driver_gives_up_on_during_a_run(own, other, more, shown):
     gpus = tuple(befell(number, **each) for number, each in enumerate((own, other)) if each is not None)
-    log = VitalsLog(befell(0), facts.Facts((befell(0), befell(1))[: len(gpus)]), began=100)
+    log = HealthReadingsLog(befell(0), facts.Facts((befell(0), befell(1))[: len(gpus)]), began=100)
     log.note(gpus[0], facts.Facts(gpus, **more), is_computing=True)
     assert " ".join(name for name in ("lost", "needs_reset", "upset") if getattr(log.vitals(), name)) == shown
 
 
 def test_a_gpu_that_was_lost_before_the_run_excuses_nothing():
     before = facts.Facts((befell(0), befell(1, error=15, at=50)))
-    assert not VitalsLog(befell(0), before, began=100).vitals().upset
+    assert not HealthReadingsLog(befell(0), before, began=100).vitals().upset
 
 
 @pytest.mark.parametrize(("faulty_for", "stored"), [(0, 0), (5, 1)])
@@ -212,8 +216,8 @@ def test_a_child_that_is_stuck_is_no_success():
 def linked(count, bad, how=None):
     def link(source, destination):
         if (source, destination) not in bad:
-            return PeerLink(f"GPU-{destination}", Transfer(100))
-        return PeerLink(f"GPU-{destination}", None if how else Transfer(100, WRONG), how)
+            return PeerLink(f"GPU-{destination}", TransferResult(100))
+        return PeerLink(f"GPU-{destination}", None if how else TransferResult(100, WRONG), how)
 
     return node(*({"peers": tuple(link(one, other) for other in range(count) if other != one)} for one in range(count)))
 
@@ -224,7 +228,7 @@ def test_an_end_fails_only_if_its_peers_are_sound_with_others():
     assert outcomes(linked(3, {(0, 1)})) == [doubt, doubt, "passed"]
     assert outcomes(linked(3, {(0, 1), (2, 0)})) == ["failed peer_link", "passed", "passed"]
     assert outcomes(linked(3, {(0, 1), (1, 2), (2, 0)})) == [doubt] * 3
-    assert outcomes(linked(3, {(0, 1), (0, 2)}, Failure("peers", "cuda", code=719))) == [doubt] * 3
+    assert outcomes(linked(3, {(0, 1), (0, 2)}, PassFailure("peers", "cuda", code=719))) == [doubt] * 3
 
 
 @given(st.sets(st.tuples(st.integers(0, 1), st.integers(0, 4)), max_size=8), st.booleans())
@@ -248,11 +252,14 @@ def test_a_failure_over_its_links_is_not_ended_without_its_peers():
     assert outcomes(node(standing)) == ["cant_tell incomplete"]
     assert outcomes(node(standing, has_every_gpu=True)) == ["passed"]
     first, *others = linked(3, set()).trials
-    assert outcomes(Run((replace(first, **standing), *others)))[0] == "passed"
+    assert outcomes(RunResult((replace(first, **standing), *others)))[0] == "passed"
 
 
 def test_a_gpu_is_not_slow_for_lack_of_the_peer_that_failed():
-    peers = {"peers": (PeerLink("GPU-1", Transfer(20)), PeerLink("GPU-2", Transfer(20))), "past": (past(100, "peer"),)}
+    peers = {
+        "peers": (PeerLink("GPU-1", TransferResult(20)), PeerLink("GPU-2", TransferResult(20))),
+        "past": (past(100, "peer"),),
+    }
     assert outcomes(node(peers, {}, {}, {}, has_every_gpu=True))[0] == "slow speed"
     assert outcomes(node(peers, {}, {}, FAULTS["memory"], has_every_gpu=True))[0] == "passed"
 
@@ -264,22 +271,22 @@ def test_a_gpu_is_not_slow_for_lack_of_the_peer_that_failed():
         ({"speed": 81}, [{}], False),
         ({"speed": 50}, [], False),
         ({"speed": 50}, [{"name": "A100"}], False),
-        ({"speed": 50}, [{"setting": Setting(400, 16, 5)}], False),
-        ({"speed": 50}, [{"setting": Setting(700, 8, 5)}], False),
-        ({"speed": 50}, [{"setting": Setting(700, 16, 5, "3g.40gb")}], False),
+        ({"speed": 50}, [{"setting": SpeedFactors(400, 16, 5)}], False),
+        ({"speed": 50}, [{"setting": SpeedFactors(700, 8, 5)}], False),
+        ({"speed": 50}, [{"setting": SpeedFactors(700, 16, 5, "3g.40gb")}], False),
         ({"speed": 50}, [FAULTS["compute"]], False),
         ({}, [{"speed": 200}, {}, {}], False),
         ({"past": (past(130),)}, [{}], True),
         ({"past": (past(100), past(500), past(100))}, [], False),
-        ({"past": (past(130, setting=Setting(900, 16, 5)),)}, [], False),
+        ({"past": (past(130, setting=SpeedFactors(900, 16, 5)),)}, [], False),
         ({"past": (past(130, address="0000:99:00.0"),)}, [], False),
         ({"past": (past(130), past(100))}, [], False),
         ({"past": (past(130, "fp32"),)}, [], True),
         ({"past": (past(130, "fp32", seconds=5),)}, [], False),  # it was still cold then
-        ({"speed": 50, "vitals": Vitals(power_limit_fell=True)}, [{}], False),
+        ({"speed": 50, "vitals": HealthReadings(power_limit_fell=True)}, [{}], False),
         ({"speed": 50, "has_card_to_itself": False}, [{}], False),
-        ({"to_gpu": Transfer(50)}, [{}], True),
-        ({"to_gpu": Transfer(50), "way_to_host": ("8",)}, [{}], False),
+        ({"to_gpu": TransferResult(50)}, [{}], True),
+        ({"to_gpu": TransferResult(50), "way_to_host": ("8",)}, [{}], False),
         ({"way_to_host": None, "past": (past(130, "host_to_gpu"),)}, [], False),
         ({"standing": (past(95, outcome="slow"),)}, [], True),
         ({"standing": (past(70, outcome="slow"),)}, [], False),
@@ -337,7 +344,7 @@ def test_speed_is_not_judged_on_a_card_that_others_may_use(tmp_path, card, machi
     (described,) = surroundings.described(
         [ours], facts.Facts((gpu,), machine=facts.Machine(**machine)), tmp_path, False
     )
-    ((_, result),) = judge(Run((described,)))
+    ((_, result),) = judge(RunResult((described,)))
     assert ("others may have used the same card" not in result.message) == described.has_card_to_itself == is_alone
 
 
@@ -348,9 +355,9 @@ def test_prefixes(value, text):
 
 # Telling a job from ourselves
 
-BLIND = Sight(lists_every_process=False, pids_are_the_drivers=False)
+BLIND = Visibility(lists_every_process=False, pids_are_the_drivers=False)
 HELD = 72 * GIB
-OURS = Footprint.of([Holding(10, HELD, steady=True)])
+OURS = OwnUsage.of([OpenContext(10, HELD, steady=True)])
 
 
 def usage(used=0, pids=()):
@@ -368,14 +375,14 @@ def usage(used=0, pids=()):
     ],
 )
 def test_a_job_in_the_list(pids_are_the_drivers, listed, is_job):
-    lookout = Lookout(usage(), Sight(True, pids_are_the_drivers))
+    lookout = JobDetector(usage(), Visibility(True, pids_are_the_drivers))
     assert bool(lookout.listed_newcomer([usage(pids=listed)], OURS)) == is_job
 
 
 @given(st.integers(0, 1000), st.integers(0, 100), st.integers(300, 6000))
 def test_a_job_that_only_the_memory_shows_while_we_hold_most_of_it(context, drift, job):
-    lookout, idle = Lookout(usage(5 * MIB), BLIND), 5 * MIB
-    allocating = Footprint.over([OURS, Footprint.of([Holding(10)])])
+    lookout, idle = JobDetector(usage(5 * MIB), BLIND), 5 * MIB
+    allocating = OwnUsage.over([OURS, OwnUsage.of([OpenContext(10)])])
     assert not lookout.has_unseen_newcomer([usage(idle + HELD // 2)], allocating)
     assert not lookout.has_unseen_newcomer([usage(idle + HELD + context * MIB)], OURS)
     assert not lookout.has_unseen_newcomer([usage(idle + HELD + (context + drift) * MIB)], OURS)
@@ -383,26 +390,26 @@ def test_a_job_that_only_the_memory_shows_while_we_hold_most_of_it(context, drif
 
 
 def test_a_large_job_that_came_while_we_allocated_is_not_taken_for_our_context():
-    assert Lookout(usage(), BLIND).has_unseen_newcomer([usage(HELD + 2 * GIB)], OURS)
+    assert JobDetector(usage(), BLIND).has_unseen_newcomer([usage(HELD + 2 * GIB)], OURS)
 
 
 @pytest.mark.parametrize(("more", "is_job"), [(100, False), (400, True)])
 def test_a_small_one_shows_against_what_our_context_takes_on_a_like_gpu(more, is_job):
     shared = {}
-    first, second = (Lookout(usage(), BLIND, shared) for _ in range(2))
+    first, second = (JobDetector(usage(), BLIND, shared) for _ in range(2))
     assert not first.has_unseen_newcomer([usage(HELD + 500 * MIB)], OURS, is_usual=True)
     assert not first.has_unseen_newcomer([usage(HELD)], OURS, is_usual=True)  # its child is dying
     assert second.has_unseen_newcomer([usage(HELD + (500 + more) * MIB)], OURS, is_usual=True) == is_job
 
 
 def test_memory_that_counts_only_once_we_touch_it_is_no_job():
-    lookout = Lookout(usage(), BLIND)
+    lookout = JobDetector(usage(), BLIND)
     assert not any(lookout.has_unseen_newcomer([usage(touched + 600 * MIB)], OURS) for touched in (0, HELD // 2, HELD))
 
 
 @pytest.mark.parametrize(("is_listed", "is_job"), [(True, False), (False, True)])
 def test_the_page_cache_in_unified_memory_is_no_job_where_the_list_says_all(is_listed, is_job):
-    lookout = Lookout(usage(), Sight(is_listed, is_listed, unified_memory=True))
+    lookout = JobDetector(usage(), Visibility(is_listed, is_listed, unified_memory=True))
     assert lookout.has_unseen_newcomer([usage(HELD + 4 * GIB)], OURS) == is_job
 
 

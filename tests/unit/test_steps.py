@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu_health.doctor.diagnosis import Cause
+from gpu_health.doctor.diagnosis import PossibleCause
 from gpu_health.model.facts import Machine, Pod
 from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Step, condition
@@ -39,5 +39,5 @@ def test_a_step_is_rendered_for_its_machine(machine, commands):
 
 @pytest.mark.parametrize("machine", [Machine(), Machine(own_image=True)])
 def test_doctor_asks_for_an_admin_only_if_a_step_needs_root(machine):
-    assert Cause(adapted(REPAIR, machine)).needs_admin
-    assert not Cause(adapted(Step("Look", "grep 'sudo ' log"), machine)).needs_admin
+    assert PossibleCause(adapted(REPAIR, machine)).needs_admin
+    assert not PossibleCause(adapted(Step("Look", "grep 'sudo ' log"), machine)).needs_admin

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_health.children.stress import kernels
-from gpu_health.children.stress.compute import Agreement, fitting_reads
-from gpu_health.children.stress.gpu import OurTrouble
+from gpu_health.children.stress.compute import ChecksumComparison, fitting_reads
+from gpu_health.children.stress.gpu import PassCannotRun
 from gpu_health.children.stress.memory import budget
 from gpu_health.qualify.children import Round, patience
 from gpu_health.qualify.surroundings import move_near
@@ -41,7 +41,7 @@ def test_the_budget_keeps_clear_of_the_hosts_share(free, cap, integrated):
 
 @pytest.mark.parametrize("cap", [0, -5, TILE])
 def test_too_little_memory_is_our_trouble(cap):
-    with pytest.raises(OurTrouble, match="too little"):
+    with pytest.raises(PassCannotRun, match="too little"):
         budget(1024 * MIB, cap, False, TILE)
 
 
@@ -57,7 +57,7 @@ def test_too_little_memory_is_our_trouble(cap):
     ],
 )
 def test_who_is_odd(records, odd):
-    agreement = Agreement("fp32")
+    agreement = ChecksumComparison("fp32")
     agreement.add(records)
     assert [(each.number, each.unsteady) for each in agreement.odd()] == odd
 

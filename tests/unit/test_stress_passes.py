@@ -94,7 +94,7 @@ def test_the_tensor_cores_keep_meeting_new_numbers_which_is_no_disagreement(open
     operands, tensor = set(), device.Units.tensor
     monkeypatch.setattr(device.Units, "tensor", lambda *given: operands.add(given[3]) or tensor(*given))
     passes, turns = opened(), iter([False, False, True])
-    monkeypatch.setattr(main.Pace, "is_over", property(lambda _: next(turns)))
+    monkeypatch.setattr(main.PassTimer, "is_over", property(lambda _: next(turns)))
     assert passes.compute(0).compute.odd == ()
     assert len(operands) == 3 * 2
 

@@ -6,15 +6,15 @@ from unittest.mock import Mock
 
 import pytest
 
-from gpu_health.children.nvml.calls import Caller, Watchdog
+from gpu_health.children.nvml.calls import NvmlCaller, Watchdog
 from gpu_health.children.nvml.events import QueueClock
 from gpu_health.sources.child import wait_while_running
-from gpu_health.sources.nvml import Nvml
+from gpu_health.sources.nvml import NvmlSupervisor
 
 
 def found_stuck_at(interval, call_began, stop=(0, 0)):
     """When a 30 s watchdog reports a call that never returns. `stop` is when the worker is stopped, and how long."""
-    caller, watchdog, now = Caller(0), Watchdog(30, now=0), 0
+    caller, watchdog, now = NvmlCaller(0), Watchdog(30, now=0), 0
     call = ("x", call_began)
     while not watchdog.overdue([caller], now):
         woken = now + watchdog.plan_sleep(interval)
@@ -71,7 +71,7 @@ def test_wait_goes_on_after_a_stop():
 
 def test_look_whose_answer_has_gone_stale_is_made_again():
     async def run():
-        nvml, ages = Nvml(Mock(), 5, 30, Mock()), [60, 0]
+        nvml, ages = NvmlSupervisor(Mock(), 5, 30, Mock()), [60, 0]
 
         def answer():
             nvml._looks.polled(0, time.monotonic(), time.monotonic() - ages.pop(0))

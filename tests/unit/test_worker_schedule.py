@@ -8,8 +8,8 @@ import pynvml
 import pytest
 
 from gpu_health.children.nvml import calls, derived_readings, events, poller, slow_readings
-from gpu_health.children.nvml.messages import Turns
-from gpu_health.children.nvml.schedule import Demand
+from gpu_health.children.nvml.messages import QueryTurns
+from gpu_health.children.nvml.schedule import DaemonRequests
 from gpu_health.simulator.nvml_library import NvmlLibrary
 from rig import JOB
 from states import State
@@ -38,12 +38,14 @@ class PolledGpu:
     """The worker's poller for GPU 0, with no threads and no waiting."""
 
     def __init__(self, monkeypatch, follows_scrapes):
-        self.library, self.demand, self.sent = CountedLibrary(), Demand(), []
+        self.library, self.demand, self.sent = CountedLibrary(), DaemonRequests(), []
         monkeypatch.setattr(pynvml, "nvmlLib", self.library)
         monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
         monkeypatch.setattr(poller, "send", lambda message, may_wait=False: self.sent.append(message))
         options = {"interval": INTERVAL, "timeout": 3600, "suspects": [], "follows_scrapes": follows_scrapes}
-        self.poller = poller.Poller(0, events.Events(Turns(0, 0)), Turns(0, 0), options, self.demand)
+        self.poller = poller.Poller(
+            0, events.XidEventListener(QueryTurns(0, 0)), QueryTurns(0, 0), options, self.demand
+        )
 
     def poll(self, times=1, is_look=False):
         """Returns the last message. `calls` has what these polls asked."""
@@ -63,7 +65,7 @@ def start(node, monkeypatch):
     """Gives a GPU just after its first polls, so that the next four are not sixth polls."""
     for name, value in node.launcher().environment.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(calls.Caller, "start", lambda caller, work: None)
+    monkeypatch.setattr(calls.NvmlCaller, "start", lambda caller, work: None)
     monkeypatch.setattr(derived_readings, "_SHORTEST_SPAN", -1)
     monkeypatch.setattr("gpu_health.children.nvml.fields.driver_version", [580, 95])
 

@@ -9,7 +9,7 @@ from gpu_health.common.errors import BadSetting
 from gpu_health.doctor import job_log
 from gpu_health.doctor.conclusion import conclude
 from gpu_health.doctor.diagnosis import diagnose
-from gpu_health.doctor.findings import Environment, VisibleDevice
+from gpu_health.doctor.observations import Environment, VisibleDevice
 from gpu_health.history.answer import xid_entry
 from gpu_health.model import xids
 from gpu_health.model.facts import Driver, Facts, Gpu, Identity, Owner, Poll, Severity, Usage, XidHit

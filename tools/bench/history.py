@@ -32,7 +32,7 @@ _QUERIES = {"by job": "job=7777", "by card": "gpus=3", "of everything": "limit=1
 def _fill(simulator: SimulatedNode, path: Path) -> int:
     """Until the default size makes it drop entries. Returns how many it holds."""
     settings, pick, written = Settings(), random.Random(1), 0
-    bounds = writer.Bounds(settings.history_max_age, settings.history_max_size)
+    bounds = writer.HistoryLimits(settings.history_max_age, settings.history_max_size)
     cards = [Identity(gpu["address"], gpu["slot"], gpu["uuid"], serial=gpu["serial"]) for gpu in simulator.gpus]
     began = time.time() - _DAYS * 86400
     path.parent.mkdir()

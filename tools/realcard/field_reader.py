@@ -9,7 +9,7 @@ from typing import Any
 
 import pynvml
 
-from gpu_health.children.nvml.calls import Caller, Device, Refused, driver_version
+from gpu_health.children.nvml.calls import NvmlCaller, NvmlDevice, NvmlRefused, driver_version
 from gpu_health.children.nvml.telemetry import Telemetry
 from gpu_health.model.readings import READINGS, Reading
 from tools.realcard import libraries
@@ -69,11 +69,11 @@ class FieldReader:
 
     def _read(self, row: Reading, has_fields: bool) -> float | None:
         self._library.has_fields = has_fields
-        device = Device(Caller(0))  # a new one has not yet learnt what the GPU lacks
+        device = NvmlDevice(NvmlCaller(0))  # a new one has not yet learnt what the GPU lacks
         device.handle = self._handle
         try:
             return Telemetry(device, [row]).read_all().get(row.key)
-        except Refused as refusal:
+        except NvmlRefused as refusal:
             raise RuntimeError(f"{refusal.call} gives NVML error {refusal.code}") from None
 
 

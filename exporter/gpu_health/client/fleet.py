@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from gpu_health.client import remote
 from gpu_health.client.remote import CredentialFiles
 from gpu_health.client.shape import Shape
-from gpu_health.client.targets import Target
+from gpu_health.client.targets import DaemonTarget
 from gpu_health.common.errors import CannotTell
 from gpu_health.common.text import duration
 from gpu_health.common.threads import run_each
@@ -23,7 +23,7 @@ _MAX_AT_ONCE = 512
 
 
 def ask_fleet(
-    targets: Sequence[Target],
+    targets: Sequence[DaemonTarget],
     credentials: CredentialFiles,
     gpus: list[str],
     fail_on: Collection[str],
@@ -39,10 +39,10 @@ def ask_fleet(
     timeout = max(remote.SHORTEST_WAIT, min(node_timeout, share))
     late, unasked = f"no answer within {duration(timeout)}", "not asked before --timeout"
 
-    def without_verdict(target: Target, cause: str, state: fleet.NodeState = "unreachable") -> NodeRow:
+    def without_verdict(target: DaemonTarget, cause: str, state: fleet.NodeState = "unreachable") -> NodeRow:
         return fleet.without_verdict(target.name, _address(target), state, cause, fail_on)
 
-    def ask(target: Target) -> NodeRow:
+    def ask(target: DaemonTarget) -> NodeRow:
         began = time.monotonic()
         try:
             status = client.get(target.url, shape, timeout)
@@ -60,5 +60,5 @@ def ask_fleet(
     return [rows.get(target) or without_verdict(target, late if target in rows else unasked) for target in targets]
 
 
-def _address(target: Target) -> str:
+def _address(target: DaemonTarget) -> str:
     return remote.describe(target.url).removesuffix("/status.json")

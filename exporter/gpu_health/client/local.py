@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 
 from gpu_health.children.launcher import Launcher
-from gpu_health.client.setup import Stage, stage
+from gpu_health.client.setup import NodeSetup, set_up_node
 from gpu_health.common import logs
 from gpu_health.config.settings import Settings
 from gpu_health.model.facts import Claim
@@ -21,7 +21,7 @@ from gpu_health.state.folder import StateFolder
 
 
 @contextlib.asynccontextmanager
-async def watching(staged: Stage, timeout: float, names: Sequence[str] = ()) -> AsyncIterator[Monitor]:
+async def watching(staged: NodeSetup, timeout: float, names: Sequence[str] = ()) -> AsyncIterator[Monitor]:
     """A monitor for a command, once it has settled or the time is up."""
     settings = staged.settings
     if "log_level" in settings.model_fields_set:
@@ -51,14 +51,14 @@ async def watching(staged: Stage, timeout: float, names: Sequence[str] = ()) -> 
 def take_look(settings: Settings, launcher: Launcher, names: list[str], deadline: float) -> tuple[Status, bool]:
     """The status document, and whether the probes were done in time."""
 
-    async def look(staged: Stage) -> tuple[Status, bool]:
+    async def look(staged: NodeSetup) -> tuple[Status, bool]:
         async with watching(staged, deadline - time.monotonic(), names) as monitor:
             snapshot = await monitor.last_word()
             complete = monitor.has_probed and "kmsg" in snapshot.facts.sources
             return status_document.document(snapshot, staged.launcher.simulated), complete
 
     # The report stays on this node, so it may name users and processes.
-    with stage(settings.model_copy(update={"owners_names": True}), launcher) as staged:
+    with set_up_node(settings.model_copy(update={"owners_names": True}), launcher) as staged:
         return asyncio.run(look(staged))
 
 
@@ -67,10 +67,10 @@ def probe_alone(
 ) -> tuple[Status, dict[str, Outcome], list[int]]:
     """The status document, each probe's outcome, and the pids of the probes that won't end."""
 
-    async def probe(staged: Stage) -> tuple[Status, dict[str, Outcome], list[int]]:
+    async def probe(staged: NodeSetup) -> tuple[Status, dict[str, Outcome], list[int]]:
         async with watching(staged, deadline - time.monotonic(), names) as monitor:
             answer, _ = await monitor.probe(names, claim, deadline)
             return status_document.document(await monitor.last_word(), staged.launcher.simulated), *answer
 
-    with stage(settings.model_copy(update={"owners_names": True}), launcher, PROBE) as staged:
+    with set_up_node(settings.model_copy(update={"owners_names": True}), launcher, PROBE) as staged:
         return asyncio.run(probe(staged))

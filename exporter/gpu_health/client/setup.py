@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from gpu_health.simulator.demo import Demo
 
 
-class Stage(NamedTuple):
+class NodeSetup(NamedTuple):
     settings: Settings
     launcher: Launcher
     role: Role
@@ -25,16 +25,16 @@ class Stage(NamedTuple):
 
 
 @contextlib.contextmanager
-def stage(settings: Settings, launcher: Launcher, role: Role = CHECK) -> Iterator[Stage]:
+def set_up_node(settings: Settings, launcher: Launcher, role: Role = CHECK) -> Iterator[NodeSetup]:
     """Inside a job, any role sees only that job's GPUs."""
     if not settings.demo:
         if job := host.own_slurm_job(settings.path_procfs):
             role = role._replace(sees_whole_node=False)
         if not role.keeps_watch:
             settings = daemon_policy.inherit(settings, not role.sees_whole_node, role.needs_allocations)
-        yield Stage(settings, launcher, role, slurm_job=job)
+        yield NodeSetup(settings, launcher, role, slurm_job=job)
         return
     from gpu_health.simulator.demo import open_demo
 
     with open_demo() as demo:
-        yield Stage(demo.adapt(settings), demo.node.launcher(), role, demo)
+        yield NodeSetup(demo.adapt(settings), demo.node.launcher(), role, demo)

@@ -20,7 +20,7 @@ from gpu_health.config.values import parse_timeout
 _HOST = re.compile(r"(?![0-9.]+$)\w[\w.-]{0,252}|[0-9]{1,3}(\.[0-9]{1,3}){3}|\[[0-9a-fA-F.]*:[\w:.%]+\]", re.ASCII)
 
 
-class Target(NamedTuple):
+class DaemonTarget(NamedTuple):
     name: str  # as it was given, less a URL's scheme and login
     url: SplitResult
 
@@ -49,16 +49,16 @@ def is_fleet(arguments: argparse.Namespace) -> bool:
     )
 
 
-def targets(arguments: argparse.Namespace) -> list[Target]:
+def targets(arguments: argparse.Namespace) -> list[DaemonTarget]:
     """Each daemon once."""
     pattern = _pattern(arguments)
-    found: dict[str, Target] = {}
+    found: dict[str, DaemonTarget] = {}
 
-    def add(source: str, new: Iterable[Target]) -> None:
+    def add(source: str, new: Iterable[DaemonTarget]) -> None:
         count = 0
         try:
             for name, url in new:
-                found.setdefault(describe(url._replace(netloc=url.netloc.lower())), Target(name, url))
+                found.setdefault(describe(url._replace(netloc=url.netloc.lower())), DaemonTarget(name, url))
                 count += 1
                 if len(found) > host_list.MAX_NODES or count > 10 * host_list.MAX_NODES:
                     raise ValueError(f"that makes more than the limit of {host_list.MAX_NODES} nodes")
@@ -91,14 +91,14 @@ def _pattern(arguments: argparse.Namespace) -> str:
     raise BadSetting("--nodes.url: expected an address with {} for the node's name, such as https://{}:9723")
 
 
-def _at(address: str) -> Target:
+def _at(address: str) -> DaemonTarget:
     url = parse_url(address)
-    return Target(describe(url).partition("://")[2].removesuffix("/status.json"), url)
+    return DaemonTarget(describe(url).partition("://")[2].removesuffix("/status.json"), url)
 
 
-def _of_entry(entry: str, pattern: str) -> Target:
+def _of_entry(entry: str, pattern: str) -> DaemonTarget:
     if _HOST.fullmatch(entry):
-        return Target(entry, parse_url(pattern.replace("{}", entry)))
+        return DaemonTarget(entry, parse_url(pattern.replace("{}", entry)))
     if "://" in entry:
         return _at(entry)
     if (with_port := re.fullmatch(r"([^/]+):[0-9]+(/.*)?", entry)) and _HOST.fullmatch(with_port[1]):
@@ -107,7 +107,7 @@ def _of_entry(entry: str, pattern: str) -> Target:
     raise ValueError(f"expected a node's name, host:port or a URL, not {shown!r}")
 
 
-def _of_url(text: str, pattern: str) -> Iterator[Target]:
+def _of_url(text: str, pattern: str) -> Iterator[DaemonTarget]:
     if not _has_ranges(text):
         yield _at(text)
         return
@@ -116,11 +116,11 @@ def _of_url(text: str, pattern: str) -> Iterator[Target]:
         yield _of_entry(login + at + entry, pattern)
 
 
-def _of_list(text: str, pattern: str) -> Iterator[Target]:
+def _of_list(text: str, pattern: str) -> Iterator[DaemonTarget]:
     return (_of_entry(entry, pattern) for entry in host_list.expand(text))
 
 
-def _of_file(name: str, pattern: str) -> Iterator[Target]:
+def _of_file(name: str, pattern: str) -> Iterator[DaemonTarget]:
     from gpu_health.config.yaml_file import read_small_file  # slow to import, and one --url doesn't need it
 
     try:

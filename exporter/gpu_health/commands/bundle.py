@@ -21,7 +21,7 @@ from pathlib import Path
 from gpu_health import __version__
 from gpu_health.children.launcher import Launcher
 from gpu_health.client.local import watching
-from gpu_health.client.setup import Stage, stage
+from gpu_health.client.setup import NodeSetup, set_up_node
 from gpu_health.common.errors import UserError
 from gpu_health.common.files import read_text
 from gpu_health.common.node_name import node_name
@@ -173,7 +173,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     settings = loading.load(arguments).model_copy(update={"owners_names": False})
     name = f"gpu-bundle-{node_name().partition('.')[0]}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}"
     output: Path = arguments.output or Path(f"{name}.tar.gz")
-    with stage(settings, launcher, PROBE) as staged:
+    with set_up_node(settings, launcher, PROBE) as staged:
         if staged.demo and settings.is_demo_without_folder:
             staged.demo.with_past()
         gathered = asyncio.run(_gather(staged, arguments.gpus, arguments.timeout))
@@ -197,7 +197,7 @@ def _write(path: Path, data: bytes) -> None:
         raise UserError(f"{printable(path, 4096)}: {error.strerror}") from None
 
 
-async def _gather(staged: Stage, names: list[str], timeout: float) -> Bundle:
+async def _gather(staged: NodeSetup, names: list[str], timeout: float) -> Bundle:
     settings, deadline = staged.settings, time.monotonic() + timeout
     snapshot = await _look(staged, timeout / 2)
     document = status_document.document(snapshot, staged.launcher.simulated)
@@ -226,7 +226,7 @@ async def _gather(staged: Stage, names: list[str], timeout: float) -> Bundle:
     return Bundle(time.time(), about_host, document, card_reports, node_history, kernel_log, lacking)
 
 
-async def _look(staged: Stage, timeout: float) -> Snapshot:
+async def _look(staged: NodeSetup, timeout: float) -> Snapshot:
     deadline = time.monotonic() + timeout
     async with watching(staged, timeout) as monitor:
         if (time_left := deadline - time.monotonic() - _BETWEEN_POLLS) > 0:
@@ -297,7 +297,7 @@ def _kernel_log(settings: Settings, lacking: list[str]) -> list[str]:
     return [*first, *(["[...]"] if len(last) == _MAX_LINES else []), *last]
 
 
-def _why_not_smi(staged: Stage, snapshot: Snapshot, is_present: bool) -> str:
+def _why_not_smi(staged: NodeSetup, snapshot: Snapshot, is_present: bool) -> str:
     if staged.launcher.simulated:
         return "these GPUs are simulated"
     if snapshot.facts.paused:

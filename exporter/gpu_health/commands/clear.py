@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from gpu_health.children.launcher import Launcher
 from gpu_health.client import control
 from gpu_health.client.local import watching
-from gpu_health.client.setup import Stage, stage
+from gpu_health.client.setup import NodeSetup, set_up_node
 from gpu_health.common.errors import UserError
 from gpu_health.common.text import counted, printable
 from gpu_health.config import loading
@@ -33,7 +33,7 @@ def forget_results(settings: Settings, launcher: Launcher, names: Sequence[str])
             return 0
     except ValueError:  # `check` finds nothing in a damaged file either
         return 0
-    with stage(settings, launcher, PROBE) as staged:
+    with set_up_node(settings, launcher, PROBE) as staged:
         facts = asyncio.run(_look(staged, names))
     if not any(gpu.identity.uuid for gpu in facts.gpus):
         raise UserError("there is no daemon, and NVML names no GPU; `check` says why")
@@ -46,7 +46,7 @@ def forget_results(settings: Settings, launcher: Launcher, names: Sequence[str])
     return qualify_results.clear(folder, numbers) if numbers else 0
 
 
-async def _look(staged: Stage, names: Sequence[str]) -> Facts:
+async def _look(staged: NodeSetup, names: Sequence[str]) -> Facts:
     async with watching(staged, staged.settings.policy().first_call_timeout, names) as monitor:
         return monitor.refresh()
 

@@ -7,7 +7,7 @@ import logging
 import time
 
 from gpu_health.children.launcher import Launcher
-from gpu_health.client.setup import Stage, stage
+from gpu_health.client.setup import NodeSetup, set_up_node
 from gpu_health.commands import supervisor
 from gpu_health.common import logs, start_up
 from gpu_health.config import loading
@@ -89,11 +89,11 @@ def run(argv: list[str], launcher: Launcher) -> int:
     if in_own_image():
         supervisor.become_supervised()
     logs.set_up(settings.log_level, settings.log_format)
-    with stage(settings, launcher, DAEMON) as staged:
+    with set_up_node(settings, launcher, DAEMON) as staged:
         return service.run(functools.partial(_serve, staged, service))
 
 
-async def _serve(staged: Stage, service: WebService) -> None:
+async def _serve(staged: NodeSetup, service: WebService) -> None:
     settings, launcher, demo = staged.settings, staged.launcher, staged.demo
     folder = StateFolder(settings.state_path)
     for _ in range(10):  # a command may hold the lock for an instant

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from gpu_health.children.launcher import Launcher
-from gpu_health.client.setup import stage
+from gpu_health.client.setup import set_up_node
 from gpu_health.commands import runbooks
 from gpu_health.common.errors import BadSetting
 from gpu_health.common.text import printable, suggestion
@@ -50,7 +50,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     if not arguments.name:
         print(*terminal.table(("NAME", "MEANING"), ((name, _title(name)) for name in runbooks.names())), sep="\n")
     elif xid := _XID.fullmatch(name[:1000]):
-        with stage(settings, launcher) as staged:  # for the site's own severities
+        with set_up_node(settings, launcher) as staged:  # for the site's own severities
             print(*describe_xid(int(xid[1] or xid[2]), staged.settings.policy(), xid[0]), sep="\n")
     else:
         print(runbook(name), end="")

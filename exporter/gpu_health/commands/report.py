@@ -14,7 +14,7 @@ from typing import Any, cast
 
 from gpu_health.children.launcher import Launcher
 from gpu_health.client.local import watching
-from gpu_health.client.setup import Stage, stage
+from gpu_health.client.setup import NodeSetup, set_up_node
 from gpu_health.common.errors import UserError
 from gpu_health.common.text import printable
 from gpu_health.common.threads import in_background
@@ -69,7 +69,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
                         help="Default: gpu-report.json.")  # fmt: skip
     loading.add_flags(parser, shown=False)
     arguments = parser.parse_args(argv)
-    with stage(loading.load(arguments), launcher) as staged:
+    with set_up_node(loading.load(arguments), launcher) as staged:
         report = asyncio.run(_gather(staged))
     try:
         arguments.output.write_text(json.dumps(report, indent=2) + "\n")
@@ -80,7 +80,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     return 0
 
 
-async def _gather(staged: Stage) -> Document:
+async def _gather(staged: NodeSetup) -> Document:
     async with watching(staged, _LONGEST_LOOK) as monitor:
         await asyncio.sleep(_BETWEEN_POLLS)
         await asyncio.gather(*(monitor.look(gpu.identity.address) for gpu in monitor.refresh().gpus if gpu.poll))

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from gpu_health.children.launcher import Launcher
 from gpu_health.client.local import watching
-from gpu_health.client.setup import Stage, stage
+from gpu_health.client.setup import NodeSetup, set_up_node
 from gpu_health.common.errors import UserError
 from gpu_health.common.node_name import node_name
 from gpu_health.config import loading
@@ -23,7 +23,7 @@ from gpu_health.doctor import daemon_knowledge, diagnosis, environment, job_log,
 from gpu_health.doctor.conclusion import conclude
 from gpu_health.doctor.diagnosis import Diagnosis
 from gpu_health.doctor.document import document, report
-from gpu_health.doctor.findings import Environment
+from gpu_health.doctor.observations import Environment
 from gpu_health.model.facts import Facts
 from gpu_health.model.policy import Policy
 from gpu_health.model.snapshot import Snapshot
@@ -79,7 +79,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     settings = loading.load(arguments).model_copy(update={"probe_interval": 0, "owners_names": True})
     complaints = [*map(job_log.from_text, arguments.error), *map(job_log.from_file, arguments.log)]
     complaint = job_log.combined(complaints) if complaints else None
-    with stage(settings, launcher, DOCTOR) as staged:
+    with set_up_node(settings, launcher, DOCTOR) as staged:
         try:
             found, seen = _examine(staged, staged.settings.policy(), arguments)
         except OSError as error:
@@ -93,7 +93,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     return 0 if conclusion.works else 1
 
 
-def _examine(staged: Stage, policy: Policy, arguments: argparse.Namespace) -> tuple[Diagnosis, Environment]:
+def _examine(staged: NodeSetup, policy: Policy, arguments: argparse.Namespace) -> tuple[Diagnosis, Environment]:
     settings, demo = staged.settings, staged.demo
     variables = {**(demo.job_environment if demo else {}), **os.environ}
     seen = environment.read(variables, settings.path_procfs, settings.path_sysfs, arguments.device)
@@ -113,7 +113,7 @@ def _examine(staged: Stage, policy: Policy, arguments: argparse.Namespace) -> tu
 
 
 async def _try_cuda(
-    staged: Stage, variables: Mapping[str, str], seen: Environment, known: Findings
+    staged: NodeSetup, variables: Mapping[str, str], seen: Environment, known: Findings
 ) -> tuple[Facts, Environment, float]:
     """The facts, the environment with CUDA's answers, and the time."""
     settings, timeout = staged.settings, staged.settings.probe_timeout
@@ -121,7 +121,7 @@ async def _try_cuda(
     if daemon_knowledge.may_meet_a_hang(known, seen):
         for_nvml, for_cuda = _NVML_BESIDE_A_HANG, min(timeout, _CUDA_BESIDE_A_HANG)
     async with watching(staged, for_nvml, daemon_knowledge.named_uuids(seen)) as monitor:
-        setup = try_devices.Setup(monitor, staged.launcher, variables, timeout, settings.state_path, known)
-        trial = try_devices.Trial(setup, seen)
+        setup = try_devices.DeviceCheckOptions(monitor, staged.launcher, variables, timeout, settings.state_path, known)
+        trial = try_devices.DeviceCheck(setup, seen)
         seen = await trial.try_devices(await trial.list_devices(for_cuda))
         return trial.facts(), seen, time.monotonic()

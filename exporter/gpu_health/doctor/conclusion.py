@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from gpu_health.common.text import counted, describe_process, listed, size
 from gpu_health.doctor import known_errors, mask_rules, recent_xids, start_rules
-from gpu_health.doctor.diagnosis import Cause, Diagnosis, usage_of
-from gpu_health.doctor.findings import Environment
-from gpu_health.doctor.job_log import Complaint
+from gpu_health.doctor.diagnosis import Diagnosis, PossibleCause, usage_of
+from gpu_health.doctor.job_log import ReportedErrors
 from gpu_health.doctor.known_errors import KnownError
+from gpu_health.doctor.observations import Environment
 from gpu_health.doctor.recent_xids import RecentXid
 from gpu_health.model.facts import Usage
 from gpu_health.model.reasons import ReasonName
@@ -50,7 +50,7 @@ _BY_BLAME = {
 }
 
 
-class Answer(NamedTuple):
+class Explanation(NamedTuple):
     cause: str
     steps: tuple[Step, ...]
     reason: ReasonName | None = None
@@ -60,18 +60,18 @@ class Answer(NamedTuple):
 class Conclusion(NamedTuple):
     works: bool  # nothing is known to stop CUDA work
     proven: bool  # and a kernel has run on each device that was asked about
-    answer: Answer
+    answer: Explanation
     advice: tuple[str, ...]
     for_admin: tuple[str, ...]
 
 
-def conclude(diagnosis: Diagnosis, seen: Environment, complaint: Complaint | None, unix: float) -> Conclusion:
+def conclude(diagnosis: Diagnosis, seen: Environment, complaint: ReportedErrors | None, unix: float) -> Conclusion:
     xids = recent_xids.of((gpu.gpu for gpu in diagnosis.verdict.gpus), unix)
     error = known_errors.explained(complaint.errors[0], diagnosis.policy) if complaint and complaint.errors else None
     if diagnosis.causes:
         cause = _best_cause(diagnosis.causes, error)
         if cause.condition.reason == "device_out_of_range" and diagnosis.absent:
-            cause = Cause(diagnosis.absent[0])
+            cause = PossibleCause(diagnosis.absent[0])
         answer = _for_cause(cause, seen, xids)
     else:
         answer = _for_error(error, diagnosis, seen, xids) if error else next(_remarks(diagnosis, seen, xids))
@@ -89,14 +89,14 @@ def conclude(diagnosis: Diagnosis, seen: Environment, complaint: Complaint | Non
 # Where CUDA work would fail
 
 
-def _best_cause(causes: Sequence[Cause], error: KnownError | None) -> Cause:
+def _best_cause(causes: Sequence[PossibleCause], error: KnownError | None) -> PossibleCause:
     """The root, unless the user's error points to another. A mere symptom never outranks what explains it."""
     reasons = error.reasons if error else ()
     matching = (cause for cause in causes if cause.condition.reason in reasons and not cause.condition.traits.symptom)
     return next(matching, causes[0])
 
 
-def _for_cause(cause: Cause, seen: Environment, xids: Sequence[RecentXid]) -> Answer:
+def _for_cause(cause: PossibleCause, seen: Environment, xids: Sequence[RecentXid]) -> Explanation:
     found, device = cause.condition, cause.device
     text, steps = f"cuda:{device.cuda} ({device.gpu}): {found.message}" if device else found.message, found.steps
     if cause.needs_admin:
@@ -108,7 +108,7 @@ def _for_cause(cause: Cause, seen: Environment, xids: Sequence[RecentXid]) -> An
             text += f" {xid}. {_BY_BLAME['hardware'][0]}"
     elif found.reason == "exclusive_held" and device:
         steps = (Step("If the holder is a process of your own program, follow the advice above"), *steps)
-    return Answer(text, steps, found.reason)
+    return Explanation(text, steps, found.reason)
 
 
 # Where it wouldn't
@@ -122,16 +122,16 @@ def _conditions(diagnosis: Diagnosis, seen: Environment) -> Iterator[tuple[str, 
         yield from ((f"{gpu.gpu.identity}: ", found) for found in gpu.conditions)
 
 
-def _about(reasons: Sequence[ReasonName], diagnosis: Diagnosis, seen: Environment) -> Iterator[Answer]:
+def _about(reasons: Sequence[ReasonName], diagnosis: Diagnosis, seen: Environment) -> Iterator[Explanation]:
     for reason in reasons:
         for name, found in (pair for pair in _conditions(diagnosis, seen) if pair[1].reason == reason):
             if reason == "exclusive_mode":
                 if _is_one_at_a_time(diagnosis, seen):
                     cause = "One process works, but the GPU is in exclusive mode and will refuse a second."
-                    yield Answer(cause, (_FOLLOW_THE_ADVICE,), reason)
+                    yield Explanation(cause, (_FOLLOW_THE_ADVICE,), reason)
             else:
                 is_users = found.traits.users_own or found.traits.scope == "doctor"
-                yield Answer(name + found.message, found.steps if is_users else (_TELL_ADMIN,), reason)
+                yield Explanation(name + found.message, found.steps if is_users else (_TELL_ADMIN,), reason)
 
 
 def _is_one_at_a_time(diagnosis: Diagnosis, seen: Environment) -> bool:
@@ -140,26 +140,26 @@ def _is_one_at_a_time(diagnosis: Diagnosis, seen: Environment) -> bool:
     return any(usage and usage.mode == "exclusive_process" and not start_rules.mps_server(usage) for usage in usages)
 
 
-def _for_xid(xid: RecentXid) -> Answer:
+def _for_xid(xid: RecentXid) -> Explanation:
     meaning, step = _BY_BLAME[xid.blame]
-    return Answer(f"{xid}. {meaning}", (step,))
+    return Explanation(f"{xid}. {meaning}", (step,))
 
 
-def _for_error(error: KnownError, diagnosis: Diagnosis, seen: Environment, xids: Sequence[RecentXid]) -> Answer:
+def _for_error(error: KnownError, diagnosis: Diagnosis, seen: Environment, xids: Sequence[RecentXid]) -> Explanation:
     xid = recent_xids.likeliest(xids, recent_xids.SHOWN_FOR) if error.after_xid else None
     found = next(_about(error.reasons, diagnosis, seen), None)
     if xid and xid.blame == "hardware" and (not found or found.reason != "exclusive_mode"):
         answer = _for_xid(xid)
     elif "device_out_of_range" in error.reasons and diagnosis.absent:
-        answer = _for_cause(Cause(diagnosis.absent[0]), seen, ())
+        answer = _for_cause(PossibleCause(diagnosis.absent[0]), seen, ())
     elif found:
         answer = found
     elif limit := next(filter(None, (start_rules.limit_behind(code, seen) for code in error.codes)), None):
-        answer = Answer(
+        answer = Explanation(
             f"{error.meaning} A limit can cause it too. {limit.message}", (limit.step, error.step), limit=limit
         )
     else:
-        answer = Answer(" ".join([error.meaning, *_particulars(error, diagnosis, seen, xid)]), (error.step,))
+        answer = Explanation(" ".join([error.meaning, *_particulars(error, diagnosis, seen, xid)]), (error.step,))
     return answer._replace(cause=f"About '{error.name}': {answer.cause}")
 
 
@@ -185,7 +185,7 @@ def _memory_in_use(usage: Usage | None) -> str:
     return f"{users} leaves {size(memory.free)} of {size(memory.total)} free" if memory else f"{users} is running"
 
 
-def _remarks(diagnosis: Diagnosis, seen: Environment, xids: Sequence[RecentXid]) -> Iterator[Answer]:
+def _remarks(diagnosis: Diagnosis, seen: Environment, xids: Sequence[RecentXid]) -> Iterator[Explanation]:
     """What a user whose job has failed would most want to hear, first."""
     xid = recent_xids.likeliest(xids, recent_xids.FRESH_FOR)
     if xid and xid.blame == "hardware":
@@ -193,34 +193,36 @@ def _remarks(diagnosis: Diagnosis, seen: Environment, xids: Sequence[RecentXid])
     for device in seen.asked_devices:
         if device.skipped == "other_probes":
             cause = f"cuda:{device.cuda} was not tried, since other health probes kept it busy."
-            yield Answer(cause, (Step("Run this again, one at a time"),))
+            yield Explanation(cause, (Step("Run this again, one at a time"),))
         elif device.skipped == "qualifying":
             cause = f"cuda:{device.cuda} was not tried, since gpu-health-exporter qualify is testing it."
-            yield Answer(cause, (Step("Run this again when that has ended"),))
+            yield Explanation(cause, (Step("Run this again when that has ended"),))
         elif not device.tried:
             cause = f"cuda:{device.cuda} was not tried, since {_memory_in_use(usage_of(device, diagnosis.facts))}."
-            yield Answer(cause, (Step("Your job may run out of memory there. Use another GPU, or wait"),))
+            yield Explanation(cause, (Step("Your job may run out of memory there. Use another GPU, or wait"),))
     if any(device.failure for device in seen.devices):
         cause = "Contexts work, but the driver's JIT doesn't, so only kernels built for this very GPU will run."
-        yield Answer(cause, (Step("If your program fails, have the driver's libnvidia-ptxjitcompiler installed"),))
+        yield Explanation(cause, (Step("If your program fails, have the driver's libnvidia-ptxjitcompiler installed"),))
     yield from _about(("driver_lockup", "visible_devices_invalid", "exclusive_mode"), diagnosis, seen)
     if xid:
         yield _for_xid(xid)
     if seen.asked is None:
-        yield from (_for_cause(Cause(found), seen, ()) for found in diagnosis.absent)
+        yield from (_for_cause(PossibleCause(found), seen, ()) for found in diagnosis.absent)
     yield from _about(("torch_without_cuda",), diagnosis, seen)
     degraded = [found.reason for _, found in _conditions(diagnosis, seen) if found.effect == "degraded"]
     yield from _about(degraded, diagnosis, seen)
     if seen.asked is None and mask_rules.hides_gpus(seen, diagnosis.facts):
         yield from _about(("visible_devices_masks",), diagnosis, seen)
     step = Step("If your program still fails, run this again with --error 'ITS MESSAGE' or --log FILE")
-    yield Answer("Nothing here stops CUDA work.", (step,))
+    yield Explanation("Nothing here stops CUDA work.", (step,))
 
 
 # Beside the last words
 
 
-def _advice(diagnosis: Diagnosis, seen: Environment, complaint: Complaint | None, answer: Answer) -> Iterator[str]:
+def _advice(
+    diagnosis: Diagnosis, seen: Environment, complaint: ReportedErrors | None, answer: Explanation
+) -> Iterator[str]:
     if _is_one_at_a_time(diagnosis, seen):
         yield from EXCLUSIVE_ADVICE
     answer_names_the_pipe = answer.reason == "cuda_init_failed" and start_rules.mps_has_failed(seen)
@@ -248,9 +250,9 @@ def _for_admin(diagnosis: Diagnosis, seen: Environment, xids: Sequence[RecentXid
     for name, conditions in holders:
         for found in (found for found in conditions if found not in users_own):
             is_trouble = found.effect in ("unavailable", "degraded") or (found.effect == "unknown" and not seen.devices)
-            if found.reason in _ALSO_FOR_ADMIN or (is_trouble and Cause(found).needs_admin):
+            if found.reason in _ALSO_FOR_ADMIN or (is_trouble and PossibleCause(found).needs_admin):
                 yield f"{name} has {found.reason}. {found.message}"
-                if found.reason == "exclusive_mode" or Cause(found).needs_admin:
+                if found.reason == "exclusive_mode" or PossibleCause(found).needs_admin:
                     yield f"  {found.fix}"
     for found in () if any(cause.condition.reason == "gpu_lost" for cause in diagnosis.causes) else diagnosis.absent:
         yield from (found.message, f"  {found.fix}")

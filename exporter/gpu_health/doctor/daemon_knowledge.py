@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gpu_health.doctor.findings import Environment
+from gpu_health.doctor.observations import Environment
 from gpu_health.model.facts import Driver, Facts, Gpu, Trouble
 from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import GpuVerdict

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpu_health.doctor import daemon_knowledge, mask_rules, own_gpus, pytorch, start_rules
-from gpu_health.doctor.findings import Environment, VisibleDevice
+from gpu_health.doctor.observations import Environment, VisibleDevice
 from gpu_health.model.facts import Facts, Fault, Gpu, Identity, ProbeRecord, Usage
 from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Condition, GpuVerdict, Step, Verdict, condition
@@ -20,7 +20,7 @@ _SHUTS_OUT = ("unavailable", "busy")
 _NO_DEVICE_FOR_A_BAD_MASK = (probe_safety.NO_DEVICE, start_rules.INVALID_DEVICE)
 
 
-class Cause(NamedTuple):
+class PossibleCause(NamedTuple):
     condition: Condition
     device: VisibleDevice | None = None
     reworded: bool = False  # for this user, who can follow its steps
@@ -35,7 +35,7 @@ class Diagnosis(NamedTuple):
     facts: Facts
     verdict: Verdict
     policy: Policy
-    causes: tuple[Cause, ...]  # why CUDA work would fail here, the root first; none if it wouldn't
+    causes: tuple[PossibleCause, ...]  # why CUDA work would fail here, the root first; none if it wouldn't
     absent: tuple[Condition, ...] = ()  # of GPUs that never came up; they stop only a program that asks for them
 
 
@@ -47,7 +47,7 @@ def usage_of(device: VisibleDevice, facts: Facts) -> Usage | None:
 def of_a_hang(facts: Facts, policy: Policy, now: float) -> Diagnosis:
     """For `daemon_knowledge.certain_hang`."""
     verdict = judge(facts, _for_a_job(policy), now)
-    causes = (*map(Cause, verdict.conditions), *(cause for gpu in verdict.gpus for cause in _unusable(gpu)))
+    causes = (*map(PossibleCause, verdict.conditions), *(cause for gpu in verdict.gpus for cause in _unusable(gpu)))
     return Diagnosis(facts, verdict, policy, causes)
 
 
@@ -181,23 +181,25 @@ def _failed(device: VisibleDevice) -> Condition | None:
     return condition("probe_failed", message, Step("Use another GPU, and tell your admin"))
 
 
-def _unusable(gpu: GpuVerdict, stops_all: bool = False) -> Iterator[Cause]:
+def _unusable(gpu: GpuVerdict, stops_all: bool = False) -> Iterator[PossibleCause]:
     others = ", and keeps CUDA from starting here" if stops_all else ""
     for found in (found for found in gpu.conditions if found.effect == "unavailable"):
-        yield Cause(replace(found, message=f"{gpu.gpu.identity} can't be used{others}. {found.message}"))
+        yield PossibleCause(replace(found, message=f"{gpu.gpu.identity} can't be used{others}. {found.message}"))
 
 
 def _causes(
     verdict: Verdict, seen: Environment, evidence: Sequence[VisibleDevice], spoilers: set[str]
-) -> Iterator[Cause]:
+) -> Iterator[PossibleCause]:
     """What is known of the node and its GPUs comes before what is only a symptom of it."""
     blocking = [found for found in verdict.conditions if found.effect in _SHUTS_OUT]
-    yield from (Cause(found) for found in blocking if not found.traits.users_own)
+    yield from (PossibleCause(found) for found in blocking if not found.traits.users_own)
     if not seen.devices:  # whatever hides them comes before the bare fact that none is visible
-        yield from (Cause(found) for found in verdict.conditions if found.reason == "visible_devices_invalid")
+        yield from (PossibleCause(found) for found in verdict.conditions if found.reason == "visible_devices_invalid")
     own = [found for found in blocking if found.traits.users_own]
-    yield from (Cause(found) for found in own if not found.traits.symptom and found.reason != "torch_without_cuda")
-    yield from (Cause(found) for found in verdict.conditions if found.effect == "unknown" and not seen.devices)
+    yield from (
+        PossibleCause(found) for found in own if not found.traits.symptom and found.reason != "torch_without_cuda"
+    )
+    yield from (PossibleCause(found) for found in verdict.conditions if found.effect == "unknown" and not seen.devices)
     if seen.asked is None or seen.asked >= len(seen.devices):
         shown = {device.gpu.address for device in seen.devices if device.gpu}
         for gpu in sorted(verdict.gpus, key=lambda gpu: gpu.gpu.key not in spoilers):
@@ -206,9 +208,9 @@ def _causes(
         if judged := next((gpu for gpu in verdict.gpus if device.gpu and gpu.gpu.key == device.gpu.address), None):
             found = [found for found in _conditions_of(judged, device.target) if found.effect in _SHUTS_OUT]
             fallback = [_failed(device)] if device in evidence else []
-            yield from (Cause(why, device) for why in found or filter(None, fallback))
+            yield from (PossibleCause(why, device) for why in found or filter(None, fallback))
     last = [found for found in own if found.traits.symptom or found.reason == "torch_without_cuda"]
-    yield from map(Cause, last or (() if seen.devices else verdict.conditions))
+    yield from map(PossibleCause, last or (() if seen.devices else verdict.conditions))
 
 
 def _conditions_of(gpu: GpuVerdict, target: str) -> tuple[Condition, ...]:

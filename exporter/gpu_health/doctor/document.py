@@ -12,8 +12,8 @@ from typing_extensions import TypedDict
 
 from gpu_health.doctor import recent_xids
 from gpu_health.doctor.conclusion import Conclusion
-from gpu_health.doctor.findings import Environment, Torch, VisibleDevice
-from gpu_health.doctor.job_log import Complaint
+from gpu_health.doctor.job_log import ReportedErrors
+from gpu_health.doctor.observations import Environment, Torch, VisibleDevice
 from gpu_health.model.reasons import ReasonName
 from gpu_health.model.snapshot import Snapshot
 from gpu_health.model.status import Status, StepStatus
@@ -61,7 +61,12 @@ class DoctorStatus(Status):
 
 
 def document(
-    snapshot: Snapshot, seen: Environment, complaint: Complaint | None, conclusion: Conclusion, host: str, demo: bool
+    snapshot: Snapshot,
+    seen: Environment,
+    complaint: ReportedErrors | None,
+    conclusion: Conclusion,
+    host: str,
+    demo: bool,
 ) -> DoctorStatus:
     common = _own_part(snapshot, seen, demo)
     job = f", Slurm job {seen.variables['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in seen.variables else ""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpu_health.common.files import read_text
 from gpu_health.common.text import printable
-from gpu_health.doctor.findings import DEFAULT_MPS_PIPE, Environment, FileProblem, Limit, LimitName, Scheduler
+from gpu_health.doctor.observations import DEFAULT_MPS_PIPE, Environment, FileProblem, Limit, LimitName, Scheduler
 from gpu_health.sources import host
 from gpu_health.sources.pci import PciScanner
 

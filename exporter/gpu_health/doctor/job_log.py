@@ -40,7 +40,7 @@ _AS_CUDAS = re.compile(
 )
 
 
-class Complaint(NamedTuple):
+class ReportedErrors(NamedTuple):
     """What the user says went wrong."""
 
     errors: tuple[KnownError, ...]  # the likeliest root first
@@ -79,17 +79,17 @@ def _by_number(data: bytes) -> tuple[KnownError, ...]:
     return tuple(dict.fromkeys(errors))
 
 
-def from_text(text: str) -> Complaint:
+def from_text(text: str) -> ReportedErrors:
     """People quote only the end of a message, or its number."""
     if number := _CODE.fullmatch(text.strip()):
         errors = tuple(error for error in KNOWN_ERRORS if int(number[1]) in error.codes)
         if errors and "xid" not in text.lower():
-            return Complaint(errors)
+            return ReportedErrors(errors)
     data = os.fsencode(text)
-    return Complaint(find_errors(data) or find_errors(b"CUDA error " + data) or find_errors(b"is/" + data))
+    return ReportedErrors(find_errors(data) or find_errors(b"CUDA error " + data) or find_errors(b"is/" + data))
 
 
-def from_file(path: str) -> Complaint:
+def from_file(path: str) -> ReportedErrors:
     """`-` is standard input."""
     try:
         descriptor = os.dup(0) if path == "-" else os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -101,13 +101,13 @@ def from_file(path: str) -> Complaint:
         raise BadSetting(f"--log: {printable(path)}: {error.strerror}") from None
     if data.startswith(_COMPRESSED):
         raise BadSetting(f"--log: {printable(path)} is compressed; unpack it, or pipe its text to --log -")
-    return Complaint(find_errors(data), (f"Of {printable(path)}, {gap}.",) if gap else ())
+    return ReportedErrors(find_errors(data), (f"Of {printable(path)}, {gap}.",) if gap else ())
 
 
-def combined(complaints: Iterable[Complaint]) -> Complaint:
+def combined(complaints: Iterable[ReportedErrors]) -> ReportedErrors:
     errors, gaps = zip(*complaints, strict=True)
     in_order = dict.fromkeys(error for some in errors for error in some)
-    return Complaint(tuple(sorted(in_order, key=lambda error: error.secondary)), sum(gaps, ()))
+    return ReportedErrors(tuple(sorted(in_order, key=lambda error: error.secondary)), sum(gaps, ()))
 
 
 def _read(descriptor: int) -> tuple[bytes, str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from gpu_health.common.text import counted, listed, printable
-from gpu_health.doctor.findings import Environment
+from gpu_health.doctor.observations import Environment
 from gpu_health.model.facts import Facts
 from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.verdict.cuda_mask import Mask

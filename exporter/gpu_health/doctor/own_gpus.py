@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from gpu_health.doctor.findings import Environment
+from gpu_health.doctor.observations import Environment
 from gpu_health.model.facts import Facts, Gpu, Identity, ProbeFailure, Trouble
 from gpu_health.model.verdicts import Condition, condition
 from gpu_health.verdict import cuda_causes, cuda_mask, probe_safety, startup_causes

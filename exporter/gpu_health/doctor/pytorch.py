@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gpu_health.common.text import counted, duration, printable
-from gpu_health.doctor.findings import Environment, Torch
+from gpu_health.doctor.observations import Environment, Torch
 from gpu_health.model.facts import Facts
 from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.sources.external_command import run_external

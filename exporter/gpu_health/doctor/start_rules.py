@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpu_health.common.text import counted, describe_owner, listed, printable, size
 from gpu_health.doctor import mask_rules
-from gpu_health.doctor.findings import DEFAULT_MPS_PIPE, Environment, LimitName, VisibleDevice
+from gpu_health.doctor.observations import DEFAULT_MPS_PIPE, Environment, LimitName, VisibleDevice
 from gpu_health.model.facts import Facts, Gpu, ProbeFailure, Process, Usage
 from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Condition, Step, condition

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpu_health.children.launcher import Launcher
 from gpu_health.doctor import daemon_knowledge, environment
-from gpu_health.doctor.findings import Environment, VisibleDevice
+from gpu_health.doctor.observations import Environment, VisibleDevice
 from gpu_health.model.facts import Facts, Gpu, ProbeFailure, Usage
 from gpu_health.monitor.monitor import Monitor
 from gpu_health.monitor.probing import context_lock
@@ -24,7 +24,7 @@ _TRIES = 2  # one error may be a job that came and went
 _TRIES_AMONG_PROBES = 4
 
 
-class Setup(NamedTuple):
+class DeviceCheckOptions(NamedTuple):
     monitor: Monitor
     launcher: Launcher
     variables: Mapping[str, str]
@@ -64,8 +64,8 @@ async def _pid_if_stuck(probe: Probe) -> int | None:
     return probe.child.pid if probe.failure and not await probe.child.ended() else None
 
 
-class Trial:
-    def __init__(self, setup: Setup, seen: Environment) -> None:
+class DeviceCheck:
+    def __init__(self, setup: DeviceCheckOptions, seen: Environment) -> None:
         self._setup, self._seen = setup, seen
         self._at_once = asyncio.Semaphore(MAX_AT_ONCE)
         # Each GPU as it was during our turn on it. At any other time, another user's doctor would pass for a job.

@@ -54,7 +54,7 @@ class Entry:
     boot_id: str = ""  # if it is not this boot's
 
 
-class Watch(NamedTuple):
+class WatchedPeriod(NamedTuple):
     """A stretch of time in which the daemon was watching."""
 
     key: str
@@ -64,7 +64,7 @@ class Watch(NamedTuple):
 
 
 @dataclass
-class Progress:
+class BootProgress:
     """How much of one boot is in the history. It is written with the entries, so a restart can tell what is new."""
 
     xids: dict[str, int] = field(default_factory=dict)  # what each of the state file's counters had come to
@@ -79,6 +79,6 @@ class Batch(NamedTuple):
     boot_id: str
     entries: Sequence[tuple[str, Entry]] = ()  # with their keys; a count of 0 takes one back
     named: Sequence[Identity] = ()  # cards that NVML has now named
-    watches: Sequence[Watch] = ()
+    watches: Sequence[WatchedPeriod] = ()
     progress: Mapping[str, str] = {}  # as JSON, by boot id
     cards: str = ""  # a copy of the state file's record of the cards

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
-from gpu_health.history.entries import Entry, Gap, Watch
+from gpu_health.history.entries import Entry, Gap, WatchedPeriod
 from gpu_health.model.facts import Identity
 
 MAX_PENDING = 2000  # only a disk that can't be written lets this many wait
@@ -15,7 +15,7 @@ HEARTBEAT = 60.0  # so a daemon that was killed seems to have stopped at most th
 
 
 @dataclass(eq=False)
-class Run:
+class RepeatedEntry:
     """An entry and its repeats."""
 
     key: str
@@ -25,15 +25,15 @@ class Run:
     last_at: float = 0
 
 
-class Pending:
+class PendingEntries:
     def __init__(self, prefix: str) -> None:
         """The prefix makes this process's keys differ from those of every other."""
         self._keys = (f"{prefix}{number}" for number in itertools.count())
-        self._runs: dict[Hashable, Run] = {}  # that a repeat may still join
-        self._unwritten: dict[str, Run] = {}
+        self._runs: dict[Hashable, RepeatedEntry] = {}  # that a repeat may still join
+        self._unwritten: dict[str, RepeatedEntry] = {}
         self._named: dict[str, Identity] = {}
-        self._watches: dict[str, Watch] = {}
-        self._watch: Watch | None = None
+        self._watches: dict[str, WatchedPeriod] = {}
+        self._watch: WatchedPeriod | None = None
         self._heartbeat_at = 0.0
 
     @property
@@ -43,9 +43,9 @@ class Pending:
     def __bool__(self) -> bool:
         return bool(self._unwritten or self._named or self._watches)
 
-    def add(self, entry: Entry, key: str = "") -> Run:
+    def add(self, entry: Entry, key: str = "") -> RepeatedEntry:
         """An entry that has a key of its own is stored once, however often it is added."""
-        run = Run(key or next(self._keys), entry, entry.count, entry.last_unix)
+        run = RepeatedEntry(key or next(self._keys), entry, entry.count, entry.last_unix)
         if self.is_full and entry.finding == "hardware":
             routine = (other for other in self._unwritten.values() if other.entry.kind in ("state", "probe", "kernel"))
             if spare := next(routine, None):
@@ -54,7 +54,7 @@ class Pending:
             self._unwritten[run.key] = run
         return run
 
-    def repeat(self, likeness: Hashable, within: float, at: float, unix: float, times: int = 1) -> Run | None:
+    def repeat(self, likeness: Hashable, within: float, at: float, unix: float, times: int = 1) -> RepeatedEntry | None:
         """Counts more of an entry like that, if there was one that recently."""
         run = self._runs.get(likeness)
         if run is None or abs(at - run.last_at) > within:
@@ -63,7 +63,7 @@ class Pending:
         self._unwritten[run.key] = run
         return run
 
-    def begin(self, likeness: Hashable, entry: Entry, at: float) -> Run:
+    def begin(self, likeness: Hashable, entry: Entry, at: float) -> RepeatedEntry:
         """Adds an entry that repeats may join."""
         self._runs.pop(likeness, None)
         run = self._runs[likeness] = self.add(entry)
@@ -72,7 +72,7 @@ class Pending:
             del self._runs[next(iter(self._runs))]
         return run
 
-    def amend(self, run: Run, entry: Entry, count: int) -> None:
+    def amend(self, run: RepeatedEntry, entry: Entry, count: int) -> None:
         run.entry, run.count = entry, count
         self._unwritten[run.key] = run
         if not count:
@@ -103,28 +103,28 @@ class Pending:
         if not (watch := self._watch):
             if gap:
                 return
-            watch = Watch(next(self._keys), unix, unix)
+            watch = WatchedPeriod(next(self._keys), unix, unix)
         elif not gap and now < self._heartbeat_at + HEARTBEAT:
             return
         self._watches[watch.key] = watch._replace(until=unix, ended_by=gap)
         self._watch, self._heartbeat_at = None if gap else watch, now
 
-    def take(self) -> Taken:
-        taken = Taken(self._unwritten, self._named, self._watches)
+    def take(self) -> TakenEntries:
+        taken = TakenEntries(self._unwritten, self._named, self._watches)
         self._unwritten, self._named, self._watches = {}, {}, {}
         return taken
 
-    def put_back(self, taken: Taken) -> None:
+    def put_back(self, taken: TakenEntries) -> None:
         self._unwritten = taken.runs | self._unwritten
         self._named = taken.named | self._named
         self._watches = taken.watches | self._watches
 
 
 @dataclass
-class Taken:
-    runs: dict[str, Run]
+class TakenEntries:
+    runs: dict[str, RepeatedEntry]
     named: dict[str, Identity]
-    watches: dict[str, Watch]
+    watches: dict[str, WatchedPeriod]
 
     def entries(self) -> list[tuple[str, Entry]]:
         return [(key, replace(run.entry, count=run.count, last_unix=run.last_unix)) for key, run in self.runs.items()]

@@ -15,12 +15,12 @@ _MAX_BOOTS_WITH_PROGRESS, _MAX_WATCHES = 4, 2000
 _HARDWARE = FINDINGS.index("hardware")
 
 
-class Bounds(NamedTuple):
+class HistoryLimits(NamedTuple):
     seconds: float
     size: int
 
 
-def write(db: sqlite3.Connection, batch: Batch, elapsed: float, bounds: Bounds) -> None:
+def write(db: sqlite3.Connection, batch: Batch, elapsed: float, bounds: HistoryLimits) -> None:
     """`elapsed` is how long the daemon has run since its last write."""
     clock = number(db, "age_clock") + elapsed
     _set(db, "age_clock", clock)

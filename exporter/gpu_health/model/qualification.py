@@ -26,7 +26,7 @@ def describe_speeds(speeds: Mapping[Speed, float]) -> str:
 
 
 @dataclass(frozen=True)
-class Setting:
+class SpeedFactors:
     """What speeds depend on besides the card. They compare only where this is equal."""
 
     power_limit_watts: float | None = None
@@ -48,7 +48,7 @@ class Qualification:
     message: str = ""  # what was found, in whole sentences that don't name the GPU
     seconds: float = 0  # for how long it was tested
     speeds: Mapping[Speed, float] = field(default_factory=dict)  # only those that were measured
-    setting: Setting = Setting()
+    setting: SpeedFactors = SpeedFactors()
     # These are filled in when it is recorded.
     number: int = 0  # each result of a node has a higher one than the last, whatever the clock does
     unix: float = 0

@@ -20,7 +20,7 @@ from gpu_health.model.policy import Policy
 from gpu_health.model.reasons import ReasonName
 from gpu_health.model.snapshot import Event
 from gpu_health.model.verdicts import Condition, GpuVerdict, Verdict
-from gpu_health.monitor.faults import HeardXid
+from gpu_health.monitor.faults import ReceivedXid
 from gpu_health.verdict import cuda_rules
 
 # A new daemon finds these again only after a timeout, a probe or a run of polls.
@@ -34,7 +34,7 @@ _LONGEST_WAIT = 70.0  # unexplained memory takes a minute
 Began = Mapping[str, Mapping[str, float]]  # by GPU, MIG instance or NODE, then by reason
 
 
-class Dates:
+class ConditionStartTimes:
     def __init__(self, saved: Began, policy: Policy, now: float) -> None:
         self._began: dict[tuple[str, str], float] = {}
         # What held when the last daemon ended, and has not been seen again yet.
@@ -83,7 +83,7 @@ def _names(gpu: Identity) -> dict[str, object]:
     return {"gpu": "" if gpu.index is None else gpu.index, "pci_bus_id": gpu.address}
 
 
-class Changes:
+class ChangeLog:
     def __init__(self) -> None:
         self._said: Known = {}
         self._sources_up: dict[str, bool] = {}
@@ -112,7 +112,7 @@ class Changes:
                 )
             self._sources_up[name] = status.up
 
-    def note_xid(self, xid: HeardXid) -> None:
+    def note_xid(self, xid: ReceivedXid) -> None:
         """A storm must not fill the log: each Xid is said once a period for each job, and only so many of them."""
         record = xid.record
         if (now := time.monotonic()) - self._logged_since > _XID_LOG_PERIOD:

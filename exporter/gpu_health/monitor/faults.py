@@ -23,7 +23,7 @@ from gpu_health.model.kernel_causes import BAR_UNASSIGNED, KERNEL_CAUSES
 from gpu_health.model.policy import Policy
 from gpu_health.monitor.state_format import Saved, SavedErrors
 from gpu_health.monitor.tenants import NOBODY
-from gpu_health.monitor.xid_merger import Channel, Merger, Sighting
+from gpu_health.monitor.xid_merger import Channel, Sighting, XidMerger
 from gpu_health.verdict import clearing
 
 MAX_XIDS = 32  # distinct ones on a GPU; past that, all but the critical ones are counted as "other"
@@ -37,7 +37,7 @@ class Moment(NamedTuple):
     unix: float
 
 
-class HeardXid(NamedTuple):
+class ReceivedXid(NamedTuple):
     record: KernelRecord
     severity: Severity
     unix: float
@@ -47,7 +47,7 @@ class HeardXid(NamedTuple):
 
 
 @dataclass
-class Errors:
+class ErrorCounts:
     """Of one GPU, or of the node."""
 
     counts: dict[tuple[str, Severity], tuple[int, float]] = field(default_factory=dict)  # and the last time
@@ -68,7 +68,7 @@ class Errors:
         self.last_xid = xid
         return XidCount(*key, *self.counts[key])
 
-    def note_hits(self, xid: HeardXid) -> None:
+    def note_hits(self, xid: ReceivedXid) -> None:
         """An NVML event names no process, so it hits everyone until its kernel record says whom."""
         code, hits = xid.record.code, self.hits
         for key, earlier in self._displaced.items():
@@ -106,37 +106,37 @@ def _hits_of(counts: Sequence[XidCount]) -> list[XidHit]:
     return [XidHit(int(count.xid), count.severity, count.last_unix) for count in numbered]
 
 
-class Faults:
+class FaultTracker:
     def __init__(self, policy: Policy, saved: Saved) -> None:
         self._policy = policy
         self.kernel_events = dict(saved.kernel_events)
         self.last_kernel_event = dict(saved.last_kernel_event)
         self.notes = {(note.kind, note.address): note for note in saved.notes}
         self.driver_loaded_at = saved.driver_loaded_at
-        self.errors: dict[str, Errors] = {}  # by address, or NODE
+        self.errors: dict[str, ErrorCounts] = {}  # by address, or NODE
         for address, kept in saved.errors.items():
-            errors = self.errors[address] = Errors(last_xid=kept.last_xid)
+            errors = self.errors[address] = ErrorCounts(last_xid=kept.last_xid)
             errors.counts = {(count.xid, count.severity): (count.count, count.last_unix) for count in kept.xids}
             errors.hits = {(hit.xid, hit.owner): hit for hit in kept.hits or _hits_of(kept.xids)}
             for fault in kept.faults:
                 errors.add_fault(fault)
-        self.merger = Merger()
+        self.merger = XidMerger()
         for sighting in saved.unpaired:
             self.merger.keep(sighting)
 
-    def of(self, address: str) -> Errors:
+    def of(self, address: str) -> ErrorCounts:
         if address not in self.errors:
             if len(self.errors) > 2 * MAX_GPUS:  # only junk names this many
-                return Errors()
-            self.errors[address] = Errors()
+                return ErrorCounts()
+            self.errors[address] = ErrorCounts()
         return self.errors[address]
 
-    def nvml_xid(self, address: str, xid: int, earliest: float, moment: Moment) -> HeardXid:
+    def nvml_xid(self, address: str, xid: int, earliest: float, moment: Moment) -> ReceivedXid:
         record = KernelRecord("xid", moment.now, address, xid)
         self._raise_faults(record)
         return self._count_xid(record, "nvml", moment.now, max(0, moment.now - earliest), moment)
 
-    def kernel_record(self, record: KernelRecord, live: bool, moment: Moment, times: int = 1) -> HeardXid | None:
+    def kernel_record(self, record: KernelRecord, live: bool, moment: Moment, times: int = 1) -> ReceivedXid | None:
         self._raise_faults(record)
         if record.kind == "xid":
             heard_at = moment.now if live else record.at
@@ -173,14 +173,14 @@ class Faults:
 
     def _count_xid(
         self, record: KernelRecord, channel: Channel, heard_at: float, delay: float, moment: Moment, times: int = 1
-    ) -> HeardXid:
+    ) -> ReceivedXid:
         severity = xids.severity(record.code, record.fatal, self._policy)
         unix = round(moment.unix - moment.now + record.at, 3)
         if not self.merger.is_new(Sighting(record.address, record.code, channel, heard_at, times, delay)):
-            return HeardXid(record, severity, unix, None)
+            return ReceivedXid(record, severity, unix, None)
         errors = self.of(record.address)
         errors.xid_heard_at = moment.now
-        return HeardXid(record, severity, unix, errors.count(record.code, severity, unix, times), times=times)
+        return ReceivedXid(record, severity, unix, errors.count(record.code, severity, unix, times), times=times)
 
     def _driver_loaded(self, at: float) -> None:
         for errors in self.errors.values():

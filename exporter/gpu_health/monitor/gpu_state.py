@@ -14,7 +14,7 @@ from gpu_health.model.qualification import QualifyRun
 from gpu_health.model.readings import without_scraped
 from gpu_health.monitor.probing.records import OwnContext
 from gpu_health.monitor.state_format import SavedGpu
-from gpu_health.monitor.usage import Host, UsageTracker
+from gpu_health.monitor.usage import HostProcesses, UsageTracker
 from gpu_health.sources.nvml_messages import RawInstance, RawPoll, RawUsage
 from gpu_health.verdict import driver, memory, trends
 from gpu_health.verdict.link_rules import BEST_LANES, BEST_LINKS
@@ -23,11 +23,11 @@ from gpu_health.verdict.link_rules import BEST_LANES, BEST_LINKS
 Describe = Callable[[Identity, RawInstance | None, int, int | None], Process]
 
 
-class Helpers(NamedTuple):
+class PollHelpers(NamedTuple):
     """What turns NVML's answers into a poll."""
 
     policy: Policy
-    host: Host
+    host: HostProcesses
     describe: Describe
     owner_of: Callable[[int], Owner | None]  # of a process that is running, whether or not it is on a GPU
 
@@ -88,7 +88,7 @@ class GpuState:
         raw: RawPoll,
         contexts: Mapping[str, OwnContext],
         qualifying: Mapping[str, QualifyRun],
-        helpers: Helpers,
+        helpers: PollHelpers,
         now: float,
     ) -> Poll:
         at = min(now, raw.began + raw.took)  # an answer that waited in the pipe is as old as it is
@@ -137,7 +137,7 @@ class GpuState:
         return self.poll
 
     def _follow_layout(
-        self, targets: list[str], mig_modes: tuple[bool | None, bool | None], host: Host, now: float
+        self, targets: list[str], mig_modes: tuple[bool | None, bool | None], host: HostProcesses, now: float
     ) -> None:
         first = self._mig_modes is None
         if not first and mig_modes == self._mig_modes and targets == list(self._trackers):

@@ -10,7 +10,7 @@ from gpu_health.model.policy import Policy
 from gpu_health.verdict import driver
 
 
-class Hangs:
+class HangTracker:
     def __init__(self, saved: Mapping[str, Trouble], policy: Policy) -> None:
         self._hangs = dict(saved)  # by PCI address, or NODE
         self._policy = policy

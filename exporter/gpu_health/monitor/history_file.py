@@ -17,24 +17,24 @@ from gpu_health.common.text import printable
 from gpu_health.common.threads import in_background
 from gpu_health.config.settings import Settings
 from gpu_health.history import database, reader, writer
-from gpu_health.history.entries import Batch, Progress
+from gpu_health.history.entries import Batch, BootProgress
 from gpu_health.history.query import Query
 from gpu_health.model.facts import SourceStatus
 from gpu_health.model.snapshot import Event
 from gpu_health.monitor import state_format
 from gpu_health.monitor.cards import Cards, in_this_boot
-from gpu_health.monitor.recording import MAX_CHANGES, Recording
+from gpu_health.monitor.recording import MAX_CHANGES, HistoryRecorder
 from gpu_health.monitor.state_format import Saved
 from gpu_health.state.folder import StateFolder
 
 _RETRY_AFTER, _OVERDUE_AFTER = 2.0, 10.0
-_PROGRESS = TypeAdapter(Progress)
+_PROGRESS = TypeAdapter(BootProgress)
 
 log = logging.getLogger(__name__)
 
 
 class _Stored(NamedTuple):
-    progress: dict[str, Progress]
+    progress: dict[str, BootProgress]
     changes: list[Event]
     cards: Saved | None
 
@@ -44,14 +44,14 @@ class HistoryFile:
         self,
         folder: StateFolder,
         settings: Settings,
-        recording: Recording,
+        recording: HistoryRecorder,
         cards: Cards,
         last_state: Saved | None,
         on_change: Callable[[], None],
     ) -> None:
         """`last_state` is the state file as we found it. In case that is lost, the history has a copy of its cards."""
         self._folder, self._path = folder, folder.path / database.FILE_NAME
-        self._bounds = writer.Bounds(settings.history_max_age, settings.history_max_size)
+        self._bounds = writer.HistoryLimits(settings.history_max_age, settings.history_max_size)
         self._names, self._recording = settings.owners_names, recording
         self._cards, self._last_state, self._on_change = cards, last_state, on_change
         self.status = SourceStatus(True)

@@ -32,7 +32,7 @@ from gpu_health.sources.pci import Bus
 from gpu_health.verdict import driver, startup_causes
 
 
-class Seen(NamedTuple):
+class SourceData(NamedTuple):
     driver: Driver = Driver()
     identities: Mapping[int, Identity] = {}  # by NVML's index
     troubles: Mapping[int, Trouble] = {}
@@ -124,7 +124,7 @@ class Inventory:
             return address
         return next((known for known in self.known if known[:-1] == address[:-1]), address)
 
-    def survey(self, seen: Seen, notes: Collection[KernelRecord], driver_loaded_at: float, now: float) -> None:
+    def survey(self, seen: SourceData, notes: Collection[KernelRecord], driver_loaded_at: float, now: float) -> None:
         bus = seen.bus.gpus if seen.bus else {}
         for address in bus:
             self.add(address)
@@ -165,7 +165,7 @@ class Inventory:
         if len(self.ours) == 1 and (trouble := seen.driver.trouble) and trouble.code in driver.GRAVE:
             self.ours = [(self.ours[0][0], trouble)]  # the error speaks of one GPU, and there is only this one
 
-    def _allow_for_renumbering(self, seen: Seen, now: float) -> None:
+    def _allow_for_renumbering(self, seen: SourceData, now: float) -> None:
         """A GPU that has just answered, and is still on the bus, is not called unlisted at once."""
         self._left_out_since = {
             gpu.identity.address: self._left_out_since.get(gpu.identity.address, now)
@@ -186,7 +186,7 @@ class Inventory:
         self.awaiting_index = {address for address in without if now < ends.get(address, math.inf)}
         self.look_again_at = min([self.look_again_at, *(end for end in ends.values() if now < end)])
 
-    def _declined(self, seen: Seen, bus: Mapping[str, PciDevice], notes: Collection[KernelRecord]) -> set[str]:
+    def _declined(self, seen: SourceData, bus: Mapping[str, PciDevice], notes: Collection[KernelRecord]) -> set[str]:
         never_listed = [
             card for address, card in bus.items() if address in self.known and not self.known[address].identity.uuid
         ]
@@ -200,7 +200,7 @@ class Inventory:
         taken = {gpu.identity.index for gpu, _ in self.ours}
         return next(free for free in itertools.count(index) if free not in taken)
 
-    def _number(self, seen: Seen, complete: bool, driver_loaded_at: float, now: float) -> bool:
+    def _number(self, seen: SourceData, complete: bool, driver_loaded_at: float, now: float) -> bool:
         """An index stays until the driver is reloaded, and no two GPUs ever share one.
 
         GPUs trade indices only once all of them have answered the new driver. Returns whether they have.
@@ -228,13 +228,15 @@ class Inventory:
         return all_have_answered
 
 
-def _trouble_at(index: int, seen: Seen) -> Trouble | None:
+def _trouble_at(index: int, seen: SourceData) -> Trouble | None:
     trouble = seen.troubles.get(index)
     has_shrunk = trouble and trouble.code == driver.INVALID_ARGUMENT and "HandleByIndex" in trouble.call
     return _UNLISTED if has_shrunk else trouble
 
 
-def _addresses(seen: Seen, gpus: Mapping[str, GpuState], bus: Mapping[str, PciDevice]) -> tuple[dict[int, str], bool]:
+def _addresses(
+    seen: SourceData, gpus: Mapping[str, GpuState], bus: Mapping[str, PciDevice]
+) -> tuple[dict[int, str], bool]:
     """The address of each index, and whether every index has been heard from."""
     count = seen.driver.count or 0
     claims: dict[str, int] = {}

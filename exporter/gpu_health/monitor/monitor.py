@@ -18,14 +18,14 @@ from gpu_health.model.facts import Claim, Facts, Gpu, SourceStatus
 from gpu_health.model.snapshot import Snapshot
 from gpu_health.model.verdicts import Verdict
 from gpu_health.monitor import cards
-from gpu_health.monitor.changes import Changes, Dates, recent_xids
+from gpu_health.monitor.changes import ChangeLog, ConditionStartTimes, recent_xids
 from gpu_health.monitor.faults import Moment
 from gpu_health.monitor.history_file import HistoryFile
 from gpu_health.monitor.observer import Observer
-from gpu_health.monitor.pace import AT_ONCE, Pace
+from gpu_health.monitor.pace import AT_ONCE, SnapshotTimer
 from gpu_health.monitor.probing import on_demand
-from gpu_health.monitor.probing.attempt import Setup
-from gpu_health.monitor.probing.records import Key, Result
+from gpu_health.monitor.probing.attempt import ProbeOptions
+from gpu_health.monitor.probing.records import ProbeResult, TargetKey
 from gpu_health.monitor.probing.runner import Runner
 from gpu_health.monitor.recording import MAX_CHANGES
 from gpu_health.monitor.role import DAEMON, Role
@@ -67,7 +67,11 @@ class Monitor:
         self._state_file = StateFile(folder, writable=role.keeps_watch)
         last_state = self._state_file.load()
         saved = _for_this_boot(last_state, host.boot_id(settings.path_procfs))
-        self._changes, self._dates, self._pace = Changes(), Dates(saved.began, self.policy, time.monotonic()), Pace()
+        self._changes, self._dates, self._pace = (
+            ChangeLog(),
+            ConditionStartTimes(saved.began, self.policy, time.monotonic()),
+            SnapshotTimer(),
+        )
         self._observer = observer = Observer(
             settings, launcher, folder, role, saved, self._pace, self._has_routine_probes, self._changes.note_xid
         )
@@ -76,7 +80,7 @@ class Monitor:
         self.url = ""  # the daemon's
         self._has_begun = False
         procfs, sysfs = settings.path_procfs, settings.path_sysfs
-        setup = Setup(
+        setup = ProbeOptions(
             observer, observer.node.records, self.policy, launcher, folder, procfs, sysfs, observer.left_behind
         )
         self._probes = Runner(setup, self.tasks, self._has_routine_probes, role.keeps_watch, self._probe_ended)
@@ -154,7 +158,9 @@ class Monitor:
         await self.publish()
         return cleared, is_saved
 
-    async def probe(self, names: Sequence[str], claim: Claim, deadline: float) -> tuple[on_demand.Answer, Snapshot]:
+    async def probe(
+        self, names: Sequence[str], claim: Claim, deadline: float
+    ) -> tuple[on_demand.OnDemandResult, Snapshot]:
         while not (self._ready or self.settled) and time.monotonic() < deadline:  # the daemon has only just started
             await asyncio.sleep(AT_ONCE * 10)
         answer = await on_demand.probe(self._probes, names, claim, deadline)
@@ -170,8 +176,8 @@ class Monitor:
     def _has_routine_probes(self, gpu: Gpu) -> bool:
         return self._role.has_routine_probes and self.policy.probes and bool(selection.targets(gpu, self._names))
 
-    def _probe_ended(self, gpu: Gpu, target: str, result: Result) -> None:
-        key, failure = Key(gpu.identity.address, target), result.failure
+    def _probe_ended(self, gpu: Gpu, target: str, result: ProbeResult) -> None:
+        key, failure = TargetKey(gpu.identity.address, target), result.failure
         self._observer.node.probed(key, result, time.monotonic())
         if not (result.skip or (failure and probe_safety.is_obstacle(failure))):
             self._changes.note_probe(gpu.identity, target, failure)
@@ -186,7 +192,7 @@ class Monitor:
             self._observer.nvml.restart()
         self._observer.changed()
 
-    def _apply_pauses(self, facts: Facts) -> set[Key]:
+    def _apply_pauses(self, facts: Facts) -> set[TargetKey]:
         """Returns the targets whose probes a pause forbids."""
         if facts.paused:
             self._observer.let_go_of_driver()

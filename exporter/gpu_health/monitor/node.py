@@ -13,12 +13,12 @@ from gpu_health.model.qualification import Qualification, QualifyRun
 from gpu_health.model.verdicts import Verdict
 from gpu_health.monitor import cards
 from gpu_health.monitor.cards import Cards
-from gpu_health.monitor.faults import Errors, Faults, HeardXid, Moment
-from gpu_health.monitor.gpu_state import GpuState, Helpers
-from gpu_health.monitor.hangs import Hangs
-from gpu_health.monitor.inventory import Inventory, Seen
+from gpu_health.monitor.faults import ErrorCounts, FaultTracker, Moment, ReceivedXid
+from gpu_health.monitor.gpu_state import GpuState, PollHelpers
+from gpu_health.monitor.hangs import HangTracker
+from gpu_health.monitor.inventory import Inventory, SourceData
 from gpu_health.monitor.probing import plan
-from gpu_health.monitor.probing.records import Key, ProbeRecords, Result
+from gpu_health.monitor.probing.records import ProbeRecords, ProbeResult, TargetKey
 from gpu_health.monitor.state_format import Saved, SavedGpu
 from gpu_health.monitor.tenants import Tenants
 from gpu_health.sources.nvml_messages import RawPoll
@@ -26,14 +26,14 @@ from gpu_health.verdict import clearing, cuda_rules, fault_rules, memory
 
 _MAX_UNPAIRED = 2000  # in the state file, which must stay small in a storm
 _PID_IS_FRESH = 60.0  # an older record's pid may have gone to another process
-_NO_ERRORS = Errors()
+_NO_ERRORS = ErrorCounts()
 
 
 class NodeState:
     def __init__(
         self,
         saved: Saved,
-        helpers: Helpers,
+        helpers: PollHelpers,
         only_listed: bool,
         is_probed: Callable[[Gpu], bool],
         allocations: Callable[[Identity, Poll | None], Mapping[str, tuple[Owner, ...]]],
@@ -42,11 +42,11 @@ class NodeState:
         self._saved, self._helpers, self._is_probed, self._allocations = saved, helpers, is_probed, allocations
         self._policy = helpers.policy
         self._inventory = Inventory(saved.gpus, self._policy.expect_gpus, only_listed)
-        self._faults = Faults(self._policy, saved)
+        self._faults = FaultTracker(self._policy, saved)
         self.cards, self._only_listed = Cards(saved.cards, self._policy.fault_hold), only_listed
-        self._seen, self._driver_version = Seen(), saved.driver_version
-        self._paused: set[Key] = set()
-        self.hangs = Hangs(saved.hangs, self._policy)
+        self._seen, self._driver_version = SourceData(), saved.driver_version
+        self._paused: set[TargetKey] = set()
+        self.hangs = HangTracker(saved.hangs, self._policy)
         self._gpus: list[tuple[GpuState, Trouble | None]] = []  # with what keeps NVML from answering
         self.records = ProbeRecords()
         self._tenants: dict[str, Tenants] = {}  # by address
@@ -56,10 +56,10 @@ class NodeState:
             tenants.resume(running, saved.saved_at, now)
             for target, failure in gpu.failing.items():
                 self.records.restore(
-                    Key(gpu.identity.address, target), failure, gpu.failed_at.get(target, saved.first_start)
+                    TargetKey(gpu.identity.address, target), failure, gpu.failed_at.get(target, saved.first_start)
                 )
             for target, pid in gpu.stuck_probes.items():
-                self.records.got_stuck(Key(gpu.identity.address, target), pid)
+                self.records.got_stuck(TargetKey(gpu.identity.address, target), pid)
 
     # Events
 
@@ -83,11 +83,11 @@ class NodeState:
         given = [owner for owners in self._allocations(gpu.identity, poll).values() for owner in owners]
         self._tenants[address].update(poll.usage.processes or (), given, poll.at)
 
-    def nvml_xid(self, address: str, xid: int, earliest: float, moment: Moment) -> HeardXid | None:
+    def nvml_xid(self, address: str, xid: int, earliest: float, moment: Moment) -> ReceivedXid | None:
         heard = self._faults.nvml_xid(address, xid, earliest, moment)
         return self._tie_to_owners(heard, moment.now) if heard.counted else None  # its record has said more
 
-    def kernel_record(self, record: KernelRecord, live: bool, moment: Moment, times: int = 1) -> HeardXid | None:
+    def kernel_record(self, record: KernelRecord, live: bool, moment: Moment, times: int = 1) -> ReceivedXid | None:
         """More than one time only of an Xid that no NVML event awaits."""
         if record.kind == "driver_loaded":
             self.records.want(lambda key: (self.records.get(key).began or math.inf) < record.at)
@@ -96,7 +96,7 @@ class NodeState:
         heard = self._faults.kernel_record(record, live, moment, times)
         return heard and self._tie_to_owners(heard, moment.now)
 
-    def _tie_to_owners(self, xid: HeardXid, now: float) -> HeardXid:
+    def _tie_to_owners(self, xid: ReceivedXid, now: float) -> ReceivedXid:
         record, is_critical = xid.record, xid.severity == "critical"
         xid = xid._replace(owners=self._owners_hit(record, is_critical, now))
         self._faults.of(record.address).note_hits(xid)
@@ -109,7 +109,7 @@ class NodeState:
             culprit = self._helpers.owner_of(record.pid)  # it may have come since the last poll
         return tenants.hit_by(record.at, culprit, hits_everyone=is_critical)
 
-    def probed(self, key: Key, result: Result, now: float) -> None:
+    def probed(self, key: TargetKey, result: ProbeResult, now: float) -> None:
         if result.failure and result.failure.error == "wrong_result":
             fault = Fault("wrong_result", 0, now, now, detail=result.failure.detail, target=key.target)
             self._faults.of(key.address).add_fault(fault)
@@ -132,7 +132,7 @@ class NodeState:
             if addresses is None or address in addresses:
                 gpu.forget_best()
                 for target in self.records.of(address):
-                    self.records.forgive(Key(address, target))
+                    self.records.forgive(TargetKey(address, target))
         self.records.want(lambda key: addresses is None or key.address in addresses)
 
         def is_cleared(address: str) -> bool:
@@ -142,7 +142,7 @@ class NodeState:
 
     # Time
 
-    def advance(self, seen: Seen, now: float) -> Facts:
+    def advance(self, seen: SourceData, now: float) -> Facts:
         """Takes in what the sources hold, ends what has run its time, and returns the facts after that."""
         seen = seen._replace(driver=replace(seen.driver, trouble=self.hangs.of_driver(seen.driver, now)))
         self._seen, inventory, faults = seen, self._inventory, self._faults
@@ -173,7 +173,7 @@ class NodeState:
         was_paused, self._paused, has_added = self._paused, set(), False
         for gpu in facts.gpus:
             for target in plan.targets(gpu) if gpu.identity.address else ():
-                key = Key(gpu.identity.address, target)
+                key = TargetKey(gpu.identity.address, target)
                 if target not in gpu.probes and self._is_probed(gpu):
                     self.records.add(key)
                     has_added = True
@@ -192,7 +192,7 @@ class NodeState:
         for gpu in facts.gpus:
             for target in gpu.probes:
                 if clearing.failure_has_lapsed(gpu, target, facts, policy, now):
-                    self.records.forgive(Key(gpu.identity.address, target))
+                    self.records.forgive(TargetKey(gpu.identity.address, target))
                     has_ended = True
             if done := [fault for fault in gpu.faults if clearing.has_cleared(fault, gpu, facts, policy, now)]:
                 self._faults.of(gpu.identity.address).drop_faults(done.__contains__)

@@ -21,25 +21,25 @@ from gpu_health.common.tasks import Tasks
 from gpu_health.config.settings import Settings
 from gpu_health.model.facts import NODE, Access, Facts, Gpu, Identity, KernelLine, KernelRecord, Pause
 from gpu_health.model.verdicts import PROGRAM
-from gpu_health.monitor.faults import HeardXid, Moment
-from gpu_health.monitor.gpu_state import Helpers
-from gpu_health.monitor.inventory import Seen
+from gpu_health.monitor.faults import Moment, ReceivedXid
+from gpu_health.monitor.gpu_state import PollHelpers
+from gpu_health.monitor.inventory import SourceData
 from gpu_health.monitor.node import NodeState
 from gpu_health.monitor.ownership import Ownership
-from gpu_health.monitor.pace import AT_ONCE, Pace
+from gpu_health.monitor.pace import AT_ONCE, SnapshotTimer
 from gpu_health.monitor.qualify_watch import QualifyWatch
-from gpu_health.monitor.recording import Recording
+from gpu_health.monitor.recording import HistoryRecorder
 from gpu_health.monitor.role import Role
 from gpu_health.monitor.state_format import Saved
-from gpu_health.monitor.usage import Host
+from gpu_health.monitor.usage import HostProcesses
 from gpu_health.sources import device_access, host, owners
 from gpu_health.sources.device_access import DeviceAccess
 from gpu_health.sources.kmsg import KernelLog
 from gpu_health.sources.machine import read_machine
-from gpu_health.sources.nvml import Nvml
+from gpu_health.sources.nvml import NvmlSupervisor
 from gpu_health.sources.nvml_messages import RawPoll
 from gpu_health.sources.pci import Bus, PciScanner
-from gpu_health.sources.stuck_processes import LeftBehind
+from gpu_health.sources.stuck_processes import StuckChildren
 from gpu_health.state import pauses
 from gpu_health.state.folder import StateFolder
 
@@ -74,9 +74,9 @@ class Observer:
         folder: StateFolder,
         role: Role,
         saved: Saved,
-        pace: Pace,
+        pace: SnapshotTimer,
         is_probed: Callable[[Gpu], bool],
-        on_xid: Callable[[HeardXid], None],
+        on_xid: Callable[[ReceivedXid], None],
     ) -> None:
         self._settings, self._folder, self._role, self._pace, self._on_xid = settings, folder, role, pace, on_xid
         procfs, daemon_uid = settings.path_procfs, folder.owner()
@@ -89,20 +89,20 @@ class Observer:
             pod = replace(pod, first_driver=host.module_version(procfs, settings.path_sysfs))
             self._machine = replace(self._machine, pod=pod)
         self._hidden_instances: dict[str, int | None] = {}
-        processes = Host(
+        processes = HostProcesses(
             host.lists_every_process(procfs),
             lambda pid: owners.is_probe(pid, daemon_uid),
             lambda pid: os.path.exists(f"{procfs}/{pid}"),
         )
         self._ownership = Ownership(settings, self.changed)
-        helpers = Helpers(settings.policy(), processes, self._ownership.describe, self._ownership.owner_of)
+        helpers = PollHelpers(settings.policy(), processes, self._ownership.describe, self._ownership.owner_of)
         self.node = NodeState(
             saved, helpers, not role.sees_whole_node, is_probed, self._ownership.allocations, time.monotonic()
         )
-        self.recording = Recording(self.node, saved, key_prefix=os.urandom(6).hex())
-        self.left_behind = LeftBehind(procfs, daemon_uid, settings.poll_timeout, settings.probe_timeout)
+        self.recording = HistoryRecorder(self.node, saved, key_prefix=os.urandom(6).hex())
+        self.left_behind = StuckChildren(procfs, daemon_uid, settings.poll_timeout, settings.probe_timeout)
         interval, timeout = settings.poll_interval, settings.poll_timeout
-        self.nvml = Nvml(
+        self.nvml = NvmlSupervisor(
             launcher, interval, timeout, self, self._workers_left_behind, self.node.hangs.any, role.keeps_watch
         )
         self.kernel_log = KernelLog(
@@ -190,7 +190,7 @@ class Observer:
             self._heard(self.node.kernel_record(record, line.is_live, moment, times), line)
             left -= times
 
-    def _heard(self, xid: HeardXid | None, line: KernelLine | None) -> None:
+    def _heard(self, xid: ReceivedXid | None, line: KernelLine | None) -> None:
         if line is None or line.is_live:
             self.nvml.raise_alarm()
         if xid:
@@ -243,7 +243,7 @@ class Observer:
             access = replace(access, is_confined=False, driver_may_load=False)
         return access if self._has_device_files else replace(access, gpu_minors=None)
 
-    def _seen(self) -> Seen:
+    def _seen(self) -> SourceData:
         procfs, nvml = self._settings.path_procfs, self.nvml
         bus = self._pci.scan() if self._pci else None
         access = self._read_access(bus)
@@ -254,7 +254,7 @@ class Observer:
             driver = replace(driver, hosts_library=host.replacement_version(procfs))
         allocations = {name: source.status for name, source in self._ownership.sources.items()}
         statuses = {"nvml_events": nvml.events, "kmsg": self.kernel_log.status, **allocations}
-        return Seen(
+        return SourceData(
             driver,
             nvml.identities,
             nvml.troubles,

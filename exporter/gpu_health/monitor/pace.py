@@ -10,7 +10,7 @@ _SHORTEST_GAP, _LONGEST_GAP = 0.05, 0.5  # between snapshots; a large node's gap
 _STOPPED = 2.0  # an alarm this late means that we were not running
 
 
-class Pace:
+class SnapshotTimer:
     def __init__(self) -> None:
         self.is_quiet = False  # nothing has changed since the last snapshot began
         self._due = asyncio.Event()

@@ -12,7 +12,7 @@ from gpu_health.common.text import printable
 from gpu_health.model.qualification import Qualification, QualifyRun
 from gpu_health.state import qualify_results, qualify_runs
 from gpu_health.state.folder import StateFolder
-from gpu_health.state.qualify_runs import Run
+from gpu_health.state.qualify_runs import AnnouncedRun
 
 # Past these, its children count as any other process, so that a stuck one is seen and alerts.
 _OVERDUE_AFTER = 300.0
@@ -26,9 +26,9 @@ log = logging.getLogger(__name__)
 class QualifyWatch:
     def __init__(self, folder: StateFolder, poll_timeout: float) -> None:
         self._folder, self._poll_timeout = folder, poll_timeout
-        self._runs: dict[Path, Run] = {}
+        self._runs: dict[Path, AnnouncedRun] = {}
         self._ended_at: dict[Path, float] = {}  # when each was first seen to be over
-        self._gone: list[tuple[Run, float]] = []  # of late, with when that was seen
+        self._gone: list[tuple[AnnouncedRun, float]] = []  # of late, with when that was seen
         self._read_at = -math.inf
         self._version: object = None
         self._results: dict[str, list[Qualification]] = {}
@@ -51,7 +51,7 @@ class QualifyWatch:
         self._gone = [(run, at) for run, at in self._gone if now - at < self._poll_timeout]
         self._gone += [(run, now) for path, run in before.items() if path not in self._runs]
 
-    def _counts(self, run: Run, now: float) -> bool:
+    def _counts(self, run: AnnouncedRun, now: float) -> bool:
         return now < min(run.facts.until + _OVERDUE_AFTER, self._ended_at.get(run.path, now) + _CHILDREN_END_WITHIN)
 
     def results(self) -> dict[str, list[Qualification]]:
@@ -73,7 +73,7 @@ class QualifyWatch:
         return self._results
 
 
-def _by_card(runs: Iterable[Run]) -> Runs:
+def _by_card(runs: Iterable[AnnouncedRun]) -> Runs:
     by_card: Runs = {}
     for run in runs:
         for gpu, instance in run.targets:

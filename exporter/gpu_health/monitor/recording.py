@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from gpu_health.history import answer
 from gpu_health.history.changes import Change, find_changes
-from gpu_health.history.entries import FINDINGS_BY_WEIGHT, Entry, Gap, Progress
-from gpu_health.history.pending import Pending, Run
+from gpu_health.history.entries import FINDINGS_BY_WEIGHT, BootProgress, Entry, Gap
+from gpu_health.history.pending import PendingEntries, RepeatedEntry
 from gpu_health.model import fitness, xids
 from gpu_health.model.facts import (
     NODE,
@@ -26,7 +26,7 @@ from gpu_health.model.facts import (
 from gpu_health.model.qualification import Qualification
 from gpu_health.model.snapshot import Event, Snapshot
 from gpu_health.model.verdicts import Condition
-from gpu_health.monitor.faults import HeardXid, Moment
+from gpu_health.monitor.faults import Moment, ReceivedXid
 from gpu_health.monitor.node import NodeState
 from gpu_health.monitor.state_format import Saved
 from gpu_health.monitor.tenants import MAX_OWNERS
@@ -47,33 +47,33 @@ def _counts_towards(counter: str, entry: Entry) -> bool:
     return counter == f"{entry.gpu.address} {'other' if entry.xid is None else entry.xid} {entry.severity}"
 
 
-class Recording:
+class HistoryRecorder:
     def __init__(self, node: NodeState, at_start: Saved, key_prefix: str) -> None:
         self._node, self._at_start, self.boot_id = node, at_start, at_start.boot_id
-        self.pending = Pending(key_prefix)
-        self._progress = Progress()
-        self._earlier_progress: dict[str, Progress] = {}
-        self._unmatched: dict[tuple[str, int], Run] = {}  # NVML's events whose kernel records may yet come
+        self.pending = PendingEntries(key_prefix)
+        self._progress = BootProgress()
+        self._earlier_progress: dict[str, BootProgress] = {}
+        self._unmatched: dict[tuple[str, int], RepeatedEntry] = {}  # NVML's events whose kernel records may yet come
         self._named: set[tuple[str, str]] = set()
         self._read_before: set[tuple[str, str]] = set()  # each GPU's memory readings that an earlier verdict had
         self.changes: deque[Event] = deque(maxlen=MAX_CHANGES + 1)  # one more, to tell that there are older ones
 
     def resume(
-        self, stored: Mapping[str, Progress], changes: Sequence[Event], earlier: Saved | None, unix: float
+        self, stored: Mapping[str, BootProgress], changes: Sequence[Event], earlier: Saved | None, unix: float
     ) -> None:
         """Takes up from what the history holds. `earlier` is the last boot's state, at the first start since."""
         self.changes = deque([*changes, *self.changes], maxlen=MAX_CHANGES + 1)
-        own, progress = self._progress, stored.get(self.boot_id, Progress())
+        own, progress = self._progress, stored.get(self.boot_id, BootProgress())
         self._drop_overlap(progress)
         self._carry_counts(self._at_start, progress)
-        self._progress = Progress(
+        self._progress = BootProgress(
             progress.xids | own.xids,
             max(progress.kmsg_position, own.kmsg_position),
             progress.states | own.states,
             progress.faults | own.faults,
         )
         if earlier:
-            self._earlier_progress[earlier.boot_id] = stored.get(earlier.boot_id, Progress())
+            self._earlier_progress[earlier.boot_id] = stored.get(earlier.boot_id, BootProgress())
             self._carry_counts(earlier, self._earlier_progress[earlier.boot_id])
             for card in (card.identity for card in earlier.cards if card.failing_since is not None):
                 entry = Entry("repair", unix, "The node was rebooted", card, reason="reboot")
@@ -82,13 +82,13 @@ class Recording:
     def start_over(self) -> None:
         """The history file is gone, so the new one gets this boot's counts and the present states."""
         waiting = {name: self.pending.count(functools.partial(_counts_towards, name)) for name in self._progress.xids}
-        self._progress = Progress(waiting, self._progress.kmsg_position)
+        self._progress = BootProgress(waiting, self._progress.kmsg_position)
         self._carry_counts(self._node.saved(-1, None), self._progress)
         self._unmatched.clear()
         self.pending.end_runs()
         self.pending.forget_watches()
 
-    def _drop_overlap(self, stored: Progress) -> None:
+    def _drop_overlap(self, stored: BootProgress) -> None:
         """The history may open late, as when another daemon has had the folder and has recorded the same Xids."""
         errors = self._at_start.errors
         at_start = {_counter(address, count): count.count for address in errors for count in errors[address].xids}
@@ -96,7 +96,7 @@ class Recording:
             if (overlap := min(count, stored.xids.get(counter, 0)) - at_start.get(counter, 0)) > 0:
                 self.pending.discount(functools.partial(_counts_towards, counter), overlap)
 
-    def _carry_counts(self, saved: Saved, progress: Progress) -> None:
+    def _carry_counts(self, saved: Saved, progress: BootProgress) -> None:
         """What the state file has counted and the history lacks, as after an upgrade or a damaged history."""
         cards = {gpu.identity.address: gpu.identity for gpu in saved.gpus}
         for address, errors in saved.errors.items():
@@ -130,7 +130,7 @@ class Recording:
         """In this boot, so its counters start again."""
         self._progress.xids = {name: count for name, count in self._progress.xids.items() if name.split()[0] != address}
 
-    def xid(self, xid: HeardXid, line: KernelLine | None) -> None:
+    def xid(self, xid: ReceivedXid, line: KernelLine | None) -> None:
         """`line` is None for an NVML event."""
         record, progress, times = xid.record, self._progress, xid.times
         place, code = (record.address, record.code), record.code if self._has_own_row(xid) else None
@@ -160,7 +160,7 @@ class Recording:
             self._unmatched[place] = run
 
     @staticmethod
-    def _has_own_row(xid: HeardXid) -> bool:
+    def _has_own_row(xid: ReceivedXid) -> bool:
         """Only junk has more unknown numbers than the counters have room for."""
         return xid.record.code in xids.XIDS or not xid.counted or xid.counted.xid != "other"
 

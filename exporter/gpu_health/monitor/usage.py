@@ -14,7 +14,7 @@ from gpu_health.verdict import memory
 OWN_CONTEXT = 1024 * MIB  # more than a probe ever takes
 
 
-class Host(NamedTuple):
+class HostProcesses(NamedTuple):
     """What the host says of the processes that the driver lists."""
 
     lists_every_process: bool
@@ -24,7 +24,7 @@ class Host(NamedTuple):
 
 class UsageTracker:
     def __init__(
-        self, host: Host, is_instance: bool, was_in_use: bool = False, changed_at: float | None = None
+        self, host: HostProcesses, is_instance: bool, was_in_use: bool = False, changed_at: float | None = None
     ) -> None:
         self._host, self._is_instance = host, is_instance
         self._reserve = 0 if is_instance else memory.RESERVE_ALLOWANCE

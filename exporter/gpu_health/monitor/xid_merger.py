@@ -25,7 +25,7 @@ class Sighting(NamedTuple):
     delay: float = 0  # it may have happened this long before we heard of it
 
 
-class Merger:
+class XidMerger:
     """Pairs each sighting with at most one from the other channel."""
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ _Memory = Literal["gpu_memory_free_bytes", "gpu_memory_used_bytes", "gpu_memory_
 _Key = ReadingKey | _Memory | Literal["gpu_xid_errors_total"]
 
 
-class Classic(NamedTuple):
+class DcgmMetric(NamedTuple):
     name: str
     ours: _Key
     factor: float
@@ -28,37 +28,37 @@ class Classic(NamedTuple):
 
 XID_ERRORS = "DCGM_FI_DEV_XID_ERRORS"
 CLASSIC = (
-    Classic("DCGM_FI_DEV_SM_CLOCK", "gpu_clock_hertz:sm", 1e-6, "MHz"),
-    Classic("DCGM_FI_DEV_MEM_CLOCK", "gpu_clock_hertz:memory", 1e-6, "MHz"),
-    Classic("DCGM_FI_DEV_MEMORY_TEMP", "gpu_memory_temperature_celsius", 1, "°C"),
-    Classic("DCGM_FI_DEV_GPU_TEMP", "gpu_temperature_celsius", 1, "°C"),
-    Classic("DCGM_FI_DEV_POWER_USAGE", "gpu_power_watts", 1, "W"),
-    Classic("DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", "gpu_energy_joules_total", 1000, "mJ", counter=True),
-    Classic("DCGM_FI_DEV_PCIE_REPLAY_COUNTER", "gpu_pcie_replays_total", 1, "replays", counter=True),
-    Classic("DCGM_FI_DEV_GPU_UTIL", "gpu_utilization_ratio", 100, "percent"),
-    Classic("DCGM_FI_DEV_MEM_COPY_UTIL", "gpu_memory_utilization_ratio", 100, "percent"),
-    Classic("DCGM_FI_DEV_ENC_UTIL", "gpu_encoder_utilization_ratio", 100, "percent"),
-    Classic("DCGM_FI_DEV_DEC_UTIL", "gpu_decoder_utilization_ratio", 100, "percent"),
-    Classic(XID_ERRORS, "gpu_xid_errors_total", 1, "the latest Xid's number"),
-    Classic("DCGM_FI_DEV_FB_FREE", "gpu_memory_free_bytes", 1 / MIB, "whole MiB"),
-    Classic("DCGM_FI_DEV_FB_USED", "gpu_memory_used_bytes", 1 / MIB, "whole MiB"),
-    Classic("DCGM_FI_DEV_FB_RESERVED", "gpu_memory_reserved_bytes", 1 / MIB, "whole MiB"),
-    Classic(
+    DcgmMetric("DCGM_FI_DEV_SM_CLOCK", "gpu_clock_hertz:sm", 1e-6, "MHz"),
+    DcgmMetric("DCGM_FI_DEV_MEM_CLOCK", "gpu_clock_hertz:memory", 1e-6, "MHz"),
+    DcgmMetric("DCGM_FI_DEV_MEMORY_TEMP", "gpu_memory_temperature_celsius", 1, "°C"),
+    DcgmMetric("DCGM_FI_DEV_GPU_TEMP", "gpu_temperature_celsius", 1, "°C"),
+    DcgmMetric("DCGM_FI_DEV_POWER_USAGE", "gpu_power_watts", 1, "W"),
+    DcgmMetric("DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", "gpu_energy_joules_total", 1000, "mJ", counter=True),
+    DcgmMetric("DCGM_FI_DEV_PCIE_REPLAY_COUNTER", "gpu_pcie_replays_total", 1, "replays", counter=True),
+    DcgmMetric("DCGM_FI_DEV_GPU_UTIL", "gpu_utilization_ratio", 100, "percent"),
+    DcgmMetric("DCGM_FI_DEV_MEM_COPY_UTIL", "gpu_memory_utilization_ratio", 100, "percent"),
+    DcgmMetric("DCGM_FI_DEV_ENC_UTIL", "gpu_encoder_utilization_ratio", 100, "percent"),
+    DcgmMetric("DCGM_FI_DEV_DEC_UTIL", "gpu_decoder_utilization_ratio", 100, "percent"),
+    DcgmMetric(XID_ERRORS, "gpu_xid_errors_total", 1, "the latest Xid's number"),
+    DcgmMetric("DCGM_FI_DEV_FB_FREE", "gpu_memory_free_bytes", 1 / MIB, "whole MiB"),
+    DcgmMetric("DCGM_FI_DEV_FB_USED", "gpu_memory_used_bytes", 1 / MIB, "whole MiB"),
+    DcgmMetric("DCGM_FI_DEV_FB_RESERVED", "gpu_memory_reserved_bytes", 1 / MIB, "whole MiB"),
+    DcgmMetric(
         "DCGM_FI_DEV_UNCORRECTABLE_REMAPPED_ROWS",
         "gpu_remapped_rows_total:uncorrected",
         1,
         "rows",
         counter=True,
     ),
-    Classic("DCGM_FI_DEV_CORRECTABLE_REMAPPED_ROWS", "gpu_remapped_rows_total:corrected", 1, "rows", counter=True),
-    Classic("DCGM_FI_DEV_ROW_REMAP_FAILURE", "gpu_row_remap_failed", 1, "0 or 1"),
-    Classic("DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL", NVLINK_RATE, 1 / 1024 / 1000, "1000 KiB/s", counter=True),
-    Classic("DCGM_FI_DEV_VGPU_LICENSE_STATUS", "gpu_vgpu_licensed", 1, "0 or 1"),
-    Classic("DCGM_FI_PROF_GR_ENGINE_ACTIVE", "gpu_graphics_activity_ratio", 1, "0 to 1"),
-    Classic("DCGM_FI_PROF_PIPE_TENSOR_ACTIVE", "gpu_tensor_activity_ratio", 1, "0 to 1"),
-    Classic("DCGM_FI_PROF_DRAM_ACTIVE", "gpu_dram_activity_ratio", 1, "0 to 1"),
-    Classic("DCGM_FI_PROF_PCIE_TX_BYTES", "gpm_pcie_transmit", 1, "bytes/s"),
-    Classic("DCGM_FI_PROF_PCIE_RX_BYTES", "gpm_pcie_receive", 1, "bytes/s"),
+    DcgmMetric("DCGM_FI_DEV_CORRECTABLE_REMAPPED_ROWS", "gpu_remapped_rows_total:corrected", 1, "rows", counter=True),
+    DcgmMetric("DCGM_FI_DEV_ROW_REMAP_FAILURE", "gpu_row_remap_failed", 1, "0 or 1"),
+    DcgmMetric("DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL", NVLINK_RATE, 1 / 1024 / 1000, "1000 KiB/s", counter=True),
+    DcgmMetric("DCGM_FI_DEV_VGPU_LICENSE_STATUS", "gpu_vgpu_licensed", 1, "0 or 1"),
+    DcgmMetric("DCGM_FI_PROF_GR_ENGINE_ACTIVE", "gpu_graphics_activity_ratio", 1, "0 to 1"),
+    DcgmMetric("DCGM_FI_PROF_PIPE_TENSOR_ACTIVE", "gpu_tensor_activity_ratio", 1, "0 to 1"),
+    DcgmMetric("DCGM_FI_PROF_DRAM_ACTIVE", "gpu_dram_activity_ratio", 1, "0 to 1"),
+    DcgmMetric("DCGM_FI_PROF_PCIE_TX_BYTES", "gpm_pcie_transmit", 1, "bytes/s"),
+    DcgmMetric("DCGM_FI_PROF_PCIE_RX_BYTES", "gpm_pcie_receive", 1, "bytes/s"),
 )
 FAMILIES = {
     each.name: Family(each.name, f"As dcgm-exporter serves it ({each.unit}).", counter=each.counter) for each in CLASSIC

@@ -18,7 +18,7 @@ from gpu_health.model.status import (
 from gpu_health.outputs import phrases
 from gpu_health.outputs.markup import Markup, joined, moment_and_age, tag
 from gpu_health.status import usability
-from gpu_health.status.usability import Cause
+from gpu_health.status.usability import LeadingCondition
 
 # Label, key of the telemetry, and how to show it.
 _READINGS = (
@@ -68,7 +68,7 @@ def condition_block(condition: ConditionStatus, holder: GpuStatus | InstanceStat
     )
 
 
-def _why(causes: list[Cause], device: GpuStatus | InstanceStatus) -> Iterator[Markup]:
+def _why(causes: list[LeadingCondition], device: GpuStatus | InstanceStatus) -> Iterator[Markup]:
     """A cause that is shown elsewhere links there."""
     for condition, holder in causes:
         reason = condition["reason"]
@@ -79,7 +79,7 @@ def _why(causes: list[Cause], device: GpuStatus | InstanceStatus) -> Iterator[Ma
             yield tag("a", text, href=f"#{_anchor(holder)}-{reason}", key=reason)
 
 
-def _verdict(device: GpuStatus | InstanceStatus, causes: list[Cause]) -> Markup:
+def _verdict(device: GpuStatus | InstanceStatus, causes: list[LeadingCondition]) -> Markup:
     why = joined(", ", list(_why(causes, device))) or ("no answer yet" if device["state"] == "unknown" else "")
     return tag("p.verdict", tag("strong", usability.words(device)), why and ": ", why)
 
@@ -133,7 +133,7 @@ class _Problem(NamedTuple):
     words: str
     kind: str  # what comes before the names
     names: list[Markup]
-    causes: list[Cause]
+    causes: list[LeadingCondition]
 
 
 def _troubled(status: Status) -> Iterator[_Problem]:
@@ -141,7 +141,9 @@ def _troubled(status: Status) -> Iterator[_Problem]:
         shown_by_gpus = status["gpus"] and not REASONS[condition["reason"]].spares_gpus
         if (effect := condition["effect"]) != "notice" and not shown_by_gpus:
             name = tag("a", "Node", href=f"#node-{condition['reason']}")
-            yield _Problem(effect, effect == "degraded", effect.capitalize(), "", [name], [Cause(condition, None)])
+            yield _Problem(
+                effect, effect == "degraded", effect.capitalize(), "", [name], [LeadingCondition(condition, None)]
+            )
     for gpu in status["gpus"]:
         if gpu["state"] != "ready":
             name = tag("a", gpu_label(gpu), href=f"#{_anchor(gpu)}", key=_anchor(gpu))
@@ -154,7 +156,7 @@ def _troubled(status: Status) -> Iterator[_Problem]:
                 yield _Problem(mig["state"], mig["available"], usability.words(mig), kind, [name], causes)
 
 
-def _reasons(problem: _Problem) -> dict[str, Cause]:
+def _reasons(problem: _Problem) -> dict[str, LeadingCondition]:
     return {cause.condition["reason"]: cause for cause in problem.causes}
 
 

@@ -19,7 +19,7 @@ from gpu_health.model.policy import Policy
 from gpu_health.model.snapshot import Snapshot
 from gpu_health.model.verdicts import Condition
 from gpu_health.monitor.monitor import Monitor
-from gpu_health.qualify.model import Refusal, Trial
+from gpu_health.qualify.model import QualifyTarget, Refusal
 from gpu_health.verdict import cuda_mask, probe_safety
 
 LARGEST_CONTEXT = 1024 * MIB  # of ours, with its kernels loaded
@@ -83,7 +83,7 @@ def names_in_mask(facts: Facts, variables: Mapping[str, str]) -> list[str]:
     return list(map(str, mask.kept))
 
 
-def named(facts: Facts, names: Sequence[str]) -> list[Trial]:
+def named(facts: Facts, names: Sequence[str]) -> list[QualifyTarget]:
     """A GPU that MIG has split stands for its instances."""
     for name in names:
         if selection.is_instance(name):
@@ -102,19 +102,21 @@ def named(facts: Facts, names: Sequence[str]) -> list[Trial]:
     return trials
 
 
-def _trial(gpu: Gpu, target: str) -> Trial:
-    return Trial(gpu.identity, target, standing=tuple(each for each in gpu.qualify_findings if each.target == target))
+def _trial(gpu: Gpu, target: str) -> QualifyTarget:
+    return QualifyTarget(
+        gpu.identity, target, standing=tuple(each for each in gpu.qualify_findings if each.target == target)
+    )
 
 
-def of_the_job(trials: Sequence[Trial], own: Collection[str], job: str) -> list[Trial]:
+def of_the_job(trials: Sequence[QualifyTarget], own: Collection[str], job: str) -> list[QualifyTarget]:
     refusal = Refusal("not_ours", f"Slurm has not given it to job {job}.")
     return [trial if trial.uuid in own else replace(trial, refusal=refusal) for trial in trials]
 
 
-def vetted(trials: Sequence[Trial], snapshot: Snapshot, policy: Policy, own_job: str) -> list[Trial]:
+def vetted(trials: Sequence[QualifyTarget], snapshot: Snapshot, policy: Policy, own_job: str) -> list[QualifyTarget]:
     """With a refusal for each that is not free."""
 
-    def refusal_of(trial: Trial) -> Refusal | None:
+    def refusal_of(trial: QualifyTarget) -> Refusal | None:
         for found in snapshot.verdict.gpus:
             gpu, conditions = found.gpu, (*snapshot.verdict.conditions, *found.conditions)
             if (gpu.identity.address, gpu.identity.uuid) == (trial.gpu.address, trial.gpu.uuid):

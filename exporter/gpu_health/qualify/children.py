@@ -22,14 +22,14 @@ from typing_extensions import assert_never
 
 from gpu_health.children.launcher import Launcher
 from gpu_health.children.stress.measurements import (
-    Failure,
+    DeviceUnderTest,
     FailureKind,
-    Holding,
     Measurements,
+    OpenContext,
+    PassFailure,
     PeerLink,
     Progress,
     Stage,
-    Subject,
 )
 from gpu_health.children.stress.protocol import Answer, Command, Message
 from gpu_health.common.text import printable
@@ -54,7 +54,7 @@ _TURN_OVERRUN = 3.0  # seconds after which the others no longer wait for a GPU's
 
 
 class NoAnswer(Exception):
-    def __init__(self, failure: Failure) -> None:
+    def __init__(self, failure: PassFailure) -> None:
         self.failure = failure
 
 
@@ -86,14 +86,14 @@ class StressChild:
         """CUDA numbers the devices in the order of `uuids`. `timeout` is the longest silence that is no hang."""
         self._timeout, self._stage = timeout, stage
         self._spoke = False
-        self._outcome: Answer | Failure | None = None
+        self._outcome: Answer | PassFailure | None = None
         self._on_fraction: Callable[[float], None] | None = None
         self._heard: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         environment = {**pinned_environment(",".join(uuids)), **launcher.environment}
         try:
             self.child = Child(launcher.stress, [str(len(uuids))], environment, self._on_message)
         except OSError as error:
-            raise NoAnswer(Failure(stage, "ours", f"Python can't be started: {error}")) from None
+            raise NoAnswer(PassFailure(stage, "ours", f"Python can't be started: {error}")) from None
         _DECODER.prepare()
 
     async def started(self) -> None:
@@ -118,7 +118,7 @@ class StressChild:
         self.child.end()
         await self.child.wait(timeout=self._timeout)
         if not self.child.exited.done():
-            raise NoAnswer(Failure(self._stage, "timeout", f"its context did not end in {self._timeout:g} s"))
+            raise NoAnswer(PassFailure(self._stage, "timeout", f"its context did not end in {self._timeout:g} s"))
 
     async def _answer(self, due: float) -> Answer:
         while self._outcome is None:
@@ -126,9 +126,9 @@ class StressChild:
             longest = patience(self._timeout, due - time.monotonic())
             await self.child.wait(self._heard, timeout=longest)
             if not self._heard.done():
-                raise NoAnswer(Failure(self._stage, *self._why_silent(longest)))
+                raise NoAnswer(PassFailure(self._stage, *self._why_silent(longest)))
         outcome, self._outcome = self._outcome, None
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, PassFailure):
             raise NoAnswer(outcome)
         return outcome
 
@@ -149,7 +149,7 @@ class StressChild:
         message = _DECODER.decode(line)
         if isinstance(message, Malformed):
             if message.kind in ("answered", "failed"):  # no other will follow, and that must not pass for a hang
-                self._outcome = Failure(self._stage, "ours", "the child's answer was malformed")
+                self._outcome = PassFailure(self._stage, "ours", "the child's answer was malformed")
         elif message["kind"] == "alive":
             if self._on_fraction:
                 self._on_fraction(message["fraction"])
@@ -157,7 +157,9 @@ class StressChild:
             self._outcome = message["answer"]
         elif message["kind"] == "failed":
             detail, error = printable(message["detail"]), printable(message["error"])
-            self._outcome = Failure(self._stage, "ours" if message["ours"] else "cuda", detail, error, message["code"])
+            self._outcome = PassFailure(
+                self._stage, "ours" if message["ours"] else "cuda", detail, error, message["code"]
+            )
         else:
             assert_never(message)
         if not self._heard.done():
@@ -174,7 +176,7 @@ class StressRun:
     def __init__(
         self,
         launcher: Launcher,
-        subjects: Sequence[Subject],
+        subjects: Sequence[DeviceUnderTest],
         seconds: float,
         timeout: float,
         on_progress: Callable[[Progress], None] = lambda progress: None,
@@ -185,7 +187,7 @@ class StressRun:
         self._launcher, self._subjects, self._seconds, self._timeout = launcher, subjects, seconds, timeout
         self._on_progress, self._sysfs, self._may_start = on_progress, sysfs, may_start
         self.results = {subject.uuid: Measurements(subject.uuid) for subject in subjects}
-        self._holdings: dict[str, Holding] = {}
+        self._holdings: dict[str, OpenContext] = {}
         self._children: list[Child] = []
         self._hung: set[Child] = set()
         self._host_turn = asyncio.Lock()
@@ -196,7 +198,7 @@ class StressRun:
         return {child.pid for child in self._children if not child.exited.done()}
 
     @property
-    def holdings(self) -> dict[str, Holding]:
+    def holdings(self) -> dict[str, OpenContext]:
         pids = self.pids
         return {uuid: holding for uuid, holding in self._holdings.items() if holding.pid in pids}
 
@@ -232,10 +234,10 @@ class StressRun:
             await asyncio.wait(tasks)
         await self._between_peers(plan.end)
 
-    def _going(self) -> list[Subject]:
+    def _going(self) -> list[DeviceUnderTest]:
         return [subject for subject in self._subjects if not self.results[subject.uuid].ended_early]
 
-    def _possible_peers(self) -> list[Subject]:
+    def _possible_peers(self) -> list[DeviceUnderTest]:
         return [subject for subject in self._going() if not subject.uuid.startswith("MIG-")]
 
     def _update(self, uuid: str, **changes: Any) -> None:
@@ -246,7 +248,7 @@ class StressRun:
         self._on_progress(Progress(uuid, stage, fraction))
 
     @contextlib.asynccontextmanager
-    async def _child(self, subjects: Sequence[Subject], stage: Stage) -> AsyncIterator[StressChild]:
+    async def _child(self, subjects: Sequence[DeviceUnderTest], stage: Stage) -> AsyncIterator[StressChild]:
         for subject in subjects:
             self._report(subject.uuid, stage, 0.0)
         stress = StressChild(self._launcher, [subject.uuid for subject in subjects], self._timeout, stage)
@@ -275,13 +277,13 @@ class StressRun:
 
     async def _open(self, stress: StressChild, uuid: str, stage: Stage, command: Command, *arguments: object) -> Answer:
         if not await self._may_start(uuid):
-            raise NoAnswer(Failure(stage, "ours", "it is no longer free to be tested"))
-        self._holdings[uuid] = Holding(stress.child.pid)
+            raise NoAnswer(PassFailure(stage, "ours", "it is no longer free to be tested"))
+        self._holdings[uuid] = OpenContext(stress.child.pid)
         answer = await stress.ask(stage, command, *arguments)
-        self._holdings[uuid] = Holding(stress.child.pid, answer.held, steady=True)
+        self._holdings[uuid] = OpenContext(stress.child.pid, answer.held, steady=True)
         return answer
 
-    async def _alone(self, subject: Subject, plan: Round) -> None:
+    async def _alone(self, subject: DeviceUnderTest, plan: Round) -> None:
         uuid, began = subject.uuid, time.monotonic()
         try:
             async with self._child([subject], "start") as stress:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpu_health.children.launcher import Launcher
 from gpu_health.client.local import watching
-from gpu_health.client.setup import Stage, stage
+from gpu_health.client.setup import NodeSetup, set_up_node
 from gpu_health.common import start_up
 from gpu_health.common.errors import BadSetting, CannotTell
 from gpu_health.common.text import duration, printable
@@ -20,7 +20,7 @@ from gpu_health.config.values import parse_timeout
 from gpu_health.monitor.role import QUALIFY
 from gpu_health.qualify import judge, report
 from gpu_health.qualify import run as session
-from gpu_health.qualify.model import Judged, Run
+from gpu_health.qualify.model import JudgedTarget, RunResult
 from gpu_health.slurm import settings as hook_settings
 from gpu_health.sources.host import process_started
 
@@ -55,10 +55,10 @@ def run(argv: list[str], launcher: Launcher) -> int:
     if mistakes and not settings.demo:
         raise BadSetting(printable(mistakes[0], 1024))
 
-    with stage(settings, launcher, QUALIFY) as staged:
+    with set_up_node(settings, launcher, QUALIFY) as staged:
         if staged.demo:
             staged = staged._replace(settings=staged.demo.for_qualify(staged.settings))
-        request = session.Request(
+        request = session.QualifyRequest(
             staged.settings,
             staged.launcher,
             slurm,
@@ -79,7 +79,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     return exit_status
 
 
-async def _qualify(staged: Stage, request: session.Request) -> tuple[Run, list[Judged]]:
+async def _qualify(staged: NodeSetup, request: session.QualifyRequest) -> tuple[RunResult, list[JudgedTarget]]:
     settings = staged.settings
     eager = settings.model_copy(update={"poll_interval": min(settings.poll_interval, _POLL_INTERVAL)})
     # Without persistence mode, NVML's first answers can take longer than a short run.
@@ -91,10 +91,10 @@ async def _qualify(staged: Stage, request: session.Request) -> tuple[Run, list[J
                 await monitor.last_word()
             return await session.qualify(monitor, request)
         except CannotTell as refusal:
-            return Run(refusal=str(refusal)), []
+            return RunResult(refusal=str(refusal)), []
 
 
-def _overrun(outcome: Run, request: session.Request) -> str:
+def _overrun(outcome: RunResult, request: session.QualifyRequest) -> str:
     took = time.monotonic() - request.started
     if outcome.seconds:
         has_hung = bool(outcome.stuck) or any(trial.has_hung for trial in outcome.trials)

@@ -9,12 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from gpu_health.children.stress.measurements import Compute, Failure, Stage, WrongData
+from gpu_health.children.stress.measurements import ComputeResult, PassFailure, Stage, WrongData
 from gpu_health.common.text import counted, listed, size
 from gpu_health.model import xids
 from gpu_health.model.qualification import Qualification, QualifyOutcome
 from gpu_health.qualify import speed
-from gpu_health.qualify.model import Judged, Run, Trial
+from gpu_health.qualify.model import JudgedTarget, QualifyTarget, RunResult
 from gpu_health.status.summary import CANNOT_TELL, FAILED, FINE
 from gpu_health.verdict import probe_safety
 
@@ -47,7 +47,7 @@ class Evidence(NamedTuple):
 
     cause: str
     message: str
-    got_through: Callable[[Trial], bool]  # whether that trial met the same test, and showed nothing
+    got_through: Callable[[QualifyTarget], bool]  # whether that trial met the same test, and showed nothing
     spreads: bool = False  # a healthy GPU shows it too, after an upset elsewhere on the node
 
 
@@ -63,7 +63,7 @@ class Blame(NamedTuple):
     doubts: dict[str, Doubt]
 
 
-def judge(run: Run) -> list[Judged]:
+def judge(run: RunResult) -> list[JudgedTarget]:
     tested = [trial for trial in run.trials if not trial.refusal]
     findings = {trial.uuid: found for trial in tested if (found := _against(trial, tested, run))}
     failed = [uuid for uuid, found in findings.items() if found[0] == "failed"]
@@ -78,7 +78,7 @@ def judge(run: Run) -> list[Judged]:
             findings.setdefault(trial.uuid, ("cant_tell", "incomplete", _UNTRIED_LINKS))
     sound = [trial for trial in tested if trial.uuid not in findings]
 
-    def result(trial: Trial) -> Qualification:
+    def result(trial: QualifyTarget) -> Qualification:
         outcome: QualifyOutcome
         if trial.refusal:
             return Qualification(trial.gpu.uuid, trial.gpu.address, "cant_tell", trial.instance, *trial.refusal)
@@ -96,10 +96,10 @@ def judge(run: Run) -> list[Judged]:
             trial.setting,
         )
 
-    return [Judged(trial, result(trial)) for trial in run.trials]
+    return [JudgedTarget(trial, result(trial)) for trial in run.trials]
 
 
-def conclude(run: Run, judged: Sequence[Judged]) -> tuple[int, str]:
+def conclude(run: RunResult, judged: Sequence[JudgedTarget]) -> tuple[int, str]:
     """The exit status, and a line that can serve as a drain reason."""
 
     def named(outcome: QualifyOutcome) -> str:
@@ -125,7 +125,7 @@ def conclude(run: Run, judged: Sequence[Judged]) -> tuple[int, str]:
     return FAILED if failed else CANNOT_TELL if unknown else FINE, "; ".join(said + [f"{passed} passed"] * bool(passed))
 
 
-def _against(trial: Trial, tested: Sequence[Trial], run: Run) -> Finding | None:
+def _against(trial: QualifyTarget, tested: Sequence[QualifyTarget], run: RunResult) -> Finding | None:
     evidence = list(find_evidence(trial))
     said = " ".join(found.message for found in evidence)
     unexcused = [found for found in evidence if not (found.spreads and trial.vitals.upset)]
@@ -144,11 +144,11 @@ def _against(trial: Trial, tested: Sequence[Trial], run: Run) -> Finding | None:
     return ("cant_tell", *doubt) if doubt else None
 
 
-def _cut_short(run: Run) -> str:
+def _cut_short(run: RunResult) -> str:
     return f"The run was cut short: {run.interruption}."
 
 
-def _may_be_ours(evidence: Evidence, trial: Trial, tested: Sequence[Trial], run: Run) -> bool:
+def _may_be_ours(evidence: Evidence, trial: QualifyTarget, tested: Sequence[QualifyTarget], run: RunResult) -> bool:
     """Whether several cards failed so, or might yet have, and none did better.
 
     The instances of one card can all be bad together.
@@ -163,14 +163,14 @@ def _may_be_ours(evidence: Evidence, trial: Trial, tested: Sequence[Trial], run:
     return len(alike) > 1
 
 
-def _has_untried_links(trial: Trial, run: Run) -> bool:
+def _has_untried_links(trial: QualifyTarget, run: RunResult) -> bool:
     """It took two peers to fail it."""
     had_bad_links = any((result.outcome, result.cause) == ("failed", "peer_link") for result in trial.standing)
     peers = sum(bool(link.transfer) for link in trial.measured.peers)
     return had_bad_links and peers < 2 and not speed.have_all_met(run)
 
 
-def _by_speed(trial: Trial, sound: Sequence[Trial], run: Run) -> Finding:
+def _by_speed(trial: QualifyTarget, sound: Sequence[QualifyTarget], run: RunResult) -> Finding:
     vitals, slow = trial.vitals, speed.why_slow(trial, sound, run)
     unjudged = "" if slow else speed.why_not_judged(trial, sound, run)
     remarks = {
@@ -184,7 +184,7 @@ def _by_speed(trial: Trial, sound: Sequence[Trial], run: Run) -> Finding:
     return ("slow", "speed", message) if slow else ("passed", "", message)
 
 
-def find_evidence(trial: Trial) -> Iterator[Evidence]:
+def find_evidence(trial: QualifyTarget) -> Iterator[Evidence]:
     """The most telling comes first."""
     measured, vitals = trial.measured, trial.vitals
     if measured.memory and measured.memory.wrong:
@@ -213,7 +213,7 @@ def find_evidence(trial: Trial) -> Iterator[Evidence]:
         yield Evidence("cuda_error", message, lambda other: _is_through(other, failure.stage), spreads=True)
 
 
-def _blames_gpu(failure: Failure, is_vgpu: bool) -> bool:
+def _blames_gpu(failure: PassFailure, is_vgpu: bool) -> bool:
     """cuInit opens every GPU, so its error is no one's.
 
     "Not supported" is a known fault only for a context, and not on a vGPU, whose profile or licence may lack CUDA.
@@ -223,15 +223,15 @@ def _blames_gpu(failure: Failure, is_vgpu: bool) -> bool:
     return failure.code != _NOT_SUPPORTED or (failure.call == "cuCtxCreate" and not is_vgpu)
 
 
-def _was_loaded(trial: Trial) -> bool:
+def _was_loaded(trial: QualifyTarget) -> bool:
     return trial.measured.memory is not None
 
 
-def _lacks_xids(numbers: list[str]) -> Callable[[Trial], bool]:
+def _lacks_xids(numbers: list[str]) -> Callable[[QualifyTarget], bool]:
     return lambda other: _was_loaded(other) and not set(numbers) <= {seen.xid for seen in other.vitals.xids}
 
 
-def _is_through(trial: Trial, stage: Stage) -> bool:
+def _is_through(trial: QualifyTarget, stage: Stage) -> bool:
     measured = trial.measured
     if measured.failure and measured.failure.stage == stage:  # in a later round, so it has a result all the same
         return False
@@ -244,7 +244,7 @@ def _is_through(trial: Trial, stage: Stage) -> bool:
     }[stage]
 
 
-def find_doubt(trial: Trial) -> Doubt | None:
+def find_doubt(trial: QualifyTarget) -> Doubt | None:
     """Why it has not passed, though nothing may speak against it."""
     measured = trial.measured
     if failure := measured.failure:
@@ -268,7 +268,7 @@ def find_doubt(trial: Trial) -> Doubt | None:
     return None
 
 
-def blame_links(trials: Sequence[Trial], already_failed: Collection[str]) -> Blame:
+def blame_links(trials: Sequence[QualifyTarget], already_failed: Collection[str]) -> Blame:
     """An end fails only if data is wrong with two or more peers that are each sound with all their others.
 
     A CUDA error fails no end: it spoils its context, and so the later copies of a healthy GPU too.
@@ -305,7 +305,7 @@ def blame_links(trials: Sequence[Trial], already_failed: Collection[str]) -> Bla
     return Blame(failed, doubts)
 
 
-def describe_failure(failure: Failure) -> str:
+def describe_failure(failure: PassFailure) -> str:
     where, detail = _WHEN[failure.stage], failure.detail.removesuffix(".")
     what = {
         "cuda": f"{detail} gave {failure.error} ({failure.code})",
@@ -326,7 +326,7 @@ def describe_wrong(wrong: WrongData) -> str:
     return counted(wrong.count, "word") + (f", first at {listed(words)}" if wrong.first else "")
 
 
-def _describe_odd(compute: Compute) -> str:
+def _describe_odd(compute: ComputeResult) -> str:
     numbers = sorted({odd.number for odd in compute.odd})
     units = listed(dict.fromkeys(_UNIT_NAMES[odd.unit] for odd in compute.odd))
     if len(numbers) >= compute.multiprocessors:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpu_health.children.stress.measurements import Measurements
 from gpu_health.model.facts import Identity, Severity
-from gpu_health.model.qualification import Qualification, Setting
+from gpu_health.model.qualification import Qualification, SpeedFactors
 
 
 class Refusal(NamedTuple):
@@ -21,7 +21,7 @@ class SeenXid(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Vitals:
+class HealthReadings:
     """What NVML and the kernel log said of the card while it was tested. None is a reading that it doesn't have."""
 
     hottest: float | None = None  # Celsius
@@ -40,16 +40,16 @@ class Vitals:
 
 
 @dataclass(frozen=True)
-class Trial:
+class QualifyTarget:
     """Either it was refused, or it has measurements."""
 
     gpu: Identity
     instance: str = ""  # the MIG instance's UUID
-    setting: Setting = field(default_factory=Setting)
+    setting: SpeedFactors = field(default_factory=SpeedFactors)
     nvlinks: float | None = None
     refusal: Refusal | None = None
     measured: Measurements = field(default_factory=lambda: Measurements(""))
-    vitals: Vitals = Vitals()
+    vitals: HealthReadings = HealthReadings()
     past: tuple[Qualification, ...] = ()  # its earlier passes
     standing: tuple[Qualification, ...] = ()  # the failures and slow runs that a pass would end
     least_memory: int = 0  # bytes that a pass must cover, where what is free depends on the host
@@ -74,8 +74,8 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Run:
-    trials: tuple[Trial, ...] = ()
+class RunResult:
+    trials: tuple[QualifyTarget, ...] = ()
     seconds: float = 0  # for which they were tested
     refusal: str = ""  # why nothing on this node was tested, as a clause
     interruption: str = ""  # why it was cut short, as a clause
@@ -84,6 +84,6 @@ class Run:
     notes: tuple[str, ...] = ()
 
 
-class Judged(NamedTuple):
-    trial: Trial
+class JudgedTarget(NamedTuple):
+    trial: QualifyTarget
     result: Qualification

@@ -10,7 +10,7 @@ from collections import deque
 
 from gpu_health.model.facts import GPU_IS_LOST, RESET_REQUIRED, Facts, Gpu
 from gpu_health.model.reading_keys import ReadingKey
-from gpu_health.qualify.model import SeenXid, Vitals
+from gpu_health.qualify.model import HealthReadings, SeenXid
 from gpu_health.verdict import driver, fault_rules
 
 _KEPT = 2400  # readings under load: the latest twenty minutes or so, when the card is at its warmest
@@ -23,7 +23,7 @@ _SLOWDOWNS: dict[ReadingKey, str] = {
 }
 
 
-class VitalsLog:
+class HealthReadingsLog:
     def __init__(self, before: Gpu, node: Facts, began: float) -> None:
         self._before, self._latest, self._began = before, before, began
         self._node_before, self._node = node, node
@@ -57,13 +57,13 @@ class VitalsLog:
         vitals = self.vitals()
         return bool(vitals.lost or vitals.needs_reset) or any(seen.severity == "critical" for seen in vitals.xids)
 
-    def vitals(self, read_since: float = 0) -> Vitals:
+    def vitals(self, read_since: float = 0) -> HealthReadings:
         """A GPU that has no poll from `read_since` on has not been seen to the end."""
         gpu, highest = self._latest, self._highest
         earlier = {(count.xid, count.severity): count.count for count in self._before.xids}
         trouble = gpu.trouble
         unseen = driver.describe(trouble) if trouble and trouble.kind == "error" else "NVML doesn't answer for it"
-        return Vitals(
+        return HealthReadings(
             highest.get("gpu_temperature_celsius"),
             highest.get("gpu_memory_temperature_celsius"),
             self._median("gpu_power_watts"),

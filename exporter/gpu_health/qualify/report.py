@@ -9,13 +9,13 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
 
-from gpu_health.children.stress.measurements import Measurements, PeerLink, Stage, Transfer, WrongData
+from gpu_health.children.stress.measurements import Measurements, PeerLink, Stage, TransferResult, WrongData
 from gpu_health.common.text import duration, listed, printable, with_prefix
 from gpu_health.common.threads import in_background
 from gpu_health.model.qualification import QualifyOutcome, Speed
 from gpu_health.outputs.terminal import line, paint, paragraph, table
 from gpu_health.qualify import speed
-from gpu_health.qualify.model import Judged, Run, Vitals
+from gpu_health.qualify.model import HealthReadings, JudgedTarget, RunResult
 from gpu_health.status.summary import CANNOT_TELL, FAILED
 
 _BAR = 20
@@ -38,7 +38,7 @@ _COLUMNS: dict[str, Speed] = {
 }
 
 
-def text(run: Run, judged: Sequence[Judged], exit_status: int, headline: str) -> Iterator[str]:
+def text(run: RunResult, judged: Sequence[JudgedTarget], exit_status: int, headline: str) -> Iterator[str]:
     is_slow = any(result.outcome == "slow" for _, result in judged)
     usual = "degraded" if is_slow else "ready"
     yield paint(line(headline), {FAILED: "unavailable", CANNOT_TELL: "unknown"}.get(exit_status, usual))
@@ -60,7 +60,7 @@ def text(run: Run, judged: Sequence[Judged], exit_status: int, headline: str) ->
         yield from map(paragraph, run.notes)
 
 
-def _row(judged: Judged) -> dict[str, str]:
+def _row(judged: JudgedTarget) -> dict[str, str]:
     (trial, result), vitals = judged, judged.trial.vitals
     speeds = _speeds(judged)
     return {
@@ -75,14 +75,14 @@ def _row(judged: Judged) -> dict[str, str]:
     }
 
 
-def _speeds(judged: Judged) -> dict[Speed, float]:
+def _speeds(judged: JudgedTarget) -> dict[Speed, float]:
     """With the best peer's, also where that can't be judged."""
     rates = [link.transfer.rate for link in judged.trial.measured.peers if link.transfer]
     peer: dict[Speed, float] = {"peer": max(rates)} if rates else {}
     return {**judged.result.speeds, **peer}
 
 
-def document(run: Run, judged: Sequence[Judged], headline: str, demo: bool) -> dict[str, object]:
+def document(run: RunResult, judged: Sequence[JudgedTarget], headline: str, demo: bool) -> dict[str, object]:
     return {
         "summary": headline,
         "demo": demo,
@@ -151,7 +151,7 @@ def _wrong(wrong: WrongData | None) -> dict[str, object] | None:
     return {"words": wrong.count, "first": first}
 
 
-def _transfer(transfer: Transfer | None) -> dict[str, object] | None:
+def _transfer(transfer: TransferResult | None) -> dict[str, object] | None:
     return {"bytes_per_second": transfer.rate, "wrong": _wrong(transfer.wrong)} if transfer else None
 
 
@@ -160,7 +160,7 @@ def _peer(link: PeerLink) -> dict[str, object]:
     return {"to": link.destination, **transfer, "failure": link.failure and asdict(link.failure)}
 
 
-def _watched(vitals: Vitals) -> dict[str, object]:
+def _watched(vitals: HealthReadings) -> dict[str, object]:
     return {
         "highest_temperature_celsius": vitals.hottest,
         "highest_memory_temperature_celsius": vitals.hottest_memory,

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpu_health.children.launcher import Launcher
-from gpu_health.children.stress.measurements import Progress, Stage, Subject
+from gpu_health.children.stress.measurements import DeviceUnderTest, Progress, Stage
 from gpu_health.common.errors import CannotTell
 from gpu_health.common.files import read_text
 from gpu_health.common.threads import in_background
@@ -25,9 +25,9 @@ from gpu_health.monitor.monitor import Monitor
 from gpu_health.outputs import status_document
 from gpu_health.qualify import admission, judge, report, slurm, surroundings
 from gpu_health.qualify.children import StressRun
-from gpu_health.qualify.model import Judged, Run, Trial, Vitals
+from gpu_health.qualify.model import HealthReadings, JudgedTarget, QualifyTarget, RunResult
 from gpu_health.qualify.slurm import DrainedNode, InsideJob
-from gpu_health.qualify.watch import Watch
+from gpu_health.qualify.watch import GpuWatcher
 from gpu_health.slurm.settings import HookSettings
 from gpu_health.sources import host
 from gpu_health.state import qualify_results, qualify_runs
@@ -48,7 +48,7 @@ _WINDING_UP, _WINDING_UP_SHARE = 3.0, 0.25
 _NO_XIDS = "No Xid could have been heard: neither NVML's events nor the kernel log can be read."
 
 
-class Request(NamedTuple):
+class QualifyRequest(NamedTuple):
     settings: Settings
     launcher: Launcher
     slurm: HookSettings
@@ -59,10 +59,10 @@ class Request(NamedTuple):
     is_reserved: bool  # the user vouches that no other pod has the GPUs
 
 
-class Setup(NamedTuple):
+class PassOptions(NamedTuple):
     settings: Settings
     launcher: Launcher
-    watch: Watch
+    watch: GpuWatcher
     announcement: Announcement
     drained: DrainedNode | None
     early: EarlyFailures
@@ -70,7 +70,7 @@ class Setup(NamedTuple):
     seconds: float  # --for
 
 
-async def qualify(monitor: Monitor, request: Request) -> tuple[Run, list[Judged]]:
+async def qualify(monitor: Monitor, request: QualifyRequest) -> tuple[RunResult, list[JudgedTarget]]:
     """Raises CannotTell if nothing on this node may be tested."""
     settings, folder = request.settings, StateFolder(request.settings.state_path)
     claim = await _claim(monitor, request)
@@ -83,19 +83,21 @@ async def qualify(monitor: Monitor, request: Request) -> tuple[Run, list[Judged]
         for trial in surroundings.described(free, snapshot.facts, settings.path_sysfs, bool(own_job))
     ]
     if not admitted:
-        run = Run(tuple(trials))
+        run = RunResult(tuple(trials))
         return run, judge.judge(run)
 
     facts, deadline = snapshot.facts, request.started + request.seconds
     admitted, subjects = _with_memory_limits(admitted, facts, settings)
-    watch = Watch(monitor, facts, admitted, settings.path_procfs, own_job)
-    targets = [qualify_runs.Target(trial.gpu, trial.instance) for trial in admitted]
+    watch = GpuWatcher(monitor, facts, admitted, settings.path_procfs, own_job)
+    targets = [qualify_runs.AnnouncedTarget(trial.gpu, trial.instance) for trial in admitted]
     with qualify_runs.announced(folder, targets, deadline - time.monotonic(), bool(own_job)) as announcement:
         drained = claim if isinstance(claim, DrainedNode) else None
         early = EarlyFailures(folder, settings.path_procfs)
-        setup = Setup(settings, request.launcher, watch, announcement, drained, early, request.started, request.seconds)
+        setup = PassOptions(
+            settings, request.launcher, watch, announcement, drained, early, request.started, request.seconds
+        )
         left = deadline - min(_WINDING_UP, _WINDING_UP_SHARE * request.seconds) - time.monotonic()
-        run = await Testing(setup, admitted, subjects, max(0, left)).run()
+        run = await PassRunner(setup, admitted, subjects, max(0, left)).run()
         tested = {trial.uuid: trial for trial in run.trials}
         run = replace(
             run,
@@ -109,7 +111,7 @@ async def qualify(monitor: Monitor, request: Request) -> tuple[Run, list[Judged]
     return replace(run, notes=tuple(filter(None, notes))), judged
 
 
-async def _claim(monitor: Monitor, request: Request) -> DrainedNode | InsideJob | None:
+async def _claim(monitor: Monitor, request: QualifyRequest) -> DrainedNode | InsideJob | None:
     """What the schedulers have to say."""
     settings = request.settings
     if monitor.refresh().paused:
@@ -130,7 +132,7 @@ async def _claim(monitor: Monitor, request: Request) -> DrainedNode | InsideJob 
     return claim
 
 
-def _wanted(snapshot: Snapshot, request: Request, claim: DrainedNode | InsideJob | None) -> list[Trial]:
+def _wanted(snapshot: Snapshot, request: QualifyRequest, claim: DrainedNode | InsideJob | None) -> list[QualifyTarget]:
     facts, names = snapshot.facts, request.names
     if not any(gpu.poll for gpu in facts.gpus):
         conditions = (*snapshot.verdict.conditions, *(each for gpu in snapshot.verdict.gpus for each in gpu.conditions))
@@ -143,7 +145,9 @@ def _wanted(snapshot: Snapshot, request: Request, claim: DrainedNode | InsideJob
     return admission.named(facts, names)
 
 
-def _with_memory_limits(trials: Sequence[Trial], facts: Facts, settings: Settings) -> tuple[list[Trial], list[Subject]]:
+def _with_memory_limits(
+    trials: Sequence[QualifyTarget], facts: Facts, settings: Settings
+) -> tuple[list[QualifyTarget], list[DeviceUnderTest]]:
     """The least that each must test, and the most that it may take."""
     is_unified = _memory_is_the_hosts(facts, settings.path_procfs)
     spare = host.spare_memory(settings.path_procfs) if is_unified else None
@@ -160,7 +164,7 @@ def _with_memory_limits(trials: Sequence[Trial], facts: Facts, settings: Setting
         if cap and is_unified:
             least = admission.least_of_unified_memory(usage, cap, host.total_memory(settings.path_procfs) or 0)
         limited.append(replace(trial, least_memory=least))
-        subjects.append(Subject(trial.uuid, trial.gpu.address, cap))
+        subjects.append(DeviceUnderTest(trial.uuid, trial.gpu.address, cap))
     return limited, subjects
 
 
@@ -171,10 +175,12 @@ def _memory_is_the_hosts(facts: Facts, procfs: Path) -> bool:
     return facts.machine.unified_memory and not (is_kept and all(usage.memory for usage in usages))
 
 
-class Testing:
+class PassRunner:
     """Runs the passes on the GPUs that were admitted, and stops them as soon as anyone else wants one."""
 
-    def __init__(self, setup: Setup, trials: Sequence[Trial], subjects: Sequence[Subject], seconds: float) -> None:
+    def __init__(
+        self, setup: PassOptions, trials: Sequence[QualifyTarget], subjects: Sequence[DeviceUnderTest], seconds: float
+    ) -> None:
         self._setup, self._trials = setup, trials
         self._stages: dict[str, Stage] = {}
         self._faulty_since: dict[str, float] = {}
@@ -192,7 +198,7 @@ class Testing:
             self._may_start,
         )
 
-    async def run(self) -> Run:
+    async def run(self) -> RunResult:
         began, setup = time.monotonic(), self._setup
         with _signals_call(lambda number: self._give_way(f"it was stopped by {signal.Signals(number).name}")):
             guards = [self._watch_gpus(), self._keep_failures(began)]
@@ -217,16 +223,16 @@ class Testing:
                     task.result()
             return await self._outcome(began, time.monotonic())
 
-    async def _outcome(self, began: float, ended: float) -> Run:
+    async def _outcome(self, began: float, ended: float) -> RunResult:
         interruption = self._stop.result() if self._stop.done() else ""
         # Whoever we gave way to is waiting for us to let go of the driver too.
         await asyncio.sleep(0 if interruption else _LATE_XIDS)
         patience = min(_LAST_LOOK, self._setup.settings.poll_timeout)
         vitals = await self._setup.watch.last_readings(0 if interruption else patience)
         stuck = tuple(sorted(self._stress.pids))
-        return Run(self._trials_so_far(vitals, ended), ended - began, interruption=interruption, stuck=stuck)
+        return RunResult(self._trials_so_far(vitals, ended), ended - began, interruption=interruption, stuck=stuck)
 
-    def _trials_so_far(self, vitals: Mapping[str, Vitals], now: float) -> tuple[Trial, ...]:
+    def _trials_so_far(self, vitals: Mapping[str, HealthReadings], now: float) -> tuple[QualifyTarget, ...]:
         trials = []
         for trial in self._trials:
             uuid, measured = trial.uuid, self._stress.results[trial.uuid]
@@ -243,7 +249,7 @@ class Testing:
             await asyncio.sleep(_LOOK_FOR_FAILURES)
             now = time.monotonic()
             trials = self._trials_so_far(self._setup.watch.readings(), now)
-            self._setup.early.look_at(Run(trials, now - began, interruption="it is still running"))
+            self._setup.early.look_at(RunResult(trials, now - began, interruption="it is still running"))
 
     def _give_way(self, why: str) -> None:
         if why and not self._stop.done():
@@ -308,7 +314,7 @@ class EarlyFailures:
         self._storing: asyncio.Future[None] | None = None
         self.note = ""  # for the user
 
-    def look_at(self, so_far: Run) -> None:
+    def look_at(self, so_far: RunResult) -> None:
         """It writes on a thread: a slow disk must not keep us from giving way to a job."""
         if self._storing and not self._storing.done():
             return
@@ -322,7 +328,7 @@ class EarlyFailures:
             self.note = qualify_results.store(self._folder, list(results.values()), self._procfs) or self.note
             self._stored = self._stored | results
 
-    async def merge(self, judged: Sequence[Judged]) -> tuple[list[Judged], list[Qualification]]:
+    async def merge(self, judged: Sequence[JudgedTarget]) -> tuple[list[JudgedTarget], list[Qualification]]:
         """The run's last word, in which a stored failure stands, and those of its results that are still news."""
         if self._storing:
             await asyncio.wait([self._storing])
@@ -333,10 +339,10 @@ class EarlyFailures:
                 result = stored
             elif not trial.refusal:
                 news.append(result)
-            merged.append(Judged(trial, result))
+            merged.append(JudgedTarget(trial, result))
         return merged, news
 
 
-def _is_fresh(trial: Trial) -> bool:
+def _is_fresh(trial: QualifyTarget) -> bool:
     """Whether it may yet turn out to be another GPU's doing."""
     return trial.faulty_for < _CAUSE_SHOWS_WITHIN and any(found.spreads for found in judge.find_evidence(trial))

@@ -16,7 +16,7 @@ from gpu_health.common.text import listed, printable
 from gpu_health.model.status import GpuStatus
 from gpu_health.slurm import slurm_conf
 from gpu_health.slurm.job import Job, allot, allot_inside_job
-from gpu_health.slurm.node import Node, Standing
+from gpu_health.slurm.node import SlurmNode, SlurmNodeState
 from gpu_health.slurm.settings import HookSettings
 
 _DAEMONS = {"slurmd", "slurmstepd"}
@@ -28,7 +28,7 @@ class _Refused(CannotTell):
 
 @dataclass(frozen=True)
 class DrainedNode:
-    node: Node
+    node: SlurmNode
 
     def new_job(self) -> str:
         """Asks only this node, so it can be asked often."""
@@ -74,7 +74,7 @@ def claim(
         settings = replace(settings, path=os.pathsep.join(filter(None, [settings.path, variables.get("PATH")])))
     host = socket.gethostname().partition(".")[0]
     try:
-        node = Node(name or next(iter(Node(host, settings).names_of_this_host()), host), settings)
+        node = SlurmNode(name or next(iter(SlurmNode(host, settings).names_of_this_host()), host), settings)
         job = _own_job(variables)
         if cgroup_job or (name and job.id and job.id in node.jobs_with_steps()):
             return _inside(replace(job, id=job.id or cgroup_job), node, settings, variables)
@@ -94,7 +94,7 @@ def claim(
     return DrainedNode(node)
 
 
-def _why_not_ours(standing: Standing) -> str:
+def _why_not_ours(standing: SlurmNodeState) -> str:
     """A node that is only down may come back by itself."""
     if "DRAIN" not in standing.states:
         return "is not drained"
@@ -112,7 +112,7 @@ def _own_job(variables: Mapping[str, str]) -> Job:
     return job if is_slurms else replace(job, uuids=())
 
 
-def _inside(job: Job, node: Node, settings: HookSettings, variables: Mapping[str, str]) -> InsideJob:
+def _inside(job: Job, node: SlurmNode, settings: HookSettings, variables: Mapping[str, str]) -> InsideJob:
     if not job.has_gpus:
         raise _Refused(f"Slurm has given this step of job {job.id} no GPU. Start it with srun --gpus")
     conf = slurm_conf.read(node.slurm_conf, node.name)

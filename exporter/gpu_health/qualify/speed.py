@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpu_health.common.text import listed, with_prefix
 from gpu_health.model.qualification import ARITHMETIC, TRANSFERS, Speed
-from gpu_health.qualify.model import Run, Trial
+from gpu_health.qualify.model import QualifyTarget, RunResult
 
 SLOW = 0.8  # of what it is compared with
 _FASTER = 1.1  # than in its slow run: more than from one run to the next
@@ -38,7 +38,7 @@ def shown(speed: Speed, value: float) -> str:
     return with_prefix(value, "B/s" if speed in TRANSFERS else "FLOP/s")
 
 
-def speeds(trial: Trial, run: Run) -> Speeds:
+def speeds(trial: QualifyTarget, run: RunResult) -> Speeds:
     measured = trial.measured
     rates = measured.compute.rates if measured.compute else {}
     peers = [link.transfer.rate for link in measured.peers if link.transfer]
@@ -54,14 +54,14 @@ def speeds(trial: Trial, run: Run) -> Speeds:
     return {speed: value for speed, value in found.items() if value and 0 < value < math.inf}
 
 
-def have_all_met(run: Run) -> bool:
+def have_all_met(run: RunResult) -> bool:
     """A GPU that has stopped is left out of the copies, and so are the other links of one whose copy failed."""
     measured = [other.measured for other in run.trials]
     has_stopped = any(each.ended_early or any(link.failure for link in each.peers) for each in measured)
     return run.has_every_gpu and not has_stopped
 
 
-def why_slow(trial: Trial, sound: Sequence[Trial], run: Run) -> str:
+def why_slow(trial: QualifyTarget, sound: Sequence[QualifyTarget], run: RunResult) -> str:
     """Empty if it is not. `sound` are the trials whose data was all right."""
     own = _comparable(trial, run)
     sentences = []
@@ -78,25 +78,25 @@ def why_slow(trial: Trial, sound: Sequence[Trial], run: Run) -> str:
     return " ".join(sentences)
 
 
-def why_not_judged(trial: Trial, sound: Sequence[Trial], run: Run) -> str:
+def why_not_judged(trial: QualifyTarget, sound: Sequence[QualifyTarget], run: RunResult) -> str:
     """As a clause; empty if it is."""
     if _has_reference(trial, sound, run):
         return ""
     return _why_held_down(trial) or "it has no like neighbour in this run, and no like pass before it"
 
 
-def _why_held_down(trial: Trial) -> str:
+def _why_held_down(trial: QualifyTarget) -> str:
     if trial.vitals.power_limit_fell:
         return "its power limit fell during the run"
     return "" if trial.has_card_to_itself else "others may have used the same card meanwhile"
 
 
-def _has_reference(trial: Trial, sound: Sequence[Trial], run: Run) -> bool:
+def _has_reference(trial: QualifyTarget, sound: Sequence[QualifyTarget], run: RunResult) -> bool:
     own = _comparable(trial, run).keys()
     return any(own & theirs.keys() for reference in _references(trial, sound, run) for theirs in reference.speeds)
 
 
-def _is_as_slow_as_before(trial: Trial, sound: Sequence[Trial], run: Run) -> bool:
+def _is_as_slow_as_before(trial: QualifyTarget, sound: Sequence[QualifyTarget], run: RunResult) -> bool:
     """Else testing a slow card by itself would pass it, and make that speed its usual one."""
     own = speeds(trial, run)
     return not _has_reference(trial, sound, run) and any(
@@ -106,7 +106,7 @@ def _is_as_slow_as_before(trial: Trial, sound: Sequence[Trial], run: Run) -> boo
     )
 
 
-def _comparable(trial: Trial, run: Run) -> Speeds:
+def _comparable(trial: QualifyTarget, run: RunResult) -> Speeds:
     """Without those that something other than the card may have held down."""
     if _why_held_down(trial):
         return {}
@@ -117,7 +117,7 @@ def _without(found: Speeds, unwanted: Sequence[Speed]) -> Speeds:
     return {speed: found[speed] for speed in found if speed not in unwanted}
 
 
-def _references(trial: Trial, sound: Sequence[Trial], run: Run) -> Iterator[_Reference]:
+def _references(trial: QualifyTarget, sound: Sequence[QualifyTarget], run: RunResult) -> Iterator[_Reference]:
     neighbours = []
     for other in sound:
         is_same_model = bool(trial.gpu.name) and other.gpu.name == trial.gpu.name

@@ -13,13 +13,13 @@ from pathlib import Path
 
 from gpu_health.common.files import read_text
 from gpu_health.model.facts import Facts, Gpu
-from gpu_health.model.qualification import Setting
-from gpu_health.qualify.model import Trial
+from gpu_health.model.qualification import SpeedFactors
+from gpu_health.qualify.model import QualifyTarget
 
 _ECC: dict[float | None, str] = {0: "off", 1: "on"}
 
 
-def described(trials: Sequence[Trial], facts: Facts, sysfs: Path, in_job: bool) -> list[Trial]:
+def described(trials: Sequence[QualifyTarget], facts: Facts, sysfs: Path, in_job: bool) -> list[QualifyTarget]:
     """`trials` are all that will be tested."""
     ours = {trial.uuid for trial in trials}
     # Jobs share the PCIe switches and the host's memory, and a guest doesn't know where that memory is.
@@ -30,7 +30,7 @@ def described(trials: Sequence[Trial], facts: Facts, sysfs: Path, in_job: bool) 
         assert gpu and gpu.poll
         readings = gpu.poll.telemetry
         profiles = {mig.uuid: mig.profile for mig in gpu.poll.instances if mig.uuid in ours}
-        setting = Setting(
+        setting = SpeedFactors(
             readings.get("gpu_power_limit_watts"),
             gpu.pci.slot_lanes if gpu.pci else None,
             gpu.pci.slot_generation if gpu.pci else None,
@@ -58,7 +58,7 @@ def busy_cards(facts: Facts, ours: Collection[str]) -> set[str]:
     return {gpu.identity.address for gpu in facts.gpus if not _is_quiet(gpu, ours, facts.machine.masks_mig)}
 
 
-def beside(trial: Trial, busy: Collection[str]) -> Trial:
+def beside(trial: QualifyTarget, busy: Collection[str]) -> QualifyTarget:
     """With the speeds left out of comparisons that the work on those cards may have held down."""
     if not busy:
         return trial

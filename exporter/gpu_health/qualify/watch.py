@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu_health.children.stress.measurements import Holding, Stage
+from gpu_health.children.stress.measurements import OpenContext, Stage
 from gpu_health.model.facts import MIB, Facts, Gpu, Poll, Usage
 from gpu_health.monitor.monitor import Monitor
 from gpu_health.qualify import admission, surroundings
-from gpu_health.qualify.model import Trial, Vitals
-from gpu_health.qualify.readings import VitalsLog
+from gpu_health.qualify.model import HealthReadings, QualifyTarget
+from gpu_health.qualify.readings import HealthReadingsLog
 from gpu_health.sources import host
 
 _DRIFT = 128 * MIB  # less than a job's context, and more than ours grows by when it launches kernels
@@ -27,7 +27,7 @@ _FREED_WITHIN = 15.0  # and this is for its memory, which the driver wipes first
 _LOOK_AGAIN = 0.1
 
 
-class Sight(NamedTuple):
+class Visibility(NamedTuple):
     """How much this process can see."""
 
     lists_every_process: bool
@@ -35,7 +35,7 @@ class Sight(NamedTuple):
     unified_memory: bool = False
 
 
-class Footprint(NamedTuple):
+class OwnUsage(NamedTuple):
     """What our own children have in one GPU's or GPU instance's memory."""
 
     pids: frozenset[int] = frozenset()
@@ -43,12 +43,12 @@ class Footprint(NamedTuple):
     held: int | None = 0  # bytes, besides the contexts themselves; None while that changes
 
     @classmethod
-    def of(cls, holdings: Sequence[Holding]) -> Footprint:
+    def of(cls, holdings: Sequence[OpenContext]) -> OwnUsage:
         held = sum(each.bytes for each in holdings) if all(each.steady for each in holdings) else None
         return cls(frozenset(each.pid for each in holdings), len(holdings), held)
 
     @classmethod
-    def over(cls, moments: Sequence[Footprint]) -> Footprint:
+    def over(cls, moments: Sequence[OwnUsage]) -> OwnUsage:
         """The most that a poll could have seen, if it was made at any of those moments."""
         return cls(
             frozenset().union(*(moment.pids for moment in moments)),
@@ -63,23 +63,23 @@ class _ReasonToLeave(NamedTuple):
 
 
 class _Watched(NamedTuple):
-    trial: Trial
+    trial: QualifyTarget
     sharing: list[str]  # the targets that have the same memory
-    lookout: Lookout
-    log: VitalsLog
+    lookout: JobDetector
+    log: HealthReadingsLog
 
     def usages(self, poll: Poll) -> list[Usage]:
         targets = poll.targets()
         return [targets[target] for target in self.sharing if target in targets]
 
 
-class Lookout:
+class JobDetector:
     """Tells a job from our own children, by the process list and, since that can be blind, by the memory in use.
 
     The usages that it is given are of the targets that share one memory.
     """
 
-    def __init__(self, idle: Usage, sight: Sight, of_its_like: dict[int, int] | None = None) -> None:
+    def __init__(self, idle: Usage, sight: Visibility, of_its_like: dict[int, int] | None = None) -> None:
         """Like GPUs share `of_its_like`: by the number of contexts, the least that they took on any, in any round."""
         self._of_its_like = {} if of_its_like is None or idle.other_probe else of_its_like
         list_says_all = sight.lists_every_process and idle.processes is not None
@@ -89,7 +89,7 @@ class Lookout:
         self._pids_are_the_drivers = sight.pids_are_the_drivers
         self._overheads: dict[frozenset[int], int] = {}  # the least that those children's contexts were seen to take
 
-    def listed_newcomer(self, usages: Sequence[Usage], ours: Footprint) -> str:
+    def listed_newcomer(self, usages: Sequence[Usage], ours: OwnUsage) -> str:
         """Who has come; empty if nobody has."""
         processes = {process.pid: process for usage in usages for process in usage.processes or ()}
         strangers = [process for pid, process in processes.items() if pid not in ours.pids]
@@ -99,7 +99,7 @@ class Lookout:
             return ""
         return "another process" if unmatched else admission.described(strangers)
 
-    def has_unseen_newcomer(self, usages: Sequence[Usage], ours: Footprint, is_usual: bool = False) -> bool:
+    def has_unseen_newcomer(self, usages: Sequence[Usage], ours: OwnUsage, is_usual: bool = False) -> bool:
         """A job that came while we allocated looks like a part of our context, but for what that takes elsewhere."""
         memory = usages[0].memory
         if self._idle_used is None or ours.held is None or not memory or any(usage.other_probe for usage in usages):
@@ -115,13 +115,15 @@ class Lookout:
         return overhead > expected + self._drift + ours.held * _PAGE_TABLES
 
 
-class Watch:
-    def __init__(self, monitor: Monitor, idle: Facts, trials: Sequence[Trial], procfs: Path, own_job: str) -> None:
+class GpuWatcher:
+    def __init__(
+        self, monitor: Monitor, idle: Facts, trials: Sequence[QualifyTarget], procfs: Path, own_job: str
+    ) -> None:
         """`idle` are the facts by which the trials were let in."""
         self._monitor, self._own_job = monitor, own_job
-        self._past: deque[tuple[float, Mapping[str, Holding]]] = deque([(0.0, {})], maxlen=_REMEMBERED)
+        self._past: deque[tuple[float, Mapping[str, OpenContext]]] = deque([(0.0, {})], maxlen=_REMEMBERED)
         self._watched: dict[str, _Watched] = {}
-        sight = Sight(host.lists_every_process(procfs), host.in_host_pid_namespace(), idle.machine.unified_memory)
+        sight = Visibility(host.lists_every_process(procfs), host.in_host_pid_namespace(), idle.machine.unified_memory)
         self._in_own_passes: set[str] = set()
         self.busy_cards: set[str] = set()  # the addresses of those that others have used at any time in the run
         least: dict[tuple[str, str], dict[int, int]] = {}
@@ -129,11 +131,13 @@ class Watch:
             gpu = idle.gpu(trial.gpu.address)
             assert gpu and gpu.poll
             usage = gpu.poll.targets()[trial.instance]
-            lookout = Lookout(usage, sight, least.setdefault((trial.gpu.name, trial.setting.mig_profile), {}))
+            lookout = JobDetector(usage, sight, least.setdefault((trial.gpu.name, trial.setting.mig_profile), {}))
             sharing = admission.sharing_memory(gpu.poll, trial.instance)
-            self._watched[trial.uuid] = _Watched(trial, sharing, lookout, VitalsLog(gpu, idle, time.monotonic()))
+            self._watched[trial.uuid] = _Watched(
+                trial, sharing, lookout, HealthReadingsLog(gpu, idle, time.monotonic())
+            )
 
-    def why_give_way(self, holdings: Mapping[str, Holding], stages: Mapping[str, Stage]) -> str:
+    def why_give_way(self, holdings: Mapping[str, OpenContext], stages: Mapping[str, Stage]) -> str:
         """Takes in the latest readings. Empty while the GPUs are still ours alone."""
         now, facts = time.monotonic(), self._monitor.refresh()
         self.note(holdings)
@@ -146,7 +150,7 @@ class Watch:
                 reasons.append(self._why_leave(watched, gpu, uuid in holdings, now))
         return next((reason.message for reason in reasons if reason), "")
 
-    async def why_no_context(self, uuid: str, holdings: Callable[[], Mapping[str, Holding]]) -> str | None:
+    async def why_no_context(self, uuid: str, holdings: Callable[[], Mapping[str, OpenContext]]) -> str | None:
         """After a fresh poll: empty if it is still free, and None if NVML doesn't answer for it."""
         watched = self._watched[uuid]
         address, asked_at = watched.trial.gpu.address, time.monotonic()
@@ -163,7 +167,7 @@ class Watch:
             await asyncio.sleep(_LOOK_AGAIN)  # it may be what our last child left
         return None
 
-    async def last_readings(self, timeout: float) -> dict[str, Vitals]:
+    async def last_readings(self, timeout: float) -> dict[str, HealthReadings]:
         """Once the children have ended, so that the errors of their last moments count too. 0 asks for none."""
         since = time.monotonic() if timeout else 0
         addresses = {watched.trial.gpu.address for watched in self._watched.values()}
@@ -174,10 +178,10 @@ class Watch:
         self.why_give_way({}, {})
         return self.readings(since)
 
-    def readings(self, since: float = 0) -> dict[str, Vitals]:
+    def readings(self, since: float = 0) -> dict[str, HealthReadings]:
         return {uuid: watched.log.vitals(since) for uuid, watched in self._watched.items()}
 
-    def note(self, holdings: Mapping[str, Holding]) -> None:
+    def note(self, holdings: Mapping[str, OpenContext]) -> None:
         self._past.append((time.monotonic(), holdings))
 
     def hottest(self) -> float | None:
@@ -205,11 +209,11 @@ class Watch:
             return _ReasonToLeave(f"a process that can't be seen came to {trial}", _FREED_WITHIN)
         return None
 
-    def _footprint(self, watched: _Watched, since: float) -> Footprint:
+    def _footprint(self, watched: _Watched, since: float) -> OwnUsage:
         uuids = [target or watched.trial.gpu.uuid for target in watched.sharing]
         moments = []
         for at, holdings in reversed(self._past):
-            moments.append(Footprint.of([holdings[uuid] for uuid in uuids if uuid in holdings]))
+            moments.append(OwnUsage.of([holdings[uuid] for uuid in uuids if uuid in holdings]))
             if at < since:
                 break
-        return Footprint.over(moments)
+        return OwnUsage.over(moments)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpu_health.history import database, writer
 from gpu_health.history.answer import xid_entry
-from gpu_health.history.entries import Batch, Entry, Watch
+from gpu_health.history.entries import Batch, Entry, WatchedPeriod
 from gpu_health.model import xids
 from gpu_health.model.facts import Identity, Owner
 from gpu_health.simulator.node import SimulatedNode
@@ -56,7 +56,7 @@ def write(state: Path, node: SimulatedNode, pod_uid: str) -> None:
     state.mkdir(exist_ok=True)
     starts, ends = (168, *_REBOOTS), (*(hours + _DOWN_FOR for hours in _REBOOTS), 0)
     for boot, (entries, start, end) in enumerate(zip(boots, starts, ends, strict=True)):
-        watch = Watch(f"{boot}", now - start * _HOUR, now - end * _HOUR)
+        watch = WatchedPeriod(f"{boot}", now - start * _HOUR, now - end * _HOUR)
         keyed = [(f"{boot} {place}", entry) for place, entry in enumerate(entries)]
         with database.writing(state / database.FILE_NAME) as db:
-            writer.write(db, Batch(f"demo-{boot}", keyed, watches=[watch]), 0, writer.Bounds(_HOUR, 2**24))
+            writer.write(db, Batch(f"demo-{boot}", keyed, watches=[watch]), 0, writer.HistoryLimits(_HOUR, 2**24))

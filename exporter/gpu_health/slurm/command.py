@@ -17,7 +17,7 @@ from gpu_health.slurm.exporter import DaemonSettings, Exporter, daemon_endpoint,
 from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.job import Job
 from gpu_health.slurm.log import Log
-from gpu_health.slurm.node import Node
+from gpu_health.slurm.node import SlurmNode
 from gpu_health.slurm.records import Records
 from gpu_health.slurm.settings import HookSettings
 from gpu_health.sources.host import boot_id, process_started
@@ -57,7 +57,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
         troubles += [f"{mistake}; nothing is done until that is mended" for mistake in mistakes]
     else:
         exporter = Exporter(settings, file, daemon, launcher, log)
-        hook = Hook(settings, Node(name, settings), exporter, records, log, process_started())
+        hook = Hook(settings, SlurmNode(name, settings), exporter, records, log, process_started())
         may_start = _run_hook(arguments.hook, hook, troubles)
         troubles += filter(None, [exporter.trouble])
         if daemon.mistake:

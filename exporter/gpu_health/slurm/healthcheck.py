@@ -9,7 +9,7 @@ from gpu_health.common.errors import CannotTell
 from gpu_health.model.status import Status
 from gpu_health.slurm import leftovers, required_pass
 from gpu_health.slurm.hook import Hook
-from gpu_health.slurm.node import Standing
+from gpu_health.slurm.node import SlurmNodeState
 from gpu_health.slurm.slurm_conf import count_gpus
 from gpu_health.status import findings, resume_rules, summary
 from gpu_health.status.devices import Device
@@ -55,7 +55,7 @@ def run(hook: Hook) -> None:
         _resume(hook, before, drain, probed, has_jobs)
 
 
-def _is_being_tested(hook: Hook, standing: Standing) -> bool:
+def _is_being_tested(hook: Hook, standing: SlurmNodeState) -> bool:
     """By the required test, or by an admin's qualify. One that a job runs is that job's own affair."""
     trial = hook.records.trials.last()
     return bool(trial and trial.is_running) or (not standing.runs_jobs and hook.exporter.is_qualifying())
@@ -85,7 +85,7 @@ def _remains(finding: Finding, status: Status) -> bool:
     return is_held or leftovers.remains(finding, status["gpus"])
 
 
-def _resume(hook: Hook, before: Standing, drain: Drain, probed: ProbeAnswer, has_jobs: bool) -> None:
+def _resume(hook: Hook, before: SlurmNodeState, drain: Drain, probed: ProbeAnswer, has_jobs: bool) -> None:
     obstacle = resume_rules.obstacle(drain, probed.status, probed.outcomes, count_gpus(before.resources), has_jobs)
     if probed.held_by:
         hook.log.warning(f"not resuming: a probe is stuck in the driver: pid {', '.join(map(str, probed.held_by))}")
@@ -93,7 +93,7 @@ def _resume(hook: Hook, before: Standing, drain: Drain, probed: ProbeAnswer, has
         hook.log.info(f"not resuming: {obstacle.text}")
         if obstacle.needs_admin:
             hook.replace_findings(before, drain.current, probed.status, obstacle.text)
-    elif note := required_pass.hold_up(hook, drain, probed.status["gpus"], has_jobs):
+    elif note := required_pass.reason_to_stay_drained(hook, drain, probed.status["gpus"], has_jobs):
         hook.log.info(f"not resuming: {note}")
         hook.replace_findings(before, drain.current, probed.status, note)
     else:

@@ -12,9 +12,9 @@ from gpu_health.model.status import Status
 from gpu_health.slurm import job as numbering
 from gpu_health.slurm import slurm_conf
 from gpu_health.slurm.exporter import Exporter
-from gpu_health.slurm.job import Allotment, Job
+from gpu_health.slurm.job import Job, JobGpus
 from gpu_health.slurm.log import Log
-from gpu_health.slurm.node import Node, Standing, drain_reason, from_reason
+from gpu_health.slurm.node import SlurmNode, SlurmNodeState, drain_reason, from_reason
 from gpu_health.slurm.records import Records
 from gpu_health.slurm.settings import HookSettings
 from gpu_health.status import findings
@@ -28,7 +28,7 @@ _LOCK_WAIT = 2.0
 @dataclass
 class Hook:
     settings: HookSettings
-    node: Node
+    node: SlurmNode
     exporter: Exporter
     records: Records
     log: Log
@@ -44,7 +44,7 @@ class Hook:
                 self.log.warning(f"this node's resources are not known: {error}")
         return conf
 
-    def look_for(self, job: Job, deadline: float) -> tuple[Status, Allotment]:
+    def look_for(self, job: Job, deadline: float) -> tuple[Status, JobGpus]:
         """The node's status, and which of its GPUs are the job's."""
         status = self.exporter.look(deadline)
         if not job.uuids and self.exporter.is_inside_job:  # PrologFlags=RunInJob
@@ -73,7 +73,7 @@ class Hook:
             return False
         return slurm_conf.count_gpus(self.conf.resources) > 0 and not self.conf.has_other_vendor
 
-    def our_drain(self, standing: Standing) -> Drain | None:
+    def our_drain(self, standing: SlurmNodeState) -> Drain | None:
         if not standing.is_ours:
             return None
         if (saved := self.records.drain()) and standing.reason in saved.reasons:
@@ -93,7 +93,9 @@ class Hook:
             earlier = self.our_drain(standing) or Drain()
             self.drain(standing, earlier, [*earlier.current, *found], status)
 
-    def replace_findings(self, before: Standing, found: Sequence[Finding], status: Status, note: str = "") -> None:
+    def replace_findings(
+        self, before: SlurmNodeState, found: Sequence[Finding], status: Status, note: str = ""
+    ) -> None:
         """Unless the reason is no longer that of `before`: then someone knows more than that status does."""
         with self.records.lock("drain", _LOCK_WAIT):
             standing = self.node.standing()
@@ -101,7 +103,7 @@ class Hook:
                 self.drain(standing, self.our_drain(standing) or Drain(), found, status, note)
 
     def drain(
-        self, standing: Standing, earlier: Drain, found: Sequence[Finding], status: Status, note: str = ""
+        self, standing: SlurmNodeState, earlier: Drain, found: Sequence[Finding], status: Status, note: str = ""
     ) -> None:
         reason = drain_reason(found, note)
         if standing.is_taken:
@@ -121,7 +123,7 @@ class Hook:
             self.node.update("State=DRAIN", f"Reason={reason}")
             self.log.warning(f"drained {self.node.name}: {reason}")
 
-    def resume(self, before: Standing) -> None:
+    def resume(self, before: SlurmNodeState) -> None:
         with self.records.lock("drain", _LOCK_WAIT):
             standing = self.node.standing()
             if standing.may_resume and standing.reason == before.reason:

@@ -64,21 +64,21 @@ _BY_DEVICE_FILE = [f"/dev/nvidia{minor}" for minor in range(MAX_GPUS)]
 
 
 @dataclass(frozen=True)
-class Allotment:
+class JobGpus:
     names: tuple[str, ...] = ()  # of the devices that are, or may be, the job's
     is_certain: bool = False  # they are exactly the job's
     is_short: bool = False  # Slurm gave the job a GPU that the node doesn't show
     doubt: str = ""  # why the numbering is not known, where a setting would settle it
 
 
-def allot(job: Job, gpus: list[GpuStatus], numbering: Sequence[str], conf: SlurmConf) -> Allotment:
+def allot(job: Job, gpus: list[GpuStatus], numbering: Sequence[str], conf: SlurmConf) -> JobGpus:
     if job.uuids and len(found := named(gpus, job.uuids)) == len(set(job.uuids)):
-        return Allotment(_names(found), is_certain=all(device.parts == [device] for device in found))
+        return JobGpus(_names(found), is_certain=all(device.parts == [device] for device in found))
     if job.counts_device_files and numbering[0] == "auto":
         numbering = ["device-files"]
     orders, doubt = possible_orders(gpus, numbering, conf)
     if not orders:
-        return Allotment(_names([Device(gpu) for gpu in gpus]), doubt=doubt)
+        return JobGpus(_names([Device(gpu) for gpu in gpus]), doubt=doubt)
 
     readings = [_read(job, order, gpus) for order in orders]
     devices = [device for reading in readings for device in reading]
@@ -88,7 +88,7 @@ def allot(job: Job, gpus: list[GpuStatus], numbering: Sequence[str], conf: Slurm
     # A GPU with instances has other jobs on it, and one that never answered is only a guess.
     are_plain = all(device.parts == [device] and device.gpu["uuid"] for device in devices)
     is_settled = agree and (not doubt or has_all)
-    return Allotment(
+    return JobGpus(
         _names(devices),
         is_certain=is_settled and is_whole and are_plain,
         is_short=any(
@@ -98,13 +98,13 @@ def allot(job: Job, gpus: list[GpuStatus], numbering: Sequence[str], conf: Slurm
     )
 
 
-def allot_inside_job(job: Job, visible: list[GpuStatus], conf: SlurmConf) -> Allotment | None:
+def allot_inside_job(job: Job, visible: list[GpuStatus], conf: SlurmConf) -> JobGpus | None:
     """From what NVML shows inside the job's cgroup; None unless that has just the job's GPUs."""
     parts = all_parts(gpu for gpu in visible if gpu["uuid"])
     if job.uuids or conf.leaves_devices_open or not 0 < len(parts) <= len(job.numbers):
         return None
     is_short = len(parts) < len(job.numbers)
-    return Allotment(_names(parts), is_certain=not is_short, is_short=is_short)
+    return JobGpus(_names(parts), is_certain=not is_short, is_short=is_short)
 
 
 def possible_orders(gpus: list[GpuStatus], numbering: Sequence[str], conf: SlurmConf) -> tuple[list[Order], str]:

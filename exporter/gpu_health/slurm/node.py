@@ -55,20 +55,20 @@ def from_reason(reason: str) -> list[Finding]:
 
 
 @dataclass(frozen=True)
-class Standing:
+class SlurmNodeState:
     states: frozenset[str]
     reason: str = ""
     resources: tuple[Resource, ...] = ()
 
     @classmethod
-    def from_sinfo(cls, shown: str) -> Standing | None:
+    def from_sinfo(cls, shown: str) -> SlurmNodeState | None:
         if not (row := re.match(r"([\w+]+)\|([^|\n]*)\|(.*)", shown)):
             return None
         reason = row[3].strip()
         return cls(frozenset(row[1].upper().split("+")), "" if reason == "none" else reason, parse_resources(row[2]))
 
     @classmethod
-    def from_scontrol(cls, shown: str) -> Standing:
+    def from_scontrol(cls, shown: str) -> SlurmNodeState:
         if not (state := re.search(r"^ +State=(\S+)", shown, re.MULTILINE)):
             raise CannotTell("scontrol shows no state for this node")
         reason = re.search(r"^ +Reason=(.*?)(?: \[[^\[\]]*@[^\[\]]*\])?$", shown, re.MULTILINE)
@@ -98,23 +98,23 @@ class Standing:
         return bool(self.states & {"MIXED", "ALLOCATED"})
 
 
-class Node:
+class SlurmNode:
     def __init__(self, name: str, settings: HookSettings) -> None:
         self.name = name
         self.slurm_conf = settings.slurm_conf or os.environ.get("SLURM_CONF", "")
         self._timeout = settings.check_timeout * _SHARE
         self.environment = {"PATH": settings.path} | ({"SLURM_CONF": self.slurm_conf} if self.slurm_conf else {})
 
-    def standing(self, timeout: float | None = None) -> Standing:
+    def standing(self, timeout: float | None = None) -> SlurmNodeState:
         """`scontrol show node` loads the whole cluster, so it is only for a node that sinfo doesn't show.
 
         That is one in no partition, or under a Slurm before 21.08.
         """
         flags = ("--all", "--noheader", "--Node", f"--nodes={self.name}", f"--Format={_SINFO_FIELDS}")
         with contextlib.suppress(BadSetting):
-            if standing := Standing.from_sinfo(self._run("sinfo", *flags, timeout=timeout).stdout):
+            if standing := SlurmNodeState.from_sinfo(self._run("sinfo", *flags, timeout=timeout).stdout):
                 return standing
-        return Standing.from_scontrol(self._ask("scontrol", "show", "node", self.name, timeout=timeout))
+        return SlurmNodeState.from_scontrol(self._ask("scontrol", "show", "node", self.name, timeout=timeout))
 
     def jobs_with_steps(self) -> set[str]:
         """Suspended jobs too, which the node's state hides. This asks the node's own slurmstepds."""

@@ -8,7 +8,7 @@ from gpu_health.client.control import ProbeAnswer
 from gpu_health.common.errors import CannotTell, UserError
 from gpu_health.model.status import Status
 from gpu_health.slurm.hook import Hook
-from gpu_health.slurm.job import Allotment, Job
+from gpu_health.slurm.job import Job, JobGpus
 from gpu_health.slurm.leftovers import Baseline
 from gpu_health.status import findings
 from gpu_health.status.devices import Device, named
@@ -22,7 +22,7 @@ _TIME_TO_END = 1.0
 def run(hook: Hook, job: Job) -> bool:
     """Returns whether the job may start. In doubt it may."""
     deadline = hook.started + hook.settings.prolog_timeout
-    allotment = Allotment()
+    allotment = JobGpus()
     if hook.records.trials.end(hook.started + hook.settings.prolog_timeout / 2):  # someone has resumed the node
         hook.log.warning(f"the test of require-pass was told to end, for job {job.id}")
     try:
@@ -46,7 +46,7 @@ def run(hook: Hook, job: Job) -> bool:
     return True
 
 
-def _advise(hook: Hook, allotment: Allotment) -> None:
+def _advise(hook: Hook, allotment: JobGpus) -> None:
     if allotment.doubt and allotment.names and hook.records.is_news(allotment.doubt):
         hook.log.warning(
             f"Slurm's GPU numbers are in doubt, as {allotment.doubt}. Until the hooks' settings have `numbering` "
@@ -54,9 +54,7 @@ def _advise(hook: Hook, allotment: Allotment) -> None:
         )
 
 
-def _examine(
-    hook: Hook, job: Job, status: Status, allotment: Allotment, deadline: float
-) -> tuple[Status, list[Finding]]:
+def _examine(hook: Hook, job: Job, status: Status, allotment: JobGpus, deadline: float) -> tuple[Status, list[Finding]]:
     """The last status, and what keeps the job from starting."""
     if findings.is_paused(status):
         hook.log.info(f"job {job.id} starts unchecked: the exporter is paused")
@@ -80,7 +78,7 @@ def _examine(
 
 
 def _probe_until_free(
-    hook: Hook, job: Job, status: Status, allotment: Allotment, is_reserved: bool, deadline: float
+    hook: Hook, job: Job, status: Status, allotment: JobGpus, is_reserved: bool, deadline: float
 ) -> tuple[Status, list[Finding]]:
     """Each probe reads its GPU afresh, so it is also how we wait for a holder to leave."""
     names, wait_until = list(allotment.names), time.monotonic() + hook.settings.held_wait

@@ -16,9 +16,9 @@ from typing import TypeVar
 
 from gpu_health.common import locks
 from gpu_health.common.files import read_text
-from gpu_health.slurm.job import Allotment
+from gpu_health.slurm.job import JobGpus
 from gpu_health.slurm.leftovers import Baseline
-from gpu_health.slurm.trials import Trials
+from gpu_health.slurm.required_test import RequiredTestRunner
 from gpu_health.sources import slurm_hooks
 from gpu_health.state.folder import StateFolder
 from gpu_health.status.resume_rules import Drain
@@ -36,14 +36,14 @@ class JobStart:
     """What a Prolog tells its job's Epilog."""
 
     boot_id: str
-    allotment: Allotment
+    allotment: JobGpus
     baseline: Baseline
 
 
 class Records:
     def __init__(self, folder: StateFolder, boot_id: str, on_error: Callable[[str], None]) -> None:
         self._folder, self.boot_id, self._on_error = folder, boot_id, on_error
-        self.trials = Trials(folder)
+        self.trials = RequiredTestRunner(folder)
 
     def drain(self) -> Drain | None:
         return self._read(_DRAIN, Drain)
@@ -67,7 +67,7 @@ class Records:
         except ValueError:
             return self.note_fault()
 
-    def save_job(self, job: str, allotment: Allotment, baseline: Baseline) -> None:
+    def save_job(self, job: str, allotment: JobGpus, baseline: Baseline) -> None:
         self._save(f"slurm-job-{job}.json", JobStart(self.boot_id, allotment, baseline))
 
     def take_job(self, job: str) -> JobStart | None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gpu_health.common.text import iso_time, parse_time
 from gpu_health.model.status import GpuStatus
 from gpu_health.slurm.hook import Hook
-from gpu_health.slurm.trials import TIMED_OUT, Trial
+from gpu_health.slurm.required_test import TIMED_OUT, RequiredTest
 from gpu_health.status import resume_rules
 from gpu_health.status.devices import Device, all_parts
 from gpu_health.status.findings import LEFTOVER
@@ -23,12 +23,12 @@ _CANNOT_TELL = 3
 _KILLED = (None, 128 + 9, 128 + 15)
 
 
-class Next(NamedTuple):
+class NextStep(NamedTuple):
     note: str = ""  # for the drain reason, where it may stand for long; none if the node may be resumed
-    start: Trial | None = None
+    start: RequiredTest | None = None
 
 
-def hold_up(hook: Hook, drain: Drain, gpus: list[GpuStatus], has_jobs: bool) -> str:
+def reason_to_stay_drained(hook: Hook, drain: Drain, gpus: list[GpuStatus], has_jobs: bool) -> str:
     """Why the node must stay drained, if it must. Starts the test if that is what it waits for."""
     test, trials = hook.settings.require_pass, hook.records.trials
     if not test or all(finding.what in _NO_FAULT for finding in drain.findings):
@@ -37,7 +37,7 @@ def hold_up(hook: Hook, drain: Drain, gpus: list[GpuStatus], has_jobs: bool) -> 
         fault, suspects = hook.records.fault_seen(), all_parts(resume_rules.to_probe(drain, gpus))
         if test[0] == QUALIFY and suspects and all(has_passed_since(part, fault) for part in suspects):
             return ""
-        wanted = Trial(shlex.join(test), fault, hook.records.boot_id, time.time(), tries=1)
+        wanted = RequiredTest(shlex.join(test), fault, hook.records.boot_id, time.time(), tries=1)
         note, start = decide(wanted, trials.last(), has_jobs, is_free=is_ours and not hook.exporter.is_qualifying())
         if start:
             trials.start(start, *_command(hook, suspects, gpus), hook.settings.require_pass_timeout)
@@ -45,24 +45,24 @@ def hold_up(hook: Hook, drain: Drain, gpus: list[GpuStatus], has_jobs: bool) -> 
         return note
 
 
-def decide(wanted: Trial, last: Trial | None, has_jobs: bool, is_free: bool = True) -> Next:
+def decide(wanted: RequiredTest, last: RequiredTest | None, has_jobs: bool, is_free: bool = True) -> NextStep:
     """`wanted` is the trial that would be the first. Unless the node `is_free`, another test has its GPUs."""
     name = _name(wanted)
     if last and last.is_running:
-        return Next(_began(last))
+        return NextStep(_began(last))
     if last and last.test == wanted.test:
         if last.fault == wanted.fault and last.status == 0:
-            return Next()
+            return NextStep()
         if last.boot_id == wanted.boot_id:  # else the reboot may have been a repair
             if note := _given_up(last, is_current=last.fault == wanted.fault):
-                return Next(f"{note}, so an admin must decide")
+                return NextStep(f"{note}, so an admin must decide")
             wanted = wanted._replace(tries=last.tries + 1)
     if has_jobs:
-        return Next(f"it must pass {name}, once its jobs have ended")
-    return Next(_began(wanted), wanted) if is_free else Next(f"it must pass {name}")
+        return NextStep(f"it must pass {name}, once its jobs have ended")
+    return NextStep(_began(wanted), wanted) if is_free else NextStep(f"it must pass {name}")
 
 
-def _given_up(last: Trial, is_current: bool) -> str:
+def _given_up(last: RequiredTest, is_current: bool) -> str:
     name = _name(last)
     if is_current and last.status == TIMED_OUT:
         return f"{name} did not end within require-pass-timeout"
@@ -74,11 +74,11 @@ def _given_up(last: Trial, is_current: bool) -> str:
     return f"{name} ran {last.tries} times, and the last run {why if is_current else 'was followed by a fault'}"
 
 
-def _name(trial: Trial) -> str:
+def _name(trial: RequiredTest) -> str:
     return QUALIFY if trial.test.partition(" ")[0] == QUALIFY else "the site's test"
 
 
-def _began(trial: Trial) -> str:
+def _began(trial: RequiredTest) -> str:
     return f"it must pass {_name(trial)}, which began at {iso_time(trial.began)}"
 
 

@@ -25,7 +25,7 @@ _BAR = re.compile(
 )
 
 
-class Bars:
+class AddressSpaceTracker:
     def __init__(self) -> None:
         self._unassigned: dict[str, set[str]] = {}
 
@@ -68,7 +68,7 @@ _END_OF_REPORT = re.compile(r"\s*</TASK>|(rcu: )?INFO: |WARNING: |BUG: |Sending 
 _REPORT_LINES, _REPORT_SECONDS = 120, 5
 
 
-class Stalls:
+class StallTracker:
     def __init__(self) -> None:
         self._stall: KernelRecord | None = None  # whose report is being read
         self._lines_left = 0
@@ -208,8 +208,8 @@ class KernelLines:
     """It has a memory, because what a stall, a PCIe error or a failed BAR means shows only over several records."""
 
     def __init__(self) -> None:
-        self.stalls = Stalls()
-        self._bars = Bars()
+        self.stalls = StallTracker()
+        self._bars = AddressSpaceTracker()
         self._harmless_pcie_error_at: float | None = None
 
     def parse(self, text: str, at: float) -> KernelRecord | None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gpu_health.sources.external_command import run_external
 
 
-class Query(NamedTuple):
+class ComparedField(NamedTuple):
     field: str
     ours: str  # a key of the telemetry, or of a GPU in the status document
     factor: float = 0  # from its unit to ours; 0 for text
@@ -18,24 +18,24 @@ class Query(NamedTuple):
 
 
 QUERIES = (
-    Query("index", "gpu"),
-    Query("name", "name"),
-    Query("serial", "serial"),
-    Query("compute_mode", "compute_mode"),
-    Query("memory.total", "total_bytes", 2**20, 1),
-    Query("memory.used", "used_bytes", 2**20, 64),
-    Query("utilization.gpu", "gpu_utilization_ratio", 0.01, 25),
-    Query("temperature.gpu", "gpu_temperature_celsius", 1, 3),
-    Query("temperature.memory", "gpu_memory_temperature_celsius", 1, 3),
-    Query("power.draw", "gpu_power_watts", 1, 50),
-    Query("enforced.power.limit", "gpu_power_limit_watts", 1, 0.01),
-    Query("clocks.max.sm", "gpu_clock_max_hertz:sm", 1e6),
-    Query("clocks.max.memory", "gpu_clock_max_hertz:memory", 1e6),
-    Query("pcie.link.width.current", "gpu_pcie_link_width", 1),
-    Query("pcie.link.gen.max", "gpu_pcie_link_max_generation", 1),
-    Query("ecc.errors.corrected.volatile.total", "gpu_ecc_errors_total:corrected", 1),
-    Query("ecc.errors.uncorrected.volatile.total", "gpu_ecc_errors_total:uncorrected", 1),
-    Query("ecc.errors.uncorrected.aggregate.total", "gpu_ecc_lifetime_errors_total:uncorrected", 1),
+    ComparedField("index", "gpu"),
+    ComparedField("name", "name"),
+    ComparedField("serial", "serial"),
+    ComparedField("compute_mode", "compute_mode"),
+    ComparedField("memory.total", "total_bytes", 2**20, 1),
+    ComparedField("memory.used", "used_bytes", 2**20, 64),
+    ComparedField("utilization.gpu", "gpu_utilization_ratio", 0.01, 25),
+    ComparedField("temperature.gpu", "gpu_temperature_celsius", 1, 3),
+    ComparedField("temperature.memory", "gpu_memory_temperature_celsius", 1, 3),
+    ComparedField("power.draw", "gpu_power_watts", 1, 50),
+    ComparedField("enforced.power.limit", "gpu_power_limit_watts", 1, 0.01),
+    ComparedField("clocks.max.sm", "gpu_clock_max_hertz:sm", 1e6),
+    ComparedField("clocks.max.memory", "gpu_clock_max_hertz:memory", 1e6),
+    ComparedField("pcie.link.width.current", "gpu_pcie_link_width", 1),
+    ComparedField("pcie.link.gen.max", "gpu_pcie_link_max_generation", 1),
+    ComparedField("ecc.errors.corrected.volatile.total", "gpu_ecc_errors_total:corrected", 1),
+    ComparedField("ecc.errors.uncorrected.volatile.total", "gpu_ecc_errors_total:uncorrected", 1),
+    ComparedField("ecc.errors.uncorrected.aggregate.total", "gpu_ecc_lifetime_errors_total:uncorrected", 1),
 )
 # A name may hold line breaks, and so pass for the next heading. All up to the next field is part of it.
 _PROCESS_NAME = re.compile(r"^ +Name +:.*?^(?= +Used GPU Memory +:)", re.MULTILINE | re.DOTALL)
@@ -80,7 +80,7 @@ def differences(gpu: dict[str, Any], theirs: dict[str, str]) -> list[dict[str, A
     ]
 
 
-def _agrees(query: Query, ours: object, theirs: str | None) -> bool:
+def _agrees(query: ComparedField, ours: object, theirs: str | None) -> bool:
     if theirs is None or ours in (None, ""):
         return theirs is None and ours in (None, "")
     try:

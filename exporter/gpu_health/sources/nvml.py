@@ -16,7 +16,7 @@ from gpu_health.common.text import printable
 from gpu_health.model.facts import MAX_GPUS, STARTUP_FACTOR, Driver, Identity, SourceStatus, Trouble
 from gpu_health.sources import nvml_messages
 from gpu_health.sources.child import Child, Malformed, describe_exit, was_killed
-from gpu_health.sources.nvml_state import CrashIsolation, Looks, NvmlState
+from gpu_health.sources.nvml_state import CrashIsolation, FreshPollWaiters, NvmlState
 from gpu_health.sources.nvml_state import Listener as Listener
 
 MAX_STUCK_WORKERS = 2
@@ -97,7 +97,7 @@ class _Worker:
         return state.all_failing and unanswered_for > max(2, _LONGEST_RETRY * self._interval)
 
 
-class Nvml:
+class NvmlSupervisor:
     def __init__(
         self,
         launcher: Launcher,
@@ -118,7 +118,7 @@ class Nvml:
         self._told_at: dict[str, float] = {}  # by the kind of request
         self.starts = 0
         self.children: list[Child] = []  # the worker, and earlier ones that won't die
-        self._looks = Looks()
+        self._looks = FreshPollWaiters()
         self._start_afresh(Driver())
 
     def _start_afresh(self, driver: Driver) -> None:

@@ -29,7 +29,7 @@ class _Look(NamedTuple):
     polled_at: asyncio.Future[float | None]
 
 
-class Looks:
+class FreshPollWaiters:
     def __init__(self) -> None:
         self._waiting: list[_Look] = []
 
@@ -118,7 +118,7 @@ class Listener(Protocol):
 class NvmlState:
     """It has no clock and starts nothing. `Nvml` reads from it whether the worker should be replaced."""
 
-    def __init__(self, listener: Listener, looks: Looks, isolation: CrashIsolation, driver: Driver) -> None:
+    def __init__(self, listener: Listener, looks: FreshPollWaiters, isolation: CrashIsolation, driver: Driver) -> None:
         self._listener, self._looks, self._isolation = listener, looks, isolation
         self.driver = driver
         self.identities: dict[int, Identity] = {}

@@ -55,7 +55,7 @@ def find(procfs: Path, daemon_uid: int) -> list[DyingProcess]:
     return found
 
 
-class LeftBehind:
+class StuckChildren:
     """Follows the children that were dying when this process started. A healthy one is gone within seconds."""
 
     def __init__(self, procfs: Path, daemon_uid: int, patience: float, longest_probe: float) -> None:

@@ -29,22 +29,22 @@ _WAIT_FOR_DAEMON = 3.0  # which first ends its probes there
 _LOOK_AGAIN = 0.02
 
 
-class Target(NamedTuple):
+class AnnouncedTarget(NamedTuple):
     gpu: Identity
     instance: str = WHOLE_GPU  # a MIG instance's UUID
 
-    def overlaps(self, other: Target) -> bool:
+    def overlaps(self, other: AnnouncedTarget) -> bool:
         return self.gpu.uuid == other.gpu.uuid and len({self.instance, other.instance} - {WHOLE_GPU}) < 2
 
     def is_named(self, name: str) -> bool:
         return selection.matches(self.gpu, name) or name.lower() == self.instance.lower()
 
 
-class Run(NamedTuple):
+class AnnouncedRun(NamedTuple):
     """As other processes see it."""
 
     path: Path
-    targets: tuple[Target, ...]
+    targets: tuple[AnnouncedTarget, ...]
     pid: int
     in_job: bool
     facts: QualifyRun
@@ -81,7 +81,7 @@ class Announcement:
 
 @contextlib.contextmanager
 def announced(
-    folder: StateFolder, targets: Sequence[Target], seconds: float, in_job: bool = False
+    folder: StateFolder, targets: Sequence[AnnouncedTarget], seconds: float, in_job: bool = False
 ) -> Iterator[Announcement]:
     """Leave it once the children have ended. Raises CannotTell during a pause, or if another run has a target."""
     path = folder.path / f"qualifying-{os.urandom(8).hex()}.json"
@@ -107,7 +107,7 @@ def announced(
         yield announcement
 
 
-def current(folder: StateFolder, tidy: bool = False) -> list[Run]:
+def current(folder: StateFolder, tidy: bool = False) -> list[AnnouncedRun]:
     """Those that are going, or have left a child behind. With `tidy`, the files of the others are removed."""
     runs = []
     with contextlib.suppress(OSError):
@@ -127,7 +127,7 @@ def current(folder: StateFolder, tidy: bool = False) -> list[Run]:
 def end(folder: StateFolder, names: Sequence[str], who: str, deadline: float, spare_jobs: bool = False) -> list[int]:
     """Ends the runs on those GPUs, or with no names all. Returns the pids that still hold them at the deadline."""
 
-    def is_in_the_way(run: Run) -> bool:
+    def is_in_the_way(run: AnnouncedRun) -> bool:
         is_named = not names or any(target.is_named(name) for target in run.targets for name in names)
         return is_named and not (spare_jobs and run.in_job)
 
@@ -146,14 +146,14 @@ def end(folder: StateFolder, names: Sequence[str], who: str, deadline: float, sp
     return []
 
 
-def _first_line(targets: Sequence[Target], seconds: float, in_job: bool) -> bytes:
+def _first_line(targets: Sequence[AnnouncedTarget], seconds: float, in_job: bool) -> bytes:
     # A job numbers its GPUs from 0, so its indices would name the wrong ones to anyone else.
     named = [[asdict(replace(gpu, index=None) if in_job else gpu), instance] for gpu, instance in targets]
     run = {"pid": os.getpid(), "pids_of": _pid_space(), "until": time.monotonic() + seconds, "in_job": in_job}
     return json.dumps({"targets": named, **run}).encode() + b"\n"
 
 
-def _read(path: Path) -> Run | None:
+def _read(path: Path) -> AnnouncedRun | None:
     try:
         data, is_going = read_with_lock(path, 2**20)
         run, *children = map(json.loads, data.split(b"\n")[:-1])
@@ -161,11 +161,11 @@ def _read(path: Path) -> Run | None:
         left = [pid for pid, began in children if are_our_pids and not is_going and began and _start_time(pid) == began]
         if not (is_going or left):
             return None
-        targets = tuple(Target(Identity(**gpu), str(instance)) for gpu, instance in run["targets"])
+        targets = tuple(AnnouncedTarget(Identity(**gpu), str(instance)) for gpu, instance in run["targets"])
         pids = frozenset(int(pid) for pid, _ in children if are_our_pids)
         are_listed, is_ours = are_our_pids and host.in_host_pid_namespace(), are_our_pids and run["pid"] == os.getpid()
         facts = QualifyRun(float(run["until"]) if is_going else time.monotonic(), pids, are_listed, is_ours)
-        return Run(path, targets, int(run["pid"]), run["in_job"], facts, is_going, tuple(left))
+        return AnnouncedRun(path, targets, int(run["pid"]), run["in_job"], facts, is_going, tuple(left))
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return None
 
@@ -176,7 +176,7 @@ def _withdraw(folder: StateFolder, descriptor: int) -> None:
     socket_client.tell_of_qualify(folder, _WAIT_FOR_DAEMON)
 
 
-def _taken(target: Target, run: Run | None) -> CannotTell:
+def _taken(target: AnnouncedTarget, run: AnnouncedRun | None) -> CannotTell:
     name = printable(target.instance or target.gpu)
     if run and run.left_behind:
         return CannotTell(f"an earlier qualify has not let go of {name}: pid {run.left_behind[0]} is still there")

@@ -35,7 +35,7 @@ class Drain:
         return [*cards, *self.cards] if self.is_node_wide else cards
 
 
-class Obstacle(NamedTuple):
+class ResumeObstacle(NamedTuple):
     text: str
     needs_admin: bool = True  # else it may pass by itself
 
@@ -47,7 +47,7 @@ def to_probe(drain: Drain, gpus: list[GpuStatus]) -> list[GpuStatus]:
 
 def obstacle(
     drain: Drain, status: Status, outcomes: Mapping[str, str], expected_gpus: int, has_jobs: bool
-) -> Obstacle | None:
+) -> ResumeObstacle | None:
     """What keeps a node out that shows no fault any more. `outcomes` are of probes since it left, by device."""
     gpus = status["gpus"]
     return (
@@ -57,34 +57,36 @@ def obstacle(
     )
 
 
-def _absent(drain: Drain, gpus: list[GpuStatus], expected_gpus: int) -> Obstacle | None:
+def _absent(drain: Drain, gpus: list[GpuStatus], expected_gpus: int) -> ResumeObstacle | None:
     neighbours = {card.uuid for card in drain.cards}
     for card in drain.suspects:
         gpu = card.find(gpus)
         # A card that never told its UUID is known by its address, and a neighbour may have moved up to that.
         if not gpu or (card.address and not card.uuid and gpu["uuid"] in neighbours):
-            return Obstacle(f"the card {card.uuid or card.address or card.label} is gone, so an admin must decide")
+            return ResumeObstacle(
+                f"the card {card.uuid or card.address or card.label} is gone, so an admin must decide"
+            )
     is_vague = drain.is_node_wide or not all(card.uuid for card in drain.suspects)
     if is_vague and (count := len(all_parts(gpus))) < max(expected_gpus, 1):
-        return Obstacle(f"the node shows {count} of its {expected_gpus} GPUs, so an admin must decide")
+        return ResumeObstacle(f"the node shows {count} of its {expected_gpus} GPUs, so an admin must decide")
     return None
 
 
-def _unrepaired(drain: Drain, gpus: list[GpuStatus]) -> Obstacle | None:
+def _unrepaired(drain: Drain, gpus: list[GpuStatus]) -> ResumeObstacle | None:
     suspects = to_probe(drain, gpus)
     for gpu in gpus:
         for condition in gpu["conditions"]:
             reason, label = condition["reason"], Card.of(gpu).label
             if reason in _RECURRING:
-                return Obstacle(f"GPU {label} keeps failing ({reason}), so an admin must decide")
+                return ResumeObstacle(f"GPU {label} keeps failing ({reason}), so an admin must decide")
             if gpu in suspects and (condition["action"] in REPAIR_ACTIONS or reason in _AWAITS_RESET):
-                return Obstacle(f"GPU {label} awaits a reset or repair ({reason})")
+                return ResumeObstacle(f"GPU {label} awaits a reset or repair ({reason})")
     return None
 
 
 def _unproven(
     suspects: list[GpuStatus], status: Status, outcomes: Mapping[str, str], has_jobs: bool
-) -> Obstacle | None:
+) -> ResumeObstacle | None:
     for gpu in suspects:
         for part in Device(gpu).parts:
             outcome = outcomes.get(part.name, "timeout")
@@ -94,6 +96,6 @@ def _unproven(
             if has_condition(status, "probes_unavailable"):
                 outcome = "probes_unavailable"
             elif has_jobs or outcome in _PASSING_SKIPS:
-                return Obstacle(f"GPU {label} has yet to pass a probe ({outcome})", needs_admin=False)
-            return Obstacle(f"GPU {label} can't be probed ({outcome}), so an admin must decide")
+                return ResumeObstacle(f"GPU {label} has yet to pass a probe ({outcome})", needs_admin=False)
+            return ResumeObstacle(f"GPU {label} can't be probed ({outcome}), so an admin must decide")
     return None

@@ -21,7 +21,7 @@ _WORDS = {
 _ACTIONS = ("replace", "reboot", "reset", "investigate", "configure", "none")  # the gravest first
 
 
-class Cause(NamedTuple):
+class LeadingCondition(NamedTuple):
     condition: ConditionStatus
     holder: GpuStatus | InstanceStatus | None  # None for the whole node
 
@@ -30,13 +30,15 @@ def words(device: DeviceStatus) -> str:
     return _WORDS[device["state"], bool(device["available"])]
 
 
-def causes(status: Status, gpu: GpuStatus, instance: InstanceStatus | None = None) -> list[Cause]:
+def causes(status: Status, gpu: GpuStatus, instance: InstanceStatus | None = None) -> list[LeadingCondition]:
     """What keeps the GPU, or that instance of it, from being ready; the widest first."""
-    found = [Cause(shared, None) for shared in status["conditions"] if not REASONS[shared["reason"]].spares_gpus]
+    found = [
+        LeadingCondition(shared, None) for shared in status["conditions"] if not REASONS[shared["reason"]].spares_gpus
+    ]
     # A GPU repeats its instances' conditions, and one instance's trouble is not its sibling's.
     repeated = {own["reason"] for mig in gpu["mig_instances"] for own in mig["conditions"]} if instance else set()
-    found += [Cause(own, gpu) for own in gpu["conditions"] if own["reason"] not in repeated]
-    found += [Cause(own, instance) for own in instance["conditions"]] if instance else []
+    found += [LeadingCondition(own, gpu) for own in gpu["conditions"] if own["reason"] not in repeated]
+    found += [LeadingCondition(own, instance) for own in instance["conditions"]] if instance else []
     return [cause for cause in found if cause.condition["effect"] != "notice"]
 
 

@@ -31,7 +31,7 @@ def stops_others(gpu: Gpu, found: Condition) -> bool:
     return found.traits.stops_others or (found.reason == "xid_fault" and has_no_firmware)
 
 
-class Census(NamedTuple):
+class CudaInitSummary(NamedTuple):
     """How cuInit goes across the node."""
 
     shared: ProbeRecord | None = None  # the failure that every GPU gives
@@ -60,10 +60,10 @@ def is_confirmed(record: ProbeRecord, policy: Policy) -> bool:
     return record.streak >= FAILURES_FOR_A_VERDICT or (policy.out_of_time and record.has_timed_out)
 
 
-def take_census(facts: Facts, explained: Collection[str], policy: Policy, now: float) -> Census:
+def summarise_cuda_init(facts: Facts, explained: Collection[str], policy: Policy, now: float) -> CudaInitSummary:
     """`explained` has the keys of the GPUs whose own conditions would make CUDA fail."""
     if not policy.probes or facts.paused or facts.driver.count is None or facts.driver.trouble:
-        return Census()
+        return CudaInitSummary()
     by_gpu = {
         gpu.key: [gpu.probes.get(target) for target in poll.targets()]
         for gpu in facts.gpus
@@ -75,7 +75,7 @@ def take_census(facts: Facts, explained: Collection[str], policy: Policy, now: f
     failing = {key: [record for record in found if record and init_error(record)] for key, found in by_gpu.items()}
     failing = {key: found for key, found in failing.items() if found}
     if not failing:
-        return Census(visible=visible)
+        return CudaInitSummary(visible=visible)
 
     newest = max(
         (record for found in failing.values() for record in found), key=lambda record: record.failing_since or 0
@@ -84,7 +84,7 @@ def take_census(facts: Facts, explained: Collection[str], policy: Policy, now: f
     began = min((record.failing_since or 0 for record in tried if init_error(record) == init_error(newest)), default=0)
     others = [record for record in tried if init_error(record) != init_error(newest)]
     if any((record.checked_at or 0) >= began for record in others):  # since then, one has given another answer
-        return Census(visible=visible)
+        return CudaInitSummary(visible=visible)
     code = newest.failure.code if newest.failure else 0
     confirmed = [
         key
@@ -96,13 +96,15 @@ def take_census(facts: Facts, explained: Collection[str], policy: Policy, now: f
         awaited = (record for record in records if record and init_error(record) != init_error(newest))
         # A GPU whose probes are paused or can't start may never answer, and must not hide another's failure.
         will_answer = any(record.owes != "start" and not record.obstacle for record in awaited)
-        return Census(undecided=all(records) and will_answer and not policy.out_of_time, visible=visible)
+        return CudaInitSummary(undecided=all(records) and will_answer and not policy.out_of_time, visible=visible)
     one_gpus_affair = len(failing) == 1 and (code == probe_safety.NO_DEVICE or len(facts.gpus) > 1)
     has_other_cause = one_gpus_affair or all(key in explained for key in failing)
-    return Census(newest if confirmed and (code in _NEVER_ONE_GPUS or not has_other_cause) else None, visible=visible)
+    return CudaInitSummary(
+        newest if confirmed and (code in _NEVER_ONE_GPUS or not has_other_cause) else None, visible=visible
+    )
 
 
-def node_conditions(census: Census, sick: SickGpu | None, facts: Facts) -> Iterator[Condition]:
+def node_conditions(census: CudaInitSummary, sick: SickGpu | None, facts: Facts) -> Iterator[Condition]:
     if census.shared and census.shared.failure:
         stuck = _stuck_probes((record for gpu in facts.gpus for record in gpu.probes.values()), facts)
         yield _init_failed(census.shared.failure, sick, facts, "on every GPU", stuck)
@@ -181,7 +183,7 @@ def probes_unavailable(obstacle: ProbeFailure) -> Condition:
     return condition("probes_unavailable", message, install)
 
 
-def failed_probe(gpu: Gpu, target: str, census: Census, facts: Facts, policy: Policy) -> Condition | None:
+def failed_probe(gpu: Gpu, target: str, census: CudaInitSummary, facts: Facts, policy: Policy) -> Condition | None:
     record = gpu.probes.get(target)
     if not (record and record.failure and is_confirmed(record, policy)):
         return None

@@ -70,7 +70,7 @@ def judge(facts: Facts, policy: Policy, now: float) -> Verdict:
         neighbours = [other for other in by_model.get(gpu.identity.name, ()) if other is not gpu.poll]
         own[gpu.key] = _own_conditions(gpu, polls[gpu.key], neighbours, trouble, facts, policy, now)
     explained = [key for key, conditions in own.items() if any(map(_stops_cuda, conditions))]
-    census = cuda_rules.take_census(facts, explained, policy, now)
+    census = cuda_rules.summarise_cuda_init(facts, explained, policy, now)
     of_driver = list(node_rules.conditions(facts, trouble, policy, now))
     sick = _sick_gpus(facts, own)
     if sick and len(sick) == len(facts.gpus):  # then their own conditions say why NVML fails
@@ -145,7 +145,7 @@ class _Node:
     facts: Facts
     policy: Policy
     trouble: Trouble | None
-    census: cuda_rules.Census
+    census: cuda_rules.CudaInitSummary
     conditions: tuple[Condition, ...]  # those that set every GPU's state
     excuse: Excuse | None
     now: float

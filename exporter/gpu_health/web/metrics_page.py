@@ -26,7 +26,7 @@ def gzipped(body: bytes) -> bytes:
     return packer.compress(body) + packer.flush()
 
 
-class Rhythm:
+class ScrapePredictor:
     """Prometheus scrapes at a fixed interval. With several scrapers, or none that is regular, this errs early."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class MetricsPage:
         self._unrendered: Snapshot | None = None
         self._bodies: dict[Form, bytes] = {}
         self._asked_at: dict[Form, float] = {}
-        self._rhythm = Rhythm()
+        self._rhythm = ScrapePredictor()
         self._timer: asyncio.TimerHandle | None = None
         self._bug: Exception | None = None
 

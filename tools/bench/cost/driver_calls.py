@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 from gpu_health.children.launcher import Launcher
-from gpu_health.sources.nvml import Nvml
+from gpu_health.sources.nvml import NvmlSupervisor
 from tools.bench.cost import nodes, peer
 from tools.bench.cost.beside_peer import POLL_INTERVAL, SCRAPE_INTERVAL
 from tools.bench.cost.counted import TALLY_VARIABLE
@@ -24,7 +24,7 @@ async def _calls_a_minute(tally: Path) -> float:
     return (tally.stat().st_size - before) / GPUS * 60 / (POLLS * POLL_INTERVAL)
 
 
-async def _keep_scraping(nvml: Nvml) -> None:
+async def _keep_scraping(nvml: NvmlSupervisor) -> None:
     """Tells the worker what the daemon tells it after each scrape."""
     await asyncio.sleep(POLL_INTERVAL / 2)
     while True:
@@ -33,7 +33,7 @@ async def _keep_scraping(nvml: Nvml) -> None:
 
 
 async def _both(launcher: Launcher, tallies: list[Path]) -> list[float]:
-    nvml = Nvml(launcher, POLL_INTERVAL, 30, Mock(), follows_scrapes=True)
+    nvml = NvmlSupervisor(launcher, POLL_INTERVAL, 30, Mock(), follows_scrapes=True)
     running = asyncio.gather(nvml.run(), _keep_scraping(nvml))
     try:
         return await asyncio.gather(*map(_calls_a_minute, tallies))

@@ -24,9 +24,9 @@ class Watchdog:
         self._timeout = timeout
         self._checked_at = now
         self._planned_sleep = 0.0
-        self._ages: dict[Caller, tuple[CallInProgress, float]] = {}
+        self._ages: dict[NvmlCaller, tuple[CallInProgress, float]] = {}
 
-    def overdue(self, callers: Iterable[Caller], now: float) -> list[tuple[Caller, str, float]]:
+    def overdue(self, callers: Iterable[NvmlCaller], now: float) -> list[tuple[NvmlCaller, str, float]]:
         """Each call that is past the timeout: who made it, its name and its age."""
         ran_for = min(now - self._checked_at, self._planned_sleep + self._timeout / 10)  # a tenth for its own work
         earlier, self._ages, self._checked_at = self._ages, {}, now
@@ -70,7 +70,7 @@ driver_version: list[int] = []  # the worker fills it in
 CallInProgress = tuple[str, float]  # its name, and when it began
 
 
-class Refused(Exception):
+class NvmlRefused(Exception):
     def __init__(self, call: str, code: int) -> None:
         self.call, self.code = call, code
 
@@ -79,7 +79,7 @@ def _not_found(*arguments: object) -> int:
     return int(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
 
-class Caller:
+class NvmlCaller:
     """A way to NVML that one thread uses at a time. The watchdog can see which call it is in."""
 
     def __init__(self, subject: Subject, allowance: float = 0) -> None:
@@ -102,7 +102,7 @@ class Caller:
         try:
             return getattr(pynvml, function)(*arguments)
         except pynvml.NVMLError as error:
-            raise Refused(function, error.value) from None
+            raise NvmlRefused(function, error.value) from None
         finally:
             self.current = None
 
@@ -114,13 +114,13 @@ class Caller:
         finally:
             self.current = None
         if code:
-            raise Refused(symbol, code)
+            raise NvmlRefused(symbol, code)
 
 
-class Device:
+class NvmlDevice:
     """A GPU or MIG instance. Its methods give None for what is unsupported, and raise other errors."""
 
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self, caller: NvmlCaller) -> None:
         self.caller = caller
         self.handle: Any = None
         self.lacks: set[object] = set()
@@ -140,7 +140,7 @@ class Device:
             return None
         try:
             answer = self.caller.call(function, self.handle, *arguments)
-        except Refused as refusal:
+        except NvmlRefused as refusal:
             if needs_permission and refusal.code == pynvml.NVML_ERROR_NO_PERMISSION:
                 raise
             self._note_unsupported(key, refusal)
@@ -162,7 +162,7 @@ class Device:
         finally:
             caller.current = None
         if code:
-            self._note_unsupported(key, Refused(symbol, code))
+            self._note_unsupported(key, NvmlRefused(symbol, code))
             return None
         self._has_answered.add(key)
         return self._number.value
@@ -174,7 +174,7 @@ class Device:
             return False
         try:
             self.caller.call_symbol(symbol, self.handle, *buffers)
-        except Refused as refusal:
+        except NvmlRefused as refusal:
             self._note_unsupported(key, refusal)
             return False
         self._has_answered.add(key)
@@ -186,7 +186,7 @@ class Device:
         self.fill(symbol, buffer, ctypes.c_uint(len(buffer) - 1))
         return buffer.value.decode(errors="replace")
 
-    def _note_unsupported(self, key: object, refusal: Refused) -> None:
+    def _note_unsupported(self, key: object, refusal: NvmlRefused) -> None:
         """Raises any other error."""
         if refusal.code not in UNSUPPORTED:
             raise refusal
@@ -199,7 +199,7 @@ def optional(read: Callable[..., Any], *arguments: object) -> Any:
     """A reading whose failure costs only itself."""
     try:
         return read(*arguments)
-    except Refused as refusal:
+    except NvmlRefused as refusal:
         if refusal.code in GRAVE:
             raise
         return None

@@ -11,17 +11,17 @@ from typing import Any
 
 import pynvml
 
-from gpu_health.children.nvml.calls import Device, Refused
+from gpu_health.children.nvml.calls import NvmlDevice, NvmlRefused
 from gpu_health.model.readings import READINGS, Gpm
 
 _METRICS = [source for row in READINGS for source in row.sources if isinstance(source, Gpm)]
 _SHORTEST_SPAN = 0.15  # NVML needs over 100 ms between samples
 
 
-class Sampler:
+class ProfilingSampler:
     """Follows a GPU, or one of its GPU instances."""
 
-    def __init__(self, device: Device, gpu_instance: int | None = None) -> None:
+    def __init__(self, device: NvmlDevice, gpu_instance: int | None = None) -> None:
         self._device = device
         self._gpu_instance = gpu_instance
         self._supported: bool | None = None
@@ -39,7 +39,7 @@ class Sampler:
         if self._sampled_at is None or time.monotonic() - self._sampled_at > _SHORTEST_SPAN:
             try:
                 self._advance()
-            except Refused:
+            except NvmlRefused:
                 self._sampled_at, self._figures = None, {}
                 raise
         return self._figures
@@ -84,7 +84,7 @@ _FABRIC_CALLS = (
 )
 
 
-def nvlinks(device: Device) -> tuple[int, int] | None:
+def nvlinks(device: NvmlDevice) -> tuple[int, int] | None:
     """How many links are up, and how many down."""
     device.links = device.links or list(_LINKS)
     states = [device.number("nvmlDeviceGetNvLinkState", link) for link in device.links]
@@ -94,7 +94,7 @@ def nvlinks(device: Device) -> tuple[int, int] | None:
     return (len(states) - states.count(0), states.count(0)) if states else None
 
 
-def fabric(device: Device) -> tuple[int, bool | None, bool] | None:
+def fabric(device: NvmlDevice) -> tuple[int, bool | None, bool] | None:
     """The state of the GPU's registration with the fabric, whether it can be used, and whether it is limited."""
     for variant, (symbol, struct) in enumerate(_FABRIC_CALLS):
         info = struct()
@@ -120,13 +120,13 @@ def _fabric_summary(mask: int) -> int:
     return 0
 
 
-def sram_threshold_exceeded(device: Device) -> int | None:
+def sram_threshold_exceeded(device: NvmlDevice) -> int | None:
     status = pynvml.c_nvmlEccSramErrorStatus_v1_t()
     answered = device.fill("nvmlDeviceGetSramEccErrorStatus", ctypes.byref(status))
     return status.bThresholdExceeded if answered else None
 
 
-def memory_unrepairable(device: Device) -> int | None:
+def memory_unrepairable(device: NvmlDevice) -> int | None:
     # nvml.h has the flag alone, and pynvml a version before it. This buffer serves either.
     version = 1 << 24 | 8
     status = (ctypes.c_uint * 2)(version, 0)
@@ -135,7 +135,7 @@ def memory_unrepairable(device: Device) -> int | None:
     return int(bool(status[1] if status[0] == version else status[0]))
 
 
-def vgpu_licensed(device: Device) -> bool | None:
+def vgpu_licensed(device: NvmlDevice) -> bool | None:
     if device.ask("nvmlDeviceGetVirtualizationMode") != pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU:
         return None
     licence = device.ask("nvmlDeviceGetGridLicensableFeatures_v4")
@@ -145,18 +145,18 @@ def vgpu_licensed(device: Device) -> bool | None:
     return any(feature.featureEnabled and feature.featureState for feature in features)
 
 
-def confidential_mode(device: Device) -> bool | None:
+def confidential_mode(device: NvmlDevice) -> bool | None:
     """It is the system's, and only shapes advice, so no error here counts against a GPU."""
     try:
         return bool(device.caller.call("nvmlSystemGetConfComputeState").ccFeature)
-    except Refused:
+    except NvmlRefused:
         return None
 
 
-def inforom_valid(device: Device) -> bool | None:
+def inforom_valid(device: NvmlDevice) -> bool | None:
     try:
         return device.fill("nvmlDeviceValidateInforom") or None
-    except Refused as refusal:
+    except NvmlRefused as refusal:
         if refusal.code == pynvml.NVML_ERROR_CORRUPTED_INFOROM:
             return False
         raise

@@ -9,8 +9,8 @@ from typing import Any
 
 import pynvml
 
-from gpu_health.children.nvml.calls import Caller, Device, Refused
-from gpu_health.children.nvml.messages import Turns, send, send_bug
+from gpu_health.children.nvml.calls import NvmlCaller, NvmlDevice, NvmlRefused
+from gpu_health.children.nvml.messages import QueryTurns, send, send_bug
 
 # Seconds that one wait takes when nothing happens. A stop within a wait goes unnoticed, so it must stay below the time
 # in which the daemon takes an event and a kernel record for one error.
@@ -41,10 +41,10 @@ class QueueClock:
         return self._empty_at
 
 
-class Events:
-    def __init__(self, turns: Turns) -> None:
+class XidEventListener:
+    def __init__(self, turns: QueryTurns) -> None:
         self._turns = turns
-        self.caller = Caller("events", allowance=_LONG_WAIT)
+        self.caller = NvmlCaller("events", allowance=_LONG_WAIT)
         self._set: Any = None
         self._queue = QueueClock(time.monotonic())
         self._addresses: dict[bytes, str] = {}  # by handle
@@ -60,7 +60,7 @@ class Events:
         else:
             self._tried_to_create.wait(0.5)  # so that each GPU's first poll can register it
 
-    def watch(self, device: Device, address: str) -> None:
+    def watch(self, device: NvmlDevice, address: str) -> None:
         """Called from each GPU's own poll, so that a hung GPU costs only its own events."""
         handle = bytes(device.handle)
         if self._set is None or self._addresses.get(handle) == address:
@@ -108,7 +108,7 @@ class Events:
         try:
             with self._turns.take(self.caller):
                 self._set = self.caller.call("nvmlEventSetCreate")
-        except Refused as refusal:
+        except NvmlRefused as refusal:
             self.report(f"{refusal.call} gives error {refusal.code}")
         self._tried_to_create.set()
         if self._set is None:
@@ -123,7 +123,7 @@ class Events:
             with self._turns.take(self.caller):
                 began = time.monotonic()
                 self.caller.call_symbol(symbol, self._set, ctypes.byref(event), ctypes.c_uint(round(1000 * timeout)))
-        except Refused as refusal:
+        except NvmlRefused as refusal:
             if refusal.code == pynvml.NVML_ERROR_TIMEOUT:
                 self._queue.timed_out(began, timeout, time.monotonic())
                 problem, pause = "", 0 if emptying else _PAUSE_WHEN_QUIET

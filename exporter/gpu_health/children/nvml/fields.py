@@ -10,7 +10,7 @@ from typing import Any
 
 import pynvml
 
-from gpu_health.children.nvml.calls import UNSUPPORTED, Device, Refused, driver_version
+from gpu_health.children.nvml.calls import UNSUPPORTED, NvmlDevice, NvmlRefused, driver_version
 from gpu_health.model.readings import Field
 
 _CALL = "nvmlDeviceGetFieldValues"
@@ -19,7 +19,7 @@ _ANSWER = struct.Struct("24xII8s")  # nvmlFieldValue_t: type, result and value. 
 _UNION_MEMBERS = [struct.Struct(code) for code in "dILQqiH"]  # by nvmlValueType_t
 _LINK_WORKS = (pynvml.NVML_NVLINK_STATE_ACTIVE, pynvml.NVML_NVLINK_STATE_SLEEP)  # a sleeping link wakes for traffic
 
-Value = float | Refused | None  # None if the field is unsupported
+Value = float | NvmlRefused | None  # None if the field is unsupported
 
 
 def is_known(field: Field) -> bool:
@@ -27,14 +27,14 @@ def is_known(field: Field) -> bool:
     return tuple(driver_version) >= field.first_driver and hasattr(pynvml, f"NVML_FI_DEV_{field.name}")
 
 
-class Batch:
+class FieldBatch:
     def __init__(self, fields: Iterable[Field], link_count: int) -> None:
         self._link_count = link_count
         self._ids = list(dict.fromkeys(each for field in fields for each in self._ids_of(field)))
         self.request = b"".join(_REQUEST.pack(*each) for each in self._ids)
         self._array = pynvml.c_nvmlFieldValue_t * len(self._ids)
 
-    def read(self, device: Device) -> list[Value] | None:
+    def read(self, device: NvmlDevice) -> list[Value] | None:
         buffer = self._array.from_buffer_copy(self.request)
         if not device.fill(_CALL, ctypes.c_int(len(buffer)), buffer):
             return None
@@ -55,14 +55,14 @@ class Batch:
         return [(number, scope) for scope in (range(self._link_count) if field.over_links else [field.scope])]
 
 
-def _failure(code: int) -> Refused | None:
-    return None if code in UNSUPPORTED else Refused(_CALL, code or pynvml.NVML_ERROR_UNKNOWN)
+def _failure(code: int) -> NvmlRefused | None:
+    return None if code in UNSUPPORTED else NvmlRefused(_CALL, code or pynvml.NVML_ERROR_UNKNOWN)
 
 
 def _over_links(field: Field, values: list[Any]) -> Value:
     known: list[float] = []
     for value in values:
-        if isinstance(value, Refused):
+        if isinstance(value, NvmlRefused):
             return value
         if value is not None:
             known.append(value)

@@ -23,12 +23,12 @@ from typing import TYPE_CHECKING
 import pynvml
 
 from gpu_health.children import channel
-from gpu_health.children.nvml.calls import Caller, Refused, Watchdog, driver_version, optional
-from gpu_health.children.nvml.events import Events
-from gpu_health.children.nvml.messages import Turns, batch, send, send_bug
+from gpu_health.children.nvml.calls import NvmlCaller, NvmlRefused, Watchdog, driver_version, optional
+from gpu_health.children.nvml.events import XidEventListener
+from gpu_health.children.nvml.messages import QueryTurns, batch, send, send_bug
 from gpu_health.children.nvml.poller import Poller
 from gpu_health.children.nvml.pool import Pool, Wakeup
-from gpu_health.children.nvml.schedule import Demand
+from gpu_health.children.nvml.schedule import DaemonRequests
 
 _SONAME = "libnvidia-ml.so.1"
 _MAPPING = re.compile(r"(/(?:.*/)?libnvidia-ml\.so[\d.]*)(?: \(deleted\))?$", re.MULTILINE)
@@ -85,15 +85,15 @@ class Worker:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._left_out = dict(options["left_out"])
-        self._caller = Caller("node")
-        self._turns = Turns(options["take_turns_until"], options["longest_turn"])
+        self._caller = NvmlCaller("node")
+        self._turns = QueryTurns(options["take_turns_until"], options["longest_turn"])
         self._recount = Wakeup()
-        self._events = Events(self._turns)
+        self._events = XidEventListener(self._turns)
         self._pool = Pool()
         self._pollers: list[Poller] = []
         self._callers = [self._caller, self._events.caller]
         self._count = 0
-        self._demand = Demand()
+        self._demand = DaemonRequests()
         self._scrape_due = math.inf
         self._unread = b""
 
@@ -177,7 +177,7 @@ class Worker:
         try:
             self._caller.call("nvmlInit")
             cuda = optional(self._caller.call, "nvmlSystemGetCudaDriverVersion")
-        except Refused as refusal:
+        except NvmlRefused as refusal:
             self._report_failure(refusal)
             return False
         version = self._system_text("nvmlSystemGetDriverVersion")
@@ -194,8 +194,8 @@ class Worker:
                 with self._turns.take(self._caller):
                     count = self._caller.call("nvmlDeviceGetCount")
                 if count > _MAX_GPUS:
-                    raise Refused("nvmlDeviceGetCount", pynvml.NVML_ERROR_UNKNOWN)
-            except Refused as refusal:
+                    raise NvmlRefused("nvmlDeviceGetCount", pynvml.NVML_ERROR_UNKNOWN)
+            except NvmlRefused as refusal:
                 reported = None
                 self._report_failure(refusal)
             else:
@@ -218,7 +218,7 @@ class Worker:
         self._count = count
         self._poll_all()
 
-    def _report_failure(self, refusal: Refused) -> None:
+    def _report_failure(self, refusal: NvmlRefused) -> None:
         mismatch = refusal.code == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH
         library = self._library_version() if mismatch else ""
         send({"kind": "failed", "call": refusal.call, "code": refusal.code, "library": library})
@@ -230,7 +230,7 @@ class Worker:
 
     def _system_text(self, symbol: str) -> str:
         buffer = ctypes.create_string_buffer(96)
-        with contextlib.suppress(Refused):
+        with contextlib.suppress(NvmlRefused):
             self._caller.call_symbol(symbol, buffer, ctypes.c_uint(80))
         return buffer.value.decode(errors="replace")
 

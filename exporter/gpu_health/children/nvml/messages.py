@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from gpu_health.children import channel
-from gpu_health.children.nvml.calls import Caller
+from gpu_health.children.nvml.calls import NvmlCaller
 
 if TYPE_CHECKING:
     from gpu_health.children.nvml.protocol import Message, Subject
@@ -58,23 +58,23 @@ def _flush() -> None:
 _NO_TURN = contextlib.nullcontext()
 
 
-class Turns:
+class QueryTurns:
     def __init__(self, until: float, longest: float) -> None:
         self._until = until
         self._longest = longest  # a hung call must not keep the others from their turn
         self._changed = threading.Condition()
-        self._holder: Caller | None = None
+        self._holder: NvmlCaller | None = None
         self._taken_at = 0.0
 
     @property
     def in_force(self) -> bool:
         return time.monotonic() < self._until
 
-    def take(self, caller: Caller) -> contextlib.AbstractContextManager[None]:
+    def take(self, caller: NvmlCaller) -> contextlib.AbstractContextManager[None]:
         return self._take(caller) if self.in_force else _NO_TURN
 
     @contextlib.contextmanager
-    def _take(self, caller: Caller) -> Iterator[None]:
+    def _take(self, caller: NvmlCaller) -> Iterator[None]:
         """The daemon is told of each turn, so that it knows whose it was when the worker died."""
         with self._changed:
             while self._holder and (remaining := self._taken_at + self._longest - time.monotonic()) > 0:

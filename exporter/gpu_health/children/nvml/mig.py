@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pynvml
 
-from gpu_health.children.nvml.calls import Device, Refused, optional
+from gpu_health.children.nvml.calls import NvmlDevice, NvmlRefused, optional
 from gpu_health.children.nvml.schedule import Schedule
 from gpu_health.children.nvml.telemetry import Telemetry
 from gpu_health.children.nvml.usage import UsageReader
@@ -28,12 +28,12 @@ class _Known(NamedTuple):
     usage: UsageReader
 
 
-class Mig:
+class MigReader:
     """Errors end the poll, a lack of permission too: they must never pass for "no MIG" or "no instances"."""
 
-    def __init__(self, gpu: Device) -> None:
+    def __init__(self, gpu: NvmlDevice) -> None:
         self._gpu = gpu
-        self._instance = Device(gpu.caller)  # stands for each instance in turn
+        self._instance = NvmlDevice(gpu.caller)  # stands for each instance in turn
         self._telemetry: dict[int, Telemetry] = {}  # by GPU instance
         self._known: dict[str, _Known] = {}  # by UUID
 
@@ -53,7 +53,7 @@ class Mig:
                 # Handles go stale and are reused, so none is kept.
                 self._instance.handle = call("nvmlDeviceGetMigDeviceHandleByIndex", self._gpu.handle, slot)
                 instances.append(self._describe_instance(gpu_uuid, schedule))
-            except Refused as refusal:
+            except NvmlRefused as refusal:
                 if refusal.code not in _NO_INSTANCE:
                     raise
         for gone in self._telemetry.keys() - {instance["gpu_instance"] for instance in instances}:

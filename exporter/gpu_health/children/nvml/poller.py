@@ -6,11 +6,11 @@ import re
 import time
 from typing import TYPE_CHECKING
 
-from gpu_health.children.nvml.calls import Caller, Device, Refused, optional
-from gpu_health.children.nvml.events import Events
-from gpu_health.children.nvml.messages import Turns, send, send_bug
-from gpu_health.children.nvml.mig import Mig
-from gpu_health.children.nvml.schedule import Demand, Schedule
+from gpu_health.children.nvml.calls import NvmlCaller, NvmlDevice, NvmlRefused, optional
+from gpu_health.children.nvml.events import XidEventListener
+from gpu_health.children.nvml.messages import QueryTurns, send, send_bug
+from gpu_health.children.nvml.mig import MigReader
+from gpu_health.children.nvml.schedule import DaemonRequests, Schedule
 from gpu_health.children.nvml.slow_readings import SlowReadings
 from gpu_health.children.nvml.usage import UsageReader
 
@@ -22,9 +22,11 @@ _RETRY_UNSUPPORTED = 120  # polls
 
 
 class Poller:
-    def __init__(self, index: int, events: Events, turns: Turns, options: Options, demand: Demand) -> None:
+    def __init__(
+        self, index: int, events: XidEventListener, turns: QueryTurns, options: Options, demand: DaemonRequests
+    ) -> None:
         self.index = index
-        self.caller = Caller(index)
+        self.caller = NvmlCaller(index)
         self.slow = SlowReadings(index, turns)
         self._turns = turns
         self._events = events
@@ -34,8 +36,8 @@ class Poller:
         self._polls = 0
         self.is_due = False  # the next poll is the interval's, and not only a look that the daemon asked for
         self.needs_handle = True  # the index may have come to mean another GPU
-        self._gpu = Device(self.caller)
-        self._mig = Mig(self._gpu)
+        self._gpu = NvmlDevice(self.caller)
+        self._mig = MigReader(self._gpu)
         self._identity: Identity | None = None
         self._layout: object = None
         self._start_card()
@@ -53,7 +55,7 @@ class Poller:
         self._polls += 1
         try:
             self._poll_and_send(retry_unsupported=self._polls % _RETRY_UNSUPPORTED == 0)
-        except Refused as refusal:
+        except NvmlRefused as refusal:
             self._start_over()
             send({"kind": "refused", "index": self.index, "call": refusal.call, "code": refusal.code}, may_wait=True)
         except Exception as error:

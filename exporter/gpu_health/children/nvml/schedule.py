@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from gpu_health.children.nvml.calls import Device
+from gpu_health.children.nvml.calls import NvmlDevice
 from gpu_health.children.nvml.telemetry import Keys, Telemetry
 from gpu_health.model.readings import READINGS, SIGNS, scheduled
 
@@ -22,7 +22,7 @@ _ALL: tuple[ScheduleName, ...] = ("every_poll", "scraped", "occasional")
 _URGENT = [(row.key, row.urgent) for row in READINGS if row.urgent]
 
 
-class Demand:
+class DaemonRequests:
     """What the daemon has told the worker. The main thread counts, and each GPU compares with what it last saw."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Demand:
 class Schedule:
     """For one card, for as long as it has its index."""
 
-    def __init__(self, gpu: Device, options: Options, demand: Demand) -> None:
+    def __init__(self, gpu: NvmlDevice, options: Options, demand: DaemonRequests) -> None:
         self.telemetry = Telemetry(gpu, scheduled(*_ALL))
         self._options, self._demand = options, demand
         # Fewer where polls are far apart, so that no reading goes stale between two of its turns.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from gpu_health.children.nvml.calls import Caller, Device, Refused
-from gpu_health.children.nvml.messages import Turns
+from gpu_health.children.nvml.calls import NvmlCaller, NvmlDevice, NvmlRefused
+from gpu_health.children.nvml.messages import QueryTurns
 from gpu_health.children.nvml.pool import Wakeup
 from gpu_health.children.nvml.telemetry import Telemetry
 from gpu_health.model.reading_keys import ReadingKey
@@ -16,8 +16,8 @@ from gpu_health.model.readings import scheduled
 class _Card:
     """The slow readings of one card, for as long as it has this index."""
 
-    def __init__(self, caller: Caller) -> None:
-        self.device = Device(caller)
+    def __init__(self, caller: NvmlCaller) -> None:
+        self.device = NvmlDevice(caller)
         self.latest: tuple[float, dict[ReadingKey, float]] = (0, {})
         self.wants_late = False
         self._slow = Telemetry(self.device, scheduled("slow"))
@@ -30,15 +30,15 @@ class _Card:
                 self._late = {}
                 self.device.caller.starting = True  # it reads flash memory, so it gets as long as a first call
                 self._late = Telemetry(self.device, scheduled("late")).read_all()
-        except Refused:  # the GPU is lost or needs a reset, which the next poll will report
+        except NvmlRefused:  # the GPU is lost or needs a reset, which the next poll will report
             values = {}
         self.device.caller.starting = False
         self.latest = time.monotonic(), values | (self._late or {})
 
 
 class SlowReadings:
-    def __init__(self, index: int, turns: Turns) -> None:
-        self.caller = Caller(index)
+    def __init__(self, index: int, turns: QueryTurns) -> None:
+        self.caller = NvmlCaller(index)
         self.bug: Exception | None = None  # what the last round raised
         self._turns = turns
         self._wakeup = Wakeup()

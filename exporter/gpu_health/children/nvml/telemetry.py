@@ -11,12 +11,12 @@ from typing import Any
 import pynvml
 
 from gpu_health.children.nvml import derived_readings, fields
-from gpu_health.children.nvml.calls import GRAVE, Device, Refused
-from gpu_health.children.nvml.derived_readings import Sampler
+from gpu_health.children.nvml.calls import GRAVE, NvmlDevice, NvmlRefused
+from gpu_health.children.nvml.derived_readings import ProfilingSampler
 from gpu_health.model.reading_keys import ReadingKey
 from gpu_health.model.readings import NVLINK_RATE, Call, Field, Gpm, Number, Reading, Schedule, Source
 
-_NOT_YET = Refused("", pynvml.NVML_ERROR_NOT_READY)
+_NOT_YET = NvmlRefused("", pynvml.NVML_ERROR_NOT_READY)
 _NVLINK_SENT: ReadingKey = "gpu_nvlink_transmit_bytes_total"
 _NVLINK_RECEIVED: ReadingKey = "gpu_nvlink_receive_bytes_total"
 _PLAIN = (int, tuple, list)  # answers that can be compared with the last one
@@ -33,16 +33,16 @@ class _Query:
         self.rows: list[tuple[ReadingKey, Source, Callable[[Any], Any], Reading]] = []  # the third is the picker
         self.answer: object = _NOT_YET  # the last one, if it is plain
         self.values: dict[ReadingKey, float] = {}  # that it gave
-        self.refusals: dict[ReadingKey, Refused] = {}
+        self.refusals: dict[ReadingKey, NvmlRefused] = {}
 
 
 class Telemetry:
-    def __init__(self, device: Device, rows: Iterable[Reading], gpu_instance: int | None = None) -> None:
+    def __init__(self, device: NvmlDevice, rows: Iterable[Reading], gpu_instance: int | None = None) -> None:
         self._device = device
         self._rows = {row.key: row for row in rows}
-        self._sampler = Sampler(device, gpu_instance)
+        self._sampler = ProfilingSampler(device, gpu_instance)
         self.values: dict[ReadingKey, float] = {}  # in base units
-        self._refusals: dict[ReadingKey, Refused] = {}
+        self._refusals: dict[ReadingKey, NvmlRefused] = {}
         self._nvlink: tuple[float, float] | None = None
         self.ask_everything_again()
 
@@ -93,17 +93,17 @@ class Telemetry:
         if _NVLINK_SENT in keys:
             self._add_nvlink_rate()
 
-    def _ask(self, keys: Keys, use_fields: bool) -> tuple[dict[ReadingKey, float], dict[ReadingKey, Refused]]:
+    def _ask(self, keys: Keys, use_fields: bool) -> tuple[dict[ReadingKey, float], dict[ReadingKey, NvmlRefused]]:
         answers: dict[object, Any] = {}  # these spare a second call when the plan has to be made anew
         while True:
             plan = self._plan(keys, use_fields)
             found: dict[ReadingKey, float] = {}
-            refusals: dict[ReadingKey, Refused] = {}
+            refusals: dict[ReadingKey, NvmlRefused] = {}
             for query in plan:
                 if query.name not in answers:
                     try:
                         answers[query.name] = query.fetch()
-                    except Refused as refusal:
+                    except NvmlRefused as refusal:
                         answers[query.name] = refusal.with_traceback(None)
                 if (answer := answers[query.name]) != query.answer:
                     self._convert(query, answer)
@@ -126,7 +126,7 @@ class Telemetry:
             usable = [source for source in sources if use_fields or not isinstance(source, Field)]
             if usable and key in keys:
                 chosen[key] = usable[0]
-        batch = fields.Batch((each for each in chosen.values() if isinstance(each, Field)), self._link_count())
+        batch = fields.FieldBatch((each for each in chosen.values() if isinstance(each, Field)), self._link_count())
         queries: dict[object, _Query] = {}
         for key, source in chosen.items():
             name, fetch, pick = self._way_to_read(source, batch)
@@ -137,7 +137,7 @@ class Telemetry:
         return min(int(self.values.get("nvlink_count", pynvml.NVML_NVLINK_MAX_LINKS)), pynvml.NVML_NVLINK_MAX_LINKS)
 
     def _way_to_read(
-        self, source: Source, batch: fields.Batch
+        self, source: Source, batch: fields.FieldBatch
     ) -> tuple[object, Callable[[], Any], Callable[[Any], Any]]:
         """A name for the call, the call, and what takes the source's part from its answer. None means unsupported."""
         device = self._device
@@ -153,7 +153,7 @@ class Telemetry:
 
     def _convert(self, query: _Query, answer: Any) -> None:
         """Turns an answer into its rows' values."""
-        has_parts = not (answer is None or isinstance(answer, Refused))
+        has_parts = not (answer is None or isinstance(answer, NvmlRefused))
         query.answer, query.values, query.refusals = _NOT_YET, {}, {}
         for key, source, pick, row in query.rows:
             raw = pick(answer) if has_parts else answer
@@ -161,7 +161,7 @@ class Telemetry:
             if raw is None:  # unsupported, so the next source gets its turn
                 self._sources[key].remove(source)
                 self._forget_plans()
-            elif isinstance(raw, Refused):
+            elif isinstance(raw, NvmlRefused):
                 if raw.code in GRAVE:
                     raise raw
                 query.refusals[key] = raw

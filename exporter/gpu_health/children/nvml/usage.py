@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import pynvml
 
-from gpu_health.children.nvml.calls import Device, Refused, optional
+from gpu_health.children.nvml.calls import NvmlDevice, NvmlRefused, optional
 
 if TYPE_CHECKING:
     from gpu_health.children.nvml.protocol import Memory, Usage
@@ -41,7 +41,7 @@ def parse_processes(data: bytes, count: int, length: int) -> Processes:
     return processes
 
 
-def _processes(device: Device, kind: str) -> Processes | None:
+def _processes(device: NvmlDevice, kind: str) -> Processes | None:
     room = 16
     versions = list(_VERSIONS)
     while versions:
@@ -51,14 +51,14 @@ def _processes(device: Device, kind: str) -> Processes | None:
             if device.fill(f"nvmlDeviceGet{kind}RunningProcesses{suffix}", ctypes.byref(count), buffer):
                 return parse_processes(buffer.raw, min(count.value, room), length) if count.value else {}
             del versions[0]
-        except Refused as refusal:
+        except NvmlRefused as refusal:
             if refusal.code != pynvml.NVML_ERROR_INSUFFICIENT_SIZE or room >= _MAX_PROCESSES:
                 raise
             room *= 4
     return None
 
 
-def _memory(device: Device) -> Memory | None:
+def _memory(device: NvmlDevice) -> Memory | None:
     answer = device.ask("nvmlDeviceGetMemoryInfo", pynvml.nvmlMemory_v2)
     reserved = None if answer is None else answer.reserved
     if answer is None and (answer := device.ask("nvmlDeviceGetMemoryInfo")) is None:
@@ -73,11 +73,11 @@ def _memory(device: Device) -> Memory | None:
     return {"total": total, "used": used, "free": free, "reserved": reserved}
 
 
-def _list_of(device: Device, kind: str) -> Processes:
+def _list_of(device: NvmlDevice, kind: str) -> Processes:
     """Graphics and MPS lists only add to what the compute list and the memory already show."""
     try:
         return _processes(device, kind) or {}
-    except Refused:
+    except NvmlRefused:
         return {}
 
 
@@ -88,7 +88,7 @@ class UsageReader:
     processes are the same, and so is the memory that they don't hold.
     """
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: NvmlDevice) -> None:
         self._device = device
         self._graphics: Processes = {}
         self._mps_clients: Processes = {}

@@ -12,14 +12,14 @@ from collections.abc import Iterable
 from ctypes import c_uint32, c_uint64, c_void_p
 
 from gpu_health.children.stress import cuda, kernels
-from gpu_health.children.stress.gpu import Gpu, OurTrouble, Pace, Rate
+from gpu_health.children.stress.gpu import GpuContext, PassCannotRun, PassTimer, Rate
 from gpu_health.children.stress.kernels import OPERAND_BYTES, OPERATIONS, RECORD
-from gpu_health.children.stress.measurements import Compute, OddMultiprocessor, Unit, WrongData
+from gpu_health.children.stress.measurements import ComputeResult, OddMultiprocessor, Unit, WrongData
 from gpu_health.children.stress.memory import MemoryPass
 from gpu_health.children.stress.patterns import noise
 
 
-class Agreement:
+class ChecksumComparison:
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
         self._checksums: defaultdict[int, set[int]] = defaultdict(set)
@@ -58,13 +58,13 @@ _TOGETHER = 25  # launches together, for each time that the units are timed alon
 class UnitLoad:
     """One unit's kernel, and what its launches have shown."""
 
-    def __init__(self, gpu: Gpu, unit: Unit, multiprocessors: int, matrices: int) -> None:
+    def __init__(self, gpu: GpuContext, unit: Unit, multiprocessors: int, matrices: int) -> None:
         self._gpu, self.unit, self._matrices = gpu, unit, matrices
         self._kernel, self.stream = gpu.kernel(unit), gpu.new_stream()
         self._blocks, self._threads = multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, min(_THREADS, gpu.most_threads)
         self._records = gpu.allocate(self._blocks * RECORD.size)
         self._rounds = 1
-        self.rate, self.agreement = Rate(), Agreement(unit)
+        self.rate, self.agreement = Rate(), ChecksumComparison(unit)
         self.covered: set[int] = set()
 
     def prepare(self) -> None:
@@ -77,11 +77,11 @@ class UnitLoad:
     def collect(self) -> None:
         records = list(RECORD.iter_unpack(self._gpu.read(self._records, self._blocks * RECORD.size)))
         if not any(map(any, records)):
-            raise OurTrouble(f"the {self.unit} kernel left no results")
+            raise PassCannotRun(f"the {self.unit} kernel left no results")
         self.agreement.add(records)
         self.covered.update(multiprocessor for multiprocessor, _ in records)
 
-    def time_alone(self, pace: Pace) -> None:
+    def time_alone(self, pace: PassTimer) -> None:
         """It also fits the length of a launch to this GPU, and to its clocks as they are now."""
         wanted = _LAUNCH[self.unit]
         while True:
@@ -99,11 +99,11 @@ class UnitLoad:
             self._set_rounds(fitting)
 
     def _set_rounds(self, rounds: int) -> None:
-        self._rounds, self.agreement = rounds, Agreement(self.unit)  # other work has another checksum
+        self._rounds, self.agreement = rounds, ChecksumComparison(self.unit)  # other work has another checksum
 
 
 class ComputePass:
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: GpuContext) -> None:
         self._gpu = gpu
         self._multiprocessors = gpu.attribute(cuda.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
         self._matrices = gpu.allocate(OPERAND_BYTES)
@@ -113,7 +113,7 @@ class ComputePass:
         self._hot_loads = [load for load in self._loads if load.unit != "fp64"]
         self._memory_stream = gpu.new_stream()
 
-    def run(self, memory: MemoryPass, pace: Pace) -> tuple[Compute, WrongData | None]:
+    def run(self, memory: MemoryPass, pace: PassTimer) -> tuple[ComputeResult, WrongData | None]:
         """And what went wrong in memory meanwhile, which has to keep a pattern while the card is at its hottest."""
         pattern = noise()
         memory.fill(pattern, pace)
@@ -144,14 +144,14 @@ class ComputePass:
             wrong = memory.check(pattern, pace)
         covered = set.intersection(*(load.covered for load in self._loads))
         rates = {load.unit: load.rate.per_second for load in self._loads}
-        return Compute(rates, self._multiprocessors, len(covered), odd), wrong
+        return ComputeResult(rates, self._multiprocessors, len(covered), odd), wrong
 
     def _renew_matrices(self, seed: int) -> None:
         """With one set, each multiplier in a tensor core would only ever meet a few pairs of numbers."""
         self._gpu.call("cuMemcpyHtoD_v2", self._matrices, kernels.matrices(seed), OPERAND_BYTES)
         for load in self._loads:
             if load.unit == "tensor":
-                load.agreement = Agreement(load.unit)
+                load.agreement = ChecksumComparison(load.unit)
 
 
 def fitting_reads(reads: int, reading: float, computing: float) -> int:

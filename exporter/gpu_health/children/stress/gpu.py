@@ -21,7 +21,7 @@ from gpu_health.children.stress.cuda import StressCuda
 _REPORT_EVERY = 0.2
 
 
-class Pace:
+class PassTimer:
     def __init__(self, seconds: float, report: Callable[[float], None]) -> None:
         self._seconds, self._report = seconds, report
         self._began = self._reported = time.monotonic()
@@ -41,7 +41,7 @@ class Pace:
 _READS = 6
 
 
-class OurTrouble(Exception):
+class PassCannotRun(Exception):
     """A pass can't do its work, and nothing says that the GPU is to blame."""
 
 
@@ -68,7 +68,7 @@ class Stream(NamedTuple):
     ended: c_void_p  # an event
 
 
-class Gpu:
+class GpuContext:
     def __init__(self, call: StressCuda, ordinal: int) -> None:
         self.call = call
         self.device = call.integer("cuDeviceGet", ordinal)

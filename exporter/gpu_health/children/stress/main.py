@@ -14,7 +14,7 @@ from gpu_health.children.probe.cuda import CudaError, UnusableLibrary
 from gpu_health.children.stress import transfers
 from gpu_health.children.stress.compute import ComputePass
 from gpu_health.children.stress.cuda import StressCuda
-from gpu_health.children.stress.gpu import Gpu, OurTrouble, Pace
+from gpu_health.children.stress.gpu import GpuContext, PassCannotRun, PassTimer
 from gpu_health.children.stress.memory import MemoryPass, budget_of
 from gpu_health.children.stress.patterns import Checker, Region
 from gpu_health.children.stress.protocol import Answer, Message
@@ -52,40 +52,42 @@ class Passes:
 
     def __init__(self, call: StressCuda) -> None:
         self._call = call
-        self._peers: dict[int, transfers.End] = {}
+        self._peers: dict[int, transfers.LinkEnd] = {}
 
     def open(self, cap: int | None) -> Answer:
         """Everything is allocated here, so that from now on any change in the GPU's memory is someone else's."""
-        gpu = Gpu(self._call, 0)
+        gpu = GpuContext(self._call, 0)
         checker = Checker(gpu)
         self._compute = ComputePass(gpu)
         budget = budget_of(gpu, cap, checker.tile)
         size = min(budget.chunk, transfers.HOST_COPY)
         self._pinned = transfers.pinned_memory(gpu, size)
-        self._memory = MemoryPass(gpu, checker, budget, Pace(0, report))
-        self._end = transfers.End(gpu, checker, self._memory.regions[0]._replace(size=size))
+        self._memory = MemoryPass(gpu, checker, budget, PassTimer(0, report))
+        self._end = transfers.LinkEnd(gpu, checker, self._memory.regions[0]._replace(size=size))
         return Answer(held=gpu.held)
 
     def memory(self, seconds: float) -> Answer:
-        return Answer(memory=self._memory.run(Pace(seconds, report)))
+        return Answer(memory=self._memory.run(PassTimer(seconds, report)))
 
     def host(self, seconds: float) -> Answer:
-        to_gpu, from_gpu = transfers.with_host(self._end, self._pinned, Pace(seconds, report))
+        to_gpu, from_gpu = transfers.with_host(self._end, self._pinned, PassTimer(seconds, report))
         return Answer(to_gpu=to_gpu, from_gpu=from_gpu)
 
     def compute(self, seconds: float) -> Answer:
-        compute, wrong = self._compute.run(self._memory, Pace(seconds, report))
+        compute, wrong = self._compute.run(self._memory, PassTimer(seconds, report))
         return Answer(compute=compute, memory=self._memory.result(wrong) if wrong else None)
 
     def open_peer(self, ordinal: int, cap: int | None) -> Answer:
-        gpu = Gpu(self._call, ordinal)
+        gpu = GpuContext(self._call, ordinal)
         checker = Checker(gpu)
         size = min(budget_of(gpu, cap, checker.tile).chunk, transfers.PEER_COPY)
-        self._peers[ordinal] = end = transfers.End(gpu, checker, Region(gpu.allocate(size), size))
+        self._peers[ordinal] = end = transfers.LinkEnd(gpu, checker, Region(gpu.allocate(size), size))
         return Answer(held=gpu.held, bad_peer_buffer=end.check_memory())
 
     def link(self, source: int, destination: int, seconds: float) -> Answer:
-        return Answer(to_peer=transfers.to_peer(self._peers[source], self._peers[destination], Pace(seconds, report)))
+        return Answer(
+            to_peer=transfers.to_peer(self._peers[source], self._peers[destination], PassTimer(seconds, report))
+        )
 
 
 def end_between_launches(call: StressCuda) -> None:
@@ -103,7 +105,7 @@ def end_between_launches(call: StressCuda) -> None:
 def serve(call: StressCuda, devices: int) -> None:
     call("cuInit", 0)
     if (listed := call.integer("cuDeviceGetCount")) != devices:
-        raise OurTrouble(f"CUDA lists {listed} devices where {devices} were named")
+        raise PassCannotRun(f"CUDA lists {listed} devices where {devices} were named")
     end_between_launches(call)
     passes = Passes(call)
     send({"kind": "answered", "answer": Answer()})
@@ -121,7 +123,7 @@ def main(library: object = None) -> None:
     except CudaError as error:
         ours = error.code in OUR_ERRORS
         send({"kind": "failed", "ours": ours, "detail": error.call, "error": error.name, "code": error.code})
-    except (OurTrouble, UnusableLibrary) as error:
+    except (PassCannotRun, UnusableLibrary) as error:
         give_up(str(error))
     except Exception as error:
         give_up(channel.describe_bug(error))

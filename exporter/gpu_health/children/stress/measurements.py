@@ -19,7 +19,7 @@ FailureKind = Literal[
 
 
 @dataclass(frozen=True)
-class Subject:
+class DeviceUnderTest:
     """A whole GPU or a MIG instance that is to be tested."""
 
     uuid: str  # as CUDA_VISIBLE_DEVICES takes it
@@ -47,7 +47,7 @@ class WrongData:
 
 
 @dataclass(frozen=True)
-class Failure:
+class PassFailure:
     """Why a pass came to no end."""
 
     stage: Stage
@@ -63,7 +63,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryResult:
     free: int  # bytes, once our context was made
     tested: int
     capped: bool  # it is the host's memory too, so less was taken
@@ -73,7 +73,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Transfer:
+class TransferResult:
     rate: float  # bytes a second
     wrong: WrongData | None = None
 
@@ -83,8 +83,8 @@ class PeerLink:
     """Copies from a GPU to `destination`. It has either a transfer or a failure, which may be either end's."""
 
     destination: str
-    transfer: Transfer | None = None
-    failure: Failure | None = None
+    transfer: TransferResult | None = None
+    failure: PassFailure | None = None
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class OddMultiprocessor:
 
 
 @dataclass(frozen=True)
-class Compute:
+class ComputeResult:
     rates: Mapping[Unit, float]  # operations a second; no "tensor" where there are no tensor cores
     multiprocessors: int
     covered: int  # how many of them ran every unit's kernel
@@ -110,12 +110,12 @@ class Measurements:
     """
 
     uuid: str
-    memory: Memory | None = None
-    to_gpu: Transfer | None = None
-    from_gpu: Transfer | None = None
-    compute: Compute | None = None
+    memory: MemoryResult | None = None
+    to_gpu: TransferResult | None = None
+    from_gpu: TransferResult | None = None
+    compute: ComputeResult | None = None
     peers: tuple[PeerLink, ...] = ()  # only those that CUDA can reach directly
-    failure: Failure | None = None
+    failure: PassFailure | None = None
 
     @property
     def ended_early(self) -> bool:
@@ -132,7 +132,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Holding:
+class OpenContext:
     """A child's context on a subject."""
 
     pid: int

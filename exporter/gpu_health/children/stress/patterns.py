@@ -7,7 +7,7 @@ import struct
 from ctypes import c_uint64, c_void_p
 from typing import NamedTuple
 
-from gpu_health.children.stress.gpu import Gpu, OurTrouble
+from gpu_health.children.stress.gpu import GpuContext, PassCannotRun
 from gpu_health.children.stress.kernels import BYTES_PER_THREAD, KEPT_BAD_WORDS, REPORT_BYTES
 from gpu_health.children.stress.measurements import BadWord, WrongData
 
@@ -40,7 +40,7 @@ class Region(NamedTuple):
 
 
 class Checker:
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: GpuContext) -> None:
         self._gpu = gpu
         self._threads = min(_THREADS, gpu.most_threads)
         self.tile = self._threads * BYTES_PER_THREAD
@@ -70,7 +70,7 @@ class Checker:
         self.check(tile, pattern.complement())
         wrong = self.findings()
         if not wrong or wrong.count < tile.size // 8:
-            raise OurTrouble("the kernel that checks memory missed errors that were put there to try it")
+            raise PassCannotRun("the kernel that checks memory missed errors that were put there to try it")
 
     def _launch(self, kernel: c_void_p, region: Region, pattern: Pattern, stream: c_void_p | None, *more: int) -> None:
         arguments = map(c_uint64, (region.pointer, region.origin, *pattern, *more))

@@ -9,7 +9,7 @@ from typing import Literal
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
-from gpu_health.children.stress.measurements import Compute, Memory, Transfer, WrongData
+from gpu_health.children.stress.measurements import ComputeResult, MemoryResult, TransferResult, WrongData
 
 Command = Literal["open", "memory", "host", "compute", "open_peer", "link"]
 
@@ -19,11 +19,11 @@ class Answer:
     """Each command fills in its own part."""
 
     held: int = 0  # bytes
-    memory: Memory | None = None
-    to_gpu: Transfer | None = None
-    from_gpu: Transfer | None = None
-    compute: Compute | None = None
-    to_peer: Transfer | None = None
+    memory: MemoryResult | None = None
+    to_gpu: TransferResult | None = None
+    from_gpu: TransferResult | None = None
+    compute: ComputeResult | None = None
+    to_peer: TransferResult | None = None
     bad_peer_buffer: WrongData | None = None
 
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from gpu_health.children.probe.cuda import CudaError
 from gpu_health.children.stress import cuda
-from gpu_health.children.stress.gpu import Gpu, OurTrouble, Pace, Rate
-from gpu_health.children.stress.measurements import BadWord, Transfer, WrongData
+from gpu_health.children.stress.gpu import GpuContext, PassCannotRun, PassTimer, Rate
+from gpu_health.children.stress.measurements import BadWord, TransferResult, WrongData
 from gpu_health.children.stress.patterns import Checker, Region, noise
 
 # Bytes in one copy: enough that its start doesn't count, over PCIe and over NVLink, and the latter more than any L2.
@@ -22,10 +22,10 @@ _LONG_ENOUGH = 0.05  # seconds of copying that time a slow link between peers, o
 _NO_PEER_ACCESS = (cuda.CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, cuda.CUDA_ERROR_TOO_MANY_PEERS)
 
 
-class End(NamedTuple):
+class LinkEnd(NamedTuple):
     """A GPU's end of a link."""
 
-    gpu: Gpu
+    gpu: GpuContext
     checker: Checker
     region: Region
 
@@ -38,16 +38,16 @@ class End(NamedTuple):
         return self.checker.findings()
 
 
-def pinned_memory(gpu: Gpu, size: int) -> int:
+def pinned_memory(gpu: GpuContext, size: int) -> int:
     try:
         return gpu.call.handle("cuMemAllocHost_v2", size).value or 0
     except CudaError as error:
         if error.code == cuda.CUDA_ERROR_OUT_OF_MEMORY:
-            raise OurTrouble(f"the host has no {size} bytes of memory to pin") from None
+            raise PassCannotRun(f"the host has no {size} bytes of memory to pin") from None
         raise
 
 
-def with_host(end: End, pinned: int, pace: Pace) -> tuple[Transfer, Transfer]:
+def with_host(end: LinkEnd, pinned: int, pace: PassTimer) -> tuple[TransferResult, TransferResult]:
     """To the GPU, and from it."""
     gpu, checker, region = end
     inward, outward = Rate(), Rate()
@@ -66,7 +66,7 @@ def with_host(end: End, pinned: int, pace: Pace) -> tuple[Transfer, Transfer]:
         trips, wrong = trips + 1, checker.findings()
         pace.tick()
     wrong_inward, wrong_outward = _by_direction(wrong, pinned, region) if wrong else (None, None)
-    return Transfer(inward.per_second, wrong_inward), Transfer(outward.per_second, wrong_outward)
+    return TransferResult(inward.per_second, wrong_inward), TransferResult(outward.per_second, wrong_outward)
 
 
 def _by_direction(wrong: WrongData, pinned: int, region: Region) -> tuple[WrongData | None, WrongData | None]:
@@ -85,7 +85,7 @@ def _by_direction(wrong: WrongData, pinned: int, region: Region) -> tuple[WrongD
     return (wrong, None) if inward else (None, WrongData(wrong.count, tuple(outward)))
 
 
-def to_peer(source: End, destination: End, pace: Pace) -> Transfer | None:
+def to_peer(source: LinkEnd, destination: LinkEnd, pace: PassTimer) -> TransferResult | None:
     """None if there is no direct way: the driver would then copy through the host, whose links are already tested."""
     call = source.gpu.call
     ways = ((source.gpu, destination.gpu), (destination.gpu, source.gpu))
@@ -107,7 +107,7 @@ def to_peer(source: End, destination: End, pace: Pace) -> Transfer | None:
     return transfer
 
 
-def _copy_to_peer(source: End, destination: End, pace: Pace) -> Transfer:
+def _copy_to_peer(source: LinkEnd, destination: LinkEnd, pace: PassTimer) -> TransferResult:
     size = min(source.region.size, destination.region.size)
     sent, received = source.region._replace(size=size), destination.region._replace(size=size)
     route = (received.pointer, destination.gpu.context, sent.pointer, source.gpu.context)
@@ -127,4 +127,4 @@ def _copy_to_peer(source: End, destination: End, pace: Pace) -> Transfer:
         destination.checker.check(received, pattern)
         trips, copying, wrong = trips + 1, copying + copy.seconds, destination.checker.findings()
         pace.tick()
-    return Transfer(rate.per_second, wrong)
+    return TransferResult(rate.per_second, wrong)

@@ -12,11 +12,11 @@ from gpu_health.children.launcher import Launcher
 from gpu_health.model.facts import Claim, Facts, Gpu, ProbeFailure, Skip
 from gpu_health.model.policy import Policy
 from gpu_health.monitor.probing import context_lock
-from gpu_health.monitor.probing.records import Key, OwnContext, ProbeRecords, Result
+from gpu_health.monitor.probing.records import OwnContext, ProbeRecords, ProbeResult, TargetKey
 from gpu_health.sources import device_access, host
 from gpu_health.sources.cuda import Probe, pinned_environment
 from gpu_health.sources.host import CpuLimit
-from gpu_health.sources.stuck_processes import LeftBehind
+from gpu_health.sources.stuck_processes import StuckChildren
 from gpu_health.state.folder import StateFolder
 from gpu_health.verdict import probe_safety
 
@@ -25,32 +25,32 @@ _LONGEST_WAIT_FOR_A_TURN = 10.0
 _WITHOUT_DEVICE_FILE = (3, 100, 304, 999)
 
 
-class Node(Protocol):
+class ProbedNode(Protocol):
     """What probing reads."""
 
     def refresh(self) -> Facts: ...
     async def look(self, address: str) -> bool: ...
 
 
-class Setup(NamedTuple):
+class ProbeOptions(NamedTuple):
     """What all probes of one process share."""
 
-    node: Node
+    node: ProbedNode
     records: ProbeRecords
     policy: Policy
     launcher: Launcher
     folder: StateFolder
     procfs: Path
     sysfs: Path
-    left_behind: LeftBehind
+    left_behind: StuckChildren
 
 
 class Attempt:
     """Raises OSError if the child can't be started. Its owner ends `probe.child`, and then closes `held`."""
 
-    def __init__(self, setup: Setup, gpu: Gpu, target: str, claim: Claim, facts: Facts) -> None:
+    def __init__(self, setup: ProbeOptions, gpu: Gpu, target: str, claim: Claim, facts: Facts) -> None:
         self._setup, self._gpu, self._target, self._claim = setup, gpu, target, claim
-        self._key = Key(gpu.identity.address, target)
+        self._key = TargetKey(gpu.identity.address, target)
         self._for_context = not self._why_no_context(gpu, facts)
         self.held = contextlib.AsyncExitStack()
         self._cpu_limit = CpuLimit(setup.procfs, setup.sysfs)
@@ -71,7 +71,7 @@ class Attempt:
     def _running_time(self) -> float:
         return time.monotonic() - self._cpu_limit.seconds_lost()
 
-    async def run(self, may_make_context: bool) -> Result:
+    async def run(self, may_make_context: bool) -> ProbeResult:
         probe = self.probe
         self.held.enter_context(self._setup.folder.announce("driver"))
         self._for_context &= may_make_context
@@ -88,17 +88,17 @@ class Attempt:
             return skipped
         await self._exercise(ordinal)
         if probe.killed:
-            return Result(skip="killed")
+            return ProbeResult(skip="killed")
         if probe.failure and probe.failure.code and (skip := await self._crowded_out(probe.failure)):
             return self._skipped(skip)
-        return Result(probe.failure, durations=probe.durations, for_context=True)
+        return ProbeResult(probe.failure, durations=probe.durations, for_context=True)
 
     def _why_no_context(self, gpu: Gpu, facts: Facts) -> Skip | None:
         return probe_safety.why_no_context(gpu, self._target, facts, self._setup.policy, time.monotonic(), self._claim)
 
-    def _skipped(self, skip: Skip) -> Result:
+    def _skipped(self, skip: Skip) -> ProbeResult:
         """CUDA started, and no context was made."""
-        return Result(skip=skip, durations=self.probe.durations, cuda_started=True, owes="context")
+        return ProbeResult(skip=skip, durations=self.probe.durations, cuda_started=True, owes="context")
 
     def _ordinal(self) -> int | None:
         # Old drivers give a MIG instance its GPU's UUID.
@@ -108,10 +108,10 @@ class Attempt:
                     return ordinal
         return None
 
-    async def _without_device(self, failure: ProbeFailure) -> Result:
+    async def _without_device(self, failure: ProbeFailure) -> ProbeResult:
         """cuInit failed or didn't list the device, and that may be no fault of the GPU."""
         if self.probe.killed:
-            return Result(skip="killed")
+            return ProbeResult(skip="killed")
         if failure.code in _WITHOUT_DEVICE_FILE:
             instances = self._gpu.poll.instances if self._gpu.poll else ()
             instance = next((mig for mig in instances if mig.uuid == self._target), None)
@@ -120,10 +120,10 @@ class Attempt:
         if failure.code and not self._gpu.trouble and not probe_safety.is_obstacle(failure):
             _, gpu, facts = await self._look()
             if gpu and (gpu.trouble or (gpu.poll and self._target not in gpu.poll.targets())):
-                return Result(skip="unavailable", owes="start")  # it has gone since the last poll
+                return ProbeResult(skip="unavailable", owes="start")  # it has gone since the last poll
             if gpu and (skip := self._explanation(failure, gpu, facts)):
-                return Result(skip=skip, owes="context")
-        return Result(failure, durations=self.probe.durations, for_context=self._for_context)
+                return ProbeResult(skip=skip, owes="context")
+        return ProbeResult(failure, durations=self.probe.durations, for_context=self._for_context)
 
     async def _take_turn(self) -> None:
         setup = self._setup
@@ -140,7 +140,7 @@ class Attempt:
         gpu = facts.gpu(self._key.address)
         return answered and gpu is not None and gpu.identity.uuid == self._gpu.identity.uuid, gpu, facts
 
-    async def _look_before_context(self, ordinal: int) -> Result | None:
+    async def _look_before_context(self, ordinal: int) -> ProbeResult | None:
         """cuInit takes seconds, in which a job may have started or the mode changed."""
         answered, gpu, facts = await self._look()
         if not (answered and gpu and gpu.poll):

@@ -11,26 +11,26 @@ from gpu_health.model import selection
 from gpu_health.model.facts import WHOLE_GPU, Claim, Facts, Phase
 from gpu_health.model.status import Outcome
 from gpu_health.monitor.probing import plan
-from gpu_health.monitor.probing.records import Key, Result
+from gpu_health.monitor.probing.records import ProbeResult, TargetKey
 from gpu_health.monitor.probing.runner import Runner
 from gpu_health.verdict import cuda_rules, probe_safety
 
 _LOOK_AGAIN = 0.02
 
 
-class Answer(NamedTuple):
+class OnDemandResult(NamedTuple):
     outcomes: dict[str, Outcome]  # by UUID, or by PCI address where that is not known
     held_by: list[int]  # our probes that have a context and won't end
 
 
-def _named(facts: Facts, names: Sequence[str]) -> dict[Key, str]:
+def _named(facts: Facts, names: Sequence[str]) -> dict[TargetKey, str]:
     """Each target, with its name in the answer. A name that matches several GPUs is not certainly any one's."""
     clear = [name for name in names if sum(bool(selection.targets(gpu, [name])) for gpu in facts.gpus) == 1]
     found = {}
     for gpu in facts.gpus if clear or not names else ():
         named = selection.targets(gpu, clear)
         for target in plan.targets(gpu) if WHOLE_GPU in named else named:
-            found[Key(gpu.key, target)] = target or gpu.identity.uuid or gpu.key
+            found[TargetKey(gpu.key, target)] = target or gpu.identity.uuid or gpu.key
     return found
 
 
@@ -53,12 +53,12 @@ async def _all(work: Iterable[Awaitable[object]]) -> None:
             raise result
 
 
-async def probe(runner: Runner, names: Sequence[str], claim: Claim, deadline: float) -> Answer:
+async def probe(runner: Runner, names: Sequence[str], claim: Claim, deadline: float) -> OnDemandResult:
     """No names means every GPU. If it is cancelled, it too ends its probes before it returns."""
     keys = _named(await _once_polled(runner, names, deadline), names)
-    outcomes: dict[Key, Outcome] = dict.fromkeys(keys, "timeout")
+    outcomes: dict[TargetKey, Outcome] = dict.fromkeys(keys, "timeout")
 
-    async def probe_one(key: Key) -> None:
+    async def probe_one(key: TargetKey) -> None:
         outcomes[key] = await _until_decided(runner, key, claim)
 
     async def probe_all() -> None:
@@ -79,10 +79,10 @@ async def probe(runner: Runner, names: Sequence[str], claim: Claim, deadline: fl
     # One that another caller is still waiting for is that caller's to end.
     left = (runner.attempt(key) for key in runner.lingering() & keys.keys() if not runner.on_demand[key])
     held_by = [attempt.probe.child.pid for attempt in left if attempt and attempt.made_context]
-    return Answer({name: outcomes[key] for key, name in keys.items()}, held_by)
+    return OnDemandResult({name: outcomes[key] for key, name in keys.items()}, held_by)
 
 
-async def _until_decided(runner: Runner, key: Key, claim: Claim) -> Outcome:
+async def _until_decided(runner: Runner, key: TargetKey, claim: Claim) -> Outcome:
     records = runner.setup.records
     for _ in range(cuda_rules.FAILURES_FOR_A_VERDICT):
         result = await _attempt(runner, key, claim)
@@ -98,13 +98,13 @@ async def _until_decided(runner: Runner, key: Key, claim: Claim) -> Outcome:
     return result.skip or "passed"
 
 
-async def _start_cuda_elsewhere(runner: Runner, tried: Collection[Key]) -> None:
+async def _start_cuda_elsewhere(runner: Runner, tried: Collection[TargetKey]) -> None:
     """Whether cuInit fails for one GPU or for the node shows only on the others. They get no context."""
     others = _named(runner.setup.node.refresh(), ()).keys() - tried
     await _all(_attempt(runner, key, "before_job", may_make_context=False) for key in others)
 
 
-async def _attempt(runner: Runner, key: Key, claim: Claim, may_make_context: bool = True) -> Result:
+async def _attempt(runner: Runner, key: TargetKey, claim: Claim, may_make_context: bool = True) -> ProbeResult:
     node, policy = runner.setup.node, runner.setup.policy
     while True:
         if earlier := runner.running(key):
@@ -118,9 +118,9 @@ async def _attempt(runner: Runner, key: Key, claim: Claim, may_make_context: boo
             break
         await asyncio.sleep(_LOOK_AGAIN)
     if not gpu or (runner.is_stuck and key not in runner.lingering()):
-        return Result(skip="unavailable")
+        return ProbeResult(skip="unavailable")
     if skip := plan.why_no_start(gpu, key.target, facts, policy, now, claim):
-        return Result(skip=skip)
+        return ProbeResult(skip=skip)
     task = runner.start(gpu, key.target, facts, claim, may_make_context)
     try:
         await asyncio.wait([task])
@@ -134,4 +134,4 @@ async def _attempt(runner: Runner, key: Key, claim: Claim, may_make_context: boo
         if task.cancelled():  # recorded, so that no routine probe follows on the job's heels
             runner.cut_short(gpu, key.target, phase, seconds)
         raise
-    return Result(skip="paused") if task.cancelled() else task.result()
+    return ProbeResult(skip="paused") if task.cancelled() else task.result()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpu_health.model.facts import NEVER_PROBED, WHOLE_GPU, Claim, Facts, Gpu, ProbeRecord, Skip
 from gpu_health.model.policy import Policy
-from gpu_health.monitor.probing.records import Key
+from gpu_health.monitor.probing.records import TargetKey
 from gpu_health.verdict import access_rules, clearing, cuda_rules, driver, probe_safety
 
 MAX_AT_ONCE = 2
@@ -17,18 +17,18 @@ RETRY_WHILE_FAILING = 60.0
 AFTER_XID = 5.0  # the least time between the probes that Xids ask for
 
 
-class Load(NamedTuple):
+class RunnerLoad(NamedTuple):
     """What the runner is doing."""
 
-    running: Collection[Key] = ()
+    running: Collection[TargetKey] = ()
     is_stuck: bool = False  # so many probes have outlived SIGKILL that no more may start
-    lingering: Collection[Key] = ()  # whose last probe won't die; trying these again starts no process
+    lingering: Collection[TargetKey] = ()  # whose last probe won't die; trying these again starts no process
     repeats: bool = True  # else each target is probed until there is a verdict on it, and no longer
 
 
 class Plan(NamedTuple):
-    start: list[Key]
-    skip: dict[Key, Skip]  # due, but not to be started
+    start: list[TargetKey]
+    skip: dict[TargetKey, Skip]  # due, but not to be started
     wake_at: float
     is_incomplete: bool  # the verdict still waits for a probe
 
@@ -72,15 +72,15 @@ def awaits_xid_probe(gpu: Gpu, record: ProbeRecord) -> bool:
     return gpu.xid_heard_at is not None and record.began is not None and gpu.xid_heard_at > record.began
 
 
-def plan(gpus: Iterable[Gpu], facts: Facts, policy: Policy, load: Load, now: float) -> Plan:
+def plan(gpus: Iterable[Gpu], facts: Facts, policy: Policy, load: RunnerLoad, now: float) -> Plan:
     """For those of the node's GPUs that are to be probed."""
     busy = {key.address for key in load.running}  # a GPU has one routine probe at a time
-    due: list[tuple[float, Key]] = []
-    skip: dict[Key, Skip] = {}
+    due: list[tuple[float, TargetKey]] = []
+    skip: dict[TargetKey, Skip] = {}
     wake_at, is_incomplete = math.inf, bool(load.running)
     for gpu in gpus:
         for target in () if gpu.identity.address in busy else targets(gpu):
-            key, record = Key(gpu.identity.address, target), gpu.probes.get(target, NEVER_PROBED)
+            key, record = TargetKey(gpu.identity.address, target), gpu.probes.get(target, NEVER_PROBED)
             if awaits_poll(gpu, facts, policy, now):
                 is_incomplete |= _routine(gpu, record, policy, load).is_awaited
                 continue
@@ -99,7 +99,7 @@ def plan(gpus: Iterable[Gpu], facts: Facts, policy: Policy, load: Load, now: flo
                 # A retry goes first, except after cuInit, whose meaning depends on the other GPUs.
                 is_retry = record.streak == 1 and not cuda_rules.init_error(record)
                 due.append((-math.inf if is_retry else at, key))
-    start: list[Key] = []
+    start: list[TargetKey] = []
     for _, key in sorted(due, key=lambda waiting: waiting[0]):
         if key.address not in busy and len(load.running) + len(start) < MAX_AT_ONCE:
             busy.add(key.address)
@@ -111,7 +111,7 @@ def _rested_at(record: ProbeRecord, policy: Policy) -> float:
     return 0 if record.ended is None else record.ended + min(RETRY, policy.probe_interval)
 
 
-def _routine(gpu: Gpu, record: ProbeRecord, policy: Policy, load: Load) -> _Next:
+def _routine(gpu: Gpu, record: ProbeRecord, policy: Policy, load: RunnerLoad) -> _Next:
     """The next probe as far as the last one decides it."""
     if record.began is None or record.ended is None:
         return _Next(0, True)

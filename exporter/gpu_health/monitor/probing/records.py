@@ -12,13 +12,13 @@ from gpu_health.model.verdicts import Verdict
 from gpu_health.verdict import cuda_rules, probe_safety
 
 
-class Key(NamedTuple):
+class TargetKey(NamedTuple):
     address: str
     target: str
 
 
 @dataclass(frozen=True)
-class Result:
+class ProbeResult:
     """How one probe ended. With neither a failure nor a skip, it passed."""
 
     failure: ProbeFailure | None = None
@@ -44,13 +44,13 @@ class OwnContext(NamedTuple):
 class ProbeRecords:
     def __init__(self) -> None:
         self._records: dict[str, dict[str, ProbeRecord]] = {}  # by address, then by target
-        self._contexts: dict[Key, OwnContext] = {}
+        self._contexts: dict[TargetKey, OwnContext] = {}
         self._excused_since: dict[str, float] = {}  # the GPUs whose failures the last verdict explained
 
     def of(self, address: str) -> dict[str, ProbeRecord]:
         return dict(self._records.get(address, {}))
 
-    def get(self, key: Key) -> ProbeRecord:
+    def get(self, key: TargetKey) -> ProbeRecord:
         return self._records.get(key.address, {}).get(key.target, NEVER_PROBED)
 
     def contexts(self, address: str, poll_began: float) -> dict[str, OwnContext]:
@@ -61,17 +61,17 @@ class ProbeRecords:
             if key.address == address and own.overlaps(poll_began)
         }
 
-    def _put(self, key: Key, record: ProbeRecord) -> None:
+    def _put(self, key: TargetKey, record: ProbeRecord) -> None:
         self._records.setdefault(key.address, {})[key.target] = record
 
     # What exists
 
-    def restore(self, key: Key, failure: ProbeFailure, failed_at: float) -> None:
+    def restore(self, key: TargetKey, failure: ProbeFailure, failed_at: float) -> None:
         """A failure that an earlier daemon had confirmed."""
         streak, visible = cuda_rules.FAILURES_FOR_A_VERDICT, failure.phase != "init"
         self._put(key, ProbeRecord(failure, streak, failed_at, failed_at, visible, failed_at=failed_at))
 
-    def add(self, key: Key) -> None:
+    def add(self, key: TargetKey) -> None:
         self._records.setdefault(key.address, {}).setdefault(key.target, NEVER_PROBED)
 
     def keep_only(self, address: str, poll: Poll) -> None:
@@ -79,7 +79,7 @@ class ProbeRecords:
         records, targets = self._records.get(address, {}), poll.targets()
         for target in records.keys() - targets.keys():
             record = records.pop(target)
-            self._contexts.pop(Key(address, target), None)
+            self._contexts.pop(TargetKey(address, target), None)
             if target == WHOLE_GPU:
                 kept = ProbeRecord(attempts=record.attempts, failures=record.failures, skips=record.skips)
                 # With no instance, the GPU's own probe is skipped. If we forgot that, it would be due again at once.
@@ -92,19 +92,19 @@ class ProbeRecords:
 
     # A probe's life
 
-    def began(self, key: Key, now: float, after_xid: bool = False) -> None:
+    def began(self, key: TargetKey, now: float, after_xid: bool = False) -> None:
         record = self.get(key)
         after_xid_at = now if after_xid else record.after_xid_at
         self._put(key, replace(record, began=now, owes=None, wanted=False, after_xid_at=after_xid_at))
 
-    def context_began(self, key: Key, context: OwnContext) -> None:
+    def context_began(self, key: TargetKey, context: OwnContext) -> None:
         self._contexts[key] = context
 
-    def context_ended(self, key: Key, pid: int, now: float) -> None:
+    def context_ended(self, key: TargetKey, pid: int, now: float) -> None:
         if (context := self._contexts.get(key)) and context.pid == pid:
             self._contexts[key] = context._replace(ended_at=now)
 
-    def ended(self, key: Key, result: Result, now: float) -> None:
+    def ended(self, key: TargetKey, result: ProbeResult, now: float) -> None:
         before = self.get(key)
         if before.began is None:  # its card or its MIG instance has gone meanwhile
             return
@@ -118,17 +118,17 @@ class ProbeRecords:
         if _how_cuinit_went(before) != _how_cuinit_went(after):
             self.want(lambda other: other != key)
 
-    def cancelled(self, key: Key, now: float) -> None:
+    def cancelled(self, key: TargetKey, now: float) -> None:
         if (record := self.get(key)).began is not None:
             self._put(key, replace(record, ended=now, owes="start"))
 
-    def got_stuck(self, key: Key, pid: int) -> None:
+    def got_stuck(self, key: TargetKey, pid: int) -> None:
         self._put(key, replace(self.get(key), stuck_pid=pid))
 
     def follow_stuck(self, alive: Collection[int]) -> None:
         """A target whose stuck probe had timed out is probed again once that has gone."""
         freed = [
-            Key(address, target)
+            TargetKey(address, target)
             for address, records in self._records.items()
             for target, record in records.items()
             if record.stuck_pid and record.stuck_pid not in alive
@@ -139,13 +139,13 @@ class ProbeRecords:
 
     # What else bears on them
 
-    def want(self, is_wanted: Callable[[Key], bool]) -> None:
+    def want(self, is_wanted: Callable[[TargetKey], bool]) -> None:
         for address, records in self._records.items():
             for target, record in records.items():
-                if is_wanted(Key(address, target)):
+                if is_wanted(TargetKey(address, target)):
                     records[target] = replace(record, wanted=True)
 
-    def forgive(self, key: Key) -> None:
+    def forgive(self, key: TargetKey) -> None:
         self._put(key, _forgiven(self.get(key)))
 
     def note_excuses(self, verdict: Verdict, policy: Policy, now: float) -> bool:
@@ -158,7 +158,7 @@ class ProbeRecords:
             earliest = self._excused_since[address] - policy.stale_after if excuse == "condition" else 0
             for target, record in self.of(address).items():
                 if record.failure and record.excuse != excuse and (record.failing_since or 0) >= earliest:
-                    self._put(Key(address, target), replace(record, excuse=excuse))
+                    self._put(TargetKey(address, target), replace(record, excuse=excuse))
         if ended:
             self.want(lambda key: key.address in ended and self.get(key).failure is not None)
         return bool(ended)
@@ -169,7 +169,7 @@ def _how_cuinit_went(record: ProbeRecord) -> tuple[str | None, bool]:
     return cuda_rules.init_error(record), obstacle is not None and obstacle.error != "not_started"
 
 
-def _after(record: ProbeRecord, result: Result, began: float) -> ProbeRecord:
+def _after(record: ProbeRecord, result: ProbeResult, began: float) -> ProbeRecord:
     if result.skip:
         return _skipped(_started_cuda(record, result, began) if result.cuda_started else record, result.skip)
     if result.failure and probe_safety.is_obstacle(result.failure):
@@ -199,7 +199,7 @@ def _forgiven(record: ProbeRecord) -> ProbeRecord:
     return replace(record, failure=None, streak=0, failing_since=None, excuse=None)
 
 
-def _started_cuda(record: ProbeRecord, result: Result, began: float) -> ProbeRecord:
+def _started_cuda(record: ProbeRecord, result: ProbeResult, began: float) -> ProbeRecord:
     """That disproves only failures and obstacles of the first phase."""
     if cuda_rules.init_error(record):
         record = _forgiven(record)

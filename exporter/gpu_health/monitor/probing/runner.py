@@ -13,8 +13,8 @@ from gpu_health.children.channel import PROBE_NAME
 from gpu_health.common.tasks import Tasks
 from gpu_health.model.facts import Claim, Facts, Gpu, Phase, ProbeFailure, Skip, SourceStatus
 from gpu_health.monitor.probing import plan
-from gpu_health.monitor.probing.attempt import Attempt, Setup
-from gpu_health.monitor.probing.records import Key, Result
+from gpu_health.monitor.probing.attempt import Attempt, ProbeOptions
+from gpu_health.monitor.probing.records import ProbeResult, TargetKey
 from gpu_health.sources.child import Child, wait_while_running
 from gpu_health.verdict import cuda_rules, probe_safety
 
@@ -24,39 +24,41 @@ _SUSPECT_AFTER = 3.0  # seconds on a context; a healthy one takes about one
 
 
 class _Running(NamedTuple):
-    task: asyncio.Task[Result]
+    task: asyncio.Task[ProbeResult]
     claim: Claim
 
 
 class Runner:
     def __init__(
         self,
-        setup: Setup,
+        setup: ProbeOptions,
         tasks: Tasks,
         is_routine: Callable[[Gpu], bool],
         repeats: bool,
-        on_result: Callable[[Gpu, str, Result], None],
+        on_result: Callable[[Gpu, str, ProbeResult], None],
     ) -> None:
         """`is_routine` says which GPUs get probes that nobody has asked for."""
         self.setup, self._tasks, self._is_routine, self._repeats = setup, tasks, is_routine, repeats
         self._on_result = on_result
-        self._running: dict[Key, _Running] = {}
-        self._attempts: dict[Key, Attempt] = {}  # the last of each target, for as long as its child lives
+        self._running: dict[TargetKey, _Running] = {}
+        self._attempts: dict[TargetKey, Attempt] = {}  # the last of each target, for as long as its child lives
         self._timer: asyncio.TimerHandle | None = None
-        self.on_demand: Counter[Key] = Counter()  # targets that callers are waiting for, which the plan leaves alone
+        self.on_demand: Counter[TargetKey] = (
+            Counter()
+        )  # targets that callers are waiting for, which the plan leaves alone
         self.is_incomplete = True
 
-    def children(self, is_wanted: Callable[[Key], bool] = lambda _: True) -> list[Child]:
+    def children(self, is_wanted: Callable[[TargetKey], bool] = lambda _: True) -> list[Child]:
         children = (attempt.probe.child for key, attempt in self._attempts.items() if is_wanted(key))
         return [child for child in children if not child.exited.done()]
 
-    def lingering(self) -> set[Key]:
+    def lingering(self) -> set[TargetKey]:
         return {key for key, attempt in self._attempts.items() if not attempt.probe.child.exited.done()}
 
-    def attempt(self, key: Key) -> Attempt | None:
+    def attempt(self, key: TargetKey) -> Attempt | None:
         return self._attempts.get(key)
 
-    def running(self, key: Key) -> asyncio.Task[Result] | None:
+    def running(self, key: TargetKey) -> asyncio.Task[ProbeResult] | None:
         return self._running[key].task if key in self._running else None
 
     def status(self, facts: Facts) -> SourceStatus | None:
@@ -85,7 +87,7 @@ class Runner:
             return
         now = time.monotonic()
         gpus = {gpu.identity.address: gpu for gpu in facts.gpus if gpu.identity.address and self._is_routine(gpu)}
-        load = plan.Load({*self._running, *+self.on_demand}, self.is_stuck, self.lingering(), self._repeats)
+        load = plan.RunnerLoad({*self._running, *+self.on_demand}, self.is_stuck, self.lingering(), self._repeats)
         start, skip, wake_at, self.is_incomplete = plan.plan(gpus.values(), facts, self.setup.policy, load, now)
         for key, reason in skip.items():
             self.skip(gpus[key.address], key.target, reason)
@@ -98,19 +100,19 @@ class Runner:
     def _review_now(self) -> None:
         self.review(self.setup.node.refresh())
 
-    def stop(self, facts: Facts) -> set[Key]:
+    def stop(self, facts: Facts) -> set[TargetKey]:
         """Ends the probes that a pause or `qualify` forbids, and returns every target whose child must be gone."""
 
-        def is_forbidden(key: Key, claim: Claim) -> bool:
+        def is_forbidden(key: TargetKey, claim: Claim) -> bool:
             gpu = facts.gpu(key.address)
             return not gpu or bool(gpu.qualify_run(key.target)) or probe_safety.is_paused(gpu, key.target, facts, claim)
 
-        claims: dict[Key, Claim] = {key: running.claim for key, running in self._running.items()}
+        claims: dict[TargetKey, Claim] = {key: running.claim for key, running in self._running.items()}
         stopped = {key for key in (*self._attempts, *claims) if is_forbidden(key, claims.get(key, "none"))}
         self.cancel(stopped)
         return stopped
 
-    def cancel(self, keys: Iterable[Key]) -> None:
+    def cancel(self, keys: Iterable[TargetKey]) -> None:
         for key in keys:
             attempt = self._attempts.get(key)
             if task := self.running(key):
@@ -120,23 +122,23 @@ class Runner:
 
     def skip(self, gpu: Gpu, target: str, reason: Skip) -> None:
         self._begin(gpu, target)
-        self._end(gpu, target, Result(skip=reason, owes="start"))
+        self._end(gpu, target, ProbeResult(skip=reason, owes="start"))
 
     def cut_short(self, gpu: Gpu, target: str, phase: Phase, seconds: float) -> None:
         """Its caller's time ran out. A Prolog never waits for probe.timeout, so the time that contexts hang adds up."""
-        record = self.setup.records.get(Key(gpu.identity.address, target))
+        record = self.setup.records.get(TargetKey(gpu.identity.address, target))
         self._begin(gpu, target)
         if seconds < _SUSPECT_AFTER:
-            self._end(gpu, target, Result(skip="killed"))
+            self._end(gpu, target, ProbeResult(skip="killed"))
         elif record.has_timed_out or record.cut_short_seconds + seconds >= self.setup.policy.probe_timeout:
-            self._end(gpu, target, Result(ProbeFailure(phase, "timeout"), for_context=True))
+            self._end(gpu, target, ProbeResult(ProbeFailure(phase, "timeout"), for_context=True))
         else:
-            self._end(gpu, target, Result(skip="killed", cut_short_after=seconds))
+            self._end(gpu, target, ProbeResult(skip="killed", cut_short_after=seconds))
 
     def start(
         self, gpu: Gpu, target: str, facts: Facts, claim: Claim = "none", may_make_context: bool = True
-    ) -> asyncio.Task[Result]:
-        key = Key(gpu.identity.address, target)
+    ) -> asyncio.Task[ProbeResult]:
+        key = TargetKey(gpu.identity.address, target)
         self._begin(gpu, target)
         task = self._tasks.spawn(self._run(gpu, target, facts, claim, may_make_context))
         self._running[key] = _Running(task, claim)
@@ -144,16 +146,16 @@ class Runner:
         return task
 
     def _begin(self, gpu: Gpu, target: str) -> None:
-        key = Key(gpu.identity.address, target)
+        key = TargetKey(gpu.identity.address, target)
         self.setup.records.began(key, time.monotonic(), plan.awaits_xid_probe(gpu, self.setup.records.get(key)))
 
-    def _end(self, gpu: Gpu, target: str, result: Result) -> Result:
-        self.setup.records.ended(Key(gpu.identity.address, target), result, time.monotonic())
+    def _end(self, gpu: Gpu, target: str, result: ProbeResult) -> ProbeResult:
+        self.setup.records.ended(TargetKey(gpu.identity.address, target), result, time.monotonic())
         self._on_result(gpu, target, result)
         return result
 
-    async def _run(self, gpu: Gpu, target: str, facts: Facts, claim: Claim, may_make_context: bool) -> Result:
-        key = Key(gpu.identity.address, target)
+    async def _run(self, gpu: Gpu, target: str, facts: Facts, claim: Claim, may_make_context: bool) -> ProbeResult:
+        key = TargetKey(gpu.identity.address, target)
         # No second probe joins one that won't die. Once that has had a probe's time, it is this round's failure.
         if (earlier := self._attempts.get(key)) and not (ended := earlier.probe.child.exited).done():
             await wait_while_running(
@@ -162,7 +164,7 @@ class Runner:
             if not ended.done():
                 failure = ProbeFailure(earlier.probe.phase, "timeout")
                 return self._end(
-                    gpu, target, Result(failure, None, earlier.probe.durations, for_context=earlier.made_context)
+                    gpu, target, ProbeResult(failure, None, earlier.probe.durations, for_context=earlier.made_context)
                 )
         if result := self._of_an_earlier_daemons_probe(key):
             return self._end(gpu, target, result)
@@ -170,7 +172,7 @@ class Runner:
         try:
             attempt = self._attempts[key] = Attempt(self.setup, gpu, target, claim, facts)
         except OSError as error:  # out of memory or processes, which is not the GPU's fault
-            return self._end(gpu, target, Result(ProbeFailure("init", "not_started", detail=error.strerror or "")))
+            return self._end(gpu, target, ProbeResult(ProbeFailure("init", "not_started", detail=error.strerror or "")))
         async with attempt.held:
             try:
                 return self._end(gpu, target, await attempt.run(may_make_context))
@@ -179,16 +181,16 @@ class Runner:
                 if not child.exited.done():
                     self.setup.records.got_stuck(key, child.pid)
 
-    def _of_an_earlier_daemons_probe(self, key: Key) -> Result | None:
+    def _of_an_earlier_daemons_probe(self, key: TargetKey) -> ProbeResult | None:
         """No second probe joins one that an earlier daemon could not kill. None if there is no such probe."""
         record, left_behind = self.setup.records.get(key), self.setup.left_behind
         if record.stuck_pid not in left_behind.alive(PROBE_NAME):
             return None
         if record.failure or record.stuck_pid in left_behind.stuck(PROBE_NAME):
-            return Result(ProbeFailure(record.failure.phase if record.failure else "context", "timeout"))
-        return Result(skip="killed")  # it may only be slow to die
+            return ProbeResult(ProbeFailure(record.failure.phase if record.failure else "context", "timeout"))
+        return ProbeResult(skip="killed")  # it may only be slow to die
 
-    def _finished(self, key: Key, task: asyncio.Task[Result]) -> None:
+    def _finished(self, key: TargetKey, task: asyncio.Task[ProbeResult]) -> None:
         del self._running[key]
         if task.cancelled():
             self.setup.records.cancelled(key, time.monotonic())

@@ -24,7 +24,7 @@ TIMED_OUT = 124  # timeout's exit status
 _SHELL = 'timeout --kill-after=3 "$@" >&2 & echo $!; wait $!; echo $?'
 
 
-class Trial(NamedTuple):
+class RequiredTest(NamedTuple):
     test: str  # as the settings name it
     fault: float  # when a fault was last seen before it
     boot_id: str
@@ -35,21 +35,25 @@ class Trial(NamedTuple):
     status: int | None = None  # None while it runs, and if it was killed with its shell
 
 
-class Trials:
+class RequiredTestRunner:
     def __init__(self, folder: StateFolder) -> None:
         self._folder, self._path = folder, folder.path / "slurm-trial"
         self.log: Path = folder.path / "slurm-trial.log"
 
-    def last(self) -> Trial | None:
+    def last(self) -> RequiredTest | None:
         try:
             data, is_running = read_with_lock(self._path)
             first, *later = data.split(b"\n")[:-1]
             test, fault, boot_id, began, tries = json.loads(first)
-            return Trial(str(test), float(fault), str(boot_id), float(began), int(tries), is_running, *map(int, later))
+            return RequiredTest(
+                str(test), float(fault), str(boot_id), float(began), int(tries), is_running, *map(int, later)
+            )
         except (OSError, ValueError, TypeError, RecursionError):
             return None
 
-    def start(self, trial: Trial, command: Sequence[str], environment: Mapping[str, str], timeout: float) -> None:
+    def start(
+        self, trial: RequiredTest, command: Sequence[str], environment: Mapping[str, str], timeout: float
+    ) -> None:
         try:
             with contextlib.ExitStack() as stack:
                 log = self._folder.write_and_lock(self.log, b"")
