@@ -1,1 +1,1 @@
-"""What happened to each card and job, kept across restarts and reboots in one SQLite file."""
+"""Keeps what happened to each card and job in one SQLite file, across restarts and reboots."""

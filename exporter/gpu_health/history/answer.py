@@ -1,4 +1,4 @@
-"""Was it the hardware? What each entry says to that, and the answer in a sentence."""
+"""Answers "was it the hardware?": gives each history entry a finding, and puts the overall answer into words."""
 
 from __future__ import annotations
 
@@ -27,17 +27,18 @@ _OF_QUALIFY: dict[QualifyOutcome, tuple[str, Finding]] = {
 
 
 def of_xid(xid: int, severity: Severity, owners: int) -> Finding:
-    """Returns what an Xid says to each of the jobs that it is tied to."""
+    """Returns the finding of an Xid. `owners` is the number of jobs or pods that the Xid is tied to."""
     blame = xids.blame(xid, severity)
-    if blame == "program" and owners > 1:  # any of the jobs may have raised it
+    if blame == "program" and owners > 1:  # any of the jobs may have caused the Xid
         return "unclear"
-    # A warning that ends no job by itself may still have slowed or disturbed one.
+    # A warning that does not end a job may still have slowed or disturbed the job.
     return _OF_BLAME.get(blame, "unclear" if severity == "warning" else "nothing")
 
 
 def xid_entry(
     xid: int | None, severity: Severity, unix: float, card: Identity, is_guess: bool, owners: tuple[Owner, ...]
 ) -> Entry:
+    """Returns the history entry for an Xid. If `xid` is None, the entry stands for the Xids counted as "other"."""
     summary = f"{'Other Xids' if xid is None else f'Xid {xid}'}: {severity}"
     detail, finding = "" if xid is None else f"{xids.summary(xid)}.", of_xid(xid or 0, severity, len(owners))
     return Entry(
@@ -46,10 +47,11 @@ def xid_entry(
 
 
 def qualify_entry(card: Identity, result: Qualification) -> Entry:
+    """Returns the history entry for the result of a `qualify` run."""
     summary, finding = _OF_QUALIFY[result.outcome]
     setting = {name: value for name, value in vars(result.setting).items() if isinstance(value, int | float)}
     limit = result.setting.power_limit_watts
-    ran = f"It ran for {duration(result.seconds)}{f', at a power limit of {limit:.0f} W' if limit else ''}"
+    ran = f"The test ran for {duration(result.seconds)}{f', at a power limit of {limit:.0f} W' if limit else ''}"
     sentences = [
         result.target and f"On {result.target}.",
         result.message,
@@ -69,7 +71,8 @@ def qualify_entry(card: Identity, result: Qualification) -> Entry:
 
 
 def of_condition(found: Condition, owners: int) -> Finding:
-    """Of one that is serious. A memory error on a shared GPU may have hit only one of its jobs."""
+    """Returns the finding of a serious condition. `owners` is the number of jobs or pods that were on the GPU."""
+    # A memory error on a shared GPU may have hit only one of the jobs.
     if found.reason == "ecc_uncorrectable" and owners > 1:
         return "unclear"
     if found.reason in (*HARDWARE_REASONS, "driver_hung", "nvswitch_fault"):
@@ -79,30 +82,33 @@ def of_condition(found: Condition, owners: int) -> Finding:
 
 
 def in_words(query: Query, finding: Finding, evidence: HistoryEvent | None) -> str:
+    """Returns the answer to a query in one or two sentences. `evidence` is the event behind the finding."""
     who = f"job {query.job}" if query.job else f"pod {query.pod}" if query.pod else ""
     if finding == "nothing" or not evidence:
         about = f" for {who}" if who else ""
-        return f"{'No fault' if evidence else 'Nothing'} was recorded{about} while we were watching."
+        return f"{'No fault' if evidence else 'Nothing'} was recorded{about} while the daemon was watching."
     gpu = gpu_label(evidence)
     xid = evidence["xid"]
     what = f"Xid {xid} ({xids.summary(xid)})" if xid else evidence["reason"]
     fact = f"{what} on {f'GPU {gpu}' if gpu != '' else 'the node'} at {evidence['time']}"
     if finding == "hardware":
-        return f"The hardware failed under {who}: {fact}." if who else f"The hardware failed. The latest was {fact}."
+        if who:
+            return f"The hardware failed while {who} was using it: {fact}."
+        return f"The hardware failed. The latest failure was {fact}."
     if not who:
-        return f"No hardware failure was recorded while we were watching. The most serious was {fact}."
+        return f"No hardware failure was recorded while the daemon was watching. The most serious event was {fact}."
     if finding == "own_code":
-        return f"{who[0].upper()}{who[1:]}'s own code raised an Xid: {fact}. No hardware fault was recorded under it."
+        return f"{who[0].upper()}{who[1:]}'s own code raised an Xid: {fact}. No hardware fault was recorded for {who}."
     if evidence["severity"] == "application":
-        return f"One of the jobs that shared a GPU with {who}, or {who} itself, raised {fact}."
-    return f"No hardware failure was recorded under {who}, but there was {fact}, which may have affected it."
+        return f"Either {who} or another job on the same GPU raised {fact}."
+    return f"No hardware failure was recorded for {who}, but {fact} may have affected it."
 
 
-def doubts(query: Query, was_watched: bool, unknown_gpus: Sequence[str]) -> Iterator[str]:
-    """Why finding nothing proves nothing."""
+def warnings_for_empty_answer(query: Query, was_watched: bool, unknown_gpus: Sequence[str]) -> Iterator[str]:
+    """Yields warnings for an answer that found nothing, when the query could not have found anything."""
     if not was_watched:
-        yield f"But we were not watching at any time{' since then' if query.since else ''}."
+        yield f"But the daemon was not watching at any time{' in that period' if query.since else ''}."
     if unknown_gpus:
-        yield f"The history knows no GPU {listed(unknown_gpus)}."
+        yield f"The history has no entry for GPU {listed(unknown_gpus)}."
     if re.match(r"[0-9]+[_+][0-9]", query.job):
-        yield f"Ask again with the job's own id, which this prints: sacct -X -n -o JobIDRaw -j {query.job}"
+        yield f"Ask again with the job's raw id. This command prints the id: sacct -X -n -o JobIDRaw -j {query.job}"

@@ -8,10 +8,12 @@ from typing import NamedTuple
 from gpu_health.model.facts import NODE, Gpu
 from gpu_health.model.verdicts import Condition, Verdict
 
-Known = dict[str, tuple[str, list[str]]]  # each GPU's state and reasons, and the node's reasons
+Known = dict[str, tuple[str, list[str]]]  # the last reported state and reasons of each GPU, and of the node
 
 
 class Change(NamedTuple):
+    """A change in the state or the conditions of one GPU, or of the node."""
+
     gpu: Gpu | None  # None for the node
     state: str
     conditions: tuple[Condition, ...]
@@ -33,17 +35,21 @@ class Change(NamedTuple):
 
     @property
     def serious(self) -> list[Condition]:
+        """Returns the new conditions, except notices, "busy" conditions and those that someone asked for."""
         return [found for found in self.new if found.effect not in ("notice", "busy") and not found.traits.requested]
 
 
 def find_changes(verdict: Verdict, known: Known, is_ready: bool = True) -> Iterator[Change]:
-    """Brings `known` up to date. Until the verdict is ready, a reason that it lacks may not have ended."""
+    """Yields the differences between `known` and the verdict, and updates `known`.
+
+    Until the verdict is ready, a reason that is missing from it is not assumed to have ended.
+    """
     node_wide = any(found.effect != "notice" and not found.traits.spares_gpus for found in verdict.conditions)
     holders = [(None, "", verdict.conditions), *((gpu.gpu, gpu.state, gpu.conditions) for gpu in verdict.gpus)]
     for gpu, state, conditions in holders:
         key, reasons = gpu.key if gpu else NODE, sorted({found.reason for found in conditions})
         state_before, reasons_before = known.get(key, ("", []))
-        # What a node-wide condition does to each GPU's state has been said with that condition.
+        # If a condition of the node changes a GPU's state, the change is reported once for the node, not for each GPU.
         if reasons == reasons_before and (state == state_before or node_wide):
             continue
         new = [found for found in conditions if found.reason not in reasons_before]

@@ -1,4 +1,4 @@
-"""The history file's format, and opening it. A release's files must open in every later one."""
+"""Defines the format of the history file, and opens the file. Every later release must be able to open it."""
 
 from __future__ import annotations
 
@@ -16,9 +16,11 @@ FILE_NAME = "history.db"
 VERSION = 1
 _APPLICATION_ID = 0x47505548  # "GPUH"
 _WAIT_FOR_LOCK = 5.0
-_CACHE_KIB = 256  # the daemon's memory matters more, and the kernel caches the file anyway
+# The cache is small because the daemon's memory is limited, and the kernel caches the file anyway.
+_CACHE_KIB = 256
 
-# `age_clock` is the seconds for which daemons had run by then. Unlike the wall clock, it never jumps.
+# `age_clock` is the total number of seconds that daemons had run when the row was written. It measures the age of rows
+# because, unlike the wall clock, it never jumps.
 _SCHEMA = f"""
 PRAGMA auto_vacuum = INCREMENTAL;
 BEGIN;
@@ -47,15 +49,16 @@ COMMIT;
 
 
 class Damaged(Exception):
-    """The file is not a history that we can read. Trouble that may pass, such as a full disk, is an OSError."""
+    """The file is not a usable history. A problem that may go away, such as a full disk, raises OSError instead."""
 
 
 class BadRow(Damaged):
-    """A value that makes no sense. SQLite finds no fault with the file, and the rest of it may be of use."""
+    """A row holds an invalid value. SQLite finds no damage in the file, so the other rows may still be usable."""
 
 
 @contextlib.contextmanager
 def checked_rows() -> Iterator[None]:
+    """Turns the errors that an invalid value causes inside the block into `BadRow`."""
     try:
         yield
     except (ValueError, TypeError, LookupError) as error:
@@ -64,6 +67,7 @@ def checked_rows() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
+    """Turns SQLite's errors inside the block into `Damaged` or OSError."""
     try:
         yield
     except sqlite3.OperationalError as error:
@@ -78,21 +82,22 @@ def _plain_errors() -> Iterator[None]:
 
 def _connect(path: Path, mode: str) -> sqlite3.Connection:
     if not stat.S_ISREG(path.lstat().st_mode):
-        raise Damaged("it is not a plain file")
+        raise Damaged("the path is not a plain file")
     connection = sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", _WAIT_FOR_LOCK, uri=True)
     connection.row_factory, connection.isolation_level = sqlite3.Row, None
     return connection
 
 
 def _is_set_up(connection: sqlite3.Connection) -> bool:
+    """Configures the connection, and returns whether the file has tables. Raises `Damaged` for a foreign format."""
     connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
     connection.execute("PRAGMA temp_store = MEMORY")  # a sandbox may have no folder for temporary files
     if not connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
         return False
     if pragma(connection, "application_id") != _APPLICATION_ID:
-        raise Damaged("it is another program's database")
+        raise Damaged("the file is another program's database")
     if (version := pragma(connection, "user_version")) != VERSION:
-        raise Damaged(f"its format version is {version}, not {VERSION}")
+        raise Damaged(f"the file's format version is {version}, not {VERSION}")
     return True
 
 
@@ -102,16 +107,21 @@ def pragma(connection: sqlite3.Connection, name: str) -> int:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[sqlite3.Connection]:
-    """One transaction. The file is opened anew for each, so it may be moved or removed at any time."""
-    with contextlib.suppress(FileExistsError):  # SQLite would let everyone read it
+    """Opens the file for one write transaction, and creates the file if needed.
+
+    The file is opened again for each transaction, so a user may move or remove it at any time.
+    """
+    # The file is created here, because SQLite would make it readable by everyone.
+    with contextlib.suppress(FileExistsError):
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
     if (owner := path.lstat().st_uid) != os.geteuid() and not os.access(path, os.W_OK, effective_ids=True):
-        # As when a container gets another user. Waiting would not help, and nothing would be kept meanwhile.
-        raise Damaged(f"it belongs to user {owner}, and we may not write it")
+        # This happens when a container restarts as another user. The problem will not go away, so the file counts as
+        # damaged, and the daemon starts a new file.
+        raise Damaged(f"the file belongs to user {owner}, and the daemon has no permission to write it")
     with _plain_errors(), contextlib.closing(_connect(path, "rw")) as connection:
         if not _is_set_up(connection):
             connection.executescript(_SCHEMA)
-        if path.stat().st_mode & 0o077:  # as after a restore from a backup
+        if path.stat().st_mode & 0o077:  # others can read the file, for example after a restore from a backup
             path.chmod(0o600)
         connection.execute("PRAGMA foreign_keys = ON")
         connection.execute("BEGIN IMMEDIATE")
@@ -124,11 +134,11 @@ def writing(path: Path) -> Iterator[sqlite3.Connection]:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[sqlite3.Connection]:
-    """It writes nothing beside the file. A file that doesn't exist reads as an empty history."""
+    """Opens the file for reading, and writes nothing to its folder. A missing file reads as an empty history."""
     with _plain_errors(), checked_rows(), contextlib.ExitStack() as stack:
         try:
             if not os.access(path, os.R_OK):
-                path.open("rb").close()  # for the reason, which SQLite doesn't give
+                path.open("rb").close()  # raises an error with the cause, which SQLite's error lacks
             connection = stack.enter_context(contextlib.closing(_connect(path, "ro")))
             connection.execute("BEGIN")
             is_set_up = _is_set_up(connection)
@@ -137,7 +147,7 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
         except sqlite3.OperationalError:
             if not _journal(path).exists():
                 raise
-            # The daemon was killed in mid-write, and undoing that needs the right to write.
+            # The daemon was killed during a write. Undoing that write needs write access, so it is done on a copy.
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             for file in (path, _journal(path)):
                 shutil.copy(file, folder, follow_symlinks=False)
@@ -151,7 +161,7 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 def set_aside(path: Path) -> Path:
-    """Under a name that no earlier one has."""
+    """Renames a damaged file and its journal to an unused name, and returns the file's new path."""
     names = (path.with_name(f"{path.stem}.damaged{f'-{count}' if count else ''}") for count in itertools.count())
     aside = next(name for name in names if not os.path.lexists(name))
     with contextlib.suppress(FileNotFoundError):
@@ -164,7 +174,7 @@ def _journal(path: Path) -> Path:
 
 
 def number(connection: sqlite3.Connection, name: str) -> float:
-    """From the table `meta`; 0 if it has none."""
+    """Returns a number from the table `meta`, or 0 if the table has no such number."""
     value = meta(connection, name)
     return float(value) if isinstance(value, int | float) else 0
 

@@ -1,4 +1,4 @@
-"""What the history holds."""
+"""Defines the entries and the other records that the history holds."""
 
 from __future__ import annotations
 
@@ -10,52 +10,58 @@ from typing import Literal, NamedTuple, get_args
 from gpu_health.model.facts import Identity, Owner
 
 Kind = Literal["xid", "kernel", "fault", "state", "probe", "repair", "qualify"]
-# What an entry says to a job that it is tied to. The file holds the place in this list.
+# What an entry means for a job that it is tied to. The file stores the finding's position in this list.
 Finding = Literal["nothing", "unclear", "own_code", "hardware"]
 FINDINGS: tuple[Finding, ...] = get_args(Finding)
-# The last of these that any of a job's entries has is the job's finding. So a job's own code is blamed only where
-# nothing else may be the cause.
+# The findings from the weakest to the strongest. A job's finding is the strongest finding among its entries, so the
+# job's own code is blamed only if nothing else can be the cause.
 FINDINGS_BY_WEIGHT: tuple[Finding, ...] = ("nothing", "own_code", "unclear", "hardware")
 # The column `severity` holds an Xid's severity. For a change of conditions, it holds one of these two words.
 UNFIT, FIT = "unfit", "fit"
-# Why the daemon was not watching.
+# The reasons why the daemon was not watching for a time.
 Gap = Literal["not_started", "dropped", "stopped", "reboot", "paused", "no_source", "unwritten"]
 OWNER_KEYS = ("slurm_job", "pod_uid", "pod_namespace", "pod_name")
 
-# A name has at most 15 characters, and they may include the ones that end it.
+# Matches a process name in a kernel line. A name has at most 15 characters, and may itself contain the comma or the
+# quote that normally ends the name.
 _NAMES = re.compile(r"(?<=name=)(?:.{0,15}(?=, |$)|[^,]*)|(?<=client ').{0,15}(?=')", re.DOTALL)
 
 
 def without_names(line: str) -> str:
-    """A kernel line, with its process's name blanked."""
+    """Returns a kernel line with the process name removed."""
     return _NAMES.sub("", line)
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One event in the history, with its repeats."""
+
     kind: Kind
     unix: float
     summary: str
     gpu: Identity = field(default_factory=Identity)  # empty for the node
-    is_guess: bool = False  # NVML has not named the card in this boot, so this is the last one that the slot held
+    # True if NVML has not identified the card in this boot, so `gpu` is the last card that was seen in the slot.
+    is_guess: bool = False
     detail: str = ""
-    has_names: bool = False  # the detail names a user or a process
+    has_names: bool = False  # whether `detail` names a user or a process
     reason: str = ""
-    makes_unfit: bool | None = None  # of the condition that `reason` names; None if the entry is not about a condition
+    # Whether the condition in `reason` makes the GPU or node unfit. It is None if the entry is not about a condition.
+    makes_unfit: bool | None = None
     xid: int | None = None
     severity: str = ""
     pid: int | None = None
-    line: str = ""  # the kernel's, as it wrote it
+    line: str = ""  # the unchanged line from the kernel log
     owners: tuple[Owner, ...] = ()
     finding: Finding = "nothing"
-    counters: Mapping[str, float] = field(default_factory=dict)  # the card's before a fault, or the speeds in qualify
+    # The card's error counters just before a fault, or the speeds that `qualify` measured.
+    counters: Mapping[str, float] = field(default_factory=dict)
     count: int = 1
     last_unix: float | None = None
-    boot_id: str = ""  # if it is not this boot's
+    boot_id: str = ""  # empty for the current boot
 
 
 class WatchedPeriod(NamedTuple):
-    """A stretch of time in which the daemon was watching."""
+    """A period in which the daemon was watching the node."""
 
     key: str
     began: float
@@ -65,20 +71,24 @@ class WatchedPeriod(NamedTuple):
 
 @dataclass
 class BootProgress:
-    """How much of one boot is in the history. It is written with the entries, so a restart can tell what is new."""
+    """How much of one boot the history has recorded.
 
-    xids: dict[str, int] = field(default_factory=dict)  # what each of the state file's counters had come to
+    The progress is written together with the entries, so that a restarted daemon can tell which events are new.
+    """
+
+    xids: dict[str, int] = field(default_factory=dict)  # the recorded value of each Xid counter of the state file
     kmsg_position: int = -1
     states: dict[str, tuple[str, list[str]]] = field(default_factory=dict)  # each GPU's state and reasons
-    faults: dict[str, float] = field(default_factory=dict)  # when each GPU's last fault of each reason began
+    faults: dict[str, float] = field(default_factory=dict)  # for each GPU and reason, when the last fault began
 
 
 class Batch(NamedTuple):
-    """What is written in one transaction. Writing it twice changes nothing."""
+    """The data that one transaction writes. Writing the same batch again changes nothing."""
 
     boot_id: str
-    entries: Sequence[tuple[str, Entry]] = ()  # with their keys; a count of 0 takes one back
-    named: Sequence[Identity] = ()  # cards that NVML has now named
+    # Each entry comes with its key. An entry with a count of 0 deletes the stored entry that has the same key.
+    entries: Sequence[tuple[str, Entry]] = ()
+    named: Sequence[Identity] = ()  # the cards that NVML has identified since the last batch
     watches: Sequence[WatchedPeriod] = ()
     progress: Mapping[str, str] = {}  # as JSON, by boot id
     cards: str = ""  # a copy of the state file's record of the cards

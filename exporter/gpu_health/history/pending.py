@@ -1,4 +1,4 @@
-"""Entries on their way to the disk. Repeats are folded here, so that a storm costs one row and no memory."""
+"""Holds the entries that are not yet written. Repeats are merged, so a flood of one error takes only one row."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from gpu_health.history.entries import Entry, Gap, WatchedPeriod
 from gpu_health.model.facts import Identity
 
-MAX_PENDING = 2000  # only a disk that can't be written lets this many wait
-_MAX_RUNS = 512
-HEARTBEAT = 60.0  # so a daemon that was killed seems to have stopped at most this much earlier
+MAX_PENDING = 2000  # this many entries wait only if the disk can't be written
+_MAX_RUNS = 512  # the most entries that can still receive repeats
+# The seconds between two records that the daemon is still watching. A daemon that was killed appears to have stopped at
+# most this much earlier than it did.
+HEARTBEAT = 60.0
 
 
 @dataclass(eq=False)
@@ -26,10 +28,12 @@ class RepeatedEntry:
 
 
 class PendingEntries:
+    """The entries, identified cards and watched periods that wait to be written."""
+
     def __init__(self, prefix: str) -> None:
-        """The prefix makes this process's keys differ from those of every other."""
+        """`prefix` starts each entry's key, so that the keys differ from those of every other process."""
         self._keys = (f"{prefix}{number}" for number in itertools.count())
-        self._runs: dict[Hashable, RepeatedEntry] = {}  # that a repeat may still join
+        self._runs: dict[Hashable, RepeatedEntry] = {}  # the entries that can still receive repeats
         self._unwritten: dict[str, RepeatedEntry] = {}
         self._named: dict[str, Identity] = {}
         self._watches: dict[str, WatchedPeriod] = {}
@@ -44,7 +48,10 @@ class PendingEntries:
         return bool(self._unwritten or self._named or self._watches)
 
     def add(self, entry: Entry, key: str = "") -> RepeatedEntry:
-        """An entry that has a key of its own is stored once, however often it is added."""
+        """Adds an entry. If `key` is given, the entry is stored only once, however often it is added.
+
+        When too many entries wait, only Xids and hardware faults are added. A fault then replaces a routine entry.
+        """
         run = RepeatedEntry(key or next(self._keys), entry, entry.count, entry.last_unix)
         if self.is_full and entry.finding == "hardware":
             routine = (other for other in self._unwritten.values() if other.entry.kind in ("state", "probe", "kernel"))
@@ -54,52 +61,60 @@ class PendingEntries:
             self._unwritten[run.key] = run
         return run
 
-    def repeat(self, likeness: Hashable, within: float, at: float, unix: float, times: int = 1) -> RepeatedEntry | None:
-        """Counts more of an entry like that, if there was one that recently."""
-        run = self._runs.get(likeness)
+    def repeat(
+        self, repeat_key: Hashable, within: float, at: float, unix: float, times: int = 1
+    ) -> RepeatedEntry | None:
+        """Adds repeats to the entry that has this `repeat_key`, and returns the entry.
+
+        Returns None if there is no such entry, or if its last occurrence was more than `within` seconds ago.
+        """
+        run = self._runs.get(repeat_key)
         if run is None or abs(at - run.last_at) > within:
             return None
         run.count, run.last_unix, run.last_at = run.count + times, unix, at
         self._unwritten[run.key] = run
         return run
 
-    def begin(self, likeness: Hashable, entry: Entry, at: float) -> RepeatedEntry:
-        """Adds an entry that repeats may join."""
-        self._runs.pop(likeness, None)
-        run = self._runs[likeness] = self.add(entry)
+    def begin(self, repeat_key: Hashable, entry: Entry, at: float) -> RepeatedEntry:
+        """Adds an entry that later repeats with the same `repeat_key` can be added to."""
+        self._runs.pop(repeat_key, None)
+        run = self._runs[repeat_key] = self.add(entry)
         run.last_at = at
         if len(self._runs) > _MAX_RUNS:
             del self._runs[next(iter(self._runs))]
         return run
 
     def amend(self, run: RepeatedEntry, entry: Entry, count: int) -> None:
+        """Changes an entry that was added earlier. A count of 0 deletes the entry."""
         run.entry, run.count = entry, count
         self._unwritten[run.key] = run
         if not count:
-            self._runs = {likeness: other for likeness, other in self._runs.items() if other is not run}
+            self._runs = {repeat_key: other for repeat_key, other in self._runs.items() if other is not run}
 
-    def count(self, is_alike: Callable[[Entry], bool]) -> int:
-        return sum(run.count for run in self._unwritten.values() if is_alike(run.entry))
+    def count(self, matches: Callable[[Entry], bool]) -> int:
+        """Returns the total count of the unwritten entries that match."""
+        return sum(run.count for run in self._unwritten.values() if matches(run.entry))
 
-    def discount(self, is_alike: Callable[[Entry], bool], count: int) -> None:
-        """Takes the first so many off the entries that wait."""
+    def subtract(self, matches: Callable[[Entry], bool], count: int) -> None:
+        """Subtracts `count` occurrences from the unwritten entries that match, starting with the oldest."""
         for run in self._unwritten.values():
-            if is_alike(run.entry):
+            if matches(run.entry):
                 taken = min(count, run.count)
                 run.count, count = run.count - taken, count - taken
 
     def name(self, card: Identity) -> None:
-        """This boot's entries for that slot were about this card."""
+        """Notes which card is in a slot, so that this boot's entries which only guessed the card are corrected."""
         self._named[card.address] = card
 
-    def end_runs(self) -> None:
+    def stop_merging_repeats(self) -> None:
+        """Stops adding repeats to the existing entries, so that the next event starts a new entry."""
         self._runs.clear()
 
     def forget_watches(self) -> None:
         self._watch, self._watches = None, {}
 
     def watch(self, gap: Gap | None, now: float, unix: float) -> None:
-        """Notes that we are watching, or why we are not."""
+        """Notes that the daemon is watching now or, if `gap` is given, why it is not."""
         if not (watch := self._watch):
             if gap:
                 return
@@ -110,11 +125,13 @@ class PendingEntries:
         self._watch, self._heartbeat_at = None if gap else watch, now
 
     def take(self) -> TakenEntries:
+        """Removes and returns everything that waits, for a write."""
         taken = TakenEntries(self._unwritten, self._named, self._watches)
         self._unwritten, self._named, self._watches = {}, {}, {}
         return taken
 
     def put_back(self, taken: TakenEntries) -> None:
+        """Takes back what `take` returned, after the write has failed."""
         self._unwritten = taken.runs | self._unwritten
         self._named = taken.named | self._named
         self._watches = taken.watches | self._watches
@@ -122,6 +139,8 @@ class PendingEntries:
 
 @dataclass
 class TakenEntries:
+    """The pending data that one write has taken."""
+
     runs: dict[str, RepeatedEntry]
     named: dict[str, Identity]
     watches: dict[str, WatchedPeriod]

@@ -1,4 +1,4 @@
-"""A question to the history, from a command's flags or a URL."""
+"""Parses a query of the history, from a command's flags or from a URL."""
 
 from __future__ import annotations
 
@@ -11,16 +11,18 @@ from gpu_health.common.text import iso_time, parse_time, printable
 from gpu_health.config.values import parse_duration
 from gpu_health.model.selection import parse_names
 
-USUAL_LIMIT = 1000  # also the most that the daemon serves
+USUAL_LIMIT = 1000  # the default limit, and also the most events that the daemon serves
 _LARGEST_LIMIT, _MAX_GPUS = 1_000_000, 256
 
 
 class Query(NamedTuple):
+    """Selects events from the history. An empty field selects everything."""
+
     job: str = ""
-    pod: str = ""  # its uid, its name, or namespace/name
+    pod: str = ""  # the pod's uid, its name, or namespace/name
     gpus: tuple[str, ...] = ()
     since: float = 0
-    limit: int = USUAL_LIMIT  # the newest are kept
+    limit: int = USUAL_LIMIT  # the most events to return; the newest are kept
 
     def as_url(self) -> str:
         given = {
@@ -34,20 +36,23 @@ class Query(NamedTuple):
 
 
 def parse_owner(text: str) -> str:
-    """Empty is an error: a script's unset variable must not come to mean every job."""
+    """Parses the id or name of a job or pod.
+
+    Empty text is an error, so that an unset variable in a script does not select every job.
+    """
     if not re.fullmatch(r"[^\s,]{1,320}", text.strip()) or not text.strip().isprintable():
         raise ValueError("expected one id or name")
     return text.strip()
 
 
 def parse_job(text: str) -> str:
-    """A step, as sacct lists it, stands for its job."""
+    """Parses a job id. A step id as sacct prints it, such as 4711.batch, means the step's job."""
     job = parse_owner(text)
     return step[1] if (step := re.fullmatch(r"([0-9]+)\.\w+", job)) else job
 
 
 def parse_since(text: str, unix_now: float) -> float:
-    """A time with no zone is local."""
+    """Returns the Unix time for a date and time, or for a duration before now. A time without a zone is local."""
     try:
         if re.match(r"\s*\d{4}-", text):
             return max(0, parse_time(text.strip().upper()))
@@ -71,7 +76,7 @@ def _parse_gpus(text: str) -> tuple[str, ...]:
 
 
 def from_url(text: str, unix_now: float) -> Query:
-    """Raises ValueError, with a line for the client."""
+    """Parses the query string of a URL. Raises ValueError with a message for the client."""
     parsers: dict[str, Callable[[str], object]] = {
         "job": parse_job,
         "pod": parse_owner,
@@ -82,7 +87,8 @@ def from_url(text: str, unix_now: float) -> Query:
     given: dict[str, object] = {}
     for name, value in parse_qsl(text, keep_blank_values=True):
         if name not in parsers or name in given:
-            raise ValueError(f"{printable(name, 40)}: expected each of {', '.join(parsers)} at most once")
+            expected = f"expected only the parameters {', '.join(parsers)}, and each at most once"
+            raise ValueError(f"{printable(name, 40)}: {expected}")
         try:
             given[name] = parsers[name](value)
         except ValueError as error:

@@ -27,32 +27,39 @@ _WITHHELD = "The message is withheld, because it names a user or a process."
 
 
 class Where(NamedTuple):
+    """An SQL WHERE clause, and the values of its parameters."""
+
     clause: str
     values: dict[str, object]
 
 
 def read(db: sqlite3.Connection, query: Query, names: bool, now_gap: Gap | None, unix: float) -> HistoryDocument:
-    """`now_gap` is why nothing is being recorded now, if that is known. Without `names`, they are blanked."""
+    """Returns the history document that answers a query.
+
+    `now_gap` is the reason why nothing is being recorded now, if that is known. If `names` is false, the names of users
+    and processes are removed.
+    """
     where, values = _where(db, query)
     rows = db.execute(f"{_EVENTS} WHERE {where} ORDER BY events.id DESC LIMIT {query.limit + 1}", values).fetchall()
-    weightiest = max(rows, key=lambda row: (_weight(row), row["kind"] == "xid"), default=None)
-    if (cut_short := len(rows) > query.limit) and weightiest:  # the answer must not depend on the limit
-        weightiest = _latest_with_more_weight(db, where, values, _weight(weightiest)) or weightiest
-    finding = FINDINGS[weightiest["finding"] if weightiest else 0]
+    strongest = max(rows, key=lambda row: (_weight(row), row["kind"] == "xid"), default=None)
+    # The answer must not depend on the limit, so the older events are searched too.
+    if (cut_short := len(rows) > query.limit) and strongest:
+        strongest = _latest_stronger_event(db, where, values, _weight(strongest)) or strongest
+    finding = FINDINGS[strongest["finding"] if strongest else 0]
     if (
         finding != "hardware"
         and not (query.job or query.pod)
-        and (fault := _fault_of_unclear_victim(db, where, values))
+        and (fault := _hardware_fault_with_unknown_job(db, where, values))
     ):
-        finding, weightiest = "hardware", fault
+        finding, strongest = "hardware", fault
     unwatched = [gap for gap, until in _gaps(db, now_gap, unix) if until >= query.since]
-    evidence = _events(db, [weightiest], query, names)[0] if weightiest else None
+    evidence = _events(db, [strongest], query, names)[0] if strongest else None
     sentences = [answer.in_words(query, finding, evidence)]
     if finding == "nothing":
         unknown = [] if rows else [name for name in dict.fromkeys(query.gpus) if not _is_known(db, name)]
-        sentences += answer.doubts(query, _was_watched(unwatched, query.since), unknown)
+        sentences += answer.warnings_for_empty_answer(query, _was_watched(unwatched, query.since), unknown)
     if query.gpus and finding != "hardware" and (reason := _last_fault_of_the_node(db, query)):
-        sentences.append(f"The node as a whole had {reason}; ask without --gpus to see it.")
+        sentences.append(f"The node as a whole had the fault {reason}. Ask again without --gpus to see that fault.")
     return {
         "finding": finding,
         "answer": " ".join(sentences),
@@ -64,13 +71,14 @@ def read(db: sqlite3.Connection, query: Query, names: bool, now_gap: Gap | None,
 
 
 def _weight(row: sqlite3.Row) -> int:
+    """Returns how strong the event's finding is: its position in FINDINGS_BY_WEIGHT."""
     return FINDINGS_BY_WEIGHT.index(FINDINGS[row["finding"]])
 
 
-def _latest_with_more_weight(
+def _latest_stronger_event(
     db: sqlite3.Connection, where: str, values: dict[str, object], weight: int
 ) -> sqlite3.Row | None:
-    """Returns the latest event of the weightiest finding, if any finding has more than the given weight."""
+    """Returns the latest event of the strongest finding, if any finding is stronger than `weight`."""
     for finding in reversed(FINDINGS_BY_WEIGHT[weight + 1 :]):
         latest = f"{_EVENTS} WHERE {where} AND finding = {FINDINGS.index(finding)} ORDER BY events.id DESC LIMIT 1"
         row: sqlite3.Row | None = db.execute(latest, values).fetchone()
@@ -79,8 +87,10 @@ def _latest_with_more_weight(
     return None
 
 
-def _fault_of_unclear_victim(db: sqlite3.Connection, where: str, values: dict[str, object]) -> sqlite3.Row | None:
-    """The hardware failed, even if we can't say under which job."""
+def _hardware_fault_with_unknown_job(
+    db: sqlite3.Connection, where: str, values: dict[str, object]
+) -> sqlite3.Row | None:
+    """Returns the latest hardware fault whose finding is "unclear" because the affected job is not known."""
     reasons = ", ".join(f"'{reason}'" for reason in HARDWARE_REASONS)
     faults = f"finding = {FINDINGS.index('unclear')} AND kind = 'fault' AND reason IN ({reasons})"
     found = db.execute(f"{_EVENTS} WHERE {where} AND {faults} ORDER BY events.id DESC LIMIT 1", values)
@@ -88,7 +98,10 @@ def _fault_of_unclear_victim(db: sqlite3.Connection, where: str, values: dict[st
 
 
 def _last_fault_of_the_node(db: sqlite3.Connection, query: Query) -> str:
-    """Its reason. It hit every card, but is in no card's entries."""
+    """Returns the reason of the latest hardware fault of the whole node, or "" if there is none.
+
+    Such a fault affects every card, but is not among the entries of any card.
+    """
     where, values = _where(db, query._replace(gpus=()))
     faults = f"finding = {FINDINGS.index('hardware')} AND kind = 'fault' AND pci_bus_id = ''"
     row = db.execute(f"{_EVENTS} WHERE {where} AND {faults} ORDER BY events.id DESC LIMIT 1", values).fetchone()
@@ -96,18 +109,19 @@ def _last_fault_of_the_node(db: sqlite3.Connection, query: Query) -> str:
 
 
 def of_the_node(db: sqlite3.Connection, limit: int) -> list[HistoryEvent]:
-    """What concerns no one GPU, without names."""
+    """Returns the latest events that are about the node and not about one GPU, without user and process names."""
     rows = db.execute(f"{_EVENTS} WHERE pci_bus_id = '' ORDER BY events.id DESC LIMIT ?", [limit]).fetchall()
     return _events(db, rows[::-1], Query(), names=False)
 
 
 def last_changes(db: sqlite3.Connection, limit: int, names: bool) -> list[Event]:
+    """Returns the latest changes of state, oldest first, for the status page."""
     rows = db.execute("SELECT * FROM events WHERE kind IN ('state', 'fault') ORDER BY id DESC LIMIT ?", [limit])
     return [Event(float(row["time"]), _card(row), str(row["summary"]), _detail(row, names)) for row in rows][::-1]
 
 
 def cards(db: sqlite3.Connection) -> list[Identity]:
-    """Each card in each slot that it has had, the latest last."""
+    """Returns one identity for each card, slot and index in the history. The most recently seen comes last."""
     latest = "SELECT max(id) FROM events WHERE pci_bus_id != '' GROUP BY uuid, pci_bus_id, gpu"
     return [_card(row) for row in db.execute(f"SELECT * FROM events WHERE id IN ({latest}) ORDER BY id")]
 
@@ -135,7 +149,10 @@ def _where(db: sqlite3.Connection, query: Query) -> Where:
 
 
 def _card_or_slot(db: sqlite3.Connection, name: str) -> tuple[str, str | None]:
-    """A column and a pattern. An index or a device file means the card that last had it, and an address the slot."""
+    """Returns the column and the LIKE pattern that select the events for a GPU's name.
+
+    An index or a device file selects the card that last had that index or file. A PCI address selects the slot.
+    """
     if start := selection.address_start(name):
         return "pci_bus_id", f"{start}%"
     if name.lower().startswith("gpu-"):
@@ -152,7 +169,7 @@ def _is_known(db: sqlite3.Connection, name: str) -> bool:
 
 
 def _was_watched(unwatched: Sequence[Unwatched], since: float) -> bool:
-    """At any moment since then."""
+    """Says whether the daemon was watching at any moment after `since`."""
     return not any(gap["until"] is None and (gap["since"] or "") < iso_time(since) for gap in unwatched)
 
 
@@ -197,7 +214,7 @@ def _makes_unfit(row: sqlite3.Row) -> bool:
         return False
     if row["severity"]:
         return bool(row["severity"] == UNFIT)
-    # Earlier releases did not store the answer, so the reason's usual effect and action decide.
+    # Earlier releases did not store this, so the reason's usual effect and action decide.
     return fitness.makes_unfit(condition(row["reason"], "", Step("")))
 
 
@@ -207,7 +224,10 @@ def _is_asked_for(owner: dict[str, str], query: Query) -> bool:
 
 
 def _gaps(db: sqlite3.Connection, now_gap: Gap | None, unix: float) -> Iterator[tuple[Unwatched, float]]:
-    """Each with its end. None stands for the beginning of time, or for now."""
+    """Yields each period in which the daemon was not watching, together with the Unix time of its end.
+
+    A `since` of None means "from the beginning", and an `until` of None means "until now".
+    """
 
     def gap(since: float | None, until: float | None, reason: Gap) -> tuple[Unwatched, float]:
         times = [None if moment is None else iso_time(moment) for moment in (since, until)]

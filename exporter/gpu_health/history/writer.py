@@ -1,4 +1,4 @@
-"""Writes entries to the history file, and keeps it within its bounds."""
+"""Writes entries to the history file, and keeps the file within its limits of age and size."""
 
 from __future__ import annotations
 
@@ -10,18 +10,21 @@ from gpu_health.history.database import number, pragma
 from gpu_health.history.entries import FINDINGS, FIT, OWNER_KEYS, UNFIT, Batch, Entry
 
 _PRUNE_EVERY = 3600.0
-_HIGH_WATER, _SHARE_DROPPED = 0.95, 0.05  # the rest is room for SQLite's journal
+_HIGH_WATER = 0.95  # the share of the size limit that the file may use; the rest is for SQLite's journal
+_SHARE_DROPPED = 0.05  # the share of the events that is deleted at a time to make room
 _MAX_BOOTS_WITH_PROGRESS, _MAX_WATCHES = 4, 2000
 _HARDWARE = FINDINGS.index("hardware")
 
 
 class HistoryLimits(NamedTuple):
+    """The greatest age of an entry in seconds, and the greatest size of the file in bytes."""
+
     seconds: float
     size: int
 
 
-def write(db: sqlite3.Connection, batch: Batch, elapsed: float, bounds: HistoryLimits) -> None:
-    """`elapsed` is how long the daemon has run since its last write."""
+def write(db: sqlite3.Connection, batch: Batch, elapsed: float, limits: HistoryLimits) -> None:
+    """Writes a batch, and deletes what exceeds the limits. `elapsed` is the seconds since the daemon's last write."""
     clock = number(db, "age_clock") + elapsed
     _set(db, "age_clock", clock)
     boot = _boot(db, batch.boot_id)
@@ -40,10 +43,10 @@ def write(db: sqlite3.Connection, batch: Batch, elapsed: float, bounds: HistoryL
         db.execute("UPDATE boots SET progress = ? WHERE id = ?", (progress, _boot(db, boot_id)))
     if batch.cards:
         _set(db, "cards", batch.cards)
-    if clock - number(db, "pruned_at") >= min(_PRUNE_EVERY, bounds.seconds / 10):
+    if clock - number(db, "pruned_at") >= min(_PRUNE_EVERY, limits.seconds / 10):
         _set(db, "pruned_at", clock)
-        _drop_old(db, clock - bounds.seconds)
-    while _used(db) > _HIGH_WATER * bounds.size and _make_room(db):
+        _drop_old(db, clock - limits.seconds)
+    while _bytes_used(db) > _HIGH_WATER * limits.size and _make_room(db):
         pass
 
 
@@ -52,6 +55,7 @@ def _set(db: sqlite3.Connection, name: str, value: float | str) -> None:
 
 
 def _boot(db: sqlite3.Connection, boot_id: str) -> int:
+    """Returns the row id of a boot, and adds the row if it is missing."""
     db.execute("INSERT OR IGNORE INTO boots (boot_id) VALUES (?)", [boot_id])
     return int(db.execute("SELECT id FROM boots WHERE boot_id = ?", [boot_id]).fetchone()[0])
 
@@ -59,7 +63,7 @@ def _boot(db: sqlite3.Connection, boot_id: str) -> int:
 def _update_or_insert(
     db: sqlite3.Connection, table: str, values: dict[str, object], changing: tuple[str, ...]
 ) -> int | None:
-    """Returns the id of a new row."""
+    """Updates the row that has the same key, or else inserts a row. Returns the row's id only if it is new."""
     changes = ", ".join(f"{name} = :{name}" for name in changing)
     if db.execute(f"UPDATE {table} SET {changes} WHERE key = :key", values).rowcount:
         return None
@@ -97,12 +101,12 @@ def _store(db: sqlite3.Connection, key: str, entry: Entry, boot: int, clock: flo
         )
 
 
-def _used(db: sqlite3.Connection) -> int:
+def _bytes_used(db: sqlite3.Connection) -> int:
     return (pragma(db, "page_count") - pragma(db, "freelist_count")) * pragma(db, "page_size")
 
 
 def _drop(db: sqlite3.Connection, where: str, *values: float) -> int:
-    """Remembers up to when the history has holes, so that a query can say so."""
+    """Deletes events, and returns how many. The time of the latest is stored, so that a query can report the gap."""
     latest = db.execute(f"SELECT last_time FROM events WHERE {where} ORDER BY id DESC LIMIT 1", values).fetchone()
     if latest:
         _set(db, "dropped_until", latest[0])
@@ -122,7 +126,10 @@ def _drop_old(db: sqlite3.Connection, before: float) -> None:
 
 
 def _make_room(db: sqlite3.Connection) -> bool:
-    """Any user can fill the history with Xids, so hardware faults go only once they are half of it."""
+    """Deletes some of the oldest events, and returns whether there were any.
+
+    Any user can fill the history with Xids, so hardware faults are deleted only if they are half of all events.
+    """
     total, faults = db.execute("SELECT count(*), total(finding = ?) FROM events", [_HARDWARE]).fetchone()
     spared = _HARDWARE if faults < total / 2 else -1
     oldest = "id IN (SELECT id FROM events WHERE finding != ? ORDER BY id LIMIT ?)"
