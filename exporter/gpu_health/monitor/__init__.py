@@ -1,1 +1,1 @@
-"""Owns the facts, schedules probes, keeps the state file and publishes snapshots."""
+"""Collects the facts about the node, schedules probes, keeps the state file and publishes snapshots."""

@@ -1,7 +1,4 @@
-"""What is remembered of each card from boot to boot: its faults, its `qualify` results, and whether we await it.
-
-Which of a card's `qualify` results still count. They are kept oldest first.
-"""
+"""Remembers each card across reboots: its recent faults, its `qualify` results, and whether it is missing."""
 
 from __future__ import annotations
 
@@ -14,54 +11,61 @@ from gpu_health.model.verdicts import GpuVerdict
 from gpu_health.monitor.state_format import Card, Saved
 from gpu_health.verdict import history_rules
 
-_MOST = 64  # MIG instances come and go
+_MAX_RESULTS = 64  # the most `qualify` results kept for one card; a limit is needed because MIG instances come and go
+_MAX_FAULTS = 32  # the most faults kept for one card
 
 
 def last_number(card: Card) -> int:
+    """Returns the number of the card's latest `qualify` result, or 0. Results are kept oldest first."""
     return card.qualified[-1].number if card.qualified else 0
 
 
 def findings(card: Card) -> tuple[Qualification, ...]:
-    """The failures and slow runs that nothing has ended."""
+    """Returns the card's failed and slow `qualify` results that `clear` has not ended."""
     found = (result for result in card.qualified if result.outcome in ("failed", "slow"))
     return tuple(result for result in found if result.number > card.cleared_through)
 
 
 def with_result(card: Card, result: Qualification) -> Card:
-    """It takes the place of its target's last one, except that "can't tell" ends nothing."""
+    """Returns the card with a new `qualify` result added.
 
-    def stays(old: Qualification) -> bool:
+    The new result replaces the earlier results for the same target. But a "can't tell" result replaces only an earlier
+    "can't tell".
+    """
+
+    def is_kept(old: Qualification) -> bool:
         return old.target != result.target or (result.outcome == "cant_tell" and old.outcome != "cant_tell")
 
-    kept = list(filter(stays, card.qualified))
-    if len(kept) >= _MOST:
+    kept = list(filter(is_kept, card.qualified))
+    if len(kept) >= _MAX_RESULTS:
         kept.remove(next((old for old in kept if old.outcome != "failed"), kept[0]))
     card = replace(card, qualified=(*kept, result))
     return with_targets(card, [WHOLE_GPU]) if result.target == WHOLE_GPU else card
 
 
 def with_targets(card: Card, targets: Collection[str]) -> Card:
-    """Right results on all that the card now consists of speak for the card, however MIG had split it before."""
-    right = [result for result in card.qualified if result.target in targets and result.proves]
-    if not right or len(right) < len(targets):
+    """Returns the card without the results and faults that newer `qualify` runs have disproved.
+
+    `targets` is what the card consists of now: the whole GPU, or its MIG instances. Once every target has computed
+    correctly, older results for other targets are dropped. If every target passed, older faults are dropped too.
+    """
+    correct = [result for result in card.qualified if result.target in targets and result.proves]
+    if not correct or len(correct) < len(targets):
         return card
-    first = right[0]
+    first = correct[0]
     qualified = tuple(old for old in card.qualified if old.target in targets or old.number > first.number)
-    has_passed = all(result.outcome == "passed" for result in right)
+    has_passed = all(result.outcome == "passed" for result in correct)
     faults = tuple(began for began in card.faults if not has_passed or began > first.at)
     if (qualified, faults) == (card.qualified, card.faults):
         return card
     return replace(card, qualified=qualified, faults=faults)
 
 
-_MAX_FAULTS = 32
-
-
 def in_this_boot(saved: Saved, boot_id: str, now: float, unix: float) -> tuple[Card, ...]:
-    """The cards of a state file, which may be an earlier boot's."""
+    """Returns the cards of a state file. If an earlier boot wrote the file, times are moved to this boot's clock."""
     if saved.boot_id == boot_id:
         return saved.cards
-    # Only the wall clock tells how long the node was down. If it has gone back, no time has passed.
+    # Only the wall clock shows how long the node was down. If that clock went backwards, no time is added.
     shift = min(saved.unix_offset - (unix - now), now - saved.saved_at)
     moved = (
         Card(
@@ -78,87 +82,101 @@ def in_this_boot(saved: Saved, boot_id: str, now: float, unix: float) -> tuple[C
 
 
 class Cards:
-    def __init__(self, saved: Iterable[Card], hold: float) -> None:
+    """The records of all known cards. The key is the card's UUID, or its PCI address until NVML gives the UUID."""
+
+    def __init__(self, saved: Iterable[Card], fault_hold: float) -> None:
         self._cards = {_key(card.identity): card for card in saved}
-        self._hold = hold
+        self._fault_hold = fault_hold
 
     def saved(self) -> tuple[Card, ...]:
         return tuple(self._cards.values())
 
     def recover(self, cards: Iterable[Card]) -> None:
-        """From the history's copy, when the state file is lost."""
+        """Adds the cards from the copy in the history file, for when the state file is lost."""
         self._cards |= {_key(card.identity): card for card in cards}
 
     def in_slot(self, address: str) -> Card | None:
-        """The last one that it held."""
+        """Returns the last card that was seen at the PCI address."""
         return next(
             (card for card in self._cards.values() if card.is_seated and card.identity.address == address), None
         )
 
     def identify(self, identity: Identity) -> Identity | None:
-        """Returns the card that this one replaces."""
+        """Records that NVML found this card in its slot. If the card is new, returns the card that it replaces."""
         if not identity.uuid:
             return None
         known, before = self._cards.get(identity.uuid), self.in_slot(identity.address)
         replaced = None
-        if before and not before.identity.uuid:  # it failed before NVML could name it, and may have been swapped since
+        # The earlier card failed before NVML gave its UUID, and may have been swapped since.
+        if before and not before.identity.uuid:
             del self._cards[identity.address]
             known = known or (None if before.is_awaited else before)
         elif before and before is not known:
-            # When a card is gone, a known one may be given its address. Only a new one is a replacement.
+            # When a card is gone, another known card may get its address. Only a new card counts as a replacement.
             self._put(replace(before, is_seated=False, is_awaited=before.is_awaited and known is not None))
             replaced = None if known else before.identity
         self._put(replace(known or Card(identity), identity=identity, is_seated=True, is_awaited=False))
         return replaced
 
     def judged(self, verdicts: Sequence[GpuVerdict], driver_is_down: bool, now: float) -> bool:
-        """Returns whether a fault was counted, which may change the verdict."""
+        """Counts each card's new hardware fault, and ends the faults that are over.
+
+        Returns whether a fault was counted, because that may change the verdict.
+        """
         counted = False
         for verdict in verdicts:
             gpu, address = verdict.gpu, verdict.gpu.identity.address
             has_failed = driver_is_down or gpu.trouble is not None
-            card = self._of(gpu.identity, has_failed)
+            card = self._find(gpu.identity, has_failed)
             if any(map(history_rules.is_fault, verdict.conditions)) and address and (card or has_failed):
                 card = replace(card or Card(Identity(address)), had_fault=True)
-                is_new = card.failing_since is None and history_rules.has_hardware_fault(verdict) and _is_ours(gpu)
+                is_new = (
+                    card.failing_since is None
+                    and history_rules.has_hardware_fault(verdict)
+                    and _was_given_to_this_process(gpu)
+                )
                 if is_new and not history_rules.is_bystander(verdict, verdicts):
                     faults = (*history_rules.recent(card.faults, now), now)[-_MAX_FAULTS:]
                     card, counted = replace(card, faults=faults, failing_since=now, is_repaired=False), True
                 self._put(card)
             if not card or card.failing_since is None or history_rules.has_hardware_fault(verdict):
                 continue
-            # A fault that comes and goes by itself within the hold is one fault.
-            if verdict.poll and not gpu.trouble and (card.is_repaired or now - card.failing_since >= self._hold):
+            # A fault that ends and comes back by itself within `fault_hold` seconds counts as one fault.
+            if verdict.poll and not gpu.trouble and (card.is_repaired or now - card.failing_since >= self._fault_hold):
                 self._put(replace(card, failing_since=None))
         return counted
 
     def take_results(
         self, results: Mapping[str, Sequence[Qualification]], boot_id: str, now: float, unix: float
     ) -> list[tuple[Identity, Qualification]]:
-        """Returns those that are news. A card's results wait until NVML has named it."""
-        news = []
+        """Adds `qualify` results to their cards, and returns the new results, oldest first.
+
+        The results for a card are not added until NVML has given that card's UUID.
+        """
+        added = []
         for uuid in results.keys() & self._cards.keys():
             for result in results[uuid]:
                 if result.number > last_number(card := self._cards[uuid]):
                     at = result.at if result.boot_id == boot_id else now - max(0, unix - result.unix)
                     self._put(with_result(card, replace(result, at=at)))
-                    news.append((card.identity, result))
+                    added.append((card.identity, result))
                 if result.cleared and result.number > (card := self._cards[uuid]).cleared_through:
                     self._put(replace(card, cleared_through=result.number))
-        return sorted(news, key=lambda new: new[1].number)
+        return sorted(added, key=lambda new: new[1].number)
 
     def follow_targets(self, uuid: str, targets: Collection[str]) -> None:
+        """Applies `with_targets` to the card, given the targets that the card consists of now."""
         if (card := self._cards.get(uuid)) and card.qualified:
             self._put(with_targets(card, targets))
 
     def note_repair(self, at: float) -> None:
-        """Something was done that may have mended any card: a driver reload, or a pause for a reset."""
+        """Notes that any failing card may have been repaired, by a driver reload or by a reset during a pause."""
         for card in self.saved():
             if card.failing_since is not None and card.failing_since <= at:
                 self._put(replace(card, is_repaired=True))
 
     def clear(self, is_cleared: Callable[[str], bool], now: float) -> int:
-        """Returns how many conditions that ends."""
+        """Carries out `clear` for the cards whose addresses are chosen. Returns how many conditions are ended."""
         ended = 0
         for card in self.saved():
             if is_cleared(card.identity.address) and (card.is_seated or card.is_awaited):
@@ -170,15 +188,24 @@ class Cards:
         return ended
 
     def of(self, gpu: Identity, has_failed: bool) -> Card:
-        return self._of(gpu, has_failed) or Card(gpu)
+        """Returns the record of the GPU's card, or an empty record if the card is not known."""
+        return self._find(gpu, has_failed) or Card(gpu)
 
     def absent(self, unnamed: Collection[str]) -> tuple[Identity, ...]:
-        """`unnamed` are the slots that hold a card whose UUID we don't know. An absent card has no index or device."""
+        """Returns the cards that had a fault in an earlier boot and have not been seen since.
+
+        `unnamed` lists the slots that hold a card of unknown UUID, which may be the missing card. An absent card has no
+        index and no device file.
+        """
         awaited = (card.identity for card in self._cards.values() if card.is_awaited)
         return tuple(replace(card, index=None, minor=None) for card in awaited if card.address not in unnamed)
 
-    def _of(self, gpu: Identity, has_failed: bool) -> Card | None:
-        """One that NVML has failed to name is taken for the last in its slot. Until then it may prove to be new."""
+    def _find(self, gpu: Identity, has_failed: bool) -> Card | None:
+        """Returns the record of the GPU's card, if it is known which card that is.
+
+        A GPU that failed before NVML gave its UUID is assumed to be the last card seen in its slot. For a GPU that has
+        not answered yet the result is None, because the card may be new.
+        """
         if gpu.uuid:
             return self._cards.get(gpu.uuid) or Card(gpu)
         return self.in_slot(gpu.address) if has_failed else None
@@ -192,6 +219,9 @@ def _key(card: Identity) -> str:
     return card.uuid or card.address
 
 
-def _is_ours(gpu: Gpu) -> bool:
-    """A container that was given only some GPUs sees the others as lost, with nothing else against them."""
+def _was_given_to_this_process(gpu: Gpu) -> bool:
+    """Says whether there is evidence that this process was given the GPU.
+
+    A container that was given only some GPUs sees the other GPUs as lost, but sees no other fault on them.
+    """
     return bool(gpu.identity.uuid or gpu.faults or (gpu.trouble and gpu.trouble.kind != "unlisted"))

@@ -1,4 +1,4 @@
-"""Counts Xids and kernel events, and keeps the faults that they raise."""
+"""Counts Xids and kernel events, and keeps the faults that they cause."""
 
 from __future__ import annotations
 
@@ -26,38 +26,47 @@ from gpu_health.monitor.tenants import NOBODY
 from gpu_health.monitor.xid_merger import Channel, Sighting, XidMerger
 from gpu_health.verdict import clearing
 
-MAX_XIDS = 32  # distinct ones on a GPU; past that, all but the critical ones are counted as "other"
-MAX_HITS = 48  # on a GPU
-_MAX_NOTES = 8 * MAX_GPUS
+# The most distinct Xids counted for one GPU. Further Xids are counted as "other", unless they are critical.
+MAX_XIDS = 32
+MAX_HITS = 48  # the most pairs of Xid and owner kept for one GPU
+_MAX_NOTES = 8 * MAX_GPUS  # the most kernel records kept as evidence for the verdict
 _COUNTED: dict[str, KernelEvent] = {event: event for event in (*DRIVER_EVENTS, *INTERCONNECT_EVENTS)}
 
 
 class Moment(NamedTuple):
+    """One point in time, on the monotonic clock (`now`) and on the wall clock (`unix`)."""
+
     now: float
     unix: float
 
 
 class ReceivedXid(NamedTuple):
+    """An Xid that NVML or the kernel log has reported."""
+
     record: KernelRecord
     severity: Severity
     unix: float
-    counted: XidCount | None  # what it brought its counter to; None if the other source has told of it already
+    # The Xid's counter after this report. It is None if the other source has already reported the same error.
+    counted: XidCount | None
     owners: tuple[Owner, ...] = ()
     times: int = 1
 
 
 @dataclass
 class ErrorCounts:
-    """Of one GPU, or of the node."""
+    """The Xid counts and the faults of one GPU, or of the node."""
 
-    counts: dict[tuple[str, Severity], tuple[int, float]] = field(default_factory=dict)  # and the last time
+    # For each Xid and severity: the count, and the Unix time of the last occurrence.
+    counts: dict[tuple[str, Severity], tuple[int, float]] = field(default_factory=dict)
     last_xid: int = 0
     xid_heard_at: float | None = None
     faults: dict[tuple[str, int, str], Fault] = field(default_factory=dict)
-    hits: dict[tuple[int, Owner], XidHit] = field(default_factory=dict)  # oldest first
-    _displaced: dict[tuple[int, Owner], XidHit | None] = field(default_factory=dict)  # by the latest Xid's hits
+    hits: dict[tuple[int, Owner], XidHit] = field(default_factory=dict)  # which owners each Xid hit, oldest first
+    # The hits that the latest Xid overwrote, kept so that they can be restored.
+    _overwritten_hits: dict[tuple[int, Owner], XidHit | None] = field(default_factory=dict)
 
     def count(self, xid: int, severity: Severity, unix: float, times: int = 1) -> XidCount:
+        """Counts an Xid, and returns the new value of its counter."""
         key = (str(xid), severity)
         if key not in self.counts and severity != "critical":
             named = {name for name, _ in self.counts} - {"other"}
@@ -69,55 +78,63 @@ class ErrorCounts:
         return XidCount(*key, *self.counts[key])
 
     def note_hits(self, xid: ReceivedXid) -> None:
-        """An NVML event names no process, so it hits everyone until its kernel record says whom."""
+        """Records which jobs or pods an Xid hit.
+
+        An NVML event names no process, so at first it counts as a hit on every owner of the GPU. When the kernel's
+        record of the same error arrives, the owners from that record replace this guess.
+        """
         code, hits = xid.record.code, self.hits
-        for key, earlier in self._displaced.items():
+        for key, earlier in self._overwritten_hits.items():
             if not xid.counted and key[0] == code:
                 hits.pop(key, None)
                 hits.update({key: earlier} if earlier else {})
-        self._displaced = {}
+        self._overwritten_hits = {}
         for owner in reversed(xid.owners or [NOBODY]):
             earlier = hits.pop((code, owner), None)
             hits[code, owner] = XidHit(code, xid.severity, xid.unix, owner, xid.record.pid)
             if xid.counted and xid.record.pid is None:
-                self._displaced[code, owner] = earlier
+                self._overwritten_hits[code, owner] = earlier
         while len(hits) > MAX_HITS:
             del hits[next(iter(hits))]
 
     def add_fault(self, fault: Fault) -> None:
+        """Adds a fault, or merges it with an earlier fault of the same kind."""
         key = (fault.kind, fault.code if fault.kind == "xid" else 0, fault.target)
         if earlier := self.faults.get(key):
             first_at, last_at = min(earlier.first_at, fault.first_at), max(earlier.last_at, fault.last_at)
-            kept = earlier if fault.kind == "sxid" else fault  # the first fatal SXid is the cause of the rest
+            # The first fatal SXid is the cause of the later ones, so the first is kept.
+            kept = earlier if fault.kind == "sxid" else fault
             fault = replace(kept, first_at=first_at, last_at=last_at, fatal=earlier.fatal or fault.fatal)
         self.faults[key] = fault
 
-    def drop_faults(self, should_go: Callable[[Fault], bool]) -> list[Fault]:
-        return [self.faults.pop(key) for key, fault in list(self.faults.items()) if should_go(fault)]
+    def drop_faults(self, should_drop: Callable[[Fault], bool]) -> list[Fault]:
+        return [self.faults.pop(key) for key, fault in list(self.faults.items()) if should_drop(fault)]
 
     def frozen(self) -> SavedErrors:
         counts = tuple(XidCount(*key, *value) for key, value in self.counts.items())
         return SavedErrors(counts, self.last_xid, tuple(self.faults.values()), tuple(self.hits.values()))
 
 
-def _hits_of(counts: Sequence[XidCount]) -> list[XidHit]:
-    """The first release kept only counts."""
+def _hits_from_counts(counts: Sequence[XidCount]) -> list[XidHit]:
+    """Builds hits from Xid counts, because the first release's state file has only counts."""
     numbered = (count for count in counts if count.xid.isdecimal())
     return [XidHit(int(count.xid), count.severity, count.last_unix) for count in numbered]
 
 
 class FaultTracker:
+    """Holds the errors of every GPU and of the node, from NVML's events and the kernel log."""
+
     def __init__(self, policy: Policy, saved: Saved) -> None:
         self._policy = policy
         self.kernel_events = dict(saved.kernel_events)
         self.last_kernel_event = dict(saved.last_kernel_event)
         self.notes = {(note.kind, note.address): note for note in saved.notes}
         self.driver_loaded_at = saved.driver_loaded_at
-        self.errors: dict[str, ErrorCounts] = {}  # by address, or NODE
+        self.errors: dict[str, ErrorCounts] = {}  # by PCI address, or NODE
         for address, kept in saved.errors.items():
             errors = self.errors[address] = ErrorCounts(last_xid=kept.last_xid)
             errors.counts = {(count.xid, count.severity): (count.count, count.last_unix) for count in kept.xids}
-            errors.hits = {(hit.xid, hit.owner): hit for hit in kept.hits or _hits_of(kept.xids)}
+            errors.hits = {(hit.xid, hit.owner): hit for hit in kept.hits or _hits_from_counts(kept.xids)}
             for fault in kept.faults:
                 errors.add_fault(fault)
         self.merger = XidMerger()
@@ -125,18 +142,22 @@ class FaultTracker:
             self.merger.keep(sighting)
 
     def of(self, address: str) -> ErrorCounts:
+        """Returns the errors of the PCI address or of NODE, and starts a record for a new address."""
         if address not in self.errors:
-            if len(self.errors) > 2 * MAX_GPUS:  # only junk names this many
+            # Only garbage in the log names this many addresses, so further addresses are not stored.
+            if len(self.errors) > 2 * MAX_GPUS:
                 return ErrorCounts()
             self.errors[address] = ErrorCounts()
         return self.errors[address]
 
     def nvml_xid(self, address: str, xid: int, earliest: float, moment: Moment) -> ReceivedXid:
+        """Handles an Xid event from NVML. `earliest` is the earliest time at which the error can have happened."""
         record = KernelRecord("xid", moment.now, address, xid)
         self._raise_faults(record)
         return self._count_xid(record, "nvml", moment.now, max(0, moment.now - earliest), moment)
 
     def kernel_record(self, record: KernelRecord, live: bool, moment: Moment, times: int = 1) -> ReceivedXid | None:
+        """Handles a record from the kernel log. If the record is an Xid, returns that Xid."""
         self._raise_faults(record)
         if record.kind == "xid":
             heard_at = moment.now if live else record.at
@@ -155,7 +176,7 @@ class FaultTracker:
         return None
 
     def clear(self, is_cleared: Callable[[str], bool]) -> int:
-        """Forgets the faults of those addresses, and returns how many there were."""
+        """Forgets the faults of the chosen addresses, and returns how many faults there were."""
         self.notes = {
             key: note for key, note in self.notes.items() if note.kind in KERNEL_CAUSES or not is_cleared(note.address)
         }
@@ -183,6 +204,7 @@ class FaultTracker:
         return ReceivedXid(record, severity, unix, errors.count(record.code, severity, unix, times), times=times)
 
     def _driver_loaded(self, at: float) -> None:
+        """Drops the faults and kernel records that the loading of the driver has ended."""
         for errors in self.errors.values():
             errors.drop_faults(lambda fault: fault.last_at <= at + 0.001)
         kept = (note for note in self.notes.values() if clearing.outlasts_loading(note, at, self.driver_loaded_at))

@@ -1,4 +1,4 @@
-"""What the monitor keeps about one GPU between polls."""
+"""Holds what the monitor remembers about one GPU between polls."""
 
 from __future__ import annotations
 
@@ -19,35 +19,39 @@ from gpu_health.sources.nvml_messages import RawInstance, RawPoll, RawUsage
 from gpu_health.verdict import driver, memory, trends
 from gpu_health.verdict.link_rules import BEST_LANES, BEST_LINKS
 
-# From a GPU, the MIG instance if it is on one, a pid and its memory.
+# Builds a Process from the GPU, the MIG instance (or None), the pid and the process's memory.
 Describe = Callable[[Identity, RawInstance | None, int, int | None], Process]
 
 
 class PollHelpers(NamedTuple):
-    """What turns NVML's answers into a poll."""
+    """The settings and look-ups that are needed to turn NVML's raw answers into a `Poll`."""
 
     policy: Policy
     host: HostProcesses
     describe: Describe
-    owner_of: Callable[[int], Owner | None]  # of a process that is running, whether or not it is on a GPU
+    # Finds the job or pod of a running process, even if the process is not on a GPU.
+    owner_of: Callable[[int], Owner | None]
 
 
 class GpuState:
+    """One GPU's identity, its latest poll, and what was learnt from earlier polls."""
+
     def __init__(self, saved: SavedGpu) -> None:
         self.identity = saved.identity
         self.numbered_at = saved.numbered_at
-        self.best = dict(saved.best)
+        self.best = dict(saved.best)  # the most PCIe lanes and NVLinks that the GPU has had
         self.proofs = dict(saved.proofs)  # by target
         self.poll: Poll | None = None
-        self.calm_since: float | None = None
+        # Since when the GPU has answered every poll without asking for a recovery action.
+        self.trouble_free_since: float | None = None
         self._scraped_at = math.inf
         self._saved = saved
         self._modes = ""
         self._trackers: dict[str, UsageTracker] = {}
         self._mig_modes: tuple[bool | None, bool | None] | None = None
 
-    def learn(self, seen: Identity) -> None:
-        """What was learnt stays for the boot, so that no label changes during a fault."""
+    def update_identity(self, seen: Identity) -> None:
+        """Merges what NVML reports into the identity. Known values are kept, so no label changes during a fault."""
         known = self.identity
         self.identity = Identity(
             known.address,
@@ -60,27 +64,30 @@ class GpuState:
             seen.part_number or known.part_number,
         )
 
-    def number(self, index: int | None, now: float | None) -> None:
-        """Without a time, the index is a guess."""
+    def set_index(self, index: int | None, now: float | None) -> None:
+        """Sets the GPU's index. If `now` is None, the index is only a guess and may change."""
         self.identity, self.numbered_at = replace(self.identity, index=index), now
 
-    def prove(self, target: str, proof: Proof) -> None:
+    def set_proof(self, target: str, proof: Proof) -> None:
         self.proofs[target] = proof
 
     def note_trouble(self) -> None:
-        self.calm_since = None
+        self.trouble_free_since = None
 
     def forget_poll(self) -> None:
-        self.poll = self.calm_since = None
+        self.poll = self.trouble_free_since = None
 
     def drop_stale_readings(self, stale_before: float) -> None:
-        """Those that are taken only for scrapes may be older than their poll, and so go stale before it."""
+        """Drops the readings that are taken only for scrapes, if they are stale.
+
+        Those readings may be older than the poll that carries them, so they go stale before the poll does.
+        """
         if (poll := self.poll) and self._scraped_at < stale_before:
             instances = tuple(replace(mig, telemetry={}) for mig in poll.instances)
             self.poll = replace(poll, telemetry=without_scraped(poll.telemetry), instances=instances)
             self._scraped_at = math.inf
 
-    def forget_best(self) -> None:
+    def forget_best_links(self) -> None:
         self.best.clear()
 
     def update(
@@ -91,38 +98,44 @@ class GpuState:
         helpers: PollHelpers,
         now: float,
     ) -> Poll:
-        at = min(now, raw.began + raw.took)  # an answer that waited in the pipe is as old as it is
+        """Builds a `Poll` from NVML's raw answers, and stores and returns it.
+
+        `contexts` and `qualifying` describe the exporter's own use of each target, which must not count as a job.
+        """
+        # The poll is dated by when it ended, because the answer may have waited in the pipe.
+        at = min(now, raw.began + raw.took)
         if memory.os_manages_memory(self.identity.name):
             raw = raw._replace(usage=raw.usage._replace(os_managed=True))
         targets = [mig.uuid for mig in raw.instances] if raw.mig else [WHOLE_GPU]
         self._modes = f"{raw.usage.mode} {raw.mig} {raw.mig_pending} {len(targets)}"
-        self._follow_layout(targets, (raw.mig, raw.mig_pending), helpers.host, now)
-        # After a gap, a process that is new to us may be old.
-        follows_on = self.poll is not None and at - self.poll.at <= helpers.policy.stale_after
+        self._update_trackers(targets, (raw.mig, raw.mig_pending), helpers.host, now)
+        # After a gap between polls, a newly seen process may have started long ago, and so proves nothing.
+        has_no_gap = self.poll is not None and at - self.poll.at <= helpers.policy.stale_after
 
-        def follow(instance: RawInstance | None, usage: RawUsage) -> Usage:
+        def usage_of(instance: RawInstance | None, usage: RawUsage) -> Usage:
             target, gpu_instance = (instance.uuid, instance.gpu_instance) if instance else (WHOLE_GPU, None)
             sharing = [mig.uuid for mig in raw.instances if mig.gpu_instance == gpu_instance] or [target]
             tracker, own = self._trackers[target], [contexts[other] for other in sharing if other in contexts]
             describe = functools.partial(helpers.describe, self.identity, instance)
             found = tracker.update(usage, own, describe, now, qualifying.get(target) or qualifying.get(WHOLE_GPU))
-            if tracker.job_appeared and follows_on:
-                self.prove(target, Proof(at, "job"))
+            if tracker.job_appeared and has_no_gap:
+                self.set_proof(target, Proof(at, "job"))
             return found
 
         instances = []
         for mig in raw.instances if raw.mig else ():
-            usage = follow(mig, _with_its_gpu(mig, raw))
+            usage = usage_of(mig, _instance_usage(mig, raw))
             instances.append(
                 MigInstance(
                     mig.uuid, mig.profile, mig.gpu_instance, mig.compute_instance, usage, mig.telemetry, mig.first_slice
                 )
             )
-        if raw.mig:  # the GPU's own list needs privilege, and adds nothing
+        # The whole GPU's process list needs privileges, and adds nothing to the lists of the instances.
+        if raw.mig:
             processes = tuple(process for mig in instances for process in mig.usage.processes or ())
             usage = Usage(raw.usage.mode, raw.usage.memory, processes)
         else:
-            usage = follow(None, raw.usage)
+            usage = usage_of(None, raw.usage)
         trend = trends.advance(
             self.poll.trend if self.poll else Trend(), raw.telemetry, helpers.policy.poll_interval, at
         )
@@ -130,15 +143,16 @@ class GpuState:
             at, usage, raw.mig, raw.mig_pending, tuple(instances), raw.telemetry, raw.took, raw.erring, trend
         )
         self._scraped_at = raw.scraped_at + raw.took
-        self.calm_since = None if driver.recovery_action(self.poll) else self.calm_since or at
+        self.trouble_free_since = None if driver.recovery_action(self.poll) else self.trouble_free_since or at
         for key, count in ((BEST_LANES, trend.lanes), (BEST_LINKS, raw.telemetry.get("gpu_nvlinks:up"))):
             if count and count > self.best.get(key, 0):
                 self.best[key] = count
         return self.poll
 
-    def _follow_layout(
+    def _update_trackers(
         self, targets: list[str], mig_modes: tuple[bool | None, bool | None], host: HostProcesses, now: float
     ) -> None:
+        """Keeps one usage tracker for each target, as MIG modes change and instances come and go."""
         first = self._mig_modes is None
         if not first and mig_modes == self._mig_modes and targets == list(self._trackers):
             return
@@ -155,7 +169,11 @@ class GpuState:
         self.proofs = {target: proof for target, proof in self.proofs.items() if target in targets}
 
     def saved(self, **others: Any) -> SavedGpu:
-        """With the fields that others keep, since each copy of it takes time in every snapshot."""
+        """Returns the GPU's record for the state file.
+
+        `others` holds the fields that other classes keep. They are passed in so that the record is copied only once,
+        because this runs for every snapshot.
+        """
         if self._mig_modes is not None:
             trackers = self._trackers
             others["in_use"] = tuple(target for target, tracker in trackers.items() if tracker.in_use)
@@ -167,8 +185,11 @@ class GpuState:
         )
 
 
-def _with_its_gpu(instance: RawInstance, raw: RawPoll) -> RawUsage:
-    """An instance's usage, with what only its GPU or its siblings show."""
+def _instance_usage(instance: RawInstance, raw: RawPoll) -> RawUsage:
+    """Returns a MIG instance's usage, completed with data from its GPU and from its sibling instances.
+
+    Siblings are the other compute instances of the same GPU instance.
+    """
     siblings = {
         pid: size
         for other in raw.instances

@@ -1,4 +1,4 @@
-"""A hang stands until the driver answers, also when the daemon is restarted or a pause fails."""
+"""Remembers a hung GPU or driver until it answers again, even across a daemon restart or a failed pause."""
 
 from __future__ import annotations
 
@@ -11,27 +11,33 @@ from gpu_health.verdict import driver
 
 
 class HangTracker:
+    """The hangs that are confirmed and have not ended."""
+
     def __init__(self, saved: Mapping[str, Trouble], policy: Policy) -> None:
         self._hangs = dict(saved)  # by PCI address, or NODE
         self._policy = policy
 
     def of_gpu(self, address: str, reported: Trouble | None, now: float) -> Trouble | None:
-        """The trouble to judge by, given the one that the running worker has reported."""
+        """Returns the trouble that the verdict should use: what the current worker reports, or a remembered hang."""
         earlier = self._hangs.get(address)
         if not reported:
             return earlier and replace(earlier, is_remembered=True)
-        if reported.pids:  # stuck workers confirm an earlier hang, but don't say by themselves what hangs
+        # Stuck workers confirm an earlier hang, but they do not show which call hangs.
+        if reported.pids:
             return earlier or reported
         if reported.kind != "hung":
             self._hangs.pop(address, None)
-        elif earlier and reported.starting:  # a first call gets no extra time where the last one hung
+        # A worker's first call gets no extra time if the previous worker hung here.
+        elif earlier and reported.starting:
             return earlier
         elif driver.established(reported, self._policy, now):
             self._hangs[address] = earlier or reported
         return reported
 
     def of_driver(self, reported: Driver, now: float) -> Trouble | None:
-        if reported.trouble and reported.trouble.kind == "error":  # the driver answers, if only with an error
+        """Returns the trouble of the driver as a whole, as `of_gpu` does for one GPU."""
+        # A driver that answers with an error is not hung.
+        if reported.trouble and reported.trouble.kind == "error":
             self.forget()
         elif reported.count is not None and not reported.trouble:
             self.answered(NODE)
@@ -44,6 +50,7 @@ class HangTracker:
         self._hangs.pop(address, None)
 
     def driver_loaded(self, at: float) -> None:
+        """Forgets the hangs that began before the driver was loaded."""
         self._hangs = {address: hang for address, hang in self._hangs.items() if hang.since > at}
 
     def forget(self) -> None:

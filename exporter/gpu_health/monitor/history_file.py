@@ -1,4 +1,7 @@
-"""The daemon's use of the history file, all off the main loop. What goes wrong is reported, and the daemon goes on."""
+"""Reads and writes the history file for the daemon, on other threads so that the main loop never waits.
+
+A problem with the file is reported, and the daemon keeps running.
+"""
 
 from __future__ import annotations
 
@@ -27,19 +30,24 @@ from gpu_health.monitor.recording import MAX_CHANGES, HistoryRecorder
 from gpu_health.monitor.state_format import Saved
 from gpu_health.state.folder import StateFolder
 
-_RETRY_AFTER, _OVERDUE_AFTER = 2.0, 10.0
+_RETRY_AFTER = 2.0  # seconds until a failed write is tried again
+_OVERDUE_AFTER = 10.0  # seconds until an unfinished write is reported as a failure
 _PROGRESS = TypeAdapter(BootProgress)
 
 log = logging.getLogger(__name__)
 
 
 class _Stored(NamedTuple):
+    """What the daemon reads from the history file when it starts."""
+
     progress: dict[str, BootProgress]
     changes: list[Event]
     cards: Saved | None
 
 
 class HistoryFile:
+    """Writes the recorder's pending entries to the history file, and answers queries from the file."""
+
     def __init__(
         self,
         folder: StateFolder,
@@ -49,37 +57,39 @@ class HistoryFile:
         last_state: Saved | None,
         on_change: Callable[[], None],
     ) -> None:
-        """`last_state` is the state file as we found it. In case that is lost, the history has a copy of its cards."""
+        """`last_state` is the state file at start-up. If that file is lost, the cards are read from the history."""
         self._folder, self._path = folder, folder.path / database.FILE_NAME
-        self._bounds = writer.HistoryLimits(settings.history_max_age, settings.history_max_size)
+        self._limits = writer.HistoryLimits(settings.history_max_age, settings.history_max_size)
         self._names, self._recording = settings.owners_names, recording
         self._cards, self._last_state, self._on_change = cards, last_state, on_change
         self.status = SourceStatus(True)
         self.errors = 0
-        self._damage = ""  # that was found in this run
-        self._found_by_reader = ""
+        self._damage = ""  # a description of the damage that this process has found, if any
+        self._found_by_reader = ""  # damage that a query has found, and that the next write must handle
         self._is_open = self._has_written = False
-        self._is_new = False  # the last one was set aside, and this one has yet to be written
+        # A damaged file was set aside, and no write to the new file has succeeded yet.
+        self._is_new = False
         self._tasks: Tasks | None = None
         self._writing: asyncio.Task[None] | None = None
         self._began = self._written_at = time.monotonic()
         self._written_cards: object = None
 
     def start(self, tasks: Tasks) -> None:
-        """Only the daemon does. Until then nothing is written."""
+        """Allows writing. Only the daemon calls this, so commands never write the history."""
         self._tasks = tasks
 
     async def save(self, timeout: float) -> None:
-        """Waits only so long for the disk."""
+        """Starts a write if one is needed, and waits for the disk for at most `timeout` seconds."""
         age = time.monotonic() - self._began
         if self._writing and age > _OVERDUE_AFTER:
-            self._fail("a write does not finish")
+            self._fail("a write has started but has not finished")
         elif self._writing:
             await asyncio.wait([self._writing], timeout=max(0, timeout - age))
-        elif self._is_behind() if self.status.up else age >= _RETRY_AFTER:
+        elif self._needs_write() if self.status.up else age >= _RETRY_AFTER:
             await self._write_within(timeout)
 
     async def close(self, timeout: float) -> None:
+        """Writes what is still pending, and waits for at most `timeout` seconds."""
         if self._writing:
             await asyncio.wait([self._writing], timeout=timeout / 2)
         if not self._writing:
@@ -93,16 +103,16 @@ class HistoryFile:
             self._writing = None
             if not writing.cancelled() and (error := writing.exception()):
                 tasks.fail(error)
-            elif self.status.up and self._is_behind():
+            elif self.status.up and self._needs_write():
                 self._on_change()
 
-        # Not one of the monitor's tasks, since those are cancelled before the last write.
+        # This task is not added to the monitor's tasks, because those are cancelled before the last write.
         self._began, self._writing = time.monotonic(), asyncio.create_task(self._try_to_write())
         self._writing.add_done_callback(ended)
         await asyncio.wait([self._writing], timeout=timeout)
 
     async def answer(self, query: Query) -> bytes:
-        """The history document. Raises OSError if it can't be read."""
+        """Returns the history document for the query, as JSON. Raises OSError if the file can't be read."""
 
         def read() -> bytes:
             with database.reading(self._path) as db:
@@ -115,11 +125,11 @@ class HistoryFile:
             if not isinstance(error, database.BadRow):
                 self._found_by_reader = str(error)
                 self._on_change()
-            raise OSError(f"it is damaged ({error})") from None
+            raise OSError(f"the file is damaged ({error})") from None
 
-    def _is_behind(self) -> bool:
-        has_news = self._recording.pending or self._cards.saved() != self._written_cards
-        return bool(has_news or self._found_by_reader) or not os.path.exists(self._path)
+    def _needs_write(self) -> bool:
+        has_new_data = self._recording.pending or self._cards.saved() != self._written_cards
+        return bool(has_new_data or self._found_by_reader) or not os.path.exists(self._path)
 
     async def _try_to_write(self) -> None:
         try:
@@ -131,7 +141,8 @@ class HistoryFile:
                     raise database.Damaged(damage)
                 await self._write()
             except database.Damaged as error:
-                if self._is_new:  # then the disk is at fault, and files must not pile up on it
+                # If even the new file is damaged, the disk is at fault, and more files must not pile up.
+                if self._is_new:
                     raise
                 await self._set_aside(error)
                 await self._write()
@@ -155,7 +166,7 @@ class HistoryFile:
 
         def write() -> None:
             with database.writing(self._path) as db:
-                writer.write(db, batch, now - self._written_at, self._bounds)
+                writer.write(db, batch, now - self._written_at, self._limits)
 
         try:
             await in_background(write)
@@ -166,13 +177,14 @@ class HistoryFile:
         self._has_written = True
 
     def _exists(self) -> bool:
-        """It may have been removed, emptied or set aside."""
+        """Says whether the file exists and has content. Someone may have removed, emptied or renamed it."""
         try:
             return self._path.stat().st_size > 0
         except FileNotFoundError:
             return False
 
     def _resume(self, stored: _Stored) -> None:
+        """Hands what the history file holds to the recorder, and to the cards if the state file had none."""
         last, boot_id = self._last_state, self._recording.boot_id
         earlier = last if last and last.boot_id != boot_id else None
         self._recording.resume(stored.progress, stored.changes, earlier, time.time())
@@ -182,7 +194,10 @@ class HistoryFile:
         self._on_change()
 
     def _load(self) -> _Stored:
-        """With the right to write, so that SQLite can undo a write that a kill cut short."""
+        """Reads what the daemon needs at start-up.
+
+        The file is opened for writing, so that SQLite can undo a write that a killed daemon left unfinished.
+        """
         with database.writing(self._path) as db, database.checked_rows():
             rows = db.execute("SELECT boot_id, progress FROM boots WHERE progress != '{}'")
             progress = {boot_id: _PROGRESS.validate_json(text) for boot_id, text in rows}
@@ -194,12 +209,14 @@ class HistoryFile:
         aside = await in_background(lambda: database.set_aside(self._path))
         self.errors += 1
         self._is_new = True
-        self._damage, self._written_cards = f"the history was damaged ({printable(error)}), and is now {aside}", None
-        log.warning("the history file is damaged; it is set aside, and a new one begins",
+        self._damage = f"the history file was damaged ({printable(error)}), and was renamed to {aside}"
+        self._written_cards = None
+        log.warning("the history file is damaged; it was set aside under another name, and a new file is started",
                     extra={"path": aside, "error": printable(error)})  # fmt: skip
 
     def _fail(self, problem: str) -> None:
-        self.errors += self.status.up and self._folder.claimed  # else the state file has counted it
+        # If the folder is not claimed, `StateFile` has already counted that error.
+        self.errors += self.status.up and self._folder.claimed
         self._set_status(SourceStatus(False, f"the history can't be written: {printable(problem)}"))
 
     def _set_status(self, status: SourceStatus) -> None:

@@ -1,4 +1,4 @@
-"""The loop: whenever the facts change, it judges them once, starts the probes that are due, saves and publishes."""
+"""Runs the main loop: when the facts change, it judges them, starts the probes that are due, saves and publishes."""
 
 from __future__ import annotations
 
@@ -39,16 +39,21 @@ from gpu_health.state.folder import StateFolder
 from gpu_health.verdict import access_rules, probe_safety
 from gpu_health.verdict.judge import judge
 
-_LONGEST_QUIET = 5.0  # holds expire and readings go stale even when no source speaks
-_WAIT_FOR_DISK = 0.2
-_WAIT_FOR_HISTORY = 2.0  # at the start, to learn which of the kernel log's records it has
-_WATCH_PAUSES = 0.25
-_WAIT_FOR_NEIGHBOURS = 1.0  # links are judged against theirs, but one that hangs must not hold up a prolog
+# Faults expire and readings go stale even when no source reports anything, so snapshots never stop.
+_LONGEST_TIME_WITHOUT_SNAPSHOT = 5.0
+_WAIT_FOR_DISK = 0.2  # the seconds that a snapshot waits for each file to be written
+# At start-up, the history is read to learn which kernel log records it already has.
+_WAIT_FOR_HISTORY = 2.0
+_READ_PAUSES_EVERY = 0.25  # the seconds between two readings of the pauses
+# A GPU's links are compared with those of the other GPUs, but a hung GPU must not delay a Slurm Prolog.
+_WAIT_FOR_NEIGHBOURS = 1.0
 
 log = logging.getLogger(__name__)
 
 
 class Monitor:
+    """Watches the node and publishes snapshots. The daemon runs one all the time, and a command runs one briefly."""
+
     def __init__(
         self,
         settings: Settings,
@@ -58,8 +63,9 @@ class Monitor:
         role: Role = DAEMON,
         names: Sequence[str] = (),
     ) -> None:
-        """With `names`, only those GPUs are probed and waited for."""
-        if not role.sees_whole_node:  # the node's count says nothing of a job's share
+        """If `names` is given, only the named GPUs are probed and waited for."""
+        # The number of GPUs expected on the node says nothing about how many a job was given.
+        if not role.sees_whole_node:
             settings = settings.model_copy(update={"expect_gpus": None})
         self.policy = settings.policy()
         self.tasks = Tasks()
@@ -67,34 +73,32 @@ class Monitor:
         self._state_file = StateFile(folder, writable=role.keeps_watch)
         last_state = self._state_file.load()
         saved = _for_this_boot(last_state, host.boot_id(settings.path_procfs))
-        self._changes, self._dates, self._pace = (
-            ChangeLog(),
-            ConditionStartTimes(saved.began, self.policy, time.monotonic()),
-            SnapshotTimer(),
-        )
+        self._changes, self._timer = ChangeLog(), SnapshotTimer()
+        self._start_times = ConditionStartTimes(saved.began, self.policy, time.monotonic())
         self._observer = observer = Observer(
-            settings, launcher, folder, role, saved, self._pace, self._has_routine_probes, self._changes.note_xid
+            settings, launcher, folder, role, saved, self._timer, self._has_routine_probes, self._changes.note_xid
         )
         self._recording = observer.recording
         self.history = HistoryFile(folder, settings, self._recording, observer.node.cards, last_state, observer.changed)
-        self.url = ""  # the daemon's
+        self.url = ""  # the URL at which the daemon listens
         self._has_begun = False
         procfs, sysfs = settings.path_procfs, settings.path_sysfs
         setup = ProbeOptions(
             observer, observer.node.records, self.policy, launcher, folder, procfs, sysfs, observer.left_behind
         )
         self._probes = Runner(setup, self.tasks, self._has_routine_probes, role.keeps_watch, self._probe_ended)
-        self.refresh, self.look = observer.refresh, observer.look
+        self.refresh, self.poll_now = observer.refresh, observer.poll_now
         self.expect_scrape = observer.nvml.expect_scrape
         self._slurm_hooks = SlurmHooks(folder.path)
         self._ready = False
-        self._neighbours_due = math.inf  # until the named GPUs have answered
+        # When to stop waiting for the other GPUs. It is set once the named GPUs have answered.
+        self._neighbours_due = math.inf
         self._unix_offset = 0.0
         self._has_pauses_to_watch = asyncio.Event()
         self.snapshot = self._take_snapshot()
 
     async def run(self) -> None:
-        """Until cancelled. If any of its parts fails, it raises."""
+        """Runs the monitor until it is cancelled. If any of its tasks fails, that task's exception is raised."""
         if self._role.keeps_watch:
             self.history.start(self.tasks)
             await self.history.save(_WAIT_FOR_HISTORY)
@@ -107,7 +111,10 @@ class Monitor:
         await self.tasks.failure
 
     async def close(self, timeout: float = 3) -> None:
-        """Children that outlast the timeout are killed when we exit."""
+        """Stops the tasks and the children, and saves the state.
+
+        Children that are still alive after the timeout are killed when this process exits.
+        """
         children = self._children()
         self.tasks.close()
         for child in children:
@@ -120,18 +127,19 @@ class Monitor:
 
     @property
     def settled(self) -> bool:
-        """Whether the latest snapshot has all that polling and probing can add."""
+        """Says whether the latest snapshot is complete, so that more polling and probing would add nothing."""
         polled = self._ready or (self.snapshot.at >= self._neighbours_due and "kmsg" in self.snapshot.facts.sources)
-        return polled and self.has_probed and self._pace.is_quiet
+        return polled and self.has_probed and self._timer.is_quiet
 
     @property
     def has_probed(self) -> bool:
+        """Says whether every probe that the verdict needs has ended."""
         return not self._probes.is_incomplete
 
-    # What commands ask for
+    # Requests from commands
 
     async def let_go(self, timeout: float) -> list[int]:
-        """Ends what the pauses forbid, and returns the pids of the children that still live after the timeout."""
+        """Ends the children that the pauses forbid, and returns the pids of those still alive after the timeout."""
         facts = self.refresh()
         stopped = self._apply_pauses(facts)
         children = self._children() if facts.paused else self._probes.children(stopped.__contains__)
@@ -145,12 +153,16 @@ class Monitor:
             for target, record in gpu.probes.items()
             if record.stuck_pid and probe_safety.is_paused(gpu, target, facts, "none")
         )
-        if held_by and facts.paused:  # if none of ours is stuck, `pause` waits for these by itself
+        # If no child of this process is stuck, the `pause` command itself waits for the leftover processes.
+        if held_by and facts.paused:
             held_by.update(self._observer.left_behind.alive())
         return sorted(held_by.union(of_earlier_daemons))
 
     async def clear(self, addresses: Sequence[str] | None) -> tuple[int, bool]:
-        """Returns how many faults were forgotten, and whether that is saved. None means the whole node."""
+        """Clears the faults of the given GPUs, or of the whole node if `addresses` is None.
+
+        Returns how many faults were cleared, and whether the change was saved to the state file.
+        """
         cleared = self._observer.node.clear(addresses, time.monotonic())
         self._recording.cleared(addresses, time.time())
         log.info("faults were cleared on request", extra={"gpus": ",".join(addresses or ["all"]), "faults": cleared})
@@ -161,13 +173,15 @@ class Monitor:
     async def probe(
         self, names: Sequence[str], claim: Claim, deadline: float
     ) -> tuple[on_demand.OnDemandResult, Snapshot]:
-        while not (self._ready or self.settled) and time.monotonic() < deadline:  # the daemon has only just started
+        """Probes the named GPUs now, and returns the outcomes and a new snapshot. No names means every GPU."""
+        # If the daemon has only just started, the first polls must finish first.
+        while not (self._ready or self.settled) and time.monotonic() < deadline:
             await asyncio.sleep(AT_ONCE * 10)
         answer = await on_demand.probe(self._probes, names, claim, deadline)
         return answer, await self.publish()
 
     async def last_word(self) -> Snapshot:
-        """The verdict of a command that has no more time to give."""
+        """Returns the final snapshot of a command that can wait no longer."""
         self.policy = replace(self.policy, out_of_time=True)
         return await self.publish()
 
@@ -183,7 +197,7 @@ class Monitor:
             self._changes.note_probe(gpu.identity, target, failure)
             if failure:
                 self._recording.probe_failed(gpu.identity, target, failure, Moment(time.monotonic(), time.time()))
-        # The worker still has the old NVML mapped. If the libraries were upgraded, only a new one will say so.
+        # The worker still has the old NVML library loaded. Only a new worker can show that the libraries were upgraded.
         if (
             failure
             and failure.code == probe_safety.DRIVER_MISMATCH
@@ -193,12 +207,15 @@ class Monitor:
         self._observer.changed()
 
     def _apply_pauses(self, facts: Facts) -> set[TargetKey]:
-        """Returns the targets whose probes a pause forbids."""
+        """Stops or resumes the worker and the probes to match the pauses.
+
+        Returns the targets that may not be probed.
+        """
         if facts.paused:
-            self._observer.let_go_of_driver()
+            self._observer.close_driver()
         else:
-            self._observer.hold_driver(self.tasks)
-        # Nobody tells a process that doesn't own the folder of a new pause.
+            self._observer.open_driver(self.tasks)
+        # A process that does not own the state folder is not told of new pauses, so it must keep reading them.
         if facts.pause or any(gpu.probes_paused for gpu in facts.gpus) or not self._folder.claimed:
             self._has_pauses_to_watch.set()
         else:
@@ -207,7 +224,7 @@ class Monitor:
 
     async def _watch_pauses(self) -> None:
         while await self._has_pauses_to_watch.wait():
-            await asyncio.sleep(_WATCH_PAUSES)
+            await asyncio.sleep(_READ_PAUSES_EVERY)
             self._observer.read_pauses()
 
     def _children(self) -> list[Child]:
@@ -220,36 +237,38 @@ class Monitor:
 
     async def _publish_forever(self) -> None:
         while True:
-            await self._pace.until_due()
+            await self._timer.until_due()
             await self.publish()
 
     async def publish(self) -> Snapshot:
-        pace, began = self._pace, time.process_time()
-        pace.snapshot_begins()
+        """Takes a snapshot, acts on it, saves the state, and then publishes and returns the snapshot."""
+        timer, began = self._timer, time.process_time()
+        timer.snapshot_begins()
         self._observer.new_round()
         snapshot = self._take_snapshot()
-        quiet_until = snapshot.at + min(self.policy.poll_interval, _LONGEST_QUIET) + 1
-        pace.set_alarm(min(quiet_until, self._observer.node.look_again_at))
+        quiet_until = snapshot.at + min(self.policy.poll_interval, _LONGEST_TIME_WITHOUT_SNAPSHOT) + 1
+        timer.set_alarm(min(quiet_until, self._observer.node.next_change_at))
         self._wait_for_neighbours(snapshot)
         self._act_on(snapshot)
-        # A count is saved before it is shown, so that no restart makes it fall.
+        # A counter is saved before it is shown, so that a restart never makes the counter go down.
         saved, status = self._saved(), self._state_file.status
-        await self.history.save(_WAIT_FOR_DISK)  # first, since the state file's place in the kernel log moves on
+        # The history is saved first, because saving the state file marks the kernel log's records as read.
+        await self.history.save(_WAIT_FOR_DISK)
         await self._state_file.save(saved, _WAIT_FOR_DISK)
         if snapshot.at >= self.snapshot.at:
             self.snapshot = snapshot
             self._on_snapshot(snapshot)
-        pace.snapshot_cost(time.process_time() - began)
+        timer.note_snapshot_cost(time.process_time() - began)
         if status != self._state_file.status or self._state_file.is_behind(saved):
-            pace.changed(AT_ONCE if status != self._state_file.status else 1)
+            timer.changed(AT_ONCE if status != self._state_file.status else 1)
         return snapshot
 
     def _saved(self) -> Saved:
-        saved, began = self._observer.saved(), self._dates.saved()
+        saved, began = self._observer.saved(), self._start_times.saved()
         return replace(saved, began=began, url=self.url, unix_offset=self._unix_offset, saved_at=time.monotonic())
 
     def _disk_status(self) -> SourceStatus | None:
-        """One source stands for all files, so that a full disk is one alert."""
+        """Returns one status for the state file and the history together, so that a full disk raises one alert."""
         state, history = self._state_file.status, self.history.status
         if not state or not (state.up and history.up):
             return history if state and state.up else state
@@ -262,33 +281,35 @@ class Monitor:
         self._apply_pauses(facts)
         if facts.paused and not (self._children() or self._observer.left_behind.alive()):
             self._forget_hangs(facts)
-        if self._observer.node.records.note_excuses(snapshot.verdict, self.policy, snapshot.at):
+        if self._observer.node.records.note_explained_failures(snapshot.verdict, self.policy, snapshot.at):
             self._observer.changed()
         if self._has_begun and self._observer.node.judged(snapshot.verdict, snapshot.at):
             self._observer.changed()
-        self._probes.review(facts)
+        self._probes.start_due_probes(facts)
         if access_rules.root_could_help(facts):
             self._observer.access.ask_root(snapshot.at)
         elif access_rules.root_must_keep_off(facts) or snapshot.verdict.driver_up:
             self._observer.access.withdraw_request()
 
     def _forget_hangs(self, facts: Facts) -> None:
-        """No call is left in the driver, and the GPUs may be reset during the pause."""
+        """Forgets all hangs during a pause, because no call is left in the driver and the GPUs may be reset."""
         self._observer.node.hangs.forget()
         if _has_remembered_hang(facts):
             self._observer.changed()
 
     def _wait_for_neighbours(self, snapshot: Snapshot) -> None:
-        heard = [gpu for gpu in snapshot.facts.gpus if gpu.poll]
-        if self._names and all(any(selection.targets(gpu, [name]) for gpu in heard) for name in self._names):
+        """Sets how long to wait for the other GPUs, once all the named GPUs have answered."""
+        answered = [gpu for gpu in snapshot.facts.gpus if gpu.poll]
+        if self._names and all(any(selection.targets(gpu, [name]) for gpu in answered) for name in self._names):
             self._neighbours_due = min(self._neighbours_due, snapshot.at + _WAIT_FOR_NEIGHBOURS)
         if snapshot.at < self._neighbours_due < math.inf:
-            self._pace.set_alarm(self._neighbours_due)
+            self._timer.set_alarm(self._neighbours_due)
 
     def _take_snapshot(self) -> Snapshot:
         self._probes.follow_stuck()
         facts, now = self.refresh(), time.monotonic()
-        if abs(time.time() - now - self._unix_offset) > 0.25:  # else timestamps would jitter from scrape to scrape
+        # Small changes of the offset are ignored, or timestamps would differ from scrape to scrape.
+        if abs(time.time() - now - self._unix_offset) > 0.25:
             self._unix_offset = time.time() - now
         own = {"state": self._disk_status(), "cuda": None if facts.paused else self._probes.status(facts)}
         own["slurm_hooks"] = self._slurm_hooks.read(now)
@@ -299,7 +320,7 @@ class Monitor:
         )
         verdict = judge(facts, self.policy, now)
         self._ready |= "kmsg" in facts.sources and _first_poll_is_over(facts, verdict)
-        verdict = self._dates.date(verdict, self._ready, now)
+        verdict = self._start_times.add_start_times(verdict, self._ready, now)
         self._changes.note(verdict, facts.sources)
         snapshot = Snapshot(
             facts,
@@ -319,13 +340,15 @@ class Monitor:
                 "gpu_exporter_dropped_log_lines_total": logs.dropped_lines(),
             },
         )
-        if self._has_begun:  # until then, we don't know which changes the history already has
+        # Before the monitor runs, it is not known which changes the history already has.
+        if self._has_begun:
             self._recording.judged(snapshot)
         changes = tuple(self._recording.changes)
         return replace(snapshot, changes=changes[-MAX_CHANGES:], changes_cut_short=len(changes) > MAX_CHANGES)
 
 
 def _for_this_boot(saved: Saved | None, boot_id: str) -> Saved:
+    """Returns the saved state if it is from this boot. Otherwise returns a new state that keeps only the cards."""
     if saved and saved.boot_id == boot_id:
         return saved
     now = time.monotonic()
@@ -337,12 +360,16 @@ def _has_remembered_hang(facts: Facts) -> bool:
 
 
 def _first_poll_is_over(facts: Facts, verdict: Verdict) -> bool:
-    """A remembered hang is shown at once, but nobody should act on it before the driver has had its chance."""
+    """Says whether every GPU has answered or failed, so that others may act on the verdict.
+
+    A hang remembered from an earlier daemon is shown at once. But the first poll is not over until the driver has had a
+    chance to answer again.
+    """
     has_failed_anew = facts.driver.trouble and not facts.driver.trouble.is_remembered and verdict.driver_up is False
     if _has_remembered_hang(facts) and not (facts.paused or has_failed_anew):
         return False
     if facts.paused or verdict.driver_up is False:
         return True
     count = facts.driver.count
-    heard = sum(bool(gpu.gpu.poll or (gpu.gpu.trouble and gpu.conditions)) for gpu in verdict.gpus)
-    return count is not None and heard >= max(count, len(verdict.gpus))
+    answered = sum(bool(gpu.gpu.poll or (gpu.gpu.trouble and gpu.conditions)) for gpu in verdict.gpus)
+    return count is not None and answered >= max(count, len(verdict.gpus))

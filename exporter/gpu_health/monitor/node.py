@@ -1,4 +1,8 @@
-"""All that is remembered of the node. Events and `advance` write it, `facts` only reads, and the time is passed in."""
+"""Holds everything that is remembered about the node.
+
+The event methods and `advance` change the state, and `facts` only reads it. No method reads a clock: the caller passes
+the time in.
+"""
 
 from __future__ import annotations
 
@@ -24,12 +28,16 @@ from gpu_health.monitor.tenants import Tenants
 from gpu_health.sources.nvml_messages import RawPoll
 from gpu_health.verdict import clearing, cuda_rules, fault_rules, memory
 
-_MAX_UNPAIRED = 2000  # in the state file, which must stay small in a storm
-_PID_IS_FRESH = 60.0  # an older record's pid may have gone to another process
+# The most unpaired Xid reports in the state file, which must stay small during a flood of Xids.
+_MAX_UNPAIRED = 2000
+# The pid in a kernel record that is older than this may now belong to another process.
+_PID_IS_FRESH = 60.0
 _NO_ERRORS = ErrorCounts()
 
 
 class NodeState:
+    """The state of the node, from which the facts for each verdict are built."""
+
     def __init__(
         self,
         saved: Saved,
@@ -47,9 +55,10 @@ class NodeState:
         self._seen, self._driver_version = SourceData(), saved.driver_version
         self._paused: set[TargetKey] = set()
         self.hangs = HangTracker(saved.hangs, self._policy)
-        self._gpus: list[tuple[GpuState, Trouble | None]] = []  # with what keeps NVML from answering
+        # Each GPU comes with the reason why NVML has no answer for it, or None.
+        self._gpus: list[tuple[GpuState, Trouble | None]] = []
         self.records = ProbeRecords()
-        self._tenants: dict[str, Tenants] = {}  # by address
+        self._tenants: dict[str, Tenants] = {}  # by PCI address
         for gpu in saved.gpus:
             tenants = self._tenants[gpu.identity.address] = Tenants(gpu.tenants, self._policy.stale_after)
             running = (tenant.owner for tenant in gpu.tenants if any(map(helpers.owner_of, tenant.pids)))
@@ -64,7 +73,7 @@ class NodeState:
     # Events
 
     def identified(self, identity: Identity) -> bool:
-        """Returns whether the slot has held another card in this boot."""
+        """Records the card that NVML found. Returns whether the slot held another card earlier in this boot."""
         if was_swapped := self._inventory.identify(identity):
             self._faults.forget_card(identity.address)
             self.records.forget_card(identity.address)
@@ -74,6 +83,7 @@ class NodeState:
     def polled(
         self, address: str, raw: RawPoll, now: float, qualifying: Mapping[str, Mapping[str, QualifyRun]] = {}
     ) -> None:
+        """Records the poll of one GPU, and the jobs and pods that the poll found."""
         gpu = self._inventory.known[address]
         self.hangs.answered(address)
         contexts, runs = self.records.contexts(address, raw.began), qualifying.get(gpu.identity.uuid, {})
@@ -84,17 +94,22 @@ class NodeState:
         self._tenants[address].update(poll.usage.processes or (), given, poll.at)
 
     def nvml_xid(self, address: str, xid: int, earliest: float, moment: Moment) -> ReceivedXid | None:
-        heard = self._faults.nvml_xid(address, xid, earliest, moment)
-        return self._tie_to_owners(heard, moment.now) if heard.counted else None  # its record has said more
+        """Records an Xid event from NVML. Returns the Xid with its owners, or None if it was already counted."""
+        received = self._faults.nvml_xid(address, xid, earliest, moment)
+        # If the kernel's record came first, the event adds nothing to it.
+        return self._tie_to_owners(received, moment.now) if received.counted else None
 
     def kernel_record(self, record: KernelRecord, live: bool, moment: Moment, times: int = 1) -> ReceivedXid | None:
-        """More than one time only of an Xid that no NVML event awaits."""
+        """Records a line of the kernel log. If the line is an Xid, returns the Xid with its owners.
+
+        `times` may be more than 1 only for an Xid that has no unpaired NVML event.
+        """
         if record.kind == "driver_loaded":
-            self.records.want(lambda key: (self.records.get(key).began or math.inf) < record.at)
+            self.records.request_probes(lambda key: (self.records.get(key).began or math.inf) < record.at)
             self.cards.note_repair(record.at)
             self.hangs.driver_loaded(record.at)
-        heard = self._faults.kernel_record(record, live, moment, times)
-        return heard and self._tie_to_owners(heard, moment.now)
+        received = self._faults.kernel_record(record, live, moment, times)
+        return received and self._tie_to_owners(received, moment.now)
 
     def _tie_to_owners(self, xid: ReceivedXid, now: float) -> ReceivedXid:
         record, is_critical = xid.record, xid.severity == "critical"
@@ -103,73 +118,76 @@ class NodeState:
         return xid
 
     def _owners_hit(self, record: KernelRecord, is_critical: bool, now: float) -> tuple[Owner, ...]:
+        """Returns the jobs or pods that an Xid hit."""
         culprit = None
         tenants = self._tenants.get(record.address) or Tenants((), 0)
         if record.pid and (culprit := tenants.owner_of(record.pid)) is None and now - record.at < _PID_IS_FRESH:
-            culprit = self._helpers.owner_of(record.pid)  # it may have come since the last poll
+            culprit = self._helpers.owner_of(record.pid)  # the process may have started since the last poll
         return tenants.hit_by(record.at, culprit, hits_everyone=is_critical)
 
     def probed(self, key: TargetKey, result: ProbeResult, now: float) -> None:
+        """Records a fault if the probe computed a wrong result, or a proof if the probe passed."""
         if result.failure and result.failure.error == "wrong_result":
             fault = Fault("wrong_result", 0, now, now, detail=result.failure.detail, target=key.target)
             self._faults.of(key.address).add_fault(fault)
         elif not (result.failure or result.skip):
-            self._inventory.known[key.address].prove(key.target, Proof(now, "probe"))
+            self._inventory.known[key.address].set_proof(key.target, Proof(now, "probe"))
 
     def judged(self, verdict: Verdict, now: float) -> bool:
-        """Counts each card's faults. Returns whether that calls for a new verdict."""
+        """Counts each card's faults from the verdict. Returns whether a new verdict is needed."""
         return self.cards.judged(verdict.gpus, verdict.driver_up is False, now)
 
-    def let_go(self, now: float) -> None:
-        """The GPUs may be quite different when we next look."""
+    def driver_closed(self, now: float) -> None:
+        """Forgets the polls when NVML is closed for a pause, because the GPUs may be reset or changed meanwhile."""
         self.cards.note_repair(now)
         for gpu in self._inventory.known.values():
             gpu.forget_poll()
 
     def clear(self, addresses: Collection[str] | None, now: float) -> int:
-        """Forgets the faults of those GPUs, or with None of the whole node. Returns how many there were."""
+        """Forgets the faults of the given GPUs, or of the whole node for None. Returns how many faults there were."""
         for address, gpu in self._inventory.known.items():
             if addresses is None or address in addresses:
-                gpu.forget_best()
+                gpu.forget_best_links()
                 for target in self.records.of(address):
-                    self.records.forgive(TargetKey(address, target))
-        self.records.want(lambda key: addresses is None or key.address in addresses)
+                    self.records.clear_failure(TargetKey(address, target))
+        self.records.request_probes(lambda key: addresses is None or key.address in addresses)
 
         def is_cleared(address: str) -> bool:
             return addresses is None or (address != NODE and address in addresses)
 
         return self._faults.clear(is_cleared) + self.cards.clear(is_cleared, now)
 
-    # Time
+    # Updates as time passes
 
     def advance(self, seen: SourceData, now: float) -> Facts:
-        """Takes in what the sources hold, ends what has run its time, and returns the facts after that."""
+        """Takes in what the sources report, ends the faults that have cleared, and returns the resulting facts."""
         seen = seen._replace(driver=replace(seen.driver, trouble=self.hangs.of_driver(seen.driver, now)))
         self._seen, inventory, faults = seen, self._inventory, self._faults
         self._driver_version = seen.driver.version or self._driver_version
         for address, errors in faults.errors.items():
             if any(map(fault_rules.describe_loss, errors.faults.values())):
-                inventory.add(address)  # it may have left the bus before we started
-        inventory.survey(seen, faults.notes.values(), faults.driver_loaded_at, now)
+                inventory.add(address)  # the GPU may have left the bus before this process started
+        inventory.update(seen, faults.notes.values(), faults.driver_loaded_at, now)
         self._gpus = [
             (gpu, self.hangs.of_gpu(gpu.identity.address, trouble, now) if gpu.identity.address else trouble)
-            for gpu, trouble in inventory.ours
+            for gpu, trouble in inventory.to_report
         ]
         for gpu, trouble in self._gpus:
             gpu.drop_stale_readings(now - self._policy.stale_after)
             if trouble:
                 gpu.note_trouble()
             elif gpu.poll:
-                self.records.keep_only(gpu.identity.address, gpu.poll)
+                self.records.drop_missing_targets(gpu.identity.address, gpu.poll)
                 self.cards.follow_targets(gpu.identity.uuid, gpu.poll.targets())
-        if "kmsg" in seen.sources and seen.sources["kmsg"].up:  # until then, an old record may yet find its event
+        # Until the kernel log is being read, an old kernel record may still arrive and match an NVML event.
+        if "kmsg" in seen.sources and seen.sources["kmsg"].up:
             faults.merger.forget_old(now)
         facts = self.facts()
         has_new_records = self._follow_targets(facts)
-        return self.facts() if self._end_what_has_cleared(facts, now) or has_new_records else facts
+        return self.facts() if self._drop_cleared_faults(facts, now) or has_new_records else facts
 
     def _follow_targets(self, facts: Facts) -> bool:
-        """Returns whether the probes' records have changed."""
+        """Adds probe records for new targets, and asks for probes after a pause. Returns whether records changed."""
         was_paused, self._paused, has_added = self._paused, set(), False
         for gpu in facts.gpus:
             for target in plan.targets(gpu) if gpu.identity.address else ():
@@ -179,46 +197,49 @@ class NodeState:
                     has_added = True
                 if facts.pause or gpu.is_paused(target):
                     self._paused.add(key)
-        # Anything may have been done to a GPU during a pause.
+        # Anything may have been done to a GPU during a pause, so the GPU is probed again afterwards.
         if resumed := {key.address for key in was_paused - self._paused}:
-            self.records.want(lambda key: key.address in resumed and key not in self._paused)
+            self.records.request_probes(lambda key: key.address in resumed and key not in self._paused)
         return has_added or bool(resumed)
 
-    def _end_what_has_cleared(self, facts: Facts, now: float) -> bool:
-        """Returns whether anything may have ended."""
+    def _drop_cleared_faults(self, facts: Facts, now: float) -> bool:
+        """Drops the faults and probe failures that are over. Returns whether anything may have been dropped."""
         policy, has_ended = self._policy, bool(facts.faults)
         if facts.faults:
             self._faults.of(NODE).drop_faults(lambda fault: clearing.has_expired(fault, policy, now))
         for gpu in facts.gpus:
             for target in gpu.probes:
                 if clearing.failure_has_lapsed(gpu, target, facts, policy, now):
-                    self.records.forgive(TargetKey(gpu.identity.address, target))
+                    self.records.clear_failure(TargetKey(gpu.identity.address, target))
                     has_ended = True
             if done := [fault for fault in gpu.faults if clearing.has_cleared(fault, gpu, facts, policy, now)]:
                 self._faults.of(gpu.identity.address).drop_faults(done.__contains__)
                 has_ended = True
         return has_ended
 
-    # Reading
+    # Reading the state
 
     @property
-    def look_again_at(self) -> float:
-        """When the facts will change with no news from any source."""
-        return self._inventory.look_again_at
+    def next_change_at(self) -> float:
+        """Returns the time at which the facts will change even if no source reports anything."""
+        return self._inventory.next_change_at
 
     def index_of(self, address: str) -> int | None:
         return self._inventory.indices.get(address)
 
-    def is_awaited(self, record: KernelRecord) -> bool:
-        """Whether it may be the record of an NVML event that has been counted."""
+    def may_match_nvml_event(self, record: KernelRecord) -> bool:
+        """Says whether the kernel record may describe an error that NVML has already reported."""
         return self._faults.merger.awaits_record(record.address, record.code)
 
     def with_full_address(self, record: KernelRecord) -> KernelRecord:
-        address = self._inventory.resolve(record.address)
+        address = self._inventory.full_address(record.address)
         return record if address == record.address else replace(record, address=address)
 
     def card_in(self, address: str) -> tuple[Identity, bool]:
-        """And whether that is a guess: until NVML names a card, it is taken for the last one that the slot held."""
+        """Returns the card in a slot, and whether the answer is a guess.
+
+        Until NVML gives a card's UUID, the card is assumed to be the last card that was seen in the slot.
+        """
         gpu = self._inventory.known.get(address)
         if (gpu and gpu.identity.uuid) or address == NODE:
             return gpu.identity if gpu else Identity(), False
@@ -242,7 +263,7 @@ class NodeState:
             dict(faults.kernel_events),
             dict(faults.last_kernel_event),
             sources=seen.sources,
-            pause=_longest(pause for pause in seen.pauses if not pause.gpus),
+            pause=_strongest_pause(pause for pause in seen.pauses if not pause.gpus),
             sees_host_processes=seen.sees_host_processes,
             first_start=self._saved.first_start,
             driver_loaded_at=faults.driver_loaded_at,
@@ -257,8 +278,12 @@ class NodeState:
         )
 
     def _unnamed_slots(self) -> set[str]:
-        guests = self._seen.bus.passed_through if self._seen.bus else ()
-        return {*guests, *(gpu.identity.address for gpu, _ in self._inventory.ours if not gpu.identity.uuid)}
+        """Returns the addresses of the cards whose UUID is unknown, including cards passed through to a VM."""
+        passed_through = self._seen.bus.passed_through if self._seen.bus else ()
+        return {
+            *passed_through,
+            *(gpu.identity.address for gpu, _ in self._inventory.to_report if not gpu.identity.uuid),
+        }
 
     def _gpu(self, state: GpuState, trouble: Trouble | None) -> Gpu:
         seen, address = self._seen, state.identity.address
@@ -268,7 +293,7 @@ class NodeState:
             state.identity,
             None if address in self._inventory.awaiting_index else state.poll,
             trouble,
-            state.calm_since,
+            state.trouble_free_since,
             seen.bus.gpus.get(address) if seen.bus else None,
             counted.faults,
             counted.xids,
@@ -289,7 +314,7 @@ class NodeState:
         return replace(gpu, probes_paused=frozenset(selection.targets(gpu, names))) if names else gpu
 
     def _proofs(self, state: GpuState, results: Iterable[Qualification]) -> dict[str, Proof]:
-        """Like any other, a proof by `qualify` is for one boot."""
+        """Returns each target's latest proof. A `qualify` result counts as a proof only in the boot in which it ran."""
         proofs = dict(state.proofs)
         for result in results:
             is_current = result.boot_id == self._saved.boot_id and state.poll and result.target in state.poll.targets()
@@ -329,5 +354,6 @@ class NodeState:
         return gpu.saved(failing=failing, failed_at=failed_at, stuck_probes=stuck, tenants=stays)
 
 
-def _longest(pauses: Iterable[Pause]) -> Pause | None:
+def _strongest_pause(pauses: Iterable[Pause]) -> Pause | None:
+    """Returns the pause that matters most: a full pause before a pause of probes, and then the last to end."""
     return max(pauses, key=lambda pause: (not pause.probes_only, pause.until or math.inf), default=None)

@@ -1,7 +1,4 @@
-"""Runs the sources, and feeds what they say into the node's state.
-
-How root runs this program. sudo has a PATH of its own, without a virtual environment or an unpacked archive.
-"""
+"""Runs the sources, and passes what they report to the node's state."""
 
 from __future__ import annotations
 
@@ -43,23 +40,28 @@ from gpu_health.sources.stuck_processes import StuckChildren
 from gpu_health.state import pauses
 from gpu_health.state.folder import StateFolder
 
-_SUDOS_PATH = "/sbin:/bin:/usr/sbin:/usr/bin"  # EL's, which lacks even /usr/local/bin
+# The PATH of sudo on Red Hat systems, which does not even include /usr/local/bin.
+_SUDOS_PATH = "/sbin:/bin:/usr/sbin:/usr/bin"
+# The seconds that one GPU's poll waits for the other GPUs, so that a round of polls is published once.
+_REST_OF_THE_ROUND = 0.3
 
 
 def own_command(folder: StateFolder, for_a_job: bool) -> str:
-    """For `Machine.own_command`. A job's fixes go to an admin, who must not be told to run a user's copy as root."""
+    """Returns the command with which root can run this program, for `Machine.own_command`.
+
+    sudo has its own PATH, which includes no virtual environment or unpacked archive, so a full path may be needed.
+    Inside a job with no daemon, the result is empty: an administrator must not be told to run a user's copy as root.
+    """
     program = sys.argv[0]
     if os.path.basename(program) != PROGRAM or shutil.which(PROGRAM, path=_SUDOS_PATH):
         return PROGRAM
     try:
         if for_a_job and not folder.has_daemon():
             return ""
-    except OSError:  # it is another user's daemon, so there is another copy
+    # The daemon belongs to another user, so another copy of the program is installed.
+    except OSError:
         return PROGRAM
     return shlex.quote(os.path.abspath(program))
-
-
-_REST_OF_THE_ROUND = 0.3  # how long one GPU's poll waits for the others', so that a round is published once
 
 
 def _moment() -> Moment:
@@ -67,6 +69,8 @@ def _moment() -> Moment:
 
 
 class Observer:
+    """Connects the sources (NVML, the kernel log, the PCI bus and others) to the node's state and the history."""
+
     def __init__(
         self,
         settings: Settings,
@@ -74,16 +78,17 @@ class Observer:
         folder: StateFolder,
         role: Role,
         saved: Saved,
-        pace: SnapshotTimer,
+        timer: SnapshotTimer,
         is_probed: Callable[[Gpu], bool],
         on_xid: Callable[[ReceivedXid], None],
     ) -> None:
-        self._settings, self._folder, self._role, self._pace, self._on_xid = settings, folder, role, pace, on_xid
+        self._settings, self._folder, self._role, self._timer, self._on_xid = settings, folder, role, timer, on_xid
         procfs, daemon_uid = settings.path_procfs, folder.owner()
         self._sees_host = host.sees_host_processes(procfs)
         command = own_command(folder, for_a_job=not role.sees_whole_node)
         self._machine = replace(read_machine(procfs, settings.path_sysfs), own_command=command)
-        if not role.sees_whole_node:  # then it speaks for a job, and what it lacks is no fault of the chart's
+        # Inside a job, the pod is the job's pod, so the exporter's Helm chart is not to blame for what the pod lacks.
+        if not role.sees_whole_node:
             self._machine = replace(self._machine, pod=None)
         elif role.keeps_watch and (pod := self._machine.pod):
             pod = replace(pod, first_driver=host.module_version(procfs, settings.path_sysfs))
@@ -106,33 +111,38 @@ class Observer:
             launcher, interval, timeout, self, self._workers_left_behind, self.node.hangs.any, role.keeps_watch
         )
         self.kernel_log = KernelLog(
-            settings.kmsg_path, saved.kmsg_position, saved.kmsg_stamp, self._heard_record, self.changed
+            settings.kmsg_path, saved.kmsg_position, saved.kmsg_stamp, self._on_kernel_record, self.changed
         )
         self._pci = PciScanner(settings.path_sysfs) if role.sees_whole_node else None
-        root_has_failed = "driver_not_loaded" in saved.began.get(NODE, {})  # by the last daemon's verdict
+        # If the previous daemon already found no driver, root is assumed to have failed to load the driver.
+        root_has_failed = "driver_not_loaded" in saved.began.get(NODE, {})
         self.access = DeviceAccess(procfs, settings.path_sysfs, role.keeps_watch, root_has_failed)
-        self._has_device_files = not launcher.simulated  # the demo's GPUs have none, whatever the machine has
+        # The demo's GPUs have no device files, whatever the real machine has.
+        self._has_device_files = not launcher.simulated
         self._nvml_task: asyncio.Task[None] | None = None
-        self._round: set[str] = set()
+        self._polled_in_round: set[str] = set()  # the GPUs that were polled since the last snapshot
         self._pauses: tuple[Pause, ...] = ()
         self.qualify = QualifyWatch(folder, settings.poll_timeout)
-        self.refresh()  # so that the kernel log's backlog meets GPUs that are known
+        # The GPUs must be known before the old records of the kernel log are read.
+        self.refresh()
 
     def start(self, tasks: Tasks) -> None:
         tasks.spawn(self.kernel_log.run())
         for source in self._ownership.sources.values():
             tasks.spawn(source.run())
 
-    def hold_driver(self, tasks: Tasks) -> None:
+    def open_driver(self, tasks: Tasks) -> None:
+        """Starts the NVML worker, unless it is already running."""
         self._nvml_task = self._nvml_task or tasks.spawn(self._run_nvml())
 
-    def let_go_of_driver(self) -> None:
+    def close_driver(self) -> None:
+        """Ends the NVML worker for a pause, and forgets its polls."""
         if self._nvml_task:
             self._close_nvml()
-            self.node.let_go(time.monotonic())
+            self.node.driver_closed(time.monotonic())
 
     def _close_nvml(self) -> None:
-        """Unless a pause forbids it, the next snapshot opens NVML again."""
+        """Ends the NVML worker. The next snapshot starts a new worker, unless a pause forbids that."""
         if self._nvml_task:
             self._nvml_task.cancel()
             self._nvml_task = None
@@ -142,7 +152,11 @@ class Observer:
         self.access.start_afresh()
 
     def _workers_left_behind(self) -> list[int]:
-        """A job's GPUs may work although others hang, so a command inside a job always tries them."""
+        """Returns the pids of the workers that earlier processes left behind.
+
+        A command inside a job gets an empty list and always starts a worker, because the job's GPUs may work while
+        other GPUs hang.
+        """
         return self.left_behind.alive(WORKER_NAME) if self._role.sees_whole_node else []
 
     async def _run_nvml(self) -> None:
@@ -152,10 +166,10 @@ class Observer:
             finally:
                 await asyncio.gather(*(worker.ended() for worker in self.nvml.children))
 
-    # What the sources tell us
+    # Callbacks from the sources
 
     def changed(self) -> None:
-        self._pace.changed(AT_ONCE)
+        self._timer.changed(AT_ONCE)
 
     def identified(self, identity: Identity) -> None:
         if self.node.identified(identity):
@@ -166,31 +180,35 @@ class Observer:
         now = time.monotonic()
         self.node.polled(address, poll, now, self.qualify.runs_during(poll.began, poll.began + poll.took, now))
         self._hidden_instances[address] = self._count_hidden_instances(address, poll)
-        self._round.add(address)
-        is_complete = len(self._round) + len(self.nvml.troubles) >= (self.nvml.driver.count or 0)
-        self._pace.changed(0 if is_complete else _REST_OF_THE_ROUND)
+        self._polled_in_round.add(address)
+        is_complete = len(self._polled_in_round) + len(self.nvml.troubles) >= (self.nvml.driver.count or 0)
+        self._timer.changed(0 if is_complete else _REST_OF_THE_ROUND)
 
     def _count_hidden_instances(self, address: str, poll: RawPoll) -> int | None:
-        """Right after the poll, so that an instance that is made later doesn't pass for a hidden one."""
-        if not poll.mig or (poll.instances and not self._role.sees_whole_node):  # a job sees only its own
+        """Returns how many of the GPU's MIG instances NVML did not show, or None if that is unknown.
+
+        This is counted right after the poll, so that an instance made later is not mistaken for a hidden instance.
+        """
+        # A job is meant to see only its own instances.
+        if not poll.mig or (poll.instances and not self._role.sees_whole_node):
             return 0
         count = device_access.count_instances(self._settings.path_procfs, self.node.card_in(address)[0].minor)
         return count and max(0, count - len(poll.instances))
 
     def heard_xid(self, address: str, xid: int, earliest: float) -> None:
-        self._heard(self.node.nvml_xid(address, xid, earliest, _moment()), None)
+        self._pass_on(self.node.nvml_xid(address, xid, earliest, _moment()), None)
 
-    def _heard_record(self, record: KernelRecord, line: KernelLine) -> None:
+    def _on_kernel_record(self, record: KernelRecord, line: KernelLine) -> None:
         record, moment = self.node.with_full_address(record), _moment()
         if record.kind != "xid":
             self.recording.kernel_record(record, line, moment)
         left = line.times
         while left:
-            times = 1 if self.node.is_awaited(record) else left
-            self._heard(self.node.kernel_record(record, line.is_live, moment, times), line)
+            times = 1 if self.node.may_match_nvml_event(record) else left
+            self._pass_on(self.node.kernel_record(record, line.is_live, moment, times), line)
             left -= times
 
-    def _heard(self, xid: ReceivedXid | None, line: KernelLine | None) -> None:
+    def _pass_on(self, xid: ReceivedXid | None, line: KernelLine | None) -> None:
         if line is None or line.is_live:
             self.nvml.raise_alarm()
         if xid:
@@ -198,10 +216,10 @@ class Observer:
             self._on_xid(xid)
         self.changed()
 
-    # What the monitor and the probes ask
+    # Requests from the monitor and the probes
 
     def new_round(self) -> None:
-        self._round.clear()
+        self._polled_in_round.clear()
 
     def read_pauses(self) -> tuple[Pause, ...]:
         found = pauses.current(self._folder, tidy=self._folder.claimed) if self._role.obeys_pauses else ()
@@ -214,21 +232,24 @@ class Observer:
         """Brings the node's state up to now, and returns the facts."""
         for card, result in self.node.cards.take_results(self.qualify.results(), self.recording.boot_id, *_moment()):
             self.recording.qualified(card, result)
-        return self.node.advance(self._seen(), time.monotonic())
+        return self.node.advance(self._read_sources(), time.monotonic())
 
-    async def look(self, address: str) -> bool:
-        """Has that GPU polled afresh, and says whether it answered."""
+    async def poll_now(self, address: str) -> bool:
+        """Polls one GPU at once, and returns whether the GPU answered."""
         index, asked_at = self.node.index_of(address), time.monotonic()
         if index is None or not await self.nvml.look(index):
             return False
-        # The index may have come to mean another GPU.
+        # The index may belong to another GPU by now, so the address of the answer is checked.
         return any(gpu.address == address and poll.at >= asked_at for gpu, poll in self.node.polls().items())
 
     def saved(self) -> Saved:
         return self.node.saved(self.kernel_log.position, self.kernel_log.stamp)
 
     def _read_access(self, bus: Bus | None) -> Access:
-        """What NVML said while it lacked the module or a device file must not stand once they are there."""
+        """Returns what this process can reach of the driver's module and device files.
+
+        If NVML failed and the module or a device file has appeared since, the worker is restarted to try again.
+        """
         driver = self.nvml.driver
         troubles = [trouble.kind for trouble in (driver.trouble, *self.nvml.troubles.values()) if trouble]
         lacks_something = "error" in troubles or (bus and driver.count is not None and driver.count < len(bus.gpus))
@@ -239,11 +260,12 @@ class Observer:
         if self.access.has_grown and lacks_something and "hung" not in troubles:
             self._close_nvml()
             self.changed()
-        if not self._role.sees_whole_node:  # this process is the job, so what it can't reach, the job can't
+        # This process is the job, so the job can't reach anything that this process can't reach.
+        if not self._role.sees_whole_node:
             access = replace(access, is_confined=False, driver_may_load=False)
         return access if self._has_device_files else replace(access, gpu_minors=None)
 
-    def _seen(self) -> SourceData:
+    def _read_sources(self) -> SourceData:
         procfs, nvml = self._settings.path_procfs, self.nvml
         bus = self._pci.scan() if self._pci else None
         access = self._read_access(bus)
@@ -265,7 +287,7 @@ class Observer:
             host.excluded_gpus(procfs) if bus and len(bus.gpus) != driver.count else 0,
             dict(self._hidden_instances),
             access,
-            self._pace.awake_since(),
+            self._timer.awake_since(),
             machine=self._machine,
             qualifying=self.qualify.runs(time.monotonic()),
         )

@@ -1,4 +1,4 @@
-"""Puts together what procfs, the kubelet and the job-mapping folder say of who has a GPU."""
+"""Finds out which job or pod has a GPU, from procfs, the kubelet and the job-mapping folder."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _POLLS_AN_OWNER_IS_KEPT = 6
 
 
 class Ownership:
+    """Names the owners of processes, and the owners to which each GPU is allocated."""
+
     def __init__(self, settings: Settings, on_change: Callable[[], None]) -> None:
         interval = settings.poll_interval
         self._procfs = settings.path_procfs
@@ -40,42 +42,52 @@ class Ownership:
             name: AllocationSource(read, interval, settings.poll_timeout, on_change) for name, read in readers.items()
         }
         self._pods = self.sources.get("container_logs")
-        self._of_devices = [source for source in self.sources.values() if source is not self._pods]
+        self._device_sources = [source for source in self.sources.values() if source is not self._pods]
 
     def describe(self, gpu: Identity, instance: RawInstance | None, pid: int, memory: int | None) -> Process:
+        """Returns a process on a GPU, with its owner."""
         owner, mps_server, is_identified = self._owners(pid)
         if owner.pod_uid and self.sources:
             owner = _with_names(owner, self._pod(owner.pod_uid) or self._only_pod(gpu, instance))
         return Process(pid, memory, owner, mps_server, is_identified)
 
     def owner_of(self, pid: int) -> Owner | None:
-        """None unless that process is in a job or pod. Our own pod is never one that an Xid hit."""
+        """Returns the job or pod of a process, or None if the process is in neither.
+
+        The exporter's own job or pod also gives None, so that it is never reported as hit by an Xid.
+        """
         if not self._owners.pids.is_that_host_process(pid):
             return None
         job, pod = parse_cgroup(read_text(f"{self._procfs}/{pid}/cgroup"))
         return _with_names(Owner(job, pod), self._pod(pod)) if (job or pod) and (job, pod) != self._own_cgroup else None
 
     def allocations(self, gpu: Identity, poll: Poll | None) -> dict[str, tuple[Owner, ...]]:
-        if not self._of_devices:
+        """Returns the jobs or pods to which each target of the GPU is allocated."""
+        if not self._device_sources:
             return {}
         targets = {WHOLE_GPU: None} | {each.uuid: each for each in (poll.instances if poll else ())}
-        return {target: given for target, instance in targets.items() if (given := self._given(gpu, instance))}
+        return {target: given for target, instance in targets.items() if (given := self._allocated_to(gpu, instance))}
 
     def _pod(self, uid_or_name: str) -> Owner | None:
         return next(iter(self._pods.allocations.get(uid_or_name, ())), None) if self._pods else None
 
     def _only_pod(self, gpu: Identity, instance: RawInstance | None) -> Owner | None:
-        """Where uids are not known, a process is taken for that of the one pod that was given the device."""
-        pods = {replace(each, container="") for each in self._given(gpu, instance) if each.pod_name}
+        """Returns the pod to which the device is allocated, if there is exactly one and its uid is unknown.
+
+        Without the uid, a process can't be matched to a pod, so the process is assumed to belong to this pod.
+        """
+        pods = {replace(each, container="") for each in self._allocated_to(gpu, instance) if each.pod_name}
         return next((pod for pod in pods if not pod.pod_uid), None) if len(pods) == 1 else None
 
-    def _given(self, gpu: Identity, mig: MigInstance | RawInstance | None) -> tuple[Owner, ...]:
-        # As NVIDIA's device plugin names it, the job-mapping folder, GKE's device plugin and NVIDIA's DRA driver.
+    def _allocated_to(self, gpu: Identity, mig: MigInstance | RawInstance | None) -> tuple[Owner, ...]:
+        """Returns the jobs or pods to which the GPU or MIG instance is allocated."""
+        # These are the device's names in, respectively, NVIDIA's device plugin, the job-mapping folder, GKE's device
+        # plugin and NVIDIA's DRA driver.
         names = (gpu.uuid, str(gpu.index), f"nvidia{gpu.minor}", f"gpu-{gpu.minor}")
         if mig:
             number = mig.gpu_instance
             names = (mig.uuid, f"{names[1]}.{number}", f"{names[2]}/gi{number}", f"{names[3]}-mig-{mig.first_slice}")
-        found = (each for source in self._of_devices for name in names for each in source.allocations.get(name, ()))
+        found = (each for source in self._device_sources for name in names for each in source.allocations.get(name, ()))
         return tuple(map(self._with_uid, dict.fromkeys(found)))
 
     def _with_uid(self, given: Owner) -> Owner:

@@ -14,7 +14,8 @@ from gpu_health.state import qualify_results, qualify_runs
 from gpu_health.state.folder import StateFolder
 from gpu_health.state.qualify_runs import AnnouncedRun
 
-# Past these, its children count as any other process, so that a stuck one is seen and alerts.
+# A run is ignored this many seconds after its deadline, or after its end. Its children then count as ordinary
+# processes, so that a stuck child is noticed and raises an alert.
 _OVERDUE_AFTER = 300.0
 _CHILDREN_END_WITHIN = 10.0
 
@@ -24,38 +25,45 @@ log = logging.getLogger(__name__)
 
 
 class QualifyWatch:
+    """Follows the `qualify` runs and their results."""
+
     def __init__(self, folder: StateFolder, poll_timeout: float) -> None:
         self._folder, self._poll_timeout = folder, poll_timeout
         self._runs: dict[Path, AnnouncedRun] = {}
-        self._ended_at: dict[Path, float] = {}  # when each was first seen to be over
-        self._gone: list[tuple[AnnouncedRun, float]] = []  # of late, with when that was seen
+        self._ended_at: dict[Path, float] = {}  # when each run was first seen to be over
+        # The runs that stopped counting recently, each with the time at which that was noticed.
+        self._recently_ended: list[tuple[AnnouncedRun, float]] = []
         self._read_at = -math.inf
         self._version: object = None
         self._results: dict[str, list[Qualification]] = {}
         self.trouble = ""
 
     def runs(self, now: float) -> Runs:
+        """Returns the runs that are under way now."""
         self._read_runs(now)
         return _by_card(self._runs.values())
 
     def runs_during(self, began: float, ended: float, now: float) -> Runs:
-        """Those that may have been under way during a poll. The polls of a round arrive together, and share a look."""
+        """Returns the runs that may have been under way during a poll.
+
+        The polls of one round arrive together, so the folder is read only once for all of them.
+        """
         if self._read_at < ended:
             self._read_runs(now)
-        return _by_card([*(run for run, at in self._gone if began < at), *self._runs.values()])
+        return _by_card([*(run for run, at in self._recently_ended if began < at), *self._runs.values()])
 
     def _read_runs(self, now: float) -> None:
         found, self._read_at = qualify_runs.current(self._folder, tidy=self._folder.claimed), now
         self._ended_at = {run.path: self._ended_at.get(run.path, now) for run in found if not run.is_going}
-        before, self._runs = self._runs, {run.path: run for run in found if self._counts(run, now)}
-        self._gone = [(run, at) for run, at in self._gone if now - at < self._poll_timeout]
-        self._gone += [(run, now) for path, run in before.items() if path not in self._runs]
+        before, self._runs = self._runs, {run.path: run for run in found if self._still_counts(run, now)}
+        self._recently_ended = [(run, at) for run, at in self._recently_ended if now - at < self._poll_timeout]
+        self._recently_ended += [(run, now) for path, run in before.items() if path not in self._runs]
 
-    def _counts(self, run: AnnouncedRun, now: float) -> bool:
+    def _still_counts(self, run: AnnouncedRun, now: float) -> bool:
         return now < min(run.facts.until + _OVERDUE_AFTER, self._ended_at.get(run.path, now) + _CHILDREN_END_WITHIN)
 
     def results(self) -> dict[str, list[Qualification]]:
-        """By the card's UUID, oldest first. The file is read only when it has changed."""
+        """Returns the results by the card's UUID, oldest first. The file is read again only when it has changed."""
         path = self._folder.path / qualify_results.FILE_NAME
         try:
             stat = os.stat(path)

@@ -1,4 +1,4 @@
-"""Turns what happens on the node into entries of the history, each of them once."""
+"""Turns what happens on the node into history entries, and makes sure that each event is recorded once."""
 
 from __future__ import annotations
 
@@ -34,12 +34,17 @@ from gpu_health.verdict import cuda_rules, history_rules
 from gpu_health.verdict.hardware_rules import MEMORY_FLAGS
 
 MAX_CHANGES = 200
-_STORM_GAP, _PROBE_GAP = 60.0, 3600.0  # repeats this close together are one entry
+# Repeats that are at most this many seconds apart become one entry: Xids and kernel records, and failed probes.
+_STORM_GAP, _PROBE_GAP = 60.0, 3600.0
+# A reading whose key contains one of these words is stored with a fault.
 _COUNTERS = ("ecc", "remap", "retired", "sram", "replays", "link_width", "nvlink_errors", "temperature_celsius")
-_CARRIED = "It was counted while no history was kept, so only the last time is known"
+_COUNTED_WITHOUT_HISTORY = (
+    "This Xid was counted while no history was kept, so only the time of its last occurrence is known"
+)
 
 
-def _counter(address: str, count: XidCount) -> str:
+def _counter_name(address: str, count: XidCount) -> str:
+    """Returns the name of an Xid counter in `BootProgress.xids`."""
     return f"{address} {count.xid} {count.severity}"
 
 
@@ -48,24 +53,31 @@ def _counts_towards(counter: str, entry: Entry) -> bool:
 
 
 class HistoryRecorder:
+    """Builds the history entries, and keeps them in `pending` until they are written."""
+
     def __init__(self, node: NodeState, at_start: Saved, key_prefix: str) -> None:
         self._node, self._at_start, self.boot_id = node, at_start, at_start.boot_id
         self.pending = PendingEntries(key_prefix)
         self._progress = BootProgress()
         self._earlier_progress: dict[str, BootProgress] = {}
-        self._unmatched: dict[tuple[str, int], RepeatedEntry] = {}  # NVML's events whose kernel records may yet come
-        self._named: set[tuple[str, str]] = set()
-        self._read_before: set[tuple[str, str]] = set()  # each GPU's memory readings that an earlier verdict had
-        self.changes: deque[Event] = deque(maxlen=MAX_CHANGES + 1)  # one more, to tell that there are older ones
+        # The entries for NVML events whose kernel records may still arrive.
+        self._unmatched: dict[tuple[str, int], RepeatedEntry] = {}
+        self._named: set[tuple[str, str]] = set()  # the address and UUID of each card that was identified
+        self._read_before: set[tuple[str, str]] = set()  # the memory readings of each GPU that were seen before
+        # One change more than the limit is kept, to show that older changes exist.
+        self.changes: deque[Event] = deque(maxlen=MAX_CHANGES + 1)
 
     def resume(
         self, stored: Mapping[str, BootProgress], changes: Sequence[Event], earlier: Saved | None, unix: float
     ) -> None:
-        """Takes up from what the history holds. `earlier` is the last boot's state, at the first start since."""
+        """Continues from what the history file already holds.
+
+        `earlier` is the previous boot's state. It is given only at the first start after a reboot.
+        """
         self.changes = deque([*changes, *self.changes], maxlen=MAX_CHANGES + 1)
         own, progress = self._progress, stored.get(self.boot_id, BootProgress())
         self._drop_overlap(progress)
-        self._carry_counts(self._at_start, progress)
+        self._add_missing_counts(self._at_start, progress)
         self._progress = BootProgress(
             progress.xids | own.xids,
             max(progress.kmsg_position, own.kmsg_position),
@@ -74,70 +86,80 @@ class HistoryRecorder:
         )
         if earlier:
             self._earlier_progress[earlier.boot_id] = stored.get(earlier.boot_id, BootProgress())
-            self._carry_counts(earlier, self._earlier_progress[earlier.boot_id])
+            self._add_missing_counts(earlier, self._earlier_progress[earlier.boot_id])
             for card in (card.identity for card in earlier.cards if card.failing_since is not None):
                 entry = Entry("repair", unix, "The node was rebooted", card, reason="reboot")
                 self.pending.add(entry, key=f"{self.boot_id} {card.address} reboot")
 
     def start_over(self) -> None:
-        """The history file is gone, so the new one gets this boot's counts and the present states."""
+        """Prepares to fill a new history file with this boot's counts and the current states, if the file is gone."""
         waiting = {name: self.pending.count(functools.partial(_counts_towards, name)) for name in self._progress.xids}
         self._progress = BootProgress(waiting, self._progress.kmsg_position)
-        self._carry_counts(self._node.saved(-1, None), self._progress)
+        self._add_missing_counts(self._node.saved(-1, None), self._progress)
         self._unmatched.clear()
-        self.pending.end_runs()
+        self.pending.stop_merging_repeats()
         self.pending.forget_watches()
 
     def _drop_overlap(self, stored: BootProgress) -> None:
-        """The history may open late, as when another daemon has had the folder and has recorded the same Xids."""
+        """Drops the pending Xids that the history file already has.
+
+        The file may be opened late, for example after another daemon owned the folder and recorded the same Xids.
+        """
         errors = self._at_start.errors
-        at_start = {_counter(address, count): count.count for address in errors for count in errors[address].xids}
+        at_start = {_counter_name(address, count): count.count for address in errors for count in errors[address].xids}
         for counter, count in self._progress.xids.items():
             if (overlap := min(count, stored.xids.get(counter, 0)) - at_start.get(counter, 0)) > 0:
-                self.pending.discount(functools.partial(_counts_towards, counter), overlap)
+                self.pending.subtract(functools.partial(_counts_towards, counter), overlap)
 
-    def _carry_counts(self, saved: Saved, progress: BootProgress) -> None:
-        """What the state file has counted and the history lacks, as after an upgrade or a damaged history."""
+    def _add_missing_counts(self, saved: Saved, progress: BootProgress) -> None:
+        """Adds entries for Xids that the state file has counted but the history lacks.
+
+        This happens after an upgrade, or after a damaged history was set aside.
+        """
         cards = {gpu.identity.address: gpu.identity for gpu in saved.gpus}
         for address, errors in saved.errors.items():
             for count in errors.xids:
-                if (lacking := count.count - progress.xids.get(_counter(address, count), 0)) <= 0:
+                if (missing := count.count - progress.xids.get(_counter_name(address, count), 0)) <= 0:
                     continue
-                progress.xids[_counter(address, count)] = count.count
+                progress.xids[_counter_name(address, count)] = count.count
                 xid, card = int(count.xid) if count.xid.isdecimal() else None, cards.get(address, Identity(address))
                 entry = answer.xid_entry(xid, count.severity, count.last_unix, card, not card.uuid, ())
-                detail = f"{entry.detail} {_CARRIED}.".strip()
-                self.pending.add(replace(entry, detail=detail, reason="carried", count=lacking, boot_id=saved.boot_id))
+                detail = f"{entry.detail} {_COUNTED_WITHOUT_HISTORY}.".strip()
+                self.pending.add(replace(entry, detail=detail, reason="carried", count=missing, boot_id=saved.boot_id))
 
     def progress(self) -> dict[str, str]:
+        """Returns how much of each boot has been recorded, as JSON by boot id."""
         boots = {**self._earlier_progress, self.boot_id: self._progress}
         return {boot_id: json.dumps(vars(progress)) for boot_id, progress in boots.items()}
 
     # Events
 
     def identified(self, card: Identity, replaced: Identity | None, unix: float) -> None:
+        """Records a card's identity, and a repair if the card replaces another card."""
         if not card.uuid or ((card.address, card.uuid) in self._named and not replaced):
             return
         self._named.add((card.address, card.uuid))
         self.pending.name(card)
         if replaced:
-            self.pending.end_runs()
-            detail = f"It took the place of {replaced.uuid} (serial {replaced.serial or 'unknown'})."
+            self.pending.stop_merging_repeats()
+            detail = f"The new card replaces {replaced.uuid} (serial {replaced.serial or 'unknown'})."
             entry = Entry("repair", unix, "A new card was put in", card, detail=detail, reason="replaced")
             self.pending.add(entry, key=f"{self.boot_id} {card.address} {card.uuid}")
 
     def card_was_swapped(self, address: str) -> None:
-        """In this boot, so its counters start again."""
+        """Forgets the Xid counts of a slot whose card was swapped in this boot, because its counters start again."""
         self._progress.xids = {name: count for name, count in self._progress.xids.items() if name.split()[0] != address}
 
     def xid(self, xid: ReceivedXid, line: KernelLine | None) -> None:
-        """`line` is None for an NVML event."""
+        """Records an Xid. `line` is its line in the kernel log, or None for an NVML event."""
         record, progress, times = xid.record, self._progress, xid.times
         place, code = (record.address, record.code), record.code if self._has_own_row(xid) else None
         owners = () if self.pending.is_full and xid.severity != "critical" else xid.owners
         if xid.counted:
-            counter = _counter(record.address, xid.counted)
-            if line and not line.is_live:  # the last daemon may have been killed between the history and the state file
+            counter = _counter_name(record.address, xid.counted)
+            # The previous daemon may have been killed after it saved this Xid in the history, but before it saved the
+            # state file.
+            if line and not line.is_live:
                 times = min(times, xid.counted.count - progress.xids.get(counter, 0))
             if times <= 0:
                 return
@@ -147,13 +169,14 @@ class HistoryRecorder:
                 if not event.entry.line:
                     self.pending.amend(event, replace(event.entry, line=line.text, pid=record.pid), event.count)
                 return
-            self.pending.amend(event, event.entry, event.count - 1)  # the record knows better whom it hit, and how hard
+            # The kernel's record has better owners and severity than the NVML event, so the record replaces the event.
+            self.pending.amend(event, event.entry, event.count - 1)
         else:
             return
-        likeness = (record.address, code, xid.severity, owners)
-        if not (run := self.pending.repeat(likeness, _STORM_GAP, record.at, xid.unix, times)):
+        repeat_key = (record.address, code, xid.severity, owners)
+        if not (run := self.pending.repeat(repeat_key, _STORM_GAP, record.at, xid.unix, times)):
             entry = answer.xid_entry(code, xid.severity, xid.unix, *self._node.card_in(record.address), owners)
-            run = self.pending.begin(likeness, replace(entry, pid=record.pid, count=times), record.at)
+            run = self.pending.begin(repeat_key, replace(entry, pid=record.pid, count=times), record.at)
         if line and not run.entry.line:
             self.pending.amend(run, replace(run.entry, line=line.text, pid=record.pid), run.count)
         if not line and code is not None:
@@ -161,43 +184,48 @@ class HistoryRecorder:
 
     @staticmethod
     def _has_own_row(xid: ReceivedXid) -> bool:
-        """Only junk has more unknown numbers than the counters have room for."""
+        """Says whether the Xid gets an entry under its own number, and not under "Other Xids".
+
+        Only garbage in the log has more unknown Xid numbers than the counters have room for.
+        """
         return xid.record.code in xids.XIDS or not xid.counted or xid.counted.xid != "other"
 
     def kernel_record(self, record: KernelRecord, line: KernelLine, moment: Moment) -> None:
-        """Of those that are not Xids."""
+        """Records a line of the kernel log that is not an Xid."""
         if not line.is_live and line.sequence <= self._progress.kmsg_position:
             return
         self._progress.kmsg_position = line.sequence
-        unix, likeness = moment.unix - moment.now + record.at, (record.kind, record.address, record.code)
-        if self.pending.repeat(likeness, _STORM_GAP, record.at, unix):
+        unix, repeat_key = moment.unix - moment.now + record.at, (record.kind, record.address, record.code)
+        if self.pending.repeat(repeat_key, _STORM_GAP, record.at, unix):
             return
         summary = f"SXid {record.code}" if record.kind == "sxid" else record.kind.replace("_", " ").capitalize()
         card, is_guess = self._node.card_in(record.address)
         entry = Entry("kernel", unix, summary, card, is_guess, reason=record.kind, pid=record.pid, line=line.text)
         self.pending.begin(
-            likeness, replace(entry, kind="repair") if record.kind == "driver_loaded" else entry, record.at
+            repeat_key, replace(entry, kind="repair") if record.kind == "driver_loaded" else entry, record.at
         )
 
     def probe_failed(self, gpu: Identity, target: str, failure: ProbeFailure, moment: Moment) -> None:
-        likeness = ("probe", gpu.address, target, failure.phase, failure.error)
-        if not self.pending.repeat(likeness, _PROBE_GAP, moment.now, moment.unix):
+        repeat_key = ("probe", gpu.address, target, failure.phase, failure.error)
+        if not self.pending.repeat(repeat_key, _PROBE_GAP, moment.now, moment.unix):
             detail = ": ".join(filter(None, [target, cuda_rules.describe(failure)]))
             card, is_guess = self._node.card_in(gpu.address)
             entry = Entry("probe", moment.unix, "A probe failed", card, is_guess, detail, reason=failure.error)
-            self.pending.begin(likeness, entry, moment.now)
+            self.pending.begin(repeat_key, entry, moment.now)
 
     def qualified(self, card: Identity, result: Qualification) -> None:
         self.pending.add(answer.qualify_entry(card, result), key=f"qualify {result.number}")
 
     def cleared(self, addresses: Sequence[str] | None, unix: float) -> None:
-        self.pending.end_runs()  # what comes after a repair is not a repeat of what came before
+        # An event after a repair is not a repeat of an event before the repair.
+        self.pending.stop_merging_repeats()
         failing = (card.identity.address for card in self._node.cards.saved() if card.failing_since is not None)
         for address in [NODE, *failing] if addresses is None else addresses:
             card, is_guess = self._node.card_in(address)
             self.pending.add(Entry("repair", unix, "Faults were cleared on request", card, is_guess, reason="clear"))
 
     def judged(self, snapshot: Snapshot) -> None:
+        """Records what has changed since the last verdict, and whether the daemon is able to watch."""
         for change in find_changes(snapshot.verdict, self._progress.states, snapshot.ready):
             entry = self._change_entry(change, snapshot)
             self.pending.add(entry)
@@ -210,29 +238,31 @@ class HistoryRecorder:
         self.pending.watch(_gap(snapshot.facts), snapshot.at, snapshot.unix)
 
     def _change_entry(self, change: Change, snapshot: Snapshot) -> Entry:
+        """Returns the entry for a change. For a new serious condition, the entry names the jobs that were affected."""
         gpu = change.gpu
         gpus = [gpu] if gpu else snapshot.facts.gpus
         card, is_guess = self._node.card_in(gpu.identity.address) if gpu else (Identity(), False)
         entry = Entry("state", snapshot.unix, change.summary, card, is_guess, change.detail)
         if change.new:
-            entry = _about(change.new[0], entry)
+            entry = _with_condition(change.new[0], entry)
         entry = replace(entry, has_names=_names_someone(entry.detail, gpus))
-        # A condition that a restart hid for a while comes back with its old date, and is not news.
+        # A condition that was not visible for a while after a restart comes back with its old start time, and is not
+        # new.
         dates = {f"{gpu.key if gpu else NODE} {found.reason}": found for found in change.serious}
-        news = [found for key, found in dates.items() if self._progress.faults.get(key) != found.since]
+        new_conditions = [found for key, found in dates.items() if self._progress.faults.get(key) != found.since]
         self._progress.faults |= {key: found.since or 0 for key, found in dates.items()}
-        if not news:
+        if not new_conditions:
             return entry
         undated = self._found_at_first_reading(gpu)
         worst = max(
-            news,
+            new_conditions,
             key=lambda found: (FINDINGS_BY_WEIGHT.index(answer.of_condition(found, 1)), found.reason not in undated),
         )
         began = snapshot.at if worst.since is None else worst.since
         tenants = (owner for one in gpus for owner in self._node.tenants_at(one.identity.address, began))
         owners = tuple(dict.fromkeys(tenants))[: 4 * MAX_OWNERS]
         finding = "unclear" if owners and worst.reason in undated else answer.of_condition(worst, len(owners))
-        entry = replace(_about(worst, entry), owners=owners if finding != "nothing" else (), finding=finding)
+        entry = replace(_with_condition(worst, entry), owners=owners if finding != "nothing" else (), finding=finding)
         if not history_rules.is_fault(worst):
             return entry
         readings = gpu.poll.telemetry if gpu and gpu.poll else {}
@@ -240,24 +270,28 @@ class HistoryRecorder:
         return replace(entry, kind="fault", counters=counters)
 
     def _found_at_first_reading(self, gpu: Gpu | None) -> set[str]:
-        """Memory damage that we did not see happen may be far older than the job that is on the GPU now."""
+        """Returns the reasons for memory damage that the GPU already showed when it was first read.
+
+        Such damage may be much older than the job that is on the GPU now.
+        """
         if not (gpu and gpu.poll):
             return set()
         raised = ((reason, key) for reason, key, _ in MEMORY_FLAGS if gpu.poll.telemetry.get(key))
         return {reason for reason, key in raised if (gpu.key, key) not in self._read_before}
 
 
-def _about(found: Condition, entry: Entry) -> Entry:
+def _with_condition(found: Condition, entry: Entry) -> Entry:
     return replace(entry, reason=found.reason, makes_unfit=fitness.makes_unfit(found))
 
 
 def _names_someone(text: str, gpus: Sequence[Gpu]) -> bool:
+    """Says whether the text contains the name of a user or a process that is on one of the GPUs."""
     owners = (process.owner for gpu in gpus if gpu.poll for process in gpu.poll.usage.processes or ())
     return any(name and name in text for owner in owners for name in (owner.user, owner.process))
 
 
 def _gap(facts: Facts) -> Gap | None:
-    """Why an Xid or a fault might go unseen now."""
+    """Returns the reason why an Xid or a fault could go unnoticed now, or None if the daemon would notice."""
     if facts.paused:
         return "paused"
     sources = (facts.sources.get(name) for name in ("kmsg", "nvml_events"))

@@ -1,14 +1,19 @@
-"""What differs between the daemon and the commands that watch a node for a moment."""
+"""Describes how the monitor differs between the daemon and the commands that watch a node briefly."""
 
 from typing import NamedTuple
 
 
 class Role(NamedTuple):
-    keeps_watch: bool = False  # else it probes until it has a verdict, and writes nothing
+    """The monitor's behaviour in one kind of process."""
+
+    # True for the daemon. If false, the monitor probes only until it has a verdict, and saves nothing.
+    keeps_watch: bool = False
     obeys_pauses: bool = True
-    sees_whole_node: bool = True  # else only a job's GPUs, and the others are not lost
+    # If false, the monitor sees only a job's GPUs, and does not report the other GPUs as lost.
+    sees_whole_node: bool = True
     has_routine_probes: bool = True
-    needs_allocations: bool = False  # so it asks where the daemon does which GPUs are given out
+    # If true, the command finds out which GPUs are allocated from the same sources as the daemon.
+    needs_allocations: bool = False
 
 
 DAEMON, CHECK = Role(keeps_watch=True), Role()

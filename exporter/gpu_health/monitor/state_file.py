@@ -1,4 +1,4 @@
-"""Reads and writes the state file. Whatever goes wrong with it is reported, and the daemon goes on."""
+"""Reads and writes the state file. A problem with the file is reported, and the daemon keeps running."""
 
 from __future__ import annotations
 
@@ -14,15 +14,18 @@ from gpu_health.model.facts import SourceStatus
 from gpu_health.monitor.state_format import Saved, decode, encode
 from gpu_health.state.folder import StateFolder
 
-LARGEST = 4 * 2**20
-_RETRY_AFTER = 2.0
-_OVERDUE_AFTER = 10.0
+LARGEST = 4 * 2**20  # a state file of more bytes than this counts as damaged
+_RETRY_AFTER = 2.0  # seconds until a failed write is tried again
+_OVERDUE_AFTER = 10.0  # seconds until an unfinished write is reported as a failure
 
 log = logging.getLogger(__name__)
 
 
 def read(folder: StateFolder) -> Saved | None:
-    """None if there is none. Raises OSError if it can't be read, and ValueError if it is damaged."""
+    """Returns the saved state, or None if there is no state file.
+
+    Raises OSError if the file can't be read, and ValueError if it is damaged.
+    """
     try:
         descriptor = os.open(folder.state_file, os.O_RDONLY | os.O_NONBLOCK)
     except (FileNotFoundError, NotADirectoryError):
@@ -32,11 +35,13 @@ def read(folder: StateFolder) -> Saved | None:
     finally:
         os.close(descriptor)
     if len(data) > LARGEST:
-        raise ValueError(f"it is larger than {LARGEST >> 20} MiB")
+        raise ValueError(f"the file is larger than {LARGEST >> 20} MiB")
     return decode(data)
 
 
 class StateFile:
+    """Loads the state file at start-up, and saves it on another thread whenever the state changes."""
+
     def __init__(self, folder: StateFolder, writable: bool) -> None:
         self._folder, self._writable = folder, writable
         self.status: SourceStatus | None = None
@@ -47,7 +52,7 @@ class StateFile:
         self._began = -_RETRY_AFTER
 
     def load(self) -> Saved | None:
-        """It may be an earlier boot's."""
+        """Returns the saved state, which may be from an earlier boot, or None if the file is missing or damaged."""
         path = self._folder.state_file
         try:
             return read(self._folder)
@@ -57,14 +62,15 @@ class StateFile:
             log.warning("the state file is damaged or unreadable; counts are rebuilt from the kernel log",
                         extra={"path": path, "error": error})  # fmt: skip
             if self._writable and self._folder.claimed:
-                with contextlib.suppress(OSError):  # kept for whoever wants to know why
+                # The damaged file is kept, so that someone can find out what went wrong.
+                with contextlib.suppress(OSError):
                     path.replace(path.with_suffix(".damaged"))
             else:
                 self.status = SourceStatus(False, self._damage)
             return None
 
     async def save(self, saved: Saved, timeout: float, force: bool = False) -> bool:
-        """Waits only so long for the disk. Returns whether this state is on it."""
+        """Saves the state, and waits for at most `timeout` seconds. Returns whether this state is on the disk."""
         if not self._writable:
             return False
         if force and self._writing:
@@ -72,9 +78,9 @@ class StateFile:
         now = time.monotonic()
         if self._writing:
             if now - self._began > _OVERDUE_AFTER:
-                self._fail("a write does not finish")
+                self._fail("a write has started but has not finished")
             return False
-        if self._written and saved.saved_at < self._written.saved_at:  # a later one has overtaken it
+        if self._written and saved.saved_at < self._written.saved_at:  # a newer state has already been written
             return True
         failing = self.status is not None and not self.status.up
         is_current = saved == self._written and os.path.exists(self._folder.state_file)
@@ -91,6 +97,7 @@ class StateFile:
         return self._written is saved
 
     def is_behind(self, saved: Saved) -> bool:
+        """Says whether a write is under way and this state is not on the disk yet."""
         return self._writable and self._writing is not None and saved != self._written
 
     def _finish(self, writing: asyncio.Future[None], saved: Saved) -> None:

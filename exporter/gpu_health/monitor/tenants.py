@@ -1,4 +1,7 @@
-"""Which jobs and pods are on a GPU or have just left it. An Xid often ends its process before we read the record."""
+"""Tracks the tenants of a GPU: the jobs and pods that are on the GPU, or have just left it.
+
+Tenants that have left matter because an Xid often ends its process before the kernel's record is read.
+"""
 
 from __future__ import annotations
 
@@ -9,26 +12,31 @@ from dataclasses import dataclass, replace
 from gpu_health.model.facts import Owner, Process
 from gpu_health.monitor.state_format import SavedTenant
 
-MAX_OWNERS = 16  # that one event is tied to
-JUST_LEFT = 15.0
-_MAX_STAYS, _MAX_PIDS = 128, 16  # on one GPU, and for one stay
-_REMEMBERED_FOR = 600.0  # a record that names a pid may come this long after that process left
-NOBODY = Owner()
+MAX_OWNERS = 16  # the most jobs or pods that one event is tied to
+JUST_LEFT = 15.0  # the seconds after leaving a GPU in which a tenant has "just left"
+_MAX_STAYS, _MAX_PIDS = 128, 16  # the most tenants kept for one GPU, and the most pids kept for one tenant
+# A kernel record that names a pid may arrive this many seconds after that process left the GPU.
+_REMEMBERED_FOR = 600.0
+NOBODY = Owner()  # the owner of a process that is in no job or pod
 
 
 def job_or_pod(owner: Owner) -> Owner:
-    """Without the names of the user and the process, which are never stored."""
+    """Returns the owner without the user name and the process name, which are never stored."""
     return Owner(owner.slurm_job, owner.pod_uid, owner.pod_namespace, owner.pod_name)
 
 
 @dataclass
 class _Stay:
+    """The time that one tenant has spent on the GPU."""
+
     since: float
-    pids: tuple[int, ...] = ()  # the latest; none if the GPU was only allocated to it
+    pids: tuple[int, ...] = ()  # the tenant's latest pids; empty if it was allocated the GPU but ran nothing
     until: float | None = None
 
 
 class Tenants:
+    """The current and recent tenants of one GPU."""
+
     def __init__(self, saved: Iterable[SavedTenant], stale_after: float) -> None:
         self._stays = {tenant.owner: _Stay(tenant.since, tenant.pids) for tenant in saved}
         self._stale_after = stale_after
@@ -36,20 +44,24 @@ class Tenants:
         self._last: tuple[Sequence[Process], Sequence[Owner]] | None = None
 
     def resume(self, still_running: Iterable[Owner], stopped_at: float, now: float) -> None:
-        """After a restart. Those that have ended meanwhile are known to have stayed only until the last daemon did."""
+        """Updates the saved tenants after a restart.
+
+        A tenant that has ended meanwhile is assumed to have left at `stopped_at`, when the previous daemon stopped.
+        """
         running = set(still_running)
         for owner, stay in self._stays.items():
             stay.until = None if owner in running else stopped_at
         self._seen_at = now
 
     def update(self, processes: Sequence[Process], allocations: Sequence[Owner], at: float) -> None:
+        """Records who is on the GPU at a poll, from the GPU's processes and allocations."""
         before, self._seen_at = at if self._seen_at is None else self._seen_at, at
         if (processes, allocations) == self._last:
             return
         self._last = processes, allocations
         present: dict[Owner, list[int]] = {}
         for process in processes:
-            if not process.mps_server:  # it works for all of its clients
+            if not process.mps_server:  # an MPS server works for all of its clients, so it is not a tenant
                 present.setdefault(job_or_pod(process.owner), []).append(process.pid)
         for given in map(job_or_pod, allocations):
             if not any(_is_same(given, owner) for owner in present):
@@ -59,7 +71,8 @@ class Tenants:
                 continue
             if stay.until is None:
                 stay.until = min(at, before + self._stale_after)
-            is_renamed = any(_is_same(owner, other) for other in present)  # the kubelet has told the pod's name
+            # The same pod appears as a new owner once the kubelet has given the pod's name.
+            is_renamed = any(_is_same(owner, other) for other in present)
             if is_renamed or at - stay.until > _REMEMBERED_FOR or len(self._stays) > _MAX_STAYS:
                 del self._stays[owner]
         for owner, pids in itertools.islice(present.items(), _MAX_STAYS):
@@ -68,12 +81,12 @@ class Tenants:
             stay.pids, stay.until = tuple(departed + pids)[-_MAX_PIDS:], None
 
     def owner_of(self, pid: int) -> Owner | None:
-        """NOBODY for a process that is in no job or pod, and None for one that we have not seen."""
+        """Returns the owner of a pid: NOBODY if the process is in no job or pod, and None if it was never seen."""
         return next((owner for owner, stay in reversed(self._stays.items()) if pid in stay.pids), None)
 
     def at(self, when: float) -> tuple[Owner, ...]:
-        """Those that were on the GPU then; if there were none, those that had just left it."""
-        # A GPU that has stopped answering no longer tells us who leaves.
+        """Returns the tenants at the given time. If there were none, returns the tenants that had just left."""
+        # A GPU that has stopped answering does not show who leaves, so its tenants are assumed to stay only briefly.
         known_until = (self._seen_at or 0) + self._stale_after
         ends = {
             owner: known_until if stay.until is None else stay.until
@@ -84,10 +97,11 @@ class Tenants:
         return tuple(present or [owner for owner, end in ends.items() if when <= end + JUST_LEFT])[:MAX_OWNERS]
 
     def hit_by(self, when: float, culprit: Owner | None, hits_everyone: bool) -> tuple[Owner, ...]:
-        """Whom an Xid hit. The culprit is the owner of the process that its record names."""
+        """Returns the tenants that an Xid hit. `culprit` owns the process that the kernel's record names, if any."""
         if culprit is None:
             return self.at(when)
-        if not hits_everyone:  # the cgroup may show no job, where an allocation does
+        # If the process's cgroup shows no job, an allocation may still show the job.
+        if not hits_everyone:
             given = (owner for owner in self.at(when) if not self._stays[owner].pids)
             return tuple(given) if culprit == NOBODY else (culprit,)
         others = (owner for owner in self.at(when) if not _is_same(owner, culprit))
@@ -99,7 +113,10 @@ class Tenants:
 
 
 def _is_same(one: Owner, other: Owner) -> bool:
-    """A cgroup gives a pod's uid, and the kubelet its name."""
+    """Says whether two owners are the same job or pod.
+
+    The two may differ in their fields, because a cgroup gives a pod's uid and the kubelet gives the pod's name.
+    """
     if one.pod_uid and other.pod_uid:
         return one.pod_uid == other.pod_uid
     return replace(one, pod_uid="") == replace(other, pod_uid="") and bool(one.slurm_job or one.pod_name)

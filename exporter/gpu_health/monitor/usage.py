@@ -1,4 +1,4 @@
-"""Follows who uses a GPU or MIG instance from poll to poll, with our probes and `qualify` taken out."""
+"""Follows who uses a GPU or MIG instance from poll to poll. The exporter's probes and `qualify` are left out."""
 
 from __future__ import annotations
 
@@ -11,29 +11,32 @@ from gpu_health.monitor.probing.records import OwnContext
 from gpu_health.sources.nvml_messages import RawUsage
 from gpu_health.verdict import memory
 
-OWN_CONTEXT = 1024 * MIB  # more than a probe ever takes
+OWN_CONTEXT = 1024 * MIB  # more GPU memory than a probe ever uses
 
 
 class HostProcesses(NamedTuple):
-    """What the host says of the processes that the driver lists."""
+    """Look-ups on the host for the processes that the driver lists."""
 
     lists_every_process: bool
-    is_probe: Callable[[int], bool]  # of another command, or of the daemon
+    is_probe: Callable[[int], bool]  # whether a pid is a probe of the daemon or of another command
     exists: Callable[[int], bool]
 
 
 class UsageTracker:
+    """Turns each poll's process list and memory figures into the `Usage` of one target."""
+
     def __init__(
         self, host: HostProcesses, is_instance: bool, was_in_use: bool = False, changed_at: float | None = None
     ) -> None:
         self._host, self._is_instance = host, is_instance
         self._reserve = 0 if is_instance else memory.RESERVE_ALLOWANCE
-        self._was_in_use = was_in_use  # when the last daemon ended
+        self._was_in_use = was_in_use  # whether the target was in use when the previous daemon ended
         self._last: Usage | None = None
-        self._doubtful: set[int] = set()  # newcomers that had ended before we could tell them from a probe
-        self._qualifying: set[int] = set()  # the children of qualify that are still listed
-        self.changed_at = changed_at
-        self.job_appeared = False  # in the last poll
+        # New pids that had already ended when they were checked, so they may have been probes.
+        self._possible_probes: set[int] = set()
+        self._qualifying: set[int] = set()  # the children of `qualify` that the driver still lists
+        self.changed_at = changed_at  # when a process last left the target, or a mode last changed
+        self.job_appeared = False  # whether the last poll found a new job
 
     @property
     def in_use(self) -> bool:
@@ -47,25 +50,29 @@ class UsageTracker:
         now: float,
         qualify: QualifyRun | None = None,
     ) -> Usage:
+        """Returns the target's usage at a new poll, without the probes in `own` and the children of `qualify`."""
         last = self._last or Usage(raw.mode)
         last_pids = {process.pid for process in last.processes or ()}
         jobs = dict(raw.processes or {})
         desktop = memory.drives_desktop(jobs, raw.graphics)
-        if raw.mode != "exclusive_process":  # there, even a compositor's context shuts others out
+        # In exclusive mode, even a desktop compositor's context keeps other processes out, so it counts as a job.
+        if raw.mode != "exclusive_process":
             for pid in memory.compositors(jobs, raw.graphics):
                 del jobs[pid]
         unexplained = self._unexplained(raw, desktop)
         own_pids = {context.pid for context in own}
         self._qualifying &= jobs.keys()
-        if qualify:  # it takes and frees memory between the reading of the list and that of the total
+        # `qualify` allocates and frees memory between the reading of the process list and the reading of the total.
+        if qualify:
             children = _children_of(qualify, {*jobs, *raw.siblings})
             own_pids |= children
             self._qualifying |= children
             jobs = {pid: size for pid, size in jobs.items() if pid not in children}
             unexplained = unexplained if qualify.is_ours else unexplained and 0
         for context in own:
-            # The list and the memory are read one after the other, so our context may be in the memory alone.
-            if _drop_own(context, jobs, last_pids) is None:
+            # The process list and the memory are read one after the other, so a probe's context may show only in the
+            # memory.
+            if _remove_own_probe(context, jobs, last_pids) is None:
                 growth = (unexplained or 0) - (last.unexplained or 0)
                 if (unexplained is None and not jobs) or 0 < growth <= OWN_CONTEXT * len(own):
                     unexplained = last.unexplained
@@ -93,15 +100,20 @@ class UsageTracker:
         return self._last
 
     def _note_newcomers(self, newcomers: set[int], jobs: Collection[int]) -> None:
-        """A probe that failed and ended must not pass for proof that a job's context worked."""
-        stayed = self._doubtful.intersection(jobs)
-        self._doubtful = {pid for pid in newcomers if not self._host.exists(pid)}
-        self.job_appeared = bool(stayed or newcomers - self._doubtful)
+        """Decides whether a new job has appeared, which proves that a context can be made.
+
+        A new pid that has already ended may have been a failed probe. It counts only if the next poll lists it too.
+        """
+        stayed = self._possible_probes.intersection(jobs)
+        self._possible_probes = {pid for pid in newcomers if not self._host.exists(pid)}
+        self.job_appeared = bool(stayed or newcomers - self._possible_probes)
 
     def _unexplained(self, raw: RawUsage, desktop: bool) -> int | None:
+        """Returns the bytes of used memory that no listed process explains, or None if that is unknown."""
         list_is_complete = raw.processes is not None and self._host.lists_every_process
         if list_is_complete and (raw.os_managed or raw.memory is None):
-            return 0  # there the memory says nothing, and the list says all
+            # Here the memory figure is meaningless or missing, and the process list is complete.
+            return 0
         reserve = 0
         if raw.memory and raw.memory.reserved is None:
             reserve = self._reserve = min(self._reserve, raw.memory.used)
@@ -112,16 +124,21 @@ class UsageTracker:
 
 
 def _children_of(run: QualifyRun, listed: set[int]) -> set[int]:
-    """Where pids can't be matched, all are taken for its own. If one is a job, the run gives way to that."""
+    """Returns the listed pids that belong to a `qualify` run.
+
+    Where pids can't be matched, as in a container, all listed pids are assumed to belong to the run. That is safe,
+    because the run itself stops if a job appears.
+    """
     return listed & run.children or (set() if run.is_ours or run.pids_are_listed else listed)
 
 
 def _small_newcomers(sizes: memory.Sizes, last_pids: set[int]) -> list[int]:
+    """Returns the new pids that use so little memory that they could be probes."""
     return [pid for pid, size in sizes.items() if pid not in last_pids and (size or 0) <= OWN_CONTEXT]
 
 
-def _drop_own(own: OwnContext, sizes: dict[int, int | None], last_pids: set[int]) -> int | None:
-    """Returns its memory, if that was listed."""
+def _remove_own_probe(own: OwnContext, sizes: dict[int, int | None], last_pids: set[int]) -> int | None:
+    """Removes the exporter's own probe from `sizes`. Returns the probe's memory, if the driver listed that."""
     if own.pid in sizes:
         return sizes.pop(own.pid)
     newcomers = [] if own.pid_is_listed else _small_newcomers(sizes, last_pids)

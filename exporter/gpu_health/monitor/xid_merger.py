@@ -1,4 +1,4 @@
-"""Tells when an NVML event and a kernel record are the same error."""
+"""Recognises an NVML event and a kernel record that report the same Xid, so that the error is counted once."""
 
 from __future__ import annotations
 
@@ -7,31 +7,35 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-MERGE_WINDOW = 5.0
-_RUN = 0.05  # sightings this close together are kept as one run, so a storm takes no memory
+MERGE_WINDOW = 5.0  # the most seconds between two reports of the same error
+# Reports that are this close together are stored as one run, so that a flood of Xids takes little memory.
+_RUN = 0.05
 _MAX_RUNS = 256
 
 Channel = Literal["nvml", "kernel"]
-# An event can wait in the driver's queue for as long as the worker is held up, so its record waits for it.
+# An event can wait in the driver's queue for as long as the worker is delayed, so kernel records are kept longer.
 _KEPT_FOR: dict[Channel, float] = {"nvml": 2 * MERGE_WINDOW, "kernel": 600}
 
 
 class Sighting(NamedTuple):
+    """A report of an Xid, from NVML or from the kernel log."""
+
     address: str
     xid: int
     channel: Channel
     at: float
     times: int = 1
-    delay: float = 0  # it may have happened this long before we heard of it
+    delay: float = 0  # the error may have happened up to this many seconds before `at`
 
 
 class XidMerger:
-    """Pairs each sighting with at most one from the other channel."""
+    """Pairs each report of an Xid with at most one report from the other channel."""
 
     def __init__(self) -> None:
         self._unpaired: dict[tuple[str, int, Channel], deque[Sighting]] = {}
 
     def is_new(self, sighting: Sighting) -> bool:
+        """Takes in a report, and returns whether it is a new error that the other channel has not reported."""
         address, xid, channel, at, _, delay = sighting
         others = self._unpaired.get((address, xid, "nvml" if channel == "kernel" else "kernel"), deque())
         place = bisect.bisect_left(others, at - delay - MERGE_WINDOW, key=lambda other: other.at)
@@ -45,10 +49,11 @@ class XidMerger:
         return False
 
     def awaits_record(self, address: str, xid: int) -> bool:
-        """If not, any number of records are new."""
+        """Says whether an NVML event still waits for its kernel record. If not, every kernel record is a new error."""
         return bool(self._unpaired.get((address, xid, "nvml")))
 
     def keep(self, sighting: Sighting) -> None:
+        """Stores a report, so that a later report from the other channel can be paired with it."""
         own = self._unpaired.setdefault(sighting[:3], deque(maxlen=_MAX_RUNS))
         if own and 0 <= sighting.at - own[-1].at < _RUN:
             own[-1] = own[-1]._replace(times=own[-1].times + sighting.times)

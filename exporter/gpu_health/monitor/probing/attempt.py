@@ -1,4 +1,4 @@
-"""Takes one probe from its start to its result, with a fresh look at the GPU before any context."""
+"""Runs one probe from its start to its result. The GPU is polled again just before the probe makes a context."""
 
 from __future__ import annotations
 
@@ -21,19 +21,20 @@ from gpu_health.state.folder import StateFolder
 from gpu_health.verdict import probe_safety
 
 _LONGEST_WAIT_FOR_A_TURN = 10.0
-# What cuInit gives for want of a device file: not initialised, no device, a refused system call, unknown.
+# The errors that cuInit returns when a device file is missing: not initialised, no device, a refused system call, and
+# unknown.
 _WITHOUT_DEVICE_FILE = (3, 100, 304, 999)
 
 
 class ProbedNode(Protocol):
-    """What probing reads."""
+    """The part of the monitor from which probes get facts and fresh polls."""
 
     def refresh(self) -> Facts: ...
-    async def look(self, address: str) -> bool: ...
+    async def poll_now(self, address: str) -> bool: ...
 
 
 class ProbeOptions(NamedTuple):
-    """What all probes of one process share."""
+    """The settings and objects that all probes of one process share."""
 
     node: ProbedNode
     records: ProbeRecords
@@ -46,7 +47,11 @@ class ProbeOptions(NamedTuple):
 
 
 class Attempt:
-    """Raises OSError if the child can't be started. Its owner ends `probe.child`, and then closes `held`."""
+    """One probe of one target.
+
+    The constructor starts the child, and raises OSError if that fails. The caller must end `probe.child` afterwards,
+    and then close `held`, which releases the probe's locks.
+    """
 
     def __init__(self, setup: ProbeOptions, gpu: Gpu, target: str, claim: Claim, facts: Facts) -> None:
         self._setup, self._gpu, self._target, self._claim = setup, gpu, target, claim
@@ -56,7 +61,8 @@ class Attempt:
         self._cpu_limit = CpuLimit(setup.procfs, setup.sysfs)
         self._context_began: float | None = None
         environment = pinned_environment(target or gpu.identity.uuid)
-        if not gpu.identity.uuid:  # NVML never named it, so all that can be tried is whether CUDA starts at all
+        # NVML never gave the GPU's UUID, so the probe can only test whether CUDA starts at all.
+        if not gpu.identity.uuid:
             del environment["CUDA_VISIBLE_DEVICES"]
         self.probe = Probe(setup.launcher, environment, setup.policy.probe_timeout, self._cpu_limit.seconds_lost)
 
@@ -66,17 +72,20 @@ class Attempt:
 
     @property
     def seconds_on_context(self) -> float:
+        """Returns the seconds since the probe began to make its context, not counting time lost to a CPU limit."""
         return 0 if self._context_began is None else self._running_time() - self._context_began
 
     def _running_time(self) -> float:
         return time.monotonic() - self._cpu_limit.seconds_lost()
 
     async def run(self, may_make_context: bool) -> ProbeResult:
+        """Runs the probe's steps. If `may_make_context` is false, the probe only checks that CUDA starts."""
         probe = self.probe
         self.held.enter_context(self._setup.folder.announce("driver"))
         self._for_context &= may_make_context
         listed = await probe.list_devices()
-        if listed and self._gpu.trouble:  # only cuInit was in question, and under MIG it lists another UUID
+        # For a GPU that NVML can't read, only cuInit was being tested. Under MIG, CUDA would also list another UUID.
+        if listed and self._gpu.trouble:
             return self._skipped("unavailable")
         ordinal = self._ordinal() if listed else None
         if ordinal is None:
@@ -84,12 +93,12 @@ class Attempt:
         if not may_make_context:
             return self._skipped("unavailable")
         await self._take_turn()
-        if skipped := await self._look_before_context(ordinal):
+        if skipped := await self._check_before_context(ordinal):
             return skipped
         await self._exercise(ordinal)
         if probe.killed:
             return ProbeResult(skip="killed")
-        if probe.failure and probe.failure.code and (skip := await self._crowded_out(probe.failure)):
+        if probe.failure and probe.failure.code and (skip := await self._skip_if_job_came_first(probe.failure)):
             return self._skipped(skip)
         return ProbeResult(probe.failure, durations=probe.durations, for_context=True)
 
@@ -97,11 +106,12 @@ class Attempt:
         return probe_safety.why_no_context(gpu, self._target, facts, self._setup.policy, time.monotonic(), self._claim)
 
     def _skipped(self, skip: Skip) -> ProbeResult:
-        """CUDA started, and no context was made."""
+        """Returns the result of a probe that started CUDA but made no context."""
         return ProbeResult(skip=skip, durations=self.probe.durations, cuda_started=True, owes="context")
 
     def _ordinal(self) -> int | None:
-        # Old drivers give a MIG instance its GPU's UUID.
+        """Returns the target's position in CUDA's list of devices, or None if CUDA does not list the target."""
+        # Old drivers report a MIG instance under the UUID of its GPU.
         for name in filter(None, (self._target, self._gpu.identity.uuid)):
             for ordinal, device in enumerate(self.probe.devices):
                 if device.is_(name) or (len(self.probe.devices) == 1 and "/" in self._target):
@@ -109,7 +119,7 @@ class Attempt:
         return None
 
     async def _without_device(self, failure: ProbeFailure) -> ProbeResult:
-        """cuInit failed or didn't list the device, and that may be no fault of the GPU."""
+        """Returns the result when cuInit failed or did not list the device. The GPU is not always to blame."""
         if self.probe.killed:
             return ProbeResult(skip="killed")
         if failure.code in _WITHOUT_DEVICE_FILE:
@@ -118,31 +128,36 @@ class Attempt:
             missing = device_access.missing_for_cuda(self._setup.procfs, self._gpu.identity.minor, instance)
             failure = replace(failure, missing_file=missing)
         if failure.code and not self._gpu.trouble and not probe_safety.is_obstacle(failure):
-            _, gpu, facts = await self._look()
+            _, gpu, facts = await self._poll_now()
             if gpu and (gpu.trouble or (gpu.poll and self._target not in gpu.poll.targets())):
-                return ProbeResult(skip="unavailable", owes="start")  # it has gone since the last poll
-            if gpu and (skip := self._explanation(failure, gpu, facts)):
+                return ProbeResult(skip="unavailable", owes="start")  # the target has gone since the last poll
+            if gpu and (skip := self._skip_that_explains(failure, gpu, facts)):
                 return ProbeResult(skip=skip, owes="context")
         return ProbeResult(failure, durations=self.probe.durations, for_context=self._for_context)
 
     async def _take_turn(self) -> None:
+        """Waits for the device's lock, and announces that a context may be made."""
         setup = self._setup
         timeout = min(_LONGEST_WAIT_FOR_A_TURN, setup.policy.probe_timeout)
         uuid = self._target or self._gpu.identity.uuid
         await self.held.enter_async_context(context_lock.turn_on(uuid, setup.folder.path, timeout))
-        if self._claim == "none":  # before the look that reads the pauses, so that `pause` can't miss this probe
+        # The announcement comes before the pauses are read again, so that `pause` can't miss this probe.
+        if self._claim == "none":
             self.held.enter_context(setup.folder.announce("context"))
 
-    async def _look(self) -> tuple[bool, Gpu | None, Facts]:
-        """Whether the same card answered a poll that began just now, and what is known after it."""
-        answered = await self._setup.node.look(self._key.address)
+    async def _poll_now(self) -> tuple[bool, Gpu | None, Facts]:
+        """Polls the GPU at once. Returns whether the same card answered, and the GPU and the facts after the poll."""
+        answered = await self._setup.node.poll_now(self._key.address)
         facts = self._setup.node.refresh()
         gpu = facts.gpu(self._key.address)
         return answered and gpu is not None and gpu.identity.uuid == self._gpu.identity.uuid, gpu, facts
 
-    async def _look_before_context(self, ordinal: int) -> ProbeResult | None:
-        """cuInit takes seconds, in which a job may have started or the mode changed."""
-        answered, gpu, facts = await self._look()
+    async def _check_before_context(self, ordinal: int) -> ProbeResult | None:
+        """Checks with a fresh poll that a context is still allowed. Returns a skipped result if it is not.
+
+        The check is needed because cuInit takes seconds, in which a job may have started or the mode may have changed.
+        """
+        answered, gpu, facts = await self._poll_now()
         if not (answered and gpu and gpu.poll):
             return self._skipped("unavailable")
         if skip := self._why_no_context(gpu, facts):
@@ -152,21 +167,22 @@ class Attempt:
             return None
         if mode == "exclusive_process" and probe_safety.may_open_exclusive(self._setup.policy, self._claim):
             return None
-        # Only CUDA knows the mode here, so no poll will show when a context is allowed again.
+        # Only CUDA knows the compute mode here, so no poll will show when a context is allowed again.
         return replace(self._skipped("exclusive" if mode == "exclusive_process" else "unavailable"), owes=None)
 
     async def _exercise(self, ordinal: int) -> None:
+        """Has the child make a context and run its kernel, and records for how long the context exists."""
         records, child = self._setup.records, self.probe.child
         self._context_began = self._running_time()
         records.context_began(self._key, OwnContext(child.pid, host.in_host_pid_namespace()))
         child.exited.add_done_callback(lambda _: records.context_ended(self._key, child.pid, time.monotonic()))
         await self.probe.exercise(ordinal)
 
-    async def _crowded_out(self, failure: ProbeFailure) -> Skip | None:
-        """A job may have won the race for the GPU."""
-        answered, gpu, facts = await self._look()
-        return self._explanation(failure, gpu, facts) if answered and gpu else None
+    async def _skip_if_job_came_first(self, failure: ProbeFailure) -> Skip | None:
+        """Polls the GPU again after a failure. Returns a reason to skip if a job took the GPU before the probe did."""
+        answered, gpu, facts = await self._poll_now()
+        return self._skip_that_explains(failure, gpu, facts) if answered and gpu else None
 
-    def _explanation(self, failure: ProbeFailure, gpu: Gpu, facts: Facts) -> Skip | None:
+    def _skip_that_explains(self, failure: ProbeFailure, gpu: Gpu, facts: Facts) -> Skip | None:
         usage = gpu.poll.targets().get(self._target) if gpu.poll else None
         return self._why_no_context(gpu, facts) if usage and probe_safety.crowded_out(failure, usage) else None

@@ -1,4 +1,4 @@
-"""Lets the daemon and any number of commands take turns on a device, so that they don't crowd each other out."""
+"""Lets the daemon and the commands take turns on a device, so that their probes do not make each other fail."""
 
 from __future__ import annotations
 

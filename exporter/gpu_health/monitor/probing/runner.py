@@ -18,9 +18,9 @@ from gpu_health.monitor.probing.records import ProbeResult, TargetKey
 from gpu_health.sources.child import Child, wait_while_running
 from gpu_health.verdict import cuda_rules, probe_safety
 
-MAX_STUCK = 4  # probes that have outlived SIGKILL; past that, none is started
-
-_SUSPECT_AFTER = 3.0  # seconds on a context; a healthy one takes about one
+MAX_STUCK = 4  # once this many probes have survived SIGKILL, no more probes are started
+# A probe that has spent this many seconds on its context may be hung. A healthy probe takes about one second.
+_SUSPECT_AFTER = 3.0
 
 
 class _Running(NamedTuple):
@@ -29,6 +29,8 @@ class _Running(NamedTuple):
 
 
 class Runner:
+    """Starts, cancels and keeps track of the probes of one process."""
+
     def __init__(
         self,
         setup: ProbeOptions,
@@ -37,22 +39,23 @@ class Runner:
         repeats: bool,
         on_result: Callable[[Gpu, str, ProbeResult], None],
     ) -> None:
-        """`is_routine` says which GPUs get probes that nobody has asked for."""
+        """`is_routine` says which GPUs get routine probes, which no caller has asked for."""
         self.setup, self._tasks, self._is_routine, self._repeats = setup, tasks, is_routine, repeats
         self._on_result = on_result
         self._running: dict[TargetKey, _Running] = {}
-        self._attempts: dict[TargetKey, Attempt] = {}  # the last of each target, for as long as its child lives
+        # The latest attempt on each target. It is kept for as long as its child process lives.
+        self._attempts: dict[TargetKey, Attempt] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self.on_demand: Counter[TargetKey] = (
-            Counter()
-        )  # targets that callers are waiting for, which the plan leaves alone
-        self.is_incomplete = True
+        # The number of callers that wait for each target. The plan starts no probe on these targets.
+        self.on_demand: Counter[TargetKey] = Counter()
+        self.is_incomplete = True  # whether the verdict still waits for a probe
 
     def children(self, is_wanted: Callable[[TargetKey], bool] = lambda _: True) -> list[Child]:
         children = (attempt.probe.child for key, attempt in self._attempts.items() if is_wanted(key))
         return [child for child in children if not child.exited.done()]
 
-    def lingering(self) -> set[TargetKey]:
+    def still_alive(self) -> set[TargetKey]:
+        """Returns the targets whose latest probe process has not exited."""
         return {key for key, attempt in self._attempts.items() if not attempt.probe.child.exited.done()}
 
     def attempt(self, key: TargetKey) -> Attempt | None:
@@ -62,6 +65,7 @@ class Runner:
         return self._running[key].task if key in self._running else None
 
     def status(self, facts: Facts) -> SourceStatus | None:
+        """Returns whether probes are able to run, as the status of the source "cuda", or None if that is not known."""
         records = [record for gpu in facts.gpus for record in gpu.probes.values()]
         if obstacle := next((record.obstacle for record in records if record.obstacle), None):
             return SourceStatus(False, cuda_rules.probes_unavailable(obstacle).message)
@@ -74,20 +78,20 @@ class Runner:
         return len(self.stuck_pids()) >= MAX_STUCK
 
     def stuck_pids(self) -> list[int]:
-        """The probes that have outlived SIGKILL, also those of an earlier daemon or command."""
+        """Returns the pids of the probes that have survived SIGKILL, including those of earlier processes."""
         return [child.pid for child in self.children() if child.stuck] + self.setup.left_behind.stuck(PROBE_NAME)
 
     def follow_stuck(self) -> None:
         alive = [child.pid for child in self.children()] + self.setup.left_behind.alive(PROBE_NAME)
         self.setup.records.follow_stuck(alive)
 
-    def review(self, facts: Facts) -> None:
-        """Starts what is due, and sets the alarm for what will be."""
+    def start_due_probes(self, facts: Facts) -> None:
+        """Starts the probes that are due, and sets a timer for the next probe."""
         if self._tasks.is_closed:
             return
         now = time.monotonic()
         gpus = {gpu.identity.address: gpu for gpu in facts.gpus if gpu.identity.address and self._is_routine(gpu)}
-        load = plan.RunnerLoad({*self._running, *+self.on_demand}, self.is_stuck, self.lingering(), self._repeats)
+        load = plan.RunnerLoad({*self._running, *+self.on_demand}, self.is_stuck, self.still_alive(), self._repeats)
         start, skip, wake_at, self.is_incomplete = plan.plan(gpus.values(), facts, self.setup.policy, load, now)
         for key, reason in skip.items():
             self.skip(gpus[key.address], key.target, reason)
@@ -95,13 +99,13 @@ class Runner:
             self.start(gpus[key.address], key.target, facts)
         if self._timer:
             self._timer.cancel()
-        self._timer = self._tasks.call_at(wake_at, self._review_now) if wake_at < math.inf else None
+        self._timer = self._tasks.call_at(wake_at, self._plan_again) if wake_at < math.inf else None
 
-    def _review_now(self) -> None:
-        self.review(self.setup.node.refresh())
+    def _plan_again(self) -> None:
+        self.start_due_probes(self.setup.node.refresh())
 
     def stop(self, facts: Facts) -> set[TargetKey]:
-        """Ends the probes that a pause or `qualify` forbids, and returns every target whose child must be gone."""
+        """Cancels the probes that a pause or `qualify` forbids. Returns the targets whose probe processes must exit."""
 
         def is_forbidden(key: TargetKey, claim: Claim) -> bool:
             gpu = facts.gpu(key.address)
@@ -125,7 +129,11 @@ class Runner:
         self._end(gpu, target, ProbeResult(skip=reason, owes="start"))
 
     def cut_short(self, gpu: Gpu, target: str, phase: Phase, seconds: float) -> None:
-        """Its caller's time ran out. A Prolog never waits for probe.timeout, so the time that contexts hang adds up."""
+        """Records a probe that was cancelled because its caller ran out of time.
+
+        A Slurm Prolog never waits as long as `probe.timeout`. So the seconds that cancelled probes have hung on a
+        context are added up, and the target fails when the sum reaches that timeout.
+        """
         record = self.setup.records.get(TargetKey(gpu.identity.address, target))
         self._begin(gpu, target)
         if seconds < _SUSPECT_AFTER:
@@ -156,7 +164,8 @@ class Runner:
 
     async def _run(self, gpu: Gpu, target: str, facts: Facts, claim: Claim, may_make_context: bool) -> ProbeResult:
         key = TargetKey(gpu.identity.address, target)
-        # No second probe joins one that won't die. Once that has had a probe's time, it is this round's failure.
+        # No second probe is started while the previous probe's process lives. If that process is still alive after
+        # `probe.timeout`, the new probe is recorded as a timeout.
         if (earlier := self._attempts.get(key)) and not (ended := earlier.probe.child.exited).done():
             await wait_while_running(
                 [ended], max(0, earlier.probe.began + self.setup.policy.probe_timeout - time.monotonic())
@@ -166,39 +175,46 @@ class Runner:
                 return self._end(
                     gpu, target, ProbeResult(failure, None, earlier.probe.durations, for_context=earlier.made_context)
                 )
-        if result := self._of_an_earlier_daemons_probe(key):
+        if result := self._result_if_old_probe_lives(key):
             return self._end(gpu, target, result)
-        self._attempts = {other: self._attempts[other] for other in self.lingering()}
+        self._attempts = {other: self._attempts[other] for other in self.still_alive()}
         try:
             attempt = self._attempts[key] = Attempt(self.setup, gpu, target, claim, facts)
-        except OSError as error:  # out of memory or processes, which is not the GPU's fault
+        # The node is out of memory or processes, which is not the GPU's fault.
+        except OSError as error:
             return self._end(gpu, target, ProbeResult(ProbeFailure("init", "not_started", detail=error.strerror or "")))
         async with attempt.held:
             try:
                 return self._end(gpu, target, await attempt.run(may_make_context))
             finally:
-                await _outlast_cancellation(child := attempt.probe.child)
+                await _end_despite_cancellation(child := attempt.probe.child)
                 if not child.exited.done():
                     self.setup.records.got_stuck(key, child.pid)
 
-    def _of_an_earlier_daemons_probe(self, key: TargetKey) -> ProbeResult | None:
-        """No second probe joins one that an earlier daemon could not kill. None if there is no such probe."""
+    def _result_if_old_probe_lives(self, key: TargetKey) -> ProbeResult | None:
+        """Returns the result to record if an earlier daemon's probe of the target is still alive, or else None.
+
+        No second probe is started beside a probe that could not be killed.
+        """
         record, left_behind = self.setup.records.get(key), self.setup.left_behind
         if record.stuck_pid not in left_behind.alive(PROBE_NAME):
             return None
         if record.failure or record.stuck_pid in left_behind.stuck(PROBE_NAME):
             return ProbeResult(ProbeFailure(record.failure.phase if record.failure else "context", "timeout"))
-        return ProbeResult(skip="killed")  # it may only be slow to die
+        return ProbeResult(skip="killed")  # the old probe may only be slow to exit
 
     def _finished(self, key: TargetKey, task: asyncio.Task[ProbeResult]) -> None:
         del self._running[key]
         if task.cancelled():
             self.setup.records.cancelled(key, time.monotonic())
-        self._review_now()
+        self._plan_again()
 
 
-async def _outlast_cancellation(child: Child) -> None:
-    """Waits for the child's end, or for the deadline of that wait: the next probe must not take it for a stuck one."""
+async def _end_despite_cancellation(child: Child) -> None:
+    """Ends the child and waits for its exit, up to the usual deadline, even if this task is cancelled.
+
+    Otherwise the next probe would mistake the child for a stuck probe.
+    """
     ending = asyncio.ensure_future(child.ended())
     while not ending.done():
         try:
