@@ -1,1 +1,1 @@
-"""Sources observe and never judge."""
+"""Reads facts from the driver, the kernel, procfs, sysfs and the kubelet. Other packages judge those facts."""

@@ -1,10 +1,4 @@
-"""The names of the node's pods, from the links that the kubelet keeps in /var/log/containers.
-
-A process's cgroup gives only its pod's uid, and the pod-resources API only names. A link's target has both, and is
-there to read even where the log that it leads to is not.
-
-Which pod or job has been given which GPU, whether or not it has opened it.
-"""
+"""Finds which pod or job each GPU is allocated to, whether or not the pod or job has opened the GPU."""
 
 from __future__ import annotations
 
@@ -23,12 +17,16 @@ from gpu_health.model.facts import Owner, SourceStatus
 MAX_JOBS_PER_FILE = 256
 _MAPPING_FILE = re.compile(r"\d{1,3}(\.\d{1,3})?|(GPU|MIG)-[0-9a-f-]{36}")
 
-# By whatever name the source has for a device, such as its UUID, a GPU's index, or "index.gpu_instance".
+# The owners of each device. The key is the name that the source uses for the device, such as a UUID, a GPU's index, or
+# "index.gpu_instance".
 Allocations = dict[str, tuple[Owner, ...]]
+
+# The target of a log link: /var/log/pods/NAMESPACE_NAME_UID/CONTAINER/0.log
+_LOG_LINK_TARGET = re.compile(r"/([a-z0-9-]{1,63})_([a-z0-9.-]{1,253})_([0-9a-f-]{32,36})/[^/]+/[^/]+$")
 
 
 def read_job_mapping(folder: Path) -> Allocations:
-    """dcgm-exporter's format: a file named after each GPU, with one job on each line."""
+    """Reads a job mapping folder in dcgm-exporter's format: one file for each GPU, with one job on each line."""
     found = {}
     for name in filter(_MAPPING_FILE.fullmatch, os.listdir(folder)):
         lines = read_text(folder / name).splitlines()
@@ -38,7 +36,7 @@ def read_job_mapping(folder: Path) -> Allocations:
 
 
 class AllocationSource:
-    """Reads on a thread, since the folder may be remote and the kubelet slow."""
+    """Reads allocations at an interval. It reads on a thread, because a folder may be remote and the kubelet slow."""
 
     def __init__(self, read: Callable[[], Allocations], interval: float, timeout: float, on_change: Callable[[], None]):
         self._read, self._interval, self._timeout, self._on_change = read, interval, timeout, on_change
@@ -62,16 +60,17 @@ class AllocationSource:
             self._on_change()
 
 
-# /var/log/pods/NAMESPACE_NAME_UID/CONTAINER/0.log
-_TARGET = re.compile(r"/([a-z0-9-]{1,63})_([a-z0-9.-]{1,253})_([0-9a-f-]{32,36})/[^/]+/[^/]+$")
-
-
 def read_pods(folder: Path) -> Allocations:
-    """By uid, and by `namespace/name`. A name that was used again, as a StatefulSet's is, means the newest pod."""
+    """Returns the node's pods by uid and by `namespace/name`, from the kubelet's links in /var/log/containers.
+
+    A process's cgroup gives only the pod's uid, and the pod-resources API gives only the pod's name. A link's target
+    has both, and can be read even if the log itself can't. If several pods have had the same name, as in a StatefulSet,
+    the name means the newest pod.
+    """
     found = []
     for link in folder.iterdir():
-        with contextlib.suppress(OSError):  # it is no link, or has just gone
-            if target := _TARGET.search(os.readlink(link)):
+        with contextlib.suppress(OSError):  # The file may not be a link, or may have just been removed.
+            if target := _LOG_LINK_TARGET.search(os.readlink(link)):
                 namespace, name, uid = target.groups()
                 found.append((link.lstat().st_mtime, Owner(pod_uid=uid, pod_namespace=namespace, pod_name=name)))
     found.sort(key=lambda dated: dated[0])

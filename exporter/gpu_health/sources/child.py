@@ -1,8 +1,6 @@
-"""Starts and ends children. Nothing here waits without a deadline: a child in the driver may never die.
+"""Starts child processes, reads and checks their messages, and ends them.
 
-Timeouts that count only the time in which this process ran.
-
-Checks a child's messages against its protocol. One that is malformed is dropped and counted.
+Every wait here has a deadline, because a child that is stuck in the driver may never end.
 """
 
 from __future__ import annotations
@@ -28,61 +26,70 @@ from gpu_health.children.channel import PARENT_VARIABLE
 from gpu_health.common.text import printable
 
 SLICES = 10
-_LATE = 0.1  # seconds by which a busy event loop may overrun even the shortest slice
+_ALLOWED_DELAY = 0.1  # the seconds by which a busy event loop may make any slice late
+
+M = TypeVar("M")
+
+_START = re.compile(rb'\{"kind":"(\w+)"(?:,"index":(\d{1,3}),)?')
+_STRICT = ConfigDict(strict=True, allow_inf_nan=False)
+_malformed_count = 0
+
+log = logging.getLogger(__name__)
+
+LONGEST_MESSAGE = 4 * 2**20
+_MESSAGE_START = b'{"kind":'  # Any other line was printed by the driver or by Python.
+_PIPE_SIZE = 65536
+_EXCERPT = 300  # the bytes that are kept of a line that is too long or is not a message
+GRACE = 1.0  # the seconds to wait after SIGTERM, and again after SIGKILL
 
 
 async def wait_while_running(futures: Collection[asyncio.Future[Any]], timeout: float, slices: int = SLICES) -> float:
-    """Waits until one of them is done, or for the timeout. Returns the time that counted.
+    """Waits until one of the futures is done or the timeout passes. Returns the seconds that were counted.
 
-    After SIGSTOP or a cgroup freeze every deadline has passed at once, and children that were frozen with us have
-    had no chance to answer. So it waits in slices, and a slice that took far too long does not count.
+    Time in which this process was suspended, by SIGSTOP or a cgroup freeze, is not counted. Otherwise every deadline
+    would pass at once, although children that were suspended too had no chance to answer. So the wait is split into
+    slices, and a slice that took far too long is ignored.
     """
     counted, longest = 0.0, timeout / slices
     while counted < timeout and not any(future.done() for future in futures):
         planned, began = min(longest, timeout - counted), time.monotonic()
         await asyncio.wait(futures, timeout=planned, return_when=asyncio.FIRST_COMPLETED)
         took = time.monotonic() - began
-        if took <= planned + max(_LATE, timeout / SLICES):
+        if took <= planned + max(_ALLOWED_DELAY, timeout / SLICES):
             counted += took
     return counted
 
 
-M = TypeVar("M")
-
-_START = re.compile(rb'\{"kind":"(\w+)"(?:,"index":(\d{1,3}),)?')
-_STRICT = ConfigDict(strict=True, allow_inf_nan=False)
-_malformed = 0
-
-log = logging.getLogger(__name__)
-
-
 class Malformed(NamedTuple):
-    """What can still be read of a message that was dropped."""
+    """The parts that could still be read from a malformed message."""
 
     kind: str = ""
     gpu_index: int | None = None
 
 
 def malformed_messages() -> int:
-    """From all the children of this process."""
-    return _malformed
+    """Returns how many malformed messages the children of this process have sent."""
+    return _malformed_count
 
 
 def count_malformed(problem: str) -> None:
-    global _malformed
-    _malformed += 1
-    level = logging.WARNING if _malformed == 1 else logging.DEBUG  # they may come with every poll
-    log.log(level, "a child's message was malformed, and is dropped", extra={"problem": printable(problem)})
+    global _malformed_count
+    _malformed_count += 1
+    # Every poll may bring a malformed message, so only the first is a warning.
+    level = logging.WARNING if _malformed_count == 1 else logging.DEBUG
+    log.log(level, "a child process sent a malformed message, which is dropped", extra={"problem": printable(problem)})
 
 
 class Decoder(Generic[M]):
+    """Checks a child's messages against the child's protocol. A malformed message is dropped and counted."""
+
     def __init__(self, protocol: Any) -> None:
-        """`protocol` is a union of TypedDicts, told apart by their `kind`."""
+        """`protocol` is a union of TypedDicts, each with a different `kind`."""
         self._protocol: Any = Annotated[protocol, Field(discriminator="kind")]
         self._adapter: TypeAdapter[M] | None = None
 
     def prepare(self) -> TypeAdapter[M]:
-        """This takes some milliseconds the first time, which are best spent while the child starts."""
+        """Builds and returns the validator. The first call takes milliseconds, so make it while the child starts."""
         self._adapter = self._adapter or TypeAdapter(self._protocol, config=_STRICT)
         return self._adapter
 
@@ -96,15 +103,8 @@ class Decoder(Generic[M]):
         return Malformed(start[1].decode(), int(start[2]) if start[2] else None) if start else Malformed()
 
 
-LONGEST_MESSAGE = 4 * 2**20
-_MESSAGE_START = b'{"kind":'  # any other line is something that the driver or Python printed
-_PIPE_SIZE = 65536
-_EXCERPT = 300  # bytes of a line that are kept
-GRACE = 1.0  # between TERM and KILL, and after KILL
-
-
 class Lines:
-    """Cuts a stream into lines, and drops those that are too long to be real."""
+    """Splits a stream of bytes into lines, and drops the lines that are longer than `longest`."""
 
     def __init__(self, longest: int, on_too_long: Callable[[bytes], None] = lambda start: None) -> None:
         self._longest, self._on_too_long = longest, on_too_long
@@ -127,21 +127,23 @@ class Lines:
 
 
 def _environment(given: Mapping[str, str]) -> dict[str, str]:
-    heeded = () if sys.flags.ignore_environment else ("PYTHONHOME",)  # one that we ignored is for another Python
-    kept = {name: value for name, value in given.items() if not name.startswith("PYTHON") or name in heeded}
+    # If this Python ignored PYTHONHOME, the variable is meant for another Python.
+    inherited = () if sys.flags.ignore_environment else ("PYTHONHOME",)
+    kept = {name: value for name, value in given.items() if not name.startswith("PYTHON") or name in inherited}
     kept.pop("NOTIFY_SOCKET", None)
     path = [*filter(os.path.isabs, sys.path), str(Path(gpu_health.__file__).parents[1])]
     return kept | {
         "PYTHONPATH": os.pathsep.join(path),
-        "MALLOC_ARENA_MAX": "1",  # else each of the worker's threads gets a heap of its own
+        "MALLOC_ARENA_MAX": "1",  # Otherwise each of the worker's threads gets its own heap.
         PARENT_VARIABLE: str(os.getpid()),
     }
 
 
 class Child:
-    """A fresh interpreter that sends JSON lines. Raises OSError if it can't be started.
+    """A new Python process that sends messages as JSON lines.
 
-    Whoever starts one waits for it with `wait`, which raises whatever `on_message` has raised.
+    The constructor raises OSError if the process can't be started. The caller must wait for the child with `wait`,
+    which raises any error that `on_message` has raised.
     """
 
     def __init__(
@@ -152,45 +154,51 @@ class Child:
         on_message: Callable[[bytes], None],
     ) -> None:
         module, function = entry.split(":")
-        # -S saves start-up time. The current folder, which -c puts on the path, may be anyone's.
+        # -S saves start-up time. The current folder is removed from the import path, where -c puts it, because any user
+        # may own that folder.
         code = f"import sys; sys.path[:] = filter(None, sys.path); from {module} import {function}; {function}()"
         self._process = subprocess.Popen(
             [sys.executable, "-S", "-c", code, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,  # a stuck child must not hold our own stderr open
+            stderr=subprocess.STDOUT,  # A stuck child must not keep the parent's stderr open.
             env=_environment(environment),
-            start_new_session=True,  # Ctrl-C is for us to pass on
+            start_new_session=True,  # Ctrl-C reaches only the parent, which then ends the child.
             bufsize=0,
         )
         assert self._process.stdin and self._process.stdout
         self._input, self._output = self._process.stdin, self._process.stdout
         self.pid = self._process.pid
-        self.last_words: deque[str] = deque(maxlen=30)  # lines that were not messages
-        self.stuck = False  # it has outlived SIGKILL
+        self.last_words: deque[str] = deque(maxlen=30)  # the child's latest output, other than messages
+        self.stuck = False  # whether the child is still alive after SIGKILL
         self._loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[int] = self._loop.create_future()
         self._on_message: Callable[[bytes], None] | None = on_message
         self._handler_failed: asyncio.Future[Exception] = self._loop.create_future()
-        self._lines = Lines(LONGEST_MESSAGE, self._take_line)  # the start of a message is a malformed message
+        # The start of an overlong message is passed on, and counts as a malformed message.
+        self._lines = Lines(LONGEST_MESSAGE, self._handle_line)
         self._reaping = False
         os.set_blocking(self._input.fileno(), False)
         os.set_blocking(self._output.fileno(), False)
         self._loop.add_reader(self._output.fileno(), self._read)
 
     def send(self, line: str) -> None:
-        with contextlib.suppress(OSError, ValueError):  # it is gone or not reading, which shows elsewhere
+        # If the child has ended or is not reading, other checks notice that.
+        with contextlib.suppress(OSError, ValueError):
             self._input.write(f"{line}\n".encode())
 
     async def wait(self, *others: asyncio.Future[None], timeout: float, slices: int = SLICES) -> float:
-        """Until it exits or one of the others is done. The rest is as for `wait_while_running`."""
+        """Waits until the child exits or one of `others` is done.
+
+        Counts and returns time as `wait_while_running` does.
+        """
         took = await wait_while_running((self.exited, self._handler_failed, *others), timeout, slices)
         if self._handler_failed.done():
             raise self._handler_failed.result()
         return took
 
     def end(self) -> None:
-        """TERM now and KILL soon. No more messages are passed on."""
+        """Sends SIGTERM now, and SIGKILL after GRACE seconds. No more messages are passed to `on_message`."""
         if self._on_message is None or self.exited.done():
             return
         self._on_message = None
@@ -200,19 +208,19 @@ class Child:
         self._start_reaping()
 
     async def ended(self) -> bool:
-        """End it, and say whether it is really gone."""
+        """Ends the child, waits briefly, and returns whether the child has really exited."""
         self.end()
         await wait_while_running([self.exited], 0 if self.stuck else 2 * GRACE + 0.1)
         return self.exited.done()
 
     def _kill(self) -> None:
         self._process.kill()
-        self._loop.call_later(GRACE, self._give_up)
+        self._loop.call_later(GRACE, self._mark_if_stuck)
 
-    def _give_up(self) -> None:
+    def _mark_if_stuck(self) -> None:
         if self._process.poll() is None:
             self.stuck = True
-            log.warning("a child has outlived SIGKILL", extra={"pid": self.pid})
+            log.warning("a child process has outlived SIGKILL, so it is stuck in the kernel", extra={"pid": self.pid})
 
     def _read(self) -> None:
         data = self._output.read(_PIPE_SIZE)
@@ -222,16 +230,16 @@ class Child:
             self._close_output()
             self._start_reaping()
         for line in self._lines.feed(data or b"\n"):
-            self._take_line(line)
+            self._handle_line(line)
 
-    def _take_line(self, line: bytes) -> None:
+    def _handle_line(self, line: bytes) -> None:
         if not line.startswith(_MESSAGE_START):
             self.last_words.append(line[:_EXCERPT].decode(errors="replace"))
-            log.debug("a child printed", extra={"pid": self.pid, "text": self.last_words[-1]})
+            log.debug("output from a child process", extra={"pid": self.pid, "text": self.last_words[-1]})
         elif self._on_message and not self._handler_failed.done():
             try:
                 self._on_message(line)
-            except Exception as error:  # the event loop would only log it
+            except Exception as error:  # The event loop would only log the error, so keep it for `wait` to raise.
                 self._handler_failed.set_result(error)
                 self.end()
 
@@ -246,7 +254,7 @@ class Child:
             self._reap(0.001)
 
     def _reap(self, delay: float) -> None:
-        # Polling needs no thread, no SIGCHLD handler and no pidfd, which the kernels of old drivers lack.
+        # Polling needs no thread, no SIGCHLD handler and no pidfd. The kernels that old drivers run on have no pidfd.
         status = self._process.poll()
         if status is None:
             self._loop.call_later(delay, self._reap, min(2 * delay, 0.25))
@@ -264,5 +272,5 @@ def describe_exit(status: int) -> str:
 
 
 def was_killed(status: int) -> bool:
-    """By a signal that people and schedulers send, and crashes don't."""
+    """Returns whether the exit status shows a signal that people and schedulers send, and not a crash."""
     return -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)

@@ -1,4 +1,4 @@
-"""Runs one probe child, and says how it went."""
+"""Runs one probe in a child process, and collects the result."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ from gpu_health.common.text import printable
 from gpu_health.model.facts import NVML_COMPUTE_MODES, ComputeMode, Phase, ProbeFailure
 from gpu_health.sources.child import Child, Decoder, Malformed, describe_exit, was_killed
 
-# Joining another user's MPS daemon would make it retire its server. No daemon can ever listen here.
+# This keeps a probe away from MPS, since no MPS daemon can listen at this path. If a probe connected to another user's
+# MPS daemon, that daemon would shut down its server.
 NO_MPS = {"CUDA_MPS_PIPE_DIRECTORY": "/proc/no-mps-daemon"}
 
 _DECODER: Decoder[protocol.Message] = Decoder(protocol.Message)
 _ANSWERS = ("listed", "passed", "failed", "obstacle")
-_NOT_WORTH_A_WAIT = 0.1  # seconds: one period of a limit on CPU
+_SHORTEST_WAIT = 0.1  # With fewer seconds left, the timeout counts as passed. This is one period of a CPU limit.
 _PYTHON_FAILED = ("Traceback (most recent call last)", "MemoryError")
 
 
@@ -35,33 +36,43 @@ class CudaDevice(NamedTuple):
         return f"GPU-{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
 
     def is_(self, uuid: str) -> bool:
+        """Returns whether this device has that UUID, which starts with "GPU-" or "MIG-"."""
         return uuid[4:].replace("-", "").lower() == self.uuid
 
 
 def pinned_environment(uuid: str) -> dict[str, str]:
-    """Ours, with nothing that could point CUDA elsewhere."""
+    """Returns this process's environment, changed so that CUDA sees only the device with this UUID."""
     return {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")} | {
         "CUDA_VISIBLE_DEVICES": uuid,
         **NO_MPS,
-        "CUDA_CACHE_DISABLE": "1",  # the JIT is under test too, and there may be no home folder
+        # The probe also tests the JIT compiler, and there may be no home folder for a cache.
+        "CUDA_CACHE_DISABLE": "1",
     }
 
 
 class Probe:
-    """First `list_devices`, then `exercise` if a context may be made, and `child.end` in any case."""
+    """One probe process.
+
+    Call `list_devices` first. Then call `exercise` if the probe may create a CUDA context. Always call `child.end` at
+    the end.
+    """
 
     def __init__(
         self, launcher: Launcher, environment: Mapping[str, str], timeout: float, lost: Callable[[], float] = lambda: 0
     ) -> None:
-        """`lost` counts the seconds for which a limit on CPU has kept us from running, which the timeout leaves out."""
+        """Starts the process.
+
+        `lost` returns the total seconds for which a CPU limit has kept the exporter from running. Those seconds do not
+        count towards the timeout.
+        """
         self.began = time.monotonic()
         self.devices: list[CudaDevice] = []
         self.durations: dict[Phase, float] = {}
         self.failure: ProbeFailure | None = None
-        self.killed = False  # by someone else
+        self.killed = False  # whether another process killed the probe
         self.library = ""
-        self._time_left, self._lost = timeout, lost
-        self._spoke = False
+        self._time_left, self._throttled_seconds = timeout, lost
+        self._has_sent_a_message = False
         self._phase: Phase = "init"
         self._phase_began: float | None = None
         self._answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -82,21 +93,24 @@ class Probe:
 
     async def _wait(self) -> None:
         while True:
-            lost_before = self._lost()
+            throttled_before = self._throttled_seconds()
             waited = await self.child.wait(self._answered, timeout=self._time_left)
-            self._time_left -= max(0, waited - (self._lost() - lost_before))
-            if self._answered.done() or self.child.exited.done() or self._time_left < _NOT_WORTH_A_WAIT:
+            self._time_left -= max(0, waited - (self._throttled_seconds() - throttled_before))
+            if self._answered.done() or self.child.exited.done() or self._time_left < _SHORTEST_WAIT:
                 return
 
     async def _step(self) -> bool:
-        """Raises if our own handling of a message did."""
+        """Waits for the child's next answer, and returns whether the step succeeded.
+
+        Raises any error from `_on_message`.
+        """
         await self._wait()
         if not self._answered.done():
             self._end_phase(time.monotonic())
             status = self.child.exited.result() if self.child.exited.done() else None
             if status is not None and was_killed(status):
                 self.killed = True
-            elif problem := self._our_own_problem(status):
+            elif problem := self._exporter_problem(status):
                 self.failure = ProbeFailure("init", "not_started", detail=problem)
             elif status is None:
                 self.failure = ProbeFailure(self._phase, "timeout")
@@ -104,15 +118,18 @@ class Probe:
                 self.failure = ProbeFailure(self._phase, "crash", detail=describe_exit(status))
         return not (self.failure or self.killed)
 
-    def _our_own_problem(self, status: int | None) -> str:
-        """Why a child gave no answer, if the driver is not the cause. `status` is None while it lives."""
-        words = self.child.last_words
-        python_failed = status is not None and any(line.startswith(_PYTHON_FAILED) for line in words)
-        if self._spoke and not python_failed:
+    def _exporter_problem(self, status: int | None) -> str:
+        """Returns why the child gave no answer if the exporter or Python is the cause, and otherwise an empty string.
+
+        `status` is the child's exit status, or None while the child is alive.
+        """
+        output = self.child.last_words
+        python_failed = status is not None and any(line.startswith(_PYTHON_FAILED) for line in output)
+        if self._has_sent_a_message and not python_failed:
             return ""
         if status is None:
             return "Python did not start in time"
-        errors = [line for line in words if "error" in line.lower() and not line.startswith(" ")] or list(words)
+        errors = [line for line in output if "error" in line.lower() and not line.startswith(" ")] or list(output)
         return ": ".join([describe_exit(status), *map(printable, errors[-1:])])
 
     def _end_phase(self, at: float) -> None:
@@ -127,10 +144,11 @@ class Probe:
             self._answered.set_result(None)
 
     def _on_message(self, line: bytes) -> None:
-        self._spoke = True
+        self._has_sent_a_message = True
         message = _DECODER.decode(line)
         if isinstance(message, Malformed):
-            if message.kind in _ANSWERS:  # no other will follow, and that must not pass for the GPU's timeout
+            # No other answer will follow. Waiting for the timeout would wrongly blame the GPU.
+            if message.kind in _ANSWERS:
                 self._answer(time.monotonic(), ProbeFailure("init", "not_started", detail="its answer was malformed"))
         elif message["kind"] == "phase":
             self._end_phase(message["at"])
@@ -138,7 +156,9 @@ class Probe:
         elif message["kind"] == "library":
             self.library = message["path"]
         elif message["kind"] == "listed":
-            self.devices = [CudaDevice(one["uuid"], NVML_COMPUTE_MODES.get(one["mode"])) for one in message["devices"]]
+            self.devices = [
+                CudaDevice(each["uuid"], NVML_COMPUTE_MODES.get(each["mode"])) for each in message["devices"]
+            ]
             self._answer(message["at"])
         elif message["kind"] == "passed":
             self._answer(message["at"])

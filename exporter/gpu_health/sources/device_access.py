@@ -1,10 +1,8 @@
-"""Follows what of the driver this process can reach, and has root make the rest.
+"""Tracks which of the driver's device files this process can open, and asks root to create the missing files.
 
-NVIDIA's libraries load the kernel module and make its device files on first use, through a setuid helper. A job can
-do that, but the service's sandbox disarms the helper. So the packaged path unit does it as root: it watches for a
-request file, and removes that file once it has tried.
-
-The device files that NVIDIA's libraries make on first use, through a setuid helper that a sandbox disarms.
+NVIDIA's libraries load the kernel module and create its device files on first use. They do this through a setuid
+helper, nvidia-modprobe. A job can use the helper, but the service's sandbox disables setuid. So a packaged systemd path
+unit does the work as root. The unit watches for a request file, and removes that file after it has tried.
 """
 
 from __future__ import annotations
@@ -22,31 +20,43 @@ from gpu_health.sources.machine import in_own_image
 
 _DEV = Path("/dev")
 _GPU_FILES = "nvidia[0-9]*"
-_HELPER = Path("/usr/bin/nvidia-modprobe")  # NVIDIA's libraries look for it nowhere else
+_HELPER = Path("/usr/bin/nvidia-modprobe")  # NVIDIA's libraries use only this path.
+
+# The unit that runs as root waits 60 s after each try, and gives the module 30 s to load.
+LONGEST_WAIT_FOR_ROOT = 100.0
 
 
 def helper_is_disarmed() -> bool:
-    """Whether the host's helper is out of our reach although jobs may run it. No container can run it."""
+    """Returns whether a sandbox keeps this process from using nvidia-modprobe, although jobs may use it.
+
+    The answer is False in the exporter's image, because no container can use the host's nvidia-modprobe.
+    """
     return not in_own_image() and "NoNewPrivs:\t1" in read_text("/proc/self/status")
 
 
 def jobs_have_the_helper() -> bool:
+    """Returns whether nvidia-modprobe is installed as setuid, so that a job can load the driver."""
     with contextlib.suppress(OSError):
         return bool(_HELPER.stat().st_mode & stat.S_ISUID)
     return False
 
 
 def _cannot_be_made(file: Path) -> bool:
-    # The file outlives its module, which the same helper would load.
+    """Returns whether the device file is missing and this process can't create it."""
+    # /dev/nvidia-uvm stays after its module is unloaded. Loading the module needs nvidia-modprobe too, so the file
+    # counts as missing without its module.
     devices = read_text("/proc/devices") if file.name == "nvidia-uvm" else ""
     is_there = file.exists() and (not devices or "nvidia-uvm" in devices)
-    if is_there or (_DEV / "dxg").exists():  # WSL2 has that one instead of all the others
+    if is_there or (_DEV / "dxg").exists():  # WSL2 has /dev/dxg instead of all the other device files.
         return False
-    return in_own_image() or helper_is_disarmed()  # the image has no such helper
+    return in_own_image() or helper_is_disarmed()  # The exporter's image has no nvidia-modprobe.
 
 
 def _may_open(file: Path) -> bool:
-    """This heeds the device cgroup too, and unlike an open never reaches the driver."""
+    """Returns whether this process may open the file.
+
+    The check respects the device cgroup, and never calls the driver as opening the file would.
+    """
     return os.access(file, os.R_OK)
 
 
@@ -55,13 +65,18 @@ def _mig_folder(procfs: Path, minor: int | None) -> Path:
 
 
 def missing_for_nvml() -> str:
+    """Returns the path of the device file that NVML needs and this process can't create, or an empty string."""
     control = _DEV / "nvidiactl"
     return str(control) if _cannot_be_made(control) else ""
 
 
 def missing_for_cuda(procfs: Path, minor: int | None, instance: MigInstance | None) -> str:
-    """A file that cuInit needs, and that a job would have or make, but we can't."""
-    # NVML goes on with the files that it has open, after they were removed or a container has lost the right to them.
+    """Returns the path of a device file that cuInit needs and this process can't open or create, or an empty string.
+
+    A job would have that file, or could create it.
+    """
+    # A working NVML does not prove that these files can be opened. NVML keeps using its open files after they are
+    # removed, or after a container loses access to them.
     needed = [_DEV / "nvidia-uvm", _DEV / "nvidiactl", *([] if minor is None else [_DEV / f"nvidia{minor}"])]
     if instance:
         folder = _mig_folder(procfs, minor) / f"gi{instance.gpu_instance}"
@@ -73,7 +88,10 @@ def missing_for_cuda(procfs: Path, minor: int | None, instance: MigInstance | No
 
 
 def gpu_minors() -> frozenset[int] | None:
-    """Each N for which we may open /dev/nvidiaN. None where the driver has no device files at all, as under WSL2."""
+    """Returns each N for which this process may open /dev/nvidiaN.
+
+    Returns None if the driver has no device files at all, as under WSL2.
+    """
     if not (_DEV / "nvidiactl").exists():
         return None
     numbers = (file.name.removeprefix("nvidia") for file in _DEV.glob(_GPU_FILES) if _may_open(file))
@@ -85,28 +103,30 @@ def any_gpu_is_denied() -> bool:
 
 
 def count_instances(procfs: Path, minor: int | None) -> int | None:
-    """The compute instances that the kernel module has, whether or not we may open them. None if it doesn't say."""
+    """Returns how many MIG compute instances the kernel module lists for a GPU, or None if it has no list.
+
+    The count includes instances that this process may not open.
+    """
     folder = _mig_folder(procfs, minor)
     return len(list(folder.glob("gi*/ci*"))) if os.path.isdir(folder) else None
 
 
-# Root's unit rests for 60 s after each try, and gives the module 30 s to load.
-LONGEST_WAIT_FOR_ROOT = 100.0
-
-
 class DeviceAccess:
+    """Reports what this process can access of the driver, and manages the request file for root."""
+
     def __init__(self, procfs: Path, sysfs: Path, may_ask_root: bool, root_has_tried: bool = False) -> None:
         self._procfs, self._sysfs = procfs, sysfs
         folder = os.environ.get("RUNTIME_DIRECTORY") if may_ask_root else None
         self._request = Path(folder, "needs-device-files") if folder and os.access(folder, os.W_OK) else None
-        self._asked_at: float | None = None  # the first request since NVML last had all that it needs
+        self._asked_at: float | None = None  # when root was first asked since NVML last had all that it needs
         self._root_has_tried = root_has_tried
-        self._was_unloaded = False  # since NVML last had all that it needs
-        self._had_throughout: frozenset[object] | None = None  # since NVML was last opened
-        self.has_grown = False  # there is something new to reach, which only a fresh NVML is sure to find
+        self._was_unloaded = False  # whether the module was seen unloaded since NVML last had all that it needs
+        # What has been accessible at every check since NVML was last opened.
+        self._always_accessible: frozenset[object] | None = None
+        self.has_grown = False  # True if something new is accessible. NVML must be opened again to be sure to find it.
 
     def read(self, now: float) -> Access:
-        self._look_for_roots_answer()  # first, so that the rest shows what root has done
+        self._check_whether_root_has_tried()  # This comes first, so that the checks below see what root has done.
         is_loaded = bool(host.module_version(self._procfs, self._sysfs))
         access = Access(
             missing_for_nvml() if is_loaded else "",
@@ -114,37 +134,40 @@ class DeviceAccess:
             helper_is_disarmed() or any_gpu_is_denied(),
             self._may_load(is_loaded, now),
         )
-        # A module shows before it has finished loading, so the end of root's work is news too.
+        # A module is listed before it has finished loading, so the end of root's work also counts as a change.
         self._was_unloaded |= not is_loaded
         signs = {"module": is_loaded, "root": is_loaded and self._was_unloaded and self._root_has_tried}
         signs["control file"] = is_loaded and not access.missing_control_file
-        have = frozenset({*(access.gpu_minors or ()), *(sign for sign, holds in signs.items() if holds)})
-        self._had_throughout = have if self._had_throughout is None else self._had_throughout & have
-        self.has_grown = have != self._had_throughout
+        accessible = frozenset({*(access.gpu_minors or ()), *(sign for sign, holds in signs.items() if holds)})
+        self._always_accessible = (
+            accessible if self._always_accessible is None else self._always_accessible & accessible
+        )
+        self.has_grown = accessible != self._always_accessible
         return access
 
     def _may_load(self, is_loaded: bool, now: float) -> bool:
-        if not helper_is_disarmed():  # then NVML has just tried what a job would
+        """Returns whether root or a job may still load the driver, so that NVML's failure is not final."""
+        if not helper_is_disarmed():  # NVML could use nvidia-modprobe, so it has already tried all that a job could.
             return False
         if self._root_has_tried:
             return False
         if self._request and (self._asked_at is None or now - self._asked_at <= LONGEST_WAIT_FOR_ROOT):
             return self._asked_at is not None or not is_loaded
-        return not is_loaded and jobs_have_the_helper()  # no answer from root is to be had
+        return not is_loaded and jobs_have_the_helper()  # Root can't be asked, or did not answer in time.
 
     def start_afresh(self) -> None:
-        """What can be reached from now on is no news."""
-        self._had_throughout, self.has_grown = None, False
+        """Resets `has_grown`. Call this when NVML is opened again, because NVML then finds all that is accessible."""
+        self._always_accessible, self.has_grown = None, False
 
     def ask_root(self, now: float) -> None:
         if not self._request:
             return
-        self._look_for_roots_answer()  # before the new request hides it
+        self._check_whether_root_has_tried()  # This comes first, because a new request file would hide the answer.
         with contextlib.suppress(OSError):
             self._request.touch()
             self._asked_at = now if self._asked_at is None else self._asked_at
 
-    def _look_for_roots_answer(self) -> None:
+    def _check_whether_root_has_tried(self) -> None:
         if self._request and self._asked_at is not None and not self._request.exists():
             self._root_has_tried = True
 

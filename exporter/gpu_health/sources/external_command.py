@@ -1,4 +1,4 @@
-"""Runs someone else's program, which may hang in the driver."""
+"""Runs an external program, such as nvidia-smi, that may hang in the driver."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ from collections.abc import Mapping
 
 from gpu_health.common.files import memory_file
 
-_KEPT = 2**18
+_MAX_OUTPUT_BYTES = 2**18
 
 
 def run_external(command: list[str], environment: Mapping[str, str], timeout: float) -> tuple[int | None, bytes]:
-    """Its exit status (None after the timeout) and the end of its output. Raises OSError if it can't start."""
-    with memory_file("output") as output:  # not a pipe, which a stuck child would keep open
+    """Runs the command, and returns its exit status and the end of its output.
+
+    The status is None if the command timed out. Raises OSError if the command can't be started.
+    """
+    with memory_file("output") as output:  # A stuck child would keep a pipe open, so a file is used.
         child = subprocess.Popen(
             command,
             env=environment,
@@ -30,5 +33,5 @@ def run_external(command: list[str], environment: Mapping[str, str], timeout: fl
             status = None
             with contextlib.suppress(OSError):
                 os.killpg(child.pid, signal.SIGKILL)
-        output.seek(max(0, output.seek(0, os.SEEK_END) - _KEPT))
-        return status, output.read(_KEPT)
+        output.seek(max(0, output.seek(0, os.SEEK_END) - _MAX_OUTPUT_BYTES))
+        return status, output.read(_MAX_OUTPUT_BYTES)

@@ -1,12 +1,6 @@
-"""What procfs and sysfs say of the node. None of these files reaches into a GPU, so none can hang.
+"""Reads facts about the host from procfs and sysfs: cgroups, processes, memory and the driver's kernel module.
 
-Which Slurm job or pod a cgroup belongs to.
-
-Which programs run on the host.
-
-Which NVML a new container would get. Ours keeps the file that the NVIDIA runtime mounted at its start.
-
-For how long a limit on CPU, such as a pod's or a unit's, has kept our processes from running.
+Reading these files never accesses a GPU, so it can't hang.
 """
 
 from __future__ import annotations
@@ -20,24 +14,28 @@ from pathlib import Path, PurePosixPath
 
 from gpu_health.common.files import read_text
 
-# Matched anywhere in a path: nesting and cgroup namespaces add prefixes.
+# These patterns match anywhere in a cgroup's path, because nested cgroups and cgroup namespaces add prefixes.
 _SLURM_JOB = re.compile(
     r"/slurm[^/\n]*/uid_\d+/job_(\d{1,12})(?![^/\n])"  # cgroup v1
     r"|slurmstepd[^/\n]*/job_(\d{1,12})(?![^/\n])"  # v2
-    r"|slurmstepd[^/\n]*/(s[0-9A-Z]{13})(?![^/\n])"  # v2 from 26.05, where a SLUID stands for the job
+    r"|slurmstepd[^/\n]*/(s[0-9A-Z]{13})(?![^/\n])"  # v2 from Slurm 26.05, which names a job by its SLUID
     r"|/\.\./job_(\d{1,12})/step_"  # v2, seen from another job's cgroup namespace
 )
 _POD = re.compile(r"[/-]pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32})(?![0-9a-f])")
 
+# A line of mountinfo begins: ID PARENT DEVICE SOURCE-WITHIN-THE-DEVICE MOUNT-POINT
+_DELETED = re.compile(r"^\d+ \d+ (\S+) (\S*)/libnvidia-ml\.so\.[\d.]+//deleted ", re.MULTILINE)
+_VERSION = re.compile(r"\.so\.(\d+\.[\d.]+)$")
+
 
 def parse_cgroup(text: str) -> tuple[str, str]:
-    """The Slurm job and the pod's uid, each empty if there is none."""
+    """Returns the Slurm job and the pod's uid from the text of /proc/PID/cgroup. Each is empty if there is none."""
     job, pod = _SLURM_JOB.search(text), _POD.search(text)
     return job[job.lastindex or 0] if job else "", pod[1].replace("_", "-") if pod else ""
 
 
 def own_slurm_job(procfs: Path) -> str:
-    """The one that we ourselves run in; empty if there is none."""
+    """Returns the Slurm job in which this process runs, or an empty string."""
     return parse_cgroup(read_text(procfs / "self/cgroup"))[0]
 
 
@@ -46,27 +44,28 @@ def in_slurm_job(procfs: Path) -> bool:
 
 
 def running_programs(procfs: Path) -> set[str]:
-    """By the names that the kernel keeps, of at most 15 characters."""
+    """Returns the names of all running processes. The kernel cuts each name at 15 characters."""
     with contextlib.suppress(OSError):
         return {read_text(procfs / pid / "comm").strip() for pid in os.listdir(procfs) if pid.isdecimal()}
     return set()
 
 
-# A line of mountinfo begins: ID PARENT DEVICE SOURCE-WITHIN-THE-DEVICE MOUNT-POINT
-_DELETED = re.compile(r"^\d+ \d+ (\S+) (\S*)/libnvidia-ml\.so\.[\d.]+//deleted ", re.MULTILINE)
-_VERSION = re.compile(r"\.so\.(\d+\.[\d.]+)$")
-
-
 def replacement_version(procfs: Path) -> str:
-    """Of the host's NVML, once ours is deleted there. Empty without the host's processes, and privilege to look."""
+    """Returns the version of the host's NVML, if the host has deleted the NVML file that this container uses.
+
+    A container keeps the file that the NVIDIA runtime mounted when the container started, so only a new container gets
+    the new version. The result is empty unless this process can see the host's processes and has the privilege to read
+    the host's files.
+    """
     mounts = read_text(procfs / "self/mountinfo")
-    if "//deleted " not in mounts or not (ours := _DELETED.search(mounts)):
+    if "//deleted " not in mounts or not (deleted := _DELETED.search(mounts)):
         return ""
-    device, folder = ours[1], PurePosixPath(ours[2] or "/")
+    device, folder = deleted[1], PurePosixPath(deleted[2] or "/")
     for source, place in re.findall(
         rf"(?m)^\d+ \d+ {re.escape(device)} (\S+) /(\S*) ", read_text(procfs / "1/mountinfo")
     ):
-        with contextlib.suppress(OSError, ValueError):  # this mount has another part of the device, or is not for us
+        # The mount may hold another part of the device, or this process may not be allowed to read it.
+        with contextlib.suppress(OSError, ValueError):
             link = procfs / "1/root" / place / folder.relative_to(source) / "libnvidia-ml.so.1"
             if version := _VERSION.search(os.readlink(link)):
                 return version[1]
@@ -74,19 +73,32 @@ def replacement_version(procfs: Path) -> str:
 
 
 class CpuLimit:
-    """Counts from when it is made. The limit may be that of our own cgroup, or of one above it."""
+    """Measures for how long a CPU limit, such as a pod's or a systemd unit's, has kept the exporter from running.
+
+    The measurement starts when the object is made. The limit may be on this process's cgroup or on a parent cgroup.
+    """
 
     def __init__(self, procfs: Path, sysfs: Path) -> None:
         self._before = {folder: _throttled_periods(folder) for folder in _own_cgroups(procfs, sysfs)}
 
     def seconds_lost(self) -> float:
-        """The quota's part of a throttled period is not lost, so a process that spins for ever still uses up time."""
-        lost = (max(0, _throttled_periods(folder) - count) * _wait(folder) for folder, count in self._before.items())
+        """Returns the seconds for which the cgroup was throttled.
+
+        The part of each period in which the cgroup could run is not counted, so a process in an endless loop still
+        reaches its timeout.
+        """
+        lost = (
+            max(0, _throttled_periods(folder) - count) * _wait_per_period(folder)
+            for folder, count in self._before.items()
+        )
         return max(lost, default=0)
 
 
 def _own_cgroups(procfs: Path, sysfs: Path) -> Iterator[Path]:
-    """A container may have its own cgroup mounted as the root, so that the others don't exist."""
+    """Yields the folders of this process's CPU cgroup and of its parents.
+
+    Some of the folders may not exist, because a container can have its own cgroup mounted as the root.
+    """
     for controllers, path in re.findall(r"^\d+:([^:\n]*):/(.*)", read_text(procfs / "self/cgroup"), re.MULTILINE):
         if not controllers or "cpu" in controllers.split(","):
             root = sysfs / "fs/cgroup" / ("cpu" if controllers else "")
@@ -98,8 +110,11 @@ def _throttled_periods(folder: Path) -> int:
     return int(found[1]) if found else 0
 
 
-def _wait(folder: Path) -> float:
-    """The seconds of a period that are beyond its quota. The first file is cgroup v2's, and the others v1's."""
+def _wait_per_period(folder: Path) -> float:
+    """Returns the seconds for which a throttled cgroup waits in each period: the period minus the quota.
+
+    cgroup v2 has both numbers in cpu.max, and v1 has one file for each.
+    """
     text = " ".join(read_text(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
     found = re.fullmatch(r"\s*(\d+)\s+(\d+)\s*", text)
     return max(0, int(found[2]) - int(found[1])) / 1e6 if found else 0
@@ -111,37 +126,47 @@ def boot_id(procfs: Path = Path("/proc")) -> str:
 
 
 def sees_host_processes(procfs: Path) -> bool:
-    """Kernel threads exist only in the host's pid namespace."""
+    """Returns whether this procfs shows the host's processes. Only the host's pid namespace has kernel threads."""
     return read_text(procfs / "2/comm").strip() == "kthreadd"
 
 
 def in_host_pid_namespace() -> bool:
-    """Whether our children have the pids by which the driver knows them."""
+    """Returns whether this process is in the host's pid namespace.
+
+    Only then does the driver certainly list this process's children under the pids that this process knows.
+    """
     try:
-        return os.readlink("/proc/self/ns/pid") == "pid:[4026531836]"  # the kernel's fixed number for it
+        return os.readlink("/proc/self/ns/pid") == "pid:[4026531836]"  # The host's namespace always has this number.
     except OSError:
         return False
 
 
 def module_version(procfs: Path, sysfs: Path) -> str:
-    """Of the loaded kernel module; empty if none is."""
+    """Returns the version of the loaded NVIDIA kernel module, or an empty string if none is loaded."""
     text = read_text(sysfs / "module/nvidia/version") or read_text(procfs / "driver/nvidia/version")
     found = re.search(r"\b\d{3,}\.\d+(\.\d+)?", text)
     return found[0] if found else ""
 
 
 def lists_every_process(procfs: Path) -> bool:
-    """The driver leaves out the processes of other pid namespaces, so an empty list means idle only in the host's."""
+    """Returns whether the driver shows this process all the processes on a GPU.
+
+    The driver leaves out the processes of other pid namespaces. So an empty list proves that a GPU is idle only in the
+    host's namespace.
+    """
     return sees_host_processes(procfs) and not is_of_an_outer_namespace(procfs)
 
 
 def is_of_an_outer_namespace(procfs: Path) -> bool:
-    """Whether it numbers processes differently from us, as the host's does when it is mounted in a container."""
+    """Returns whether this procfs belongs to an outer pid namespace, and so has other pids than this process uses.
+
+    One example is the host's procfs when it is mounted in a container.
+    """
     return bool(re.search(r"^NSpid:\s+\d+\s+\d+", read_text(procfs / "self/status"), re.MULTILINE))
 
 
 def spare_memory(procfs: Path) -> int | None:
-    """In bytes: what programs could take before the host has to swap."""
+    """Returns the bytes of memory that programs can still use before the host has to swap."""
     return _memory_figure(procfs, "MemAvailable")
 
 
@@ -155,18 +180,19 @@ def _memory_figure(procfs: Path, name: str) -> int | None:
 
 
 def excluded_gpus(procfs: Path) -> int:
-    """How many GPUs the module was told to hide."""
+    """Returns how many GPUs the kernel module's parameters exclude."""
     found = re.search(r"^(ExcludedGpus|GpuBlacklist): (.*)", read_text(procfs / "driver/nvidia/params"), re.MULTILINE)
     return found[2].count("GPU-") if found else 0
 
 
 def process_age(started: int) -> float:
-    """In seconds, from the start time that procfs gives in clock ticks since the boot."""
+    """Returns a process's age in seconds. `started` is its start time from procfs, in clock ticks since boot."""
     return time.clock_gettime(time.CLOCK_BOOTTIME) - started / os.sysconf("SC_CLK_TCK")
 
 
 def process_started() -> float:
-    """When this process began, on the monotonic clock: a timeout includes the interpreter's start."""
+    """Returns when this process started, on the monotonic clock, so that a timeout can include Python's start."""
     fields = read_text("/proc/self/stat").rpartition(") ")[2].split()
     age = process_age(int(fields[19])) if fields else 0
-    return time.monotonic() - (age if 0 <= age < 2 else 0)  # any older, and it was a script that exec'd us
+    # An age of 2 s or more means that a script ran first and then called exec, so that age is ignored.
+    return time.monotonic() - (age if 0 <= age < 2 else 0)

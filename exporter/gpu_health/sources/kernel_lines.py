@@ -1,11 +1,8 @@
-"""Picks the records that bear on GPUs out of the kernel's messages.
+"""Finds the kernel messages that are about GPUs, and turns them into records.
 
-Any user can name a process, and some of the kernel's lines start with that name. So those lines are set aside first,
-and every phrase that is looked for inside a line is longer than a name's 15 characters.
-
-Follows which PCI devices the kernel has left without address space. It often finds some on a later try.
-
-Tells NVIDIA's soft lockups and hung tasks from others': by the stack, or with no stack by the task's exact name.
+Any user can choose a process's name, and some kernel messages start with that name, so a user could imitate the driver.
+To prevent this, messages that start with a process's name are filtered out first. Also, every phrase that is searched
+for inside a message is longer than the 15 characters that a name can have.
 """
 
 from __future__ import annotations
@@ -18,18 +15,93 @@ from gpu_health.model import xids
 from gpu_health.model.facts import MAX_GPUS, CauseName, DriverEvent, KernelEvent, KernelRecord, NoteName
 from gpu_health.model.kernel_causes import BAR_UNASSIGNED, KERNEL_CAUSES
 
-# A GPU's own memory BARs are 0 to 4. The others are I/O ports, a ROM, or a bridge's windows.
+# A BAR is an address range of a PCI device. BARs 0 to 4 are a GPU's memory. The other ranges are I/O ports, a ROM, or a
+# bridge's windows.
 _BAR = re.compile(
     r"pci (?P<address>[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.0): BAR (?P<bar>[0-4])"
     r"(?:: (?P<before>failed to assign|assigned) \[mem | \[mem [^\]]*\]: (?P<after>failed to assign|assigned))"
 )
 
+_STALLS: dict[DriverEvent, re.Pattern[str]] = {
+    "soft_lockup": re.compile(
+        r"(?:(?:NMI )?watchdog: )?BUG: soft lockup - CPU#\d+ stuck for \d+s! \[(.{0,64}):(\d{1,10})\]", re.DOTALL
+    ),
+    "hung_task": re.compile(r"INFO: task (.{0,64}):(\d{1,10}) blocked (?:in I/O wait )?for more than \d+ s", re.DOTALL),
+}
+# The names of NVIDIA's processes and kernel threads. The kernel cuts most names at 15 characters.
+_NVIDIA_TASK = re.compile(
+    r"nvidia|nvidia-(smi|modeset/(kthread_q|deferred_close_kthread_q)?|persiste|cuda-mps|containe|device-p|powerd"
+    r"|gridd|vgpu-mgr|imex)|irq/\d+-(s-)?nvidia|nv_(queue|open_q|mem_pool_scr(ubber_queue)?)"
+    r"|nv-(hostengine|fabricmanage)|nvc:\[driver\]|UVM (GPU\d+ (BH|KC)|global queue?|deferred re(lease queue)?)"
+    r"|dcgmi|dcgm-exporter|cache_mgr_(main|event)"
+)
+# One frame of a stack. A frame that starts with "? " is old data on the stack, so it does not match.
+_FRAME = re.compile(
+    r"\s*(RIP: \w+:|pc : |lr : )?(\[<[0-9a-f]+>\] +)*[\w.]+\+0x[0-9a-f]+/0x[0-9a-f]+( \[(?P<module>\w+)[ \]])?"
+)
+_END_OF_REPORT = re.compile(r"\s*</TASK>|(rcu: )?INFO: |WARNING: |BUG: |Sending NMI|Showing ")
+_REPORT_LINES, _REPORT_SECONDS = 120, 5
+
+_ADDRESS = r"(?P<domain>[0-9a-fA-F]{4,8}):(?P<bus>[0-9a-fA-F]{2}):(?P<device>[0-9a-fA-F]{2})(?:\.(?P<function>[0-7]))?"
+_ANY_ADDRESS = re.compile(rf"(?<![0-9a-fA-F]){_ADDRESS}")
+# Matches a line that starts with a process's name, by the text that the kernel prints after the name. One example is
+# the line for a segfault, which also ends with a file name that a user can choose.
+_STARTS_WITH_A_NAME = re.compile(
+    r".{0,15}(\[\d+\]:? | \(\d+\)[: ]|/\d+: potentially| invoked oom-killer|: (page allocation|vmalloc))", re.DOTALL
+)
+_NCCL_SEGFAULT = re.compile(r".{0,15}\[\d+\]: segfault at .{0,100} in libnccl\.so")
+
+_XID = re.compile(
+    rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}[^)]*\): (?P<code>\d{{1,10}})(?:,|$)(?: pid='?(?P<pid>\d{{1,10}}))?"
+)
+_XID_PROCESS_NAME = re.compile(r"name=.{0,15}, ", re.DOTALL)
+_SXID = re.compile(
+    r"nvidia-nvswitch\d*: SXid \(PCI:(?P<switch>[0-9a-fA-F:.]{1,20})\): (?P<code>\d{1,10}), *(?P<fatal>Fatal)?"
+)
+_FIRST_WORD = re.compile(r"NETIR_LINK.*\(0x([0-9a-f]{8})")
+# NVIDIA's catalogue says to ignore two kinds of Xid 149, although they are logged as Fatal. Bits 20 to 25 of the first
+# hexadecimal value in the message give the kind.
+_HARMLESS_149 = (0x26, 0x28)
+_RECOVERY_ACTION = re.compile(r"recovery action changed from .* to 0x([0-9a-fA-F]{1,8})\b")
+_VERSION = re.compile(r"version\s+(?:NVRM: )?(\d+\.\d+(?:\.\d+)?)")
+# Matches the severity of a PCIe error, in the words of the kernel's handler or of the firmware's handler.
+_PCIE_ERROR = re.compile(
+    r"\S+ \S+ .*?Uncorrect(?:ed|able) \((?P<harmless>Non-)?Fatal\)"
+    r"|(\{\d+\})?\[Hardware Error\]: event severity: (?:(?P<recoverable>recoverable)|fatal)"
+)
+_PCIE_REPORT_SECONDS = 5
+
+# The first pattern that matches the start of a line gives the kind of the record. A PCI address in the line is taken as
+# the GPU's address.
+_LINES: dict[KernelEvent | NoteName | Literal["driver_loaded"], str] = {
+    "driver_loaded": r"NVRM: loading NVIDIA UNIX",
+    "api_mismatch": r"NVRM: API mismatch",
+    "init_failed": r"NVRM: .*RmInitAdapter failed",
+    "fallen_off_bus": r"NVRM: .*fallen off the bus",
+    "lost": r"NVRM: .*(NV_ERR_GPU_IS_LOST|GPU lost from the bus|GPU is lost, skipping)"
+    r"|nvidia \S+ Unable to change power state from .*device inaccessible",
+    "reboot_required": r"(NVRM|nvidia-uvm): .*requiring os reboot",
+    "reset_required": r"NVRM: .*(NV_ERR_RESET_REQUIRED|needs to be reset|GPU ([Rr]eset [Rr]equired|marked for reset))",
+    "pcie_unrecovered": r"nvidia \S+ (AER: |DPC: )?(can't recover|[Dd]evice recovery failed|device has no AER-aware)",
+    "peermem_invalid_context": r"nvidia-peermem.*ERROR detected invalid context",
+    "nic_power": r"mlx5_.*Detected insufficient power on the PCIe slot",
+    "nic_overheat": r"mlx5_.*Cable error, High Temperature",
+}
+_PATTERNS = {kind: re.compile(pattern, re.DOTALL) for kind, pattern in _LINES.items()}
+_CAUSES = {CauseName(name): re.compile(row.pattern, re.DOTALL) for name, row in KERNEL_CAUSES.items() if row.pattern}
+# Most lines match no cause. One combined search finds that out faster than one search for each cause.
+_ANY_CAUSE = re.compile("|".join(found.pattern.replace("?P<detail>", "") for found in _CAUSES.values()), re.DOTALL)
+_INIT_CODE = re.compile(r"RmInitAdapter failed! \((0x[0-9a-f]{1,8}:0x[0-9a-f]{1,8}:\d{1,6})\)")
+
 
 class AddressSpaceTracker:
+    """Tracks the PCI devices that the kernel could not give address space. A later try often succeeds."""
+
     def __init__(self) -> None:
         self._unassigned: dict[str, set[str]] = {}
 
     def parse(self, text: str, at: float) -> KernelRecord | None:
+        """Returns a record if the line says that a BAR failed, or that a device's last failed BAR is now assigned."""
         if not (match := _BAR.match(text)):
             return None
         address = match["address"]
@@ -47,40 +119,29 @@ class AddressSpaceTracker:
         return KernelRecord("bars_assigned", at, address)
 
 
-_STALLS: dict[DriverEvent, re.Pattern[str]] = {
-    "soft_lockup": re.compile(
-        r"(?:(?:NMI )?watchdog: )?BUG: soft lockup - CPU#\d+ stuck for \d+s! \[(.{0,64}):(\d{1,10})\]", re.DOTALL
-    ),
-    "hung_task": re.compile(r"INFO: task (.{0,64}):(\d{1,10}) blocked (?:in I/O wait )?for more than \d+ s", re.DOTALL),
-}
-# As the kernel keeps them, cut at 15 characters.
-_NVIDIA_TASK = re.compile(
-    r"nvidia|nvidia-(smi|modeset/(kthread_q|deferred_close_kthread_q)?|persiste|cuda-mps|containe|device-p|powerd"
-    r"|gridd|vgpu-mgr|imex)|irq/\d+-(s-)?nvidia|nv_(queue|open_q|mem_pool_scr(ubber_queue)?)"
-    r"|nv-(hostengine|fabricmanage)|nvc:\[driver\]|UVM (GPU\d+ (BH|KC)|global queue?|deferred re(lease queue)?)"
-    r"|dcgmi|dcgm-exporter|cache_mgr_(main|event)"
-)
-# A "? " before a frame marks a leftover on the stack, which proves nothing.
-_FRAME = re.compile(
-    r"\s*(RIP: \w+:|pc : |lr : )?(\[<[0-9a-f]+>\] +)*[\w.]+\+0x[0-9a-f]+/0x[0-9a-f]+( \[(?P<module>\w+)[ \]])?"
-)
-_END_OF_REPORT = re.compile(r"\s*</TASK>|(rcu: )?INFO: |WARNING: |BUG: |Sending NMI|Showing ")
-_REPORT_LINES, _REPORT_SECONDS = 120, 5
-
-
 class StallTracker:
+    """Decides whether a stall (a soft lockup or a hung task) is in NVIDIA's code.
+
+    The stack in the kernel's report decides. If the report has no stack, the task's exact name decides.
+    """
+
     def __init__(self) -> None:
-        self._stall: KernelRecord | None = None  # whose report is being read
+        self._stall: KernelRecord | None = None  # the stall whose report is being read
         self._lines_left = 0
-        self.awaits_stack = False  # its name is NVIDIA's, so it counts unless a stack says otherwise
+        # True if the task has one of NVIDIA's names, and no frame of its stack has been read yet.
+        self.awaits_stack = False
 
     def parse(self, text: str, at: float) -> KernelRecord | None:
-        """The stall that this line shows to be NVIDIA's; that may be an earlier one, whose report it ends."""
+        """Reads one line, and returns a stall once that stall is known to be in NVIDIA's code.
+
+        A line that starts a new report also ends the previous report, so the result may be the previous stall.
+        """
         for kind, pattern in _STALLS.items():
             if match := pattern.match(text):
                 earlier = self.end_report()
                 self.awaits_stack = bool(_NVIDIA_TASK.fullmatch(match[1]))
-                name = printable(match[1], 32) if self.awaits_stack else ""  # any other is a user's own business
+                # The names of users' tasks are private, so they are not kept.
+                name = printable(match[1], 32) if self.awaits_stack else ""
                 self._stall, self._lines_left = KernelRecord(kind, at, pid=int(match[2]), detail=name), _REPORT_LINES
                 return earlier
         if not (stall := self._stall):
@@ -96,59 +157,10 @@ class StallTracker:
         return None
 
     def end_report(self) -> KernelRecord | None:
-        """The stall, if it had no stack and its name is NVIDIA's."""
+        """Ends the current report. Returns its stall if there was no stack and the task has one of NVIDIA's names."""
         stall = self._stall if self.awaits_stack else None
         self._stall, self.awaits_stack = None, False
         return stall
-
-
-_ADDRESS = r"(?P<domain>[0-9a-fA-F]{4,8}):(?P<bus>[0-9a-fA-F]{2}):(?P<device>[0-9a-fA-F]{2})(?:\.(?P<function>[0-7]))?"
-_ANY_ADDRESS = re.compile(rf"(?<![0-9a-fA-F]){_ADDRESS}")
-# How the kernel goes on after a process's name: in a segfault's line, for example, which ends with a file's name.
-_STARTS_WITH_A_NAME = re.compile(
-    r".{0,15}(\[\d+\]:? | \(\d+\)[: ]|/\d+: potentially| invoked oom-killer|: (page allocation|vmalloc))", re.DOTALL
-)
-_NCCL_SEGFAULT = re.compile(r".{0,15}\[\d+\]: segfault at .{0,100} in libnccl\.so")
-
-_XID = re.compile(
-    rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}[^)]*\): (?P<code>\d{{1,10}})(?:,|$)(?: pid='?(?P<pid>\d{{1,10}}))?"
-)
-_XID_PROCESS_NAME = re.compile(r"name=.{0,15}, ", re.DOTALL)
-_SXID = re.compile(
-    r"nvidia-nvswitch\d*: SXid \(PCI:(?P<switch>[0-9a-fA-F:.]{1,20})\): (?P<code>\d{1,10}), *(?P<fatal>Fatal)?"
-)
-_FIRST_WORD = re.compile(r"NETIR_LINK.*\(0x([0-9a-f]{8})")
-# NVIDIA's catalogue says to ignore two kinds of Xid 149 that are logged as Fatal. Bits 20 to 25 of the first word tell.
-_HARMLESS_149 = (0x26, 0x28)
-_RECOVERY_ACTION = re.compile(r"recovery action changed from .* to 0x([0-9a-fA-F]{1,8})\b")
-_VERSION = re.compile(r"version\s+(?:NVRM: )?(\d+\.\d+(?:\.\d+)?)")
-# As the kernel's own handler grades an error, and as firmware that handles it first does.
-_PCIE_ERROR = re.compile(
-    r"\S+ \S+ .*?Uncorrect(?:ed|able) \((?P<harmless>Non-)?Fatal\)"
-    r"|(\{\d+\})?\[Hardware Error\]: event severity: (?:(?P<recoverable>recoverable)|fatal)"
-)
-_PCIE_REPORT_SECONDS = 5
-
-# The first row that matches the start of a line names it. Its address, if it has one, is the GPU's.
-_LINES: dict[KernelEvent | NoteName | Literal["driver_loaded"], str] = {
-    "driver_loaded": r"NVRM: loading NVIDIA UNIX",
-    "api_mismatch": r"NVRM: API mismatch",
-    "init_failed": r"NVRM: .*RmInitAdapter failed",
-    "fallen_off_bus": r"NVRM: .*fallen off the bus",
-    "lost": r"NVRM: .*(NV_ERR_GPU_IS_LOST|GPU lost from the bus|GPU is lost, skipping)"
-    r"|nvidia \S+ Unable to change power state from .*device inaccessible",
-    "reboot_required": r"(NVRM|nvidia-uvm): .*requiring os reboot",
-    "reset_required": r"NVRM: .*(NV_ERR_RESET_REQUIRED|needs to be reset|GPU ([Rr]eset [Rr]equired|marked for reset))",
-    "pcie_unrecovered": r"nvidia \S+ (AER: |DPC: )?(can't recover|[Dd]evice recovery failed|device has no AER-aware)",
-    "peermem_invalid_context": r"nvidia-peermem.*ERROR detected invalid context",
-    "nic_power": r"mlx5_.*Detected insufficient power on the PCIe slot",
-    "nic_overheat": r"mlx5_.*Cable error, High Temperature",
-}
-_PATTERNS = {kind: re.compile(pattern, re.DOTALL) for kind, pattern in _LINES.items()}
-_CAUSES = {CauseName(name): re.compile(row.pattern, re.DOTALL) for name, row in KERNEL_CAUSES.items() if row.pattern}
-# Most lines match no row, and one search says so sooner than a search for each row.
-_ANY_CAUSE = re.compile("|".join(found.pattern.replace("?P<detail>", "") for found in _CAUSES.values()), re.DOTALL)
-_INIT_CODE = re.compile(r"RmInitAdapter failed! \((0x[0-9a-f]{1,8}:0x[0-9a-f]{1,8}:\d{1,6})\)")
 
 
 def _address(match: re.Match[str] | None) -> str:
@@ -158,13 +170,16 @@ def _address(match: re.Match[str] | None) -> str:
 
 
 def is_fatal(xid: int, text: str) -> bool:
-    """Says whether the words of an Xid's kernel record make the Xid critical. Only a graded Xid has such words."""
+    """Returns whether the text of an Xid's kernel message makes the Xid critical.
+
+    This is possible only for an Xid that has a `grade` in the table of Xids.
+    """
     if not (grade := xids.lookup(xid).grade):
         return False
-    drivers_words = _XID_PROCESS_NAME.sub("", text, count=1)
-    if xid == 149 and (word := _FIRST_WORD.search(drivers_words)) and int(word[1], 16) >> 20 & 0x3F in _HARMLESS_149:
+    driver_text = _XID_PROCESS_NAME.sub("", text, count=1)
+    if xid == 149 and (word := _FIRST_WORD.search(driver_text)) and int(word[1], 16) >> 20 & 0x3F in _HARMLESS_149:
         return False
-    return bool(re.search(grade.pattern, drivers_words))
+    return bool(re.search(grade.pattern, driver_text))
 
 
 def _xid(text: str, at: float) -> KernelRecord | None:
@@ -180,7 +195,7 @@ def _xid(text: str, at: float) -> KernelRecord | None:
 def _cause(text: str, at: float) -> KernelRecord | None:
     for name, pattern in _CAUSES.items() if _ANY_CAUSE.match(text) else ():
         if match := pattern.match(text):
-            # What looks like an address in a line about a module is a process's name.
+            # A line about a kernel module has no PCI address. Text that looks like one is a process's name.
             address = "" if KERNEL_CAUSES[name].stage == "module" else _address(_ANY_ADDRESS.search(text))
             return KernelRecord(name, at, address, detail=match.groupdict().get("detail") or "")
     return None
@@ -200,12 +215,16 @@ def _parse_line(text: str, at: float) -> KernelRecord | None:
     return _cause(text, at)
 
 
-def is_the_drivers(text: str) -> bool:
+def is_driver_line(text: str) -> bool:
+    """Returns whether the NVIDIA driver wrote this line."""
     return text.startswith(("NVRM: ", "nvidia ", "nvidia-")) and not _STARTS_WITH_A_NAME.match(text)
 
 
 class KernelLines:
-    """It has a memory, because what a stall, a PCIe error or a failed BAR means shows only over several records."""
+    """Parses kernel messages in order.
+
+    It keeps state, because the meaning of a stall, a PCIe error or a failed BAR is clear only after several messages.
+    """
 
     def __init__(self) -> None:
         self.stalls = StallTracker()
@@ -220,7 +239,8 @@ class KernelLines:
         if not text.startswith(("NVRM: ", "nvidia ", "nvidia-", "mlx5_")):
             return self.stalls.parse(text, at) or self._bars.parse(text, at) or _cause(text, at)
         record = _parse_line(text, at)
-        # The driver has no recovery handler, so the kernel prints this after a non-fatal error too.
+        # The driver has no handler for PCIe errors, so the kernel reports a failed recovery even after a non-fatal
+        # error. That report is ignored.
         if record and record.kind == "pcie_unrecovered" and self._harmless_pcie_error_at is not None:
             return record if at - self._harmless_pcie_error_at > _PCIE_REPORT_SECONDS else None
         return record

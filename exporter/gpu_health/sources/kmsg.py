@@ -1,4 +1,4 @@
-"""Follows /dev/kmsg, or a plain file of its records."""
+"""Follows the kernel log in /dev/kmsg, or in a plain file that has the same format."""
 
 from __future__ import annotations
 
@@ -16,24 +16,27 @@ from gpu_health.common.text import printable
 from gpu_health.model.facts import KernelLine, KernelRecord, SourceStatus
 from gpu_health.sources.child import Lines
 from gpu_health.sources.file_watch import FileWatch, readable
-from gpu_health.sources.kernel_lines import KernelLines, is_the_drivers
+from gpu_health.sources.kernel_lines import KernelLines, is_driver_line
 
-LONGEST_RECORD = 8192  # the kernel's own limit is lower
+LONGEST_RECORD = 8192  # The kernel's own limit is lower.
 _RECORD = re.compile(rb"(\d{1,4}),(\d{1,19}),(-?\d{1,19}),[^;]*;")
 _ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
 _CHUNK = 16384
-_TURN = 0.0004  # a scrape takes several turns of the main loop, and in a storm waits this long for each
+# The seconds of parsing after which other tasks may run. A scrape needs several turns of the event loop, and during a
+# flood of kernel messages it waits this long for each turn.
+_TIME_SLICE = 0.0004
 _REOPEN_INTERVAL = 0.8
-_WAIT_FOR_STACK = 0.5  # the kernel prints a stall's stack right after its first line
-_LONGEST_KEPT = 1024
+_WAIT_FOR_STACK = 0.5  # The kernel prints a stall's stack right after the stall's first line.
+_LONGEST_TEXT = 1024
 _SAME_MOMENT = 0.01
-_WHAT = operator.attrgetter("kind", "address", "code", "fatal", "recovery_action", "pid")
-# Their lines start or end with a process's name, where nothing marks it, or are only a frame of the stack.
-_NOT_KEPT = ("soft_lockup", "hung_task", "nccl_segfault")
+_FIELDS_OF_A_REPEAT = operator.attrgetter("kind", "address", "code", "fatal", "recovery_action", "pid")
+# The text of these records is not kept. It is only one frame of a stack, or it holds a process's name that can't be
+# separated from the rest.
+_KINDS_WITHOUT_TEXT = ("soft_lockup", "hung_task", "nccl_segfault")
 
 
 def parse_record(line: bytes) -> tuple[int, int, float, str] | None:
-    """Facility, sequence number, seconds since boot, and text."""
+    """Returns a record's facility, sequence number, seconds since boot and text, or None if the line is no record."""
     if not (header := _RECORD.match(line)):
         return None
     text = line[header.end() :]
@@ -48,15 +51,19 @@ def parse_record(line: bytes) -> tuple[int, int, float, str] | None:
 
 
 def _kept_text(record: KernelRecord, text: str) -> str:
-    return "" if record.kind in _NOT_KEPT else printable(text.strip().replace("\n", " "), _LONGEST_KEPT)
+    return "" if record.kind in _KINDS_WITHOUT_TEXT else printable(text.strip().replace("\n", " "), _LONGEST_TEXT)
 
 
 def _is_repeat(record: KernelRecord, first: KernelRecord) -> bool:
-    return record.kind == "xid" and 0 <= record.at - first.at < _SAME_MOMENT and _WHAT(record) == _WHAT(first)
+    return (
+        record.kind == "xid"
+        and 0 <= record.at - first.at < _SAME_MOMENT
+        and _FIELDS_OF_A_REPEAT(record) == _FIELDS_OF_A_REPEAT(first)
+    )
 
 
 def driver_lines(path: Path, deadline: float) -> Iterator[tuple[float, str]]:
-    """All that the NVIDIA driver has in the log now, with the seconds since boot. Raises OSError."""
+    """Yields each line of the NVIDIA driver that is in the log now, with its seconds since boot. Raises OSError."""
     descriptor, lines = os.open(path, os.O_RDONLY | os.O_NONBLOCK), Lines(LONGEST_RECORD)
     try:
         while time.monotonic() < deadline:
@@ -69,14 +76,14 @@ def driver_lines(path: Path, deadline: float) -> Iterator[tuple[float, str]]:
             if not data:
                 return
             for facility, _, written_at, text in filter(None, map(parse_record, lines.feed(data))):
-                if not facility and is_the_drivers(text):
-                    yield written_at, printable(text.strip().replace("\n", " "), _LONGEST_KEPT)
+                if not facility and is_driver_line(text):
+                    yield written_at, printable(text.strip().replace("\n", " "), _LONGEST_TEXT)
     finally:
         os.close(descriptor)
 
 
 class KernelLog:
-    """Passes on each of NVIDIA's records after `position`."""
+    """Follows the kernel log, and calls `on_record` for each record about GPUs that comes after `position`."""
 
     def __init__(
         self,
@@ -87,13 +94,13 @@ class KernelLog:
         on_change: Callable[[], None],
     ) -> None:
         self.position = position  # the sequence number of the last record read
-        self.stamp = stamp  # the latest time on any record read; None if only the position is known
-        self.lost = 0
+        self.stamp = stamp  # the latest time of any record read, or None if only the position is known
+        self.lost = 0  # the number of records that were overwritten before they were read
         self.status: SourceStatus | None = None  # None until the backlog has been read
         self._path, self._on_record, self._on_change = path, on_record, on_change
         self._parser = KernelLines()
         self._following = False
-        self._held: tuple[KernelRecord, KernelLine] | None = None
+        self._pending: tuple[KernelRecord, KernelLine] | None = None
         self._repeats = 0
 
     async def run(self) -> None:
@@ -107,7 +114,7 @@ class KernelLog:
                     await self._follow(descriptor, watch)
                 await asyncio.sleep(0.01)
             except OSError as error:
-                hint = "; it needs CAP_SYSLOG" if isinstance(error, PermissionError) else ""
+                hint = "; reading it needs CAP_SYSLOG" if isinstance(error, PermissionError) else ""
                 self._set_status(SourceStatus(False, f"{self._path}: {error.strerror}{hint}"))
                 await asyncio.sleep(_REOPEN_INTERVAL)
 
@@ -117,29 +124,32 @@ class KernelLog:
             self._on_change()
 
     async def _follow(self, descriptor: int, watch: FileWatch | None) -> None:
-        """`watch` is for a plain file. Returns when that has been replaced or cut short."""
+        """Reads records as they arrive.
+
+        `watch` is given only for a plain file, and then this method returns when the file is replaced or truncated.
+        """
         lines = Lines(LONGEST_RECORD)
         live = waited = False
         while True:
             try:
                 data = os.read(descriptor, _CHUNK)
-            except BrokenPipeError:  # records were overwritten; the next one's number says how many
+            except BrokenPipeError:  # Records were overwritten. The next sequence number shows how many.
                 continue
             except BlockingIOError:
                 data = None
             if data:
-                turn_ends = time.monotonic() + _TURN
+                slice_ends = time.monotonic() + _TIME_SLICE
                 for line in lines.feed(data):
-                    self._take(line, live, plain=bool(watch))
-                    if time.monotonic() > turn_ends:
-                        self._pass_on()
+                    self._handle_line(line, live, plain=bool(watch))
+                    if time.monotonic() > slice_ends:
+                        self._flush_pending()
                         await asyncio.sleep(0)
-                        turn_ends = time.monotonic() + _TURN
-                self._pass_on()
+                        slice_ends = time.monotonic() + _TIME_SLICE
+                self._flush_pending()
                 await asyncio.sleep(0)
                 continue
             if data is not None and not watch:
-                raise OSError(0, "it ended, so it is not the kernel's log")
+                raise OSError(0, "reading reached the end of the file, so it is not the kernel log")
             if watch and self._was_replaced(descriptor):
                 return
             if self._parser.stalls.awaits_stack:
@@ -159,32 +169,38 @@ class KernelLog:
         now = os.stat(self._path)
         return now.st_ino != os.fstat(descriptor).st_ino or now.st_size < os.lseek(descriptor, 0, os.SEEK_CUR)
 
-    def _take(self, line: bytes, live: bool, plain: bool) -> None:
+    def _handle_line(self, line: bytes, live: bool, plain: bool) -> None:
         if not (parsed := parse_record(line)):
             return
         facility, sequence, written_at, text = parsed
-        # An old number with a new time means that the log has started again, as a replaced file's does.
+        # Skip records that were already read. But an old sequence number with a new time means that the log has started
+        # again, as when the file is replaced.
         if sequence <= self.position and (self.stamp is None or written_at <= self.stamp):
             return
         if self._following:
             self.lost += max(0, sequence - self.position - 1)
         self.stamp = max(self.stamp or 0, written_at)
         self._following, self.position = True, sequence
-        if facility:  # only the kernel can write facility 0
+        if facility:  # Only the kernel can write with facility 0, so other records are not trusted.
             return
-        # The kernel's stamps drift from our clock by seconds a day, so a record heard live is dated by us.
+        # The kernel's timestamps drift from the monotonic clock by seconds a day. So a record that has just arrived
+        # gets the current time.
         now = time.monotonic()
         if not (record := self._parser.parse(text, now if live and not plain else min(written_at, now))):
             return
-        if self._held and _is_repeat(record, self._held[0]):
+        if self._pending and _is_repeat(record, self._pending[0]):
             self._repeats += 1
         else:
-            self._pass_on()
-            self._held = record, KernelLine(_kept_text(record, text), sequence, live)
+            self._flush_pending()
+            self._pending = record, KernelLine(_kept_text(record, text), sequence, live)
 
-    def _pass_on(self) -> None:
-        """Before anything else runs, or a saved position would be ahead of the counts."""
-        if self._held:
-            (record, line), times = self._held, self._repeats + 1
-            self._held, self._repeats = None, 0
+    def _flush_pending(self) -> None:
+        """Passes the pending record to `on_record`, with the number of times that it occurred.
+
+        Call this before any other task runs. Otherwise a saved position could include records that were not counted
+        yet.
+        """
+        if self._pending:
+            (record, line), times = self._pending, self._repeats + 1
+            self._pending, self._repeats = None, 0
             self._on_record(record, line._replace(times=times))

@@ -1,4 +1,4 @@
-"""What kind of machine this is, as far as the operating system says. It doesn't change while we run."""
+"""Finds what kind of machine this is, such as a virtual machine or a container. The answer never changes."""
 
 import os
 import re
@@ -11,10 +11,13 @@ from gpu_health.model.facts import Machine, Pod
 
 _CONTAINER_FILES = (".dockerenv", "run/.containerenv", ".singularity.d")
 _CONTAINER_VARIABLES = ("container", "KUBERNETES_SERVICE_HOST", "APPTAINER_CONTAINER", "ENROOT_PID")
-_OUR_IMAGE = "gpu-health-exporter"  # the Dockerfile sets $container to this
-_OF_PRIVILEGED = 1 << 21 | 1 << 16  # SYS_ADMIN, which a pod may have alone, and SYS_MODULE
+_OWN_IMAGE = "gpu-health-exporter"  # The Dockerfile sets $container to this value.
+_PRIVILEGED_CAPABILITIES = (
+    1 << 21 | 1 << 16
+)  # SYS_ADMIN and SYS_MODULE. A pod that is not privileged may have only SYS_ADMIN.
 _CONFIDENTIAL_GUEST_FILES = ("dev/sev-guest", "dev/tdx_guest")
-# Arm has no hypervisor flag, so there the firmware's vendor tells. Amazon's is no sign: its bare metal has it too.
+# Arm CPUs have no hypervisor flag, so the firmware's vendor is checked too. Amazon is not in the list, because its
+# bare-metal machines have the same vendor as its virtual machines.
 _HYPERVISORS = re.compile(r"QEMU|VMware|Xen|OpenStack|KubeVirt|Cloud Hypervisor")
 
 
@@ -32,7 +35,7 @@ def read_machine(procfs: Path, sysfs: Path, root: Path = Path("/")) -> Machine:
         container=container,
         own_image=in_own_image(),
         pod=read_pod(procfs),
-        # NVIDIA's runtime hook puts a few files of its own in place of the driver's folder.
+        # NVIDIA's runtime hook replaces the driver's folder in procfs with a few files, and so hides the MIG files.
         masks_mig=container
         and _has_any(procfs, ("driver/nvidia/params",))
         and not _has_any(procfs, ("driver/nvidia/capabilities/mig",)),
@@ -44,11 +47,14 @@ def is_wsl(procfs: Path, root: Path = Path("/")) -> bool:
 
 
 def in_own_image() -> bool:
-    return os.environ.get("container") == _OUR_IMAGE  # noqa: SIM112 (the convention is lower case)
+    return os.environ.get("container") == _OWN_IMAGE  # noqa: SIM112 (the convention is lower case)
 
 
 def read_pod(procfs: Path) -> Pod | None:
-    """None unless we run in the exporter's own pod. The chart passes its names."""
+    """Returns the exporter's own pod, or None outside that pod.
+
+    The Helm chart sets the variables that are read here.
+    """
     if not (in_own_image() and os.environ.get("KUBERNETES_SERVICE_HOST")):
         return None
     capabilities = re.search(r"^CapEff:\s*([0-9a-f]+)", read_text(procfs / "self/status"), re.MULTILINE)
@@ -56,8 +62,10 @@ def read_pod(procfs: Path) -> Pod | None:
         os.environ.get("POD_NAME") or socket.gethostname(),
         os.environ.get("POD_NAMESPACE", ""),
         given_node_name(),
-        privileged=bool(capabilities and int(capabilities[1], 16) & _OF_PRIVILEGED == _OF_PRIVILEGED),
-        # The GPU Operator's driver container shares its root with the host there.
+        privileged=bool(
+            capabilities and int(capabilities[1], 16) & _PRIVILEGED_CAPABILITIES == _PRIVILEGED_CAPABILITIES
+        ),
+        # The GPU Operator's driver container mounts its root folder on the host at this path.
         has_driver_pod=" /run/nvidia/driver " in read_text(procfs / "1/mountinfo"),
         asks_for_every_gpu=os.environ.get("POD_GPUS") == "all",
     )

@@ -1,4 +1,4 @@
-"""Asks nvidia-smi: as a second opinion on our readings, and for the report that vendors want."""
+"""Runs nvidia-smi, to compare its readings with the exporter's and to get the report that vendors ask for."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from gpu_health.sources.external_command import run_external
 
 
 class ComparedField(NamedTuple):
+    """One field of nvidia-smi, and how to compare it with the exporter's reading."""
+
     field: str
-    ours: str  # a key of the telemetry, or of a GPU in the status document
-    factor: float = 0  # from its unit to ours; 0 for text
-    tolerance: float = 0  # in its unit, for readings that move
+    exporter_key: str  # a key of the telemetry, or of a GPU in the status document
+    factor: float = 0  # converts nvidia-smi's unit to the exporter's unit, or 0 for a text field
+    tolerance: float = 0  # the allowed difference for a reading that changes, in nvidia-smi's unit
 
 
 QUERIES = (
@@ -37,13 +39,17 @@ QUERIES = (
     ComparedField("ecc.errors.uncorrected.volatile.total", "gpu_ecc_errors_total:uncorrected", 1),
     ComparedField("ecc.errors.uncorrected.aggregate.total", "gpu_ecc_lifetime_errors_total:uncorrected", 1),
 )
-# A name may hold line breaks, and so pass for the next heading. All up to the next field is part of it.
+# A process's name may hold line breaks, and so imitate the next heading. All the text up to the next field is therefore
+# treated as part of the name.
 _PROCESS_NAME = re.compile(r"^ +Name +:.*?^(?= +Used GPU Memory +:)", re.MULTILINE | re.DOTALL)
 _PROCESSES = re.compile(r"^( *)(?:Accounted )?Processes\b.*\n(?:\1[ \t].*\n)*", re.MULTILINE)
 
 
 def ask(timeout: float) -> dict[str, dict[str, str]]:
-    """Each GPU's fields, by UUID; those that it can't give are left out. Raises OSError if it has no answer."""
+    """Returns nvidia-smi's fields for each GPU, by UUID.
+
+    Fields that have no value are left out. Raises OSError if nvidia-smi fails or times out.
+    """
     fields = ["uuid", *(query.field for query in QUERIES)]
     command = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"]
     status, output = run_external(command, os.environ, timeout)
@@ -58,7 +64,10 @@ def ask(timeout: float) -> dict[str, dict[str, str]]:
 
 
 def full_report(address: str, timeout: float) -> str:
-    """`nvidia-smi -q` for one GPU, less its processes. Raises OSError if it has no answer."""
+    """Returns the output of `nvidia-smi -q` for one GPU, without its list of processes.
+
+    Raises OSError if nvidia-smi can't be started or times out.
+    """
     status, output = run_external(["nvidia-smi", "-q", "-i", address], os.environ, timeout)
     if status is None:
         raise OSError("it did not answer in time")
@@ -70,22 +79,26 @@ def without_processes(report: str) -> str:
     return _PROCESSES.sub("", _PROCESS_NAME.sub("", report.rstrip() + "\n"))
 
 
-def differences(gpu: dict[str, Any], theirs: dict[str, str]) -> list[dict[str, Any]]:
-    """Between a GPU of the status document and its fields from `ask`."""
-    ours = {**gpu, **(gpu["memory"] or {}), **gpu["telemetry"]}
+def differences(gpu: dict[str, Any], smi_fields: dict[str, str]) -> list[dict[str, Any]]:
+    """Returns the fields in which a GPU of the status document differs from the result of `ask` for that GPU."""
+    exporter_fields = {**gpu, **(gpu["memory"] or {}), **gpu["telemetry"]}
     return [
-        {"field": query.field, "nvidia_smi": theirs.get(query.field), "ours": ours.get(query.ours)}
+        {
+            "field": query.field,
+            "nvidia_smi": smi_fields.get(query.field),
+            "ours": exporter_fields.get(query.exporter_key),
+        }
         for query in QUERIES
-        if not _agrees(query, ours.get(query.ours), theirs.get(query.field))
+        if not _agrees(query, exporter_fields.get(query.exporter_key), smi_fields.get(query.field))
     ]
 
 
-def _agrees(query: ComparedField, ours: object, theirs: str | None) -> bool:
-    if theirs is None or ours in (None, ""):
-        return theirs is None and ours in (None, "")
+def _agrees(query: ComparedField, exporter_value: object, smi_value: str | None) -> bool:
+    if smi_value is None or exporter_value in (None, ""):
+        return smi_value is None and exporter_value in (None, "")
     try:
         if query.factor:
-            return abs(float(str(ours)) / query.factor - float(theirs)) <= query.tolerance + 1e-6
+            return abs(float(str(exporter_value)) / query.factor - float(smi_value)) <= query.tolerance + 1e-6
     except ValueError:
         return False
-    return str(ours).lower() == theirs.lower()
+    return str(exporter_value).lower() == smi_value.lower()

@@ -1,4 +1,4 @@
-"""Keeps an NVML worker running. What it says is held by `NvmlState`."""
+"""Keeps an NVML worker process running, and replaces it when it fails. `NvmlState` holds what it reports."""
 
 from __future__ import annotations
 
@@ -16,88 +16,100 @@ from gpu_health.common.text import printable
 from gpu_health.model.facts import MAX_GPUS, STARTUP_FACTOR, Driver, Identity, SourceStatus, Trouble
 from gpu_health.sources import nvml_messages
 from gpu_health.sources.child import Child, Malformed, describe_exit, was_killed
-from gpu_health.sources.nvml_state import CrashIsolation, FreshPollWaiters, NvmlState
-from gpu_health.sources.nvml_state import Listener as Listener
+from gpu_health.sources.nvml_state import CrashIsolation, FreshPollWaiters, Listener, NvmlState
 
 MAX_STUCK_WORKERS = 2
-_LONGEST_RETRY = 6  # poll intervals between workers that fail
-_OLDEST_LOOK = 1.0  # seconds for which the answer to a look may have waited for us
-_LOOK_ATTEMPTS = 3
+_LONGEST_RETRY = 6  # the longest wait before a failed worker is replaced, in poll intervals
+_MAX_FRESH_POLL_AGE = 1.0  # the greatest age, in seconds, at which a requested poll still counts as fresh
+_FRESH_POLL_ATTEMPTS = 3
 
 log = logging.getLogger(__name__)
 
 
 class _Worker:
-    """One worker, from its start to its end. Raises OSError if it can't be started."""
+    """One worker process, from its start to its end. The constructor raises OSError if the worker can't be started."""
 
     def __init__(self, launcher: Launcher, options: Options, state: NvmlState) -> None:
         self._interval, self._timeout, self._state = options["interval"], options["timeout"], state
-        self.started_at = self._heard_at = time.monotonic()
+        self.started_at = self._last_message_at = time.monotonic()
         loop = asyncio.get_running_loop()
-        self._spoke: asyncio.Future[None] = loop.create_future()
-        self._dismissed: asyncio.Future[None] = loop.create_future()
+        self._first_message: asyncio.Future[None] = loop.create_future()
+        self._replacement_requested: asyncio.Future[None] = loop.create_future()
         environment = {**os.environ, **launcher.environment}
         self.child = Child(launcher.worker, [json.dumps(options)], environment, self._on_message)
         nvml_messages.DECODER.prepare()
 
     @property
     def died(self) -> bool:
-        return self.child.exited.done() and not self._dismissed.done()
+        return self.child.exited.done() and not self._replacement_requested.done()
 
     @property
     def _is_over(self) -> bool:
-        return self.child.exited.done() or self._dismissed.done()
+        return self.child.exited.done() or self._replacement_requested.done()
 
-    def dismiss(self) -> None:
-        if not self._dismissed.done():
-            self._dismissed.set_result(None)
+    def request_replacement(self) -> None:
+        if not self._replacement_requested.done():
+            self._replacement_requested.set_result(None)
 
     async def supervise(self) -> None:
-        """Until it has died or should be replaced."""
+        """Waits until the worker has died or should be replaced."""
         await self._wait_for_first_message()
-        if self._spoke.done():
+        if self._first_message.done():
             await self._wait_for_silence()
         if not self._is_over:
-            log.warning("the NVML worker has gone silent; replacing it")
+            log.warning("the NVML worker has stopped sending messages; replacing it")
 
     async def _wait_for_first_message(self) -> None:
-        """Loading a library stops every thread, so the worker can't report that hang itself."""
-        waited = await self.child.wait(self._spoke, self._dismissed, timeout=self._timeout)
-        while not (self._spoke.done() or self._is_over) and waited < (STARTUP_FACTOR + 1) * self._timeout + 1:
+        """Waits for the worker's first message, and reports a hang if the message is late.
+
+        Loading a library blocks all of the worker's threads, so the worker can't report that hang itself.
+        """
+        waited = await self.child.wait(self._first_message, self._replacement_requested, timeout=self._timeout)
+        while not (self._first_message.done() or self._is_over) and waited < (STARTUP_FACTOR + 1) * self._timeout + 1:
             self._state.node_call_hangs(Trouble("hung", "loading NVML", since=time.monotonic() - waited, starting=True))
-            waited += await self.child.wait(self._spoke, self._dismissed, timeout=min(self._timeout, 1))
+            waited += await self.child.wait(
+                self._first_message, self._replacement_requested, timeout=min(self._timeout, 1)
+            )
 
     async def _wait_for_silence(self) -> None:
-        """Only the second half of a silence is timed with care, so a worker that speaks costs few wake-ups."""
+        """Waits until the worker has ended, should be replaced, or has sent no message for too long.
+
+        The first half of each wait is one sleep, so a healthy worker causes few wake-ups. Only the second half is timed
+        in slices.
+        """
         half = (min(self._interval, self._timeout) + self._timeout + 1) / 2
         while True:
-            heard_at = self._heard_at
-            await self.child.wait(self._dismissed, timeout=max(0, heard_at + half - time.monotonic()), slices=1)
-            if heard_at == self._heard_at:
-                await self.child.wait(self._dismissed, timeout=half)
-            if self._is_over or heard_at == self._heard_at:
+            last_message_at = self._last_message_at
+            await self.child.wait(
+                self._replacement_requested, timeout=max(0, last_message_at + half - time.monotonic()), slices=1
+            )
+            if last_message_at == self._last_message_at:
+                await self.child.wait(self._replacement_requested, timeout=half)
+            if self._is_over or last_message_at == self._last_message_at:
                 return
 
     def _on_message(self, line: bytes) -> None:
-        now = self._heard_at = time.monotonic()
-        if not self._spoke.done():
-            self._spoke.set_result(None)
+        now = self._last_message_at = time.monotonic()
+        if not self._first_message.done():
+            self._first_message.set_result(None)
         message = nvml_messages.DECODER.decode(line)
-        self._state.take(message, now)
+        self._state.handle_message(message, now)
         is_heartbeat = not isinstance(message, Malformed) and message["kind"] == "heartbeat"
-        if self._state.needs_new_worker or (is_heartbeat and self._is_of_no_use(now)):
-            self.dismiss()
+        if self._state.needs_new_worker or (is_heartbeat and self._should_be_replaced(now)):
+            self.request_replacement()
 
-    def _is_of_no_use(self, now: float) -> bool:
-        """While any GPU answers the worker stays. Once none has for a while, a new one may do better."""
+    def _should_be_replaced(self, now: float) -> bool:
+        """Returns whether no GPU has answered for so long that a new worker should be tried."""
         state = self._state
         unanswered_for = now - (state.polled_at or self.started_at)
-        if state.all_silent:
+        if state.is_hung_with_no_answers:
             return unanswered_for > 2 * STARTUP_FACTOR * self._timeout
         return state.all_failing and unanswered_for > max(2, _LONGEST_RETRY * self._interval)
 
 
 class NvmlSupervisor:
+    """Runs one NVML worker at a time, sends it requests, and gives access to what the workers have reported."""
+
     def __init__(
         self,
         launcher: Launcher,
@@ -108,23 +120,27 @@ class NvmlSupervisor:
         has_hung: Callable[[], bool] = bool,
         follows_scrapes: bool = False,
     ) -> None:
-        """`left_behind` gives the pids of other processes' workers that are dying, which count towards the limit.
+        """Prepares the supervisor. The first worker starts when `run` is called.
 
-        `has_hung` says whether a hang is remembered, perhaps from a worker that numbered the GPUs in another way.
+        `left_behind` returns the pids of dying workers that other processes started. They count towards
+        MAX_STUCK_WORKERS.
+
+        `has_hung` returns whether an earlier hang is on record. The worker that hung may have numbered the GPUs
+        differently, so every GPU is then a suspect.
         """
         self._launcher, self._interval, self._timeout, self._listener = launcher, interval, timeout, listener
         self._left_behind, self._has_hung = left_behind, has_hung
         self._follows_scrapes = follows_scrapes
-        self._told_at: dict[str, float] = {}  # by the kind of request
+        self._sent_at: dict[str, float] = {}  # when each kind of request was last sent
         self.starts = 0
-        self.children: list[Child] = []  # the worker, and earlier ones that won't die
-        self._looks = FreshPollWaiters()
-        self._start_afresh(Driver())
+        self.children: list[Child] = []  # the current worker, and earlier workers that have not ended
+        self._waiters = FreshPollWaiters()
+        self._reset(Driver())
 
-    def _start_afresh(self, driver: Driver) -> None:
+    def _reset(self, driver: Driver) -> None:
         self._worker: _Worker | None = None
         self._isolation = CrashIsolation(self._interval)
-        self._state = NvmlState(self._listener, self._looks, self._isolation, driver)
+        self._state = NvmlState(self._listener, self._waiters, self._isolation, driver)
 
     @property
     def driver(self) -> Driver:
@@ -143,44 +159,50 @@ class NvmlSupervisor:
         return self._state.events
 
     def forget(self) -> None:
-        """Drop what the workers said, once `run` has been cancelled."""
-        self._start_afresh(Driver(version=self.driver.version, cuda_version=self.driver.cuda_version))
+        """Forgets what the workers reported, except for the versions. Call this after `run` has been cancelled."""
+        self._reset(Driver(version=self.driver.version, cuda_version=self.driver.cuda_version))
 
-    async def look(self, index: int) -> bool:
-        """Have this GPU polled afresh, and say whether it answered in time."""
-        for _ in range(_LOOK_ATTEMPTS):
+    async def poll_now(self, index: int) -> bool:
+        """Asks for an extra poll of this GPU, and returns whether the GPU answered in time."""
+        for _ in range(_FRESH_POLL_ATTEMPTS):
             if self._worker is None:
                 break
-            asked_at = time.monotonic()  # before the request, since the poll may begin before send returns
+            asked_at = time.monotonic()  # The time is read first, because the poll may begin before `send` returns.
             self._worker.child.send(json.dumps({"kind": "look", "index": index}))
-            polled_at = await self._looks.wait(index, asked_at, self._timeout)
+            polled_at = await self._waiters.wait(index, asked_at, self._timeout)
             if polled_at is None:
                 break
-            if time.monotonic() - polled_at <= _OLDEST_LOOK:  # else we were stopped, and a job may have started since
+            # An older poll means that this process was suspended, and a job may have started since the poll.
+            if time.monotonic() - polled_at <= _MAX_FRESH_POLL_AGE:
                 return True
         return False
 
     def expect_scrape(self, at: float) -> None:
-        self._tell({"kind": "scrape", "at": at})
+        """Tells the worker when the next scrape is due, so that the worker takes its readings in time."""
+        self._send_rate_limited({"kind": "scrape", "at": at})
 
     def raise_alarm(self) -> None:
-        """Has the next polls read everything, on every GPU, since a link has two ends."""
-        self._tell({"kind": "alarm"})
+        """Makes the next polls take every reading. This applies to all GPUs, because a faulty link has two ends."""
+        self._send_rate_limited({"kind": "alarm"})
 
-    def _tell(self, request: Request) -> None:
-        """A storm of Xids or scrapes must not keep the worker awake. An alarm lasts long enough to cover the gap."""
+    def _send_rate_limited(self, request: Request) -> None:
+        """Sends the request, unless a request of the same kind was sent in the last half of a poll interval.
+
+        A flood of Xids or scrapes must not keep the worker busy. An alarm lasts long enough to cover the requests that
+        are skipped.
+        """
         now = time.monotonic()
-        if self._worker and now - self._told_at.get(request["kind"], -math.inf) >= self._interval / 2:
-            self._told_at[request["kind"]] = now
+        if self._worker and now - self._sent_at.get(request["kind"], -math.inf) >= self._interval / 2:
+            self._sent_at[request["kind"]] = now
             self._worker.child.send(json.dumps(request))
 
     def restart(self) -> None:
-        """Open NVML afresh, as a new process would. What the old worker said stands meanwhile."""
+        """Replaces the worker, so that NVML is opened again. The old worker's reports stay valid meanwhile."""
         if self._worker:
-            self._worker.dismiss()
+            self._worker.request_replacement()
 
     async def run(self) -> None:
-        """Until cancelled, which ends the worker. Raises whatever the listener raises."""
+        """Runs workers until the task is cancelled, which ends the current worker. Raises what the listener raises."""
         failures, waiting_since = 0, time.monotonic()
         while True:
             self.children = [child for child in self.children if not child.exited.done()]
@@ -206,7 +228,7 @@ class NvmlSupervisor:
         }
 
     async def _run_worker(self, failures: int) -> bool:
-        """Returns whether the next one may start without delay."""
+        """Runs one worker until it ends. Returns whether the next worker may start without a longer delay."""
         state = self._state
         state.new_worker()
         self._isolation.new_worker(time.monotonic())
@@ -217,21 +239,24 @@ class NvmlSupervisor:
             return False
         self.children.append(worker.child)
         self.starts += 1
-        self._told_at.clear()
+        self._sent_at.clear()
         try:
             await worker.supervise()
         finally:
             if self._worker is worker:
                 self._worker = None
-            self._looks.fail()
+            self._waiters.fail()
             worker.child.end()
-        found_culprit = worker.died and self._note_death(worker.child, failures)
+        found_culprit = worker.died and self._record_death(worker.child, failures)
         state.worker_ended()
         await worker.child.ended()
         return found_culprit or (state.polled_at or 0) - worker.started_at > self._interval
 
-    def _note_death(self, child: Child, failures: int) -> bool:
-        """Returns whether one GPU or the Xid events were to blame, so that the next worker can do without them."""
+    def _record_death(self, child: Child, failures: int) -> bool:
+        """Records that a worker died.
+
+        Returns whether one GPU or the Xid events caused the crash, in which case the next worker leaves that cause out.
+        """
         status = child.exited.result()
         how = describe_exit(status)
         culprit = None if was_killed(status) else self._isolation.crashed(time.monotonic())

@@ -1,4 +1,4 @@
-"""Turns the worker's messages into values."""
+"""Converts the NVML worker's messages into typed values, and makes their text safe to print."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ DECODER: Decoder[protocol.Message] = Decoder(protocol.Message)
 
 
 class RawUsage(NamedTuple):
-    """As NVML has it, our own probe included."""
+    """The use of a GPU or MIG instance as NVML reports it, which includes the exporter's own probe."""
 
     mode: ComputeMode | None
     memory: Memory | None
-    processes: Mapping[int, int | None] | None  # pid: bytes
-    graphics: Mapping[int, int | None]  # a process may be in both lists
-    os_managed: bool = False  # the memory is a NUMA node's, which the kernel uses and caches in too
+    processes: Mapping[int, int | None] | None  # the bytes of memory that each pid uses
+    graphics: Mapping[int, int | None]  # the same for graphics processes, which may also be in `processes`
+    os_managed: bool = False  # whether the memory is a NUMA node, which the kernel also uses, for example as cache
     siblings: Mapping[int, int | None] = {}  # processes of other compute instances that share the memory
 
 
@@ -85,7 +85,8 @@ def identity(message: protocol.Identity) -> Identity:
 
 
 def poll(message: protocol.Poll) -> RawPoll:
-    instances = {instance.uuid: instance for instance in map(_instance, message["instances"])}  # each only once
+    # An instance that is listed twice is kept once.
+    instances = {instance.uuid: instance for instance in map(_instance, message["instances"])}
     return RawPoll(
         message["began"],
         message["took"],

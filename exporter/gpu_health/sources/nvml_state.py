@@ -1,8 +1,6 @@
-"""What the workers have said of the driver and of each index. It stands until a later worker says otherwise.
+"""Holds what the NVML workers have reported about the driver and each GPU.
 
-Callers that wait for a fresh poll of one GPU.
-
-Works out whose query crashed a worker, and keeps that GPU, or the Xid events, out of the next ones for a while.
+The state outlives a worker: each report stays valid until a later report replaces it.
 """
 
 from __future__ import annotations
@@ -22,77 +20,101 @@ from gpu_health.sources import nvml_messages
 from gpu_health.sources.child import Malformed, count_malformed, wait_while_running
 from gpu_health.sources.nvml_messages import RawPoll
 
+# The length of a period, in poll intervals. A subject that crashed a worker is first left out for one period. After a
+# crash, the new worker's threads also take turns for one period.
+_POLLS_PER_PERIOD = 12
+_SHORTEST_PERIOD = 5.0
+_MAX_DOUBLINGS = 4
+_SHORT_TURN, _LONG_TURN = 1.0, 5.0  # the seconds after which the next thread starts, even if a turn has not ended
 
-class _Look(NamedTuple):
+_MAX_LOGGED = 100
+# A worker does not repeat these messages, so a new worker is needed if one is lost.
+_MESSAGES_SENT_ONCE = ("opened", "failed", "count", "library_replaced")
+
+log = logging.getLogger(__name__)
+
+
+class _Waiter(NamedTuple):
+    """One caller's wait for a new poll of one GPU."""
+
     gpu_index: int
     asked_at: float
     polled_at: asyncio.Future[float | None]
 
 
 class FreshPollWaiters:
+    """Tracks the callers that wait for a new poll of a GPU."""
+
     def __init__(self) -> None:
-        self._waiting: list[_Look] = []
+        self._waiting: list[_Waiter] = []
 
     async def wait(self, index: int, asked_at: float, timeout: float) -> float | None:
-        """When the next poll that begins from `asked_at` on ended. None if it failed, or did not come in time."""
-        look = _Look(index, asked_at, asyncio.get_running_loop().create_future())
-        self._waiting.append(look)
+        """Waits for a poll that begins at or after `asked_at`, and returns the time when that poll ended.
+
+        Returns None if the poll failed or did not come in time.
+        """
+        waiter = _Waiter(index, asked_at, asyncio.get_running_loop().create_future())
+        self._waiting.append(waiter)
         try:
-            await wait_while_running([look.polled_at], timeout)
+            await wait_while_running([waiter.polled_at], timeout)
         finally:
-            self._waiting.remove(look)
-        return look.polled_at.result() if look.polled_at.done() else None
+            self._waiting.remove(waiter)
+        return waiter.polled_at.result() if waiter.polled_at.done() else None
 
     def polled(self, index: int, began: float, ended: float) -> None:
-        for look in self._waiting:
-            if look.gpu_index == index and began >= look.asked_at and not look.polled_at.done():
-                look.polled_at.set_result(ended)
+        for waiter in self._waiting:
+            if waiter.gpu_index == index and began >= waiter.asked_at and not waiter.polled_at.done():
+                waiter.polled_at.set_result(ended)
 
     def fail(self, index: int | None = None) -> None:
-        """Those of one GPU, or all."""
-        for look in self._waiting:
-            if index in (None, look.gpu_index) and not look.polled_at.done():
-                look.polled_at.set_result(None)
-
-
-_INTERVALS = 12  # polls for which a subject is first left out, and for which a new worker's threads take turns
-_SHORTEST = 5.0
-_MAX_DOUBLINGS = 4
-_SHORT_TURN, _LONG_TURN = 1.0, 5.0  # seconds after which the next thread starts anyway
+        """Ends the waits for one GPU as failed, or the waits for all GPUs if `index` is None."""
+        for waiter in self._waiting:
+            if index in (None, waiter.gpu_index) and not waiter.polled_at.done():
+                waiter.polled_at.set_result(None)
 
 
 class CrashIsolation:
+    """Finds which subject crashed a worker, and leaves that subject out of the next workers for a while.
+
+    A subject is what one of the worker's threads queries: a GPU, the Xid events, or the node as a whole. After a crash,
+    the threads of the next worker take turns to call NVML. If that worker crashes too, the subject whose turn it was is
+    the cause.
+    """
+
     def __init__(self, poll_interval: float) -> None:
-        self._period = max(_SHORTEST, _INTERVALS * poll_interval)
-        self.left_out: dict[Subject, float] = {}  # until when
+        self._period = max(_SHORTEST_PERIOD, _POLLS_PER_PERIOD * poll_interval)
+        self.left_out: dict[Subject, float] = {}  # the time until which each subject is left out
         self.take_turns_until = 0.0
         self.longest_turn = _SHORT_TURN
         self._crashes: dict[Subject, int] = {}
-        self._in_turn: list[Subject] = []
+        self._open_turns: list[Subject] = []
 
     def new_worker(self, now: float) -> None:
-        self._in_turn.clear()
-        if self.take_turns_until > now:  # a slow start must not use up the time
+        self._open_turns.clear()
+        if self.take_turns_until > now:  # A slow start of the worker must not shorten the period of turns.
             self.take_turns_until = now + self._period
         for subject, until in self.left_out.items():
-            if now > until + 2 * self._period:  # it has been back for long enough
+            if now > until + 2 * self._period:  # The subject has worked for long enough to forget its crashes.
                 self._crashes.pop(subject, None)
 
     def turn(self, subject: Subject, begins: bool) -> None:
+        """Records that a subject's turn has begun or ended."""
         if begins:
-            self._in_turn.append(subject)
-        elif subject in self._in_turn:
-            self._in_turn.remove(subject)
+            self._open_turns.append(subject)
+        elif subject in self._open_turns:
+            self._open_turns.remove(subject)
 
     def crashed(self, now: float) -> Subject | None:
-        """What is now left out, if one subject was to blame."""
+        """Records a crash. Returns the subject that is now left out, or None if no single subject is the cause."""
         took_turns, self.take_turns_until = now < self.take_turns_until, now + self._period
         if not took_turns:
             self.longest_turn = _SHORT_TURN
-        elif len(set(self._in_turn)) > 1 and self.longest_turn < _LONG_TURN:  # the earlier one may just be slow
+        elif len(set(self._open_turns)) > 1 and self.longest_turn < _LONG_TURN:
+            # Turns overlapped, and the earlier turn may only have been slow. Try again with longer turns.
             self.longest_turn = _LONG_TURN
             return None
-        subject = self._in_turn[-1] if took_turns and self._in_turn else None  # any earlier open turn has hung
+        # The latest turn caused the crash. An earlier turn that is still open has hung.
+        subject = self._open_turns[-1] if took_turns and self._open_turns else None
         if subject is None or subject == "node":
             return None
         crashes = self._crashes[subject] = self._crashes.get(subject, 0) + 1
@@ -100,26 +122,28 @@ class CrashIsolation:
         return subject
 
 
-_MAX_LOGGED = 100
-_SAID_ONCE = ("opened", "failed", "count", "library_replaced")  # only a new worker would repeat these
-
-log = logging.getLogger(__name__)
-
-
 class Listener(Protocol):
+    """Receives what the worker reports."""
+
     def identified(self, identity: Identity) -> None: ...
     def polled(self, address: str, poll: RawPoll) -> None: ...
     def heard_xid(self, address: str, xid: int, earliest: float) -> None:
-        """The Xid happened between `earliest` and now: an event can wait in the driver's queue."""
+        """Receives an Xid that happened between `earliest` and now. Events can wait in the driver's queue."""
 
     def changed(self) -> None: ...
 
 
 class NvmlState:
-    """It has no clock and starts nothing. `Nvml` reads from it whether the worker should be replaced."""
+    """The state of the driver and the GPUs, built from the workers' messages.
 
-    def __init__(self, listener: Listener, looks: FreshPollWaiters, isolation: CrashIsolation, driver: Driver) -> None:
-        self._listener, self._looks, self._isolation = listener, looks, isolation
+    This class reads no clock and starts no process. `NvmlSupervisor` reads the state to decide whether to replace the
+    worker.
+    """
+
+    def __init__(
+        self, listener: Listener, waiters: FreshPollWaiters, isolation: CrashIsolation, driver: Driver
+    ) -> None:
+        self._listener, self._waiters, self._isolation = listener, waiters, isolation
         self.driver = driver
         self.identities: dict[int, Identity] = {}
         self.troubles: dict[int, Trouble] = {}
@@ -133,11 +157,12 @@ class NvmlState:
         self._hangs = False
         self._answering: set[int] = set()
         self._counted = False
-        self._count_failure: protocol.Failed | None = None  # held back while a GPU still answers
+        # A failure to count the GPUs, which is not reported while any GPU answers.
+        self._count_failure: protocol.Failed | None = None
 
     @property
-    def all_silent(self) -> bool:
-        """No GPU answers, and a call hangs."""
+    def is_hung_with_no_answers(self) -> bool:
+        """Returns whether an NVML call hangs while no GPU answers."""
         return not self._answering and self._hangs
 
     @property
@@ -145,7 +170,7 @@ class NvmlState:
         count = self.driver.count
         return not self._answering and count is not None and all(index in self.troubles for index in range(count))
 
-    # What the supervisor finds
+    # The supervisor calls these methods with what it observes.
 
     def set_driver_trouble(self, trouble: Trouble | None) -> None:
         self._set_driver(replace(self.driver, trouble=trouble))
@@ -157,17 +182,18 @@ class NvmlState:
         self._set_driver(replace(self.driver, opened_at=None))
 
     def node_call_hangs(self, trouble: Trouble) -> None:
+        """Records a hang in an NVML call that is not about one GPU, such as the call that counts the GPUs."""
         indices = range(self.driver.count or 0)
         all_hung = bool(indices) and all(i in self.troubles and self.troubles[i].kind == "hung" for i in indices)
-        if self.polled_at is None and not all_hung:  # once a GPU has answered, each is judged by its own calls
+        if self.polled_at is None and not all_hung:  # Once any GPU has answered, each GPU is judged by its own calls.
             earlier = self.driver.trouble
             self.set_driver_trouble(earlier if earlier and earlier.kind == "hung" else trouble)
-        elif self._answering and self._is_news(trouble.call):
-            log.warning("an NVML call hangs, so GPUs that come or go won't be noticed", extra={"call": trouble.call})
+        elif self._answering and self._should_log(trouble.call):
+            log.warning("an NVML call hangs, so added or removed GPUs won't be noticed", extra={"call": trouble.call})
 
-    # What the worker says
+    # These methods handle the worker's messages.
 
-    def take(self, message: protocol.Message | Malformed, now: float) -> None:
+    def handle_message(self, message: protocol.Message | Malformed, now: float) -> None:
         if isinstance(message, Malformed):
             self._on_malformed(message)
         elif message["kind"] == "poll":
@@ -192,7 +218,9 @@ class NvmlState:
         elif message["kind"] == "count":
             self._on_count(message["count"])
         elif message["kind"] == "library_replaced":
-            log.warning("the NVML library was replaced; opening it afresh", extra={"path": printable(message["path"])})
+            log.warning(
+                "the NVML library was replaced; loading the new one", extra={"path": printable(message["path"])}
+            )
             self.needs_new_worker = True
         elif message["kind"] == "turn":
             self._isolation.turn(message["subject"], message["begins"])
@@ -214,7 +242,7 @@ class NvmlState:
         self.troubles.pop(index, None)
         if self.driver.trouble:
             self.set_driver_trouble(None)
-        self._looks.polled(index, poll.began, poll.began + poll.took)
+        self._waiters.polled(index, poll.began, poll.began + poll.took)
 
     def _on_refused(self, message: protocol.Refused) -> None:
         if self.driver.trouble and self.driver.trouble.kind == "crash":
@@ -222,22 +250,22 @@ class NvmlState:
         self._set_trouble(message["index"], Trouble("error", printable(message["call"]), message["code"]))
 
     def _on_malformed(self, message: Malformed) -> None:
-        """A GPU's last good poll must not go on standing for it."""
-        if message.kind in _SAID_ONCE:
+        """Handles a dropped message. The GPU is marked as in trouble, so that its old poll is not taken as current."""
+        if message.kind in _MESSAGES_SENT_ONCE:
             self.needs_new_worker = True
         if (index := message.gpu_index) is not None and index < (self.driver.count or 0):
-            if message.kind == "identity":  # its polls may now be another GPU's
+            if message.kind == "identity":  # The index may now belong to another GPU.
                 self.identities.pop(index, None)
             self._set_trouble(index, Trouble("bug", detail="a malformed message from the NVML worker"))
 
     def _on_bug(self, message: protocol.Bug) -> None:
         subject, error = message["subject"], printable(message["error"])
-        if self._is_news(error):
+        if self._should_log(error):
             log.error("a thread of the NVML worker failed", extra={"subject": subject, "error": error})
         if subject == "node":
             self.set_driver_trouble(Trouble("crash", detail=error))
             self.needs_new_worker = True
-        elif subject != "events":  # that thread reports its own status
+        elif subject != "events":  # The thread for Xid events reports its own status.
             self._set_trouble(subject, Trouble("bug", detail=error))
 
     def _on_failed(self, message: protocol.Failed) -> None:
@@ -248,18 +276,19 @@ class NvmlState:
         self.events = SourceStatus(False, "NVML does not answer")
         trouble = Trouble("error", printable(message["call"]), message["code"])
         self._set_driver(replace(self.driver, trouble=trouble, library_version=printable(message["library"])))
-        self.needs_new_worker = True  # pynvml never unloads its library, so only a new process can recover
+        self.needs_new_worker = True  # pynvml never unloads its library, so only a new process can recover.
 
     def _on_count(self, count: int) -> None:
         first, self._counted, self._count_failure = not self._counted, True, None
         earlier = self.driver.trouble
-        if earlier and earlier.code not in (0, GPU_IS_LOST, RESET_REQUIRED):  # the GPUs only shared the driver's error
+        # The driver has recovered, so clear the same error from the GPUs.
+        if earlier and earlier.code not in (0, GPU_IS_LOST, RESET_REQUIRED):
             self.troubles = {index: trouble for index, trouble in self.troubles.items() if trouble.code != earlier.code}
         if first and count != self.driver.count:
-            self.identities.clear()  # an earlier worker's indices may have meant other GPUs
+            self.identities.clear()  # An earlier worker may have numbered the GPUs differently.
             self.troubles = {index: trouble for index, trouble in self.troubles.items() if trouble.kind == "crash"}
         self._answering &= set(range(count))
-        # A worker that keeps crashing may well get this far, so only a GPU's answer ends that trouble.
+        # A worker can count the GPUs and still crash afterwards, so only a GPU's answer clears a crash.
         still_crashing = count and earlier and earlier.kind == "crash"
         self._set_driver(replace(self.driver, count=count, trouble=earlier if still_crashing else None))
 
@@ -274,9 +303,10 @@ class NvmlState:
 
     def _set_trouble(self, index: int, trouble: Trouble) -> None:
         self._answering.discard(index)
-        self._looks.fail(index)
+        self._waiters.fail(index)
         earlier = self.troubles.get(index)
-        if not (earlier and earlier.kind == trouble.kind == "hung"):  # a hang is as old as its first call
+        # A hang keeps the start time of the first call that hung.
+        if not (earlier and earlier.kind == trouble.kind == "hung"):
             self.troubles[index] = trouble
         if self._count_failure and not self._answering:
             self._on_failed(self._count_failure)
@@ -286,8 +316,8 @@ class NvmlState:
         self.driver = driver
         self._listener.changed()
 
-    def _is_news(self, problem: str) -> bool:
-        """So that a problem that comes with every poll is logged once."""
+    def _should_log(self, problem: str) -> bool:
+        """Returns True only the first time for each problem, so that a problem in every poll is logged once."""
         if problem in self._logged or len(self._logged) >= _MAX_LOGGED:
             return False
         self._logged.add(problem)

@@ -1,6 +1,6 @@
-"""Whose process is that? Command lines are never read: they hold secrets, and reading one can hang.
+"""Finds the Slurm job, pod and user of each process that the driver lists.
 
-Is a pid that the driver lists the process that our procfs shows under that number?
+Command lines are never read, because they can hold secrets and reading one can hang.
 """
 
 from __future__ import annotations
@@ -24,89 +24,106 @@ from gpu_health.sources import host
 from gpu_health.sources.host import parse_cgroup
 from gpu_health.sources.machine import is_wsl
 
-# From this version, the module gives each pid as its caller's namespace numbers it. Before, it gives the host's.
-_FIRST_THAT_TRANSLATES = (535, 113)
-_GVISORS_BUILD_DATE = "Sun Jan 10 15:06:54 PST 2016"  # the same in every release
+# From this version on, the kernel module reports pids as the caller's pid namespace numbers them. Older versions report
+# the host's pids.
+_FIRST_VERSION_WITH_LOCAL_PIDS = (535, 113)
+_GVISORS_BUILD_DATE = "Sun Jan 10 15:06:54 PST 2016"  # the date in /proc/version under every release of gVisor
 _INIT, _KTHREADD = 1, 2
 _CHILD_OF_KTHREADD = re.compile(rf"^PPid:\s+{_KTHREADD}$", re.MULTILINE)
 _GPU_FILES = ("/dev/nvidia", "/dev/dxg")
-_MAX_OPEN_FILES = 4096  # that are looked at
+_MAX_OPEN_FILES = 4096  # the most open files of one process that are checked
 
-
-class ListedPids:
-    """Make a new one now and then, since another driver may have been loaded."""
-
-    def __init__(self, procfs: Path, sysfs: Path) -> None:
-        self._procfs = procfs
-        self._is_hosts = host.sees_host_processes(procfs)
-        self._is_gvisor = _GVISORS_BUILD_DATE in read_text(procfs / "version")
-        version = tuple(map(int, re.findall(r"\d+", host.module_version(procfs, sysfs))))
-        if is_wsl(procfs):  # the list comes from Windows
-            self._numbers_agree = False
-        elif version and version < _FIRST_THAT_TRANSLATES:
-            self._numbers_agree = self._is_hosts
-        else:
-            self._numbers_agree = not host.is_of_an_outer_namespace(procfs)
-
-    def is_that_process(self, pid: int) -> bool:
-        """In doubt, it is only if that process has a GPU's file open."""
-        if self._is_gvisor or self._is_kernel_thread(pid):  # under gVisor, one pid stands for all of the sandbox
-            return False
-        # Pid 1 may be a container's job, or what a sandbox that we don't know gives for all of its work.
-        return (self._numbers_agree and pid != _INIT) or self._has_a_gpu_open(pid)
-
-    def is_that_host_process(self, pid: int) -> bool:
-        """For a pid from the kernel log, which always gives the host's numbers."""
-        return self._is_hosts or self._has_a_gpu_open(pid)
-
-    def _is_kernel_thread(self, pid: int) -> bool:
-        status = f"{self._procfs}/{pid}/status"
-        return self._is_hosts and (pid == _KTHREADD or bool(_CHILD_OF_KTHREADD.search(read_text(status))))
-
-    def _has_a_gpu_open(self, pid: int) -> bool:
-        """Only the links are read, so this never waits for the driver. Another user's can't be read."""
-        with contextlib.suppress(OSError), os.scandir(f"{self._procfs}/{pid}/fd") as links:
-            for link in itertools.islice(links, _MAX_OPEN_FILES):
-                with contextlib.suppress(OSError):  # it was closed meanwhile
-                    if os.readlink(link).startswith(_GPU_FILES):
-                        return True
-        return False
-
-
-MPS_SERVER = "nvidia-cuda-mps"  # the kernel cuts names at 15 characters
+MPS_SERVER = "nvidia-cuda-mps"  # The kernel cuts process names at 15 characters.
 
 _UID = re.compile(r"^Uid:\s+(\d{1,10})", re.MULTILINE)
 _MAX_USERS = 4096
 
 
+class ListedPids:
+    """Checks that a pid from the driver means the same process in the exporter's procfs.
+
+    The answer depends on the driver's version. Make a new instance from time to time, because another driver may have
+    been loaded.
+    """
+
+    def __init__(self, procfs: Path, sysfs: Path) -> None:
+        self._procfs = procfs
+        self._sees_host_processes = host.sees_host_processes(procfs)
+        self._is_gvisor = _GVISORS_BUILD_DATE in read_text(procfs / "version")
+        version = tuple(map(int, re.findall(r"\d+", host.module_version(procfs, sysfs))))
+        if is_wsl(procfs):  # On WSL, the list of processes comes from Windows.
+            self._pids_match_driver = False
+        elif version and version < _FIRST_VERSION_WITH_LOCAL_PIDS:
+            self._pids_match_driver = self._sees_host_processes
+        else:
+            self._pids_match_driver = not host.is_of_an_outer_namespace(procfs)
+
+    def is_that_process(self, pid: int) -> bool:
+        """Returns whether procfs shows, under this pid, the process that the driver means.
+
+        If the two may number processes differently, the process must have a GPU's device file open.
+        """
+        if self._is_gvisor or self._is_kernel_thread(pid):  # Under gVisor, one pid stands for the whole sandbox.
+            return False
+        # Pid 1 is always in doubt. It may be a container's job, but an unknown sandbox may also report pid 1 for all of
+        # its processes.
+        return (self._pids_match_driver and pid != _INIT) or self._has_a_gpu_open(pid)
+
+    def is_that_host_process(self, pid: int) -> bool:
+        """Does the same check for a pid from the kernel log, which always uses the host's pids."""
+        return self._sees_host_processes or self._has_a_gpu_open(pid)
+
+    def _is_kernel_thread(self, pid: int) -> bool:
+        status = f"{self._procfs}/{pid}/status"
+        return self._sees_host_processes and (pid == _KTHREADD or bool(_CHILD_OF_KTHREADD.search(read_text(status))))
+
+    def _has_a_gpu_open(self, pid: int) -> bool:
+        """Returns whether the process has a GPU's device file open.
+
+        Only the links in /proc/PID/fd are read, so this never waits for the driver. The links of another user's process
+        can't be read, and then the answer is False.
+        """
+        with contextlib.suppress(OSError), os.scandir(f"{self._procfs}/{pid}/fd") as links:
+            for link in itertools.islice(links, _MAX_OPEN_FILES):
+                with contextlib.suppress(OSError):  # The process may have just closed the file.
+                    if os.readlink(link).startswith(_GPU_FILES):
+                        return True
+        return False
+
+
 def is_probe(pid: int, daemon_uid: int = 0) -> bool:
+    """Returns whether the process is a probe that a daemon or a command of the exporter started."""
     status = read_text(f"/proc/{pid}/status")
-    return status.startswith(f"Name:\t{PROBE_NAME}\n") and may_be_ours(status, daemon_uid)
+    return status.startswith(f"Name:\t{PROBE_NAME}\n") and has_trusted_user(status, daemon_uid)
 
 
-def may_be_ours(status: str, daemon_uid: int) -> bool:
-    """Anyone can take our children's names, so those count only for root, our own user and the daemon's user.
+def has_trusted_user(status: str, daemon_uid: int) -> bool:
+    """Returns whether a process belongs to root, to the current user or to the daemon's user.
 
-    `status` is the text of the process's file of that name in procfs.
+    Any user can give a process the name of one of the exporter's children, so a name counts only for these users.
+    `status` is the text of /proc/PID/status.
     """
     uid = _UID.search(status)
     return uid is not None and int(uid[1]) in (0, os.getuid(), daemon_uid)
 
 
 class UserNames:
-    """A directory server can take for ever, so a thread asks, and the uid stands in meanwhile."""
+    """Looks up user names on a thread, because a directory server may never answer.
+
+    A call returns None until the name is known, and the caller shows the uid instead.
+    """
 
     def __init__(self) -> None:
         self._names: dict[int, str] = {}
-        self._asking: threading.Thread | None = None
+        self._lookup_thread: threading.Thread | None = None
 
     def __call__(self, uid: int) -> str | None:
-        if uid not in self._names and not (self._asking and self._asking.is_alive()):
+        if uid not in self._names and not (self._lookup_thread and self._lookup_thread.is_alive()):
             if len(self._names) >= _MAX_USERS:
                 self._names.clear()
-            with contextlib.suppress(OSError):  # with no thread to spare, the next poll asks again
-                self._asking = start_thread(lambda: self._look_up(uid))
-                self._asking.join(0.02)
+            with contextlib.suppress(OSError):  # If no thread can be started, the next poll tries again.
+                self._lookup_thread = start_thread(lambda: self._look_up(uid))
+                self._lookup_thread.join(0.02)
         return self._names.get(uid)
 
     def _look_up(self, uid: int) -> None:
@@ -117,7 +134,7 @@ class UserNames:
 
 
 class Holder(NamedTuple):
-    """What procfs says of a pid that the driver lists."""
+    """What procfs says about a process that holds a GPU."""
 
     owner: Owner = Owner()
     is_mps_server: bool = False
@@ -125,6 +142,8 @@ class Holder(NamedTuple):
 
 
 class Owners:
+    """Finds the owner of each pid, and remembers the answers for up to `max_age` seconds."""
+
     def __init__(self, procfs: Path, sysfs: Path, names: bool, max_age: float) -> None:
         self._procfs, self._sysfs, self._names, self._max_age = procfs, sysfs, names, max_age
         self.pids = ListedPids(procfs, sysfs)
@@ -133,8 +152,8 @@ class Owners:
         self._known_since = time.monotonic()
 
     def __call__(self, pid: int) -> Holder:
-        """A process that we can't read or identify has an empty owner."""
-        if (now := time.monotonic()) - self._known_since > self._max_age:  # pids are reused
+        """Returns what procfs says about the pid. The owner is empty if the process can't be read or identified."""
+        if (now := time.monotonic()) - self._known_since > self._max_age:  # The kernel reuses pids.
             self._known, self._known_since = {}, now
             self.pids = ListedPids(self._procfs, self._sysfs)
         if pid in self._known:

@@ -1,4 +1,7 @@
-"""The kubelet's pod-resources API. Imported only when asked for, because gRPC is large."""
+"""Asks the kubelet's pod-resources API which pod has which GPU.
+
+gRPC is large, so import this module only if the API is used.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +19,16 @@ from gpu_health.sources.allocations import Allocations
 
 _METHOD = "/v1.PodResourcesLister/List"
 _TIMEOUT = 10
-_SHARE = re.compile(r"(::|/vgpu)\d+$")  # of a GPU that several pods are given
+_SHARE = re.compile(r"(::|/vgpu)\d+$")  # the suffix on the ID of a GPU that several pods share
 _DRA_DRIVER = "gpu.nvidia.com"
-# That driver's name for a MIG instance ends in PROFILE-ID-START, and before its release 25.12 in ID-START-SIZE.
+# The DRA driver's name for a MIG instance ends in PROFILE-ID-START. Before release 25.12 of that driver, the name ends
+# in ID-START-SIZE.
 _DRA_INSTANCE = re.compile(r"(gpu-\d+-mig)-(?:\d+-(\d+)-\d+|.+-\d+-(\d+))")
 _DCGM_PODS = "nvidia-dcgm"
 _LARGEST_ANSWER = 16 * 2**20
 
-# The part of the kubelet's api.proto that we read: message: (field, number, repeated, message or None for text).
+# The part of the kubelet's api.proto that the exporter reads. Each message has a list of fields, and each field is
+# (name, number, whether it is repeated, message type or None for a string).
 _SCHEMA: dict[str, list[tuple[str, int, bool, str | None]]] = {
     "Response": [("pods", 1, True, "Pod")],
     "Pod": [("name", 1, False, None), ("namespace", 2, False, None), ("containers", 3, True, "Container")],
@@ -56,7 +61,8 @@ _Response = _response_class()
 
 
 def read_pod_resources(socket: Path, own_pod: Pod | None) -> Allocations:
-    # A channel for each reading: the kubelet makes a new socket whenever it restarts.
+    """Returns the containers that each device is allocated to. Raises OSError if the kubelet gives no usable answer."""
+    # Each call opens a new channel, because the kubelet makes a new socket whenever it restarts.
     options = [("grpc.max_receive_message_length", _LARGEST_ANSWER), ("grpc.default_authority", "localhost")]
     try:
         with grpc.insecure_channel(f"unix:{socket}", options) as channel:
@@ -68,9 +74,10 @@ def read_pod_resources(socket: Path, own_pod: Pod | None) -> Allocations:
         raise OSError(f"{socket}: the answer is not a list of pod resources") from None
     found: dict[str, dict[Owner, None]] = {}
     for pod in response.pods:
-        # Monitors claim every GPU with admin access, which the kubelet lists as it does any other claim.
-        is_ours = own_pod and pod.name == own_pod.name and own_pod.namespace in (pod.namespace, "")
-        if is_ours or pod.name.startswith(_DCGM_PODS):
+        # Skip the exporter's own pod and DCGM's pods. They claim every GPU with admin access, and the kubelet lists
+        # such a claim like any other.
+        is_own_pod = own_pod and pod.name == own_pod.name and own_pod.namespace in (pod.namespace, "")
+        if is_own_pod or pod.name.startswith(_DCGM_PODS):
             continue
         for container in pod.containers:
             namespace, name = printable(pod.namespace), printable(pod.name)
@@ -88,7 +95,10 @@ def _from_a_device_plugin(container: Any) -> Iterator[str]:
 
 
 def _from_claims(container: Any) -> Iterator[str]:
-    """As gpu-MINOR, or gpu-MINOR-mig-START: no two instances of a GPU start at the same memory slice."""
+    """Yields the GPUs of a container's DRA claims as gpu-MINOR, and its MIG instances as gpu-MINOR-mig-START.
+
+    START is the instance's first memory slice, which is different for each instance of a GPU.
+    """
     for claim in container.claims:
         for resource in claim.resources:
             if resource.driver_name == _DRA_DRIVER:

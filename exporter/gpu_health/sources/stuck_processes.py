@@ -1,7 +1,8 @@
-"""Finds the children that an earlier daemon or command has left behind in the driver.
+"""Finds child processes of an earlier daemon or command that are stuck in the driver.
 
-A child is killed when its parent ends, but a call into a hung driver keeps it alive. Nothing remembers such a child
-if its parent was a command or was killed. So it is found by its name, and by the kernel's marks of a dying process.
+A child is killed when its parent ends, but a call into a hung driver keeps the child alive. There is no record of such
+a child if the parent was a command or was killed. So the child is found by its name, and by the flags that the kernel
+sets on a dying process.
 """
 
 from __future__ import annotations
@@ -30,15 +31,17 @@ class _Thread(NamedTuple):
 
     @property
     def is_dying(self) -> bool:
-        """A zombie has closed its files, so it holds nothing."""
+        """Returns whether the thread was killed or is exiting. A zombie does not count, as it has closed its files."""
         is_marked = self.flags & (_PF_EXITING | _PF_SIGNALED) or self.pending_signals & _KILL_IS_PENDING
         return self.state not in "ZX" and bool(is_marked)
 
 
 class DyingProcess(NamedTuple):
+    """A process that was killed or is exiting, but has not ended yet."""
+
     pid: int
     name: str
-    started: int  # in clock ticks since the boot; it tells this process from a later one with the same pid
+    started: int  # The start time, in clock ticks since boot. A later process with the same pid has another start time.
 
     @property
     def age(self) -> float:
@@ -46,32 +49,37 @@ class DyingProcess(NamedTuple):
 
 
 def find(procfs: Path, daemon_uid: int) -> list[DyingProcess]:
+    """Returns the exporter's child processes that are dying, whichever daemon or command started them."""
     found = []
     for pid in _numbers_in(procfs):
         if read_text(f"{procfs}/{pid}/comm").removesuffix("\n") in _NAMES:
             status = read_text(f"{procfs}/{pid}/status")
-            if owners.may_be_ours(status, daemon_uid) and (process := _if_dying(procfs, pid)):
+            if owners.has_trusted_user(status, daemon_uid) and (process := _if_dying(procfs, pid)):
                 found.append(process)
     return found
 
 
 class StuckChildren:
-    """Follows the children that were dying when this process started. A healthy one is gone within seconds."""
+    """Tracks the children that were dying when this process started.
+
+    With a healthy driver, such a child ends within seconds.
+    """
 
     def __init__(self, procfs: Path, daemon_uid: int, patience: float, longest_probe: float) -> None:
         self._procfs, now = procfs, time.monotonic()
-        # A probe that is older than any probe may get was killed that long ago. A worker's age says nothing.
+        # A probe is killed at the age of `longest_probe` at the latest, so its age shows for how long it has been
+        # dying. A worker can be killed at any age.
         self._stuck_from = {
             process: now + patience - (max(0, process.age - longest_probe) if process.name == PROBE_NAME else 0)
             for process in find(procfs, daemon_uid)
         }
 
     def alive(self, *names: str) -> list[int]:
-        """The pids of those that still exist. Without names, that is of every kind."""
+        """Returns the pids of the remaining children with one of these names, or of all if no name is given."""
         return [process.pid for process in self._remaining() if process.name in (names or _NAMES)]
 
     def stuck(self, name: str) -> list[int]:
-        """The pids of those that have been dying for longer than a healthy driver takes."""
+        """Returns the pids of the children with this name that have been dying for too long."""
         now = time.monotonic()
         return [process.pid for process, at in self._remaining().items() if process.name == name and now >= at]
 
@@ -83,7 +91,10 @@ class StuckChildren:
 
 
 def _if_dying(procfs: Path, pid: int) -> DyingProcess | None:
-    """The main thread is often a zombie already, while another thread is still in the driver."""
+    """Returns the process if any of its threads is dying.
+
+    The main thread is often a zombie already, while another thread is still in the driver.
+    """
     folder = procfs / str(pid)
     threads = {number: _read_thread(folder / f"task/{number}/stat") for number in _numbers_in(folder / "task")}
     if (main := threads.get(pid)) and any(thread and thread.is_dying for thread in threads.values()):
@@ -92,7 +103,7 @@ def _if_dying(procfs: Path, pid: int) -> DyingProcess | None:
 
 
 def _read_thread(stat: Path) -> _Thread | None:
-    fields = read_text(stat).rpartition(") ")[2].split()  # the first is the third field of proc_pid_stat(5)
+    fields = read_text(stat).rpartition(") ")[2].split()  # fields[0] is field 3 in proc_pid_stat(5).
     with contextlib.suppress(IndexError, ValueError):
         return _Thread(fields[0], int(fields[6]), int(fields[19]), int(fields[28]))
     return None
