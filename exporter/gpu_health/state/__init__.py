@@ -1,1 +1,1 @@
-"""How commands reach the daemon: the state folder, its pauses and its socket."""
+"""Manages the state folder and the daemon's socket, through which commands and the daemon share information."""

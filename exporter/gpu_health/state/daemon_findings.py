@@ -1,7 +1,7 @@
-"""What is wrong by the running daemon's verdict, left in its state folder for users who may not use its socket.
+"""Publishes the problems that the running daemon has found, in a file for users who may not use its socket.
 
-The state file has what must outlast the daemon. This has what holds only while it watches, above all a hang, which
-a command could find only by waiting for it.
+The state file holds what must survive a restart of the daemon. This file holds what is valid only while the daemon
+runs. The main example is a hang, which a command could otherwise find only by waiting for a timeout.
 """
 
 from __future__ import annotations
@@ -26,14 +26,14 @@ _LARGEST = 2**20
 @dataclass(frozen=True)
 class GpuFindings:
     identity: Identity
-    conditions: tuple[Condition, ...] = ()  # those that make it unavailable or degraded
+    conditions: tuple[Condition, ...] = ()  # the conditions that make the GPU unavailable or degraded
     hang: Trouble | None = None
 
 
 @dataclass(frozen=True)
 class Findings:
-    gpus: tuple[GpuFindings, ...] = ()  # all of the node's, or none if nothing is wrong
-    hang: Trouble | None = None  # of a call that concerns no one GPU
+    gpus: tuple[GpuFindings, ...] = ()  # all of the node's GPUs, or none if nothing is wrong
+    hang: Trouble | None = None  # a hang in a call that is not about one GPU
     driver_version: str = ""
 
 
@@ -42,7 +42,7 @@ _FORMAT = TypeAdapter(Findings)
 
 def _hang(trouble: Trouble | None, conditions: tuple[Condition, ...]) -> Trouble | None:
     if trouble and trouble.kind == "hung" and any(found.reason == "driver_hung" for found in conditions):
-        return replace(trouble, starting=False)  # so that no reader gives it more time
+        return replace(trouble, starting=False)  # Readers then allow no extra time for the driver to start.
     return None
 
 
@@ -63,13 +63,20 @@ def findings_of(snapshot: Snapshot) -> Findings:
 
 
 def _outline(findings: Findings) -> object:
-    """Messages hold readings that change with every poll, and those are no reason to write."""
+    """Returns the parts of the findings whose change makes a new write necessary.
+
+    Messages are left out, because they hold readings that change with every poll.
+    """
     reasons = [[(found.reason, found.effect, found.action) for found in gpu.conditions] for gpu in findings.gpus]
     return bool(findings.hang), [gpu.identity for gpu in findings.gpus], reasons
 
 
 class Publisher:
-    """The file counts only while its lock is held, so it ends with the daemon. A slow disk delays nothing else."""
+    """Keeps the findings file up to date.
+
+    It writes on a thread, so a slow disk delays nothing else. Readers trust the file only while it is locked, so the
+    findings expire when the daemon ends.
+    """
 
     def __init__(self, folder: StateFolder) -> None:
         self._folder, self._path = folder, folder.path / _FILE
@@ -79,9 +86,9 @@ class Publisher:
 
     def publish(self, snapshot: Snapshot) -> None:
         self._wanted = findings_of(snapshot)
-        self._catch_up()
+        self._write_if_changed()
 
-    def _catch_up(self) -> None:
+    def _write_if_changed(self) -> None:
         wanted = self._wanted
         was_removed = self._lock is not None and not os.path.exists(self._path)
         if (
@@ -90,10 +97,10 @@ class Publisher:
             and (was_removed or _outline(wanted) != _outline(self._written))
         ):
             self._is_writing = True
-            in_background(lambda: self._write(wanted)).add_done_callback(self._finish)
+            in_background(lambda: self._write(wanted)).add_done_callback(self._on_write_done)
 
     def _write(self, findings: Findings) -> Findings:
-        if self._lock is not None:  # first, so that what is over stops counting even on a full disk
+        if self._lock is not None:  # Unlock first, so that old findings expire even if the disk is full.
             os.close(self._lock)
             self._lock = None
         if findings == Findings():
@@ -102,15 +109,16 @@ class Publisher:
             self._lock = self._folder.write_and_lock(self._path, _FORMAT.dump_json(findings))
         return findings
 
-    def _finish(self, writing: asyncio.Future[Findings]) -> None:
+    def _on_write_done(self, writing: asyncio.Future[Findings]) -> None:
         self._is_writing, self._written = False, Findings()
-        with contextlib.suppress(OSError):  # the next snapshot tries again, and the state file reports the folder
+        # The next snapshot tries again. The writer of the state file reports a folder that can't be written.
+        with contextlib.suppress(OSError):
             self._written = writing.result()
-            self._catch_up()
+            self._write_if_changed()
 
 
 def read(folder: StateFolder) -> Findings:
-    """Nothing, if no daemon runs or the file is not as this version writes it."""
+    """Returns the running daemon's findings. They are empty if no daemon runs or the file can't be read or parsed."""
     try:
         data, daemon_runs = read_with_lock(folder.path / _FILE, _LARGEST)
         return _FORMAT.validate_json(data) if daemon_runs else Findings()

@@ -1,4 +1,4 @@
-"""The folder through which commands reach the daemon: its lock, its files and its socket."""
+"""Manages the state folder, through which commands reach the daemon: its lock, its files and its socket."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from typing import Literal
 
 from gpu_health.common.locks import open_lock_file
 
-# What a process that doesn't own the folder can announce that it holds, and the byte of the folder that it locks.
+# A process that does not own the folder can announce that it has the driver open or holds a CUDA context. To do so, it
+# locks one byte of the folder itself. _BYTES gives the byte for each case.
 Holding = Literal["driver", "context"]
 _BYTES: dict[Holding, int] = {"driver": 0, "context": 1}
 _FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
@@ -25,7 +26,7 @@ def _without_following(path: str, flags: int) -> int:
 
 
 def _is_locked(descriptor: int) -> bool:
-    """With the kind of lock that only someone who may write the file can take."""
+    """Returns whether the file has a write lock. Only a user who may write to the file can take such a lock."""
     try:
         fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
@@ -34,7 +35,7 @@ def _is_locked(descriptor: int) -> bool:
 
 
 def read_with_lock(path: Path, largest: int = _LARGEST_FILE) -> tuple[bytes, bool]:
-    """A small file, and whether its writer still holds its lock. Raises OSError or ValueError."""
+    """Returns a small file's content, and whether its writer still holds the lock. Raises OSError or ValueError."""
     with open(path, "rb", opener=_without_following) as file:
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             raise ValueError("it is not a plain file")
@@ -42,20 +43,25 @@ def read_with_lock(path: Path, largest: int = _LARGEST_FILE) -> tuple[bytes, boo
 
 
 class StateFolder:
+    """The state folder. One daemon at a time claims it, and other processes use it without a claim."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.state_file = path / "state.json"
         self._lock_file = path / "daemon.lock"
-        self.problem = ""  # why it could not be claimed
-        self.contested = False
-        self.lock: int | None = None  # the lock file's descriptor, while we own the folder
+        self.problem = ""  # why the folder could not be claimed
+        self.contested = False  # whether another daemon holds the folder's lock
+        self.lock: int | None = None  # the lock file's descriptor, while this process owns the folder
 
     @property
     def claimed(self) -> bool:
         return self.lock is not None
 
     def claim(self) -> bool:
-        """Become the one process that may write the state file."""
+        """Tries to lock the folder, and returns whether this process now owns it.
+
+        Only the owner may write the state file.
+        """
         if self.lock is not None:
             return True
         descriptor = None
@@ -75,7 +81,7 @@ class StateFolder:
         return True
 
     def is_intact(self) -> bool:
-        """Whether commands still find the lock that we hold."""
+        """Returns whether the lock file that this process holds is still in the folder, where commands look for it."""
         with contextlib.suppress(OSError):
             return self.lock is not None and os.path.samestat(os.fstat(self.lock), self._lock_file.stat())
         return False
@@ -86,13 +92,13 @@ class StateFolder:
         self.lock, self.problem = None, f"{self.path}: it was removed or emptied"
 
     def owner(self) -> int:
-        """The daemon's user, as a rule."""
+        """Returns the uid that owns the folder, which is usually the daemon's user. Returns 0 on an error."""
         with contextlib.suppress(OSError):
             return self.path.stat().st_uid
         return 0
 
     def share(self, file: int | str) -> None:
-        """Open that to whoever may write to the folder, and to nobody else."""
+        """Gives access to the file to the users who may write to the folder, and to nobody else."""
         with contextlib.suppress(OSError):
             folder = self.path.stat()
             os.chmod(file, 0o600)
@@ -110,7 +116,11 @@ class StateFolder:
 
     @contextlib.contextmanager
     def announce(self, holding: Holding) -> Iterator[None]:
-        """For `check` and a second daemon, which `pause` can't ask. This lock needs no right to write."""
+        """Shows other processes, during the `with` block, that this process holds the driver or a CUDA context.
+
+        This is for processes that `pause` can't contact, such as `check` or a second daemon. The lock needs no
+        permission to write.
+        """
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 if not self.claimed:
@@ -134,7 +144,7 @@ class StateFolder:
 
     @contextlib.contextmanager
     def socket_path(self) -> Iterator[str]:
-        """A short name for it: a socket's path may have only 107 bytes."""
+        """Yields a short path to the daemon's socket, because a socket's path may have only 107 bytes."""
         with self._opened(os.O_PATH) as descriptor:
             yield f"/proc/self/fd/{descriptor}/control.sock"
 
@@ -142,14 +152,17 @@ class StateFolder:
         os.close(self.write_and_lock(path, data))
 
     def write_and_lock(self, path: Path, data: bytes) -> int:
-        """All or nothing. Root may write here, so a link that the folder's owner left is not followed."""
+        """Replaces the file atomically, and returns a descriptor that holds a lock on the new file.
+
+        Root may call this in another user's folder, so symbolic links are not followed.
+        """
         draft = path.with_name(f".{path.name}.draft")
         draft.unlink(missing_ok=True)
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
-            # Unlike lockf's, this lock stays when the same process opens and closes the file again.
+            # Unlike a lock from lockf, this lock stays when the same process opens and closes the file again.
             fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
-            os.fchmod(descriptor, 0o644)  # whatever the umask, the daemon's user must be able to read it
+            os.fchmod(descriptor, 0o644)  # The daemon's user must be able to read the file, whatever the umask is.
             while data:
                 data = data[os.write(descriptor, data) :]
             os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""Pauses: one small file each in the state folder, so that they overlap and outlast a restart."""
+"""Stores each pause as one small file in the state folder, so that pauses can overlap and survive a restart."""
 
 from __future__ import annotations
 
@@ -18,9 +18,12 @@ from gpu_health.state.folder import StateFolder, read_with_lock
 def add(
     folder: StateFolder, probes_only: bool, seconds: float | None, while_alive: bool, gpus: Sequence[str] = ()
 ) -> Path:
-    """With `while_alive` it ends when this process does, however that happens."""
+    """Starts a pause, and returns its file.
+
+    With `while_alive`, the pause ends when this process ends for any reason.
+    """
     folder.path.mkdir(parents=True, exist_ok=True)
-    current(folder, tidy=True)  # where no daemon runs, nobody else would
+    current(folder, tidy=True)  # If no daemon runs, nothing else removes the files of old pauses.
     path = folder.path / f"pause-{os.urandom(8).hex()}.json"
     pause = {
         "boot_id": boot_id(),
@@ -34,7 +37,7 @@ def add(
 
 
 def end_all(folder: StateFolder) -> int:
-    """Returns how many were in force."""
+    """Ends every pause, and returns how many were active."""
     files = _files(folder)
     in_force = sum(_read(path) is not None for path in files)
     for path in files:
@@ -43,7 +46,7 @@ def end_all(folder: StateFolder) -> int:
 
 
 def current(folder: StateFolder, tidy: bool = False) -> tuple[Pause, ...]:
-    """With `tidy`, the files of those that are over are removed."""
+    """Returns the active pauses. With `tidy`, the files of pauses that have ended are removed."""
     pauses = []
     with contextlib.suppress(OSError):
         for path in _files(folder):

@@ -1,6 +1,7 @@
-"""The results of `qualify`: one file in the state folder, which the command adds to and every monitor reads.
+"""Stores the results of `qualify` in one file in the state folder. `qualify` adds to it, and every monitor reads it.
 
-A result is on the disk before the daemon hears of it, so it waits there for a daemon that is down.
+A result is written to the disk before the daemon is notified, so a daemon that is not running finds the result when it
+starts.
 """
 
 from __future__ import annotations
@@ -27,10 +28,12 @@ from gpu_health.state.folder import StateFolder, read_with_lock
 
 FILE_NAME = "qualified.json"
 _LARGEST = 8 * 2**20
-_MOST = 2000
-_MOST_ALIKE = 8  # of one target with one outcome, so that bad runs never push out the speeds of the good ones
+_MAX_RESULTS = 2000
+# The most results that are kept for one target and one outcome. Each outcome has its own limit, so that failed runs
+# never push out the speeds of passed runs.
+_MAX_RESULTS_PER_OUTCOME = 8
 _LONGEST_MESSAGE = 1000
-_WAIT_FOR_TURN = 5.0
+_WAIT_FOR_LOCK = 5.0
 _WAIT_FOR_DAEMON = 3.0
 
 
@@ -46,7 +49,7 @@ _FORMAT = TypeAdapter(_File)
 
 
 def read(folder: StateFolder) -> tuple[Qualification, ...]:
-    """Oldest first. Raises OSError if the file can't be read, and ValueError if it is damaged."""
+    """Returns the results, oldest first. Raises OSError if the file can't be read, and ValueError if it is damaged."""
     try:
         return _FORMAT.validate_json(read_with_lock(folder.path / FILE_NAME, _LARGEST)[0]).results
     except (FileNotFoundError, NotADirectoryError):
@@ -57,9 +60,9 @@ def read(folder: StateFolder) -> tuple[Qualification, ...]:
 
 
 def past_speeds(folder: StateFolder, uuid: str, target: str = "") -> list[Qualification]:
-    """That card's or instance's passes, oldest first, each with its speeds and their setting.
+    """Returns the passed results of a GPU or MIG instance, oldest first. Each holds the speeds that were measured.
 
-    To clear a slow result is to say that the card is meant to be slower, so the passes before that one don't count.
+    A user who clears a slow result accepts the lower speed. So the passes before a cleared slow result are left out.
     """
     try:
         own = [past for past in read(folder) if (past.uuid, past.target) == (uuid, target)]
@@ -71,28 +74,28 @@ def past_speeds(folder: StateFolder, uuid: str, target: str = "") -> list[Qualif
 
 
 def store(folder: StateFolder, results: Sequence[Qualification], procfs: Path) -> str:
-    """Returns what the user should be told, if anything. Raises OSError."""
+    """Adds the results to the file. Returns a note for the user, or an empty string. Raises OSError."""
     folder.path.mkdir(parents=True, exist_ok=True)
-    with _turn(folder):
+    with _locked(folder):
         return _add(folder, results, boot_id(procfs))
 
 
 def record(folder: StateFolder, results: Sequence[Qualification], procfs: Path = Path("/proc")) -> str:
-    """Returns what the user should be told; nothing if the daemon's verdict now has them."""
+    """Stores the results and notifies the daemon. Returns a note for the user, or an empty string if all went well."""
     where = printable(folder.path, 4096)
     try:
         note = store(folder, results, procfs)
     except OSError as error:
-        hint = " To have them recorded, run it as root or as the daemon's user." * isinstance(error, PermissionError)
+        hint = " To record them, run qualify as root or as the daemon's user." * isinstance(error, PermissionError)
         return f"The results are not recorded, and the daemon won't know of them: {where}: {error.strerror}.{hint}"
-    if not socket_client.tell_of_qualify(folder, _WAIT_FOR_DAEMON):
+    if not socket_client.notify_qualify_changed(folder, _WAIT_FOR_DAEMON):
         note += f" No daemon took the results. They are kept in {where}, for `check` and for the next daemon to start."
     return note.strip()
 
 
 def clear(folder: StateFolder, numbers: Collection[int]) -> int:
-    """Ends what those results say, and returns how many it found. Raises OSError or ValueError."""
-    with _turn(folder):
+    """Marks the results with these numbers as cleared, and returns how many exist. Raises OSError or ValueError."""
+    with _locked(folder):
         results = read(folder)
         _write(folder, [replace(result, cleared=result.cleared or result.number in numbers) for result in results])
     return sum(result.number in numbers for result in results)
@@ -107,10 +110,10 @@ def _add(folder: StateFolder, results: Sequence[Qualification], boot: str) -> st
     try:
         earlier = read(folder)
     except ValueError as error:
-        earlier, aside = (), path.replace(path.with_suffix(".damaged"))
-        note = f"The earlier results were damaged ({printable(error)}), and are now {printable(aside, 4096)}."
+        earlier, moved_to = (), path.replace(path.with_suffix(".damaged"))
+        note = f"The old results file was damaged ({printable(error)}), and was moved to {printable(moved_to, 4096)}."
     unix, now = time.time(), time.monotonic()
-    # Going by the clock too keeps the numbers rising when the file has been removed.
+    # The numbers are also based on the clock, so that they keep rising even after the file is removed.
     first = max([int(unix * 1e6), *(past.number + 1 for past in earlier)])
     stamped = [
         replace(_storable(result), number=number, unix=unix, boot_id=boot, at=now)
@@ -128,21 +131,21 @@ def _storable(result: Qualification) -> Qualification:
 def _worth_keeping(results: Sequence[Qualification]) -> tuple[Qualification, ...]:
     kept, seen = [], Counter[tuple[str, str, str]]()
     for result in reversed(results):
-        likeness = (result.uuid, result.target, result.outcome)
-        seen[likeness] += 1
-        if seen[likeness] <= _MOST_ALIKE:
+        group = (result.uuid, result.target, result.outcome)
+        seen[group] += 1
+        if seen[group] <= _MAX_RESULTS_PER_OUTCOME:
             kept.append(result)
-    return tuple(reversed(kept[:_MOST]))
+    return tuple(reversed(kept[:_MAX_RESULTS]))
 
 
 @contextlib.contextmanager
-def _turn(folder: StateFolder) -> Iterator[None]:
-    """Locks the results, since runs on different GPUs may end at the same moment."""
+def _locked(folder: StateFolder) -> Iterator[None]:
+    """Locks the results file, because runs on different GPUs may end at the same moment."""
     descriptor = locks.open_lock_file(folder.path / "qualified.lock")
     try:
         folder.share(descriptor)
-        if not locks.wait_for_file_lock(descriptor, _WAIT_FOR_TURN):
-            raise BlockingIOError(errno.EAGAIN, f"another process has held qualified.lock for {_WAIT_FOR_TURN:g} s")
+        if not locks.wait_for_file_lock(descriptor, _WAIT_FOR_LOCK):
+            raise BlockingIOError(errno.EAGAIN, f"another process has held qualified.lock for {_WAIT_FOR_LOCK:g} s")
         yield
     finally:
         os.close(descriptor)

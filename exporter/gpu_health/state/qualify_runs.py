@@ -1,6 +1,7 @@
-"""Runs of `qualify` that are under way: one file each in the state folder, which counts only while it is locked.
+"""Announces each running `qualify` to other processes, through one file for each run in the state folder.
 
-Its first line names the GPUs, and each later line a child. A second file beside it asks the run to stop.
+A run holds a lock on its file for as long as it runs. The file's first line names the GPUs, and each later line names
+one child process. To ask the run to stop, another process creates a ".stop" file with the same base name.
 """
 
 from __future__ import annotations
@@ -25,11 +26,13 @@ from gpu_health.sources import host
 from gpu_health.state import pauses, socket_client
 from gpu_health.state.folder import StateFolder, read_with_lock
 
-_WAIT_FOR_DAEMON = 3.0  # which first ends its probes there
-_LOOK_AGAIN = 0.02
+_WAIT_FOR_DAEMON = 3.0  # The daemon ends its probes on the run's GPUs before it answers.
+_CHECK_INTERVAL = 0.02
 
 
 class AnnouncedTarget(NamedTuple):
+    """A GPU or MIG instance that a run tests."""
+
     gpu: Identity
     instance: str = WHOLE_GPU  # a MIG instance's UUID
 
@@ -41,36 +44,43 @@ class AnnouncedTarget(NamedTuple):
 
 
 class AnnouncedRun(NamedTuple):
-    """As other processes see it."""
+    """A run of `qualify`, as other processes see it."""
 
     path: Path
     targets: tuple[AnnouncedTarget, ...]
     pid: int
     in_job: bool
     facts: QualifyRun
-    is_going: bool
-    left_behind: tuple[int, ...]  # once it is over, the children that are still alive
+    is_running: bool
+    left_behind: tuple[int, ...]  # the children that are still alive after the run has ended
 
 
 class Announcement:
-    """The run's own end."""
+    """The handle through which a run updates its own file, and learns that it must stop."""
 
     def __init__(self, folder: StateFolder, path: Path, descriptor: int | None) -> None:
         self._folder, self._path, self._descriptor = folder, path, descriptor
 
     @property
     def is_known(self) -> bool:
-        """False for a user who may not write to the state folder: the daemon then sees the run as a job."""
+        """Returns whether the run's file was written.
+
+        It is not written if the user may not write to the state folder, and the daemon then treats the run as an
+        ordinary job.
+        """
         return self._descriptor is not None
 
     def started(self, pid: int) -> None:
-        """Call it for each child, before that makes a context."""
+        """Adds a child process to the run's file. Call this before the child creates a CUDA context."""
         if self._descriptor is not None:
-            with contextlib.suppress(OSError):  # on a full disk, the daemon takes the child for a job
+            with contextlib.suppress(OSError):  # If the disk is full, the daemon treats the child as an ordinary job.
                 os.write(self._descriptor, json.dumps([pid, _start_time(pid)]).encode() + b"\n")
 
     def why_stop(self) -> str:
-        """What wants the GPUs, such as "a pause"; empty while the run may go on. Ask ten times a second."""
+        """Returns what needs the GPUs, such as "a pause", or an empty string if the run may continue.
+
+        Call this ten times a second.
+        """
         if any(not pause.probes_only for pause in pauses.current(self._folder)):
             return "a pause"
         try:
@@ -83,32 +93,40 @@ class Announcement:
 def announced(
     folder: StateFolder, targets: Sequence[AnnouncedTarget], seconds: float, in_job: bool = False
 ) -> Iterator[Announcement]:
-    """Leave it once the children have ended. Raises CannotTell during a pause, or if another run has a target."""
+    """Announces a run during the `with` block.
+
+    Leave the block only after the run's children have ended. Raises CannotTell during a pause, or if another run is
+    testing one of the targets.
+    """
     path = folder.path / f"qualifying-{os.urandom(8).hex()}.json"
     with contextlib.ExitStack() as stack:
-        for target in targets:  # these locks also keep apart two runs of a user who may not write to the folder
+        for target in targets:  # These locks keep two runs apart even if the user may not write to the state folder.
             if not locks.try_device_lock(stack, "gpu-qualify", folder.path, target.instance or target.gpu.uuid):
-                raise _taken(target, None)
+                raise _in_use_error(target, None)
         descriptor = None
         with contextlib.suppress(OSError):
             folder.path.mkdir(parents=True, exist_ok=True)
             descriptor = folder.write_and_lock(path, _first_line(targets, seconds, in_job))
             stack.callback(_withdraw, folder, descriptor)
         stack.enter_context(folder.announce("driver"))
-        # Only now, so that of two that begin together at least one sees the other.
+        # Check for other runs only after the file is written. If two runs start together, at least one of them then
+        # sees the other.
         for other in current(folder, tidy=True):
-            shared = [ours for ours in targets if any(map(ours.overlaps, other.targets))]
+            shared = [target for target in targets if any(map(target.overlaps, other.targets))]
             if shared and other.path != path:
-                raise _taken(shared[0], other)
+                raise _in_use_error(shared[0], other)
         announcement = Announcement(folder, path, descriptor)
         if announcement.why_stop():
             raise CannotTell("the exporter is paused, so something else needs the GPUs; `resume` ends the pause")
-        socket_client.tell_of_qualify(folder, _WAIT_FOR_DAEMON)
+        socket_client.notify_qualify_changed(folder, _WAIT_FOR_DAEMON)
         yield announcement
 
 
 def current(folder: StateFolder, tidy: bool = False) -> list[AnnouncedRun]:
-    """Those that are going, or have left a child behind. With `tidy`, the files of the others are removed."""
+    """Returns the runs that are running, or that have ended but still have a live child.
+
+    With `tidy`, the files of all other runs are removed.
+    """
     runs = []
     with contextlib.suppress(OSError):
         for name in sorted(os.listdir(folder.path)):
@@ -125,7 +143,11 @@ def current(folder: StateFolder, tidy: bool = False) -> list[AnnouncedRun]:
 
 
 def end(folder: StateFolder, names: Sequence[str], who: str, deadline: float, spare_jobs: bool = False) -> list[int]:
-    """Ends the runs on those GPUs, or with no names all. Returns the pids that still hold them at the deadline."""
+    """Asks the runs on the named GPUs to stop, or all runs if `names` is empty, and waits for them.
+
+    Returns the pids that still hold the GPUs at the deadline. `who` is the reason that each run shows for stopping.
+    With `spare_jobs`, runs inside a job are left alone.
+    """
 
     def is_in_the_way(run: AnnouncedRun) -> bool:
         is_named = not names or any(target.is_named(name) for target in run.targets for name in names)
@@ -134,20 +156,20 @@ def end(folder: StateFolder, names: Sequence[str], who: str, deadline: float, sp
     while runs := list(filter(is_in_the_way, current(folder))):
         for run in runs:
             try:
-                if run.is_going and not _stop_file(run.path).exists():
+                if run.is_running and not _stop_file(run.path).exists():
                     folder.write(_stop_file(run.path), who.encode())
-            except PermissionError:  # then it is not this user's to end, and the GPUs show as busy
+            except PermissionError:  # This user may not stop the run, so the GPUs will show as busy.
                 return []
             except OSError:
                 continue
         if time.monotonic() >= deadline:
             return [pid for run in runs for pid in run.left_behind or [run.pid]]
-        time.sleep(_LOOK_AGAIN)
+        time.sleep(_CHECK_INTERVAL)
     return []
 
 
 def _first_line(targets: Sequence[AnnouncedTarget], seconds: float, in_job: bool) -> bytes:
-    # A job numbers its GPUs from 0, so its indices would name the wrong ones to anyone else.
+    # A job numbers its GPUs from 0, so its indices would mean other GPUs to a process outside the job.
     named = [[asdict(replace(gpu, index=None) if in_job else gpu), instance] for gpu, instance in targets]
     run = {"pid": os.getpid(), "pids_of": _pid_space(), "until": time.monotonic() + seconds, "in_job": in_job}
     return json.dumps({"targets": named, **run}).encode() + b"\n"
@@ -155,17 +177,22 @@ def _first_line(targets: Sequence[AnnouncedTarget], seconds: float, in_job: bool
 
 def _read(path: Path) -> AnnouncedRun | None:
     try:
-        data, is_going = read_with_lock(path, 2**20)
+        data, is_running = read_with_lock(path, 2**20)
         run, *children = map(json.loads, data.split(b"\n")[:-1])
-        are_our_pids = run["pids_of"] == _pid_space()
-        left = [pid for pid, began in children if are_our_pids and not is_going and began and _start_time(pid) == began]
-        if not (is_going or left):
+        same_pid_space = run["pids_of"] == _pid_space()
+        left = [
+            pid for pid, began in children if same_pid_space and not is_running and began and _start_time(pid) == began
+        ]
+        if not (is_running or left):
             return None
         targets = tuple(AnnouncedTarget(Identity(**gpu), str(instance)) for gpu, instance in run["targets"])
-        pids = frozenset(int(pid) for pid, _ in children if are_our_pids)
-        are_listed, is_ours = are_our_pids and host.in_host_pid_namespace(), are_our_pids and run["pid"] == os.getpid()
-        facts = QualifyRun(float(run["until"]) if is_going else time.monotonic(), pids, are_listed, is_ours)
-        return AnnouncedRun(path, targets, int(run["pid"]), run["in_job"], facts, is_going, tuple(left))
+        pids = frozenset(int(pid) for pid, _ in children if same_pid_space)
+        are_listed, is_this_process = (
+            same_pid_space and host.in_host_pid_namespace(),
+            same_pid_space and run["pid"] == os.getpid(),
+        )
+        facts = QualifyRun(float(run["until"]) if is_running else time.monotonic(), pids, are_listed, is_this_process)
+        return AnnouncedRun(path, targets, int(run["pid"]), run["in_job"], facts, is_running, tuple(left))
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return None
 
@@ -173,13 +200,13 @@ def _read(path: Path) -> AnnouncedRun | None:
 def _withdraw(folder: StateFolder, descriptor: int) -> None:
     os.close(descriptor)
     current(folder, tidy=True)
-    socket_client.tell_of_qualify(folder, _WAIT_FOR_DAEMON)
+    socket_client.notify_qualify_changed(folder, _WAIT_FOR_DAEMON)
 
 
-def _taken(target: AnnouncedTarget, run: AnnouncedRun | None) -> CannotTell:
+def _in_use_error(target: AnnouncedTarget, run: AnnouncedRun | None) -> CannotTell:
     name = printable(target.instance or target.gpu)
     if run and run.left_behind:
-        return CannotTell(f"an earlier qualify has not let go of {name}: pid {run.left_behind[0]} is still there")
+        return CannotTell(f"an earlier qualify still holds {name}: pid {run.left_behind[0]} is still there")
     return CannotTell(f"another qualify is running on {name}")
 
 
@@ -188,13 +215,16 @@ def _stop_file(path: Path) -> Path:
 
 
 def _pid_space() -> str:
-    """A pid means something only in its boot and namespace."""
+    """Returns an ID for this boot and pid namespace. A pid is valid only where this ID is the same."""
     with contextlib.suppress(OSError):
         return f"{host.boot_id()} {os.readlink('/proc/self/ns/pid')}"
     return host.boot_id()
 
 
 def _start_time(pid: int) -> str:
-    """Tells a process from a later one with its pid. Empty once all its threads have ended."""
+    """Returns a process's start time, or an empty string once all of its threads have ended.
+
+    The start time distinguishes the process from a later process with the same pid.
+    """
     fields = read_text(f"/proc/{int(pid)}/stat").rpartition(") ")[2].split()
     return fields[19] if fields and (fields[0], fields[17]) != ("Z", "1") else ""

@@ -1,7 +1,4 @@
-"""A command's end of the daemon's socket.
-
-What is said on the daemon's socket: one JSON line in, and one out.
-"""
+"""Sends a command's request to the daemon's socket. A request is one line of JSON, and so is its answer."""
 
 from __future__ import annotations
 
@@ -20,13 +17,21 @@ from gpu_health.model.facts import Claim
 from gpu_health.model.status import Outcome, Status
 from gpu_health.state.folder import StateFolder
 
-# A probe takes a while, so the daemon sends this line first. Without it, the caller does the work itself.
+# A probe takes a while, so the daemon first sends this line to accept the request. If the line does not come, the
+# command runs the probe itself.
 ACCEPTED = b"{}\n"
+
+_WAIT_FOR_START = 3.0  # A daemon locks the folder a moment before it starts to listen.
+_WAIT_FOR_ANSWER = 15.0
+_WAIT_FOR_ACCEPTANCE = 2.0
+_WAIT_FOR_PROBES_TO_END = (
+    3.0  # the extra seconds after a probe's deadline, for SIGTERM, SIGKILL and the wait after each
+)
 
 
 class PausesChanged(TypedDict):
     do: Literal["heed_pauses"]
-    gpus: NotRequired[list[str]]  # of the new pause, to be checked
+    gpus: NotRequired[list[str]]  # the GPUs that the new pause names, for the daemon to check
 
 
 class Clear(TypedDict):
@@ -42,7 +47,7 @@ class Probe(TypedDict):
 
 
 class QualifyChanged(TypedDict):
-    """A run has begun or ended, or there are new results. The state folder has the rest."""
+    """Says that a run of `qualify` has begun or ended, or has new results. The details are in the state folder."""
 
     do: Literal["heed_qualify"]
 
@@ -52,18 +57,12 @@ Request = PausesChanged | Clear | Probe | QualifyChanged
 
 class Answer(TypedDict, total=False):
     error: str
-    held_by: list[int]  # our children that should have ended, and are stuck in the driver
+    held_by: list[int]  # the pids of the daemon's children that should have ended, but are stuck in the driver
     cleared: int
     saved: bool
-    results: list[int]  # the numbers of the results of qualify among what was cleared
+    results: list[int]  # the numbers of the qualify results that were cleared
     outcomes: dict[str, Outcome]
     status: Status
-
-
-_STARTING = 3.0  # a daemon takes the folder's lock a moment before it listens
-_ANSWER = 15.0
-_ACCEPTING = 2.0
-_ENDING_PROBES = 3.0  # past the deadline: TERM, KILL, and the wait after each
 
 
 @contextlib.contextmanager
@@ -76,44 +75,51 @@ def _send(folder: StateFolder, request: Request, timeout: float) -> Iterator[tup
             yield connection, lines
 
 
-def _silent(folder: StateFolder) -> str:
+def _no_answer_message(folder: StateFolder) -> str:
     return f"the daemon that uses {printable(folder.path, 4096)} does not answer"
 
 
 def ask(folder: StateFolder, request: Request) -> Answer | None:
-    """The daemon's answer; None if no daemon uses the folder."""
-    deadline = time.monotonic() + _STARTING
+    """Sends the request and returns the daemon's answer, or None if no daemon uses the folder.
+
+    Raises UserError if the daemon does not answer.
+    """
+    deadline = time.monotonic() + _WAIT_FOR_START
     while folder.has_daemon():
         try:
-            with _send(folder, request, _ANSWER) as (_, lines):
+            with _send(folder, request, _WAIT_FOR_ANSWER) as (_, lines):
                 answer: Answer = json.loads(lines.readline())
                 return answer
         except (FileNotFoundError, ConnectionError, BlockingIOError, TimeoutError, ValueError):
             if time.monotonic() > deadline:
-                raise UserError(_silent(folder)) from None
+                raise UserError(_no_answer_message(folder)) from None
             time.sleep(0.05)
     return None
 
 
 def ask_to_probe(folder: StateFolder, request: Probe) -> Answer | None:
-    """None if no daemon takes the request: there is none, we may not reach it, or it is stopped or too old."""
+    """Asks the daemon to probe, and returns its answer.
+
+    Returns None if no daemon accepts the request: none runs, this user may not use its socket, or it is suspended.
+    Raises CannotTell if the daemon accepts the request but does not answer.
+    """
     accepted = False
     time_left = request["deadline"] - time.monotonic()
     try:
-        with _send(folder, request, max(0.1, min(_ACCEPTING, time_left / 2))) as (connection, lines):
+        with _send(folder, request, max(0.1, min(_WAIT_FOR_ACCEPTANCE, time_left / 2))) as (connection, lines):
             if not (accepted := lines.readline() == ACCEPTED):
                 return None
-            connection.settimeout(max(0, request["deadline"] - time.monotonic()) + _ENDING_PROBES)
+            connection.settimeout(max(0, request["deadline"] - time.monotonic()) + _WAIT_FOR_PROBES_TO_END)
             answer: Answer = json.loads(lines.readline())
             return answer
     except (OSError, ValueError):
         if accepted:
-            raise CannotTell(_silent(folder)) from None
+            raise CannotTell(_no_answer_message(folder)) from None
         return None
 
 
-def tell_of_qualify(folder: StateFolder, timeout: float) -> bool:
-    """Whether a daemon has taken note. One that is too old hangs up."""
+def notify_qualify_changed(folder: StateFolder, timeout: float) -> bool:
+    """Notifies the daemon of a change in the runs or results of `qualify`. Returns whether a daemon confirmed."""
     try:
         with _send(folder, {"do": "heed_qualify"}, timeout) as (_, lines):
             return bool(lines.readline())

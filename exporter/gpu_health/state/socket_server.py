@@ -1,4 +1,4 @@
-"""The daemon's end of the socket in the state folder. It takes the folder back if that is removed."""
+"""Serves the daemon's socket in the state folder. If the folder is removed, the daemon creates and locks it again."""
 
 from __future__ import annotations
 
@@ -47,6 +47,8 @@ def _can_be_reached(folder: StateFolder) -> bool:
 
 
 class ControlServer:
+    """Reads each command's request from the socket, and replies with the result of `answer`."""
+
     def __init__(
         self, folder: StateFolder, settings: Settings, tasks: Tasks, answer: Callable[[Request], Awaitable[Answer]]
     ) -> None:
@@ -58,16 +60,16 @@ class ControlServer:
             try:
                 if folder.claim():
                     await self._serve(_listen(folder))
-                    log.warning("the state folder was removed or emptied; taking it back", extra={"path": folder.path})
+                    log.warning("the state folder was removed or emptied; recreating it", extra={"path": folder.path})
                     folder.release()
             except OSError as error:
                 if not warned:
                     log.warning("commands can't reach this daemon", extra={"path": folder.path, "error": error})
                 warned = True
-            await asyncio.sleep(_CLAIM_INTERVAL)  # which also lets whoever removes the folder finish
+            await asyncio.sleep(_CLAIM_INTERVAL)  # The wait also lets a program that is removing the folder finish.
 
     async def _serve(self, listener: socket.socket) -> None:
-        """For as long as commands can find us."""
+        """Serves requests until the socket or the lock file is removed."""
         folder = self._folder
         assert folder.lock is not None
         server = await asyncio.start_unix_server(self._accept, sock=listener)
@@ -80,23 +82,24 @@ class ControlServer:
             watch.close()
             server.close()
             with contextlib.suppress(OSError), folder.socket_path() as path:
-                if folder.is_intact():  # else the socket there may be another daemon's
+                if folder.is_intact():  # Otherwise the socket at that path may belong to another daemon.
                     os.unlink(path)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._tasks.spawn(self._converse(reader, writer))
+        self._tasks.spawn(self._handle_connection(reader, writer))
 
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _handle_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer):
             try:
                 request = _REQUEST.validate_json(await asyncio.wait_for(reader.readline(), _REQUEST_DEADLINE))
             except (OSError, ValueError, asyncio.TimeoutError):
                 return
             answering = asyncio.ensure_future(self._answer(request))
-            if request["do"] == "probe":  # its caller's claim on the GPUs ends with the caller
+            # The caller's claim on the GPUs ends with the caller, so the probe is cancelled if the caller disconnects.
+            if request["do"] == "probe":
                 writer.write(ACCEPTED)
-                hung_up = self._tasks.spawn(_until_closed(reader))
-                hung_up.add_done_callback(lambda _: answering.cancel())
+                disconnected = self._tasks.spawn(_until_closed(reader))
+                disconnected.add_done_callback(lambda _: answering.cancel())
             writer.write(json.dumps(await answering).encode() + b"\n")
 
 
