@@ -1,1 +1,1 @@
-"""Plumbing that every package may use. Nothing here knows about GPUs."""
+"""General helpers that every package may use. Nothing here depends on GPUs."""

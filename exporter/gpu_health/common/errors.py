@@ -1,4 +1,4 @@
-"""Errors that are the user's to mend. Each is shown as one line, with no traceback."""
+"""Errors that the user can fix. Each is shown as one line with no traceback, and `status` is the exit status."""
 
 
 class UserError(Exception):
@@ -10,4 +10,6 @@ class BadSetting(UserError):
 
 
 class CannotTell(UserError):
+    """The command could not find out the answer, for example because the daemon does not respond."""
+
     status = 3

@@ -11,7 +11,8 @@ _MFD_CLOEXEC = 1
 def decode_text(data: bytes, errors: Literal["strict", "replace"] = "strict") -> str:
     """Decodes UTF-8, with or without a BOM. Raises ValueError, with the line's number, for any other encoding.
 
-    With `errors="replace"` a bad byte becomes U+FFFD. That is for a file that must work whatever its comments hold.
+    With `errors="replace"`, a bad byte becomes U+FFFD. Use this for a file that must work even if its comments are in
+    another encoding.
     """
     try:
         return data.decode("utf-8", errors).removeprefix("\ufeff")
@@ -29,7 +30,7 @@ def memory_file(name: str) -> BinaryIO:
 
 
 def read_text(path: str | os.PathLike[str], most: int = 65536) -> str:
-    """Empty if it can't be read. It never waits, whatever kind of file that is."""
+    """Returns up to `most` bytes of a file as text, or an empty string on any error. Never waits, even for a pipe."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Slurm's way to write many names as one, such as gpu[01-16,20],login1 or /dev/nvidia[0-3], and files of nodes."""
+"""Reads lists of names in Slurm's syntax, such as gpu[01-16,20],login1 or /dev/nvidia[0-3], and files of nodes."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from gpu_health.common.files import decode_text
 
 MAX_NODES = 20_000
-_LONGEST_SLURM_RANGE = 65536  # Slurm refuses a longer one
-# An IPv6 address has brackets too, but there is always a colon between them.
+_LONGEST_SLURM_RANGE = 65536  # Slurm refuses a longer range.
+# Matches ranges in brackets. An IPv6 address in brackets does not match, because it has colons.
 RANGES = re.compile(r"\[([^\[\]:]*)\]")
 _RANGE = re.compile(r"\s*([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?\s*")
 _ENTRY = re.compile(r"(?:\[[^\[\]]*\]|[^\s,;])+")
-# The headings of a table's column of nodes, the most exact first.
+# The headings that can mark a table's column of nodes, in order of preference.
 _HEADINGS = ("url", "instance", "target", "fqdn", "hostname", "nodename", "nodelist", "host", "node", "address", "name")
 _MAX_TITLE_LINES = 10
 _LONGEST_LINE = 65536
@@ -28,16 +28,17 @@ def expand(host_list: str) -> Iterator[str]:
 
 
 def contains(host_list: str, name: str) -> bool:
-    """Says whether the list has that name. It expands only the entries that begin like it. Raises ValueError."""
+    """Returns whether the list has the name. Raises ValueError for a bad range in an entry that could match."""
     entries = (entry for entry in _ENTRY.findall(host_list) if name.startswith(entry.partition("[")[0]))
     return any(name in _expand_entry(entry, _LONGEST_SLURM_RANGE) for entry in entries)
 
 
 def _expand_entry(entry: str, most: int) -> Iterator[str]:
-    """Counts the names before it makes them, so that a huge entry is refused at once."""
+    """Returns the names in one entry. The names are counted first, so that a huge entry is refused at once."""
     choices: list[list[str]] = []
     count = 1
-    for place, piece in enumerate(RANGES.split(entry)):  # plain text and the insides of brackets, in turn
+    # The pieces alternate between plain text and the text inside brackets.
+    for place, piece in enumerate(RANGES.split(entry)):
         if place % 2 == 0:
             choices.append([piece])
             continue
@@ -63,7 +64,10 @@ def _cells(line: str, delimiter: str | None) -> list[str]:
 
 
 def _column_of_nodes(line: str) -> tuple[str | None, int] | None:
-    """If this is a table's header: what parts its cells (None for spaces), and which cell has the nodes."""
+    """Returns the delimiter and the index of the column of nodes, or None if the line is not a table's header.
+
+    The delimiter is None if spaces separate the cells.
+    """
     for delimiter in (next((mark for mark in "\t;,|" if mark in line), ","), None):
         headings = [re.sub(r"[\s_-]", "", cell.lower()) for cell in _cells(line, delimiter)]
         for heading, ending in itertools.product(_HEADINGS, ("", "s", "es")):
@@ -73,19 +77,23 @@ def _column_of_nodes(line: str) -> tuple[str | None, int] | None:
 
 
 def in_file(data: bytes) -> Iterator[tuple[int, str]]:
-    """Each host list with its line's number: one a line, or a table's column. Raises ValueError."""
+    """Returns each host list in a file, with its line number.
+
+    The file has one host list on each line, or is a table with a column of nodes. Raises ValueError.
+    """
     text = decode_text(data).rstrip("\x1a").replace("\0", "\ufffd")
     for number, line in enumerate(text.splitlines(), 1):
         if len(line) > _LONGEST_LINE:
             raise ValueError(f"line {number}: it is longer than the limit of {_LONGEST_LINE} characters")
     uncommented = (re.sub(r'(^"?|\s)#.*', "", line.lstrip("\ufeff")) for line in text.splitlines())
     lines = [(number, line) for number, line in enumerate(uncommented, 1) if re.search(r"[^\s,;|\"=-]", line)]
-    # The last one counts, since a title such as "GPU nodes" looks like a header too.
+    # The last line that looks like a header is used, because a title such as "GPU nodes" looks like a header too.
     for place, (_, header) in reversed(list(enumerate(lines[:_MAX_TITLE_LINES]))):
         if column := _column_of_nodes(header):
             first = next(earlier for earlier in range(place + 1) if lines[earlier][1] == header)
             for number, above in lines[:first]:
-                if re.fullmatch(r"\s*[^\s,;]*[0-9]\]?\s*", above):  # to drop a node as a title would hide its faults
+                # Skipping a node as if it were a title would hide the node's faults.
+                if re.fullmatch(r"\s*[^\s,;]*[0-9]\]?\s*", above):
                     raise ValueError(f"line {number}: is it a node or a title? Put it below the heading, or after a #")
             return _in_table([row for row in lines[first:] if row[1] != header], *column)
     return _in_list(lines)
@@ -93,7 +101,8 @@ def in_file(data: bytes) -> Iterator[tuple[int, str]]:
 
 def _in_table(rows: list[tuple[int, str]], delimiter: str | None, column: int) -> Iterator[tuple[int, str]]:
     for number, row in rows:
-        # A spreadsheet would have quoted the comma in gpu[1,3], and a person doesn't.
+        # The comma in gpu[1,3] is hidden while the row is split. A spreadsheet quotes such a cell, but a person does
+        # not.
         cells = _cells(RANGES.sub(lambda ranges: ranges[0].replace(",", "\ue000"), row), delimiter)
         if row.count('"') % 2:
             raise ValueError(f"line {number}: a quote is not closed; a cell can't have several lines")
@@ -101,17 +110,20 @@ def _in_table(rows: list[tuple[int, str]], delimiter: str | None, column: int) -
             return
         if column >= len(cells) or not cells[column]:
             raise ValueError(f"line {number}: column {column + 1} names no node; put a # before a title or a note")
-        yield number, _one_list(number, cells[column].replace("\ue000", ","))
+        yield number, _require_one_list(number, cells[column].replace("\ue000", ","))
 
 
 def _in_list(lines: list[tuple[int, str]]) -> Iterator[tuple[int, str]]:
     for number, line in lines:
         # An MPI host file or an Ansible inventory has words such as slots=8 after the name.
-        yield number, _one_list(number, re.sub(r"(?<=\s)\w+=\S*|[\"']", "", line))
+        yield number, _require_one_list(number, re.sub(r"(?<=\s)\w+=\S*|[\"']", "", line))
 
 
-def _one_list(number: int, text: str) -> str:
-    """Words with only spaces between them may be a title, or other columns, and must not be asked as nodes."""
+def _require_one_list(number: int, text: str) -> str:
+    """Returns the text, or raises ValueError if it has words with only spaces between them.
+
+    Such words may be a title or other columns, so they must not be contacted as nodes.
+    """
     if re.search(r"[^\s,;]\s+[^\s,;]", RANGES.sub("[]", text)):
         raise ValueError(
             f"line {number}: it has several words; put commas between nodes, a # before a title or a note, "

@@ -1,4 +1,4 @@
-"""Log lines in logfmt or JSON. A thread writes them, so a reader that stalls can't stall the daemon."""
+"""Writes log lines in logfmt or JSON. A thread does the writing, so a blocked reader can't block the daemon."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warn": logging.WARNING
 _LEVEL_NAMES = {level: name for name, level in _LEVELS.items()}
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "taskName"}
 _BARE = re.compile(r"[\w.:/,+@-]+", re.ASCII)
-_BACKLOG = 1000  # lines; more are dropped and counted
+_BACKLOG = 1000  # the most lines that can wait to be written; further lines are dropped and counted
 
 
 class _Formatter(logging.Formatter):
@@ -48,8 +48,8 @@ class _Formatter(logging.Formatter):
 class _Handler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self.dropped = 0  # because the backlog was full
-        self.unwritten = 0  # because the write failed; only the writing thread changes this
+        self.dropped = 0  # the number of lines lost because the backlog was full
+        self.unwritten = 0  # the number of lines whose write failed; only the writing thread changes this
         self._lines: queue.Queue[str] = queue.Queue(_BACKLOG)
         self._writer: threading.Thread | None = None
         self._start_writer()
@@ -68,7 +68,10 @@ class _Handler(logging.Handler):
             time.sleep(0.005)
 
     def _start_writer(self) -> bool:
-        """Returns whether it runs. With no thread to spare, each line tries again."""
+        """Starts the writing thread if needed, and returns whether it runs.
+
+        After a failure, each new line tries again.
+        """
         if not self._writer:
             with contextlib.suppress(OSError):
                 self._writer = start_thread(self._write_forever)
@@ -79,9 +82,10 @@ class _Handler(logging.Handler):
             self._write(self._lines.get())
 
     def _write_without_blocking(self) -> None:
-        with contextlib.suppress(OSError):  # standard error is closed
+        with contextlib.suppress(OSError):  # Standard error may be closed.
             while not self._lines.empty() and select.select([], [2], [], 0)[1]:
-                self._write(self._lines.get()[: select.PIPE_BUF // 4 - 1])  # a pipe that has room takes this many
+                # The line is cut to a length that any writable pipe accepts without blocking.
+                self._write(self._lines.get()[: select.PIPE_BUF // 4 - 1])
 
     def _write(self, line: str) -> None:
         try:

@@ -1,11 +1,11 @@
-"""The name by which people know this machine."""
+"""Finds the name by which people know this machine."""
 
 import os
 import socket
 
 
 def given_node_name() -> str:
-    """A pod's host name is the pod's own, so the chart passes the node's. Empty where nobody has."""
+    """Returns $NODE_NAME, or an empty string. The Helm chart sets it, because a pod's host name is not the node's."""
     return os.environ.get("NODE_NAME", "")
 
 

@@ -1,16 +1,19 @@
-"""Keeps the garbage collector out of a start, where it finds nothing and takes a fifth of the time."""
+"""Holds off the garbage collector during start-up, where it frees nothing and would take a fifth of the time."""
 
 import gc
 
-_USUAL = gc.get_threshold()
-_WHILE_STARTING = 200_000  # new objects between collections: more than all the imports make
+_NORMAL_THRESHOLDS = gc.get_threshold()
+_START_UP_THRESHOLD = 200_000  # the new objects between collections, which is more than all the imports create
 
 
 def begin() -> None:
-    gc.set_threshold(_WHILE_STARTING)
+    gc.set_threshold(_START_UP_THRESHOLD)
 
 
 def end() -> None:
-    """For a process that stays, and before exit. What was made so far is never walked again."""
+    """Restores normal garbage collection, and excludes all existing objects from it.
+
+    Call this when a long-running process has started, and before any process exits.
+    """
     gc.freeze()
-    gc.set_threshold(*_USUAL)
+    gc.set_threshold(*_NORMAL_THRESHOLDS)

@@ -1,4 +1,4 @@
-"""Work on the main loop whose errors are never lost: a bug in any of it stops the whole."""
+"""Runs tasks and callbacks on the event loop, so that an error in any of them stops the program."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ T = TypeVar("T")
 
 
 class Tasks:
-    """asyncio only logs what a task or a callback raises, and a monitor that is half alive would mislead."""
+    """A group of tasks and callbacks.
+
+    The first error in any of them is set on the future `failure`. asyncio alone would only log the error, and a monitor
+    that is only partly running would give misleading results.
+    """
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -35,6 +39,8 @@ class Tasks:
         return task
 
     def guarded(self, callback: Callable[P, object]) -> Callable[P, None]:
+        """Wraps the callback, so that an error in the callback is set on `failure`."""
+
         def call(*arguments: P.args, **keywords: P.kwargs) -> None:
             try:
                 callback(*arguments, **keywords)

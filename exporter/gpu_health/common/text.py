@@ -1,4 +1,4 @@
-"""Small pieces of wording that every layer shares."""
+"""Formats and parses small pieces of text for every package: sizes, times, lists and the owners of processes."""
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timezone
@@ -7,7 +7,7 @@ LONGEST_NAME = 256
 
 
 def printable(value: object, longest: int = LONGEST_NAME) -> str:
-    """Text from outside, made safe for a terminal, a log line and a label."""
+    """Makes untrusted text safe for a terminal, a log or a label. Cuts it, and replaces unprintable characters."""
     text = str(value)[:longest]
     return text if text.isprintable() else "".join(char if char.isprintable() else "\ufffd" for char in text)
 
@@ -17,14 +17,14 @@ def size(count: float) -> str:
 
 
 def with_prefix(value: float, unit: str) -> str:
-    """Such as 2.71 TB/s."""
+    """Formats a value with an SI prefix, such as 2.71 TB/s."""
     value = float(f"{value:.3g}")
     power = sum(value >= 1000**each for each in range(1, 6))
     return f"{value / 1000**power:.3g} {' kMGTP'[power].strip()}{unit}"
 
 
 def duration(seconds: float) -> str:
-    """As a setting would be written, such as 2h59m. It is rounded to its largest unit and the one below."""
+    """Formats seconds as a setting is written, such as 2h59m. The result is rounded to at most two units."""
     if 0 < seconds < 0.9995:
         return f"{1000 * seconds:.0f}ms"
     if seconds < 10:
@@ -44,14 +44,16 @@ def iso_time(unix: float, precision: str = "seconds") -> str:
 
 def parse_time(text: str) -> float:
     """Reads an ISO 8601 time as seconds since 1970. A time with no zone is local. Raises ValueError."""
-    return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()  # Python 3.10 does not know the Z
+    return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()  # Python 3.10 can't parse the Z.
 
 
 def counted(count: float, noun: str) -> str:
+    """Formats a count with its noun, such as "1 GPU" or "2 processes"."""
     return f"{count:.0f} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
 def listed(items: Iterable[object], most: int = 4) -> str:
+    """Formats items as "a, b and c". Only the first `most` items are named, and the rest are counted."""
     texts = [str(item) for item in items]
     if len(texts) > most:
         texts[most:] = [f"{len(texts) - most} more"]
@@ -59,7 +61,7 @@ def listed(items: Iterable[object], most: int = 4) -> str:
 
 
 def describe_owner(owner: Mapping[str, object], pid: int | None = None) -> str:
-    """From an owner's fields, any of which may be empty or missing."""
+    """Describes a process by its pid, name, user, job and pod. Any field of `owner` may be empty or missing."""
     name = owner.get("pod_name")
     pod = f"{owner.get('pod_namespace')}/{name}" if name else owner.get("pod_uid")
     particulars = {
@@ -73,13 +75,13 @@ def describe_owner(owner: Mapping[str, object], pid: int | None = None) -> str:
 
 
 def describe_process(owner: Mapping[str, object], pid: int | None) -> str:
-    """One that the driver lists. It has no pid if the driver's number may mean another process here."""
+    """Describes a process that the driver lists. `pid` is None if the driver's pid may mean another process here."""
     return "a process that can't be identified from here" if pid is None else describe_owner(owner, pid)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message about a word that isn't known."""
-    import difflib  # only an error needs it
+    """Returns "; did you mean X?" if a known word is close to `word`, and otherwise an empty string."""
+    import difflib  # This is imported late, because only error messages need it.
 
     close = difflib.get_close_matches(word, list(known), n=1)
     return f"; did you mean {close[0]}?" if close else ""

@@ -1,4 +1,4 @@
-"""Runs blocking work on threads that can be left behind if the work hangs."""
+"""Runs blocking work on threads that can be abandoned if the work hangs."""
 
 from __future__ import annotations
 
@@ -22,28 +22,29 @@ _WAIT_FOR_A_THREAD = 0.05
 
 
 def start_thread(work: Callable[[], object]) -> threading.Thread:
-    """Raises OSError when there is no thread to spare, as under a cgroup's limit on tasks."""
+    """Starts a daemon thread. Raises OSError if no thread can be started, as under a cgroup's limit on tasks."""
     thread = threading.Thread(target=work, daemon=True)
     try:
         thread.start()
     except RuntimeError as error:
-        raise OSError(errno.EAGAIN, "there is no thread to spare") from error
+        raise OSError(errno.EAGAIN, "no more threads can be started") from error
     return thread
 
 
 def in_background(work: Callable[[], T]) -> asyncio.Future[T]:
-    """Unlike asyncio's executor, this never makes the process wait at exit for work that hangs.
+    """Runs `work` on a new thread, and returns a future for its result.
 
-    With no thread to spare, the future fails with OSError.
+    Unlike asyncio's executor, this never makes the process wait at exit for work that hangs. If no thread can be
+    started, the future fails with OSError.
     """
-    import asyncio  # slow to import, and the commands that only ask a daemon use this module without it
+    import asyncio  # asyncio is slow to import, and commands that only query a daemon use this module without asyncio.
 
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
 
-    def finish(settle: Callable[[], None]) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(lambda: None if future.done() else settle())
+    def finish(set_outcome: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # The event loop may have closed.
+            loop.call_soon_threadsafe(lambda: None if future.done() else set_outcome())
 
     def run() -> None:
         try:
@@ -64,13 +65,14 @@ def in_background(work: Callable[[], T]) -> asyncio.Future[T]:
 def run_each(
     work: Callable[[Item], T], items: Iterable[Item], timeout: float, at_once: int = 1, deadline: float = math.inf
 ) -> dict[Item, T | None]:
-    """Calls `work` for each item, side by side, and waits at most `timeout` for each call. It needs no event loop.
+    """Calls `work` for each item, on up to `at_once` threads, and waits at most `timeout` for each call.
 
-    The result has None for an item whose call was late, and no key for one whose turn did not come before `deadline`.
-    Raises what a call raises, or OSError if not even one thread can be started.
+    An item's result is None if its call did not end in time. An item is missing from the result if its call did not
+    start before `deadline`. Raises any error that a call raises, or OSError if not even one thread can be started. No
+    event loop is needed.
     """
     waiting = deque(items)
-    due: dict[Item, float] = {}  # when each running call is given up
+    call_deadlines: dict[Item, float] = {}  # the time at which each running call is abandoned
     results: dict[Item, T | None] = {}
     arrivals: SimpleQueue[tuple[Item, T] | Exception] = SimpleQueue()
 
@@ -83,26 +85,30 @@ def run_each(
     def start(item: Item) -> bool:
         try:
             start_thread(lambda: call(item))
-        except OSError:  # under a limit on tasks, we go on with the threads that we have
+        except OSError:  # Under a limit on tasks, continue with fewer threads.
             if not results:
                 raise
             return False
-        results[item], due[item] = None, min(time.monotonic() + timeout, deadline)
+        results[item], call_deadlines[item] = None, min(time.monotonic() + timeout, deadline)
         return True
 
-    while due or (waiting and time.monotonic() < deadline):
-        while waiting and len(due) < at_once and time.monotonic() < deadline and start(waiting[0]):
+    while call_deadlines or (waiting and time.monotonic() < deadline):
+        while waiting and len(call_deadlines) < at_once and time.monotonic() < deadline and start(waiting[0]):
             waiting.popleft()
         try:
-            arrival = arrivals.get(timeout=max(0, min(due.values()) - time.monotonic()) if due else _WAIT_FOR_A_THREAD)
+            arrival = arrivals.get(
+                timeout=max(0, min(call_deadlines.values()) - time.monotonic())
+                if call_deadlines
+                else _WAIT_FOR_A_THREAD
+            )
         except Empty:
             now = time.monotonic()
-            for item in [item for item, moment in due.items() if moment <= now]:
-                del due[item]
+            for item in [item for item, moment in call_deadlines.items() if moment <= now]:
+                del call_deadlines[item]
             continue
         if isinstance(arrival, Exception):
             raise arrival
         item, result = arrival
         results[item] = result
-        due.pop(item, None)
+        call_deadlines.pop(item, None)
     return results
