@@ -1,4 +1,7 @@
-"""The Prometheus exporter toolkit's web config file. A key that we can't honour is an error, never ignored."""
+"""Reads the web config file, in the format of the Prometheus exporter toolkit.
+
+An unsupported key is always an error.
+"""
 
 from __future__ import annotations
 
@@ -33,14 +36,14 @@ class _Section(BaseModel):
         if not isinstance(given, dict):
             raise ValueError("it must be a section of 'key: value' lines")
         for key in given.keys() - cls.model_fields.keys():
-            raise ValueError(f"{key} is not a key here{suggestion(key, cls.model_fields)}")
+            raise ValueError(f"{key} is not a key of this section{suggestion(key, cls.model_fields)}")
         return {key: value for key, value in given.items() if value not in (None, "")}
 
 
 def _auth_type(name: str) -> str:
     if name in ("RequestClientCert", "RequireAnyClientCert", "RequireClientCert"):
         raise ValueError(
-            f"{name} can't be honoured, since Python's TLS always verifies; use RequireAndVerifyClientCert"
+            f"{name} can't be honoured, since Python's TLS always verifies certificates; use RequireAndVerifyClientCert"
         )
     if name not in ("NoClientCert", "VerifyClientCertIfGiven", "RequireAndVerifyClientCert"):
         raise ValueError("expected NoClientCert, VerifyClientCertIfGiven or RequireAndVerifyClientCert")
@@ -49,7 +52,8 @@ def _auth_type(name: str) -> str:
 
 def _hashes(users: dict[str, Any]) -> dict[str, str]:
     for user, hashed in users.items():
-        if not (isinstance(hashed, str) and _BCRYPT.fullmatch(hashed)):  # it may be a password, so don't show it
+        # The value may be a plain password, so the error does not show it.
+        if not (isinstance(hashed, str) and _BCRYPT.fullmatch(hashed)):
             raise ValueError(f"{user} needs a bcrypt hash of cost 4 to 16, such as htpasswd -nBC 10 prints")
     return users
 
@@ -89,14 +93,14 @@ class Tls(_Section):
     prefer_server_cipher_suites: Switch = True
 
     @model_validator(mode="after")
-    def _consistent(self) -> Tls:
+    def _check_consistency(self) -> Tls:
         has_ca, verifies = (
             bool(self.client_ca or self.client_ca_file),
             self.client_auth_type != "NoClientCert",
         )
         rules = (
-            (bool(self.cert) != bool(self.cert_file), "give one of cert_file and cert"),
-            (bool(self.key) != bool(self.key_file), "give one of key_file and key"),
+            (bool(self.cert) != bool(self.cert_file), "give exactly one of cert_file and cert"),
+            (bool(self.key) != bool(self.key_file), "give exactly one of key_file and key"),
             (not (self.client_ca and self.client_ca_file), "give only one of client_ca_file and client_ca"),
             (
                 verifies or not has_ca,

@@ -1,4 +1,4 @@
-"""TLS, logins and the rate limit of a web config file, read again whenever one of its files changes."""
+"""Applies the TLS, logins and rate limit of a web config file. Reloads them when that file or a TLS file changes."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
+    """Returns a value that changes whenever the file changes."""
     try:
         status = path.stat()
     except (OSError, ValueError):
@@ -29,7 +30,10 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 class GuardedAccess(Access):
     def __init__(self, path: Path) -> None:
-        """Raises BadSetting. Later, a file that has gone bad is logged, and the last good one stays in force."""
+        """Reads the file, and raises BadSetting if it is not valid.
+
+        If the file becomes invalid later, the error is logged and the last valid config stays in use.
+        """
         self._path = path
         self._config = config.WebConfig()
         self._context: ssl.SSLContext | None = None
@@ -41,7 +45,7 @@ class GuardedAccess(Access):
     def _load(self) -> None:
         self._stamps = {self._path: _stamp(self._path)}
         new, old = config.read(self._path), self._config
-        # A file caught half-written must not open the server to everyone.
+        # A file that is read while only partly written must not open the server to everyone.
         if (old.tls_server_config and not new.tls_server_config) or (old.basic_auth_users and not new.basic_auth_users):
             raise BadSetting(f"{self._path}: turning TLS or logins off takes a restart")
         if new.tls_server_config:
@@ -59,7 +63,7 @@ class GuardedAccess(Access):
                 log.info("the web config was read again")
             except BadSetting as error:
                 self._stamps = {path: _stamp(path) for path in watched} | self._stamps
-                log.warning("the web config has gone bad; the last good one stays", extra={"error": error})
+                log.warning("the web config is no longer valid; the last good one stays in use", extra={"error": error})
 
     def tls(self) -> ssl.SSLContext | None:
         self._refresh()
@@ -76,7 +80,8 @@ class GuardedAccess(Access):
         self._refresh()
         if self._logins and not await self._logins.accepts(request.headers.get(b"authorization", b""), client):
             return _UNAUTHORIZED
-        # Counted after the login, so that strangers can't use up a real scrape's share.
+        # The rate limit counts only requests that passed the login, so that strangers can't use up the requests that
+        # Prometheus needs.
         limit, now = self._config.rate_limit, time.monotonic()
         full_at = max(self._full_at, now) + limit.interval
         if limit.interval and full_at - now > max(1, limit.burst) * limit.interval + 1e-9:

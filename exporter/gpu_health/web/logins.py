@@ -1,4 +1,7 @@
-"""Basic auth. bcrypt is slow on purpose, so wrong passwords must not be able to keep a right one waiting."""
+"""Checks HTTP basic authentication.
+
+bcrypt is slow on purpose, so wrong passwords must not be able to delay a client that has the right password.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,9 @@ import bcrypt
 
 from gpu_health.common.threads import in_background
 
-_MAX_REMEMBERED = 1024  # wrong logins
-_BCRYPT_READS = 72  # bytes of a password
-_PENALTY = 5.0  # seconds for which a wrong answer is held back while others wait
+_MAX_REMEMBERED = 1024  # the most wrong logins that are remembered
+_MAX_PASSWORD_BYTES = 72  # bcrypt uses only this many bytes of a password.
+_PENALTY = 5.0  # the seconds by which a refusal is delayed while other logins are waiting
 
 
 class _Attempt(NamedTuple):
@@ -29,7 +32,7 @@ class _Attempt(NamedTuple):
 class Logins:
     def __init__(self, hashes: Mapping[str, str]) -> None:
         self._hashes = {user.encode(): hashed.encode() for user, hashed in hashes.items()}
-        self._secret = os.urandom(32)  # for the digests by which logins are remembered
+        self._secret = os.urandom(32)  # the key for the digests under which logins are remembered
         self._right: dict[bytes, bytes] = {}
         self._wrong: set[bytes] = set()
         self._waiting: dict[str, list[_Attempt]] = {}  # by client address
@@ -43,21 +46,25 @@ class Logins:
             return False
         if scheme.lower() != b"basic" or not colon:
             return False
-        password = password[:_BCRYPT_READS]
+        password = password[:_MAX_PASSWORD_BYTES]
         digest = hmac.digest(self._secret, user + b":" + password, "sha256")
         if (known := self._remembered(user, digest)) is not None:
             return known
         attempt = _Attempt(user, password, digest, asyncio.get_running_loop().create_future())
-        still_there = [each for each in self._waiting.get(client, ()) if not each.verdict.done()]
-        self._waiting[client] = [*still_there, attempt]
+        unanswered = [each for each in self._waiting.get(client, ()) if not each.verdict.done()]
+        self._waiting[client] = [*unanswered, attempt]
         if not self._hasher or self._hasher.done():
             self._hasher = asyncio.create_task(self._hash_all())
         if not (right := await attempt.verdict) and self._waiting:
-            await asyncio.sleep(_PENALTY)  # or the guesser would be back at the head of the queue at once
+            # Without the delay, a client that guesses passwords would be first in the queue again at once.
+            await asyncio.sleep(_PENALTY)
         return right
 
     async def _hash_all(self) -> None:
-        """One at a time, which is all the CPU that we take. Addresses take turns, each with its newest attempt."""
+        """Checks the waiting logins one at a time, so that hashing uses at most one CPU core.
+
+        Client addresses take turns, and the newest attempt of each address goes first.
+        """
         while self._waiting:
             client = next(iter(self._waiting))
             *rest, (user, password, digest, verdict) = self._waiting.pop(client)
@@ -67,10 +74,11 @@ class Logins:
             if right is None and not verdict.done():
                 try:
                     right = await in_background(functools.partial(self._verify, user, password, digest))
-                except OSError:  # no thread to spare, which must not lock Prometheus out
+                except OSError:
+                    # No thread can be started. Hash on the event loop, so that Prometheus can still log in.
                     right = self._verify(user, password, digest)
-                    await asyncio.sleep(0.05)  # the event loop gets a turn between hashes
-            if not verdict.done():  # its client may have been dropped
+                    await asyncio.sleep(0.05)  # Let other tasks run between hashes.
+            if not verdict.done():  # The client's connection may have been closed.
                 verdict.set_result(bool(right))
 
     def _remembered(self, user: bytes, digest: bytes) -> bool | None:
@@ -79,7 +87,7 @@ class Logins:
         return False if digest in self._wrong else None
 
     def _verify(self, user: bytes, password: bytes, digest: bytes) -> bool:
-        # An unknown user costs a hash too, so that the time taken gives no names away.
+        # A password is hashed for an unknown user too, so that the response time does not reveal which users exist.
         hashed = self._hashes.get(user) or next(iter(self._hashes.values()))
         right = b"\0" not in password and bcrypt.checkpw(password, hashed) and user in self._hashes
         if right:

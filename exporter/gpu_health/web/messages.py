@@ -1,4 +1,4 @@
-"""HTTP requests and responses, and their form on the wire."""
+"""Defines HTTP requests and responses, and parses and formats their bytes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import h11
 
 LARGEST_REQUEST = 16384
 _PROXY_FORM = re.compile(rb"^https?://[^/]*")
-_ALWAYS = (("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff"))
+_FIXED_HEADERS = (("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff"))
 
 Headers = tuple[tuple[str, str], ...]
 
@@ -34,9 +34,10 @@ class Response(NamedTuple):
     headers: Headers = ()
 
 
-@functools.lru_cache(maxsize=16)  # a scraper sends the same bytes every time, and parsing is most of a scrape's cost
+# A scraper sends the same bytes every time, and parsing is most of the cost of a scrape.
+@functools.lru_cache(maxsize=16)
 def parse_request(head: bytes) -> Request | Response | None:
-    """The request, or the answer to a bad one; None while it is incomplete."""
+    """Returns the request, an error response if the request is bad, or None if the request is incomplete."""
     if len(head) > LARGEST_REQUEST:
         return Response(431, b"The request is too large.\n")
     parser = h11.Connection(h11.SERVER, max_incomplete_event_size=LARGEST_REQUEST)
@@ -45,7 +46,8 @@ def parse_request(head: bytes) -> Request | Response | None:
         request = parser.next_event()
         if not isinstance(request, h11.Request):
             return None
-        parser.next_event()  # its end. A body is never read, so with one the connection can't be kept.
+        # Read the end of the request. A body is never read, so a request with a body closes the connection.
+        parser.next_event()
     except h11.RemoteProtocolError as error:
         return Response(error.error_status_hint, b"Bad request.\n")
     path, _, query = _PROXY_FORM.sub(b"", request.target).decode(errors="replace").partition("?")
@@ -59,7 +61,7 @@ def response_head(response: Response, site_headers: Headers, keep_alive: bool) -
 
 @functools.lru_cache(maxsize=32)
 def _start_of_head(status: int, content_type: str, headers: Headers, keep_alive: bool) -> bytes:
-    fields = dict((("Content-Type", content_type), *_ALWAYS, *headers)) | (
+    fields = dict((("Content-Type", content_type), *_FIXED_HEADERS, *headers)) | (
         {} if keep_alive else {"Connection": "close"}
     )
     lines = [f"HTTP/1.1 {status} {http.HTTPStatus(status).phrase}", *map(": ".join, fields.items()), ""]
@@ -67,16 +69,20 @@ def _start_of_head(status: int, content_type: str, headers: Headers, keep_alive:
 
 
 class Access:
-    """Decides who may connect and ask. This base class admits everyone, for a server without a web config file."""
+    """Decides who may connect and send requests.
 
-    headers: tuple[tuple[str, str], ...] = ()  # for every response
+    This base class allows everyone, and is used without a web config file.
+    """
+
+    headers: tuple[tuple[str, str], ...] = ()  # headers that are added to every response
 
     def tls(self) -> ssl.SSLContext | None:
         return None
 
     def admits(self, connection: socket.socket) -> bool:
-        """Asked once the handshake is done."""
+        """Returns whether the client may use this connection. The server calls this after the TLS handshake."""
         return True
 
     async def refusal(self, request: Request, client: str) -> Response | None:
+        """Returns the response that refuses the request, or None if the request is allowed."""
         return None

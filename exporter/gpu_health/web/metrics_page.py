@@ -1,4 +1,4 @@
-"""Keeps /metrics ready for the next scrape, without rendering the snapshots that no scrape will see."""
+"""Renders /metrics shortly before each expected scrape, and skips the snapshots that no scrape will see."""
 
 from __future__ import annotations
 
@@ -14,20 +14,24 @@ from gpu_health.model.snapshot import Snapshot
 from gpu_health.outputs import catalogue, dcgm, samples
 from gpu_health.outputs.exposition import Exposition
 
-_KEEP_READY = 600.0  # a form that was asked for this recently is made before it is asked for again
-_USUAL_GAP = 15.0  # between scrapes, until two have been seen
-_LEAD = 0.3  # seconds before a scrape is due, from which on the page is kept ready
+_KEEP_READY = 600.0  # A form that was requested within this many seconds is prepared in advance.
+_USUAL_GAP = 15.0  # the assumed seconds between scrapes, until two scrapes have been seen
+_LEAD = 0.3  # The page is kept ready from this many seconds before a scrape is due.
 
-Form = tuple[str, bool]  # content type, and whether it is compressed
+Form = tuple[str, bool]  # a form of a page: its content type, and whether it is compressed
 
 
 def gzipped(body: bytes) -> bytes:
-    packer = zlib.compressobj(level=1, wbits=16 + zlib.MAX_WBITS)  # 16 asks for gzip's framing
+    packer = zlib.compressobj(level=1, wbits=16 + zlib.MAX_WBITS)  # Adding 16 selects the gzip format.
     return packer.compress(body) + packer.flush()
 
 
 class ScrapePredictor:
-    """Prometheus scrapes at a fixed interval. With several scrapers, or none that is regular, this errs early."""
+    """Predicts the next scrape from the gaps between recent scrapes.
+
+    Prometheus scrapes at a fixed interval. With several scrapers or irregular scrapes, the prediction tends to be too
+    early.
+    """
 
     def __init__(self) -> None:
         self._times: deque[float] = deque(maxlen=5)
@@ -42,7 +46,10 @@ class ScrapePredictor:
 
 
 class MetricsPage:
-    """A scrape always gets the latest snapshot. One that comes before it is due waits for the rendering."""
+    """The /metrics page.
+
+    A scrape always gets the latest snapshot, so an early scrape waits while the page is rendered.
+    """
 
     def __init__(self, demo: bool, with_dcgm: bool) -> None:
         self._demo, self._with_dcgm = demo, with_dcgm
@@ -51,34 +58,37 @@ class MetricsPage:
         self._unrendered: Snapshot | None = None
         self._bodies: dict[Form, bytes] = {}
         self._asked_at: dict[Form, float] = {}
-        self._rhythm = ScrapePredictor()
+        self._predictor = ScrapePredictor()
         self._timer: asyncio.TimerHandle | None = None
-        self._bug: Exception | None = None
+        self._render_error: Exception | None = None
 
     def publish(self, snapshot: Snapshot) -> None:
-        """Also raises what rendering an earlier snapshot raised, so that such a bug stops the daemon."""
-        if self._bug:
-            raise self._bug
+        """Accepts a new snapshot.
+
+        Raises any error from rendering an earlier snapshot, so that a bug stops the daemon.
+        """
+        if self._render_error:
+            raise self._render_error
         self._unrendered = snapshot
         if self._timer:
             self._timer.cancel()
-        delay = self._rhythm.next_due - _LEAD - time.monotonic()
+        delay = self._predictor.next_due - _LEAD - time.monotonic()
         if delay > 0:
-            self._timer = asyncio.get_running_loop().call_later(delay, self._get_ready)
+            self._timer = asyncio.get_running_loop().call_later(delay, self._prepare)
         else:
-            self._get_ready()
+            self._prepare()
 
     @property
     def next_scrape(self) -> float:
-        return self._rhythm.next_due
+        return self._predictor.next_due
 
     def scrape(self, form: Form) -> bytes:
         now = self._asked_at[form] = time.monotonic()
-        self._rhythm.scraped(now)
+        self._predictor.scraped(now)
         self._render()
         return self._body(form)
 
-    def _get_ready(self) -> None:
+    def _prepare(self) -> None:
         self._render()
         for form, asked_at in self._asked_at.items():
             if time.monotonic() - asked_at < _KEEP_READY:
@@ -89,13 +99,13 @@ class MetricsPage:
             return
         extra = dcgm.groups(snapshot) if self._with_dcgm else ()
         try:
-            self._exposition.update([*samples.groups(snapshot, self._demo), ((), self._own_cost()), *extra])
+            self._exposition.update([*samples.groups(snapshot, self._demo), ((), self._process_samples()), *extra])
         except Exception as error:
-            self._bug = error
+            self._render_error = error
             raise
         self._unrendered, self._bodies = None, {}
 
-    def _own_cost(self) -> list[samples.Sample]:
+    def _process_samples(self) -> list[samples.Sample]:
         found = (sample for metric in self._process.collect() for sample in metric.samples)
         return [(sample.name, (), sample.value) for sample in found if sample.name in catalogue.FAMILIES]
 

@@ -1,7 +1,4 @@
-"""Answers requests from the latest snapshot, and never from the driver.
-
-/history.json. It alone reads the disk, so its requests take turns and leave time for scrapes.
-"""
+"""Answers the daemon's HTTP requests from the latest snapshot or from the disk. No request ever calls the driver."""
 
 from __future__ import annotations
 
@@ -23,15 +20,23 @@ from gpu_health.web.metrics_page import Form, MetricsPage, gzipped
 
 PATH = "/history.json"
 MAX_WAITING = 16
-_LONGEST_REST = 1.0
+_LONGEST_BREAK = 1.0
 
 Reader = Callable[[query.Query], Awaitable[bytes]]
 
+_JSON, _HTML = "application/json", "text/html; charset=utf-8"
+_CONTENT_TYPES = {"/metrics": TEXT, "/status.json": _JSON, "/": _HTML}
+
 
 class HistoryRoute:
+    """Answers /history.json.
+
+    Each query reads the disk, so queries run one at a time, with a break after each that leaves time for scrapes.
+    """
+
     def __init__(self, read: Reader) -> None:
         self._read = read
-        self._turn = asyncio.Lock()
+        self._query_lock = asyncio.Lock()
         self._waiting = 0
 
     async def answer(self, parameters: str) -> Response:
@@ -43,16 +48,16 @@ class HistoryRoute:
             return Response(503, b"Too many clients are asking for the history.\n", headers=(("Retry-After", "5"),))
         self._waiting += 1
         try:
-            await self._turn.acquire()
+            await self._query_lock.acquire()
         finally:
             self._waiting -= 1
-        # The turn lasts as long as the reading does, even if the client has gone.
+        # The lock is held until the query ends, even if the client has disconnected.
         reading, began = asyncio.ensure_future(self._respond(asked)), time.monotonic()
-        reading.add_done_callback(lambda _: self._rest(time.monotonic() - began))
+        reading.add_done_callback(lambda _: self._unlock_after_break(time.monotonic() - began))
         return await asyncio.shield(reading)
 
-    def _rest(self, worked: float) -> None:
-        asyncio.get_running_loop().call_later(min(worked, _LONGEST_REST), self._turn.release)
+    def _unlock_after_break(self, worked: float) -> None:
+        asyncio.get_running_loop().call_later(min(worked, _LONGEST_BREAK), self._query_lock.release)
 
     async def _respond(self, asked: query.Query) -> Response:
         try:
@@ -61,13 +66,9 @@ class HistoryRoute:
             return Response(503, f"The history can't be read: {printable(error.strerror or error)}\n".encode())
 
 
-_JSON, _HTML = "application/json", "text/html; charset=utf-8"
-_CONTENT_TYPES = {"/metrics": TEXT, "/status.json": _JSON, "/": _HTML}
-
-
 @functools.lru_cache(maxsize=32)
 def _quality(header: bytes, name: bytes) -> float:
-    """How much an Accept or Accept-Encoding header wants that."""
+    """Returns the quality (q) that an Accept or Accept-Encoding header gives to `name`, or 0 if it is not listed."""
     offers = (offer for offer in header.lower().split(b",") if offer.split(b";")[0].strip() == name)
     qualities = (re.search(rb";\s*q=([01](\.\d*)?)", offer) for offer in offers)
     return max((float(found[1]) if found else 1 for found in qualities), default=0)
@@ -79,7 +80,8 @@ class Routes:
         self._metrics = MetricsPage(demo, dcgm)
         self._runbooks = runbook_pages.RunbookPages()
         self.history: HistoryRoute | None = None
-        self.expect_scrape: Callable[[float], None] = lambda at: None  # so that its readings are taken by then
+        # This is called with the time of the next scrape, so that the readings are taken in time.
+        self.expect_scrape: Callable[[float], None] = lambda at: None
         self._bodies: dict[Form, bytes] = {}
 
     def publish(self, snapshot: Snapshot) -> None:
@@ -95,7 +97,7 @@ class Routes:
             return (
                 Response(200, b"Ready.\n")
                 if self._snapshot.ready
-                else Response(503, b"The first poll has not ended.\n")
+                else Response(503, b"The first poll has not ended yet.\n")
             )
         if f"{request.path}/".startswith(f"{runbook_pages.FOLDER}/"):
             return await self._runbooks.answer(request.path)
@@ -111,7 +113,7 @@ class Routes:
             body = self._metrics.scrape((content_type, compressed))
             self.expect_scrape(self._metrics.next_scrape)
         else:
-            if content_type == _HTML:  # the page fetches itself again
+            if content_type == _HTML:  # The status page reloads itself, so it needs fresh readings too.
                 self.expect_scrape(0)
             body = self._status((content_type, compressed))
         return Response(200, body, content_type, (("Content-Encoding", "gzip"),) if compressed else ())

@@ -1,6 +1,7 @@
 """Serves the runbooks as web pages.
 
-docs/render_runbooks.py has made their HTML, so the daemon loads no Markdown library and keeps no page in memory.
+tools/docs/render_runbooks.py renders their HTML in advance, so the daemon loads no Markdown library and keeps no page
+in memory.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from gpu_health.outputs.page import STYLE
 from gpu_health.web.messages import Response
 
 FOLDER = "/docs/runbooks"
-RENDERED = Path(__file__).with_name("runbook_pages.jsonl")  # on each line: [file name, title, HTML]
+RENDERED = Path(__file__).with_name("runbook_pages.jsonl")  # Each line is [file name, title, HTML].
 _HTML = "text/html; charset=utf-8"
 
 
@@ -37,7 +38,7 @@ class RunbookPages:
         self._reading: asyncio.Future[bytes] | None = None
 
     async def answer(self, path: str) -> Response:
-        """For FOLDER, or a path in it."""
+        """Answers a request for FOLDER, or for a path inside FOLDER."""
         if path == FOLDER:
             return Response(302, b"See runbooks/.\n", headers=(("Location", "runbooks/"),))
         name = path.removeprefix(f"{FOLDER}/") or "README.md"
@@ -52,7 +53,10 @@ class RunbookPages:
         return Response(200, _page(title, Markup(body)), _HTML)
 
     async def _read(self) -> bytes:
-        """Off the main loop, and once for all who wait: a stalled disk must not hold a scrape or use up threads."""
+        """Reads the file of pages on one thread, and shares the result among all waiting requests.
+
+        A stalled disk then neither delays a scrape nor uses up threads.
+        """
         if not self._reading:
             self._reading = in_background(RENDERED.read_bytes)
             self._reading.add_done_callback(self._forget)

@@ -1,7 +1,8 @@
-"""A small HTTP server on which stalled clients can't starve a scrape.
+"""A small HTTP server on which stalled clients can't block a scrape.
 
-Connections are capped, the oldest is dropped for a new one, and each has a deadline. It works on plain
-sockets, since asyncio's TLS transport takes hundreds of KiB for a client that never shakes hands.
+The number of connections is limited, and the oldest connection is closed to make room for a new one. Each connection
+has a deadline. The server uses plain sockets, because asyncio's TLS transport takes hundreds of KiB even for a client
+that never completes the handshake.
 """
 
 from __future__ import annotations
@@ -22,11 +23,11 @@ from gpu_health.config.values import Address
 from gpu_health.web.messages import LARGEST_REQUEST, Access, Request, Response, parse_request, response_head
 
 MAX_CONNECTIONS = 128
-REQUEST_DEADLINE = 10.0  # to shake hands and ask, and again to take the answer
-IDLE_DEADLINE = 300.0  # between requests
-_ACCEPTS_AT_ONCE = 8  # few, so that a real client is served before a flood has pushed it out
+REQUEST_DEADLINE = 10.0  # the seconds for the TLS handshake and the request, and again for the response
+IDLE_DEADLINE = 300.0  # the seconds for which a connection may be idle between requests
+_ACCEPTS_AT_ONCE = 8  # This is small, so that a real client is served before a flood of connections replaces it.
 _BACKLOG = 1024
-_COPIED = 32768
+_LARGEST_COPIED_BODY = 32768
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 
 T = TypeVar("T")
@@ -38,18 +39,23 @@ class Routes(Protocol):
 
 
 def listen(address: Address) -> list[socket.socket]:
+    """Opens the listening sockets for an address. Raises UserError if the address can't be used."""
     try:
         if not address.host:
-            both = socket.has_dualstack_ipv6()
-            family = socket.AF_INET6 if both else socket.AF_INET
-            return [socket.create_server(("", address.port), family=family, backlog=_BACKLOG, dualstack_ipv6=both)]
+            dual_stack = socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if dual_stack else socket.AF_INET
+            return [
+                socket.create_server(("", address.port), family=family, backlog=_BACKLOG, dualstack_ipv6=dual_stack)
+            ]
         found = {each[0]: each[4] for each in reversed(socket.getaddrinfo(*address, type=socket.SOCK_STREAM))}
         listeners = []
         for family, place in found.items():
             try:
-                both = address.host == "::"
-                listeners.append(socket.create_server(place, family=family, backlog=_BACKLOG, dualstack_ipv6=both))
-            except OSError as error:  # localhost names ::1 even where IPv6 is off
+                dual_stack = address.host == "::"
+                listeners.append(
+                    socket.create_server(place, family=family, backlog=_BACKLOG, dualstack_ipv6=dual_stack)
+                )
+            except OSError as error:  # localhost resolves to ::1 even where IPv6 is off.
                 if len(found) == 1 or error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                     raise
         if not listeners:
@@ -65,11 +71,11 @@ class Server:
         self._listeners, self._routes, self._access = listeners, routes, access
         self._loop = asyncio.get_running_loop()
         self._connections: dict[_Connection, None] = {}  # oldest first
-        # Children and the state file need descriptors too.
-        self._most = max(4, min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 64))
+        # Leave some file descriptors for child processes and the state file.
+        self._max_connections = max(4, min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 64))
         for listener in listeners:
             listener.setblocking(False)
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Accepted connections inherit this option.
             self._watch(listener)
 
     def urls(self) -> list[str]:
@@ -93,12 +99,13 @@ class Server:
                 client, address = listener.accept()
             except (BlockingIOError, ConnectionError):
                 return
-            except OSError:  # out of descriptors or memory; don't spin on it
+            except OSError:
+                # The process is out of descriptors or memory. Stop accepting briefly, to avoid a busy loop.
                 self._drop_oldest()
                 self._loop.remove_reader(listener)
                 self._loop.call_later(0.05, self._watch, listener)
                 return
-            if len(self._connections) >= self._most:
+            if len(self._connections) >= self._max_connections:
                 self._drop_oldest()
             self._connections[_Connection(client, address[0], self._routes, self._access, self._connections)] = None
 
@@ -115,14 +122,14 @@ class _Connection:
         address: str,
         routes: Routes,
         access: Access,
-        ranking: dict[_Connection, None],
+        connections: dict[_Connection, None],
     ) -> None:
-        self._socket, self._address, self._routes, self._access, self._ranking = (
+        self._socket, self._address, self._routes, self._access, self._connections = (
             client,
             address,
             routes,
             access,
-            ranking,
+            connections,
         )
         self._loop = asyncio.get_running_loop()
         self._unread = b""
@@ -134,12 +141,13 @@ class _Connection:
 
     def _close(self, task: asyncio.Task[None]) -> None:
         self._deadline.cancel()
-        self._ranking.pop(self, None)
+        self._connections.pop(self, None)
         self._socket.close()
         if not task.cancelled() and (error := task.exception()):
             log.error("a request failed", exc_info=error)
 
-    def _allow(self, seconds: float) -> None:
+    def _set_deadline(self, seconds: float) -> None:
+        """Sets the connection's deadline to `seconds` from now."""
         self._deadline.cancel()
         self._deadline = self._loop.call_later(seconds, self.task.cancel)
 
@@ -157,39 +165,40 @@ class _Connection:
 
     async def _answer_requests(self) -> None:
         while isinstance(request := await self._read_request(), Request):
-            if self._ranking.pop(self, 0) is None:  # it is in use, so it is the youngest again
-                self._ranking[self] = None
-            self._allow(REQUEST_DEADLINE)
+            # The connection is in use, so it becomes the last one to be dropped.
+            if self._connections.pop(self, 0) is None:
+                self._connections[self] = None
+            self._set_deadline(REQUEST_DEADLINE)
             response = await self._access.refusal(request, self._address) or await self._routes.answer(request)
             await self._send(response, request.keep_alive, with_body=request.method != "HEAD")
             if not request.keep_alive:
                 return
-            self._allow(IDLE_DEADLINE)
+            self._set_deadline(IDLE_DEADLINE)
             self._is_idle = True
-            await asyncio.sleep(0)  # a client that never pauses must not keep the loop to itself
+            await asyncio.sleep(0)  # A client that sends requests without a break must not block other tasks.
         if request:
             await self._send(request, keep_alive=False, with_body=True)
 
     async def _read_request(self) -> Request | Response | None:
-        """None once the client has closed."""
+        """Returns the next request, an error response for a bad request, or None once the client has closed."""
         while True:
             end = _END_OF_HEAD.search(self._unread)
             size = end.end() if end else len(self._unread)
-            head = self._unread[:size].removeprefix(b"\r\n")  # some clients leave one after their last request
+            head = self._unread[:size].removeprefix(b"\r\n")  # Some clients send an extra line break after a request.
             if head and (request := parse_request(head)):
                 self._unread = self._unread[size:]
                 return request
             if head and self._is_idle:
                 self._is_idle = False
-                self._allow(REQUEST_DEADLINE)
+                self._set_deadline(REQUEST_DEADLINE)
             if end or not (data := await self._io(lambda: self._socket.recv(LARGEST_REQUEST))):
                 return None
             self._unread += data
 
     async def _send(self, response: Response, keep_alive: bool, with_body: bool) -> None:
         head, body = response_head(response, self._access.headers, keep_alive), response.body if with_body else b""
-        # A large body isn't copied: stalled clients would each hold their own.
-        for part in [head + body] if len(body) < _COPIED else [head, body]:
+        # A large body is sent separately from the head. Joining them would make a copy for each stalled client.
+        for part in [head + body] if len(body) < _LARGEST_COPIED_BODY else [head, body]:
             rest = memoryview(part)
             while rest:
                 rest = rest[await self._io(functools.partial(self._socket.send, rest), writing=True) :]

@@ -25,7 +25,10 @@ def handle_signals_during_start() -> None:
 
 
 class WebService:
-    """Call `listen`, then `run`. The function that `run` is given calls `start_serving`, then `work_until_stopped`."""
+    """Runs an HTTP server beside a program's main work.
+
+    Call `listen`, then `run`. The function that is passed to `run` calls `start_serving`, then `work_until_stopped`.
+    """
 
     _server: Server
 
@@ -36,7 +39,8 @@ class WebService:
         self._stop_requested = asyncio.Event()
         self._access = Access()
         if settings.web_config_file:
-            from gpu_health.web.guarded import GuardedAccess  # loads YAML and bcrypt, which most sites don't need
+            # This import loads YAML and bcrypt, which most sites don't need.
+            from gpu_health.web.guarded import GuardedAccess
 
             self._access = GuardedAccess(settings.web_config_file)
 
@@ -57,7 +61,7 @@ class WebService:
         try:
             asyncio.run(main_with_signals())
         except Exception:
-            log.exception("stopping over an internal error")
+            log.exception("stopping because of an internal error")
             return 1
         return 0
 

@@ -36,7 +36,10 @@ def _openssl_name(suite: str) -> str:
 
 @contextlib.contextmanager
 def _in_memory(data: bytes) -> Iterator[str]:
-    """OpenSSL wants a path, and an inline key must not touch a disk."""
+    """Yields the path of a file in memory that holds the data.
+
+    OpenSSL needs a path, and a key that is written in the config must not be copied to a disk.
+    """
     with memory_file("pem") as file:
         file.write(data)
         file.flush()
@@ -49,35 +52,35 @@ def _no_password() -> str:
 
 def context(tls: Tls, config_file: Path) -> ssl.SSLContext:
     def pem(inline: str, name: str) -> bytes:
-        """Returns only the ASCII, since PEM allows any text, in any encoding, around its blocks."""
+        """Returns the ASCII characters of the PEM text. PEM allows text in any encoding around its blocks."""
         text = inline or decode_text(read_small_file(config_file.parent / name), errors="replace")
         return text.encode("ascii", "ignore")
 
-    made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    made.minimum_version, made.maximum_version = _VERSIONS[tls.min_version], _VERSIONS[tls.max_version]
-    made.options |= ssl.OP_NO_RENEGOTIATION
+    tls_context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls_context.minimum_version, tls_context.maximum_version = _VERSIONS[tls.min_version], _VERSIONS[tls.max_version]
+    tls_context.options |= ssl.OP_NO_RENEGOTIATION
     if not tls.prefer_server_cipher_suites:
-        made.options &= ~ssl.OP_CIPHER_SERVER_PREFERENCE
+        tls_context.options &= ~ssl.OP_CIPHER_SERVER_PREFERENCE
     step = f"{tls.cert_file or 'cert'} and {tls.key_file or 'key'} are not a PEM certificate and its key"
     try:
         with _in_memory(pem(tls.cert, tls.cert_file)) as cert, _in_memory(pem(tls.key, tls.key_file)) as key:
-            made.load_cert_chain(cert, key, _no_password)
+            tls_context.load_cert_chain(cert, key, _no_password)
         if tls.client_auth_type in _VERIFY:
             step = f"{tls.client_ca_file or 'client_ca'} holds no PEM certificate"
-            made.verify_mode = _VERIFY[tls.client_auth_type]
-            made.load_verify_locations(cadata=pem(tls.client_ca, tls.client_ca_file).decode())
+            tls_context.verify_mode = _VERIFY[tls.client_auth_type]
+            tls_context.load_verify_locations(cadata=pem(tls.client_ca, tls.client_ca_file).decode())
         step = "this OpenSSL can't honour cipher_suites or curve_preferences"
-        # As in Go, TLS 1.3's suites are always on.
+        # As in Go, the cipher suites of TLS 1.3 are always enabled.
         if suites := [_openssl_name(each) for each in tls.cipher_suites if each not in _TLS13_SUITES]:
-            made.set_ciphers(":".join(suites))
+            tls_context.set_ciphers(":".join(suites))
         elif tls.cipher_suites:
-            made.minimum_version = ssl.TLSVersion.TLSv1_3
+            tls_context.minimum_version = ssl.TLSVersion.TLSv1_3
         for curve in tls.curve_preferences:
-            made.set_ecdh_curve(_CURVES[curve])
+            tls_context.set_ecdh_curve(_CURVES[curve])
     except OSError as error:
         raise BadSetting(
             f"{config_file}: tls_server_config: {step} ({getattr(error, 'reason', None) or 'unreadable'})"
         ) from None
     except ValueError as error:
         raise BadSetting(f"{config_file}: tls_server_config: {error}") from None
-    return made
+    return tls_context
