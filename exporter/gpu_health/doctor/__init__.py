@@ -1,1 +1,1 @@
-"""`doctor`: why CUDA work fails in one process's environment."""
+"""The `doctor` command, which explains why CUDA work fails in one process's environment."""

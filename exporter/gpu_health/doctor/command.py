@@ -1,4 +1,4 @@
-"""`doctor`: explains why CUDA work fails, or would fail, in this very environment."""
+"""The `doctor` command, which explains why CUDA work fails, or would fail, in the environment where it is run."""
 
 from __future__ import annotations
 
@@ -33,8 +33,9 @@ from gpu_health.state.daemon_findings import Findings
 from gpu_health.state.folder import StateFolder
 
 _WORKER_START = 2.0
-# Where the daemon knows of a hung GPU that may be ours, we wait only to learn whether it is.
-_NVML_BESIDE_A_HANG, _CUDA_BESIDE_A_HANG = 2.0, 8.0
+# Shorter timeouts, in seconds, for when the daemon knows of a hung GPU. `doctor` then waits only long enough to learn
+# whether this process uses that GPU.
+_NVML_TIMEOUT_AFTER_HANG, _CUDA_TIMEOUT_AFTER_HANG = 2.0, 8.0
 
 
 def _device(text: str) -> int:
@@ -52,22 +53,23 @@ def _interpreter(text: str) -> str:
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = Parser(
         "doctor",
-        epilog="Run it where your program fails: in the same job, container and shell. It needs no root.\n"
-        "The daemon's settings apply. Exit status: 0; 1 if CUDA work would fail here; 2 for bad flags.",
+        epilog="Run doctor where your program fails: in the same job, container and shell. It needs no root.\n"
+        "The daemon's settings apply. Exit status: 0 if CUDA works here, 1 if CUDA work would fail, 2 for bad flags.",
     )
-    parser.add_argument("--device", type=checked(_device), metavar="N", help="Ask about cuda:N only.")
-    parser.add_argument("--error", action="append", default=[], metavar="TEXT", help="Answer this error message.")
+    parser.add_argument("--device", type=checked(_device), metavar="N", help="Check only cuda:N.")
+    parser.add_argument("--error", action="append", default=[], metavar="TEXT", help="Explain this error message.")
     parser.add_argument(
-        "--log", action="append", default=[], metavar="FILE", help="Answer the error in this job log; - is stdin."
+        "--log", action="append", default=[], metavar="FILE", help="Explain the error in this job log; - is stdin."
     )
     python = parser.add_mutually_exclusive_group()
     python.add_argument(
         "--python",
         type=checked(_interpreter),
         metavar="PATH",
-        help="Require a PyTorch with CUDA in this interpreter. Default: ask the first on the PATH, if it has one.",
+        help="Require a PyTorch with CUDA in this Python. By default, check the first Python on the PATH, "
+        "if it has PyTorch.",
     )
-    python.add_argument("--no-python", action="store_true", help="Ask no PyTorch.")
+    python.add_argument("--no-python", action="store_true", help="Do not check PyTorch.")
     parser.add_format()
     loading.add_flags(parser, shown=False)
     return parser.parse_args(argv)
@@ -75,37 +77,40 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 def run(argv: list[str], launcher: Launcher) -> int:
     arguments = _parse(argv)
-    # It makes its own tries, and its report stays with the user, so it may name processes.
+    # `doctor` tries the devices itself, so periodic probes are off. Only the user sees the report, so the report may
+    # name processes.
     settings = loading.load(arguments).model_copy(update={"probe_interval": 0, "owners_names": True})
-    complaints = [*map(job_log.from_text, arguments.error), *map(job_log.from_file, arguments.log)]
-    complaint = job_log.combined(complaints) if complaints else None
-    with set_up_node(settings, launcher, DOCTOR) as staged:
+    reports = [*map(job_log.from_text, arguments.error), *map(job_log.from_file, arguments.log)]
+    reported = job_log.combined(reports) if reports else None
+    with set_up_node(settings, launcher, DOCTOR) as node:
         try:
-            found, seen = _examine(staged, staged.settings.policy(), arguments)
+            found, seen = _examine(node, node.settings.policy(), arguments)
         except OSError as error:
             raise UserError(f"no process can be started here: {error.strerror}; see ulimit -a") from None
     snapshot = Snapshot(found.facts, found.verdict, time.monotonic(), time.time())
-    conclusion = conclude(found, seen, complaint, snapshot.unix)
-    is_demo = staged.launcher.simulated
+    conclusion = conclude(found, seen, reported, snapshot.unix)
+    is_demo = node.launcher.simulated
     host = "the demo node" if is_demo else node_name()
-    status = document(snapshot, seen, complaint, conclusion, host, is_demo)
+    status = document(snapshot, seen, reported, conclusion, host, is_demo)
     print(json.dumps(status, indent=2) if arguments.format == "json" else "\n".join(report(status)))
     return 0 if conclusion.works else 1
 
 
-def _examine(staged: NodeSetup, policy: Policy, arguments: argparse.Namespace) -> tuple[Diagnosis, Environment]:
-    settings, demo = staged.settings, staged.demo
+def _examine(node: NodeSetup, policy: Policy, arguments: argparse.Namespace) -> tuple[Diagnosis, Environment]:
+    """Reads the environment, tries CUDA and PyTorch, and returns the diagnosis with what was observed."""
+    settings, demo = node.settings, node.demo
     variables = {**(demo.job_environment if demo else {}), **os.environ}
     seen = environment.read(variables, settings.path_procfs, settings.path_sysfs, arguments.device)
     known = daemon_findings.read(StateFolder(settings.state_path))
-    if hang := daemon_knowledge.certain_hang(known, seen):  # one more call would only be one more stuck process
+    # Another driver call would only leave another stuck process.
+    if hang := daemon_knowledge.certain_hang(known, seen):
         return diagnosis.of_a_hang(hang, policy, time.monotonic()), seen
-    facts, seen, now = asyncio.run(_try_cuda(staged, variables, seen, known))
+    facts, seen, now = asyncio.run(_try_cuda(node, variables, seen, known))
     found = diagnosis.diagnose(facts, seen, known, policy, now)
 
-    # Unasked, PyTorch is left alone where it would hang in a sick driver, or only repeat what CUDA has said.
+    # Without --python, skip PyTorch if it could hang in a faulty driver, or would only repeat CUDA's error.
     is_worth_asking = seen.devices and not any(cause.needs_admin for cause in found.causes)
-    by_default = is_worth_asking and not (arguments.no_python or demo)  # a real one can't see the demo's GPUs
+    by_default = is_worth_asking and not (arguments.no_python or demo)  # A real PyTorch can't see the demo's GPUs.
     if python := arguments.python or (by_default and pytorch.active_python(variables)):
         seen = replace(seen, torch=pytorch.ask(python, bool(arguments.python), variables, settings.probe_timeout))
         found = diagnosis.diagnose(facts, seen, known, policy, now)
@@ -113,15 +118,15 @@ def _examine(staged: NodeSetup, policy: Policy, arguments: argparse.Namespace) -
 
 
 async def _try_cuda(
-    staged: NodeSetup, variables: Mapping[str, str], seen: Environment, known: Findings
+    node: NodeSetup, variables: Mapping[str, str], seen: Environment, known: Findings
 ) -> tuple[Facts, Environment, float]:
-    """The facts, the environment with CUDA's answers, and the time."""
-    settings, timeout = staged.settings, staged.settings.probe_timeout
-    for_nvml, for_cuda = settings.poll_timeout + _WORKER_START, timeout
+    """Starts CUDA and tries each device. Returns the facts, the environment with the results, and the current time."""
+    settings, timeout = node.settings, node.settings.probe_timeout
+    nvml_timeout, cuda_timeout = settings.poll_timeout + _WORKER_START, timeout
     if daemon_knowledge.may_meet_a_hang(known, seen):
-        for_nvml, for_cuda = _NVML_BESIDE_A_HANG, min(timeout, _CUDA_BESIDE_A_HANG)
-    async with watching(staged, for_nvml, daemon_knowledge.named_uuids(seen)) as monitor:
-        setup = try_devices.DeviceCheckOptions(monitor, staged.launcher, variables, timeout, settings.state_path, known)
-        trial = try_devices.DeviceCheck(setup, seen)
-        seen = await trial.try_devices(await trial.list_devices(for_cuda))
-        return trial.facts(), seen, time.monotonic()
+        nvml_timeout, cuda_timeout = _NVML_TIMEOUT_AFTER_HANG, min(timeout, _CUDA_TIMEOUT_AFTER_HANG)
+    async with watching(node, nvml_timeout, daemon_knowledge.named_uuids(seen)) as monitor:
+        options = try_devices.DeviceCheckOptions(monitor, node.launcher, variables, timeout, settings.state_path, known)
+        device_check = try_devices.DeviceCheck(options, seen)
+        seen = await device_check.try_devices(await device_check.list_devices(cuda_timeout))
+        return device_check.facts(), seen, time.monotonic()

@@ -1,4 +1,4 @@
-"""`doctor`'s last words: the one cause that best answers this user, and what to do next."""
+"""Chooses `doctor`'s conclusion: the one cause that best explains the user's problem, and what to do next."""
 
 from __future__ import annotations
 
@@ -19,38 +19,40 @@ from gpu_health.model.verdicts import Condition, Step
 EXCLUSIVE_ADVICE = (
     "A second process on an exclusive GPU will fail with 'CUDA-capable device(s) is/are busy or unavailable'. "
     "Without an admin, you can:",
-    "- Run one process for each GPU, and have each call torch.cuda.set_device(local_rank) before any other CUDA call, "
-    "so that none touches cuda:0. The local rank is your function's first argument with mp.spawn, "
+    "- Run one process for each GPU. In each, call torch.cuda.set_device(local_rank) before any other CUDA call, "
+    "so that they do not all open cuda:0. The local rank is your function's first argument with mp.spawn, "
     "$LOCAL_RANK with torchrun, and $SLURM_LOCALID with srun (0 if each task sees only one GPU).",
     "- Keep CUDA out of the parent that starts the ranks, and load checkpoints with map_location='cpu'.",
     "- Keep CUDA out of data loader processes: no .cuda() and no pinning (.pin_memory()) in a Dataset or "
-    "collate_fn. If it still fails, try pin_memory=False or num_workers=0.",
-    "- Keep it out of every other helper process too, such as a multiprocessing pool, an evaluator or a logger: "
-    'start it with CUDA_VISIBLE_DEVICES="", and send it CPU tensors. If it needs the GPU, make it a thread.',
+    "collate_fn. If the job still fails, try pin_memory=False or num_workers=0.",
+    "- Keep CUDA out of every other helper process too, such as a multiprocessing pool, an evaluator or a logger. "
+    'Start the helper with CUDA_VISIBLE_DEVICES="", and send it CPU tensors. If it needs the GPU, make it a thread.',
 )
 _FOLLOW_THE_ADVICE = Step(
     "Run one process for each GPU, set its device first, and keep CUDA out of helper processes, as advised above"
 )
 _TELL_ADMIN = Step("Use another GPU or node, and send your admin the lines above")
-# A user can get round these, but only an admin can end them.
+# A user can work around these conditions, but only an admin can fix them.
 _ALSO_FOR_ADMIN: tuple[ReasonName, ...] = ("exclusive_mode", "cuda_init_failed", "no_visible_devices")
 _BY_BLAME = {
     "hardware": (
-        "If your job failed then, the hardware ended it, not your program.",
-        Step("Run the job again, and send your admin the lines above. If it happens again, use another GPU"),
+        "If your job failed at that time, the hardware ended it, not your program.",
+        Step("Run the job again, and send your admin the lines above. If the job fails again, use another GPU"),
     ),
     "either": (
-        "If your job failed then, the cause may be either your program or the GPU.",
+        "If your job failed at that time, the cause may be either your program or the GPU.",
         Step("Run the job on another GPU. If it works there, send your admin the lines above"),
     ),
     "program": (
         "If that was your job, a bug in one of its kernels is the usual cause, and not the GPU.",
-        Step("Run it again with CUDA_LAUNCH_BLOCKING=1, or under compute-sanitizer, to find the kernel"),
+        Step("To find the kernel, run the job again with CUDA_LAUNCH_BLOCKING=1, or under compute-sanitizer"),
     ),
 }
 
 
 class Explanation(NamedTuple):
+    """A cause in words, and the steps that the user should take."""
+
     cause: str
     steps: tuple[Step, ...]
     reason: ReasonName | None = None
@@ -58,16 +60,19 @@ class Explanation(NamedTuple):
 
 
 class Conclusion(NamedTuple):
-    works: bool  # nothing is known to stop CUDA work
-    proven: bool  # and a kernel has run on each device that was asked about
+    """What `doctor` tells the user at the end of its report."""
+
+    works: bool  # whether `doctor` found nothing that stops CUDA work
+    proven: bool  # whether, in addition, a kernel ran on each device that the user asked about
     answer: Explanation
     advice: tuple[str, ...]
     for_admin: tuple[str, ...]
 
 
-def conclude(diagnosis: Diagnosis, seen: Environment, complaint: ReportedErrors | None, unix: float) -> Conclusion:
+def conclude(diagnosis: Diagnosis, seen: Environment, reported: ReportedErrors | None, unix: float) -> Conclusion:
+    """Draws the conclusion from the diagnosis, the recent Xids, and the errors that the user gave."""
     xids = recent_xids.of((gpu.gpu for gpu in diagnosis.verdict.gpus), unix)
-    error = known_errors.explained(complaint.errors[0], diagnosis.policy) if complaint and complaint.errors else None
+    error = known_errors.explained(reported.errors[0], diagnosis.policy) if reported and reported.errors else None
     if diagnosis.causes:
         cause = _best_cause(diagnosis.causes, error)
         if cause.condition.reason == "device_out_of_range" and diagnosis.absent:
@@ -75,22 +80,25 @@ def conclude(diagnosis: Diagnosis, seen: Environment, complaint: ReportedErrors 
         answer = _for_cause(cause, seen, xids)
     else:
         answer = _for_error(error, diagnosis, seen, xids) if error else next(_remarks(diagnosis, seen, xids))
-    if complaint and not error:
-        answer = answer._replace(cause=f"{answer.cause} What you gave has no CUDA error that doctor knows.")
+    if reported and not error:
+        answer = answer._replace(cause=f"{answer.cause} The text that you gave has no CUDA error that doctor knows.")
     return Conclusion(
         not diagnosis.causes,
         not diagnosis.causes and all(device.tried for device in seen.asked_devices),
         answer,
-        tuple(_advice(diagnosis, seen, complaint, answer)),
+        tuple(_advice(diagnosis, seen, reported, answer)),
         tuple(_for_admin(diagnosis, seen, xids)),
     )
 
 
-# Where CUDA work would fail
+# Explanations for when CUDA work would fail
 
 
 def _best_cause(causes: Sequence[PossibleCause], error: KnownError | None) -> PossibleCause:
-    """The root, unless the user's error points to another. A mere symptom never outranks what explains it."""
+    """Returns the first cause that can explain the user's error, or else the root cause.
+
+    A cause that is only a symptom is never preferred to the root cause.
+    """
     reasons = error.reasons if error else ()
     matching = (cause for cause in causes if cause.condition.reason in reasons and not cause.condition.traits.symptom)
     return next(matching, causes[0])
@@ -102,8 +110,8 @@ def _for_cause(cause: PossibleCause, seen: Environment, xids: Sequence[RecentXid
     if cause.needs_admin:
         first, *rest = steps
         # Outside a cluster, the user is often the admin too.
-        own_machine = () if seen.scheduler.name else (first.with_text(f"For the admin: {first.text}"), *rest)
-        steps = (_TELL_ADMIN, *own_machine)
+        admin_steps = () if seen.scheduler.name else (first.with_text(f"For the admin: {first.text}"), *rest)
+        steps = (_TELL_ADMIN, *admin_steps)
         if (xid := recent_xids.likeliest(xids, recent_xids.SHOWN_FOR)) and xid.blame == "hardware":
             text += f" {xid}. {_BY_BLAME['hardware'][0]}"
     elif found.reason == "exclusive_held" and device:
@@ -111,31 +119,35 @@ def _for_cause(cause: PossibleCause, seen: Environment, xids: Sequence[RecentXid
     return Explanation(text, steps, found.reason)
 
 
-# Where it wouldn't
+# Explanations for when CUDA works now
 
 
 def _conditions(diagnosis: Diagnosis, seen: Environment) -> Iterator[tuple[str, Condition]]:
-    """Those of the node, the environment and the devices asked about, each with the words that introduce it."""
+    """Yields the conditions of the node, the environment and the GPUs that the user asked about.
+
+    Each comes with a prefix that names its GPU, if it has one.
+    """
     yield from (("", found) for found in diagnosis.verdict.conditions)
     asked = {device.gpu.address for device in seen.asked_devices if device.gpu}
     for gpu in (gpu for gpu in diagnosis.verdict.gpus if gpu.gpu.key in asked):
         yield from ((f"{gpu.gpu.identity}: ", found) for found in gpu.conditions)
 
 
-def _about(reasons: Sequence[ReasonName], diagnosis: Diagnosis, seen: Environment) -> Iterator[Explanation]:
+def _for_reasons(reasons: Sequence[ReasonName], diagnosis: Diagnosis, seen: Environment) -> Iterator[Explanation]:
+    """Yields an explanation for each current condition that has one of these reasons, in the order of the reasons."""
     for reason in reasons:
         for name, found in (pair for pair in _conditions(diagnosis, seen) if pair[1].reason == reason):
             if reason == "exclusive_mode":
-                if _is_one_at_a_time(diagnosis, seen):
-                    cause = "One process works, but the GPU is in exclusive mode and will refuse a second."
+                if _accepts_only_one_process(diagnosis, seen):
+                    cause = "One process works, but the GPU is in exclusive mode and will refuse a second process."
                     yield Explanation(cause, (_FOLLOW_THE_ADVICE,), reason)
             else:
-                is_users = found.traits.users_own or found.traits.scope == "doctor"
-                yield Explanation(name + found.message, found.steps if is_users else (_TELL_ADMIN,), reason)
+                user_can_fix = found.traits.users_own or found.traits.scope == "doctor"
+                yield Explanation(name + found.message, found.steps if user_can_fix else (_TELL_ADMIN,), reason)
 
 
-def _is_one_at_a_time(diagnosis: Diagnosis, seen: Environment) -> bool:
-    """With an MPS server on it, an exclusive GPU takes many clients."""
+def _accepts_only_one_process(diagnosis: Diagnosis, seen: Environment) -> bool:
+    """Says whether any visible GPU accepts only one process. An exclusive-mode GPU with an MPS server accepts many."""
     usages = (usage_of(device, diagnosis.facts) for device in seen.devices)
     return any(usage and usage.mode == "exclusive_process" and not start_rules.mps_server(usage) for usage in usages)
 
@@ -146,8 +158,9 @@ def _for_xid(xid: RecentXid) -> Explanation:
 
 
 def _for_error(error: KnownError, diagnosis: Diagnosis, seen: Environment, xids: Sequence[RecentXid]) -> Explanation:
+    """Explains the error that the user gave, when CUDA works now."""
     xid = recent_xids.likeliest(xids, recent_xids.SHOWN_FOR) if error.after_xid else None
-    found = next(_about(error.reasons, diagnosis, seen), None)
+    found = next(_for_reasons(error.reasons, diagnosis, seen), None)
     if xid and xid.blame == "hardware" and (not found or found.reason != "exclusive_mode"):
         answer = _for_xid(xid)
     elif "device_out_of_range" in error.reasons and diagnosis.absent:
@@ -156,14 +169,17 @@ def _for_error(error: KnownError, diagnosis: Diagnosis, seen: Environment, xids:
         answer = found
     elif limit := next(filter(None, (start_rules.limit_behind(code, seen) for code in error.codes)), None):
         answer = Explanation(
-            f"{error.meaning} A limit can cause it too. {limit.message}", (limit.step, error.step), limit=limit
+            f"{error.meaning} A resource limit can cause this error too. {limit.message}",
+            (limit.step, error.step),
+            limit=limit,
         )
     else:
-        answer = Explanation(" ".join([error.meaning, *_particulars(error, diagnosis, seen, xid)]), (error.step,))
+        answer = Explanation(" ".join([error.meaning, *_error_details(error, diagnosis, seen, xid)]), (error.step,))
     return answer._replace(cause=f"About '{error.name}': {answer.cause}")
 
 
-def _particulars(error: KnownError, diagnosis: Diagnosis, seen: Environment, xid: RecentXid | None) -> Iterator[str]:
+def _error_details(error: KnownError, diagnosis: Diagnosis, seen: Environment, xid: RecentXid | None) -> Iterator[str]:
+    """Yields sentences about this node that add detail to the error's general meaning."""
     if "device_out_of_range" in error.reasons:
         yield f"CUDA shows {counted(len(seen.devices), 'device')} here, so the last is cuda:{len(seen.devices) - 1}."
     if start_rules.OUT_OF_MEMORY in error.codes:
@@ -174,7 +190,7 @@ def _particulars(error: KnownError, diagnosis: Diagnosis, seen: Environment, xid
     if xid:
         yield f"{xid}."
     elif error.after_xid and kernel_log and not kernel_log.up:
-        yield "The kernel log can't be read here, so an Xid would be known only if the exporter's daemon saw it."
+        yield "The kernel log can't be read here, so doctor knows only the Xids that the exporter's daemon saw."
 
 
 def _memory_in_use(usage: Usage | None) -> str:
@@ -186,69 +202,72 @@ def _memory_in_use(usage: Usage | None) -> str:
 
 
 def _remarks(diagnosis: Diagnosis, seen: Environment, xids: Sequence[RecentXid]) -> Iterator[Explanation]:
-    """What a user whose job has failed would most want to hear, first."""
+    """Yields what to tell a user who gave no known error, when CUDA works now. The most useful remark comes first."""
     xid = recent_xids.likeliest(xids, recent_xids.FRESH_FOR)
     if xid and xid.blame == "hardware":
         yield _for_xid(xid)
     for device in seen.asked_devices:
         if device.skipped == "other_probes":
             cause = f"cuda:{device.cuda} was not tried, since other health probes kept it busy."
-            yield Explanation(cause, (Step("Run this again, one at a time"),))
+            yield Explanation(cause, (Step("Run doctor again when no other probe or doctor is running"),))
         elif device.skipped == "qualifying":
             cause = f"cuda:{device.cuda} was not tried, since gpu-health-exporter qualify is testing it."
-            yield Explanation(cause, (Step("Run this again when that has ended"),))
+            yield Explanation(cause, (Step("Run doctor again when qualify has ended"),))
         elif not device.tried:
             cause = f"cuda:{device.cuda} was not tried, since {_memory_in_use(usage_of(device, diagnosis.facts))}."
             yield Explanation(cause, (Step("Your job may run out of memory there. Use another GPU, or wait"),))
     if any(device.failure for device in seen.devices):
-        cause = "Contexts work, but the driver's JIT doesn't, so only kernels built for this very GPU will run."
-        yield Explanation(cause, (Step("If your program fails, have the driver's libnvidia-ptxjitcompiler installed"),))
-    yield from _about(("driver_lockup", "visible_devices_invalid", "exclusive_mode"), diagnosis, seen)
+        cause = "Contexts work, but the driver's JIT compiler doesn't, so only kernels built for this GPU model run."
+        yield Explanation(cause, (Step("If your program fails, ask your admin to install libnvidia-ptxjitcompiler"),))
+    yield from _for_reasons(("driver_lockup", "visible_devices_invalid", "exclusive_mode"), diagnosis, seen)
     if xid:
         yield _for_xid(xid)
     if seen.asked is None:
         yield from (_for_cause(PossibleCause(found), seen, ()) for found in diagnosis.absent)
-    yield from _about(("torch_without_cuda",), diagnosis, seen)
+    yield from _for_reasons(("torch_without_cuda",), diagnosis, seen)
     degraded = [found.reason for _, found in _conditions(diagnosis, seen) if found.effect == "degraded"]
-    yield from _about(degraded, diagnosis, seen)
+    yield from _for_reasons(degraded, diagnosis, seen)
     if seen.asked is None and mask_rules.hides_gpus(seen, diagnosis.facts):
-        yield from _about(("visible_devices_masks",), diagnosis, seen)
-    step = Step("If your program still fails, run this again with --error 'ITS MESSAGE' or --log FILE")
+        yield from _for_reasons(("visible_devices_masks",), diagnosis, seen)
+    step = Step("If your program still fails, run doctor again with --error 'ITS MESSAGE' or --log FILE")
     yield Explanation("Nothing here stops CUDA work.", (step,))
 
 
-# Beside the last words
+# The advice and the lines for the admin, which are printed above the conclusion
 
 
 def _advice(
-    diagnosis: Diagnosis, seen: Environment, complaint: ReportedErrors | None, answer: Explanation
+    diagnosis: Diagnosis, seen: Environment, reported: ReportedErrors | None, answer: Explanation
 ) -> Iterator[str]:
-    if _is_one_at_a_time(diagnosis, seen):
+    """Yields advice that is worth giving besides the cause."""
+    if _accepts_only_one_process(diagnosis, seen):
         yield from EXCLUSIVE_ADVICE
     answer_names_the_pipe = answer.reason == "cuda_init_failed" and start_rules.mps_has_failed(seen)
     if seen.mps_is_stale and not diagnosis.causes:
         yield f"There is a stale MPS pipe in {seen.mps_pipe}. It did no harm just now."
     elif seen.mps_pipe and not seen.mps_is_stale and not answer_names_the_pipe:
-        yield f"An MPS daemon has its pipe in {seen.mps_pipe}, so CUDA goes through it here."
+        yield f"An MPS daemon has its pipe in {seen.mps_pipe}, so CUDA goes through MPS here."
     if not diagnosis.causes and (limit := start_rules.limit_behind(None, seen)) and limit != answer.limit:
-        yield f"{limit.message} It did no harm just now, but a larger program may run into it."
-    if complaint:
-        yield from complaint.gaps
-        if complaint.errors and diagnosis.causes and answer.reason not in complaint.errors[0].reasons:
-            yield f"Your error is '{complaint.errors[0].name}'. Deal with the cause below first."
-        if later := complaint.errors[1:]:
-            yield f"There is also {listed(repr(error.name) for error in later)}, which may only follow from it."
+        yield f"{limit.message} It did no harm just now, but a larger program may reach the limit."
+    if reported:
+        yield from reported.gaps
+        if reported.errors and diagnosis.causes and answer.reason not in reported.errors[0].reasons:
+            yield f"Your error is '{reported.errors[0].name}'. Fix the cause below first."
+        if later := reported.errors[1:]:
+            names = listed(repr(error.name) for error in later)
+            yield f"The log also has these errors, probably caused by the first: {names}."
 
 
 def _for_admin(diagnosis: Diagnosis, seen: Environment, xids: Sequence[RecentXid]) -> Iterator[str]:
+    """Yields the lines that the user should send to an admin."""
     verdict = diagnosis.verdict
-    users_own = {cause.condition for cause in diagnosis.causes if cause.reworded}
-    holders = [("The node", verdict.conditions)]
+    reworded = {cause.condition for cause in diagnosis.causes if cause.reworded}
+    conditions_by_name = [("The node", verdict.conditions)]
     for gpu in verdict.gpus:
         identity = gpu.gpu.identity
-        holders.append((f"{identity} ({identity.uuid})" if identity.uuid else str(identity), gpu.conditions))
-    for name, conditions in holders:
-        for found in (found for found in conditions if found not in users_own):
+        conditions_by_name.append((f"{identity} ({identity.uuid})" if identity.uuid else str(identity), gpu.conditions))
+    for name, conditions in conditions_by_name:
+        for found in (found for found in conditions if found not in reworded):
             is_trouble = found.effect in ("unavailable", "degraded") or (found.effect == "unknown" and not seen.devices)
             if found.reason in _ALSO_FOR_ADMIN or (is_trouble and PossibleCause(found).needs_admin):
                 yield f"{name} has {found.reason}. {found.message}"
@@ -259,5 +278,5 @@ def _for_admin(diagnosis: Diagnosis, seen: Environment, xids: Sequence[RecentXid
     if mask_rules.has_host_numbers(seen, diagnosis.facts):
         yield f"The job may open only its own GPUs, but CUDA_VISIBLE_DEVICES={seen.mask} has the host's numbers."
         if seen.scheduler.name == "Slurm":
-            yield "  If Slurm set that, it needs ConstrainDevices=yes in cgroup.conf to number them from 0."
+            yield "  If Slurm set the variable, Slurm needs ConstrainDevices=yes in cgroup.conf to number GPUs from 0."
     yield from (f"{xid}." for xid in xids if xid.blame in ("hardware", "either"))

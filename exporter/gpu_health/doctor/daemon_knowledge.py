@@ -1,4 +1,4 @@
-"""Joins what the daemon has found to what `doctor` sees in its own short look."""
+"""Combines what the daemon has found with what `doctor` sees during its own short run."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from gpu_health.verdict.judge import state_of, with_policy
 
 
 def named_uuids(seen: Environment) -> list[str]:
-    """The mask's entries, if it says which GPUs it means without CUDA's help. A UUID may be cut short."""
+    """Returns the entries of CUDA_VISIBLE_DEVICES if all are GPU UUIDs, which identify GPUs without starting CUDA.
+
+    A UUID may be shortened.
+    """
     entries = [entry.strip() for entry in (seen.mask or "").split(",")]
     return entries if all(entry.startswith("GPU-") for entry in entries) else []
 
@@ -23,22 +26,24 @@ def _is_named(uuid: str, entries: list[str]) -> bool:
 
 
 def may_meet_a_hang(known: Findings, seen: Environment) -> bool:
+    """Says whether the daemon knows of a hung GPU that this process might use."""
     entries = named_uuids(seen)
     return any(gpu.hang and (not entries or _is_named(gpu.identity.uuid, entries)) for gpu in known.gpus)
 
 
 def certain_hang(known: Findings, seen: Environment) -> Facts | None:
-    """The facts of a hang that this environment is sure to meet, so that no call need be tried."""
+    """Returns the facts of a known hang that is sure to affect this process, so that no driver call need be tried."""
     entries = named_uuids(seen)[slice(None) if seen.asked is None else slice(seen.asked, seen.asked + 1)]
     hung = [gpu for gpu in known.gpus if gpu.hang and (not entries or _is_named(gpu.identity.uuid, entries))]
-    has_them_all = seen.mask is None and seen.asked is None and not seen.scheduler.name
-    if not (known.hang or (hung and (entries or has_them_all or len(hung) == len(known.gpus)))):
+    may_use_every_gpu = seen.mask is None and seen.asked is None and not seen.scheduler.name
+    if not (known.hang or (hung and (entries or may_use_every_gpu or len(hung) == len(known.gpus)))):
         return None
     gpus = tuple(Gpu(gpu.identity, trouble=gpu.hang) for gpu in hung)
     return Facts(gpus, Driver(known.hang, version=known.driver_version))
 
 
 def with_hangs(facts: Facts, known: Findings) -> Facts:
+    """Adds the hung GPUs that the daemon knows of to the facts."""
     gpus = {gpu.key: gpu for gpu in facts.gpus}
     for found in (gpu for gpu in known.gpus if gpu.hang):
         hung = Gpu(found.identity)
@@ -47,7 +52,7 @@ def with_hangs(facts: Facts, known: Findings) -> Facts:
 
 
 def lost_gpus(facts: Facts, known: Findings) -> list[Gpu]:
-    """Those that the daemon has given up on, and that NVML doesn't show us."""
+    """Returns the GPUs that the daemon reports as gone, and that NVML does not list for this process."""
     return [
         Gpu(gpu.identity, trouble=Trouble("unlisted"))
         for gpu in known.gpus
@@ -55,18 +60,25 @@ def lost_gpus(facts: Facts, known: Findings) -> list[Gpu]:
     ]
 
 
-def with_conditions(ours: GpuVerdict, known: Findings, policy: Policy) -> GpuVerdict:
-    """Where the GPU answers us, our look is the newer one, and the daemon adds only what takes time to see."""
-    theirs = next((gpu.conditions for gpu in known.gpus if gpu.identity.address == ours.gpu.identity.address), ())
-    if ours.poll:
-        seen = {found.reason for found in ours.conditions} | {"config_mismatch"}  # expect.* is not a job's business
-        slow = [found for found in theirs if found.traits.effect == "degraded" and found.reason not in seen]
-        conditions = with_policy((*ours.conditions, *slow), policy) if slow else None
+def with_conditions(own_verdict: GpuVerdict, known: Findings, policy: Policy) -> GpuVerdict:
+    """Adds the daemon's conditions to `doctor`'s own verdict on a GPU.
+
+    If the GPU answered `doctor`, that answer is newer, and the daemon adds only the degraded conditions, which take
+    time to detect. If not, the daemon's conditions are used when they make the GPU unavailable.
+    """
+    daemon_conditions = next(
+        (gpu.conditions for gpu in known.gpus if gpu.identity.address == own_verdict.gpu.identity.address), ()
+    )
+    if own_verdict.poll:
+        # The expect.* settings do not concern a job, so config_mismatch is left out too.
+        seen = {found.reason for found in own_verdict.conditions} | {"config_mismatch"}
+        added = [found for found in daemon_conditions if found.traits.effect == "degraded" and found.reason not in seen]
+        conditions = with_policy((*own_verdict.conditions, *added), policy) if added else None
     else:
-        conditions = theirs if any(found.effect == "unavailable" for found in theirs) else None
+        conditions = daemon_conditions if any(found.effect == "unavailable" for found in daemon_conditions) else None
     if not conditions:
-        return ours
+        return own_verdict
     state, available = state_of(conditions)
-    if ours.available is False:  # perhaps by a condition of the node
-        state, available = ours.state, False
-    return replace(ours, conditions=conditions, state=state, available=available)
+    if own_verdict.available is False:  # A condition of the node may have made the GPU unavailable.
+        state, available = own_verdict.state, False
+    return replace(own_verdict, conditions=conditions, state=state, available=available)

@@ -1,4 +1,4 @@
-"""`doctor`'s verdict: the common one, narrowed to a process's own GPUs and joined by its surroundings."""
+"""Makes `doctor`'s diagnosis: the usual verdict for one process's GPUs, plus the conditions of its environment."""
 
 from __future__ import annotations
 
@@ -16,14 +16,16 @@ from gpu_health.verdict import cuda_rules, machine_fixes, probe_safety
 from gpu_health.verdict.cuda_mask import Mask, numbers_them_all
 from gpu_health.verdict.judge import judge, with_policy
 
-_SHUTS_OUT = ("unavailable", "busy")
+_BLOCKING_EFFECTS = ("unavailable", "busy")
 _NO_DEVICE_FOR_A_BAD_MASK = (probe_safety.NO_DEVICE, start_rules.INVALID_DEVICE)
 
 
 class PossibleCause(NamedTuple):
+    """A condition that may be why CUDA work fails, and the device that it affects."""
+
     condition: Condition
     device: VisibleDevice | None = None
-    reworded: bool = False  # for this user, who can follow its steps
+    reworded: bool = False  # whether the condition was reworded with steps that the user can follow
 
     @property
     def needs_admin(self) -> bool:
@@ -32,11 +34,14 @@ class PossibleCause(NamedTuple):
 
 
 class Diagnosis(NamedTuple):
+    """The verdict for one process's GPUs and environment, and the reasons why CUDA work would fail there."""
+
     facts: Facts
     verdict: Verdict
     policy: Policy
-    causes: tuple[PossibleCause, ...]  # why CUDA work would fail here, the root first; none if it wouldn't
-    absent: tuple[Condition, ...] = ()  # of GPUs that never came up; they stop only a program that asks for them
+    causes: tuple[PossibleCause, ...]  # why CUDA work would fail, root cause first; empty if CUDA works
+    # Conditions of GPUs that failed to start. They stop only a program that asks for those GPUs.
+    absent: tuple[Condition, ...] = ()
 
 
 def usage_of(device: VisibleDevice, facts: Facts) -> Usage | None:
@@ -45,54 +50,61 @@ def usage_of(device: VisibleDevice, facts: Facts) -> Usage | None:
 
 
 def of_a_hang(facts: Facts, policy: Policy, now: float) -> Diagnosis:
-    """For `daemon_knowledge.certain_hang`."""
+    """Returns the diagnosis for a hang that the daemon already knows of (see `daemon_knowledge.certain_hang`)."""
     verdict = judge(facts, _for_a_job(policy), now)
     causes = (*map(PossibleCause, verdict.conditions), *(cause for gpu in verdict.gpus for cause in _unusable(gpu)))
     return Diagnosis(facts, verdict, policy, causes)
 
 
 def diagnose(facts: Facts, seen: Environment, known: Findings, policy: Policy, now: float) -> Diagnosis:
+    """Judges this process's GPUs and environment, from what `doctor` saw and what the daemon knows."""
     policy = _for_a_job(policy)
     absent = own_gpus.absent_but_relevant(facts, seen, daemon_knowledge.lost_gpus(facts, known))
     never_up = tuple(machine_fixes.adapt(found, facts.machine, policy) for found in own_gpus.never_came_up(facts, seen))
     facts = _with_the_bus(replace(facts, gpus=(*facts.gpus, *absent)), seen)
     mask = own_gpus.read_mask(facts, seen)
-    hiding = None if mask and numbers_them_all(mask, facts) and mask.kept else mask
-    # A context that fails for a reason of the user's own is no evidence against the GPU.
-    excuses = {device: start_rules.context_failure(device, usage_of(device, facts), seen) for device in seen.devices}
-    evidence = [device for device in seen.devices if not excuses[device]]
-    tried = tuple(_with_tries(gpu, evidence, seen, hiding, now) for gpu in facts.gpus)
+    limiting_mask = None if mask and numbers_them_all(mask, facts) and mask.kept else mask
+    # A context that fails because of the user's environment is not evidence against the GPU.
+    environment_failures = {
+        device: start_rules.context_failure(device, usage_of(device, facts), seen) for device in seen.devices
+    }
+    evidence = [device for device in seen.devices if not environment_failures[device]]
+    tried = tuple(_with_tries(gpu, evidence, seen, limiting_mask, now) for gpu in facts.gpus)
     verdict = judge(replace(facts, gpus=tried), policy, now)
     judged = [daemon_knowledge.with_conditions(gpu, known, policy) for gpu in verdict.gpus]
 
-    own = own_gpus.keys(facts, seen, hiding) | {gpu.key for gpu in absent}
-    spoilers = _spoilers(judged, seen, facts)
-    gpus = tuple(gpu for gpu in judged if gpu.gpu.key in own | spoilers)
+    own = own_gpus.own_gpu_keys(facts, seen, limiting_mask) | {gpu.key for gpu in absent}
+    blockers = _gpus_that_block_cuda(judged, seen, facts)
+    gpus = tuple(gpu for gpu in judged if gpu.gpu.key in own | blockers)
     reworded = {found: start_rules.for_this_user(found, seen, facts) for found in verdict.conditions}
-    node = [theirs or found for found, theirs in reworded.items()]
+    node = [for_user or found for found, for_user in reworded.items()]
     narrowed = replace(facts, gpus=tuple(gpu.gpu for gpu in gpus))
     local = [
-        *_of_starting(seen, mask, narrowed, policy, node, bool(spoilers)),
-        *_of_the_devices_shown(seen, mask, narrowed),
-        *list(filter(None, excuses.values()))[:1],
-        *list(filter(None, (_failed(device) for device in evidence if not device.gpu)))[:1],
+        *_start_conditions(seen, mask, narrowed, policy, node, bool(blockers)),
+        *_visible_device_conditions(seen, mask, narrowed),
+        *list(filter(None, environment_failures.values()))[:1],
+        *list(filter(None, (_probe_failed(device) for device in evidence if not device.gpu)))[:1],
     ]
-    counts = {by: count for by, count in verdict.devices.items() if by != "pci"}  # the bus has other jobs' GPUs too
+    # The count of the PCI bus is left out, because it includes other jobs' GPUs.
+    counts = {by: count for by, count in verdict.devices.items() if by != "pci"}
     verdict = replace(verdict, conditions=(*node, *with_policy(local, policy)), gpus=gpus, devices=counts)
     causes = (
         cause._replace(reworded=cause.condition in reworded.values())
-        for cause in _causes(verdict, seen, evidence, spoilers)
+        for cause in _causes(verdict, seen, evidence, blockers)
     )
     return Diagnosis(facts, verdict, policy, tuple(causes), never_up)
 
 
 def _for_a_job(policy: Policy) -> Policy:
-    """A job sees only its own GPUs, and a first call has had all the time that it will get."""
+    """Adapts the policy for `doctor`. A job sees only its own GPUs, and `doctor` waits no longer for a first answer."""
     return replace(policy, probe_interval=0, expect_gpus=None, out_of_time=True)
 
 
 def _with_the_bus(facts: Facts, seen: Environment) -> Facts:
-    """The rules' advice depends on what the machine has. Without a driver, the bus is all that shows the GPUs."""
+    """Adds what the PCI bus shows to the facts, because the advice depends on the machine's hardware.
+
+    Without a working driver, only the bus shows the GPUs.
+    """
     if not seen.bus:
         return facts
     gpus = {gpu.key: gpu for gpu in facts.gpus}
@@ -109,12 +121,17 @@ def _with_the_bus(facts: Facts, seen: Environment) -> Facts:
 
 
 def _with_tries(gpu: Gpu, devices: Sequence[VisibleDevice], seen: Environment, mask: Mask | None, now: float) -> Gpu:
+    """Returns the GPU with the results of `doctor`'s own tries as its probe records."""
     probes: dict[str, ProbeRecord] = {}
     faults = gpu.faults
     for device in (device for device in devices if device.gpu and device.gpu.address == gpu.identity.address):
-        failure, daemons = device.failure, gpu.probes.get(device.target)
-        if not device.tried:  # then the daemon's last word stands, unless CUDA has just started where it could not
-            probes |= {device.target: daemons} if daemons and not cuda_rules.init_error(daemons) else {}
+        failure, daemon_record = device.failure, gpu.probes.get(device.target)
+        # For a device that was not tried, keep the daemon's last probe result. Drop the result if it says that CUDA
+        # can't start, because CUDA has just started.
+        if not device.tried:
+            probes |= (
+                {device.target: daemon_record} if daemon_record and not cuda_rules.init_error(daemon_record) else {}
+            )
         elif failure and probe_safety.is_obstacle(failure):
             probes[device.target] = ProbeRecord(obstacle=failure)
         elif failure:
@@ -130,9 +147,9 @@ def _with_tries(gpu: Gpu, devices: Sequence[VisibleDevice], seen: Environment, m
     return replace(gpu, probes=probes, faults=faults)
 
 
-def _spoilers(gpus: Sequence[GpuVerdict], seen: Environment, facts: Facts) -> set[str]:
-    """The GPUs whose trouble explains why CUDA doesn't start."""
-    if not (seen.failure and own_gpus.may_come_from_a_sick_gpu(seen.failure, facts)):
+def _gpus_that_block_cuda(gpus: Sequence[GpuVerdict], seen: Environment, facts: Facts) -> set[str]:
+    """Returns the keys of the faulty GPUs that keep CUDA from starting."""
+    if not (seen.failure and own_gpus.may_come_from_a_faulty_gpu(seen.failure, facts)):
         return set()
     return {gpu.gpu.key for gpu in gpus if any(_stops_others(gpu.gpu, found) for found in gpu.conditions)}
 
@@ -141,30 +158,36 @@ def _stops_others(gpu: Gpu, found: Condition) -> bool:
     return found.effect == "unavailable" and (cuda_rules.stops_others(gpu, found) or found.action == "reboot")
 
 
-def _of_starting(
-    seen: Environment, mask: Mask | None, facts: Facts, policy: Policy, node: Sequence[Condition], has_spoiler: bool
+def _start_conditions(
+    seen: Environment,
+    mask: Mask | None,
+    facts: Facts,
+    policy: Policy,
+    node: Sequence[Condition],
+    is_blocked_by_a_gpu: bool,
 ) -> Iterator[Condition]:
-    """Why CUDA doesn't start or shows too few devices, unless the node or a sick GPU explains that."""
+    """Yields why CUDA does not start or shows too few devices, unless the node or a faulty GPU explains that."""
     failure, effects = seen.failure, {found.effect for found in node}
-    # If CUDA shows more than we foretold, it took the entry after all.
+    # If CUDA shows more devices than predicted, CUDA accepted the entry that looked invalid.
     is_invalid = bool(mask and mask.problem and len(seen.devices) <= len(mask.kept))
     if mask and is_invalid and (facts.driver.count != 0 or not facts.gpus):
         yield mask_rules.invalid(seen, mask, facts)
     if seen.devices or "unavailable" in effects:
         return
-    if failure and (found := start_rules.users_failure(failure, seen, facts.gpus)):
+    if failure and (found := start_rules.init_failure_from_environment(failure, seen, facts.gpus)):
         yield found
     elif "unknown" in effects:
         return
     elif failure and failure.code not in (_NO_DEVICE_FOR_A_BAD_MASK if is_invalid else (probe_safety.NO_DEVICE,)):
-        yield from () if has_spoiler else [start_rules.cannot_start(failure, seen, facts, policy)]
+        yield from () if is_blocked_by_a_gpu else [start_rules.cannot_start(failure, seen, facts, policy)]
     elif mask and not mask.kept and facts.driver.count != 0:
         yield mask_rules.all_hidden(seen, facts)
     else:
         yield start_rules.none_visible(seen, facts, policy)
 
 
-def _of_the_devices_shown(seen: Environment, mask: Mask | None, facts: Facts) -> Iterator[Condition]:
+def _visible_device_conditions(seen: Environment, mask: Mask | None, facts: Facts) -> Iterator[Condition]:
+    """Yields the conditions about how the visible devices are numbered, and about what PyTorch sees."""
     count = len(seen.devices)
     if count and mask and (found := mask_rules.masks(seen, mask, facts)):
         yield found
@@ -174,7 +197,7 @@ def _of_the_devices_shown(seen: Environment, mask: Mask | None, facts: Facts) ->
         yield found
 
 
-def _failed(device: VisibleDevice) -> Condition | None:
+def _probe_failed(device: VisibleDevice) -> Condition | None:
     if not device.failure or probe_safety.is_obstacle(device.failure):
         return None
     message = f"On cuda:{device.cuda}, {cuda_rules.describe(device.failure)}."
@@ -182,18 +205,18 @@ def _failed(device: VisibleDevice) -> Condition | None:
 
 
 def _unusable(gpu: GpuVerdict, stops_all: bool = False) -> Iterator[PossibleCause]:
-    others = ", and keeps CUDA from starting here" if stops_all else ""
+    consequence = ", and keeps CUDA from starting here" if stops_all else ""
     for found in (found for found in gpu.conditions if found.effect == "unavailable"):
-        yield PossibleCause(replace(found, message=f"{gpu.gpu.identity} can't be used{others}. {found.message}"))
+        yield PossibleCause(replace(found, message=f"{gpu.gpu.identity} can't be used{consequence}. {found.message}"))
 
 
 def _causes(
-    verdict: Verdict, seen: Environment, evidence: Sequence[VisibleDevice], spoilers: set[str]
+    verdict: Verdict, seen: Environment, evidence: Sequence[VisibleDevice], blockers: set[str]
 ) -> Iterator[PossibleCause]:
-    """What is known of the node and its GPUs comes before what is only a symptom of it."""
-    blocking = [found for found in verdict.conditions if found.effect in _SHUTS_OUT]
+    """Yields the reasons why CUDA work would fail. Known problems of the node and its GPUs come before symptoms."""
+    blocking = [found for found in verdict.conditions if found.effect in _BLOCKING_EFFECTS]
     yield from (PossibleCause(found) for found in blocking if not found.traits.users_own)
-    if not seen.devices:  # whatever hides them comes before the bare fact that none is visible
+    if not seen.devices:  # An invalid CUDA_VISIBLE_DEVICES comes before the symptom that no device is visible.
         yield from (PossibleCause(found) for found in verdict.conditions if found.reason == "visible_devices_invalid")
     own = [found for found in blocking if found.traits.users_own]
     yield from (
@@ -202,12 +225,12 @@ def _causes(
     yield from (PossibleCause(found) for found in verdict.conditions if found.effect == "unknown" and not seen.devices)
     if seen.asked is None or seen.asked >= len(seen.devices):
         shown = {device.gpu.address for device in seen.devices if device.gpu}
-        for gpu in sorted(verdict.gpus, key=lambda gpu: gpu.gpu.key not in spoilers):
-            yield from () if gpu.gpu.key in shown else _unusable(gpu, gpu.gpu.key in spoilers)
+        for gpu in sorted(verdict.gpus, key=lambda gpu: gpu.gpu.key not in blockers):
+            yield from () if gpu.gpu.key in shown else _unusable(gpu, gpu.gpu.key in blockers)
     for device in seen.asked_devices:
         if judged := next((gpu for gpu in verdict.gpus if device.gpu and gpu.gpu.key == device.gpu.address), None):
-            found = [found for found in _conditions_of(judged, device.target) if found.effect in _SHUTS_OUT]
-            fallback = [_failed(device)] if device in evidence else []
+            found = [found for found in _conditions_of(judged, device.target) if found.effect in _BLOCKING_EFFECTS]
+            fallback = [_probe_failed(device)] if device in evidence else []
             yield from (PossibleCause(why, device) for why in found or filter(None, fallback))
     last = [found for found in own if found.traits.symptom or found.reason == "torch_without_cuda"]
     yield from map(PossibleCause, last or (() if seen.devices else verdict.conditions))

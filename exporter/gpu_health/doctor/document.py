@@ -1,6 +1,7 @@
-"""`doctor`'s document as text, for someone with no root who has only an error message.
+"""Builds `doctor`'s JSON document, and writes that document as a text report.
 
-`doctor`'s document: the status document, narrowed to one user's devices, with keys of its own.
+The document is the status document, limited to one user's devices, with some extra keys. The report is written for a
+user who has no root access and only an error message.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ from gpu_health.model.status import Status, StepStatus
 from gpu_health.model.verdicts import as_one_line
 from gpu_health.monitor import changes
 from gpu_health.outputs import phrases, status_document, terminal
+
+_MAX_XIDS = 10
 
 
 class CudaDeviceStatus(TypedDict):
@@ -48,11 +51,14 @@ class DiagnosisStatus(TypedDict):
     steps: list[StepStatus]
     advice: list[str]
     for_admin: list[str]
-    errors: list[str]  # those found by --error and --log
+    errors: list[str]  # the names of the errors found by --error and --log
 
 
 class DoctorStatus(Status):
-    """Released programs read it, so a key may be added but never removed or changed."""
+    """The JSON document that `doctor` prints.
+
+    Other programs read it, so a key may be added, but never removed or changed.
+    """
 
     environment: dict[str, str]
     devices: list[CudaDeviceStatus]
@@ -63,12 +69,12 @@ class DoctorStatus(Status):
 def document(
     snapshot: Snapshot,
     seen: Environment,
-    complaint: ReportedErrors | None,
+    reported: ReportedErrors | None,
     conclusion: Conclusion,
     host: str,
     demo: bool,
 ) -> DoctorStatus:
-    common = _own_part(snapshot, seen, demo)
+    common = _status_for_user(snapshot, seen, demo)
     job = f", Slurm job {seen.variables['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in seen.variables else ""
     heading = f"On {host} at {common['time']} (driver {common['driver']['version'] or 'unknown'}{job}):"
     answer = conclusion.answer
@@ -86,15 +92,15 @@ def document(
             "steps": list(map(status_document.step_status, answer.steps)),
             "advice": list(conclusion.advice),
             "for_admin": [heading, *conclusion.for_admin] if conclusion.for_admin else [],
-            "errors": [error.name for error in complaint.errors] if complaint else [],
+            "errors": [error.name for error in reported.errors] if reported else [],
         },
     }
 
 
-def _own_part(snapshot: Snapshot, seen: Environment, demo: bool) -> Status:
-    """Without the daemon's own business, and other people's GPUs and MIG instances."""
-    ever = changes.recent_xids(gpu.gpu for gpu in snapshot.verdict.gpus)
-    events = tuple(event for event in ever if snapshot.unix - event.unix < recent_xids.SHOWN_FOR)
+def _status_for_user(snapshot: Snapshot, seen: Environment, demo: bool) -> Status:
+    """Returns the status document without the daemon's sources, and without other users' GPUs and MIG instances."""
+    all_xids = changes.recent_xids(gpu.gpu for gpu in snapshot.verdict.gpus)
+    events = tuple(event for event in all_xids if snapshot.unix - event.unix < recent_xids.SHOWN_FOR)
     facts = replace(snapshot.facts, sources={})
     common = status_document.document(
         Snapshot(facts, snapshot.verdict, snapshot.at, snapshot.unix, recent_xids=events), demo
@@ -126,10 +132,8 @@ def _torch(torch: Torch) -> TorchStatus:
     }
 
 
-_MAX_XIDS = 10
-
-
 def report(status: DoctorStatus) -> Iterator[str]:
+    """Yields the lines of the text report."""
     diagnosis = status["diagnosis"]
     yield from _environment(status)
     yield from _devices(status)
@@ -146,9 +150,9 @@ def report(status: DoctorStatus) -> Iterator[str]:
         yield "\nTo send to your admin:"
         yield from (f"  {terminal.line(line)}" for line in diagnosis["for_admin"])
     if diagnosis["reason"]:
-        yield f"\nMore on this: gpu-health-exporter explain {diagnosis['reason']}"
+        yield f"\nTo learn more, run: gpu-health-exporter explain {diagnosis['reason']}"
     yield ""
-    yield from _last_words(diagnosis)
+    yield from _conclusion(diagnosis)
 
 
 def _environment(status: DoctorStatus) -> Iterator[str]:
@@ -168,10 +172,10 @@ def _devices(status: DoctorStatus) -> Iterator[str]:
         for device in status["devices"]
     ]:
         yield ""
-        yield from terminal.table(("DEVICE", "GPU", "UUID", "MODE", "A REAL KERNEL"), rows)
+        yield from terminal.table(("DEVICE", "GPU", "UUID", "MODE", "TEST KERNEL"), rows)
 
 
-def _last_words(diagnosis: DiagnosisStatus) -> Iterator[str]:
+def _conclusion(diagnosis: DiagnosisStatus) -> Iterator[str]:
     if not diagnosis["works"]:
         yield terminal.paint("CUDA work would fail here.", "unavailable")
     elif diagnosis["proven"]:
@@ -179,4 +183,5 @@ def _last_words(diagnosis: DiagnosisStatus) -> Iterator[str]:
     else:
         yield terminal.paint("CUDA starts here, but not every device could be tried.", "unknown")
     yield terminal.paragraph(diagnosis["cause"] if diagnosis["works"] else f"Cause: {diagnosis['cause']}")
-    yield terminal.line(f"Next step: {diagnosis['next_step']}")  # never wrapped, so that its command can be pasted
+    # This line is never wrapped, so that its command can be pasted.
+    yield terminal.line(f"Next step: {diagnosis['next_step']}")

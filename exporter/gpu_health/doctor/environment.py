@@ -1,4 +1,4 @@
-"""What stands between one process and its GPUs: variables, device files, an MPS pipe, limits, a scheduler."""
+"""Reads what can keep a process from its GPUs: variables, device files, an MPS pipe, limits and the scheduler."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ _JOB_VARIABLES = {
     "_CONDOR_JOB_AD": "HTCondor",
 }
 _LAUNCH_COMMANDS = ("srun --gpus=1 --pty bash", "bsub -Is -gpu num=1 bash")
-# Each with the value from which it is taken to be harmless. CUDA reserves far more addresses than there is memory.
+# Each resource limit, with the lowest value that counts as harmless. CUDA reserves far more address space than the
+# machine has memory.
 _LIMITS: dict[LimitName, tuple[int, int]] = {
     "address space": (resource.RLIMIT_AS, 2**47),
     "data size": (resource.RLIMIT_DATA, 2**36),
@@ -41,7 +42,7 @@ _LIMITS: dict[LimitName, tuple[int, int]] = {
 
 
 def read(variables: Mapping[str, str], procfs: Path, sysfs: Path, asked: int | None) -> Environment:
-    """All that can be known without starting CUDA."""
+    """Returns everything about the environment that can be known without starting CUDA."""
     pipe, is_stale = mps_pipe(variables)
     return Environment(
         {name: variables[name] for name in _VARIABLES if name in variables},
@@ -66,6 +67,7 @@ def scheduler(variables: Mapping[str, str], in_slurm_cgroup: bool) -> Scheduler:
 
 
 def low_limits() -> dict[LimitName, Limit]:
+    """Returns the resource limits of this process that are low enough to break CUDA."""
     found = {}
     for name, (number, harmless) in _LIMITS.items():
         soft, hard = resource.getrlimit(number)
@@ -75,14 +77,18 @@ def low_limits() -> dict[LimitName, Limit]:
 
 
 def device_file_problems(minors: Iterable[int], folder: Path = Path("/dev")) -> tuple[FileProblem, ...]:
-    if (folder / "dxg").exists():  # WSL2 has none of the others
+    """Returns the NVIDIA device files that are missing, or that this process may not open."""
+    if (folder / "dxg").exists():  # WSL2 has /dev/dxg, and no /dev/nvidia* files.
         return ()
     paths = [folder / name for name in ("nvidiactl", "nvidia-uvm", *(f"nvidia{minor}" for minor in minors))]
     return tuple(FileProblem(str(path), path.exists()) for path in paths if not os.access(path, os.R_OK | os.W_OK))
 
 
 def mps_pipe(variables: Mapping[str, str]) -> tuple[str, bool]:
-    """The pipe folder with its owner, if a daemon has been there, and whether that daemon is gone."""
+    """Returns the MPS pipe folder with its owner, and whether the MPS daemon is gone.
+
+    The text is empty if there is no pipe.
+    """
     folder = variables.get("CUDA_MPS_PIPE_DIRECTORY", DEFAULT_MPS_PIPE)
     try:
         owner = os.lstat(f"{folder}/control").st_uid

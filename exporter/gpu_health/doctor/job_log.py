@@ -1,4 +1,4 @@
-"""Finds the known errors in a user's own text or job log. Nothing of the text itself is kept or shown."""
+"""Finds the known errors in a user's own text or job log. The text itself is never stored or shown."""
 
 from __future__ import annotations
 
@@ -18,57 +18,63 @@ from gpu_health.common.text import duration, printable, size
 from gpu_health.doctor.known_errors import KNOWN_ERRORS, KnownError, of_xid
 from gpu_health.sources import kernel_lines
 
-EACH_END = 16 * 2**20  # how much of a longer log's beginning, and of its end, is read
+EACH_END = 16 * 2**20  # the bytes that are read from the start, and from the end, of a long log
 STREAM_TIMEOUT, SKIM_TIMEOUT = 5.0, 2.0
 _CHUNK, _OVERLAP = 2**20, 256
 _MOST_NUMBERS = 100
-_LONGEST_RECORD = 1024  # of the kernel log
+_LONGEST_RECORD = 1024  # the longest line of the kernel log, in bytes
 _PLAIN_ERROR = re.compile(rb"CUDA(?: error|_ERROR| out of).{0,200}")
 _COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9", b"PK\x03\x04")
 _COLOUR = re.compile(rb"\x1b\[[0-9;]{0,30}[A-Za-z]")
 _NOT_WORDS = bytes(set(range(256)) - set((string.ascii_letters + string.digits + "_").encode()))
 _CODE = re.compile(r"[a-zA-Z _:=(\[#]{0,30}([0-9]{1,3})[)\]. ]{0,3}")
-# These two are for text in lower case, and the one below for squeezed text.
+# The next two patterns match text in lower case. The third matches the output of `_squeeze`.
 _CODE_IN_A_LOG = re.compile(
     rb"cu(?:da (?:runtime |driver )?(?:error|failure)|init|dagetdevicecount)(?:\(0?\))?"
     rb"(?:[ :=(#]{1,3}(?:failed|returned|with|error|code|result)){0,4}[ :=(#]{1,3}([0-9]{1,3})(?![0-9a-z%]|\.[0-9])"
 )
 _XID = re.compile(rb"xid(?<![a-z]xid) (?:\(pci:[0-9a-f:.]{1,20}\): )?([0-9]{1,3})\b")
-_AS_CUDAS = re.compile(
+_COMMON_WORDS_AFTER_CUDA = re.compile(
     rb"cuda(?:driver|runtime)?(?:error|failure)[0-9]{0,3}(%b)"
     % b"|".join(error.common_words.replace(" ", "").encode() for error in KNOWN_ERRORS if error.common_words)
 )
 
 
 class ReportedErrors(NamedTuple):
-    """What the user says went wrong."""
+    """The known errors that were found in the text and the logs that the user gave."""
 
-    errors: tuple[KnownError, ...]  # the likeliest root first
-    gaps: tuple[str, ...] = ()  # what was not read
+    errors: tuple[KnownError, ...]  # The likeliest root cause comes first.
+    gaps: tuple[str, ...] = ()  # sentences that say which parts of a log were not read
 
 
 def _squeeze(data: bytes) -> bytes:
-    """Only ASCII letters, digits and _, so that UTF-16, any code page, colours and wrapped lines all read alike."""
+    """Keeps only ASCII letters, digits and _, in lower case.
+
+    Text then matches whatever its encoding (UTF-16 or any code page), colours and line wrapping.
+    """
     return _COLOUR.sub(b"", data.replace(b"\0", b"")).translate(None, _NOT_WORDS).lower()
 
 
 def find_errors(data: bytes) -> tuple[KnownError, ...]:
-    """In the order in which they first occur, since one error leads to the next."""
+    """Returns the known errors in the order in which they first occur, because one error leads to the next.
+
+    Errors that usually follow others come last.
+    """
     text, found = _squeeze(data), []
-    as_cudas: dict[bytes, int] = {}
-    for match in _AS_CUDAS.finditer(text):
-        as_cudas.setdefault(match[1], match.start())
+    common_word_places: dict[bytes, int] = {}
+    for match in _COMMON_WORDS_AFTER_CUDA.finditer(text):
+        common_word_places.setdefault(match[1], match.start())
     for error in KNOWN_ERRORS:
         numbered = [f"error {code} {error.common_words}" for code in error.codes if error.common_words]
         places = [text.find(_squeeze(spelling.encode())) for spelling in (*error.spellings, *numbered)]
-        places.append(as_cudas.get(_squeeze(error.common_words.encode()), -1))
+        places.append(common_word_places.get(_squeeze(error.common_words.encode()), -1))
         if max(places) >= 0:
             found.append((error.secondary, min(place for place in places if place >= 0), error))
     return tuple(error for *_, error in sorted(found, key=lambda entry: entry[:2])) or _by_number(data)
 
 
 def _by_number(data: bytes) -> tuple[KnownError, ...]:
-    """Where a program prints only CUDA's code, or the text is the kernel's."""
+    """Finds errors by number: the CUDA error codes that a program printed, and an Xid from the kernel log."""
     original = data.replace(b"\0", b"")
     text = original.lower()
     codes = (int(match[1]) for match in islice(_CODE_IN_A_LOG.finditer(text), _MOST_NUMBERS))
@@ -80,7 +86,7 @@ def _by_number(data: bytes) -> tuple[KnownError, ...]:
 
 
 def from_text(text: str) -> ReportedErrors:
-    """People quote only the end of a message, or its number."""
+    """Finds the errors in the text of --error. The text may be only the end of a message, or only its number."""
     if number := _CODE.fullmatch(text.strip()):
         errors = tuple(error for error in KNOWN_ERRORS if int(number[1]) in error.codes)
         if errors and "xid" not in text.lower():
@@ -90,7 +96,7 @@ def from_text(text: str) -> ReportedErrors:
 
 
 def from_file(path: str) -> ReportedErrors:
-    """`-` is standard input."""
+    """Finds the errors in the file of --log. The path `-` means standard input."""
     try:
         descriptor = os.dup(0) if path == "-" else os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
@@ -101,18 +107,19 @@ def from_file(path: str) -> ReportedErrors:
         raise BadSetting(f"--log: {printable(path)}: {error.strerror}") from None
     if data.startswith(_COMPRESSED):
         raise BadSetting(f"--log: {printable(path)} is compressed; unpack it, or pipe its text to --log -")
-    return ReportedErrors(find_errors(data), (f"Of {printable(path)}, {gap}.",) if gap else ())
+    return ReportedErrors(find_errors(data), (f"In {printable(path)}, {gap}.",) if gap else ())
 
 
-def combined(complaints: Iterable[ReportedErrors]) -> ReportedErrors:
-    errors, gaps = zip(*complaints, strict=True)
+def combined(reports: Iterable[ReportedErrors]) -> ReportedErrors:
+    """Joins the errors from several texts and logs, without repeats."""
+    errors, gaps = zip(*reports, strict=True)
     in_order = dict.fromkeys(error for some in errors for error in some)
     return ReportedErrors(tuple(sorted(in_order, key=lambda error: error.secondary)), sum(gaps, ()))
 
 
 def _read(descriptor: int) -> tuple[bytes, str]:
-    """Its two ends, and what was left out."""
-    middle = f"only the first and the last {size(EACH_END)} were read closely"
+    """Returns the log's content (only both ends of a long log), and a phrase that says what was not read."""
+    middle = f"only the first and the last {size(EACH_END)} were read in full"
     status = os.fstat(descriptor)
     if stat.S_ISREG(status.st_mode) and status.st_size > 2 * EACH_END:
         last = status.st_size - EACH_END
@@ -138,7 +145,7 @@ def _read(descriptor: int) -> tuple[bytes, str]:
 
 
 def _skim(descriptor: int, start: int, end: int) -> Iterator[bytes]:
-    """Of each chunk that there is time for, the first line that plainly has a CUDA error."""
+    """Yields the first obvious CUDA error in each chunk of the file, until the time runs out."""
     deadline = time.monotonic() + SKIM_TIMEOUT
     for offset in range(start, end, _CHUNK):
         if time.monotonic() > deadline:
@@ -148,7 +155,11 @@ def _skim(descriptor: int, start: int, end: int) -> Iterator[bytes]:
 
 
 def _chunks(descriptor: int) -> Iterator[bytes]:
-    """Raises TimeoutError, since a pipe may never end. Someone who pastes into a terminal has all the time."""
+    """Yields the input in chunks.
+
+    Raises TimeoutError after a time limit, because a pipe may never end. A terminal has no time limit, so that a user
+    can paste text.
+    """
     deadline = None if os.isatty(descriptor) else time.monotonic() + STREAM_TIMEOUT
     while True:
         left = None if deadline is None else deadline - time.monotonic()

@@ -1,4 +1,4 @@
-"""The errors that users bring, as a table: how each is written, what would explain it, and what else it means."""
+"""The table of errors that `doctor` recognises: how each is spelled, what can cause it, and what to do."""
 
 from __future__ import annotations
 
@@ -11,27 +11,34 @@ from gpu_health.model.verdicts import Step
 
 
 class KnownError(NamedTuple):
-    name: str  # as users know it
-    spellings: tuple[str, ...]  # case, spaces and punctuation don't count
+    """An error that a user may give to `doctor` with --error or --log."""
+
+    name: str  # the name by which users know the error
+    spellings: tuple[str, ...]  # Case, spaces and punctuation are ignored.
     codes: tuple[int, ...]
-    meaning: str  # where nothing that is found here explains it
+    meaning: str  # the explanation to give when `doctor` finds no cause on the node
     step: Step
-    reasons: tuple[ReasonName, ...] = ()  # conditions that explain it, even those that stop nothing, likeliest first
-    after_xid: bool = False  # a fault of the GPU under a running job looks like this
-    secondary: bool = False  # it usually follows another error, so any other in the log comes first
-    common_words: str = ""  # CUDA's text for it, where other programs say the same; they count only as CUDA's
-    xid: int | None = None  # if the error is an Xid
-    xid_is_fatal: bool = False  # the user gave the Xid's kernel record, and that record makes it critical
+    # Conditions that can explain the error, likeliest first. A condition counts even if it does not stop CUDA work.
+    reasons: tuple[ReasonName, ...] = ()
+    after_xid: bool = False  # whether a GPU fault during a job can cause this error
+    secondary: bool = False  # This error usually follows another one, so any other error in the log is explained first.
+    # CUDA's text for the error, if other programs print the same words. The words match only when the log marks them as
+    # a CUDA error.
+    common_words: str = ""
+    xid: int | None = None  # the Xid's number, if the error is an Xid
+    xid_is_fatal: bool = False  # whether the user gave a kernel log line that marks the Xid as critical
 
 
-_SAME_PLACE = Step("Run doctor in the job and on the node where it failed, with the same environment")
-_FIND_THE_KERNEL = Step("Run it again with CUDA_LAUNCH_BLOCKING=1, or under compute-sanitizer, to find the kernel")
-_TELL_ADMIN = Step("Run the job again on another GPU, and tell your admin which node it was, and when")
+_RUN_WHERE_IT_FAILED = Step(
+    "Run doctor in the job and on the node where your program failed, with the same environment"
+)
+_FIND_THE_KERNEL = Step("To find the kernel, run the job again with CUDA_LAUNCH_BLOCKING=1, or under compute-sanitizer")
+_TELL_ADMIN = Step("Run the job again on another GPU, and tell your admin on which node it failed, and when")
 _NEWER_BUILD = Step("Install a build of your framework that supports this GPU and this driver's CUDA version")
-_HIDDEN: tuple[ReasonName, ...] = (
+_HIDES_DEVICES: tuple[ReasonName, ...] = (
     "visible_devices_invalid", "no_visible_devices", "mig_no_instances", "torch_miscounts", "torch_without_cuda"
 )  # fmt: skip
-_NOT_NOW = "That doesn't happen here now."
+_NOT_NOW = "This error does not happen here now."
 
 # fmt: off
 KNOWN_ERRORS = (
@@ -40,15 +47,15 @@ KNOWN_ERRORS = (
         ("is/are busy or unavailable", "devices are busy or unavailable", "device is busy or unavailable",
          "CUDA_ERROR_DEVICE_UNAVAILABLE", "cudaErrorDevicesUnavailable", "CUDA_ERROR_CONTEXT_ALREADY_IN_USE",
          "exclusive-thread device already in use"), (46, 216),
-        "A GPU refused a new context: it was held in exclusive mode, had MIG on with no instance, or awaited a reset. "
-        + _NOT_NOW, _SAME_PLACE,
+        "A GPU refused a new context. It was held by another process in exclusive mode, had MIG on with no instance, "
+        "or needed a reset. " + _NOT_NOW, _RUN_WHERE_IT_FAILED,
         ("exclusive_held", "mig_no_instances", "compute_prohibited", "vgpu_unlicensed", "exclusive_mode"),
         after_xid=True, common_words="busy or unavailable"),
     KnownError(
         "invalid device ordinal",
         ("invalid device ordinal", "CUDA_ERROR_INVALID_DEVICE", "AssertionError: Invalid device id",
          "but torch.cuda.device_count() is", "device < num_gpus INTERNAL ASSERT FAILED"), (101,),
-        "The program asked for a cuda:N past the last device that CUDA shows it.",
+        "The program asked for a device number (cuda:N) that is higher than that of the last visible device.",
         Step("Start no more ranks on a node than it has devices, and choose the device by the local rank, not the "
              "global one. Load checkpoints with map_location='cpu'"),
         ("device_out_of_range", "torch_miscounts", "visible_devices_invalid", "visible_devices_masks")),
@@ -57,25 +64,26 @@ KNOWN_ERRORS = (
         ("no CUDA-capable device is detected", "CUDA_ERROR_NO_DEVICE", "No CUDA GPUs are available",
          "cudaErrorNoDevice", "cuda.is_available() is False", "cuda.is_available() returns False",
          "ProcessGroupNCCL is only supported with GPUs"), (100,),
-        "CUDA saw no device. It sees some here, so the program or its launcher had another environment, or changes "
-        "CUDA_VISIBLE_DEVICES itself.", _SAME_PLACE, _HIDDEN),
+        "CUDA saw no device. CUDA does see devices here, so the program or its launcher had a different environment, "
+        "or changes CUDA_VISIBLE_DEVICES itself.", _RUN_WHERE_IT_FAILED, _HIDES_DEVICES),
     KnownError(
         "torch.cuda.device_count() is 0",
         ("device_count() is 0", "device_count() returns 0", "device_count() == 0"), (),
-        "PyTorch counted no device. Version 1.13 does that when CUDA_VISIBLE_DEVICES holds a UUID.",
-        Step("Run doctor with --python and that program's interpreter"), ("torch_miscounts", *_HIDDEN)),
+        "PyTorch counted no device. PyTorch 1.13 has this bug when CUDA_VISIBLE_DEVICES contains a UUID.",
+        Step("Run doctor with --python set to your program's interpreter"), ("torch_miscounts", *_HIDES_DEVICES)),
     KnownError(
         "operation not supported",
         ("CUDA_ERROR_NOT_SUPPORTED", "cudaErrorNotSupported"), (801,),
         "Contexts work here now, so the program used a feature that this GPU lacks, such as managed memory on a vGPU, "
-        "or CUDA IPC or expandable segments where they aren't offered.",
-        Step("Turn that feature off; the traceback shows the call. If it was the first CUDA call, tell your admin"),
+        "or CUDA IPC or expandable segments where they are not supported.",
+        Step("Turn that feature off; the traceback shows the call. If the first CUDA call failed, tell your admin"),
         ("probe_failed", "reset_required", "vgpu_unlicensed"), common_words="operation not supported"),
     KnownError(
         "OS call failed or operation not supported on this OS",
         ("OS call failed or operation not supported", "CUDA_ERROR_OPERATING_SYSTEM", "cudaErrorOperatingSystem"),
         (304,),
-        "A system call of CUDA's was refused, as in a sandbox or where /proc is hidden. " + _NOT_NOW, _SAME_PLACE),
+        "The system refused a system call that CUDA made, for example in a sandbox or where /proc is hidden. "
+        + _NOT_NOW, _RUN_WHERE_IT_FAILED),
     KnownError(
         "out of memory",
         ("CUDA out of memory", "cudaErrorMemoryAllocation", "OutOfMemoryError: Out of memory allocating",
@@ -86,7 +94,7 @@ KNOWN_ERRORS = (
         common_words="out of memory"),
     KnownError(
         "Torch not compiled with CUDA enabled", ("Torch not compiled with CUDA enabled",), (),
-        "That PyTorch is a build without CUDA.", Step("Install a CUDA build of PyTorch into the job's Python"),
+        "The program's PyTorch is a build without CUDA.", Step("Install a CUDA build of PyTorch into the job's Python"),
         ("torch_without_cuda",)),
     KnownError(
         "CUDA driver version is insufficient",
@@ -108,46 +116,47 @@ KNOWN_ERRORS = (
         ("Found no NVIDIA driver on your system", "libcuda.so.1: cannot open shared object file",
          "couldn't communicate with the NVIDIA driver", "CUDA driver is a stub library", "CUDA_ERROR_STUB_LIBRARY"),
         (34,),
-        "The program found no driver, as on a login node, in a container without GPUs, or with the toolkit's stubs "
-        "folder on LD_LIBRARY_PATH. " + _NOT_NOW, _SAME_PLACE),
+        "The program found no driver. That happens on a login node, in a container without GPUs, or with the "
+        "toolkit's stubs folder on LD_LIBRARY_PATH. " + _NOT_NOW, _RUN_WHERE_IT_FAILED),
     KnownError(
         "driver/library version mismatch",
         ("Driver/library version mismatch", "unsupported display driver / cuda driver combination",
          "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", "forward compatibility was attempted on non supported HW",
          "CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE"), (803, 804),
-        "The driver's libraries didn't match the kernel module, as after an upgrade or with a compat folder on "
-        "LD_LIBRARY_PATH. " + _NOT_NOW, _SAME_PLACE),
+        "The driver's libraries didn't match the kernel module. That happens after an upgrade, or with a compat "
+        "folder on LD_LIBRARY_PATH. " + _NOT_NOW, _RUN_WHERE_IT_FAILED),
     KnownError(
         "system not yet initialized",
         ("system not yet initialized", "CUDA_ERROR_SYSTEM_NOT_READY", "cudaErrorSystemNotReady"), (802,),
-        "The node's NVLink fabric wasn't up, as just after a boot. " + _NOT_NOW, _SAME_PLACE),
+        "The node's NVLink fabric was not up yet, for example just after a boot. " + _NOT_NOW, _RUN_WHERE_IT_FAILED),
     KnownError(
         "an MPS error",
         ("MPS client failed to connect", "MPS server is not ready", "CUDA_ERROR_MPS_",
          "between the MPS server and the MPS client failed", "required to create MPS client have been exhausted",
          "MPS client has been terminated by the server"), (805, 806, 807, 808, 809, 810),
-        "An MPS daemon was stale, full or another user's. " + _NOT_NOW, _SAME_PLACE),
+        "An MPS daemon was stale, was full or belonged to another user. " + _NOT_NOW, _RUN_WHERE_IT_FAILED),
     KnownError(
         "Failed to initialize NVML: Unknown Error", ("Failed to initialize NVML: Unknown Error",), (),
-        "A container gets this when it loses its GPUs, as after systemctl daemon-reload on its host.",
+        "A container gets this error when it loses its GPUs, for example after systemctl daemon-reload on its host.",
         Step("Restart that container or pod"), ("query_failed",)),
     KnownError(
         "Failed to initialize NVML: Insufficient Permissions",
         ("NVML: Insufficient Permissions", "GPU access blocked by the operating system"), (),
-        "That process was not allowed to open the GPUs' device files. " + _NOT_NOW, _SAME_PLACE, ("no_permission",)),
+        "That process was not allowed to open the GPUs' device files. " + _NOT_NOW, _RUN_WHERE_IT_FAILED,
+        ("no_permission",)),
     KnownError(
         "could not select device driver with capabilities: [[gpu]]", ("with capabilities: [[gpu]]",), (),
         "Docker has no NVIDIA Container Toolkit, so it can't give a container any GPU.",
-        Step("Have the toolkit installed on the host, and Docker restarted")),
+        Step("Ask your admin to install the toolkit on the host, and to restart Docker")),
     KnownError(
         "CUDA driver initialization failed", ("CUDA driver initialization failed",), (),
-        "CUDA starts here. So either that process was forked after its parent had used CUDA, or it ran elsewhere.",
-        Step("Start worker processes with multiprocessing's 'spawn' method, and run doctor where it failed")),
+        "CUDA starts here. So the failed process was forked after its parent had used CUDA, or it ran elsewhere.",
+        Step("Start worker processes with multiprocessing's 'spawn' method, and run doctor where the job failed")),
     KnownError(
         "Cannot re-initialize CUDA in forked subprocess",
         ("Cannot re-initialize CUDA in forked subprocess", "CUDA_ERROR_NOT_INITIALIZED"), (3,),
         "CUDA starts here, so the usual cause is a process that was forked after its parent had used CUDA.",
-        Step("Keep CUDA out of worker processes, or start them with multiprocessing's 'spawn' method"),
+        Step("Do not use CUDA in worker processes, or start them with multiprocessing's 'spawn' method"),
         common_words="initialization error"),
     KnownError(
         "a refused kernel launch",
@@ -157,14 +166,14 @@ KNOWN_ERRORS = (
         "The GPU is not at fault.", _FIND_THE_KERNEL),
     KnownError(
         "device-side assert triggered", ("device-side assert triggered", "CUDA_ERROR_ASSERT"), (710,),
-        "An assertion in a kernel failed, usually over an index or label out of range. That is the program's bug.",
+        "An assertion in a kernel failed, usually because an index or label is out of range. It is the program's bug.",
         _FIND_THE_KERNEL),
     KnownError(
         "an illegal memory access was encountered",
         ("an illegal memory access was encountered", "CUDA_ERROR_ILLEGAL_ADDRESS",
          "an illegal instruction was encountered", "CUDA_ERROR_ILLEGAL_INSTRUCTION",
          "CUDA_ERROR_MISALIGNED_ADDRESS", "cudaErrorIllegalAddress"), (700, 715, 716),
-        "A kernel used an address or instruction that it may not. A bug in the program is the usual cause.",
+        "A kernel used an invalid address or instruction. A bug in the program is the usual cause.",
         _FIND_THE_KERNEL, after_xid=True, common_words="misaligned address"),
     KnownError(
         "unspecified launch failure",
@@ -173,7 +182,7 @@ KNOWN_ERRORS = (
     KnownError(
         "the launch timed out and was terminated",
         ("the launch timed out and was terminated", "CUDA_ERROR_LAUNCH_TIMEOUT"), (702,),
-        "A kernel ran past the watchdog of a GPU that also drives a display.",
+        "A kernel ran for longer than the watchdog allows on a GPU that also drives a display.",
         Step("Use shorter kernels, or a GPU with no display"), after_xid=True),
     KnownError(
         "uncorrectable ECC error encountered",
@@ -187,11 +196,11 @@ KNOWN_ERRORS = (
     KnownError(
         "invalid access of peer GPU memory over NVLink or a hardware error",
         ("Invalid access of peer GPU memory over nvlink", "CUDA_ERROR_CONTAINED"), (226,),
-        "Either a peer GPU's memory went away, as when another rank died, or a GPU or link failed.", _TELL_ADMIN,
-        ("nvswitch_fault", "nvlink_down"), after_xid=True),
+        "Either a peer GPU's memory went away (for example, because another rank died), or a GPU or link failed.",
+        _TELL_ADMIN, ("nvswitch_fault", "nvlink_down"), after_xid=True),
     KnownError(
         "device doesn't have valid Grid license", ("have valid Grid license", "CUDA_ERROR_DEVICE_NOT_LICENSED"), (102,),
-        "The vGPU had no licence. " + _NOT_NOW, _SAME_PLACE, ("vgpu_unlicensed",)),
+        "The vGPU had no licence. " + _NOT_NOW, _RUN_WHERE_IT_FAILED, ("vgpu_unlicensed",)),
     KnownError(
         "GPU is lost",
         ("GPU has fallen off the bus", "GPU is lost", "Unable to determine the device handle for GPU"), (),
@@ -199,7 +208,7 @@ KNOWN_ERRORS = (
         after_xid=True),
     KnownError(
         "a hung driver", ("BUG: soft lockup", "nvidia-smi hangs"), (),
-        "When nvidia-smi hangs and the kernel reports a soft lockup, the driver has hung. It answers here now.",
+        "When nvidia-smi hangs and the kernel reports a soft lockup, the driver has hung. The driver answers now.",
         _TELL_ADMIN, ("driver_hung", "driver_lockup"), after_xid=True),
     KnownError(
         "Duplicate GPU detected", ("Duplicate GPU detected",), (),
@@ -207,36 +216,43 @@ KNOWN_ERRORS = (
         Step("Call torch.cuda.set_device(local_rank) in each rank, and start no more ranks than GPUs")),
     KnownError(
         "unknown error", ("CUDA unknown error", "cudaErrorUnknown", "CUDA_ERROR_UNKNOWN"), (999,),
-        "CUDA gave no reason. " + _NOT_NOW, _SAME_PLACE, after_xid=True, secondary=True, common_words="unknown error"),
+        "CUDA gave no reason. " + _NOT_NOW, _RUN_WHERE_IT_FAILED, after_xid=True, secondary=True,
+        common_words="unknown error"),
     KnownError(
         "a cuBLAS or cuDNN failure",
         ("CUBLAS_STATUS_NOT_INITIALIZED", "CUBLAS_STATUS_EXECUTION_FAILED", "CUBLAS_STATUS_INTERNAL_ERROR",
          "CUDNN_STATUS_NOT_INITIALIZED", "CUDNN_STATUS_EXECUTION_FAILED", "CUDNN_STATUS_INTERNAL_ERROR"), (),
-        "These usually report an earlier kernel's error, or too little free GPU memory.", _FIND_THE_KERNEL,
-        ("memory_full",), after_xid=True, secondary=True),
+        "This error usually comes from an earlier kernel's error, or from too little free GPU memory.",
+        _FIND_THE_KERNEL, ("memory_full",), after_xid=True, secondary=True),
     KnownError(
         "an NCCL failure",
         ("NCCL error", "ncclUnhandledCudaError", "ncclSystemError", "ncclRemoteError", "ncclInternalError",
          "Watchdog caught collective operation timeout"), (),
-        "One rank failed or fell behind, or the network did. The first rank to fail has the cause.",
-        Step("Run it again with NCCL_DEBUG=INFO, and run doctor on each of the job's nodes"),
+        "One rank failed or fell behind, or the network failed. Look for the cause in the rank that failed first.",
+        Step("Run the job again with NCCL_DEBUG=INFO, and run doctor on each of the job's nodes"),
         ("nvswitch_fault", "nvlink_down", "fabric_degraded"), after_xid=True, secondary=True),
 )
 # fmt: on
 
 
 def of_xid(number: int, is_fatal: bool) -> KnownError:
-    """Returns the error for an Xid that a user brings. Its meaning depends on the site, so `explained` adds that."""
+    """Returns the error for an Xid that a user gave.
+
+    The meaning depends on the site's settings, so `explained` adds it later.
+    """
     return KnownError(f"Xid {number}", (), (), "", _TELL_ADMIN, xid=number, xid_is_fatal=is_fatal)
 
 
 def explained(error: KnownError, policy: Policy) -> KnownError:
-    """Gives an Xid the meaning that it has at this site. Any other error has its meaning already."""
+    """Returns the error with its meaning filled in.
+
+    Only an Xid needs this, because the site's settings decide its severity.
+    """
     if error.xid is None:
         return error
     blame = xids.blame(error.xid, xids.severity(error.xid, error.xid_is_fatal, policy))
     meaning = f"{xids.lookup(error.xid).description}. {xids.BLAME_SENTENCES[blame]}"
     if error.xid not in xids.XIDS:
         return error._replace(meaning=meaning)
-    explain = Step("Read what it means and what to do", f"gpu-health-exporter explain {error.xid}")
+    explain = Step("Read what the Xid means and what to do", f"gpu-health-exporter explain {error.xid}")
     return error._replace(meaning=meaning, step=_FIND_THE_KERNEL if blame == "program" else explain, after_xid=True)

@@ -1,4 +1,4 @@
-"""Conditions that come from CUDA_VISIBLE_DEVICES and the numbering of devices."""
+"""Builds the conditions that come from CUDA_VISIBLE_DEVICES (the mask) and from the numbering of devices."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.verdict.cuda_mask import Mask
 
 _UNSET = "unset CUDA_VISIBLE_DEVICES"
-_SHOW_ALL = Step("No scheduler is at work here, so to give CUDA every GPU", _UNSET)
+_SHOW_ALL = Step("This is not a scheduler's job, so you can let CUDA see every GPU", _UNSET)
 
 
 def _setting(seen: Environment) -> str:
@@ -28,16 +28,20 @@ def _mapping(seen: Environment) -> str:
 
 def ask_for_a_gpu(seen: Environment) -> Step:
     if seen.scheduler.name == "Slurm":
-        return Step("Submit the job again with a GPU, as with --gpus=1 for sbatch or srun")
+        return Step("Submit the job again with a GPU, for example with --gpus=1 for sbatch or srun")
     return Step(f"Submit the job again, and ask {seen.scheduler.name} for a GPU")
 
 
 def hides_gpus(seen: Environment, facts: Facts) -> bool:
+    """Says whether CUDA_VISIBLE_DEVICES hides some of the GPUs that NVML lists."""
     return seen.mask is not None and len({device.gpu for device in seen.devices}) < (facts.driver.count or 0)
 
 
 def has_host_numbers(seen: Environment, facts: Facts) -> bool:
-    """Whether a job may open just as many GPUs as its mask names, but under other numbers than theirs here."""
+    """Says whether a job's CUDA_VISIBLE_DEVICES uses the host's GPU numbers, and not the job's own.
+
+    The sign is that the variable names as many GPUs as the job may open, but does not number them from 0.
+    """
     entries, count = (seen.mask or "").split(","), facts.driver.count
     if not (seen.scheduler.name and all(re.fullmatch(r"[0-9]{1,3}", entry) for entry in entries)):
         return False
@@ -46,21 +50,26 @@ def has_host_numbers(seen: Environment, facts: Facts) -> bool:
 
 
 def invalid(seen: Environment, mask: Mask, facts: Facts) -> Condition:
+    """Returns the condition for a CUDA_VISIBLE_DEVICES with an entry that CUDA drops."""
     message = f"{_setting(seen)}: {mask.problem}"
     if has_host_numbers(seen, facts):
-        message += f" These are the host's numbers. If you didn't set them, {seen.scheduler.name} did, wrongly."
+        message += f" These are the host's numbers. If you didn't set them, {seen.scheduler.name} set them wrongly."
         numbers = ",".join(map(str, range(facts.driver.count or 0)))
         step = Step("Number the job's own GPUs from 0", f"export CUDA_VISIBLE_DEVICES={numbers}")
     elif not seen.scheduler.name:
-        step = Step("Name each GPU once, with commas between. Or, to give CUDA every GPU", _UNSET)
-    elif not mask.kept and re.match(r"\s*(-|[a-zA-Z]+\s*$)", seen.mask or ""):  # it was meant to hide them
+        step = Step("Name each GPU once, separated by commas. Or, to let CUDA see every GPU", _UNSET)
+    # A value such as -1 or NoDevFiles hides every GPU on purpose.
+    elif not mask.kept and re.match(r"\s*(-|[a-zA-Z]+\s*$)", seen.mask or ""):
         step = ask_for_a_gpu(seen)
     else:
-        step = Step(f"Leave the variable as {seen.scheduler.name} set it. If you have, send your admin this report")
+        step = Step(
+            f"Leave the variable as {seen.scheduler.name} set it. If you already do, send your admin this report"
+        )
     return condition("visible_devices_invalid", message, step)
 
 
 def all_hidden(seen: Environment, facts: Facts) -> Condition:
+    """Returns the condition for a CUDA_VISIBLE_DEVICES that hides every GPU."""
     count = facts.driver.count
     hidden = "every GPU" if not count else "the only GPU" if count == 1 else f"all {count} GPUs that NVML lists"
     step = ask_for_a_gpu(seen) if seen.scheduler.name else _SHOW_ALL
@@ -75,13 +84,17 @@ def _how_to_number(seen: Environment, facts: Facts) -> tuple[Step, ...]:
 
 
 def out_of_range(seen: Environment, facts: Facts, number: int) -> Condition:
-    why = f", because {_setting(seen)} hides the rest and numbers these from 0" if hides_gpus(seen, facts) else ""
+    """Returns the condition for a device number that is higher than that of the last visible device."""
+    why = (
+        f", because {_setting(seen)} hides the other GPUs, and numbering starts at 0" if hides_gpus(seen, facts) else ""
+    )
     shown = counted(len(seen.devices), "device")
     message = f"cuda:{number} gives 'invalid device ordinal': CUDA shows {shown} here{why}."
     return condition("device_out_of_range", message, *_how_to_number(seen, facts))
 
 
 def masks(seen: Environment, mask: Mask, facts: Facts) -> Condition | None:
+    """Returns a notice that explains how CUDA_VISIBLE_DEVICES hides or renumbers the GPUs, if it does."""
     count, devices = facts.driver.count, seen.devices
     unchanged = count == len(devices) and all(device.gpu and device.gpu.index == device.cuda for device in devices)
     if unchanged and not mask.remarks:
@@ -93,9 +106,9 @@ def masks(seen: Environment, mask: Mask, facts: Facts) -> Condition | None:
     by_number = bool(mask.kept) and isinstance(mask.kept[0], int)
     misleading = by_number and any(device.gpu and device.gpu.index not in mask.kept for device in devices)
     if misleading and seen.variables.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        sentences.append("Its numbers count in CUDA's order, fastest first, unless CUDA_DEVICE_ORDER=PCI_BUS_ID.")
+        sentences.append("CUDA numbers the GPUs fastest first, unless CUDA_DEVICE_ORDER=PCI_BUS_ID.")
     if len(devices) < len(mask.kept):
-        sentences.append(f"It names {len(mask.kept)}, so CUDA has left some out.")
+        sentences.append(f"The variable names {len(mask.kept)} devices, so CUDA has left some out.")
     if any(device.target for device in devices):
-        sentences.append("A MIG-enabled GPU stands for its first instance, and a visible one may hide other devices.")
+        sentences.append("For a GPU with MIG on, CUDA shows its first instance, which may hide other devices.")
     return condition("visible_devices_masks", " ".join(sentences), *_how_to_number(seen, facts))

@@ -1,4 +1,4 @@
-"""What `doctor` finds in one process's environment."""
+"""Types for what `doctor` observes in one process's environment."""
 
 from __future__ import annotations
 
@@ -15,28 +15,32 @@ LimitName = Literal["address space", "data size", "open files", "processes"]
 
 @dataclass(frozen=True)
 class VisibleDevice:
-    cuda: int
-    uuid: str  # of the MIG instance, if it is one
-    gpu: Identity | None = None  # None if NVML doesn't list it
-    target: str = ""  # as in `Gpu.probes`
+    """A device that CUDA shows to this process, and the result of trying it."""
+
+    cuda: int  # the N of cuda:N
+    uuid: str  # the UUID of the GPU or of the MIG instance
+    gpu: Identity | None = None  # None if NVML does not list the GPU
+    target: str = ""  # the key in `Gpu.probes`: a MIG instance's UUID, or empty for a whole GPU
     tried: bool = False
     failure: ProbeFailure | None = None
-    stuck_pid: int | None = None  # of the probe that failed, if that can't be killed
-    # Why it was left alone, though it was asked about: a job needs the memory, or other probes kept it busy.
+    stuck_pid: int | None = None  # the pid of the failed probe, if the probe can't be killed
+    # Why the device was not tried, although the user asked about it.
     skipped: Literal["in_use", "other_probes", "qualifying", "hung"] | None = None
     works_without_mps: bool = False
 
 
 @dataclass(frozen=True)
 class Torch:
+    """What the user's PyTorch reports."""
+
     version: str = ""
     cuda_version: str = ""  # empty for a build without CUDA
     count: int = 0
     available: bool = False
-    problem: str = ""  # why it could not be asked
+    problem: str = ""  # why PyTorch gave no answer
     timed_out: bool = False
     python: str = ""
-    requested: bool = True  # by --python; else it is merely the first Python on the PATH
+    requested: bool = True  # True if --python named the interpreter, False if it is the first on the PATH
 
     @property
     def is_missing(self) -> bool:
@@ -50,42 +54,49 @@ class FileProblem(NamedTuple):
     exists: bool
 
     def __str__(self) -> str:
-        return f"{self.path} {'may not be opened' if self.exists else 'is missing'}"
+        return f"{self.path} {'may not be opened by this user' if self.exists else 'is missing'}"
 
 
 class Limit(NamedTuple):
     """A resource limit that is low enough to matter."""
 
     value: int
-    can_be_lifted: bool  # its hard limit is not
+    can_be_lifted: bool  # whether the hard limit is high enough for the user to raise the limit
 
 
 @dataclass(frozen=True)
 class Scheduler:
-    name: str = ""  # of the one whose job we are in
-    on_submit_host: bool = False  # the job is allocated, but this shell is not on its node, as after salloc
+    """What is known about the batch scheduler on this machine."""
+
+    name: str = ""  # the scheduler's name, or empty outside a job
+    # The job is allocated, but this shell is not on the job's node, as happens after salloc.
+    on_submit_host: bool = False
     launch_command: str = ""  # how to get a shell with a GPU, if a scheduler's client is installed here
 
 
 @dataclass(frozen=True)
 class Environment:
-    variables: Mapping[str, str]  # those that bear on CUDA
+    """Everything that `doctor` has observed about this process's environment."""
+
+    variables: Mapping[str, str]  # the environment variables that affect CUDA
     devices: tuple[VisibleDevice, ...] = ()
-    failure: ProbeFailure | None = None  # of starting CUDA
-    stuck_pid: int | None = None  # of the probe that failed to start CUDA, if that can't be killed
-    library: str = ""
+    failure: ProbeFailure | None = None  # why CUDA did not start
+    stuck_pid: int | None = None  # the pid of the probe that failed to start CUDA, if the probe can't be killed
+    library: str = ""  # the path of the libcuda that was loaded
     file_problems: tuple[FileProblem, ...] = ()
     mps_pipe: str = ""  # the folder and its owner, if an MPS daemon has left its pipe there
     mps_is_stale: bool = False
     works_without_mps: bool = False
     torch: Torch | None = None
-    asked: int | None = None  # the one device asked about
+    asked: int | None = None  # the number given with --device
     scheduler: Scheduler = Scheduler()
     limits: Mapping[LimitName, Limit] = field(default_factory=dict)
-    bus: Bus | None = None  # only to explain why CUDA fails; a job's GPUs are never counted against it
+    # The PCI bus. It is used only to explain why CUDA fails, and never to count a job's GPUs as missing.
+    bus: Bus | None = None
 
     @property
     def mask(self) -> str | None:
+        """Returns the value of CUDA_VISIBLE_DEVICES, which the code calls the mask."""
         return self.variables.get("CUDA_VISIBLE_DEVICES")
 
     @property

@@ -15,10 +15,11 @@ from gpu_health.model.facts import Facts
 from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.sources.external_command import run_external
 
-_MARK = b"torch answers: "
-# It makes no context. The current folder, which -c puts on the path, may be anyone's.
-# It imports nothing else, since the job's PYTHONPATH may have a module of any name.
-_QUESTION = f"""
+_ANSWER_PREFIX = b"torch answers: "
+# This script creates no CUDA context. It removes the current folder, which -c adds to sys.path, because anyone may own
+# that folder.
+# The script imports only sys and torch, because the job's PYTHONPATH may replace any other module.
+_SCRIPT = f"""
 import sys
 if sys.path[:1] == [""]:
     del sys.path[0]
@@ -28,43 +29,45 @@ try:
     answer = [str(torch.__version__), str(torch.version.cuda or ""), count, bool(torch.cuda.is_available()), ""]
 except BaseException as error:
     answer = ["", "", 0, False, "%s: %s" % (type(error).__name__, error)]
-print("\\n" + {_MARK.decode()!r} + ascii(answer), flush=True)
+print("\\n" + {_ANSWER_PREFIX.decode()!r} + ascii(answer), flush=True)
 """
 
 
 def active_python(variables: Mapping[str, str]) -> str | None:
-    """From the first folder on the PATH that has one, which is an activated environment's."""
+    """Returns the Python in the first PATH folder that has one. That is the activated environment's Python."""
     folders = filter(None, variables.get("PATH", "").split(":"))
     found = (shutil.which(name, path=folder) for folder in folders for name in ("python3", "python"))
     return next(filter(None, found), None)
 
 
 def ask(python: str, requested: bool, variables: Mapping[str, str], timeout: float) -> Torch:
-    """With the job's variables as they are, PYTHONPATH included."""
+    """Asks this Python what its PyTorch sees. The job's variables are passed on unchanged, PYTHONPATH included."""
     return replace(_answer(python, variables, timeout), python=printable(python), requested=requested)
 
 
 def _answer(python: str, variables: Mapping[str, str], timeout: float) -> Torch:
     try:
-        status, output = run_external([python, "-c", _QUESTION], variables, timeout)
+        status, output = run_external([python, "-c", _SCRIPT], variables, timeout)
     except OSError as error:
-        return Torch(problem=f"it can't be run: {error.strerror}")
-    _, marked, answer = output.rpartition(_MARK)
+        return Torch(problem=f"Python can't be run: {error.strerror}")
+    _, marked, answer = output.rpartition(_ANSWER_PREFIX)
     with contextlib.suppress(ValueError, TypeError, SyntaxError):
         if marked:
             version, cuda_version, count, available, problem = ast.literal_eval(answer.partition(b"\n")[0].decode())
             return Torch(printable(version), printable(cuda_version), int(count), bool(available), printable(problem))
     if status is None:
-        return Torch(problem=f"it did not answer within {duration(timeout)}", timed_out=True)
-    return Torch(problem=f"it ended with status {status} and no answer")
+        return Torch(problem=f"Python did not answer within {duration(timeout)}", timed_out=True)
+    return Torch(problem=f"Python ended with status {status} and no answer")
 
 
 def judge(torch: Torch, seen: Environment, facts: Facts) -> Condition | None:
+    """Returns a condition if PyTorch can't use CUDA, or counts a different number of devices than the driver."""
     count, supported = len(seen.devices), facts.driver.cuda_version
-    install = Step(f"Install a PyTorch built for CUDA {supported or 'as new as the driver'} or older into that Python")
+    newest = f"CUDA {supported}" if supported else "the driver's CUDA version"
+    install = Step(f"Install a PyTorch built for {newest} or older into that Python")
     if torch.problem or not torch.cuda_version:
         found = _without_cuda(torch, install)
-        # Unasked, we don't know that the job uses PyTorch at all.
+        # Without --python, the job may not use PyTorch at all.
         return found if torch.requested else None if torch.is_missing else replace(found, effect="notice")
     if supported and _major(torch.cuda_version) > _major(supported) and "compat" not in seen.library:
         built = f"PyTorch {torch.version} is built for CUDA {torch.cuda_version}"
@@ -83,15 +86,16 @@ def _without_cuda(torch: Torch, install: Step) -> Condition:
     if not torch.problem:
         message = f"PyTorch {torch.version} in {torch.python} is a build without CUDA."
         return condition("torch_without_cuda", message, install)
-    step = Step("Run this again with a longer --probe.timeout") if torch.timed_out else install
-    return condition("torch_without_cuda", f"The PyTorch of {torch.python} can't be asked: {torch.problem}.", step)
+    step = Step("Run doctor again with a longer --probe.timeout") if torch.timed_out else install
+    return condition("torch_without_cuda", f"PyTorch in {torch.python} can't be checked: {torch.problem}.", step)
 
 
 def _miscounts(torch: Torch, seen: Environment) -> Condition:
-    message = f"PyTorch {torch.version} counts {counted(torch.count, 'device')}, but the driver {len(seen.devices)}."
+    devices = counted(torch.count, "device")
+    message = f"PyTorch {torch.version} counts {devices}, but the driver counts {len(seen.devices)}."
     if not (torch.version.startswith("1.13") and "-" in (seen.mask or "")):
-        message += " Its count comes from NVML, which doesn't know what CUDA will do."
-        return condition("torch_miscounts", message, Step("Fix whatever else is listed here, or else upgrade PyTorch"))
+        message += " PyTorch gets its count from NVML, which can list other devices than CUDA does."
+        return condition("torch_miscounts", message, Step("Fix the other problems listed here, or upgrade PyTorch"))
     message += " PyTorch 1.13 misreads UUIDs and negative numbers in CUDA_VISIBLE_DEVICES."
     upgrade = Step("Upgrade to PyTorch 2.0 or later")
     indices = [device.gpu.index if device.gpu and not device.target else None for device in seen.devices]
@@ -99,6 +103,6 @@ def _miscounts(torch: Torch, seen: Environment) -> Condition:
         return condition("torch_miscounts", message, upgrade)
     # NVML numbers the GPUs that this process may open in bus order.
     numbers = f"export CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={','.join(map(str, indices))}"
-    if seen.scheduler.name:  # where our labels may be the host's numbers, which could name another job's GPU
-        return condition("torch_miscounts", message, Step(f"{upgrade.text}, or have your admin set plain numbers"))
+    if seen.scheduler.name:  # In a job, the GPU indices may be the host's numbers, which could name another job's GPU.
+        return condition("torch_miscounts", message, Step(f"{upgrade.text}, or ask your admin to set plain numbers"))
     return condition("torch_miscounts", message, Step(f"{upgrade.text}. Until then, name the GPUs by number", numbers))

@@ -1,4 +1,4 @@
-"""For `doctor`: starts CUDA in the environment as it is, and really tries each device that it shows."""
+"""Starts CUDA in the user's unchanged environment, and runs a kernel on each device that CUDA shows."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from gpu_health.sources.cuda import NO_MPS, CudaDevice, Probe
 from gpu_health.state.daemon_findings import Findings
 from gpu_health.verdict import probe_safety
 
-_TRIES = 2  # one error may be a job that came and went
-_TRIES_AMONG_PROBES = 4
+_TRIES = 2  # A single error may come from a job that started and ended meanwhile.
+_TRIES_AMONG_PROBES = 4  # the most tries when other probes keep the device busy
 
 
 class DeviceCheckOptions(NamedTuple):
@@ -41,10 +41,11 @@ class _Listing(NamedTuple):
 
 
 def _identify(ordinal: int, device: CudaDevice, facts: Facts, mask: str) -> VisibleDevice:
+    """Matches a device that CUDA lists to a GPU or MIG instance that NVML lists."""
     for gpu in facts.gpus:
         instances = [instance.uuid for instance in gpu.poll.instances] if gpu.poll else []
         target = next(filter(device.is_, instances), None)
-        if target is None and device.is_(gpu.identity.uuid):  # old drivers give an instance its GPU's UUID
+        if target is None and device.is_(gpu.identity.uuid):  # Old drivers give a MIG instance the UUID of its GPU.
             target = next((uuid for uuid in instances if uuid in mask), instances[0] if instances else "")
         if target is not None:
             return VisibleDevice(ordinal, target or gpu.identity.uuid, gpu.identity, target)
@@ -56,23 +57,27 @@ def _not_started(why: object) -> ProbeFailure:
 
 
 def _failure_of(probe: Probe) -> ProbeFailure | None:
-    return _not_started("something killed it, as a memory limit would") if probe.killed else probe.failure
+    return _not_started("it was killed, perhaps by a memory limit") if probe.killed else probe.failure
 
 
 async def _pid_if_stuck(probe: Probe) -> int | None:
-    """Ends a probe that has failed."""
+    """Ends a probe that has failed, and returns its pid if it can't be killed."""
     return probe.child.pid if probe.failure and not await probe.child.ended() else None
 
 
 class DeviceCheck:
-    def __init__(self, setup: DeviceCheckOptions, seen: Environment) -> None:
-        self._setup, self._seen = setup, seen
+    """Lists the devices that CUDA shows, and tries each of them in a child process."""
+
+    def __init__(self, options: DeviceCheckOptions, seen: Environment) -> None:
+        self._options, self._seen = options, seen
         self._at_once = asyncio.Semaphore(MAX_AT_ONCE)
-        # Each GPU as it was during our turn on it. At any other time, another user's doctor would pass for a job.
-        self._during_turn: dict[str, Gpu] = {}
+        # Each GPU as it was while `doctor` held its context lock. At any other time, another user's `doctor` could be
+        # mistaken for a job.
+        self._gpus_while_locked: dict[str, Gpu] = {}
 
     async def list_devices(self, timeout: float) -> Environment:
-        variables, seen = self._setup.variables, self._seen
+        """Starts CUDA, and returns the environment with the visible devices or with the failure."""
+        variables, seen = self._options.variables, self._seen
         listing = await self._list(variables, timeout)
         facts, failure = self.facts(), listing.failure
         if not failure:
@@ -93,17 +98,17 @@ class DeviceCheck:
         return replace(seen, devices=tuple(await asyncio.gather(*map(self._try, seen.devices))))
 
     def facts(self) -> Facts:
-        facts = self._setup.monitor.refresh()
-        gpus = tuple(self._during_turn.get(gpu.key, gpu) if not gpu.trouble else gpu for gpu in facts.gpus)
-        return daemon_knowledge.with_hangs(replace(facts, gpus=gpus), self._setup.known)
+        facts = self._options.monitor.refresh()
+        gpus = tuple(self._gpus_while_locked.get(gpu.key, gpu) if not gpu.trouble else gpu for gpu in facts.gpus)
+        return daemon_knowledge.with_hangs(replace(facts, gpus=gpus), self._options.known)
 
     def _may_be_mps(self, failure: ProbeFailure) -> bool:
-        is_ours = probe_safety.is_obstacle(failure) or failure.error == "wrong_result"
-        return not is_ours and bool(self._seen.mps_pipe or failure.code in probe_safety.MPS_ERRORS)
+        has_other_cause = probe_safety.is_obstacle(failure) or failure.error == "wrong_result"
+        return not has_other_cause and bool(self._seen.mps_pipe or failure.code in probe_safety.MPS_ERRORS)
 
     @contextlib.asynccontextmanager
     async def _probe(self, variables: Mapping[str, str], timeout: float) -> AsyncIterator[Probe]:
-        probe = Probe(self._setup.launcher, variables, timeout)
+        probe = Probe(self._options.launcher, variables, timeout)
         try:
             yield probe
         finally:
@@ -118,57 +123,61 @@ class DeviceCheck:
             return _Listing([], _not_started(error.strerror))
 
     async def _try(self, device: VisibleDevice) -> VisibleDevice:
+        """Tries one device, and repeats the try after an error. If MPS may be the cause, also tries without MPS."""
         if self._seen.asked not in (None, device.cuda):
             return device
-        if any(gpu.hang and gpu.identity == device.gpu for gpu in self._setup.known.gpus):
+        if any(gpu.hang and gpu.identity == device.gpu for gpu in self._options.known.gpus):
             return replace(device, skipped="hung")
         async with self._at_once:
             errors = 0
             for _ in range(_TRIES_AMONG_PROBES):
-                tried = await self._try_once(device, self._setup.variables)
+                tried = await self._try_once(device, self._options.variables)
                 errors += tried.tried
                 is_repeatable = tried.failure and (tried.failure.code or tried.failure.error == "not_started")
                 if tried.skipped != "other_probes" and (errors == _TRIES or not is_repeatable):
                     break
             usage = self._usage(device)
             if tried.failure and self._may_be_mps(tried.failure) and not (usage and usage.mode == "exclusive_process"):
-                alone = await self._try_once(device, {**self._setup.variables, **NO_MPS})
-                return replace(tried, works_without_mps=alone.tried and not alone.failure)
+                without_mps = await self._try_once(device, {**self._options.variables, **NO_MPS})
+                return replace(tried, works_without_mps=without_mps.tried and not without_mps.failure)
             return tried
 
     async def _try_once(self, device: VisibleDevice, variables: Mapping[str, str]) -> VisibleDevice:
-        setup = self._setup
+        options = self._options
         try:
-            # The turn comes after the slow cuInit, and lasts until the context is gone.
-            async with contextlib.AsyncExitStack() as turn, self._probe(variables, setup.timeout) as probe:
+            # The context lock is taken after the slow cuInit, and is held until the context is gone.
+            async with contextlib.AsyncExitStack() as lock, self._probe(variables, options.timeout) as probe:
                 if not await probe.list_devices() or len(probe.devices) <= device.cuda:
                     no_device = _failure_of(probe) or probe_safety.NOT_LISTED
                     return replace(device, tried=True, failure=no_device, stuck_pid=await _pid_if_stuck(probe))
-                await turn.enter_async_context(context_lock.turn_on(device.uuid, setup.state_folder, setup.timeout))
-                usage = await self._look(device)
-                if (gpu := self._gpu(device)) and gpu.qualify_run(device.target):  # which would give way to us
+                await lock.enter_async_context(context_lock.turn_on(device.uuid, options.state_folder, options.timeout))
+                usage = await self._poll_now(device)
+                # A new context would make the qualify run stop.
+                if (gpu := self._gpu(device)) and gpu.qualify_run(device.target):
                     return replace(device, skipped="qualifying")
                 if usage and usage.in_use and not probe_safety.has_room(usage):
                     return replace(device, skipped="in_use")
                 await probe.exercise(device.cuda)
-                if (failure := _failure_of(probe)) and failure.code:  # a job or a probe may have come meanwhile
+                # A job or another probe may have started meanwhile.
+                if (failure := _failure_of(probe)) and failure.code:
                     await probe.child.ended()
-                    for view in filter(None, (usage, await self._look(device))):
+                    for view in filter(None, (usage, await self._poll_now(device))):
                         if view.other_probe and not view.in_use and probe_safety.crowded_out(failure, view):
                             return replace(device, skipped="other_probes")
                 return replace(device, tried=True, failure=failure, stuck_pid=await _pid_if_stuck(probe))
         except OSError as error:
             return replace(device, tried=True, failure=_not_started(error.strerror))
 
-    async def _look(self, device: VisibleDevice) -> Usage | None:
+    async def _poll_now(self, device: VisibleDevice) -> Usage | None:
+        """Polls the device's GPU now, remembers the result, and returns the device's usage."""
         if device.gpu:
-            await self._setup.monitor.look(device.gpu.address)
-            if gpu := self._setup.monitor.refresh().gpu(device.gpu.address):
-                self._during_turn[gpu.key] = gpu
+            await self._options.monitor.look(device.gpu.address)
+            if gpu := self._options.monitor.refresh().gpu(device.gpu.address):
+                self._gpus_while_locked[gpu.key] = gpu
         return self._usage(device)
 
     def _gpu(self, device: VisibleDevice) -> Gpu | None:
-        return self._during_turn.get(device.gpu.address) if device.gpu else None
+        return self._gpus_while_locked.get(device.gpu.address) if device.gpu else None
 
     def _usage(self, device: VisibleDevice) -> Usage | None:
         gpu = self._gpu(device)
