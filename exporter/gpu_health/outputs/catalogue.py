@@ -1,4 +1,4 @@
-"""Every metric family that /metrics can hold. The docs' reference is made from this."""
+"""The table of every metric family that /metrics can serve. The metrics reference in the docs is generated from it."""
 
 from typing import Literal, NamedTuple
 
@@ -10,7 +10,7 @@ Level = Literal["gpu", "mig", "node"]
 class Family(NamedTuple):
     name: str
     help: str
-    labels: tuple[str, ...] = ()  # besides those that name the GPU or MIG instance
+    labels: tuple[str, ...] = ()  # the labels besides those that name the GPU or MIG instance
     level: Level = "gpu"
     counter: bool = False
 
@@ -20,7 +20,10 @@ def _table(level: Level, *rows: tuple[str, str, str]) -> list[Family]:
 
 
 def for_instance(metric: str) -> str:
-    """A MIG instance's reading has a name of its own, so that no sum counts it with its GPU's."""
+    """Returns the name of a GPU metric's counterpart for MIG instances.
+
+    The names differ so that a sum does not count both an instance and its GPU.
+    """
     return metric.replace("gpu_", "gpu_mig_", 1)
 
 
@@ -29,7 +32,7 @@ OWNER_LABELS = "slurm_job pod_uid pod_namespace pod_name user process"
 # fmt: off
 VERDICT = _table(
     "gpu",
-    ("gpu_info", "name serial vbios minor", "What the GPU is. It stays while the GPU is lost."),
+    ("gpu_info", "name serial vbios minor", "The GPU's identity. The series stays while the GPU is lost."),
     ("gpu_state", "state", "1 for the GPU's state: ready, busy, degraded, unknown or unavailable."),
     ("gpu_available", "", "1 if a new process can use the GPU, 0 if it is busy or unavailable; absent if unknown."),
     ("gpu_fit", "", "1 if a scheduler should send jobs to the GPU, 0 if it should not; absent if unknown."),
@@ -37,9 +40,9 @@ VERDICT = _table(
     ("gpu_compute_mode", "mode", "1 for the compute mode: default, exclusive_process or prohibited."),
     ("gpu_mig_enabled", "", "1 if MIG is on."),
     ("gpu_mig_pending_enabled", "", "1 if MIG will be on after the next reset."),
-    ("gpu_mig_instances", "", "MIG compute instances."),
+    ("gpu_mig_instances", "", "The number of MIG compute instances."),
     ("gpu_temperature_excess_celsius", "sensor",
-     "Degrees above the card's own operating limit, for gpu or memory; present only while it is above."),
+     "Degrees by which a sensor (gpu or memory) exceeds the card's operating limit; absent within the limit."),
     ("gpu_last_poll_timestamp_seconds", "", "When NVML last answered for the GPU."),
 )
 USE = _table(
@@ -50,41 +53,43 @@ USE = _table(
     ("gpu_owner_memory_bytes", OWNER_LABELS, "GPU memory held by each owner."),
     ("gpu_allocation_info", "slurm_job pod_namespace pod_name",
      "1 for each job or pod that was given the GPU or instance, whether or not it has opened it."),
-    ("gpu_memory_used_bytes", "", "Memory in use; before driver 510 that includes the driver's reserve."),
+    ("gpu_memory_used_bytes", "", "Memory in use. Before driver 510, it includes the driver's reserved memory."),
     ("gpu_memory_free_bytes", "", "Memory that is free."),
     ("gpu_memory_total_bytes", "", "Memory installed."),
     ("gpu_memory_reserved_bytes", "", "Memory that the driver keeps for itself."),
 )
 XIDS = _table(
     "gpu",
-    ("gpu_xid_errors_total", "xid xid_severity", "Xid errors in this boot."),
-    ("gpu_xid_last_timestamp_seconds", "xid", "When that Xid last happened."),
+    ("gpu_xid_errors_total", "xid xid_severity", "Xid errors since the node booted."),
+    ("gpu_xid_last_timestamp_seconds", "xid", "When this Xid last happened."),
     ("gpu_xid_owner_last_timestamp_seconds", "xid slurm_job pod_uid pod_namespace pod_name",
-     "When that Xid last hit that job or pod, in this boot. Only a GPU's latest 16 are kept."),
+     "When this Xid last hit this job or pod, since the node booted. Only the latest 16 are kept for each GPU."),
     ("gpu_xid_by_severity_total", "xid_severity",
-     "Xid errors in this boot by severity: critical, warning, application or info. Starts at 0."),
+     "Xid errors since the node booted, by severity: critical, warning, application or info. Starts at 0."),
 )
 PROBES = _table(
     "gpu",
     ("gpu_last_proof_timestamp_seconds", "",
-     "When a new context was last known to work, by a probe, qualify or a job's new process; absent until one has."),
-    ("gpu_probe_success", "", "1 if the last probe that went for a context passed."),
-    ("gpu_probe_last_success_timestamp_seconds", "", "When such a probe last passed."),
-    ("gpu_probe_last_failure_timestamp_seconds", "", "When a probe last failed; absent until one has."),
-    ("gpu_probe_attempts_total", "", "Probes that went for a context and passed or failed."),
+     "When a probe, qualify or a job's new process last showed that a new context works; absent until then."),
+    ("gpu_probe_success", "", "1 if the last probe that tried to create a context passed."),
+    ("gpu_probe_last_success_timestamp_seconds", "", "When a probe last created a context and passed."),
+    ("gpu_probe_last_failure_timestamp_seconds", "", "When a probe last failed; absent if none has failed."),
+    ("gpu_probe_attempts_total", "", "Probes that tried to create a context, and passed or failed."),
     ("gpu_probe_failures_total", "phase", "Failed probes, by the phase that failed."),
     ("gpu_probe_duration_seconds", "phase", "How long each phase took, in the last probe that reached it."),
-    ("gpu_probe_error_info", "phase error", "1 while the last probe failed, with its error."),
-    ("gpu_probe_skipped_total", "reason", "Probes that made no context or were cut short, by reason."),
+    ("gpu_probe_error_info", "phase error", "1 if the last probe failed. The labels give the error."),
+    ("gpu_probe_skipped_total", "reason", "Probes that created no context or were interrupted, by reason."),
 )
 QUALIFY = _table(
     "gpu",
     ("gpu_qualify_last_timestamp_seconds", "outcome",
-     "When qualify last ended on the card or instance, in any boot, and how: passed, slow, failed or cant_tell."),
+     "When qualify last ended on the card or instance, even before a reboot. "
+     "The outcome is passed, slow, failed or cant_tell."),
     ("gpu_qualify_memory_bytes_per_second", "",
-     "The memory bandwidth in that run. Absent for a MIG instance, and while the GPU is unavailable."),
+     "Memory bandwidth in the last qualify run. Absent for a MIG instance, and while the GPU is unavailable."),
     ("gpu_qualify_flops", "unit",
-     "Floating-point operations a second in that run: of the tensor cores, or else in fp32. Absent likewise."),
+     "Floating-point operations per second in the last qualify run, on the tensor cores or else in fp32. "
+     "Absent for a MIG instance, and while the GPU is unavailable."),
 )
 TELEMETRY = list({
     row.metric: Family(row.metric, row.help, row.label[:1] if row.label else (), "gpu", row.metric.endswith("_total"))
@@ -92,13 +97,13 @@ TELEMETRY = list({
 }.values())
 MIG = _table(
     "mig",
-    ("gpu_mig_info", "profile gpu_instance compute_instance", "What the MIG instance is."),
+    ("gpu_mig_info", "profile gpu_instance compute_instance", "The MIG instance's identity."),
     ("gpu_mig_available", "", "1 if a new process can use the instance; absent if unknown."),
     ("gpu_mig_condition", "reason effect action", "1 for each condition of the instance itself."),
     ("gpu_mig_processes", "", "Compute processes on the instance."),
     ("gpu_mig_memory_used_bytes", "", "The instance's memory in use."),
     ("gpu_mig_memory_free_bytes", "", "The instance's free memory."),
-    ("gpu_mig_memory_total_bytes", "", "The instance's memory."),
+    ("gpu_mig_memory_total_bytes", "", "The instance's total memory."),
     *((for_instance(row.metric), "", row.help) for row in INSTANCE_READINGS),
 )
 NODE = _table(
@@ -107,18 +112,18 @@ NODE = _table(
     ("gpu_driver_up", "", "1 if NVML answers; absent while starting or paused."),
     ("gpu_driver_info", "driver_version cuda_version", "The driver's version and the CUDA version that it supports."),
     ("gpu_devices", "seen_by", "Whole GPUs seen by pci, nvml and cuda."),
-    ("gpu_node_gpus", "state", "GPUs in each state: the sum of gpu_state, which is costly on a large fleet."),
+    ("gpu_node_gpus", "state", "GPUs in each state. On a large fleet, it is cheaper than summing gpu_state."),
     ("gpu_node_gpus_available", "", "The sum of gpu_available; absent if every GPU is unknown."),
     ("gpu_node_mode_ratio", "mode", "Share of the answering GPUs in a mode: exclusive_process or mig."),
     ("gpu_node_utilization_ratio", "", "The mean of gpu_utilization_ratio."),
     ("gpu_node_power_watts", "", "The sum of gpu_power_watts."),
     ("gpu_node_namespace_gpus", "pod_namespace",
-     "GPUs that a namespace's pods were given or run on. A shared GPU counts for each namespace."),
+     "GPUs that are given to or used by a namespace's pods. A shared GPU counts for each namespace."),
     ("gpu_node_condition", "reason effect action", "1 for each node-wide condition, present only while it holds."),
-    ("gpu_kernel_events_total", "event", "NVIDIA's kernel records of this boot that are not Xids."),
+    ("gpu_kernel_events_total", "event", "NVIDIA's kernel log records since boot, other than Xids."),
     ("gpu_interconnect_events_total", "event",
-     "Kernel records of this boot about what joins the GPUs: nccl_segfault, peermem_invalid_context, nic_power "
-     "or nic_overheat. They change no GPU's state."),
+     "Kernel log records since boot about communication between GPUs: nccl_segfault, peermem_invalid_context, "
+     "nic_power or nic_overheat. They do not change any GPU's state."),
 )
 EXPORTER = _table(
     "node",
@@ -127,11 +132,11 @@ EXPORTER = _table(
     ("gpu_exporter_source_up", "source",
      "1 if the source works: nvml_events, kmsg, cuda, state, pod_resources, container_logs, job_mapping or "
      "slurm_hooks. Absent while it is turned off, paused or not yet tried."),
-    ("gpu_exporter_sees_host_processes", "", "1 if the host's processes can be seen, as owners need."),
-    ("gpu_exporter_snapshot_timestamp_seconds", "", "When this page was made."),
-    ("gpu_exporter_poll_duration_seconds", "", "How long the slowest of the answering GPUs' last polls took."),
+    ("gpu_exporter_sees_host_processes", "", "1 if the exporter can see the host's processes, and so find owners."),
+    ("gpu_exporter_snapshot_timestamp_seconds", "", "When the snapshot behind these metrics was taken."),
+    ("gpu_exporter_poll_duration_seconds", "", "How long the last poll took on the slowest GPU that answers."),
     ("gpu_exporter_worker_starts_total", "", "Starts of the NVML worker."),
-    ("gpu_exporter_stuck_children", "", "Children that have outlived SIGKILL, stuck in the driver."),
+    ("gpu_exporter_stuck_children", "", "Child processes that are stuck in the driver, even after SIGKILL."),
     ("gpu_exporter_kmsg_lost_records_total", "", "Kernel records overwritten before they were read."),
     ("gpu_exporter_state_errors_total", "", "Times that the state file was damaged or could not be written."),
     ("gpu_exporter_malformed_messages_total", "", "Messages from the NVML worker or a probe that were dropped."),
@@ -140,8 +145,8 @@ EXPORTER = _table(
     ("process_resident_memory_bytes", "", "Resident memory of the serving process."),
     ("process_virtual_memory_bytes", "", "Virtual memory of the serving process."),
     ("process_start_time_seconds", "", "When the serving process started."),
-    ("process_open_fds", "", "Its open file descriptors."),
-    ("process_max_fds", "", "Its limit of file descriptors."),
+    ("process_open_fds", "", "Open file descriptors of the serving process."),
+    ("process_max_fds", "", "The serving process's limit on open file descriptors."),
 )
 # fmt: on
 

@@ -1,4 +1,7 @@
-"""dcgm-exporter's classic names, units and labels, as its release 4.2.3 serves them, and its later FB_RESERVED."""
+"""Serves the readings under dcgm-exporter's classic names, units and labels.
+
+They match dcgm-exporter 4.2.3, plus FB_RESERVED from a later release.
+"""
 
 from __future__ import annotations
 
@@ -19,8 +22,10 @@ _Key = ReadingKey | _Memory | Literal["gpu_xid_errors_total"]
 
 
 class DcgmMetric(NamedTuple):
+    """One of dcgm-exporter's metrics, and how to compute it from one of this exporter's readings."""
+
     name: str
-    ours: _Key
+    reading: _Key
     factor: float
     unit: str
     counter: bool = False
@@ -76,7 +81,7 @@ def groups(snapshot: Snapshot) -> Iterator[Group]:
             ("gpu", str(identity.index)),
             ("UUID", identity.uuid),
             ("pci_bus_id", identity.address.upper().rjust(16, "0")),
-            ("device", f"nvidia{identity.index}"),  # its index, not its minor number
+            ("device", f"nvidia{identity.index}"),  # dcgm-exporter uses the index here, not the minor number.
             ("modelName", identity.name),
             ("Hostname", _HOSTNAME),
             ("DCGM_FI_DRIVER_VERSION", snapshot.facts.driver.version),
@@ -87,7 +92,10 @@ def groups(snapshot: Snapshot) -> Iterator[Group]:
 
 
 def _entities(gpu: Gpu, poll: Poll | None) -> Iterator[tuple[Labels, Mapping[_Key, float], tuple[Owner, ...]]]:
-    """Under MIG, dcgm-exporter has series for each GPU instance, which repeat the whole GPU's readings."""
+    """Yields the extra labels, the values and the owners of a GPU, or of each of its MIG GPU instances.
+
+    With MIG on, dcgm-exporter has series for each GPU instance, and they repeat the whole GPU's readings.
+    """
     if not (poll and poll.instances):
         values = _values(poll.telemetry, poll.usage.memory) if poll else {}
         yield (), values, gpu.allocations.get("", ())
@@ -119,9 +127,9 @@ def _owner_labels(owner: Owner) -> Labels:
 
 
 def _samples(values: Mapping[_Key, float], last_xid: int) -> Iterator[Sample]:
-    for name, ours, factor, _, _ in CLASSIC:
-        if ours in values:
-            yield name, (), round(values[ours] * factor, 6 if factor < 1000 else 0)
+    for name, reading, factor, _, _ in CLASSIC:
+        if reading in values:
+            yield name, (), round(values[reading] * factor, 6 if factor < 1000 else 0)
     if values or last_xid:
         message = xids.summary(last_xid) if last_xid else "No Error"
         yield XID_ERRORS, (("err_code", str(last_xid)), ("err_msg", message)), last_xid

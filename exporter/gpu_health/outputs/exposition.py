@@ -1,7 +1,7 @@
 """Writes samples in Prometheus's text format and in OpenMetrics.
 
-prometheus-client spells each family's header and each series once. From then on, only the lines whose values
-have changed are written again, and the page is laid out anew only when a series comes or goes.
+prometheus-client formats each family's header and each series' name and labels once. After that, only the lines whose
+values have changed are written again. The whole page is rebuilt only when a series appears or disappears.
 """
 
 from __future__ import annotations
@@ -24,7 +24,9 @@ OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
 _END = b"# EOF\n"
 
 
-class _Only:
+class _SingleMetricCollector:
+    """A collector of one metric, which is the form that prometheus-client's formatters take."""
+
     def __init__(self, metric: Metric) -> None:
         self._metric = metric
 
@@ -33,21 +35,27 @@ class _Only:
 
 
 def _headers(family: Family) -> dict[str, bytes]:
-    proper = family.counter and family.name.endswith("_total")
-    kind = "counter" if proper else "unknown" if family.counter else "gauge"
-    metric = _Only(Metric(family.name.removesuffix("_total") if proper else family.name, family.help, kind))
+    """Returns the family's HELP and TYPE lines for each content type."""
+    is_standard_counter = family.counter and family.name.endswith("_total")
+    kind = "counter" if is_standard_counter else "unknown" if family.counter else "gauge"
+    metric = _SingleMetricCollector(
+        Metric(family.name.removesuffix("_total") if is_standard_counter else family.name, family.help, kind)
+    )
     return {
-        # Only the text format lets a counter go without _total, as dcgm-exporter's do.
+        # Only the text format allows a counter whose name lacks _total, as dcgm-exporter's counters do.
         TEXT: exposition.generate_latest(metric).replace(b" untyped\n", b" counter\n"),
         OPENMETRICS: openmetrics.generate_latest(metric).removesuffix(_END),  # type: ignore[no-untyped-call]
     }
 
 
-def _spell(name: str, labels: Labels) -> bytes:
-    """The line up to the value. One label that can't be encoded must not fail the whole page."""
+def _format_series(name: str, labels: Labels) -> bytes:
+    """Returns a series' line up to the value.
+
+    Characters that can't be encoded are replaced, so that one bad label does not fail the whole page.
+    """
     metric = Metric(name, "", "gauge")
     metric.add_sample(name, {label: text.encode(errors="replace").decode() for label, text in labels}, 0)
-    return exposition.generate_latest(_Only(metric)).split(b"\n")[-2].removesuffix(b"0.0")
+    return exposition.generate_latest(_SingleMetricCollector(metric)).split(b"\n")[-2].removesuffix(b"0.0")
 
 
 def _line(start: bytes, value: float) -> bytes:
@@ -59,9 +67,9 @@ def _is_shown(value: float | None) -> TypeGuard[float]:
 
 
 class _Place(NamedTuple):
-    """Where a sample's line is."""
+    """The position of a sample's line on the page."""
 
-    lines: list[bytes]  # its family's
+    lines: list[bytes]  # all the lines of the sample's family
     position: int
     start: bytes  # the line up to the value
 
@@ -73,17 +81,19 @@ class _Group(NamedTuple):
 
 
 class Exposition:
+    """The /metrics page, kept as formatted lines so that an update rewrites only the lines that changed."""
+
     def __init__(self, families: Mapping[str, Family]) -> None:
         self._headers = {name: _headers(family) for name, family in families.items()}
         self._groups: list[_Group] = []
-        self._lines: dict[str, list[bytes]] = {}  # by family; only those that have any
+        self._lines: dict[str, list[bytes]] = {}  # the lines of each family that has any
 
     def update(self, groups: Iterable[Group]) -> None:
         listed = [(shared, list(samples)) for shared, samples in groups]
         if not (len(listed) == len(self._groups) and all(map(_change_values, self._groups, listed))):
-            self._lay_out(listed)
+            self._rebuild(listed)
 
-    def _lay_out(self, groups: Iterable[tuple[Labels, list[Sample]]]) -> None:
+    def _rebuild(self, groups: Iterable[tuple[Labels, list[Sample]]]) -> None:
         starts = {
             (group.shared, name, labels): place.start
             for group in self._groups
@@ -97,11 +107,11 @@ class Exposition:
             places: list[_Place | None] = []
             for name, labels, value in samples:
                 series = (shared, name, labels)
-                if series in shown or not _is_shown(value):  # Prometheus would refuse a series that appears twice
+                if series in shown or not _is_shown(value):  # Prometheus refuses a series that appears twice.
                     places.append(None)
                     continue
                 shown.add(series)
-                lines, start = families[name], starts.get(series) or _spell(name, shared + labels)
+                lines, start = families[name], starts.get(series) or _format_series(name, shared + labels)
                 places.append(_Place(lines, len(lines), start))
                 lines.append(_line(start, value))
             self._groups.append(_Group(shared, samples, places))
@@ -116,7 +126,10 @@ class Exposition:
 
 
 def _change_values(group: _Group, new: tuple[Labels, list[Sample]]) -> bool:
-    """Rewrites the lines whose values have changed. False if a series has come or gone, which this can't do."""
+    """Rewrites the lines whose values have changed.
+
+    Returns False if a series has appeared or disappeared, so that the page must be rebuilt.
+    """
     shared, samples = new
     if shared != group.shared or len(samples) != len(group.samples):
         return False

@@ -1,4 +1,4 @@
-"""The history document as text: what happened, when we were not watching, and last the answer."""
+"""Writes the history document as text: the events, the periods that were not recorded, and then the answer."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from gpu_health.model.history import HistoryDocument, HistoryEvent, Unwatched
 from gpu_health.outputs import terminal
 
 _GAPS_SHOWN = 8
-_WHY_NOT = {
+_GAP_REASONS = {
     "not_started": "no history was kept",
     "dropped": "older entries have been dropped",
     "stopped": "the daemon was not running",
@@ -40,24 +40,25 @@ def table(events: Iterable[HistoryEvent]) -> Iterator[str]:
             event["pci_bus_id"],
             event["serial"],
             listed(describe_owner(owner) for owner in event["owners"]),
-            _what(event),
+            _describe_event(event),
         )
         for event in events
     )
     return terminal.table(("TIME", "GPU", "PCI ADDRESS", "SERIAL", "JOB OR POD", "WHAT HAPPENED"), rows)
 
 
-def _what(event: HistoryEvent) -> str:
+def _describe_event(event: HistoryEvent) -> str:
     until = f", until {event['last_time']}" if event["last_time"] != event["time"] else ""
     repeats = f" ({event['count']} times{until})" if event["count"] > 1 else ""
     return f"{event['summary']}{repeats}. {event['detail'] or event['line']}".rstrip()
 
 
 def gaps(unwatched: Sequence[Unwatched]) -> Iterator[str]:
+    """Yields the lines that list when the daemon was not watching the GPUs, and why."""
     yield "Not watching:"
     if (earlier := len(unwatched) - _GAPS_SHOWN) > 0:
-        yield f"  {counted(earlier, 'earlier time')}, which --format json lists"
+        yield f"  {counted(earlier, 'earlier period')}, which --format json lists"
     for gap in unwatched[-_GAPS_SHOWN:]:
         since, until = gap["since"], gap["until"]
         when = f"{since} to {until or 'now'}" if since else f"before {until}" if until else "at any time"
-        yield terminal.line(f"  {when}: {_WHY_NOT.get(gap['reason'], gap['reason'])}")
+        yield terminal.line(f"  {when}: {_GAP_REASONS.get(gap['reason'], gap['reason'])}")

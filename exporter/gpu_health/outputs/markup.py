@@ -1,4 +1,4 @@
-"""HTML for the status page. It is made only by `tag`, which escapes everything that isn't markup already."""
+"""Builds HTML for the status page. The functions here escape every text that is not already `Markup`."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from gpu_health.outputs import phrases
 
 
 class Markup(str):
-    pass
+    """A string of HTML that is safe to put on the page without escaping."""
 
 
 def tag(name: str, *content: object, key: str = "", **attributes: str) -> Markup:
-    """`name` may carry classes, as in div.card.
+    """Returns an HTML element. `name` may include classes, as in div.card.
 
-    The page's script knows an element from one update to the next by its id, or by a `key` that tells it from its
-    siblings, or else by its name, its first class and its place.
+    The page's script must recognise each element from one update to the next. It uses the element's id, or else a `key`
+    that is unique among the siblings, or else the element's name, first class and position.
     """
     element, *classes = name.split(".")
     attributes |= {"class": " ".join(classes), "data-key": key}
@@ -31,7 +31,7 @@ def joined(separator: str, parts: list[Markup] | list[str]) -> Markup:
 
 
 def moment(iso: str) -> Markup:
-    """In UTC, until the script puts the reader's own time there."""
+    """Renders a time in UTC. The page's script replaces it with the reader's local time."""
     return tag("time", iso.replace("T", " ").replace("Z", " UTC"), datetime=iso)
 
 

@@ -1,4 +1,5 @@
-// Keeps the page current. It changes only what differs, so that a selection, the focus and a drag survive.
+// Keeps the status page up to date. Only the parts that differ are changed, so that the reader's selection, focus and
+// drag are not lost.
 const EVERY_MS = 2000;
 const TIMEOUT_MS = 5000;
 const main = document.querySelector("main");
@@ -11,7 +12,7 @@ const localTime = new Intl.DateTimeFormat(undefined, {
 let title = document.title;
 let answeredAt = Date.now();
 let pressed = null; // the element on which a pointer is held down
-let timer = null; // null while a request is out
+let timer = null; // null while a request is in progress
 
 function showLocalTimes(root) {
   for (const time of root.querySelectorAll("time")) {
@@ -20,7 +21,7 @@ function showLocalTimes(root) {
   }
 }
 
-// A node's children, each under a name that it keeps from one update to the next.
+// Returns a node's children, each under a name that stays the same from one update to the next.
 function namedChildren(parent) {
   const counts = new Map();
   return new Map(Array.from(parent.childNodes, (node) => {
@@ -30,7 +31,7 @@ function namedChildren(parent) {
   }));
 }
 
-// Replacing all of a text would collapse a selection in it.
+// Changes only the part of a text that differs. Replacing the whole text would clear a selection in it.
 function updateText(node, text) {
   const old = node.data;
   const shorter = Math.min(old.length, text.length);
@@ -41,7 +42,8 @@ function updateText(node, text) {
 }
 
 function update(node, fresh) {
-  if (node.nodeName === "BUTTON" || node.isEqualNode(fresh)) return; // a button may be saying "Copied"
+  // A button is left alone, because it may be showing "Copied".
+  if (node.nodeName === "BUTTON" || node.isEqualNode(fresh)) return;
   if (node.nodeType === Node.TEXT_NODE) return updateText(node, fresh.data);
   for (const name of node.getAttributeNames()) if (!fresh.hasAttribute(name)) node.removeAttribute(name);
   for (const { name, value } of fresh.attributes) if (node.getAttribute(name) !== value) node.setAttribute(name, value);
@@ -55,7 +57,7 @@ function update(node, fresh) {
   });
   for (const gone of old.values()) gone.remove();
 
-  // Moving a node drops its selection and focus, so the others move around one that is in use.
+  // Moving a node clears its selection and focus, so a node that is in use stays, and the other nodes move around it.
   const { anchorNode, focusNode } = getSelection();
   const inUse = [anchorNode, focusNode, document.activeElement, pressed];
   let next = node.firstChild;
@@ -71,8 +73,9 @@ function update(node, fresh) {
   }
 }
 
-// What must stay in its place on the screen when something above it grows. At the top, the verdict stays instead.
-function pinned() {
+// Returns the element that must keep its place on the screen when something above it grows. When the page is scrolled
+// to the top, the verdict keeps its place instead.
+function elementToKeepInPlace() {
   const selection = getSelection();
   const used = selection.isCollapsed ? document.activeElement : selection.anchorNode;
   const element = used?.nodeType === Node.TEXT_NODE ? used.parentElement : used;
@@ -81,7 +84,7 @@ function pinned() {
 }
 
 function show(page) {
-  const pin = pinned();
+  const pin = elementToKeepInPlace();
   const top = pin?.getBoundingClientRect().top;
   showLocalTimes(page);
   update(main, page.querySelector("main"));
@@ -90,12 +93,13 @@ function show(page) {
   answeredAt = Date.now();
 }
 
-function sayIfStale(trouble) {
+function updateStaleBanner(trouble) {
   const [alarm, since] = banner.children;
   const seconds = Math.round((Date.now() - answeredAt) / 1000);
   const age = seconds < 120 ? `${seconds}s` : seconds < 7200 ? `${Math.round(seconds / 60)}m` : `${Math.round(seconds / 3600)}h`;
   const text = trouble && `Stale: ${trouble}.`;
-  if (alarm.textContent !== text) alarm.textContent = text; // or a screen reader would repeat it
+  // Setting the same text again would make a screen reader repeat it.
+  if (alarm.textContent !== text) alarm.textContent = text;
   since.textContent = `This page shows what was true ${age} ago, at ${document.getElementById("as-of").textContent}.`;
   banner.hidden = !trouble;
   document.title = trouble ? `STALE · ${title}` : title;
@@ -105,7 +109,7 @@ async function refresh() {
   timer = null;
   let trouble = "the exporter does not answer";
   try {
-    // Not location.href, since fetch refuses an address with a login in it.
+    // location.href may contain a login, and fetch refuses such an address.
     const address = location.origin + location.pathname + location.search;
     const response = await fetch(address, { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) });
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
@@ -115,12 +119,12 @@ async function refresh() {
       else show(page);
       trouble = "";
     }
-  } catch {} // `trouble` says how far it came
+  } catch {} // `trouble` already describes the step that failed.
   timer = setTimeout(refresh, EVERY_MS);
-  sayIfStale(trouble);
+  updateStaleBanner(trouble);
 }
 
-// Browsers offer navigator.clipboard only over HTTPS. Elsewhere, they copy what is selected.
+// Browsers offer navigator.clipboard only over HTTPS. Over HTTP, select the command and copy the selection.
 async function copy(code) {
   try {
     await navigator.clipboard.writeText(code.textContent);
@@ -138,7 +142,7 @@ main.addEventListener("click", async ({ target }) => {
 });
 main.addEventListener("pointerdown", ({ target }) => (pressed = target));
 for (const name of ["pointerup", "pointercancel", "contextmenu", "blur"]) addEventListener(name, () => (pressed = null));
-// A hidden tab's timers are slowed or stopped.
+// Browsers slow or stop the timers of a hidden tab, so refresh as soon as the tab is shown again.
 document.addEventListener("visibilitychange", () => {
   if (document.hidden || timer === null) return;
   clearTimeout(timer);

@@ -1,4 +1,4 @@
-"""The status page: the verdict, the problems, a card for each GPU, and what has happened."""
+"""Renders the status page: the verdict, the problems, a card for each GPU, and the recent events."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from gpu_health.status.summary import tally
 STYLE = (Path(__file__).parent / "page.css").read_text(encoding="utf-8")
 _SCRIPT = (Path(__file__).parent / "page.js").read_text(encoding="utf-8")
 _SCRIPT_HASH = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
-_POLICY = (
+_CONTENT_SECURITY_POLICY = (
     "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
     f"script-src 'sha256-{_SCRIPT_HASH}'; connect-src 'self'"
 )
-# An open page loads itself again when this changes, as after an upgrade.
+# An open page reloads itself when this hash changes, for example after an upgrade.
 _BUILD = hashlib.sha256((STYLE + _SCRIPT).encode()).hexdigest()[:12]
 _LINKS = {"runbooks": "docs/runbooks/README.md", "metrics": "metrics", "status.json": "status.json"}
 SHOWN_EVENTS = 50
@@ -37,7 +37,7 @@ def _event(event: EventStatus, status: Status, is_a_count: bool) -> Markup:
         tag("strong", event["summary"]),
         " ",
         tag("span.detail", event["detail"]),
-        # A row that counts repeats is still the same row when its time moves on.
+        # A row that counts repeats has no time in its key, so that it stays the same row when its time changes.
         key=f"{'' if is_a_count else event['time']} {event['pci_bus_id']} {event['summary']}",
     )
 
@@ -48,7 +48,7 @@ def _events(
     shown = events[:SHOWN_EVENTS]
     more = tag(
         "p.cut.faint",
-        f"Cut short: these are the newest {len(shown)}. For older ones, see ",
+        f"Cut short: only the newest {len(shown)} are shown. For older ones, see ",
         tag("a", "history.json", href="history.json"),
         " or run ",
         tag("code", "gpu-health-exporter history"),
@@ -94,7 +94,7 @@ def render(status: Status) -> str:
     )
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_CONTENT_SECURITY_POLICY}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">'
         '<noscript><meta http-equiv="refresh" content="5"><style>button { display: none; }</style></noscript>'
         f"{tag('title', f'{headline} · {host}')}<style>{STYLE}</style></head><body>"

@@ -1,4 +1,4 @@
-"""The status page's GPUs: the list of problems at its top, and a card for each."""
+"""Renders the GPUs on the status page: the list of problems at the top, and a card for each GPU."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from gpu_health.outputs.markup import Markup, joined, moment_and_age, tag
 from gpu_health.status import usability
 from gpu_health.status.usability import LeadingCondition
 
-# Label, key of the telemetry, and how to show it.
+# The readings on a card. Each has a label, a telemetry key and a format.
 _READINGS = (
     ("Load", "gpu_utilization_ratio", "{:.0%}"),
-    ("Heat", "gpu_temperature_celsius", "{:.0f} °C"),
+    ("Temperature", "gpu_temperature_celsius", "{:.0f} °C"),
     ("Power", "gpu_power_watts", "{:.0f} W"),
     ("PCIe", "gpu_pcie_link_width", "x{:.0f}"),
     ("NVLinks", "gpu_nvlinks:up", "{:.0f} up"),
@@ -32,7 +32,7 @@ _READINGS = (
 
 
 def _anchor(holder: GpuStatus | InstanceStatus | None) -> str:
-    """By what stays the same when the GPUs are renumbered."""
+    """Returns the HTML id of the node, a GPU or a MIG instance. The id stays the same when GPUs are renumbered."""
     if holder is None:
         return "node"
     if "mig_uuid" in holder:
@@ -45,7 +45,7 @@ def _badge(state: str) -> Markup:
 
 
 def _runbook_link(condition: ConditionStatus) -> Markup:
-    # The path is relative, so that it works behind a proxy's prefix.
+    # The path is relative, so that the link works behind a proxy that adds a prefix.
     return tag("a.reason", condition["reason"], href=condition["runbook"], title="Open its runbook")
 
 
@@ -57,6 +57,7 @@ def _step(step: StepStatus) -> Markup:
 
 
 def condition_block(condition: ConditionStatus, holder: GpuStatus | InstanceStatus | None, status: Status) -> Markup:
+    """Renders a condition with its steps. `holder` is the device that has the condition, or None for the node."""
     traits = [condition["effect"], "" if condition["action"] == "none" else condition["action"]]
     return tag(
         f"div.condition.{condition['effect']}",
@@ -68,8 +69,8 @@ def condition_block(condition: ConditionStatus, holder: GpuStatus | InstanceStat
     )
 
 
-def _why(causes: list[LeadingCondition], device: GpuStatus | InstanceStatus) -> Iterator[Markup]:
-    """A cause that is shown elsewhere links there."""
+def _cause_links(causes: list[LeadingCondition], device: GpuStatus | InstanceStatus) -> Iterator[Markup]:
+    """Yields the name of each cause. A cause that is shown elsewhere on the page becomes a link to that place."""
     for condition, holder in causes:
         reason = condition["reason"]
         if holder is device:
@@ -80,7 +81,7 @@ def _why(causes: list[LeadingCondition], device: GpuStatus | InstanceStatus) -> 
 
 
 def _verdict(device: GpuStatus | InstanceStatus, causes: list[LeadingCondition]) -> Markup:
-    why = joined(", ", list(_why(causes, device))) or ("no answer yet" if device["state"] == "unknown" else "")
+    why = joined(", ", list(_cause_links(causes, device))) or ("no answer yet" if device["state"] == "unknown" else "")
     return tag("p.verdict", tag("strong", usability.words(device)), why and ": ", why)
 
 
@@ -88,7 +89,7 @@ def _facts(pairs: Iterable[tuple[str, str]]) -> Markup:
     return tag("dl", *(tag("div", tag("dt", name), tag("dd", value), key=name) for name, value in pairs if value))
 
 
-def _use(device: DeviceStatus, status: Status) -> list[tuple[str, str]]:
+def _usage_facts(device: DeviceStatus, status: Status) -> list[tuple[str, str]]:
     return [
         ("Last probe", phrases.probe(device)),
         ("Qualify", phrases.qualified(device, status)),
@@ -104,7 +105,7 @@ def _instance(place: int, instance: InstanceStatus, gpu: GpuStatus, status: Stat
         tag("p.faint", instance["mig_uuid"]),
         _verdict(instance, usability.causes(status, gpu, instance)),
         *(condition_block(condition, instance, status) for condition in instance["conditions"]),
-        _facts([*facts, *_use(instance, status)]),
+        _facts([*facts, *_usage_facts(instance, status)]),
         id=_anchor(instance),
     )
 
@@ -119,24 +120,25 @@ def card(gpu: GpuStatus, status: Status) -> Markup:
         tag("p.faint", joined(" · ", [gpu["name"], gpu["pci_bus_id"]]), title=gpu["uuid"]),
         _verdict(gpu, usability.causes(status, gpu)),
         *(condition_block(condition, gpu, status) for condition in gpu["conditions"]),
-        _facts([*facts, *readings, *([] if instances else _use(gpu, status))]),
+        _facts([*facts, *readings, *([] if instances else _usage_facts(gpu, status))]),
         *(_instance(place, instance, gpu, status) for place, instance in enumerate(instances)),
         id=_anchor(gpu),
     )
 
 
 class _Problem(NamedTuple):
-    """A row of the list at the top. Devices with the same trouble share one, so that it stays short."""
+    """A row in the list of problems. Devices with the same problem share a row, so that the list stays short."""
 
     state: str
     available: bool | None
     words: str
-    kind: str  # what comes before the names
+    kind: str  # the text before the names, such as "GPU "
     names: list[Markup]
     causes: list[LeadingCondition]
 
 
-def _troubled(status: Status) -> Iterator[_Problem]:
+def _find_problems(status: Status) -> Iterator[_Problem]:
+    """Yields a problem for each GPU that is not ready, and for node and MIG problems that no GPU's row shows."""
     for condition in status["conditions"]:
         shown_by_gpus = status["gpus"] and not REASONS[condition["reason"]].spares_gpus
         if (effect := condition["effect"]) != "notice" and not shown_by_gpus:
@@ -150,7 +152,7 @@ def _troubled(status: Status) -> Iterator[_Problem]:
             causes = usability.causes(status, gpu)
             yield _Problem(gpu["state"], gpu["available"], usability.words(gpu), "GPU ", [name], causes)
         for place, mig in enumerate(gpu["mig_instances"]):
-            if gpu["available"] and not mig["available"]:  # otherwise the GPU's row says it
+            if gpu["available"] and not mig["available"]:  # An unavailable GPU's row covers its instances.
                 name = tag("a", str(place), href=f"#{_anchor(mig)}", key=_anchor(mig))
                 kind, causes = f"{phrases.gpu_name(gpu)} MIG ", usability.causes(status, gpu, mig)
                 yield _Problem(mig["state"], mig["available"], usability.words(mig), kind, [name], causes)
@@ -181,8 +183,9 @@ def _problem_row(problem: _Problem, key: str) -> Markup:
 
 
 def problems(status: Status) -> Markup:
+    """Renders the list of problems, worst first."""
     rows: dict[str, _Problem] = {}
-    for problem in _troubled(status):
+    for problem in _find_problems(status):
         row = rows.setdefault(" ".join([problem.kind, problem.words, *_reasons(problem)]), problem)
         if row is not problem:
             row.names.extend(problem.names)

@@ -1,4 +1,4 @@
-"""Phrases about the status document, shared by the page and the terminal."""
+"""Turns parts of the status document into short phrases, for both the status page and the terminal."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SKIPPED: dict[Skip, str] = {
     "paused": "paused",
     "killed": "cut short",
 }
-_WHY_NEVER: dict[Skip, str] = {
+_NO_PROOF_REASONS: dict[Skip, str] = {
     "exclusive": "exclusive mode",
     "in_use": "in use",
     "settling": "settling",
@@ -40,14 +40,16 @@ def memory(device: DeviceStatus) -> str:
 
 
 def users(device: DeviceStatus, most: int = 4) -> str:
+    """Lists who uses the device: qualify, its processes, or else the jobs and pods that were given it."""
     processes = [describe_process(process, process["pid"]) for process in device["processes"]]
     given = [f"given to {describe_owner(owner)}" for owner in device["allocations"]]
     unseen = ["a process that can't be seen"] if device["unexplained_memory_bytes"] else []
-    ours = ["qualify"] if any(found["reason"] == "qualifying" for found in device["conditions"]) else []
-    return listed(ours + (processes or unseen + given), most)
+    qualify = ["qualify"] if any(found["reason"] == "qualifying" for found in device["conditions"]) else []
+    return listed(qualify + (processes or unseen + given), most)
 
 
 def probe(device: DeviceStatus) -> str:
+    """Describes the result of the device's last probe."""
     if not (record := device["probe"]):
         return ""
     if error := record["error"]:
@@ -58,7 +60,7 @@ def probe(device: DeviceStatus) -> str:
 
 
 def probes(gpu: GpuStatus) -> str:
-    """Of the GPU, or of its MIG instances."""
+    """Describes the last probe of the GPU, or counts the results of its MIG instances."""
     outcomes = Counter(map(probe, gpu["mig_instances"]))
     return ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items() if outcome) or probe(gpu)
 
@@ -68,7 +70,7 @@ def age(time: str, status: Status) -> str:
 
 
 def proof(device: DeviceStatus, status: Status) -> str:
-    """How long ago a new context was known to work, or why none has been."""
+    """Says how long ago a new context was last known to work, or why that has never been shown."""
     if found := device["proof"]:
         return f"{found['by']}, {age(found['time'], status)} ago"
     if not (record := device["probe"]):
@@ -76,11 +78,12 @@ def proof(device: DeviceStatus, status: Status) -> str:
     if record["error"]:
         return "never (probes fail)"
     if skipped := record["skipped"] or (device["state"] == "unavailable" and "unavailable"):
-        return f"never ({_WHY_NEVER.get(skipped, 'skipped')})"
+        return f"never ({_NO_PROOF_REASONS.get(skipped, 'skipped')})"
     return "never (not probed yet)"
 
 
 def qualified(device: DeviceStatus, status: Status) -> str:
+    """Describes the device's last qualify run."""
     if not (result := device["qualify"]):
         return ""
     outcome = "can't tell" if result["outcome"] == "cant_tell" else result["outcome"]
@@ -88,7 +91,7 @@ def qualified(device: DeviceStatus, status: Status) -> str:
 
 
 def gpu_proof(gpu: GpuStatus, status: Status) -> str:
-    """Without a proof, a GPU that MIG has split has its first instance's reason."""
+    """Describes a GPU's proof. A GPU with MIG instances and no proof of its own uses its first instance's text."""
     return proof(gpu if gpu["proof"] or not gpu["mig_instances"] else gpu["mig_instances"][0], status)
 
 
@@ -99,24 +102,25 @@ def mode(gpu: GpuStatus) -> str:
 
 
 def _hides_its_jobs(gpu: GpuStatus) -> bool:
+    """Says whether probes skip the GPU because the driver does not show who uses its memory."""
     is_skipped = gpu["probe"] is not None and gpu["probe"]["skipped"] == "unavailable"
     return is_skipped and bool(gpu["available"]) and not gpu["mig_enabled"] and gpu["unexplained_memory_bytes"] is None
 
 
 def notes(status: Status) -> list[str]:
-    """What a reader should know before trusting the rest."""
+    """Returns the notes that a reader needs before trusting the rest of the report."""
     down = {name: source["detail"] for name, source in status["sources"].items() if not source["up"]}
     paused = [gpu_label(gpu) for gpu in status["gpus"] if gpu["probes_paused"]]
-    blind = [gpu_label(gpu) for gpu in status["gpus"] if _hides_its_jobs(gpu)]
-    said = {
+    unprobed = [gpu_label(gpu) for gpu in status["gpus"] if _hides_its_jobs(gpu)]
+    applies_by_note = {
         "This is a demo: the GPUs are simulated.": status["demo"],
-        "The driver's first answers have not all come.": not status["ready"],
+        "The exporter is still waiting for the driver's first answers.": not status["ready"],
         HIDDEN_PROCESSES: not status["sees_host_processes"] and "diagnosis" not in status,
         "Probes are paused.": status["probes_paused"],
         f"Probes are paused on GPU {listed(paused, most=8)}.": paused and not status["probes_paused"],
-        f"GPU {listed(blind, most=8)} can't be probed: the driver doesn't show who uses its memory, as on WSL2, "
-        "so a job can't be ruled out.": blind,
+        f"GPU {listed(unprobed, most=8)} can't be probed: the driver doesn't show who uses its memory, as on WSL2, "
+        "so a job may be running on it.": unprobed,
     }
-    return [note for note, holds in said.items() if holds] + [
+    return [note for note, applies in applies_by_note.items() if applies] + [
         f"The source {name} is down: {detail}" for name, detail in down.items()
     ]

@@ -1,4 +1,4 @@
-"""A snapshot as samples, grouped under the labels that they share."""
+"""Turns a snapshot into metric samples, grouped by the labels that they share."""
 
 from __future__ import annotations
 
@@ -31,10 +31,10 @@ from gpu_health.model.snapshot import Snapshot
 from gpu_health.model.verdicts import STATES, Condition, GpuVerdict, InstanceVerdict
 from gpu_health.outputs.catalogue import FAMILIES, for_instance
 
-MAX_OWNERS = 16  # on one GPU; the rest are summed as "other"
+MAX_OWNERS = 16  # the most owners named on one GPU; the rest are summed as "other"
 
 Labels = tuple[tuple[str, str], ...]
-Sample = tuple[str, Labels, float | None]  # a sample whose value is None is absent
+Sample = tuple[str, Labels, float | None]  # A sample whose value is None is left out of the page.
 Group = tuple[Labels, Iterable[Sample]]
 
 _READINGS: dict[str, tuple[str, Labels]] = {
@@ -43,7 +43,7 @@ _READINGS: dict[str, tuple[str, Labels]] = {
 _OWNER_LABELS = FAMILIES["gpu_owner_processes"].labels
 _ALLOCATION_LABELS = FAMILIES["gpu_allocation_info"].labels
 _HIT_LABELS = FAMILIES["gpu_xid_owner_last_timestamp_seconds"].labels[1:]
-_SENSORS: dict[str, tuple[ReadingKey, ReadingKey]] = {  # each one's reading, and its limit
+_SENSORS: dict[str, tuple[ReadingKey, ReadingKey]] = {  # each sensor's reading and limit
     "gpu": ("gpu_temperature_celsius", "gpu_temperature_limit_celsius:gpu_max"),
     "memory": ("gpu_memory_temperature_celsius", "gpu_temperature_limit_celsius:memory_max"),
 }
@@ -55,12 +55,13 @@ def _text(value: object) -> str:
 
 
 def groups(snapshot: Snapshot, demo: bool) -> Iterator[Group]:
+    """Yields a group of samples for each GPU, for each MIG instance, and for the node."""
     for each in snapshot.verdict.gpus:
         gpu, identity = each.gpu, each.gpu.identity
         labels = (("gpu", _text(identity.index)), ("uuid", identity.uuid), ("pci_bus_id", identity.address))
         yield labels, _gpu(each, snapshot)
-        for one in each.instances:
-            yield (*labels, ("mig_uuid", one.instance.uuid)), _instance(one, gpu, bool(each.poll), snapshot)
+        for instance in each.instances:
+            yield (*labels, ("mig_uuid", instance.instance.uuid)), _instance(instance, gpu, bool(each.poll), snapshot)
     yield (), _node(snapshot, demo)
 
 
@@ -79,7 +80,9 @@ def _gpu(verdict: GpuVerdict, snapshot: Snapshot) -> Iterator[Sample]:
     yield "gpu_fit", (), fitness.of_gpu(verdict, snapshot.verdict)
     yield from _conditions("gpu_condition", verdict.conditions)
     yield "gpu_last_poll_timestamp_seconds", (), snapshot.unix_time(gpu.poll.at) if gpu.poll else None
-    if "kmsg" in snapshot.facts.sources:  # until the backlog is read, a count may be below one already shown
+    # Wait until the old kernel log records are read. Before that, a count could be lower than one that was already
+    # served.
+    if "kmsg" in snapshot.facts.sources:
         yield from _xids(gpu)
     yield from _probes(gpu, WHOLE_GPU, snapshot)
     yield from _qualified(gpu, WHOLE_GPU)
@@ -144,8 +147,8 @@ def _owner_labels(owner: Owner, names: tuple[str, ...]) -> Labels:
     return tuple((name, value) for name in names if (value := getattr(owner, name)))
 
 
-def _folded(named: Iterable[Labels]) -> Labels:
-    """The labels that stand for the owners past the limit."""
+def _labels_for_other_owners(named: Iterable[Labels]) -> Labels:
+    """Returns the labels for all the owners beyond MAX_OWNERS. Each label has the value "other"."""
     names = dict.fromkeys(name for labels in named for name, _ in labels) or ["slurm_job"]
     return tuple((name, "other") for name in names)
 
@@ -154,10 +157,10 @@ def _owners(processes: Iterable[Process]) -> Iterator[Sample]:
     owned: dict[Labels, list[int | None]] = {}
     for process in processes:
         owned.setdefault(_owner_labels(process.owner, _OWNER_LABELS), []).append(process.memory)
-    if len(owned) > MAX_OWNERS:  # the largest keep their names
+    if len(owned) > MAX_OWNERS:  # The owners with the most memory keep their names.
         rest = sorted(owned, key=lambda labels: (-sum(filter(None, owned[labels])), labels))[MAX_OWNERS:]
         sizes = [size for labels in rest for size in owned.pop(labels)]
-        owned.setdefault(_folded(rest), []).extend(sizes)
+        owned.setdefault(_labels_for_other_owners(rest), []).extend(sizes)
     for labels, sizes in owned.items():
         yield "gpu_owner_processes", labels, len(sizes)
         yield "gpu_owner_memory_bytes", labels, None if None in sizes else sum(filter(None, sizes))
@@ -166,7 +169,7 @@ def _owners(processes: Iterable[Process]) -> Iterator[Sample]:
 def _allocations(owners: Iterable[Owner]) -> Iterator[Sample]:
     given = list(dict.fromkeys(_owner_labels(owner, _ALLOCATION_LABELS) for owner in owners))
     if rest := given[MAX_OWNERS:]:
-        given[MAX_OWNERS:] = [_folded(rest)]
+        given[MAX_OWNERS:] = [_labels_for_other_owners(rest)]
     for labels in given:
         yield "gpu_allocation_info", labels, 1
 
@@ -218,20 +221,25 @@ def _qualified(gpu: Gpu, target: str) -> Iterator[Sample]:
 
 
 def _speeds(speeds: Mapping[Speed, float]) -> Iterator[Sample]:
-    """The limit of series leaves room for two, and a faulty GPU needs that room for its errors and conditions."""
+    """Yields only two of the speeds that qualify measured.
+
+    The number of series for each GPU is limited, and a faulty GPU needs even these two for its errors and conditions.
+    """
     unit: Speed = "tensor" if "tensor" in speeds else "fp32"
     yield "gpu_qualify_memory_bytes_per_second", (), speeds.get("memory")
     yield "gpu_qualify_flops", (("unit", unit),), speeds.get(unit)
 
 
-def _each(metric: str, label: str, values: Mapping[str, float]) -> Iterator[Sample]:
+def _samples_by_label(metric: str, label: str, values: Mapping[str, float]) -> Iterator[Sample]:
     return ((metric, ((label, name),), value) for name, value in values.items())
 
 
-def _sums(gpus: Sequence[GpuVerdict]) -> Iterator[Sample]:
-    """So that fleet-wide rules read a few series of each node, and not of each GPU."""
+def _node_totals(gpus: Sequence[GpuVerdict]) -> Iterator[Sample]:
+    """Yields totals for the node, so that fleet-wide rules read a few series for each node and not for each GPU."""
     states = [each.state for each in gpus]
-    yield from _each("gpu_node_gpus", "state", {state: states.count(state) for state in STATES} if gpus else {})
+    yield from _samples_by_label(
+        "gpu_node_gpus", "state", {state: states.count(state) for state in STATES} if gpus else {}
+    )
     known = [each.available for each in gpus if each.available is not None]
     yield "gpu_node_gpus_available", (), sum(known) if known else None
     polls = [each.poll for each in gpus if each.poll]
@@ -239,17 +247,19 @@ def _sums(gpus: Sequence[GpuVerdict]) -> Iterator[Sample]:
         "exclusive_process": [poll.usage.mode == "exclusive_process" for poll in polls if poll.usage.mode],
         "mig": [poll.mig for poll in polls if poll.mig is not None],
     }
-    yield from _each("gpu_node_mode_ratio", "mode", {mode: sum(on) / len(on) for mode, on in modes.items() if on})
+    yield from _samples_by_label(
+        "gpu_node_mode_ratio", "mode", {mode: sum(on) / len(on) for mode, on in modes.items() if on}
+    )
     loads = [poll.telemetry["gpu_utilization_ratio"] for poll in polls if "gpu_utilization_ratio" in poll.telemetry]
     yield "gpu_node_utilization_ratio", (), round(sum(loads) / len(loads), 4) if loads else None
     watts = [poll.telemetry["gpu_power_watts"] for poll in polls if "gpu_power_watts" in poll.telemetry]
     yield "gpu_node_power_watts", (), round(sum(watts), 3) if watts else None
     namespaces = Counter(name for verdict in gpus for name in _namespaces(verdict))
-    yield from _each("gpu_node_namespace_gpus", "pod_namespace", namespaces)
+    yield from _samples_by_label("gpu_node_namespace_gpus", "pod_namespace", namespaces)
 
 
 def _namespaces(verdict: GpuVerdict) -> list[str]:
-    """Those whose pods were given the GPU or one of its instances, or run on it."""
+    """Returns the namespaces whose pods run on the GPU, or were given the GPU or one of its MIG instances."""
     owners = [owner for given in verdict.gpu.allocations.values() for owner in given]
     if verdict.poll:
         owners += [process.owner for process in verdict.poll.usage.processes or ()]
@@ -266,19 +276,21 @@ def _node(snapshot: Snapshot, demo: bool) -> Iterator[Sample]:
             (("driver_version", driver.version), ("cuda_version", driver.cuda_version)),
             1,
         )
-    yield from _each("gpu_devices", "seen_by", verdict.devices)
-    yield from _sums(verdict.gpus)
+    yield from _samples_by_label("gpu_devices", "seen_by", verdict.devices)
+    yield from _node_totals(verdict.gpus)
     yield from _conditions("gpu_node_condition", verdict.conditions)
     if "kmsg" in facts.sources:
         for metric, events in _KERNEL_EVENTS.items():
-            yield from _each(metric, "event", {each: facts.kernel_events.get(each, 0) for each in events})
+            yield from _samples_by_label(metric, "event", {each: facts.kernel_events.get(each, 0) for each in events})
     build = (
         ("version", __version__),
         ("python_version", platform.python_version()),
         ("demo", str(demo).lower()),
     )
     yield "gpu_exporter_build_info", build, 1
-    yield from _each("gpu_exporter_source_up", "source", {name: each.up for name, each in facts.sources.items()})
+    yield from _samples_by_label(
+        "gpu_exporter_source_up", "source", {name: each.up for name, each in facts.sources.items()}
+    )
     yield "gpu_exporter_sees_host_processes", (), facts.sees_host_processes
     yield "gpu_exporter_snapshot_timestamp_seconds", (), round(snapshot.unix, 3)
     durations = (round(each.poll.took, 6) for each in verdict.gpus if each.poll)

@@ -1,4 +1,4 @@
-"""The status document: /status.json, and what the page, `check` and `doctor` show."""
+"""Builds the status document, which is served as /status.json and shown by the status page, `check` and `doctor`."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def _names(gpu: Identity) -> GpuNames:
 
 
 def _events(events: Iterable[Event]) -> list[EventStatus]:
-    """Newest first."""
+    """Returns the events, newest first."""
     return [
         {
             "time": iso_time(event.unix),
@@ -148,6 +148,7 @@ def _qualified(result: Qualification) -> QualifyStatus:
 def _device(
     verdict: GpuVerdict | InstanceVerdict, fit: bool | None, gpu: Gpu, target: str, usage: Usage, snapshot: Snapshot
 ) -> DeviceStatus:
+    """Returns the keys that a whole GPU and a MIG instance have in common."""
     record, proof = gpu.probes.get(target), gpu.proof(target)
     return {
         "state": verdict.state,

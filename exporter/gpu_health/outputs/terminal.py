@@ -1,4 +1,4 @@
-"""The status document as text for a terminal."""
+"""Writes the status document as text for a terminal."""
 
 from __future__ import annotations
 
@@ -29,16 +29,18 @@ _WIDEST = 110
 
 
 def paint(text: str, state: str) -> str:
+    """Returns the text in the colour of the state, if the output is a terminal that wants colour."""
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     return f"\033[{_COLOURS[state]}m{text}\033[0m" if coloured and state in _COLOURS else text
 
 
 def line(text: object) -> str:
+    """Returns the text as one line that is safe to print."""
     return printable(text, _LONGEST_LINE)
 
 
 def paragraph(text: str, indent: str = "") -> str:
-    """Wrapped for people. In a pipe it stays one line, for grep."""
+    """Wraps the text to the terminal's width. In a pipe the text stays on one line, so that grep works."""
     if not sys.stdout.isatty():
         return indent + line(text)
     width = min(shutil.get_terminal_size().columns, _WIDEST)
@@ -62,9 +64,10 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator
 
 
 def findings(status: Status, with_fixes: bool = True) -> Iterator[str]:
-    holders = [("Node" if with_fixes else "Here", status["conditions"])]
-    holders += [(phrases.gpu_name(gpu), gpu["conditions"]) for gpu in status["gpus"]]
-    for name, conditions in holders:
+    """Yields the lines that describe each condition of the node and of its GPUs."""
+    conditions_by_name = [("Node" if with_fixes else "Here", status["conditions"])]
+    conditions_by_name += [(phrases.gpu_name(gpu), gpu["conditions"]) for gpu in status["gpus"]]
+    for name, conditions in conditions_by_name:
         for condition in conditions:
             yield ""
             yield paint(line(f"{name}: {condition['reason']} ({condition['effect']})"), condition["effect"])
@@ -74,7 +77,7 @@ def findings(status: Status, with_fixes: bool = True) -> Iterator[str]:
 
 
 def _fix(condition: ConditionStatus) -> Iterator[str]:
-    """Each command has a line of its own, and is never wrapped, so that it can be pasted."""
+    """Yields the steps of a fix. Each command has its own line and is never wrapped, so that it can be pasted."""
     for place, step in enumerate(condition["steps"]):
         yield f"  {'     ' if place else 'Fix: '}{line(step['text'])}{':' if 'command' in step else '.'}"
         if "command" in step:
@@ -82,7 +85,7 @@ def _fix(condition: ConditionStatus) -> Iterator[str]:
 
 
 def report(status: Status) -> Iterator[str]:
-    """What `check` prints after its first line."""
+    """Yields the lines that `check` prints after its first line."""
     rows = [
         (
             gpu["gpu"],
@@ -114,7 +117,7 @@ def print_verdict(status: Status, exit_status: int, headline: str, as_json: bool
 
 def print_fleet(nodes: Sequence[NodeRow], exit_status: int, headline: str, as_json: bool) -> None:
     if as_json:
-        # A line for each node: indenting it all would take seconds for a large fleet, and this suits grep.
+        # Print one line for each node. That suits grep, and indenting the JSON would take seconds for a large fleet.
         rows = ",\n".join(map(json.dumps, nodes))
         print(f'{{"summary": {json.dumps(headline)}, "nodes": [\n{rows}\n]}}')
         return
