@@ -1,1 +1,4 @@
-"""What Slurm and Kubernetes share: what takes a node out of service, and the evidence that brings it back."""
+"""Draws conclusions from a status document, for the commands, the status page, Slurm and Kubernetes.
+
+That includes what takes a node out of service, and the evidence that lets the node return.
+"""

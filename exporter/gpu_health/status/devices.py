@@ -1,4 +1,4 @@
-"""The GPUs and MIG instances of a status document."""
+"""Lists and looks up the GPUs and MIG instances of a status document."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ class Device(NamedTuple):
 
     @property
     def name(self) -> str:
-        """One that `--gpus` takes, and that means the same inside a job's cgroup as outside."""
+        """Returns a name that `--gpus` accepts, and that means the same device inside and outside a job's cgroup."""
         return self.instance["mig_uuid"] if self.instance else self.gpu["uuid"] or self.gpu["pci_bus_id"]
 
     @property
     def parts(self) -> list[Device]:
-        """What jobs run on: a GPU's MIG instances if it has any, else the device itself."""
+        """Returns the devices that jobs run on: the GPU's MIG instances if it has any, or else the device itself."""
         instances = [] if self.instance else self.gpu["mig_instances"]
         return [Device(self.gpu, instance) for instance in instances] or [self]
 
@@ -35,7 +35,7 @@ class Device(NamedTuple):
 
     def has_name(self, name: str) -> bool:
         gpu, instance = self
-        if instance:  # drivers before 470 know only the second form
+        if instance:  # Drivers before 470 name an instance only in the old form.
             old_form = f"MIG-{gpu['uuid']}/{instance['gpu_instance']}/{instance['compute_instance']}"
             return name.lower() in (instance["mig_uuid"].lower(), old_form.lower())
         return bool(name) and name.lower() in (gpu["uuid"].lower(), gpu["pci_bus_id"], f"/dev/nvidia{gpu['minor']}")
@@ -48,9 +48,11 @@ def all_devices(gpus: Iterable[GpuStatus]) -> Iterator[Device]:
 
 
 def named(gpus: Iterable[GpuStatus], names: Iterable[str]) -> list[Device]:
+    """Returns the GPUs and MIG instances that have any of these names."""
     names = list(names)
     return [device for device in all_devices(gpus) if any(map(device.has_name, names))]
 
 
 def all_parts(gpus: Iterable[GpuStatus]) -> list[Device]:
+    """Returns every device that jobs can run on: the MIG instances, and the GPUs that have no instances."""
     return [part for gpu in gpus for part in Device(gpu).parts]

@@ -1,4 +1,4 @@
-"""What a node is taken out of service for, and how that reads."""
+"""Finds the problems for which a node is taken out of service, and describes them in one line."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ _ABOUT_ABSENT_GPUS = {name for name, reason in REASONS.items() if reason.about_a
 
 @dataclass(frozen=True)
 class Card:
-    """Indices shift when a card goes, so the label is only for people, unless nothing else is known."""
+    """The identity of a physical GPU.
+
+    Indices change when a card disappears. So the label is for people, and identifies the card only when neither the
+    UUID nor the PCI address is known.
+    """
 
     label: str
     uuid: str = ""
@@ -29,21 +33,25 @@ class Card:
         return cls(gpu_label(gpu), gpu["uuid"], gpu["pci_bus_id"])
 
     def find(self, gpus: Iterable[GpuStatus]) -> GpuStatus | None:
-        def is_it(gpu: GpuStatus) -> bool:
+        """Returns this card's entry among the GPUs, or None if the card is not there."""
+
+        def is_same_card(gpu: GpuStatus) -> bool:
             if self.uuid and gpu["uuid"]:
                 return self.uuid == gpu["uuid"]
             if self.address:
                 return self.address == gpu["pci_bus_id"]
             return self.label in (str(gpu["gpu"]), gpu["pci_bus_id"])
 
-        return next(filter(is_it, gpus), None)
+        return next(filter(is_same_card, gpus), None)
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem of the node or of a card. A leftover is a process or memory that a finished job left on a GPU."""
+
     what: str  # a reason, a state, or LEFTOVER
-    card: Card | None = None  # None if it is the whole node's
-    # Of a leftover:
+    card: Card | None = None  # None if the problem affects the whole node
+    # The remaining fields are set only for a leftover.
     job: str = ""
     pids: tuple[int, ...] = ()
     size: int = 0  # in bytes
@@ -56,9 +64,10 @@ def faults(status: Status, fail_on: Collection[str], devices: Sequence[Device] |
 
 
 def matching(status: Status, names: Collection[str], devices: Sequence[Device] | None = None) -> list[Finding]:
-    """Finds the conditions whose reason or effect is in `names`, and with UNFIT those that make something unfit.
+    """Finds the conditions whose reason or effect is in `names`.
 
-    It looks at the node, and at the given devices or else at every GPU.
+    With UNFIT in `names`, also finds the conditions that make the node or a device unfit.
+    The search covers the node, and the given devices or else every GPU.
     """
 
     def reasons(conditions: Iterable[ConditionStatus]) -> list[str]:
@@ -75,7 +84,7 @@ def matching(status: Status, names: Collection[str], devices: Sequence[Device] |
     for device in [Device(gpu) for gpu in status["gpus"]] if devices is None else devices:
         state = device.status["state"]
         own = reasons([*device.gpu["conditions"], *device.status["conditions"]])
-        if not own and not node_wide and state in names:  # a GPU that has not answered yet has no condition
+        if not own and not node_wide and state in names:  # A GPU that has not answered yet has no condition.
             own = [state]
         found += [Finding(what, Card.of(device.gpu)) for what in own]
     return list(dict.fromkeys(found))
@@ -95,7 +104,10 @@ def has_condition(status: Status, reason: str) -> bool:
 
 
 def describe(findings: Iterable[Finding]) -> str:
-    """Such as: driver_mismatch; GPU 1 and 3: gpu_lost; GPU 0: job 4711 left pid 31337."""
+    """Describes the findings in one line.
+
+    For example: "driver_mismatch; GPU 1 and 3: gpu_lost; GPU 0: job 4711 left pid 31337".
+    """
     node_wide, leftovers = [], []
     by_label: dict[str, dict[str, None]] = {}
     for finding in findings:

@@ -1,4 +1,4 @@
-"""Many nodes' status documents as a row each, with one exit status."""
+"""Summarises the status documents of many nodes, with a row for each node and one exit status for all."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class NodeRow(TypedDict):
     url: str
     state: NodeState
     fit: bool | None
-    exit_status: int  # what `check` gives for this node alone
+    exit_status: int  # the exit status that `check` would give for this node alone
     problems: str
     tally: str
     demo: bool
@@ -70,7 +70,10 @@ def node_row(name: str, url: str, status: Status, fail_on: Collection[str]) -> N
 
 
 def without_verdict(name: str, url: str, state: NodeState, cause: str, fail_on: Collection[str]) -> NodeRow:
-    """Not reaching a node says nothing against its GPUs, so it fails only for those who fail on `unknown`."""
+    """Returns the row for a node that gave no status document.
+
+    That says nothing against the node's GPUs, so the node counts as failed only if `fail_on` has `unknown`.
+    """
     return {
         "node": name,
         "url": url,
@@ -94,7 +97,10 @@ def problems_first(rows: Iterable[NodeRow]) -> list[NodeRow]:
 
 
 def conclude_fleet(rows: Sequence[NodeRow]) -> tuple[int, str]:
-    """Such as: 9 nodes: 1 failed (gpu3), 2 unreachable (gpu1 and gpu7), 6 ok."""
+    """Returns the exit status and a summary line for all the nodes.
+
+    For example: "9 nodes: 1 failed (gpu3), 2 unreachable (gpu1 and gpu7), 6 ok".
+    """
     groups: dict[str, list[str]] = {}
     for row in rows:
         fallback = "failed" if row["exit_status"] == FAILED else row["state"]

@@ -1,4 +1,4 @@
-"""`--gpus` applied to a status document."""
+"""Limits a status document to the GPUs that `--gpus` names."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from gpu_health.status.findings import conditions_of_every_gpu
 
 
 def narrowed(status: Status, names: list[str]) -> Status:
-    """A MIG instance's UUID stands for its GPU."""
+    """Returns the status document with only the named GPUs. A MIG instance's UUID selects the instance's GPU."""
     gpus = {Identity(gpu["pci_bus_id"], gpu["gpu"], gpu["uuid"], minor=gpu["minor"]): gpu for gpu in status["gpus"]}
     parents = {mig["mig_uuid"].lower(): gpu["uuid"] for gpu in status["gpus"] for mig in gpu["mig_instances"]}
     picked: list[Identity] = []
@@ -25,6 +25,6 @@ def narrowed(status: Status, names: list[str]) -> Status:
                 raise CannotTell(str(error)) from None
     kept = [gpu for identity, gpu in gpus.items() if identity in picked]
     conditions = conditions_of_every_gpu(status)
-    # Where the driver is broken, no GPU may be known by the given names. Then only the node's conditions can answer.
+    # If the driver is broken, the names may match no GPU. Then only the node's conditions decide the fitness.
     answers = [gpu["fit"] for gpu in kept] or [False for condition in conditions if condition["makes_unfit"]]
     return {**status, "ready": bool(kept), "fit": fitness.of_all(answers, True), "conditions": conditions, "gpus": kept}

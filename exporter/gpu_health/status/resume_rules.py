@@ -1,4 +1,7 @@
-"""May a node that we took out go back into service? Only on evidence about each card that took it out."""
+"""Decides whether a node that was drained or tainted may return to service.
+
+The node returns only when there is evidence that each card that took it out of service works again.
+"""
 
 from __future__ import annotations
 
@@ -11,19 +14,24 @@ from gpu_health.model.status import GpuStatus, Status
 from gpu_health.status.devices import Device, all_parts
 from gpu_health.status.findings import Card, Finding, has_condition
 
-_AWAITS_RESET = {"mig_change_pending"}  # though its action is to configure
+_AWAITS_RESET = {"mig_change_pending"}  # This reason needs a reset, although its action is "configure".
 _RECURRING = {"fault_recurring"}
-_PASSING_SKIPS = {"timeout", "killed", "paused", "settling", "failed"}  # the next health check may do better
+# Probe outcomes that may be different at the next health check.
+_TEMPORARY_OUTCOMES = {"timeout", "killed", "paused", "settling", "failed"}
 
 
 @dataclass(frozen=True)
 class Drain:
-    """Why we drained or tainted the node. It outlasts a reboot."""
+    """The record of why the Slurm hooks drained the node, or the controller tainted it.
 
-    findings: tuple[Finding, ...] = ()  # all since the node left service
-    current: tuple[Finding, ...] = ()  # those that the reason names
-    cards: tuple[Card, ...] = ()  # the node's at the time, as far as their UUIDs were known
-    reasons: tuple[str, ...] = ()  # the last and the one before it, since Slurm may not have taken the last
+    The record survives a reboot.
+    """
+
+    findings: tuple[Finding, ...] = ()  # every finding since the node left service
+    current: tuple[Finding, ...] = ()  # the findings that the drain reason names
+    cards: tuple[Card, ...] = ()  # the node's cards when it left service, if their UUIDs were known
+    # The last two drain reasons. Both are kept, because Slurm may not have accepted the last.
+    reasons: tuple[str, ...] = ()
 
     @property
     def is_node_wide(self) -> bool:
@@ -31,16 +39,20 @@ class Drain:
 
     @property
     def suspects(self) -> list[Card]:
+        """Returns the cards that must be shown to work. After a node-wide finding, that is every card."""
         cards = [finding.card for finding in self.findings if finding.card]
         return [*cards, *self.cards] if self.is_node_wide else cards
 
 
 class ResumeObstacle(NamedTuple):
+    """A reason why the node may not return to service yet."""
+
     text: str
-    needs_admin: bool = True  # else it may pass by itself
+    needs_admin: bool = True  # False if the obstacle may go away by itself
 
 
 def to_probe(drain: Drain, gpus: list[GpuStatus]) -> list[GpuStatus]:
+    """Returns the GPUs that must pass a probe before the node may return to service."""
     found = [card.find(gpus) for card in drain.suspects]
     return [gpu for gpu in gpus if drain.is_node_wide or gpu in found]
 
@@ -48,7 +60,10 @@ def to_probe(drain: Drain, gpus: list[GpuStatus]) -> list[GpuStatus]:
 def obstacle(
     drain: Drain, status: Status, outcomes: Mapping[str, str], expected_gpus: int, has_jobs: bool
 ) -> ResumeObstacle | None:
-    """What keeps a node out that shows no fault any more. `outcomes` are of probes since it left, by device."""
+    """Returns what still keeps a node out of service after its faults have cleared, or None if it may return.
+
+    `outcomes` has, for each device, the outcome of its probe since the node left service.
+    """
     gpus = status["gpus"]
     return (
         _absent(drain, gpus, expected_gpus)
@@ -58,21 +73,23 @@ def obstacle(
 
 
 def _absent(drain: Drain, gpus: list[GpuStatus], expected_gpus: int) -> ResumeObstacle | None:
-    neighbours = {card.uuid for card in drain.cards}
+    """Returns an obstacle if a suspect card is gone, or if the node has fewer GPUs than expected."""
+    known_uuids = {card.uuid for card in drain.cards}
     for card in drain.suspects:
         gpu = card.find(gpus)
-        # A card that never told its UUID is known by its address, and a neighbour may have moved up to that.
-        if not gpu or (card.address and not card.uuid and gpu["uuid"] in neighbours):
+        # A card whose UUID was never read is known by its PCI address, and another card may now have that address.
+        if not gpu or (card.address and not card.uuid and gpu["uuid"] in known_uuids):
             return ResumeObstacle(
                 f"the card {card.uuid or card.address or card.label} is gone, so an admin must decide"
             )
-    is_vague = drain.is_node_wide or not all(card.uuid for card in drain.suspects)
-    if is_vague and (count := len(all_parts(gpus))) < max(expected_gpus, 1):
+    lacks_exact_cards = drain.is_node_wide or not all(card.uuid for card in drain.suspects)
+    if lacks_exact_cards and (count := len(all_parts(gpus))) < max(expected_gpus, 1):
         return ResumeObstacle(f"the node shows {count} of its {expected_gpus} GPUs, so an admin must decide")
     return None
 
 
 def _unrepaired(drain: Drain, gpus: list[GpuStatus]) -> ResumeObstacle | None:
+    """Returns an obstacle if any GPU keeps failing, or if a suspect GPU still needs a reset or repair."""
     suspects = to_probe(drain, gpus)
     for gpu in gpus:
         for condition in gpu["conditions"]:
@@ -80,13 +97,14 @@ def _unrepaired(drain: Drain, gpus: list[GpuStatus]) -> ResumeObstacle | None:
             if reason in _RECURRING:
                 return ResumeObstacle(f"GPU {label} keeps failing ({reason}), so an admin must decide")
             if gpu in suspects and (condition["action"] in REPAIR_ACTIONS or reason in _AWAITS_RESET):
-                return ResumeObstacle(f"GPU {label} awaits a reset or repair ({reason})")
+                return ResumeObstacle(f"GPU {label} needs a reset or repair ({reason})")
     return None
 
 
 def _unproven(
     suspects: list[GpuStatus], status: Status, outcomes: Mapping[str, str], has_jobs: bool
 ) -> ResumeObstacle | None:
+    """Returns an obstacle if a suspect GPU, or one of its MIG instances, has not passed a probe."""
     for gpu in suspects:
         for part in Device(gpu).parts:
             outcome = outcomes.get(part.name, "timeout")
@@ -95,7 +113,7 @@ def _unproven(
                 continue
             if has_condition(status, "probes_unavailable"):
                 outcome = "probes_unavailable"
-            elif has_jobs or outcome in _PASSING_SKIPS:
-                return ResumeObstacle(f"GPU {label} has yet to pass a probe ({outcome})", needs_admin=False)
+            elif has_jobs or outcome in _TEMPORARY_OUTCOMES:
+                return ResumeObstacle(f"GPU {label} has not passed a probe yet ({outcome})", needs_admin=False)
             return ResumeObstacle(f"GPU {label} can't be probed ({outcome}), so an admin must decide")
     return None

@@ -1,4 +1,4 @@
-"""A status document's verdict in one line, with an exit status."""
+"""Summarises a status document as one line and an exit status."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ FINE, FAILED, CANNOT_TELL = 0, 1, 3
 
 
 def tally(gpus: Sequence[GpuStatus]) -> str:
+    """Counts the GPUs in each state, such as "1 busy, 7 ready"."""
     states = Counter(gpu["state"] for gpu in gpus)
     return ", ".join(f"{states[state]} {state}" for state in STATES if states[state]) or "no GPUs"
 
 
 def conclude(status: Status, fail_on: Collection[str], complete: bool) -> tuple[int, str]:
-    """The exit status, and a line that can serve as a drain reason."""
+    """Returns the exit status, and a line that can serve as a drain reason."""
     fit = status["fit"]
     if faults := findings.faults(status, fail_on):
         return FAILED, findings.describe(faults)
@@ -31,7 +32,10 @@ def conclude(status: Status, fail_on: Collection[str], complete: bool) -> tuple[
 
 
 def conclude_probes(status: Status, outcomes: Mapping[str, Outcome], held_by: Sequence[int]) -> tuple[int, str]:
-    """The same for probes on demand, of which each must have passed."""
+    """Returns the exit status and a summary line for probes on demand. Success needs every probe to have passed.
+
+    `held_by` has the pids of stuck processes that still hold a context.
+    """
     if failing := matching(status, {"unavailable"}):
         return FAILED, failing
     for mig in (mig for gpu in status["gpus"] for mig in gpu["mig_instances"] if mig["mig_uuid"] in outcomes):

@@ -9,7 +9,7 @@ from gpu_health.common.text import counted
 from gpu_health.model.reasons import REASONS
 from gpu_health.model.status import ConditionStatus, DeviceStatus, GpuStatus, InstanceStatus, Status
 
-# By state and by whether a new process can use the device, worst first.
+# The words for each pair of state and availability to a new process, worst first.
 _WORDS = {
     ("unavailable", False): "Can't be used",
     ("unknown", False): "Not known to be usable",
@@ -18,10 +18,12 @@ _WORDS = {
     ("degraded", True): "Can be used, but degraded",
     ("ready", True): "Can be used",
 }
-_ACTIONS = ("replace", "reboot", "reset", "investigate", "configure", "none")  # the gravest first
+_ACTIONS = ("replace", "reboot", "reset", "investigate", "configure", "none")  # The most serious comes first.
 
 
 class LeadingCondition(NamedTuple):
+    """A condition that keeps a device from being ready, and the GPU or MIG instance that has the condition."""
+
     condition: ConditionStatus
     holder: GpuStatus | InstanceStatus | None  # None for the whole node
 
@@ -31,11 +33,15 @@ def words(device: DeviceStatus) -> str:
 
 
 def causes(status: Status, gpu: GpuStatus, instance: InstanceStatus | None = None) -> list[LeadingCondition]:
-    """What keeps the GPU, or that instance of it, from being ready; the widest first."""
+    """Returns the conditions that keep the GPU, or the given MIG instance, from being ready.
+
+    The node's conditions come first, then the GPU's, then the instance's.
+    """
     found = [
         LeadingCondition(shared, None) for shared in status["conditions"] if not REASONS[shared["reason"]].spares_gpus
     ]
-    # A GPU repeats its instances' conditions, and one instance's trouble is not its sibling's.
+    # A GPU repeats the conditions of its instances. Leave those out for an instance, because they may belong to another
+    # instance.
     repeated = {own["reason"] for mig in gpu["mig_instances"] for own in mig["conditions"]} if instance else set()
     found += [LeadingCondition(own, gpu) for own in gpu["conditions"] if own["reason"] not in repeated]
     found += [LeadingCondition(own, instance) for own in instance["conditions"]] if instance else []
@@ -43,13 +49,13 @@ def causes(status: Status, gpu: GpuStatus, instance: InstanceStatus | None = Non
 
 
 def rank(state: str, available: bool | None, conditions: Sequence[ConditionStatus]) -> tuple[int, int]:
-    """Sorts the worst first."""
-    gravest = min((_ACTIONS.index(condition["action"]) for condition in conditions), default=len(_ACTIONS))
-    return list(_WORDS).index((state, bool(available))), gravest
+    """Returns a sort key that puts the worst problem first."""
+    most_serious = min((_ACTIONS.index(condition["action"]) for condition in conditions), default=len(_ACTIONS))
+    return list(_WORDS).index((state, bool(available))), most_serious
 
 
 def headline(status: Status) -> tuple[str, str]:
-    """The node's verdict in a few words, and the state whose colour it gets."""
+    """Returns the node's verdict in a few words, and the state that gives the headline its colour."""
     gpus = status["gpus"]
     states = [gpu["state"] for gpu in gpus]
     instances = [mig["state"] for gpu in gpus if gpu["state"] != "unavailable" for mig in gpu["mig_instances"]]
@@ -60,7 +66,7 @@ def headline(status: Status) -> tuple[str, str]:
     def share(count: int) -> str:
         return f"{count} of {counted(len(gpus), 'GPU')}"
 
-    for holds, text, state in (
+    for applies, text, state in (
         ("unavailable" in states, f"{share(states.count('unavailable'))} can't be used", "unavailable"),
         ("unavailable" in node_effects and not gpus, "No GPU can be used", "unavailable"),
         ("unavailable" in node_effects, "GPUs are missing" if missing else "The node has a fault", "unavailable"),
@@ -72,6 +78,6 @@ def headline(status: Status) -> tuple[str, str]:
         (busy, f"{share(busy)} too busy for a new process", "degraded" if "degraded" in states else "busy"),
         ("degraded" in states, f"Every GPU can be used, {states.count('degraded')} degraded", "degraded"),
     ):  # fmt: skip
-        if holds:
+        if applies:
             return text, state
     return "Every GPU can be used", "ready"
