@@ -1,1 +1,1 @@
-"""Settings: their model, where they come from, and how their values are read."""
+"""Defines the settings, and reads them from flags, environment variables and the config file."""

@@ -1,7 +1,4 @@
-"""What the commands' argument parsers share.
-
-What most people run. Each command's --help opens with its rows: the arguments, and what they are for.
-"""
+"""The argument parser that every command uses, with the commands' descriptions and examples."""
 
 from __future__ import annotations
 
@@ -17,93 +14,100 @@ from gpu_health.common.text import printable, suggestion
 from gpu_health.config.values import parse_timeout
 from gpu_health.model.selection import parse_names
 
+# The examples at the top of each command's --help: the arguments, and what they do.
 EXAMPLES: dict[str, dict[str, str]] = {
     "": {
         "": "serve metrics and a status page on port 9723",
-        "--demo": "the same on eight simulated GPUs",
+        "--demo": "do the same on eight simulated GPUs",
         "doctor": "find out why your CUDA job fails; needs no root",
         "check": "see which of this node's GPUs can be used",
     },
     "doctor": {
-        "": "run it in the job, container and shell that fails",
-        "--log slurm-4711.out": "also answer the error in that log",
+        "": "run it in the job, container and shell where CUDA fails",
+        "--log slurm-4711.out": "also explain the error in that log",
         "--demo": "see what it does, with no GPU",
     },
     "check": {
-        "": "look at this node",
-        "--url 127.0.0.1:9723": "ask its daemon",
-        "--nodes 'gpu[01-16]'": "a row for each node",
+        "": "check this node",
+        "--url 127.0.0.1:9723": "ask a running daemon",
+        "--nodes 'gpu[01-16]'": "check many nodes, with a row for each",
     },
     "history": {
-        "--job 4711": "was it the hardware?",
-        "--gpus 3 --since 7d": "one card's week",
+        "--job 4711": "see whether the hardware made this job fail",
+        "--gpus 3 --since 7d": "show the last week of one card",
     },
     "explain": {
-        "gpu_lost": "a reason's runbook",
-        "79": "an Xid",
+        "gpu_lost": "print a reason's runbook",
+        "79": "explain an Xid",
     },
     "probe": {
         "": "try every idle GPU",
-        "--reserved --gpus 3": "after a repair, on a drained node",
+        "--reserved --gpus 3": "try a repaired GPU on a drained node",
     },
     "qualify": {
-        "--gpus 3": "a minute on one repaired GPU",
-        "--for 8h": "a burn-in of every GPU",
+        "--gpus 3": "test one repaired GPU for a minute",
+        "--for 8h": "run a burn-in test on every GPU",
         "--demo": "see what it does, with no GPU",
     },
     "pause": {
-        "-- nvidia-smi -r -i 3": "for as long as the reset takes",
-        "--for 10m": "until then, or until resume",
+        "-- nvidia-smi -r -i 3": "pause until the reset ends",
+        "--for 10m": "pause for 10 minutes, or until resume",
     },
     "clear": {
-        "--gpus 3": "one GPU's faults",
-        "": "the whole node's",
+        "--gpus 3": "clear one GPU's faults",
+        "": "clear all the faults of the node",
     },
-    "bundle": {"--gpus 3 --output gpu3.tar.gz": "for the ticket"},
-    "slurm": {"check-settings": "after changing slurm-hooks.conf"},
+    "bundle": {"--gpus 3 --output gpu3.tar.gz": "write a file for a support ticket"},
+    "slurm": {"check-settings": "check slurm-hooks.conf after a change"},
     "kubernetes": {
         "--taint --dry-run": "log what it would do",
-        "--clean-up --namespace gpu-health": "after an uninstall",
+        "--clean-up --namespace gpu-health": "clean up after an uninstall",
     },
     "completion": {
-        "bash": "for ~/.local/share/bash-completion/completions/gpu-health-exporter",
-        "zsh": "for _gpu-health-exporter, in a folder on $fpath",
-        "fish": "for ~/.config/fish/completions/gpu-health-exporter.fish",
+        "bash": "save as ~/.local/share/bash-completion/completions/gpu-health-exporter",
+        "zsh": "save as _gpu-health-exporter, in a folder on $fpath",
+        "fish": "save as ~/.config/fish/completions/gpu-health-exporter.fish",
     },
 }
 
 
 PROGRAM = "gpu-health-exporter"
 VERSION = f"{PROGRAM} {__version__}"
-COMMANDS = {  # in the order of --help: what most people need comes first
-    "doctor": "Explain why CUDA work fails, or would fail, in this very environment.",
-    "check": "Give one verdict, for a scheduler or a person.",
-    "history": "Say what happened to a GPU, a job or a pod, and whether it was the hardware.",
+COMMANDS = {  # --help lists the commands in this order, with the most used first.
+    "doctor": "Explain why CUDA work fails, or would fail, in the current environment.",
+    "check": "Say whether the GPUs are fit for jobs, for a scheduler or a person.",
+    "history": "Say what happened to a GPU, a job or a pod, and whether the hardware was at fault.",
     "explain": "Print a reason's runbook, or what an Xid means. It needs no network and no GPU.",
-    "probe": "Try a real CUDA context on GPUs now, as before a job or after a repair.",
-    "qualify": "Test idle GPUs in depth, as after a repair: memory, transfers and arithmetic.",
-    "pause": "Make the daemon let go of the driver, as a GPU reset or a MIG change needs.",
+    "probe": "Try a real CUDA context on GPUs now, for example before a job or after a repair.",
+    "qualify": "Test the memory, transfers and arithmetic of idle GPUs, for example after a repair.",
+    "pause": "Make the daemon release the driver, so that you can reset a GPU or change MIG.",
     "resume": "End every pause.",
-    "clear": "Make the daemon forget faults, after a repair. Counts stay.",
-    "bundle": "Write what a vendor asks for about a card to one file.",
-    "report": "Check this exporter against the real driver, and write a report that can be sent in.",
+    "clear": "Make the daemon forget faults after a repair. The error counts are kept.",
+    "bundle": "Collect the details that a vendor needs about a card in one file.",
+    "report": "Check this exporter against the real driver, and write a report for the developers.",
     "slurm": "Run one of Slurm's hooks, or check their settings.",
     "kubernetes": "Run the controller that gives GPU nodes a condition, Events and, if asked, a taint.",
     "completion": "Print the script that completes commands and flags in a shell.",
 }
-_TRUTHS = {"true", "false", "t", "f", "yes", "no", "y", "n", "on", "off", "1", "0"}  # as pydantic reads them
+# The words that pydantic accepts as a boolean.
+_BOOLEAN_WORDS = {"true", "false", "t", "f", "yes", "no", "y", "n", "on", "off", "1", "0"}
 
 T = TypeVar("T")
 
 
 class HelpWanted(Exception):
-    """Carries the parser out of a command, to be printed or to be read for completion."""
+    """Raised for --help.
+
+    It carries the command's parser, so that the caller can print the help or build completions.
+    """
 
     def __init__(self, parser: Parser) -> None:
         self.parser = parser
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that shows examples in its help, and raises BadSetting for a bad command line."""
+
     def __init__(self, command: str = "", description: str = "", epilog: str = "", usage: str = "[flags]") -> None:
         super().__init__(
             prog=f"{PROGRAM} {command}".strip(),
@@ -112,9 +116,10 @@ class Parser(argparse.ArgumentParser):
             epilog=epilog,
             formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=30),
             add_help=False,
-            allow_abbrev=False,  # or a later flag could break someone's abbreviation
+            allow_abbrev=False,  # A flag added later could break an abbreviation that a script relies on.
         )
-        # The program's usage names these two, so that each command's list can begin with its own flags.
+        # These two flags are hidden, so that each command's help begins with its own flags. The program's usage line
+        # names them.
         self.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
         self.add_argument("--version", action="version", version=VERSION, help=argparse.SUPPRESS)
 
@@ -125,7 +130,8 @@ class Parser(argparse.ArgumentParser):
         raise HelpWanted(self)
 
     def add_gpus(self, help: str, instances: bool = False) -> None:
-        help += " By index, UUID, PCI address or /dev/nvidiaN." + (" MIG instances by UUID." if instances else "")
+        help += " Name a GPU by index, UUID, PCI address or /dev/nvidiaN."
+        help += " Name a MIG instance by UUID." if instances else ""
         names = checked(lambda text: parse_names(text, instances))
         self.add_argument("--gpus", action="extend", type=names, default=[], metavar="GPUS", help=help)
 
@@ -135,25 +141,35 @@ class Parser(argparse.ArgumentParser):
             type=checked(parse_timeout),
             default=default,
             metavar="DURATION",
-            help=f"How long it may take. Default: {default:g}s.",
+            help=f"How long the command may take. Default: {default:g}s.",
         )
 
     def add_format(self) -> None:
-        self.add_argument("--format", type=str.lower, choices=("text", "json"), default="text", help="Default: text.")
+        self.add_argument(
+            "--format",
+            type=str.lower,
+            choices=("text", "json"),
+            default="text",
+            help="The output format. Default: text.",
+        )
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         for word in args:
-            if word.startswith("--") and word.partition("=")[2] == "--":  # argparse would drop it, unchecked
+            if word.startswith("--") and word.partition("=")[2] == "--":  # argparse would drop the value unchecked.
                 self.error(f"{word.partition('=')[0]}: expected a value, not '--'")
-        return super().parse_known_args(self._with_switches_closed(args), namespace)
+        return super().parse_known_args(self._with_explicit_switch_values(args), namespace)
 
-    def _with_switches_closed(self, words: list[str]) -> list[str]:
-        """A switch may be given a value, so argparse would take the 79 of `explain --demo 79` for it."""
+    def _with_explicit_switch_values(self, words: list[str]) -> list[str]:
+        """Adds "=true" to each switch that is not followed by a boolean.
+
+        A switch may take a value, so argparse would otherwise read the 79 in `explain --demo 79` as the value of
+        --demo.
+        """
         if all(action.option_strings for action in self._actions):
             return words
         switches = {flag for action in self._actions if action.nargs == "?" for flag in action.option_strings}
         return [
-            f"{word}=true" if word in switches and following.lower() not in _TRUTHS else word
+            f"{word}=true" if word in switches and following.lower() not in _BOOLEAN_WORDS else word
             for word, following in itertools.pairwise([*words, ""])
         ]
 
@@ -170,7 +186,7 @@ def _examples(command: str) -> str:
 
 
 def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """An argument type that keeps the parser's own explanation."""
+    """Turns a parsing function into an argparse type that keeps the function's own error message."""
 
     def convert(text: str) -> T:
         try:

@@ -1,4 +1,4 @@
-"""Gathers the settings: flags first, then GPU_HEALTH_* variables, then the config file."""
+"""Loads the settings. A flag overrides a GPU_HEALTH_* variable, and a variable overrides the config file."""
 
 from __future__ import annotations
 
@@ -18,11 +18,13 @@ from gpu_health.common.text import printable, suggestion
 from gpu_health.config.settings import Settings
 
 PREFIX = "GPU_HEALTH_"
-# Kubernetes makes such variables for every Service, and ours has this prefix.
+# Kubernetes sets variables like these for every Service, and those of the exporter's Service begin with PREFIX.
 _SERVICE_VARIABLE = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT\w*|PORT|PORT_\d+_(TCP|UDP|SCTP)\w*)")
 
 
 class Setting(NamedTuple):
+    """How one setting appears on the command line, in the environment and in the help."""
+
     flag: str
     variable: str
     kind: str
@@ -41,22 +43,25 @@ SETTINGS = {
     for name, field in Settings.model_fields.items()
 }
 
-_TABLES = [name for name, each in SETTINGS.items() if "=" in each.kind]
+_MAPPING_SETTINGS = [name for name, each in SETTINGS.items() if "=" in each.kind]
 _USUAL_FOR_THE_DAEMON = ("web_listen_address", "web_config_file", "expect_gpus", "owners_names", "compat_dcgm", "demo")
 _USUAL_FOR_A_COMMAND = ("state_dir", "demo")
 
-Given = dict[str, tuple[object, str]]  # by field: the value, and how to name it in an error
+Given = dict[str, tuple[object, str]]  # for each field, its value and the name to use in an error message
 
 
 def add_flags(parser: argparse.ArgumentParser, shown: bool = True) -> argparse._ArgumentGroup:
-    """Gives the group that the help shows first. Unless all are `shown`, the help has only that one."""
+    """Adds a flag for every setting, and returns the group of common settings, which the help shows first.
+
+    If `shown` is false, the help hides all the other settings.
+    """
     if shown:
         usual = parser.add_argument_group(
             "settings that most sites need",
             "Every setting is also a GPU_HEALTH_* variable and a key of the config file.",
         )
     else:
-        usual = parser.add_argument_group("settings; the daemon's others are taken too")
+        usual = parser.add_argument_group("settings (the daemon's other settings are accepted too)")
     others = parser.add_argument_group("other settings")
     usual.add_argument("--config.file", dest="config_file", metavar="FILE", help="Read settings from this YAML file.")
     for name, (flag, _, kind, default, help) in SETTINGS.items():
@@ -73,6 +78,7 @@ def add_flags(parser: argparse.ArgumentParser, shown: bool = True) -> argparse._
 
 
 def load(arguments: argparse.Namespace, environment: Mapping[str, str] = os.environ) -> Settings:
+    """Returns the settings from the flags, the variables and the config file. Raises BadSetting for a bad value."""
     flags = {
         name: (value, f"--{SETTINGS[name].flag}")
         for name in SETTINGS
@@ -80,13 +86,13 @@ def load(arguments: argparse.Namespace, environment: Mapping[str, str] = os.envi
     }
     file = arguments.config_file or environment.get(f"{PREFIX}CONFIG_FILE")
     layers = [_from_file(Path(file)) if file else {}, dict(_from_variables(environment)), flags]
-    for layer in layers:  # a bad value is an error even where another overrides it
+    for layer in layers:  # A bad value is an error even if another layer overrides it.
         _validate(layer)
     settings = _validate(layers[0] | layers[1] | layers[2])
     if settings.owners_pod_resources and not importlib.util.find_spec("grpc"):
         raise BadSetting(
-            "owners.pod-resources needs the kubernetes extra, which only the image comes with; "
-            "or in a clone: pip install '.[kubernetes]'"
+            "owners.pod-resources needs the kubernetes extra, which only the container image includes. "
+            "In a clone of the source, run: pip install '.[kubernetes]'"
         )
     return settings
 
@@ -100,6 +106,7 @@ def _validate(given: Given) -> Settings:
 
 
 def explain(error: ErrorDetails) -> str:
+    """Rewrites one of pydantic's errors as a short message that says what was expected."""
     message = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected").partition(", unable")[0]
     value = error["input"]
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
@@ -119,7 +126,7 @@ def _from_variables(environment: Mapping[str, str]) -> Iterator[tuple[str, tuple
 
 
 def _from_file(path: Path) -> Given:
-    from gpu_health.config.yaml_file import read_mapping  # PyYAML is loaded only for those who have a file
+    from gpu_health.config.yaml_file import read_mapping  # PyYAML is loaded only if there is a file.
 
     given: Given = {}
     for name, value in _flatten(read_mapping(path), "", path):
@@ -135,6 +142,7 @@ def _from_file(path: Path) -> Given:
 
 
 def _flatten(mapping: dict[str, Any], section: str, path: Path) -> Iterator[tuple[str, object]]:
+    """Yields the field name and the value of each setting in the config file, whether its keys are nested or dotted."""
     for key, value in mapping.items():
         typed = f"{section}.{key.strip()}" if section else key.strip().removeprefix("--")
         name = re.sub(r"[-._ ]+", "_", typed.lower()).removeprefix(PREFIX.lower())
@@ -142,7 +150,7 @@ def _flatten(mapping: dict[str, Any], section: str, path: Path) -> Iterator[tupl
         if name in SETTINGS:
             if value not in (None, ""):
                 yield name, value
-        elif table := next((each for each in _TABLES if name.startswith(f"{each}_")), None):
+        elif table := next((each for each in _MAPPING_SETTINGS if name.startswith(f"{each}_")), None):
             yield table, {name.removeprefix(f"{table}_"): value}
         elif isinstance(value, dict) and (value or is_section):
             yield from _flatten(value, typed, path)

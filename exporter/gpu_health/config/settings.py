@@ -1,4 +1,4 @@
-"""Every setting, in one model. Flags, variables, the config file's keys and the docs are made from it."""
+"""Defines every setting in one model. The flags, variables, config file keys and docs are generated from it."""
 
 from __future__ import annotations
 
@@ -34,12 +34,13 @@ def _scalar(value: object) -> str:
 
 
 def _items(value: object) -> list[str]:
-    """From a list, a repeated flag, or one text with commas."""
+    """Returns the items of a list, of a repeated flag, or of one text with commas or spaces."""
     texts = map(_scalar, value if isinstance(value, list) else [value])
     return [item for text in texts for item in re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", text)) if item]
 
 
 def _pairs(value: object) -> dict[str, str]:
+    """Returns the pairs of a YAML mapping, or of items in the form NAME=VALUE."""
     if isinstance(value, dict):
         return {_word(key): _word(each) for key, each in value.items()}
     if isinstance(value, list) and any(isinstance(each, dict) for each in value):
@@ -51,10 +52,12 @@ def _pairs(value: object) -> dict[str, str]:
 
 
 def _word(value: object) -> str:
+    """Normalises a keyword: lower case, with _ in place of -."""
     return _scalar(value).lower().replace("-", "_")
 
 
-def _word_or(**synonyms: str) -> Callable[[object], str]:
+def _word_with_synonyms(**synonyms: str) -> Callable[[object], str]:
+    """Returns a function that normalises a keyword and replaces these synonyms."""
     return lambda value: synonyms.get(_word(value), _word(value))
 
 
@@ -87,9 +90,9 @@ Size = Annotated[int, PlainValidator(lambda value: parse_size(_scalar(value)))]
 File = Annotated[Path, PlainValidator(_path)]
 Switch = Annotated[bool, BeforeValidator(_word)]
 Word = BeforeValidator(_word)
-LevelWord = BeforeValidator(_word_or(warning="warn"))
-ModeWord = BeforeValidator(_word_or(exclusive="exclusive_process"))
-MigWord = BeforeValidator(_word_or(on="enabled", true="enabled", off="disabled", false="disabled"))
+LevelWord = BeforeValidator(_word_with_synonyms(warning="warn"))
+ModeWord = BeforeValidator(_word_with_synonyms(exclusive="exclusive_process"))
+MigWord = BeforeValidator(_word_with_synonyms(on="enabled", true="enabled", off="disabled", false="disabled"))
 ByXid = Annotated[dict[Annotated[int, Field(ge=0)], Severity], BeforeValidator(_pairs)]
 KnownReason = Annotated[str, AfterValidator(_reason)]
 EffectByReason = Annotated[dict[KnownReason, Effect], BeforeValidator(_pairs)]
@@ -97,7 +100,10 @@ ActionByReason = Annotated[dict[KnownReason, Action], BeforeValidator(_pairs)]
 
 
 def _setting(flag: str, default: Any, kind: str, help: str) -> Any:
-    """`kind` is how the help shows its value: empty for a switch, and ending in ... if it may be repeated."""
+    """Declares a setting.
+
+    `kind` is how the help shows the value: it is empty for a switch, and ends in "..." if the flag may be repeated.
+    """
     return Field(default, title=flag, description=help, examples=[kind], validate_default=default is not None)
 
 
@@ -106,39 +112,42 @@ class Settings(BaseModel):
 
     # fmt: off
     web_listen_address: Annotated[tuple[Address, ...], PlainValidator(_addresses)] = _setting(
-        "web.listen-address", ":9723", "HOST:PORT...", "Where to serve HTTP. Without a host, on all addresses.")
+        "web.listen-address", ":9723", "HOST:PORT...", "Where to serve HTTP. With no host, listen on all addresses.")
     web_config_file: File | None = _setting(
-        "web.config.file", None, "FILE", "TLS and logins, in the Prometheus exporter toolkit's format.")
+        "web.config.file", None, "FILE",
+        "The file that sets up TLS and logins, in the Prometheus exporter toolkit's format.")
     poll_interval: Period = _setting(
         "poll.interval", "5s", "DURATION", "Time between NVML polls.")
     poll_timeout: Period = _setting(
         "poll.timeout", "30s", "DURATION",
-        "An NVML call that takes longer is a hung driver. A reading is stale after this plus the interval.")
+        "The driver counts as hung if an NVML call takes longer than this. "
+        "A reading is stale after this time plus the poll interval.")
     probe_interval: PeriodOrOff = _setting(
         "probe.interval", "5m", "DURATION", "Time between a GPU's CUDA probes; 0 turns probes off.")
     probe_timeout: Period = _setting(
-        "probe.timeout", "30s", "DURATION", "A probe that takes longer has failed.")
+        "probe.timeout", "30s", "DURATION", "A probe fails if it takes longer than this.")
     probe_settle: Duration = _setting(
-        "probe.settle", "60s", "DURATION", "No context is made this soon after a process left or a mode changed.")
+        "probe.settle", "60s", "DURATION",
+        "How long a probe waits to create a context after a process leaves the GPU or a mode changes.")
     probe_exclusive: Switch = _setting(
         "probe.exclusive", False, "",
-        "Make contexts on idle exclusive-mode GPUs too. A job that starts in that instant will fail.")
+        "Let probes create contexts on idle exclusive-mode GPUs too. A job that starts in that instant will fail.")
     probe_in_use: Switch = _setting(
-        "probe.in-use", False, "", "Make contexts on GPUs in use too, if 2 GiB are free.")
+        "probe.in-use", False, "", "Let probes create contexts on GPUs that are in use too, if 2 GiB are free.")
     fault_hold: Duration = _setting(
-        "fault.hold", "10m", "DURATION", "The least time for which a fault holds.")
+        "fault.hold", "10m", "DURATION", "The shortest time that a fault lasts before it can clear.")
     xid_severity: ByXid = _setting(
-        "xid.severity", {}, "XID=SEVERITY...", "Your own severity for an Xid: critical, warning, application or info.")
+        "xid.severity", {}, "XID=SEVERITY...", "Override an Xid's severity: critical, warning, application or info.")
     condition_effect: EffectByReason = _setting(
         "condition.effect", {}, "REASON=EFFECT...",
-        "Your own effect for a reason: unavailable, unknown, degraded, busy or notice.")
+        "Override a reason's effect: unavailable, unknown, degraded, busy or notice.")
     condition_action: ActionByReason = _setting(
         "condition.action", {}, "REASON=ACTION...",
-        "Your own action for a reason: none, configure, investigate, reset, reboot or replace. "
+        "Override a reason's action: none, configure, investigate, reset, reboot or replace. "
         "The last three make a GPU unfit for jobs.")
     expect_gpus: Annotated[int, Field(ge=0, le=MAX_GPUS)] | None = _setting(
         "expect.gpus", None, "COUNT",
-        "How many GPUs the node has. Once that is met, others on the PCI bus are ignored.")
+        "How many GPUs the node should have. Once that many are found, other GPUs on the PCI bus are ignored.")
     expect_nvlinks: Annotated[int, Field(ge=0, le=255)] | None = _setting(
         "expect.nvlinks", None, "COUNT", "How many NVLinks each GPU should have up.")
     expect_compute_mode: Annotated[ComputeMode, ModeWord] | None = _setting(
@@ -150,35 +159,36 @@ class Settings(BaseModel):
         "owners.names", False, "", "Serve user and process names over HTTP too.")
     owners_pod_resources: File | None = _setting(
         "owners.pod-resources", None, "SOCKET",
-        "The kubelet's pod-resources socket, for which pod was given which GPU. It needs the kubernetes extra.")
+        "The kubelet's pod-resources socket, which says which pod was given which GPU. Needs the kubernetes extra.")
     owners_container_logs: File | None = _setting(
         "owners.container-logs", None, "FOLDER",
-        "The kubelet's folder of links to container logs, for the name of each process's pod. No log is read.")
+        "The kubelet's folder of links to container logs, used to find each process's pod name. No log is read.")
     owners_job_mapping_dir: File | None = _setting(
         "owners.job-mapping-dir", None, "FOLDER",
-        "dcgm-exporter's job-mapping folder: a file for each GPU, a job on each line.")
+        "dcgm-exporter's job-mapping folder, which has a file for each GPU, with one job on each line.")
     compat_dcgm: Switch = _setting(
         "compat.dcgm", False, "", "Also serve dcgm-exporter's classic names and labels.")
     kmsg_path: File = _setting(
-        "kmsg.path", "/dev/kmsg", "FILE", "The kernel log, or a plain file of its records, followed as it grows.")
+        "kmsg.path", "/dev/kmsg", "FILE", "The kernel log, or a plain file of its records. New records are read too.")
     path_procfs: File = _setting(
         "path.procfs", "/proc", "FOLDER", "The host's procfs.")
     path_sysfs: File = _setting(
         "path.sysfs", "/sys", "FOLDER", "The host's sysfs.")
     state_dir: File | None = _setting(
         "state.dir", None, "FOLDER",
-        "For the state file, the history, pauses and the control socket. By default $STATE_DIRECTORY, else "
-        "/var/lib/gpu-health-exporter where it exists, else the user's state folder.")
+        "The folder for the state file, the history, pauses and the control socket. The default is $STATE_DIRECTORY, "
+        "or else /var/lib/gpu-health-exporter if it exists, or else the user's state folder.")
     history_max_age: Period = _setting(
-        "history.max-age", "90d", "DURATION", "How long the history keeps an entry, in time that the daemon has run.")
+        "history.max-age", "90d", "DURATION",
+        "How long the history keeps an entry. Only the time while the daemon runs counts.")
     history_max_size: Size = _setting(
         "history.max-size", "50MiB", "SIZE", "How large the history may grow before its oldest entries are dropped.")
     log_level: Annotated[Literal["debug", "info", "warn", "error"], LevelWord] = _setting(
-        "log.level", "info", "LEVEL", "debug, info, warn or error.")
+        "log.level", "info", "LEVEL", "The lowest level to log: debug, info, warn or error.")
     log_format: Annotated[Literal["logfmt", "json"], Word] = _setting(
-        "log.format", "logfmt", "FORMAT", "logfmt or json.")
+        "log.format", "logfmt", "FORMAT", "The format of the log: logfmt or json.")
     demo: Switch = _setting(
-        "demo", False, "", "Run on eight simulated GPUs that act out failures, and never on the real driver.")
+        "demo", False, "", "Run on eight simulated GPUs that show typical failures. The real driver is not used.")
     # fmt: on
 
     @property
@@ -187,10 +197,14 @@ class Settings(BaseModel):
 
     @property
     def is_demo_without_folder(self) -> bool:
-        """Whether this is a demo with no --state.dir. It must not use the usual folder, which is a real daemon's."""
+        """Says whether this is a demo with no --state.dir.
+
+        Such a demo must not use the default state folder, which belongs to a real daemon.
+        """
         return self.demo and not self.state_dir
 
     def policy(self) -> Policy:
+        """Returns the settings that the verdict's rules need."""
         given = {field.name: getattr(self, field.name) for field in fields(Policy) if hasattr(self, field.name)}
         usual = self.state_path == SYSTEM_STATE_FOLDER
         return Policy(**given, state_flag="" if usual else f" --state.dir={shlex.quote(str(self.state_path))}")

@@ -1,4 +1,7 @@
-"""Durations and addresses, as people type them. Each parser raises ValueError with what it expected."""
+"""Parses durations, sizes and addresses as people type them, and finds the default state folder.
+
+Each parser raises ValueError with a message that says what was expected.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +20,14 @@ SYSTEM_STATE_FOLDER = Path("/var/lib/gpu-health-exporter")
 
 def default_state_folder() -> Path:
     if given := os.environ.get("STATE_DIRECTORY"):
-        return Path(given.split(":")[0])  # systemd lists them all
+        return Path(given.split(":")[0])  # systemd separates several folders with colons.
     if SYSTEM_STATE_FOLDER.is_dir():
         return SYSTEM_STATE_FOLDER
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), SYSTEM_STATE_FOLDER.name)
 
 
 def parse_duration(text: str) -> float:
-    """In seconds."""
+    """Returns the seconds in a duration such as 1h30m. A number without a unit is in seconds."""
     text = text.strip().lower()
     if re.fullmatch(_NUMBER, text):
         text += "s"
@@ -43,7 +46,7 @@ def parse_timeout(text: str) -> float:
 
 
 def parse_size(text: str) -> int:
-    """In bytes."""
+    """Returns the bytes in a size such as 50MiB."""
     match = re.fullmatch(rf"({_NUMBER}) *(?:([kmg])(i?))?b?", text.strip().lower())
     if not match:
         raise ValueError("expected a size such as 50MiB")
@@ -54,7 +57,7 @@ def parse_size(text: str) -> int:
 
 
 class Address(NamedTuple):
-    host: str  # empty for all
+    host: str  # empty for all addresses
     port: int
 
     def __str__(self) -> str:

@@ -14,17 +14,19 @@ from gpu_health.common.files import decode_text
 from gpu_health.common.text import printable
 
 LARGEST = 2**20
-MAX_VALUES = 10_000  # with aliases expanded
+MAX_VALUES = 10_000  # the most values in a file, after its aliases are expanded
 DEEPEST = 16
 
 
 class _Refused(Exception):
+    """Raised for valid YAML that is not acceptable as a config file."""
+
     def __init__(self, problem: str, mark: Any) -> None:
         self.problem, self.line = problem, mark.line + 1
 
 
 class _Loader(yaml.SafeLoader):
-    """Gives up on a monstrous document while it is still being read."""
+    """A YAML loader that stops as soon as a document is too large or too deeply nested."""
 
     depth = nodes = 0
 
@@ -40,10 +42,12 @@ class _Loader(yaml.SafeLoader):
 
 def _check_size(depth: int, values: int, mark: Any) -> None:
     if depth > DEEPEST or values > 2 * MAX_VALUES:
-        raise _Refused(f"it expands past the limit of {MAX_VALUES} values or {DEEPEST} levels", mark)
+        raise _Refused(f"the file expands past the limit of {MAX_VALUES} values or {DEEPEST} levels", mark)
 
 
 class _Converter:
+    """Turns YAML nodes into dicts, lists and strings. It refuses repeated keys, and aliases that expand too far."""
+
     def __init__(self) -> None:
         self._values = 0
 
@@ -75,23 +79,27 @@ def _read_text(path: Path) -> str:
         text = decode_text(read_small_file(path))
     except ValueError as error:
         raise BadSetting(f"{path}: {error}") from None
-    # Tabs, and the no-break spaces of text copied from a web page, are meant as spaces.
+    # Treat tabs as spaces, and also the no-break spaces in text that was copied from a web page.
     return re.sub(r"\r\n?", "\n", text.rstrip("\x1a")).replace("\xa0", " ").replace("\t", "  ")
 
 
 def read_small_file(path: Path) -> bytes:
+    """Returns the content of a file or pipe. Raises BadSetting if it can't be read, or is larger than 1 MiB."""
     try:
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-            os.set_blocking(file.fileno(), True)  # a pipe with no writer must not hang, and one with a writer may
+            # The file was opened without blocking, so that a pipe with no writer does not hang. Reads must block, to
+            # wait for a pipe that has a writer.
+            os.set_blocking(file.fileno(), True)
             data = file.read(LARGEST + 1)
     except OSError as error:
         raise BadSetting(f"{printable(path, 4096)}: {error.strerror}") from None
     if len(data) > LARGEST:
-        raise BadSetting(f"{printable(path, 4096)}: it is larger than the limit of 1 MiB")
+        raise BadSetting(f"{printable(path, 4096)}: the file is larger than the limit of 1 MiB")
     return data
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
+    """Returns the file's top-level mapping. Raises BadSetting with the file's name and the cause of any error."""
     text = _read_text(path)
     try:
         documents = [_Converter()(node) for node in yaml.compose_all(text, _Loader)]
@@ -103,12 +111,12 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise BadSetting(f"{path}: line {line}: {error.problem}{began}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise BadSetting(f"{path}: line {line}: a character that YAML doesn't allow") from None
+        raise BadSetting(f"{path}: line {line}: this line has a character that YAML doesn't allow") from None
     except (ValueError, OverflowError):
-        raise BadSetting(f"{path}: an escape or a directive in it is out of range") from None
+        raise BadSetting(f"{path}: an escape or a directive in the file is out of range") from None
     documents = [each for each in documents if each is not None]
     if len(documents) > 1:
-        raise BadSetting(f"{path}: it holds several documents; remove the --- between them")
+        raise BadSetting(f"{path}: the file holds several documents; remove the --- between them")
     if documents and not isinstance(documents[0], dict):
         raise BadSetting(f"{path}: expected lines of 'key: value', with a space after the colon")
     return documents[0] if documents else {}
