@@ -1,1 +1,1 @@
-"""Gets a status, a probe or the history, from a daemon or without one."""
+"""Gets a node's status, probe results or history, either from a daemon or without a daemon."""

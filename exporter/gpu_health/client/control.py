@@ -1,4 +1,7 @@
-"""Gives orders to this node's daemon, through the socket in its state folder. A probe also works without a daemon."""
+"""Sends requests to this node's daemon, through the socket in its state folder.
+
+A probe request also works when no daemon is running.
+"""
 
 from __future__ import annotations
 
@@ -19,18 +22,21 @@ from gpu_health.model.status import Outcome, Status
 from gpu_health.state import qualify_runs, socket_client
 from gpu_health.state.folder import StateFolder
 
-_ENDING_CONTEXTS = 1.0  # of the time, kept for ending the probes that are still running
-_SHARE_FOR_QUALIFY = 0.75  # of the time; the rest is for saying how things stand if it won't end
+_TIME_TO_STOP_PROBES = 1.0  # seconds before the deadline that are kept for stopping unfinished probes
+# The share of the time that `qualify` gets to stop. The rest is needed to report the status if `qualify` does not stop.
+_SHARE_FOR_QUALIFY = 0.75
 
 
 class ProbeAnswer(NamedTuple):
-    status: Status  # the whole node's, after the probes
-    outcomes: Mapping[str, Outcome]  # by GPU or MIG UUID, or by PCI address where that is not known
-    held_by: Sequence[int] = ()  # our probes, and runs of qualify, that have a context and won't end
+    """The result of a request to probe GPUs."""
+
+    status: Status  # the status of the whole node after the probes
+    outcomes: Mapping[str, Outcome]  # by GPU or MIG UUID, or by PCI address if the UUID is unknown
+    held_by: Sequence[int] = ()  # pids of probes and `qualify` runs that hold a CUDA context and do not end
     is_from_daemon: bool = False
 
 
-class _DaemonsProbes(TypedDict):
+class _DaemonProbeAnswer(TypedDict):
     """The keys that the daemon's answer to a probe request must have."""
 
     status: Status
@@ -41,7 +47,7 @@ class _DaemonsProbes(TypedDict):
 def daemon_folder(settings: Settings) -> StateFolder:
     """Returns the state folder of the daemon that the settings describe."""
     if settings.is_demo_without_folder:
-        raise BadSetting("--demo: give the demo's --state.dir too, as the fixes on its page do")
+        raise BadSetting("--demo: also give the demo's --state.dir, which the commands on its status page show")
     return StateFolder(settings.state_path)
 
 
@@ -68,30 +74,34 @@ def ask(folder: StateFolder, request: socket_client.Request) -> socket_client.An
 def probe_now(
     settings: Settings, launcher: Launcher, names: Sequence[str], claim: Claim, deadline: float
 ) -> ProbeAnswer:
-    """Has the daemon probe the named GPUs, or every GPU. Where no daemon takes the request, this process probes them.
+    """Probes the named GPUs, or every GPU if none is named.
 
-    Raises CannotTell if a daemon takes the request, and then gives no answer that we can use.
+    The daemon runs the probes. If no daemon accepts the request, this process runs them. Raises CannotTell if a daemon
+    accepts the request and then gives no usable answer.
     """
     now = time.monotonic()
-    cut_at = deadline - min(_ENDING_CONTEXTS, max(0, deadline - now) / 4)
+    probe_deadline = deadline - min(_TIME_TO_STOP_PROBES, max(0, deadline - now) / 4)
     folder = None if settings.is_demo_without_folder else StateFolder(settings.state_path)
     qualifying = []
     if folder and claim != "none":
-        who = "a job that is about to start" if claim == "before_job" else "a probe that reserves the GPUs"
-        until = now + (cut_at - now) * _SHARE_FOR_QUALIFY
-        # A GPU that may be shared may be that of the job in which qualify runs.
-        qualifying = qualify_runs.end(folder, names, who, until, spare_jobs=claim == "before_job")
-    if folder and (answer := _ask_to_probe(folder, names, claim, cut_at)):
+        requester = "a job that is about to start" if claim == "before_job" else "a probe that reserves the GPUs"
+        until = now + (probe_deadline - now) * _SHARE_FOR_QUALIFY
+        # With "before_job" the GPU may be shared with another job. A `qualify` that runs inside a job is then not
+        # stopped.
+        qualifying = qualify_runs.end(folder, names, requester, until, spare_jobs=claim == "before_job")
+    if folder and (answer := _ask_to_probe(folder, names, claim, probe_deadline)):
         return ProbeAnswer(answer["status"], answer["outcomes"], qualifying + answer["held_by"], is_from_daemon=True)
-    from gpu_health.client.local import probe_alone  # slow to import, and a Prolog is waiting
+    from gpu_health.client.local import probe_without_daemon  # It is slow to import, and a Prolog may be waiting.
 
-    status, outcomes, held_by = probe_alone(settings, launcher, names, claim, cut_at)
+    status, outcomes, held_by = probe_without_daemon(settings, launcher, names, claim, probe_deadline)
     return ProbeAnswer(status, outcomes, qualifying + held_by)
 
 
-def _ask_to_probe(folder: StateFolder, names: Sequence[str], claim: Claim, deadline: float) -> _DaemonsProbes | None:
+def _ask_to_probe(
+    folder: StateFolder, names: Sequence[str], claim: Claim, deadline: float
+) -> _DaemonProbeAnswer | None:
     answer = socket_client.ask_to_probe(folder, {"do": "probe", "gpus": [*names], "claim": claim, "deadline": deadline})
     try:
-        return None if answer is None else Shape(_DaemonsProbes).check(answer)
+        return None if answer is None else Shape(_DaemonProbeAnswer).check(answer)
     except WrongShape as error:
         raise CannotTell(f"{printable(folder.path, 4096)}: {error}") from None

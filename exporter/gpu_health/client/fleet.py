@@ -1,4 +1,4 @@
-"""Asks many daemons side by side, and makes a row for each node."""
+"""Asks many daemons for their status in parallel, and makes a row for each node."""
 
 from __future__ import annotations
 
@@ -30,14 +30,17 @@ def ask_fleet(
     node_timeout: float,
     deadline: float,
 ) -> list[NodeRow]:
-    """Returns a row for each target, also for one that gave no answer. `gpus` and `fail_on` are `check`'s flags."""
+    """Returns a row for each target, even if the target gave no answer.
+
+    `gpus` and `fail_on` are the flags of `check`.
+    """
     client, shape = remote.Client(credentials, [target.url for target in targets]), Shape(Status)
-    # Half of the descriptors, since a node that we have given up on may keep its own for a while.
+    # Use only half of the file descriptors, because a request that has timed out may keep its socket open for a while.
     at_once = max(1, min(_MAX_AT_ONCE, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 - 8))
-    # Silent nodes at the start of the list must leave time for those at its end.
-    share = (deadline - time.monotonic()) / math.ceil(len(targets) / at_once)
-    timeout = max(remote.SHORTEST_WAIT, min(node_timeout, share))
-    late, unasked = f"no answer within {duration(timeout)}", "not asked before --timeout"
+    # Limit each node's time, so that nodes which do not answer leave time for the nodes at the end of the list.
+    time_per_node = (deadline - time.monotonic()) / math.ceil(len(targets) / at_once)
+    timeout = max(remote.SHORTEST_WAIT, min(node_timeout, time_per_node))
+    late, unasked = f"no answer within {duration(timeout)}", "not asked, because --timeout ran out"
 
     def without_verdict(target: DaemonTarget, cause: str, state: fleet.NodeState = "unreachable") -> NodeRow:
         return fleet.without_verdict(target.name, _address(target), state, cause, fail_on)
@@ -50,7 +53,7 @@ def ask_fleet(
         except remote.NoStatus as error:
             has_timed_out = error.http_status is None and time.monotonic() - began >= timeout
             return without_verdict(target, late if has_timed_out else error.cause)
-        except CannotTell as error:  # it has no such GPU
+        except CannotTell as error:  # The node has no GPU with that name.
             return without_verdict(target, str(error), "unknown")
 
     try:

@@ -1,4 +1,4 @@
-"""Gets the history: from the file in the state folder, or from a daemon."""
+"""Gets the history, either from the file in the state folder or from a daemon."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ def fetch(endpoint: Endpoint, query: Query, timeout: float) -> HistoryDocument:
 
 
 def read(folder: StateFolder, query: Query) -> HistoryDocument:
-    """Reads the history file, with the names in it. Raises PermissionError for a user who may not, else CannotTell."""
+    """Reads the history file, including the names of users and processes.
+
+    Raises PermissionError if this user may not read the file, and CannotTell for any other failure.
+    """
     path, is_running = folder.path / database.FILE_NAME, True
     with contextlib.suppress(OSError):
         is_running = folder.has_daemon()
@@ -48,7 +51,7 @@ def read(folder: StateFolder, query: Query) -> HistoryDocument:
 
 
 def of_this_node(settings: Settings, credentials: CredentialFiles, query: Query, timeout: float) -> HistoryDocument:
-    """Reads this node's history file. If this user can't reach the file, it asks this node's daemon."""
+    """Reads this node's history file. If this user can't find or read the file, asks this node's daemon instead."""
     if settings.is_demo_without_folder:
         from gpu_health.simulator.demo import open_demo
 
@@ -59,24 +62,25 @@ def of_this_node(settings: Settings, credentials: CredentialFiles, query: Query,
     try:
         if settings.state_dir or os.path.exists(path):
             return read(folder, query)
-        reason = f"there is no {printable(path, 4096)}"  # the daemon may keep its folder elsewhere, as in a container
+        # The daemon may use another state folder, for example in a container.
+        reason = f"there is no {printable(path, 4096)}"
     except PermissionError as error:
         reason = f"{printable(path, 4096)}: {error.strerror}"
     try:
         return fetch(Endpoint(_local_url(settings, folder), credentials), query, timeout)
-    except CannotTell as silence:
-        raise CannotTell(f"{reason}, and {silence}; give the daemon's --url or its --state.dir") from None
+    except CannotTell as error:
+        raise CannotTell(f"{reason}, and {error}; give the daemon's --url or its --state.dir") from None
 
 
 def _local_url(settings: Settings, folder: StateFolder) -> SplitResult:
-    """Returns where this node's daemon listens: by the settings, else by its state file, else by default."""
+    """Returns the address of this node's daemon. The settings come first, then the state file, then the default."""
     url = remote.parse_url(f"http://0.0.0.0:{remote.DEFAULT_PORT}")
-    damaged = (OSError, RecursionError, LookupError, TypeError, AttributeError, ValueError)
-    with contextlib.suppress(*damaged), folder.state_file.open("rb") as file:
+    read_errors = (OSError, RecursionError, LookupError, TypeError, AttributeError, ValueError)
+    with contextlib.suppress(*read_errors), folder.state_file.open("rb") as file:
         url = remote.parse_url(json.loads(file.read(_LARGEST_STATE))["url"])
     host, port = url.hostname or "", url.port or remote.DEFAULT_PORT
     if "web_listen_address" in settings.model_fields_set:
         host, port = settings.web_listen_address[0]
-    if host in _ALL_ADDRESSES:  # a certificate is for the node's name
+    if host in _ALL_ADDRESSES:  # HTTPS needs the node's name, because the certificate is issued for that name.
         host = socket.gethostname() if url.scheme == "https" else "127.0.0.1"
     return url._replace(netloc=str(Address(host, port)))

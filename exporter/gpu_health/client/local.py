@@ -1,4 +1,4 @@
-"""Gets a status or a probe without a daemon, by running a monitor for as long as a command needs one."""
+"""Gets a status or probe results without a daemon, by running a monitor inside the command's own process."""
 
 from __future__ import annotations
 
@@ -21,12 +21,15 @@ from gpu_health.state.folder import StateFolder
 
 
 @contextlib.asynccontextmanager
-async def watching(staged: NodeSetup, timeout: float, names: Sequence[str] = ()) -> AsyncIterator[Monitor]:
-    """A monitor for a command, once it has settled or the time is up."""
-    settings = staged.settings
+async def watching(node_setup: NodeSetup, timeout: float, names: Sequence[str] = ()) -> AsyncIterator[Monitor]:
+    """Runs a monitor for the length of a `with` block.
+
+    The block begins when the monitor has finished its first polls and probes, or when the timeout has passed.
+    """
+    settings = node_setup.settings
     if "log_level" in settings.model_fields_set:
         logs.set_up(settings.log_level, settings.log_format)
-    else:  # the command's own output says it all
+    else:  # The command's output already reports everything that the log would.
         logging.disable()
     settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -34,43 +37,47 @@ async def watching(staged: NodeSetup, timeout: float, names: Sequence[str] = ())
         if monitor.settled and not settled.done():
             settled.set_result(None)
 
-    monitor = Monitor(settings, staged.launcher, StateFolder(settings.state_path), on_snapshot, staged.role, names)
+    monitor = Monitor(
+        settings, node_setup.launcher, StateFolder(settings.state_path), on_snapshot, node_setup.role, names
+    )
     running = asyncio.create_task(monitor.run())
     try:
         await asyncio.wait([running, settled], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         if running.done():
             running.result()
         yield monitor
-        if running.done():  # a part of it failed meanwhile, so nothing that it said can be trusted
+        if running.done():  # The monitor failed during the block, so its results can't be trusted.
             running.result()
     finally:
         running.cancel()
         await monitor.close(timeout=0.2)
 
 
-def take_look(settings: Settings, launcher: Launcher, names: list[str], deadline: float) -> tuple[Status, bool]:
-    """The status document, and whether the probes were done in time."""
+def check_without_daemon(
+    settings: Settings, launcher: Launcher, names: list[str], deadline: float
+) -> tuple[Status, bool]:
+    """Checks the node once. Returns the status document, and whether the check was complete by the deadline."""
 
-    async def look(staged: NodeSetup) -> tuple[Status, bool]:
-        async with watching(staged, deadline - time.monotonic(), names) as monitor:
+    async def check(node_setup: NodeSetup) -> tuple[Status, bool]:
+        async with watching(node_setup, deadline - time.monotonic(), names) as monitor:
             snapshot = await monitor.last_word()
             complete = monitor.has_probed and "kmsg" in snapshot.facts.sources
-            return status_document.document(snapshot, staged.launcher.simulated), complete
+            return status_document.document(snapshot, node_setup.launcher.simulated), complete
 
-    # The report stays on this node, so it may name users and processes.
-    with set_up_node(settings.model_copy(update={"owners_names": True}), launcher) as staged:
-        return asyncio.run(look(staged))
+    # The report is not sent over the network, so it may name users and processes.
+    with set_up_node(settings.model_copy(update={"owners_names": True}), launcher) as node_setup:
+        return asyncio.run(check(node_setup))
 
 
-def probe_alone(
+def probe_without_daemon(
     settings: Settings, launcher: Launcher, names: Sequence[str], claim: Claim, deadline: float
 ) -> tuple[Status, dict[str, Outcome], list[int]]:
-    """The status document, each probe's outcome, and the pids of the probes that won't end."""
+    """Probes GPUs without a daemon. Returns the status document, each probe's outcome, and the pids of stuck probes."""
 
-    async def probe(staged: NodeSetup) -> tuple[Status, dict[str, Outcome], list[int]]:
-        async with watching(staged, deadline - time.monotonic(), names) as monitor:
+    async def probe(node_setup: NodeSetup) -> tuple[Status, dict[str, Outcome], list[int]]:
+        async with watching(node_setup, deadline - time.monotonic(), names) as monitor:
             answer, _ = await monitor.probe(names, claim, deadline)
-            return status_document.document(await monitor.last_word(), staged.launcher.simulated), *answer
+            return status_document.document(await monitor.last_word(), node_setup.launcher.simulated), *answer
 
-    with set_up_node(settings.model_copy(update={"owners_names": True}), launcher, PROBE) as staged:
-        return asyncio.run(probe(staged))
+    with set_up_node(settings.model_copy(update={"owners_names": True}), launcher, PROBE) as node_setup:
+        return asyncio.run(probe(node_setup))

@@ -1,4 +1,4 @@
-"""Gets this node's status, probes and history: from the daemon while it answers, and else without it."""
+"""Gets this node's status, probe results and history from the daemon, or without the daemon if it does not answer."""
 
 from __future__ import annotations
 
@@ -19,12 +19,15 @@ from gpu_health.model.status import Status
 from gpu_health.sources import host
 from gpu_health.state.folder import StateFolder
 
-_DAEMON_SHARE = 0.25  # of the time; the rest is for a check of our own
-_WINDING_UP = 0.3  # for ending the children of such a check
+_DAEMON_SHARE = 0.25  # The daemon's share of the time. The rest is kept for a check without the daemon.
+_CLEANUP_TIME = 0.3  # seconds that are kept for stopping the child processes of a check without the daemon
 
 
 class NodeClient:
-    """Deadlines are on the monotonic clock. Each method may raise CannotTell."""
+    """A client for this node that works with or without the daemon.
+
+    Deadlines are times on the monotonic clock. Each method may raise CannotTell.
+    """
 
     def __init__(
         self, settings: Settings, endpoint: Endpoint | None, launcher: Launcher, warn: Callable[[str], None]
@@ -39,12 +42,16 @@ class NodeClient:
         return host.in_slurm_job(self._settings.path_procfs)
 
     @property
-    def has_heard_daemon(self) -> bool:
-        """Whether the last `look` was answered by the daemon."""
+    def daemon_has_answered(self) -> bool:
+        """Says whether the daemon answered the last call of `get_status`."""
         return self._from_daemon is not None
 
-    def look(self, deadline: float, probes: bool = False) -> Status:
-        """Returns the daemon's status, or else that of our own check. A daemon that fails once is not asked again."""
+    def get_status(self, deadline: float, probes: bool = False) -> Status:
+        """Returns the daemon's status, or checks the node in this process if the daemon does not answer.
+
+        A daemon that has failed once is not asked again. `probes` says whether a check in this process may probe the
+        GPUs.
+        """
         if self._endpoint:
             try:
                 self._from_daemon = remote.fetch_status(self._endpoint, (deadline - time.monotonic()) * _DAEMON_SHARE)
@@ -55,8 +62,8 @@ class NodeClient:
         self._from_here = self._check(deadline, probes)
         return self._from_here
 
-    def look_from_here(self, deadline: float) -> Status:
-        """Returns what NVML shows to this very process."""
+    def get_local_status(self, deadline: float) -> Status:
+        """Returns the status as this process sees it. Inside a job's cgroup, NVML may show only the job's GPUs."""
         return self._from_here or self._check(deadline, probes=False)
 
     def probe(self, names: Sequence[str], claim: Claim, deadline: float) -> ProbeAnswer:
@@ -67,30 +74,39 @@ class NodeClient:
         return answer
 
     def history(self, query: Query, deadline: float) -> HistoryDocument:
-        from gpu_health.client import history  # it loads SQLite, which a Prolog does not need
+        from gpu_health.client import history  # It loads SQLite, which a Prolog does not need.
 
         if self._endpoint:
             return history.fetch(self._endpoint, query, deadline - time.monotonic())
         try:
             return history.read(self.folder, query)
         except PermissionError as error:
-            raise CannotTell(f"the history: {error.strerror}") from None
+            raise CannotTell(f"the history can't be read: {error.strerror}") from None
 
     def _check(self, deadline: float, probes: bool) -> Status:
-        from gpu_health.client.local import take_look  # slow to import, and not needed beside a daemon
+        from gpu_health.client.local import (
+            check_without_daemon,  # It is slow to import, and is not needed if the daemon answers.
+        )
 
         settings = self._settings if probes else self._settings.model_copy(update={"probe_interval": 0})
-        status, _ = take_look(settings, self._launcher, [], deadline - _WINDING_UP)
+        status, _ = check_without_daemon(settings, self._launcher, [], deadline - _CLEANUP_TIME)
         self._drop_job_indices(status)
         return status
 
     def _drop_job_indices(self, status: Status) -> None:
-        """Has the GPUs named by their addresses if we run inside a job's cgroup, where NVML counts from 0."""
+        """Removes the GPU indices from the status if this process runs inside a job's cgroup.
+
+        NVML numbers the job's GPUs from 0 there, so the indices would mislead. A GPU without an index is named by its
+        PCI address.
+        """
         for gpu in status["gpus"] if self.is_inside_job else ():
             gpu["gpu"] = None
 
     def _add_daemons_conditions(self, status: Status) -> None:
-        """Adds the faults that the daemon knows. Our own probe misses them if the daemon uses another state folder."""
+        """Adds the conditions that the daemon reported to the status.
+
+        A probe in this process does not know the daemon's faults if the daemon uses another state folder.
+        """
         if self._from_daemon:
             status["conditions"] += self._from_daemon["conditions"]
             status["fit"] = fitness.of_all([status["fit"], self._from_daemon["fit"]], are_complete=True)

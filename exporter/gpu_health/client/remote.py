@@ -1,4 +1,4 @@
-"""Asks a daemon over HTTP: its address, the flags for its login and certificates, and the request."""
+"""Gets documents from a daemon over HTTP, and defines the flags for the daemon's address, login and certificates."""
 
 from __future__ import annotations
 
@@ -26,18 +26,18 @@ T = TypeVar("T")
 DEFAULT_PORT = 9723
 SHORTEST_WAIT = 0.05
 LARGEST_DOCUMENT = 32 * 2**20
-# Of EL and Fedora, of Debian and Ubuntu, and of SUSE.
+# Where Enterprise Linux and Fedora, Debian and Ubuntu, and SUSE keep their CA certificates.
 _CA_STORES = ("/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/certs/ca-certificates.crt", "/etc/ssl/ca-bundle.pem")
-_FILES = {
+_CREDENTIAL_FLAGS = {
     "ca-file": "The CA that signed the daemon's certificate.",
-    "cert-file": "A client certificate.",
-    "key-file": "Its key, unless that is in the same file.",
-    "login-file": "A file with user:password, which a URL would show in the process list.",
+    "cert-file": "A client certificate to show to the daemon.",
+    "key-file": "The client certificate's key, if it is in a separate file.",
+    "login-file": "A file with user:password. A password in the URL would show in the process list.",
 }
 
 
 class CredentialFiles(NamedTuple):
-    """The files with which we trust a daemon, and with which it trusts us."""
+    """The paths of the files that are used to verify a daemon and to log in to it."""
 
     ca: str | None = None
     cert: str | None = None
@@ -46,23 +46,26 @@ class CredentialFiles(NamedTuple):
 
 
 class Endpoint(NamedTuple):
-    """A daemon's address, and what is needed to ask it."""
+    """A daemon's address, and the credentials for that daemon."""
 
     url: SplitResult
     credentials: CredentialFiles = CredentialFiles()
 
 
 class NoStatus(CannotTell):
-    """An address gave no document that we can use."""
+    """The error for an address that returned no usable document."""
 
     def __init__(self, message: str, cause: str, http_status: int | None = None) -> None:
         super().__init__(message)
-        self.cause = cause  # the message without the address, for a row that names the node
+        self.cause = cause  # the message without the address, for a table row that already names the node
         self.http_status = http_status  # None if no HTTP answer came
 
 
 def parse_url(text: str) -> SplitResult:
-    """The address of the status document. Its ValueError doesn't repeat the text, which may hold a password."""
+    """Returns the URL of the status document for an address that a user typed.
+
+    Raises ValueError for a bad address. The error does not repeat the text, because the text may contain a password.
+    """
     with contextlib.suppress(ValueError):
         url = urlsplit(text if "://" in text else f"http://{text}")
         if url.scheme in ("http", "https") and url.hostname and url.port != 0 and text.isascii() and " " not in text:
@@ -79,19 +82,23 @@ def _one_url(text: str) -> SplitResult:
 
 
 def add_flags(parser: argparse.ArgumentParser, many: bool = False) -> None:
-    """Gives `url`, parsed; or with `many`, `urls`, as they were typed."""
+    """Adds --url and the credential flags to a parser.
+
+    The parsed address is stored as `url`. With `many`, the flag may be repeated, and its unparsed values are stored as
+    `urls`.
+    """
     group = parser.add_argument_group("asking a daemon")
-    help = "Its address, such as http://127.0.0.1:9723."
+    help = "The daemon's address, such as http://127.0.0.1:9723."
     if many:
         group.add_argument("--url", dest="urls", action="append", default=[], metavar="URL",
-                           help=f"{help} Several give a row for each.")  # fmt: skip
+                           help=f"{help} Repeat the flag to get a row for each daemon.")  # fmt: skip
     else:
         group.add_argument("--url", type=_one_url, help=help)
     add_credential_flags(group)
 
 
 def add_credential_flags(group: argparse._ArgumentGroup) -> None:
-    for name, help in _FILES.items():
+    for name, help in _CREDENTIAL_FLAGS.items():
         group.add_argument(f"--url.{name}", dest=name.replace("-", "_"), metavar="FILE", help=help)
 
 
@@ -101,10 +108,12 @@ def credential_files(arguments: argparse.Namespace) -> CredentialFiles:
 
 
 def describe(url: SplitResult) -> str:
+    """Returns the URL without its user name and password, for use in messages."""
     return printable(f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}")
 
 
 def read_login(path: str) -> bytes:
+    """Returns the first line of a login file, which has the form user:password."""
     try:
         with Path(path).open("rb") as file:
             return decode_text(file.readline(4096)).rstrip("\r\n").encode()
@@ -114,16 +123,19 @@ def read_login(path: str) -> bytes:
         raise CannotTell(f"--url.login-file: {printable(path)}: {error}") from None
 
 
-def _hosts_authorities() -> str | None:
-    """None where OpenSSL finds them by itself. The archive's own OpenSSL can't know which distribution it is on."""
-    own = ssl.get_default_verify_paths()
-    return None if own.cafile or own.capath else next(filter(os.path.isfile, _CA_STORES), None)
+def _host_ca_file() -> str | None:
+    """Returns the path of the host's CA certificates, or None if OpenSSL finds them by itself.
+
+    The OpenSSL in the release archive does not know where each Linux distribution keeps them.
+    """
+    defaults = ssl.get_default_verify_paths()
+    return None if defaults.cafile or defaults.capath else next(filter(os.path.isfile, _CA_STORES), None)
 
 
 def tls_context(files: CredentialFiles) -> ssl.SSLContext:
     flag = "ca-file"
     try:
-        context = ssl.create_default_context(cafile=files.ca or _hosts_authorities())
+        context = ssl.create_default_context(cafile=files.ca or _host_ca_file())
         flag = "cert-file or --url.key-file"
         if files.cert:
             context.load_cert_chain(files.cert, files.key, lambda: "")
@@ -133,7 +145,7 @@ def tls_context(files: CredentialFiles) -> ssl.SSLContext:
 
 
 class Client:
-    """Reads the login and the certificates once, however many daemons it asks."""
+    """An HTTP client for one or many daemons. It reads the login and the certificates only once."""
 
     def __init__(self, files: CredentialFiles, urls: Iterable[SplitResult]) -> None:
         self._tls = tls_context(files) if any(url.scheme == "https" for url in urls) else None
@@ -180,7 +192,8 @@ class Client:
 def fetch(endpoint: Endpoint, shape: Shape[T], timeout: float) -> T:
     """Returns one daemon's document within the timeout, or raises CannotTell.
 
-    It asks on a thread, because a socket's timeout ends neither a name lookup nor a slow drip of bytes.
+    The request runs on a thread, because a socket timeout does not limit a DNS lookup or an answer that arrives very
+    slowly.
     """
 
     def get(url: SplitResult) -> T:

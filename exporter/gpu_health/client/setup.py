@@ -1,4 +1,4 @@
-"""Which node a command works on, the real one or the demo's, and with which settings."""
+"""Chooses the node that a command works on, which is the real node or the demo's, and the settings for that node."""
 
 from __future__ import annotations
 
@@ -17,16 +17,22 @@ if TYPE_CHECKING:
 
 
 class NodeSetup(NamedTuple):
+    """Everything that a monitor needs to run on the chosen node."""
+
     settings: Settings
     launcher: Launcher
     role: Role
     demo: Demo | None = None
-    slurm_job: str = ""  # the one that we run in
+    slurm_job: str = ""  # the id of the Slurm job that this process runs in, if any
 
 
 @contextlib.contextmanager
 def set_up_node(settings: Settings, launcher: Launcher, role: Role = CHECK) -> Iterator[NodeSetup]:
-    """Inside a job, any role sees only that job's GPUs."""
+    """Prepares the real node, or the simulated node with --demo, for the length of a `with` block.
+
+    Inside a Slurm job, the role is changed to expect only that job's GPUs. A command other than the daemon also
+    inherits the daemon's policy.
+    """
     if not settings.demo:
         if job := host.own_slurm_job(settings.path_procfs):
             role = role._replace(sees_whole_node=False)

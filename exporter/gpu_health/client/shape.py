@@ -1,4 +1,4 @@
-"""Checks that a daemon's answer has the shape that this release needs. After this check, its keys can be trusted."""
+"""Checks that a daemon's answer has the keys and types that this release needs, so that other code can rely on them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ T = TypeVar("T")
 
 
 class WrongShape(Exception):
-    """The message says what is wrong with an answer, and what to do. It does not name the daemon."""
+    """The error for an answer that lacks a key or has a value of the wrong type.
+
+    The message says what is wrong and what to do. The caller adds the daemon's address.
+    """
 
     def __init__(self, problem: str) -> None:
         super().__init__(
@@ -24,7 +27,7 @@ class WrongShape(Exception):
 
 
 class Shape(Generic[T]):
-    """The keys and types of one kind of answer. A newer daemon may add keys, and may use words that we don't know."""
+    """The keys and types of one kind of answer. Unknown keys and names, which a newer daemon may send, are allowed."""
 
     def __init__(self, kind: type[T]) -> None:
         self._validator = SchemaValidator(_adapted(TypeAdapter(kind).core_schema))
@@ -44,7 +47,11 @@ class Shape(Generic[T]):
 
 
 def _adapted(schema: Any) -> Any:
-    """Copies a schema, so that it takes any text for a word such as a reason, and stops at a list's first bad item."""
+    """Returns a copy of a schema with two changes.
+
+    Any string is accepted in place of a fixed set of names, such as the reasons. The check of a list stops at its first
+    bad item.
+    """
     if isinstance(schema, list):
         return list(map(_adapted, schema))
     if not isinstance(schema, dict):

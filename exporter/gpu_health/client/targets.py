@@ -1,4 +1,4 @@
-"""Which daemons `check` asks: those of --url, --nodes and --nodes.file."""
+"""Turns the flags --url, --nodes and --nodes.file into the list of daemons that `check` asks."""
 
 from __future__ import annotations
 
@@ -16,21 +16,26 @@ from gpu_health.common.text import printable
 from gpu_health.config.arguments import checked
 from gpu_health.config.values import parse_timeout
 
-# A name, an IPv4 address, or an IPv6 address in brackets. A bare number is none, though a resolver would take it.
+# Matches a host name, an IPv4 address, or an IPv6 address in brackets. A plain number does not match, although a
+# resolver would accept it as an address.
 _HOST = re.compile(r"(?![0-9.]+$)\w[\w.-]{0,252}|[0-9]{1,3}(\.[0-9]{1,3}){3}|\[[0-9a-fA-F.]*:[\w:.%]+\]", re.ASCII)
 
 
 class DaemonTarget(NamedTuple):
-    name: str  # as it was given, less a URL's scheme and login
+    """A daemon to ask, and the name to show for it."""
+
+    name: str  # the name as the user gave it, without a URL's scheme and login
     url: SplitResult
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("asking many daemons, with a row for each node")
     group.add_argument("--nodes", action="append", default=[], metavar="LIST",
-                       help="A Slurm host list, as 'gpu[01-16,20]'. Entries may be host:port or URLs.")  # fmt: skip
+                       help="A Slurm host list, such as 'gpu[01-16,20]'. "
+                       "An entry may also be host:port or a URL.")  # fmt: skip
     group.add_argument("--nodes.file", dest="node_files", action="append", default=[], metavar="FILE",
-                       help="The same on each line, or a table with a node column; - for stdin.")  # fmt: skip
+                       help="A file with a host list on each line, or a table with a node column. "
+                       "Use - for stdin.")  # fmt: skip
     group.add_argument("--nodes.url", dest="node_url", metavar="PATTERN",
                        help=f"A node's address, with {{}} for its name. Default: http://{{}}:{DEFAULT_PORT}, "
                        "or https with --url.ca-file or --url.cert-file.")  # fmt: skip
@@ -43,14 +48,18 @@ def _has_ranges(url: str) -> bool:
 
 
 def is_fleet(arguments: argparse.Namespace) -> bool:
-    """By the flags and not by the count, so that a script gets the same form from a list of one node."""
+    """Says whether `check` prints a row for each node.
+
+    The answer depends on the flags and not on the number of nodes, so a script gets the same format from a list that
+    has only one node.
+    """
     return bool(
         arguments.nodes or arguments.node_files or len(arguments.urls) > 1 or any(map(_has_ranges, arguments.urls))
     )
 
 
 def targets(arguments: argparse.Namespace) -> list[DaemonTarget]:
-    """Each daemon once."""
+    """Returns the daemons that the flags name, without duplicates. Raises BadSetting."""
     pattern = _pattern(arguments)
     found: dict[str, DaemonTarget] = {}
 
@@ -61,10 +70,10 @@ def targets(arguments: argparse.Namespace) -> list[DaemonTarget]:
                 found.setdefault(describe(url._replace(netloc=url.netloc.lower())), DaemonTarget(name, url))
                 count += 1
                 if len(found) > host_list.MAX_NODES or count > 10 * host_list.MAX_NODES:
-                    raise ValueError(f"that makes more than the limit of {host_list.MAX_NODES} nodes")
+                    raise ValueError(f"the list is longer than the limit of {host_list.MAX_NODES} nodes")
         except ValueError as error:
             raise BadSetting(f"{source}: {error}") from None
-        if not count:  # a script's unset variable must not pass for a healthy fleet
+        if not count:  # An empty list, as from a script's unset variable, must not look like a healthy fleet.
             raise BadSetting(f"{source}: it names no node")
 
     for text in arguments.urls:
@@ -77,12 +86,13 @@ def targets(arguments: argparse.Namespace) -> list[DaemonTarget]:
 
 
 def _pattern(arguments: argparse.Namespace) -> str:
+    """Returns the pattern of a node's URL, with {} in place of the node's name."""
     scheme = "https" if arguments.ca_file or arguments.cert_file else "http"
     pattern: str | None = arguments.node_url
     if pattern is None:
         return f"{scheme}://{{}}:{DEFAULT_PORT}"
     if not is_fleet(arguments):
-        raise BadSetting("--nodes.url: it needs --nodes or --nodes.file")
+        raise BadSetting("--nodes.url: this flag needs --nodes or --nodes.file")
     try:
         if "{}" in pattern and parse_url(pattern.replace("{}", "node")):
             return pattern if "://" in pattern else f"{scheme}://{pattern}"
@@ -91,7 +101,7 @@ def _pattern(arguments: argparse.Namespace) -> str:
     raise BadSetting("--nodes.url: expected an address with {} for the node's name, such as https://{}:9723")
 
 
-def _at(address: str) -> DaemonTarget:
+def _of_address(address: str) -> DaemonTarget:
     url = parse_url(address)
     return DaemonTarget(describe(url).partition("://")[2].removesuffix("/status.json"), url)
 
@@ -100,16 +110,16 @@ def _of_entry(entry: str, pattern: str) -> DaemonTarget:
     if _HOST.fullmatch(entry):
         return DaemonTarget(entry, parse_url(pattern.replace("{}", entry)))
     if "://" in entry:
-        return _at(entry)
+        return _of_address(entry)
     if (with_port := re.fullmatch(r"([^/]+):[0-9]+(/.*)?", entry)) and _HOST.fullmatch(with_port[1]):
-        return _at(f"{pattern.partition('://')[0]}://{entry}")
-    shown = printable(entry.rpartition("@")[2], 80)  # what comes before an @ may be a password
+        return _of_address(f"{pattern.partition('://')[0]}://{entry}")
+    shown = printable(entry.rpartition("@")[2], 80)  # The text before an @ may be a password.
     raise ValueError(f"expected a node's name, host:port or a URL, not {shown!r}")
 
 
 def _of_url(text: str, pattern: str) -> Iterator[DaemonTarget]:
     if not _has_ranges(text):
-        yield _at(text)
+        yield _of_address(text)
         return
     login, at, rest = text.rpartition("@")
     for entry in host_list.expand(rest):
@@ -121,7 +131,7 @@ def _of_list(text: str, pattern: str) -> Iterator[DaemonTarget]:
 
 
 def _of_file(name: str, pattern: str) -> Iterator[DaemonTarget]:
-    from gpu_health.config.yaml_file import read_small_file  # slow to import, and one --url doesn't need it
+    from gpu_health.config.yaml_file import read_small_file  # A single --url does not need this slow import.
 
     try:
         data = read_small_file(Path("/dev/stdin" if name == "-" else name))

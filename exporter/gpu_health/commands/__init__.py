@@ -1,1 +1,1 @@
-"""One module for each command."""
+"""The small commands, with one module for each, and the code that starts the daemon."""

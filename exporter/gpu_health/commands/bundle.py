@@ -1,6 +1,6 @@
-"""`bundle`: one file for a vendor's ticket. It makes no context, and whatever doesn't answer in time is left out.
+"""The `bundle` command, which writes one archive with the information that a vendor needs for a support ticket.
 
-What a vendor asks for, as the files of one archive. The summary comes first.
+The command creates no CUDA context. A source that does not answer in time is left out of the archive.
 """
 
 from __future__ import annotations
@@ -46,28 +46,37 @@ from gpu_health.state.folder import StateFolder
 
 _EVENTS_IN_SUMMARY = 30
 _COUNTERS = ("ecc", "remap", "retired", "sram", "pcie_link", "pcie_replays", "nvlink", "temperature_celsius", "inforom")
+_TIMEOUT = 15.0
+_MAX_EVENTS, _MAX_LINES = 10_000, 5000
+_DMI = ("sys_vendor", "product_name", "product_serial", "bios_version")
+_BETWEEN_POLLS = 0.5  # The slow readings, such as the memory error counters, come with the second poll.
 
 
 @dataclass(frozen=True)
 class CardReport:
+    """Everything that the bundle says about one card."""
+
     identity: Identity
-    status: GpuStatus | None  # None if it is no longer in the node
+    status: GpuStatus | None  # None if the card is no longer in the node
     history: HistoryDocument | None
     nvidia_smi: str
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """The contents of a bundle, before they are written as files."""
+
     unix: float
     host: Mapping[str, str]
     status: Status
     cards: Sequence[CardReport]
     node_history: Sequence[HistoryEvent]
     kernel_log: Sequence[str]
-    lacking: Sequence[str]  # what could not be had, and why
+    missing_parts: Sequence[str]  # a line for each part that could not be collected, with the cause
 
 
 def archive(bundle: Bundle, folder: str) -> bytes:
+    """Returns the bundle as a .tar.gz archive whose files are all inside `folder`."""
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as tar:
         for name, text in _files(bundle):
@@ -78,6 +87,7 @@ def archive(bundle: Bundle, folder: str) -> bytes:
 
 
 def _files(bundle: Bundle) -> Iterator[tuple[str, str]]:
+    """Yields the name and the text of each file in the archive. The summary comes first."""
     yield "summary.txt", "".join(f"{line}\n" for line in summary(bundle))
     yield "status.json", json.dumps(bundle.status, indent=2)
     yield "kernel-log.txt", "".join(f"{line}\n" for line in bundle.kernel_log)
@@ -92,6 +102,7 @@ def _files(bundle: Bundle) -> Iterator[tuple[str, str]]:
 
 
 def summary(bundle: Bundle) -> Iterator[str]:
+    """Yields the lines of summary.txt, which the command also prints."""
     simulated = " SIMULATED: this is the demo's node." if bundle.status["demo"] else ""
     yield f"Made by gpu-health-exporter {__version__} at {iso_time(bundle.unix)}.{simulated}"
     yield ""
@@ -100,9 +111,9 @@ def summary(bundle: Bundle) -> Iterator[str]:
         yield terminal.line(f"The node has {condition['reason']}: {condition['message']}")
     for card in bundle.cards:
         yield ""
-        yield from _card(card)
-    if bundle.lacking:
-        yield from ("", "Not in this bundle:", *(terminal.line(f"  {line}") for line in bundle.lacking))
+        yield from _card_summary(card)
+    if bundle.missing_parts:
+        yield from ("", "Not in this bundle:", *(terminal.line(f"  {line}") for line in bundle.missing_parts))
 
 
 def _fields(fields: Mapping[str, object], indent: str = "") -> Iterator[str]:
@@ -110,7 +121,7 @@ def _fields(fields: Mapping[str, object], indent: str = "") -> Iterator[str]:
     return (terminal.line(f"{indent}{name + ':':{width}} {value}") for name, value in fields.items())
 
 
-def _card(card: CardReport) -> Iterator[str]:
+def _card_summary(card: CardReport) -> Iterator[str]:
     gpu, status = card.identity, card.status
     yield terminal.line(f"== {gpu} ==")
     known = {
@@ -153,37 +164,37 @@ def _kernel_lines(events: Sequence[HistoryEvent]) -> Iterator[str]:
     return (terminal.line(f"{event['time']} {event['line']}") for event in events if event["line"])
 
 
-_TIMEOUT = 15.0
-_MAX_EVENTS, _MAX_LINES = 10_000, 5000
-_DMI = ("sys_vendor", "product_name", "product_serial", "bios_version")
-_BETWEEN_POLLS = 0.5  # the slow readings, among them the memory's counters, come with the second
-
-
 def run(argv: list[str], launcher: Launcher) -> int:
     parser = Parser(
         "bundle",
-        epilog="It holds serials and the ids of jobs and pods, but no command lines, user names or process names.\n"
+        epilog="The bundle contains serial numbers and the ids of jobs and pods.\n"
+        "It contains no command lines, user names or process names.\n"
         "Exit status: 0; 1 if it can't write the file, or there is no such GPU.",
     )
-    parser.add_gpus("Only these cards, which may have left the node.")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="Default: gpu-bundle-HOST-TIME.tar.gz.")
+    parser.add_gpus("Only these cards. You can name a card that is no longer in the node.")
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="The file to write. Default: gpu-bundle-HOST-TIME.tar.gz."
+    )
     parser.add_timeout(_TIMEOUT)
     loading.add_flags(parser, shown=False)
     arguments = parser.parse_args(argv)
     settings = loading.load(arguments).model_copy(update={"owners_names": False})
     name = f"gpu-bundle-{node_name().partition('.')[0]}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}"
     output: Path = arguments.output or Path(f"{name}.tar.gz")
-    with set_up_node(settings, launcher, PROBE) as staged:
-        if staged.demo and settings.is_demo_without_folder:
-            staged.demo.with_past()
-        gathered = asyncio.run(_gather(staged, arguments.gpus, arguments.timeout))
+    with set_up_node(settings, launcher, PROBE) as node_setup:
+        if node_setup.demo and settings.is_demo_without_folder:
+            node_setup.demo.with_past()
+        gathered = asyncio.run(_gather(node_setup, arguments.gpus, arguments.timeout))
     _write(output, archive(gathered, name))
     print(*summary(gathered), f"\nWrote {printable(output, 4096)}.", sep="\n")
     return 0
 
 
 def _write(path: Path, data: bytes) -> None:
-    """For its owner alone, as the history is. Half a bundle is not left behind."""
+    """Writes the archive, and deletes the file if the write fails halfway.
+
+    A new file is readable only by its owner, like the history file.
+    """
     try:
         with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             try:
@@ -197,14 +208,16 @@ def _write(path: Path, data: bytes) -> None:
         raise UserError(f"{printable(path, 4096)}: {error.strerror}") from None
 
 
-async def _gather(staged: NodeSetup, names: list[str], timeout: float) -> Bundle:
-    settings, deadline = staged.settings, time.monotonic() + timeout
-    snapshot = await _look(staged, timeout / 2)
-    document = status_document.document(snapshot, staged.launcher.simulated)
-    lacking = [] if snapshot.ready else ["some of the driver's readings: it did not answer in time; see --timeout"]
-    cards = _pick(snapshot, _remembered(StateFolder(settings.state_path)), names)
-    histories, node_history = _histories(settings.state_path, cards, lacking)
-    kernel_log = _kernel_log(settings, lacking)
+async def _gather(node_setup: NodeSetup, names: list[str], timeout: float) -> Bundle:
+    settings, deadline = node_setup.settings, time.monotonic() + timeout
+    snapshot = await _take_snapshot(node_setup, timeout / 2)
+    document = status_document.document(snapshot, node_setup.launcher.simulated)
+    missing_parts = (
+        [] if snapshot.ready else ["some of the driver's readings: the driver did not answer in time; see --timeout"]
+    )
+    cards = _pick_cards(snapshot, _known_cards(StateFolder(settings.state_path)), names)
+    histories, node_history = _histories(settings.state_path, cards, missing_parts)
+    kernel_log = _kernel_log(settings, missing_parts)
     statuses = [
         next(
             (gpu for gpu in document["gpus"] if gpu["pci_bus_id"] == card.address and gpu["uuid"] in ("", card.uuid)),
@@ -215,30 +228,32 @@ async def _gather(staged: NodeSetup, names: list[str], timeout: float) -> Bundle
     time_left = max(1, deadline - time.monotonic() - 1)
     reports = await asyncio.gather(
         *(
-            _nvidia_smi(card, _why_not_smi(staged, snapshot, bool(gpu)), time_left, lacking)
+            _nvidia_smi(card, _why_not_smi(node_setup, snapshot, bool(gpu)), time_left, missing_parts)
             for card, gpu in zip(cards, statuses, strict=True)
         )
     )
     document["gpus"] = [gpu for gpu in statuses if gpu]
-    document["history"], document["recent_xids"], document["recent_probes"] = [], [], []  # of this look alone
+    # These lists would cover only the few seconds of this command.
+    document["history"], document["recent_xids"], document["recent_probes"] = [], [], []
     card_reports = list(map(CardReport, cards, statuses, histories, reports))
-    about_host = _host(settings, snapshot)
-    return Bundle(time.time(), about_host, document, card_reports, node_history, kernel_log, lacking)
+    about_host = _host_details(settings, snapshot)
+    return Bundle(time.time(), about_host, document, card_reports, node_history, kernel_log, missing_parts)
 
 
-async def _look(staged: NodeSetup, timeout: float) -> Snapshot:
+async def _take_snapshot(node_setup: NodeSetup, timeout: float) -> Snapshot:
+    """Polls the GPUs, twice if there is time, and returns the snapshot."""
     deadline = time.monotonic() + timeout
-    async with watching(staged, timeout) as monitor:
+    async with watching(node_setup, timeout) as monitor:
         if (time_left := deadline - time.monotonic() - _BETWEEN_POLLS) > 0:
             await asyncio.sleep(_BETWEEN_POLLS)
-            looks = (monitor.look(gpu.identity.address) for gpu in monitor.refresh().gpus if gpu.poll)
+            polls = (monitor.look(gpu.identity.address) for gpu in monitor.refresh().gpus if gpu.poll)
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(asyncio.gather(*looks), time_left)
+                await asyncio.wait_for(asyncio.gather(*polls), time_left)
         return await monitor.last_word()
 
 
-def _remembered(folder: StateFolder) -> list[Identity]:
-    """The cards that the node has had, the latest last."""
+def _known_cards(folder: StateFolder) -> list[Identity]:
+    """Returns the cards that the history and the state file know. The most recent cards come last."""
     cards: list[Identity] = []
     with contextlib.suppress(OSError, database.Damaged), database.reading(folder.path / database.FILE_NAME) as db:
         cards += reader.cards(db)
@@ -248,8 +263,11 @@ def _remembered(folder: StateFolder) -> list[Identity]:
     return cards
 
 
-def _pick(snapshot: Snapshot, remembered: Sequence[Identity], names: Sequence[str]) -> list[Identity]:
-    """A card that doesn't answer is taken for the last one that its slot held."""
+def _pick_cards(snapshot: Snapshot, remembered: Sequence[Identity], names: Sequence[str]) -> list[Identity]:
+    """Returns the named cards, or all present and missing cards if none is named.
+
+    A card that does not answer is assumed to be the last card that was seen in its slot.
+    """
     by_slot = {card.address: card for card in remembered if card.uuid}
     present = [
         card if card.uuid or card.address not in by_slot else _as_remembered(card, by_slot[card.address])
@@ -271,9 +289,9 @@ def _as_remembered(unnamed: Identity, earlier: Identity) -> Identity:
 
 
 def _histories(
-    folder: Path, cards: Sequence[Identity], lacking: list[str]
+    folder: Path, cards: Sequence[Identity], missing_parts: list[str]
 ) -> tuple[Sequence[HistoryDocument | None], list[HistoryEvent]]:
-    """Each card's, and the node's."""
+    """Returns the history of each card, and the events of the node. A failure is added to `missing_parts`."""
     try:
         with database.reading(folder / database.FILE_NAME) as db:
             queries = (Query(gpus=(card.uuid or card.address or str(card.index),), limit=_MAX_EVENTS) for card in cards)
@@ -281,41 +299,45 @@ def _histories(
             return histories, reader.of_the_node(db, _MAX_EVENTS)
     except (OSError, database.Damaged) as error:
         hint = "; run this as root" if isinstance(error, PermissionError) else ""
-        lacking.append(f"the history: {getattr(error, 'strerror', None) or error}{hint}")
+        missing_parts.append(f"the history: {getattr(error, 'strerror', None) or error}{hint}")
         return [None] * len(cards), []
 
 
-def _kernel_log(settings: Settings, lacking: list[str]) -> list[str]:
-    """Its beginning and its end: the first error is the cause, and a storm must not push it out."""
+def _kernel_log(settings: Settings, missing_parts: list[str]) -> list[str]:
+    """Returns the driver's lines from the kernel log. Of a long log, it returns the first and the last lines.
+
+    The first lines are kept because the first error is usually the cause, and a flood of later errors must not hide it.
+    """
     first: list[str] = []
     last: deque[str] = deque(maxlen=_MAX_LINES)
     try:
         for seconds, text in kmsg.driver_lines(settings.kmsg_path, time.monotonic() + 3):
             (first if len(first) < _MAX_LINES else last).append(f"[{seconds:12.6f}] {without_names(text)}")
     except OSError as error:
-        lacking.append(f"this boot's kernel log: {settings.kmsg_path}: {error.strerror}")
+        missing_parts.append(f"this boot's kernel log: {settings.kmsg_path}: {error.strerror}")
     return [*first, *(["[...]"] if len(last) == _MAX_LINES else []), *last]
 
 
-def _why_not_smi(staged: NodeSetup, snapshot: Snapshot, is_present: bool) -> str:
-    if staged.launcher.simulated:
+def _why_not_smi(node_setup: NodeSetup, snapshot: Snapshot, is_present: bool) -> str:
+    """Returns why nvidia-smi must not be run for a card, or "" if it may be run."""
+    if node_setup.launcher.simulated:
         return "these GPUs are simulated"
     if snapshot.facts.paused:
-        return "the driver is to be left alone during a pause"
-    return "" if is_present else "the card is gone"
+        return "the exporter is paused, so it must not use the driver"
+    return "" if is_present else "the card is no longer in the node"
 
 
-async def _nvidia_smi(card: Identity, why_not: str, timeout: float, lacking: list[str]) -> str:
+async def _nvidia_smi(card: Identity, why_not: str, timeout: float, missing_parts: list[str]) -> str:
     if not why_not:
         try:
             return await in_background(lambda: nvidia_smi.full_report(card.address or str(card.index), timeout))
         except OSError as error:
             why_not = error.strerror or str(error)
-    lacking.append(f"nvidia-smi -q for {card}: {why_not}")
+    missing_parts.append(f"nvidia-smi -q for {card}: {why_not}")
     return ""
 
 
-def _host(settings: Settings, snapshot: Snapshot) -> dict[str, str]:
+def _host_details(settings: Settings, snapshot: Snapshot) -> dict[str, str]:
     driver = snapshot.facts.driver
     dmi = {name: read_text(settings.path_sysfs / "class/dmi/id" / name).strip() for name in _DMI}
     known = {
@@ -326,14 +348,17 @@ def _host(settings: Settings, snapshot: Snapshot) -> dict[str, str]:
         "Kernel": f"{platform.release()} {platform.machine()}",
         "Driver": driver.version
         or host.module_version(settings.path_procfs, settings.path_sysfs)
-        or _last_driver(settings),
+        or _saved_driver_version(settings),
         "CUDA": driver.cuda_version,
     }
     return {name: value or "unknown" for name, value in known.items()}
 
 
-def _last_driver(settings: Settings) -> str:
-    """For a driver that hangs, in a container that can't see the module."""
+def _saved_driver_version(settings: Settings) -> str:
+    """Returns the driver version that the daemon saved.
+
+    This is needed if the driver hangs and the command runs in a container that can't see the kernel module.
+    """
     with contextlib.suppress(OSError, ValueError):
         if saved := state_file.read(StateFolder(settings.state_path)):
             return saved.driver_version

@@ -1,4 +1,4 @@
-"""`check`: one verdict, from a daemon, from many, or from a look of its own."""
+"""The `check` command, which prints a verdict. It asks one daemon or many, or checks this node by itself."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ from gpu_health.status.fleet import NodeRow
 from gpu_health.status.narrowing import narrowed
 from gpu_health.status.summary import conclude
 
-_WINDING_UP = 0.3  # of the timeout, kept for ending children and printing
+_CLEANUP_TIME = 0.3  # seconds of the timeout that are kept for stopping child processes and printing
 
 
-def _failing_names(text: str) -> list[str]:
+def _parse_fail_on(text: str) -> list[str]:
     names = re.findall(r"[^,\s]+", text.lower().replace("-", "_"))
     if any(name not in STATES and name not in REASONS for name in names):
         raise ValueError("expected states or reasons, such as degraded or exclusive_held")
@@ -37,13 +37,13 @@ def _failing_names(text: str) -> list[str]:
 def _parser() -> Parser:
     parser = Parser(
         "check",
-        epilog="Without --url or --nodes, the daemon's settings apply.\n"
+        epilog="Without --url or --nodes, it checks this node by itself, and accepts the daemon's settings.\n"
         "Exit status: 0 if the node is fit for jobs; 1 if it is unfit, or has a state or reason named by --fail-on;\n"
         "2 for bad flags; 3 if it can't tell, as when a node is unreachable.",
     )
     parser.add_gpus("Only these GPUs.")
-    parser.add_argument("--fail-on", action="extend", type=checked(_failing_names), default=[], metavar="NAMES",
-                        help="States or reasons that count as failure too.")  # fmt: skip
+    parser.add_argument("--fail-on", action="extend", type=checked(_parse_fail_on), default=[], metavar="NAMES",
+                        help="Also fail on these states or reasons.")  # fmt: skip
     parser.add_timeout()
     parser.add_format()
     remote.add_flags(parser, many=True)
@@ -54,16 +54,18 @@ def _parser() -> Parser:
 
 def run(argv: list[str], launcher: Launcher) -> int:
     arguments = _parser().parse_args(argv)
-    deadline = process_started() + arguments.timeout - min(_WINDING_UP, arguments.timeout / 4)
+    deadline = process_started() + arguments.timeout - min(_CLEANUP_TIME, arguments.timeout / 4)
     targets = check_targets.targets(arguments)
-    # A daemon that we ask has its own settings, so a mistake in this machine's variables must not stop the question.
+    # A daemon has its own settings, so a mistake in this machine's environment variables must not prevent asking it.
     settings = loading.load(arguments, environment={} if targets else os.environ)
     if not targets:
-        from gpu_health.client.local import take_look  # slow to import, and not needed to ask a daemon
+        from gpu_health.client.local import (
+            check_without_daemon,  # It is slow to import, and asking a daemon does not need it.
+        )
 
-        return _report(*take_look(settings, launcher, arguments.gpus, deadline), arguments)
+        return _report(*check_without_daemon(settings, launcher, arguments.gpus, deadline), arguments)
     if any(getattr(arguments, name) is not None for name in loading.SETTINGS):
-        print("With --url the daemon's own settings apply, and not those given here.", file=sys.stderr)
+        print("With --url the daemon's own settings apply, so the settings given here are ignored.", file=sys.stderr)
     credentials = remote.credential_files(arguments)
     if check_targets.is_fleet(arguments):
         rows = ask_fleet(targets, credentials, arguments.gpus, arguments.fail_on, arguments.node_timeout, deadline)

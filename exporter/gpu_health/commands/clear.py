@@ -1,6 +1,7 @@
-"""`clear`: makes the daemon forget faults, or without one ends the results of `qualify`.
+"""The `clear` command, which makes the daemon forget faults.
 
-`clear` with no daemon. A result of `qualify` is the one fault that needs none, so it is the one that can end.
+Without a daemon, the command can clear only the failed or slow results of `qualify`. They are the only faults that are
+kept without a daemon.
 """
 
 from __future__ import annotations
@@ -26,17 +27,20 @@ from gpu_health.state.folder import StateFolder
 
 
 def forget_results(settings: Settings, launcher: Launcher, names: Sequence[str]) -> int:
-    """Returns how many stood against those GPUs. Raises OSError."""
+    """Clears the failed or slow `qualify` results of the named GPUs, or of all GPUs, without a daemon.
+
+    Returns the number of cleared results. Raises OSError if the state folder can't be used.
+    """
     folder = StateFolder(settings.state_path)
     try:
         if not any(result.outcome in ("failed", "slow") for result in qualify_results.read(folder)):
             return 0
-    except ValueError:  # `check` finds nothing in a damaged file either
+    except ValueError:  # The file is damaged, so `check` reports no results from it either.
         return 0
-    with set_up_node(settings, launcher, PROBE) as staged:
-        facts = asyncio.run(_look(staged, names))
+    with set_up_node(settings, launcher, PROBE) as node_setup:
+        facts = asyncio.run(_read_facts(node_setup, names))
     if not any(gpu.identity.uuid for gpu in facts.gpus):
-        raise UserError("there is no daemon, and NVML names no GPU; `check` says why")
+        raise UserError("no daemon is running, and NVML identifies no GPU; run `check` to see why")
     try:
         named = selection.pick([gpu.identity for gpu in facts.gpus], names)
     except LookupError as error:
@@ -46,14 +50,14 @@ def forget_results(settings: Settings, launcher: Launcher, names: Sequence[str])
     return qualify_results.clear(folder, numbers) if numbers else 0
 
 
-async def _look(staged: NodeSetup, names: Sequence[str]) -> Facts:
-    async with watching(staged, staged.settings.policy().first_call_timeout, names) as monitor:
+async def _read_facts(node_setup: NodeSetup, names: Sequence[str]) -> Facts:
+    async with watching(node_setup, node_setup.settings.policy().first_call_timeout, names) as monitor:
         return monitor.refresh()
 
 
 def run(argv: list[str], launcher: Launcher) -> int:
-    parser = Parser("clear", epilog="Exit status: 0; 1 if it couldn't.")
-    parser.add_gpus("Only these GPUs' faults, and not the node's.")
+    parser = Parser("clear", epilog="Exit status: 0; 1 if the faults could not be cleared.")
+    parser.add_gpus("Clear only the faults of these GPUs, and keep the node's faults.")
     loading.add_flags(parser, shown=False)
     arguments = parser.parse_args(argv)
     settings = loading.load(arguments)
@@ -61,16 +65,21 @@ def run(argv: list[str], launcher: Launcher) -> int:
     answer = control.ask(folder, {"do": "clear", "gpus": arguments.gpus})
     with control.plain_errors(folder):
         if answer is None and not settings.demo and (count := forget_results(settings, launcher, arguments.gpus)):
-            print(f"Forgot {counted(count, 'result')} of qualify. Any other fault needs a daemon to forget it.")
+            print(
+                f"Forgot {counted(count, 'result')} of qualify. Other faults can be cleared only while a daemon runs."
+            )
             return 0
     if answer is None:
         raise UserError(f"no daemon uses {printable(folder.path, 4096)}; start it, or give its --state.dir")
-    print(f"Forgot {counted(answer['cleared'], 'fault')}. What the driver still reports stays until it is repaired.")
+    print(f"Forgot {counted(answer['cleared'], 'fault')}. Problems that the driver still reports stay until repaired.")
     if not answer["saved"]:
-        print("The state file can't be written, so a restart would bring them back.", file=sys.stderr)
+        print("The state file can't be written, so the faults will return if the daemon restarts.", file=sys.stderr)
     if results := answer.get("results"):
         try:
             qualify_results.clear(folder, results)
         except (OSError, ValueError) as error:
-            print(f"qualify will still hold the card to its earlier speeds: {printable(error, 1024)}", file=sys.stderr)
+            print(
+                f"qualify will still compare the card with its earlier speeds: {printable(error, 1024)}",
+                file=sys.stderr,
+            )
     return 0

@@ -1,4 +1,4 @@
-"""`completion`: a shell's completion script, made from the commands' own parsers."""
+"""The `completion` command, which prints a shell completion script that is built from the commands' parsers."""
 
 from __future__ import annotations
 
@@ -17,14 +17,17 @@ from gpu_health.config.settings import Settings
 from gpu_health.model.reasons import REASONS
 from gpu_health.model.verdicts import STATES
 
-# In --config.file=a, shtab would have fish take the flag for a part of the path.
+# Remove the flag from a word such as --config.file=a. With shtab's own code, fish would treat the flag as part of the
+# path.
 _FISH_VALUE = "(commandline -ct | string replace -r -- '^--[^=]*=' '')"
 _FILE = shtab.FILE | {"fish": f"(__fish_complete_path {_FISH_VALUE})"}
 _FOLDER = shtab.DIRECTORY | {"fish": f"(__fish_complete_directories {_FISH_VALUE})"}
-_PATHS = {"FILE": _FILE, "PATH": _FILE, "SOCKET": _FILE, "FOLDER": _FOLDER}  # by how the help shows the value
+# The keys are the placeholders that the help shows for a flag's value.
+_PATHS = {"FILE": _FILE, "PATH": _FILE, "SOCKET": _FILE, "FOLDER": _FOLDER}
 
-# Bash splits words at = and :, as in --format=json or --url gpu1:9723, and shtab would take the pieces for arguments.
-# Of the values that we complete, only one that follows its flag's = is split from anything.
+# Bash splits words at = and :, as in --format=json or --url gpu1:9723, and shtab would treat the pieces as separate
+# arguments. This wrapper joins the pieces again. Only a value that follows its flag's = stays a separate word, so that
+# it can be completed.
 _BASH_JOINING = """
 _gpu_health_exporter() {
   local word words=() joins=
@@ -47,27 +50,29 @@ complete -o bashdefault -F _gpu_health_exporter gpu-health-exporter
 
 
 def run(argv: list[str], launcher: Launcher) -> int:
-    parser = Parser("completion", usage="{bash,zsh,fish}", epilog="The packages install these scripts by themselves.")
-    parser.add_argument("shell", choices=("bash", "zsh", "fish"), help="The shell to complete in.")
-    loading.add_flags(parser, shown=False)  # every command takes them
+    parser = Parser("completion", usage="{bash,zsh,fish}", epilog="The packages already install these scripts.")
+    parser.add_argument("shell", choices=("bash", "zsh", "fish"), help="The shell that will use the script.")
+    loading.add_flags(parser, shown=False)  # Every command accepts the daemon's flags.
     arguments = parser.parse_args(argv)
-    loading.load(arguments, environment={})  # a shell's start runs this, so only a flag can make it fail
+    # Shells run this command when they start, so a bad environment variable must not make it fail.
+    loading.load(arguments, environment={})
     print(script(arguments.shell))
     return 0
 
 
 def script(shell: str) -> str:
+    """Returns the completion script for a shell."""
     program = argparse.ArgumentParser(PROGRAM)
     program.add_argument("--version", action="store_true", help="Print the version.")
-    _describe(parser_of("daemon"), program, shell)
+    _copy_arguments(parser_of("daemon"), program, shell)
     commands = program.add_subparsers()
     for name, summary in COMMANDS.items():
-        _describe(parser_of(name), commands.add_parser(name, help=summary), shell)
+        _copy_arguments(parser_of(name), commands.add_parser(name, help=summary), shell)
     return shtab.complete(program, shell) + (_BASH_JOINING if shell == "bash" else "")
 
 
 def parser_of(command: str) -> Parser:
-    """The one that the command's --help shows, so a new command or flag needs nothing here."""
+    """Returns the parser that a command uses for --help, so a new command or flag needs no change in this module."""
     try:
         load_command(command).run(["--help"], Launcher())
     except HelpWanted as wanted:
@@ -75,15 +80,15 @@ def parser_of(command: str) -> Parser:
     raise AssertionError(f"{command} has no --help")
 
 
-def _describe(real: Parser, outline: argparse.ArgumentParser, shell: str) -> None:
-    """Copies the arguments that the help shows, with what may follow each."""
+def _copy_arguments(real: Parser, outline: argparse.ArgumentParser, shell: str) -> None:
+    """Copies the arguments that the help shows from `real` to `outline`, with the values to offer for each."""
     for action in real.arguments():
         if action.help == argparse.SUPPRESS:
             continue
         if action.nargs == 0 or action.metavar == "BOOL":
             outline.add_argument(*action.option_strings, action="store_true", help=action.help)
             continue
-        # To zsh, a closing = says that the value may follow it or come as the next word.
+        # For zsh, an = after a flag means that the value may follow an = or be the next word.
         names = [flag + "=" * (shell == "zsh") for flag in action.option_strings] or [action.dest]
         copy = outline.add_argument(*names, action="append", choices=_choices(action) or None, help=action.help)
         if paths := _PATHS.get(str(action.metavar or action.dest).upper()):
@@ -101,8 +106,9 @@ def _choices(action: argparse.Action) -> Sequence[str]:
 
 
 def _literals(kind: Any) -> list[str]:
+    """Returns the fixed words that a setting of this type accepts."""
     if get_origin(kind) is Literal:
         return list(get_args(kind))
-    if get_origin(kind) is dict:  # its values are pairs, not words
+    if get_origin(kind) is dict:  # A dict setting takes KEY=VALUE pairs, which can't be completed.
         return []
     return [word for part in get_args(kind) for word in _literals(part)]

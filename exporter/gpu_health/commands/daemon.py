@@ -1,4 +1,4 @@
-"""Starts the daemon, and answers what `pause`, `resume`, `clear` and `probe` ask on its socket."""
+"""Starts the daemon, and answers the requests that other commands send to its socket."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ log = logging.getLogger("gpu_health")
 
 
 async def answer_request(monitor: Monitor, demo: bool, request: Request) -> Answer:
+    """Carries out one request from the daemon's socket, and returns the answer."""
     if request["do"] == "probe":
         probed, snapshot = await monitor.probe(request["gpus"], request["claim"], request["deadline"])
         return {
@@ -44,7 +45,8 @@ async def answer_request(monitor: Monitor, demo: bool, request: Request) -> Answ
         return {"held_by": await monitor.let_go(_CHILDREN_END_WITHIN)}
     facts, names = monitor.refresh(), request.get("gpus", [])
     try:
-        # A GPU that has not answered yet may turn out to be the one that a pause means.
+        # The names in a pause are checked only after every GPU has answered, because a name may belong to a GPU that
+        # has not answered yet.
         all_known = bool(facts.gpus) and all(gpu.poll for gpu in facts.gpus)
         addresses = _addresses(facts, names) if request["do"] == "clear" or all_known else []
     except LookupError as error:
@@ -58,12 +60,15 @@ async def answer_request(monitor: Monitor, demo: bool, request: Request) -> Answ
 
 
 def _addresses(facts: Facts, names: list[str]) -> list[str]:
-    """Raises LookupError for a name that is no GPU's or MIG instance's."""
+    """Returns the PCI addresses of the named GPUs, and skips the names of MIG instances.
+
+    Raises LookupError for a name that matches no GPU and no MIG instance.
+    """
     instances = {mig.uuid.lower() for gpu in facts.gpus if gpu.poll for mig in gpu.poll.instances}
-    of_gpus = [name for name in names if name.lower() not in instances]
+    gpu_names = [name for name in names if name.lower() not in instances]
     present = [gpu.identity for gpu in facts.gpus]
-    absent = [card for card in facts.absent_cards if any(selection.matches(card, name) for name in of_gpus)]
-    others = [name for name in of_gpus if not any(selection.matches(card, name) for card in absent)]
+    absent = [card for card in facts.absent_cards if any(selection.matches(card, name) for name in gpu_names)]
+    others = [name for name in gpu_names if not any(selection.matches(card, name) for card in absent)]
     return [gpu.address for gpu in (*selection.pick(present, others), *absent)]
 
 
@@ -71,11 +76,11 @@ def run(argv: list[str], launcher: Launcher) -> int:
     handle_signals_during_start()
     commands = "\n".join(f"  {name:12}{summary}" for name, summary in COMMANDS.items())
     parser = Parser(
-        description="Says, for each NVIDIA GPU, whether a new process can use it, why not, and what fixes it.",
+        description="Says whether a new process can use each NVIDIA GPU, and if not, why not and how to fix it.",
         epilog="Exit status: 0; 1 if it can't listen; 2 for bad settings.",
         usage="[COMMAND] [flags | --help | --version]",
     )
-    parser.description = f"{parser.description}\n\ncommands; without one, it is the daemon:\n{commands}"
+    parser.description = f"{parser.description}\n\ncommands (without a command, the daemon runs):\n{commands}"
     usual = loading.add_flags(parser)
     usual.add_argument("--config.check", dest="only_check", action="store_true", help="Check the settings, and exit.")
     arguments = parser.parse_args(argv)
@@ -89,26 +94,27 @@ def run(argv: list[str], launcher: Launcher) -> int:
     if in_own_image():
         supervisor.become_supervised()
     logs.set_up(settings.log_level, settings.log_format)
-    with set_up_node(settings, launcher, DAEMON) as staged:
-        return service.run(functools.partial(_serve, staged, service))
+    with set_up_node(settings, launcher, DAEMON) as node_setup:
+        return service.run(functools.partial(_serve, node_setup, service))
 
 
-async def _serve(staged: NodeSetup, service: WebService) -> None:
-    settings, launcher, demo = staged.settings, staged.launcher, staged.demo
+async def _serve(node_setup: NodeSetup, service: WebService) -> None:
+    """Runs the monitor, the web server and the control socket until the daemon is stopped."""
+    settings, launcher, demo = node_setup.settings, node_setup.launcher, node_setup.demo
     folder = StateFolder(settings.state_path)
-    for _ in range(10):  # a command may hold the lock for an instant
+    for _ in range(10):  # Try several times, because a command may hold the folder's lock for a moment.
         if folder.claim() or not folder.contested:
             break
         time.sleep(0.02)
     routes = Routes(demo=launcher.simulated, dcgm=settings.compat_dcgm)
-    for_users = daemon_findings.Publisher(folder)
+    findings_publisher = daemon_findings.Publisher(folder)
 
     def publish(snapshot: Snapshot) -> None:
         routes.publish(snapshot)
         if not settings.demo:
-            for_users.publish(snapshot)
+            findings_publisher.publish(snapshot)
 
-    monitor = Monitor(settings, launcher, folder, publish, staged.role)
+    monitor = Monitor(settings, launcher, folder, publish, node_setup.role)
     routes.publish(monitor.snapshot)
     routes.expect_scrape = monitor.expect_scrape
     routes.history = HistoryRoute(monitor.history.answer)

@@ -1,4 +1,4 @@
-"""`history`: what happened to a GPU, a job or a pod, from the state folder or from a daemon."""
+"""The `history` command, which shows what happened to a GPU, a job or a pod. It reads the file or asks a daemon."""
 
 from __future__ import annotations
 
@@ -16,17 +16,19 @@ from gpu_health.outputs import history_text
 def _parser() -> Parser:
     parser = Parser(
         "history",
-        epilog="A user who may not read the history file is answered by this node's daemon, over HTTP.\n"
+        epilog="If you may not read the history file, the command asks this node's daemon over HTTP.\n"
         "Exit status: 0; 2 for bad flags; 3 if the history can't be read.",
     )
-    parser.add_argument("--job", type=checked(parse_job), metavar="ID", help="Only this Slurm job's.")
+    parser.add_argument("--job", type=checked(parse_job), metavar="ID", help="Only this Slurm job's events.")
     parser.add_argument("--pod", type=checked(parse_owner), metavar="POD",
-                        help="Only this pod's, by uid, name or namespace/name.")  # fmt: skip
+                        help="Only this pod's events. Give its uid, name or namespace/name.")  # fmt: skip
     parser.add_gpus("Only these cards; a PCI address means every card that the slot has held.")
     parser.add_argument("--since", type=checked(lambda text: parse_since(text, time.time())), default=0, metavar="WHEN",
-                        help="How long ago, such as 12h, or a time, such as 2026-01-05T03:00.")  # fmt: skip
+                        help="Only events since this time, such as 2026-01-05T03:00, "
+                        "or 12h for 12 hours ago.")  # fmt: skip
     parser.add_argument("--limit", type=checked(parse_limit), default=USUAL_LIMIT, metavar="COUNT",
-                        help=f"Only so many of the newest. Default, and a daemon's most: {USUAL_LIMIT}.")  # fmt: skip
+                        help="Show at most this many of the newest events. "
+                        f"Default: {USUAL_LIMIT}, which is also the most that a daemon returns.")  # fmt: skip
     parser.add_timeout()
     parser.add_format()
     remote.add_flags(parser)

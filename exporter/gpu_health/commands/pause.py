@@ -1,4 +1,4 @@
-"""`pause`: makes the daemon let go of the driver, for a time or while a command runs."""
+"""The `pause` command, which makes the daemon release the driver for a given time or while a command runs."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from gpu_health.sources import stuck_processes
 from gpu_health.state import pauses, qualify_runs
 from gpu_health.state.folder import StateFolder
 
-DEFAULT = 600.0
-_OTHERS_LET_GO_WITHIN = 5.0
+DEFAULT_DURATION = 600.0  # seconds
+_RELEASE_TIMEOUT = 5.0
 _QUALIFY_ENDS_WITHIN = 10.0
 
 
@@ -30,12 +30,12 @@ def run(argv: list[str], launcher: Launcher) -> int:
     parser = Parser(
         "pause",
         usage="[flags] [-- COMMAND]",
-        epilog="With a command, the pause lasts while it runs. A qualify is ended first.\n"
+        epilog="With a command, the pause lasts until the command ends. A running qualify is stopped first.\n"
         "Exit status: 0, or the command's; 1 if the driver is still held, and then the command is not run.",
     )
     parser.add_argument("--for", dest="seconds", type=checked(parse_timeout), metavar="DURATION",
-                        help="For how long at most. Default without a command: 10m.")  # fmt: skip
-    parser.add_argument("--probes", action="store_true", help="Stop only the probes, and change no state.")
+                        help="The longest time to pause. Default without a command: 10m.")  # fmt: skip
+    parser.add_argument("--probes", action="store_true", help="Pause only the probes. No GPU's state changes.")
     parser.add_gpus("With --probes: only these GPUs' probes.", instances=True)
     loading.add_flags(parser, shown=False)
     split = argv.index("--") if "--" in argv else len(argv)
@@ -47,79 +47,87 @@ def run(argv: list[str], launcher: Launcher) -> int:
         raise BadSetting("expected a command after --")
 
     if arguments.gpus and not arguments.probes:
-        raise BadSetting("--gpus needs --probes: the driver can only be let go of as a whole")
-    seconds = arguments.seconds or (None if command else DEFAULT)
+        raise BadSetting("--gpus needs --probes, because the driver can only be released for all GPUs at once")
+    seconds = arguments.seconds or (None if command else DEFAULT_DURATION)
     with control.plain_errors(folder):
         pause = pauses.add(folder, arguments.probes, seconds, bool(command), arguments.gpus)
-    stays = False
+    keep_pause = False
     try:
-        running = _let_go(folder, arguments.probes, arguments.gpus)
+        has_daemon = _release_driver(folder, arguments.probes, arguments.gpus)
         if not arguments.probes:
             _wait_for_dying_children(settings.path_procfs, folder)
         if command:
-            return _run(command)
-        stays = True
-        if running:
-            what = "Probes are paused" if arguments.probes else "The daemon has let go of the driver"
+            return _run_command(command)
+        keep_pause = True
+        if has_daemon:
+            what = "Probes are paused" if arguments.probes else "The daemon has released the driver"
             print(f"{what} for {duration(seconds or 0)}.")
         return 0
     finally:
-        if not stays:
+        if not keep_pause:
             with contextlib.suppress(OSError):
-                pause.unlink()  # the daemon watches its pauses, so it need not be told
+                pause.unlink()  # The daemon watches the pause files, so it needs no request.
 
 
-def _let_go(folder: StateFolder, probes_only: bool, gpus: list[str]) -> bool:
-    """Returns whether there is a daemon."""
+def _release_driver(folder: StateFolder, probes_only: bool, gpus: list[str]) -> bool:
+    """Tells the daemon about the pause, stops `qualify`, and waits until they have released the driver or the GPUs.
+
+    Returns whether a daemon is running. Raises UserError if a process still holds the driver.
+    """
     answer = control.ask(folder, {"do": "heed_pauses", "gpus": gpus})
     if answer is None:
-        _say(f"No daemon uses {printable(folder.path, 4096)}; one that starts there will obey this pause.")
+        _print_notice(
+            f"No daemon uses {printable(folder.path, 4096)}. A daemon that starts there will obey this pause."
+        )
     elif answer["held_by"]:
-        raise _stuck(answer["held_by"])
-    # Prologs pause probes, and one job's prolog must not end the qualify that another job runs.
+        raise _stuck_error(answer["held_by"])
+    # A pause of only the probes does not stop a `qualify` that runs inside a job. Prologs make such pauses, and one
+    # job's Prolog must not stop another job's `qualify`.
     if held_by := qualify_runs.end(folder, gpus, "a pause", time.monotonic() + _QUALIFY_ENDS_WITHIN, probes_only):
-        raise UserError(f"the driver is still held, by a qualify that doesn't end: pid {listed(held_by)}")
-    deadline = time.monotonic() + _OTHERS_LET_GO_WITHIN
+        raise UserError(f"the driver is still held by a qualify that did not stop: pid {listed(held_by)}")
+    deadline = time.monotonic() + _RELEASE_TIMEOUT
     while folder.is_announced("context" if probes_only else "driver"):
-        if time.monotonic() > deadline and gpus:  # a context that stays is on a GPU that we didn't name
+        if time.monotonic() > deadline and gpus:  # A context that remains is on a GPU that was not named.
             break
         if time.monotonic() > deadline:
-            raise UserError(
-                "the driver is still held, by a second daemon, a `check` or a `qualify` that doesn't let go"
-            )
+            raise UserError("the driver is still held by a second daemon, a `check` or a `qualify`")
         time.sleep(0.02)
     return answer is not None
 
 
 def _wait_for_dying_children(procfs: Path, folder: StateFolder) -> None:
-    """An earlier daemon or command may have left a child in the driver, of which no running process knows."""
-    deadline = time.monotonic() + _OTHERS_LET_GO_WITHIN
+    """Waits for killed child processes of an earlier daemon or command to end. Raises UserError if one stays.
+
+    Such a child may be stuck in the driver, and no running process keeps track of it.
+    """
+    deadline = time.monotonic() + _RELEASE_TIMEOUT
     while dying := stuck_processes.find(procfs, folder.owner()):
         if time.monotonic() > deadline:
-            raise _stuck([process.pid for process in dying])
+            raise _stuck_error([process.pid for process in dying])
         time.sleep(0.1)
 
 
-def _say(text: str) -> None:
-    print(text, file=sys.stderr)  # standard output is the paused command's
+def _print_notice(text: str) -> None:
+    print(text, file=sys.stderr)  # Standard output belongs to the user's command.
 
 
-def _stuck(pids: list[int]) -> UserError:
-    return UserError(f"the driver is still held: pid {listed(pids)} is stuck in it, which takes a reboot")
+def _stuck_error(pids: list[int]) -> UserError:
+    return UserError(f"the driver is still held: pid {listed(pids)} is stuck in the driver, and only a reboot ends it")
 
 
-def _run(command: list[str]) -> int:
+def _run_command(command: list[str]) -> int:
+    """Runs the user's command, passes signals on to it, and returns its exit status as a shell would."""
     try:
         child = subprocess.Popen(command, close_fds=False)
     except OSError as error:
-        _say(f"{printable(command[0])}: {error.strerror}")
-        return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does
+        _print_notice(f"{printable(command[0])}: {error.strerror}")
+        return 127 if isinstance(error, FileNotFoundError) else 126  # A shell uses the same exit statuses.
 
     def pass_on(number: int, _: object) -> None:
-        if number != signal.SIGINT or not _in_foreground():  # a terminal's Ctrl-C has reached it already
+        if number != signal.SIGINT or not _in_foreground():  # The terminal has already sent Ctrl-C to the command.
             child.send_signal(number)
 
-    # The pause must last until the command has really ended.
+    # Signals go to the command and do not end this process, because the pause must last until the command has ended.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, pass_on)
     status = child.wait()

@@ -1,4 +1,4 @@
-"""`probe`: tries a context on GPUs now, through the daemon where one runs."""
+"""The `probe` command, which tries to create a CUDA context on GPUs now. It uses the daemon if one is running."""
 
 from __future__ import annotations
 
@@ -15,16 +15,19 @@ from gpu_health.status.summary import conclude_probes
 def run(argv: list[str], launcher: Launcher) -> int:
     parser = Parser(
         "probe",
-        epilog="It never makes a context on a GPU that is in use, and leaves none behind.\n"
-        "Exit status: 0 if each passed; 1 if anything is unavailable; 2 for bad flags; 3 if one could not be tried.",
+        epilog="It never creates a CUDA context on a GPU that is in use, and it leaves no context behind.\n"
+        "Exit status: 0 if every probe passed; 1 if anything is unavailable; 2 for bad flags;\n"
+        "3 if a GPU could not be probed.",
     )
     parser.add_gpus("Only these GPUs.", instances=True)
     claims = parser.add_mutually_exclusive_group()
     claims.add_argument("--reserved", dest="claim", action="store_const", const="reserved", default="none",
-                        help="They are yours alone, so no job can start on them: probe them even in exclusive mode, "
-                        "just after a job, or while probes are paused. A qualify on them is ended first.")  # fmt: skip
+                        help="Promise that no job can start on these GPUs. They are then probed even in exclusive "
+                        "mode, just after a job, or while probes are paused. "
+                        "A qualify on them is stopped first.")  # fmt: skip
     claims.add_argument("--before-job", dest="claim", action="store_const", const="before_job",
-                        help="As --reserved, for GPUs that may be shared: exclusive ones get no context.")  # fmt: skip
+                        help="Like --reserved, but for GPUs that other jobs may share. "
+                        "GPUs in exclusive mode are not probed.")  # fmt: skip
     parser.add_timeout()
     parser.add_format()
     loading.add_flags(parser, shown=False)

@@ -1,6 +1,7 @@
-"""`report`: checks this exporter against a real driver, and writes down what it found.
+"""The `report` command, which tests the exporter against a real driver and writes the result to a file.
 
-The report that someone with a real card can send: what the driver answered, and where nvidia-smi differs.
+A user with a real card can send this file to the maintainers. It shows what the driver answered, and where nvidia-smi
+gives different values.
 """
 
 from __future__ import annotations
@@ -25,10 +26,13 @@ from gpu_health.model.status import Status
 from gpu_health.outputs import status_document, terminal
 from gpu_health.sources import nvidia_smi
 
-Document = dict[str, Any]  # the status document, with more keys
+Document = dict[str, Any]  # the status document, with the report's extra keys
+_FIRST_POLL_TIMEOUT = 300.0
+_BETWEEN_POLLS = 0.5  # Rates and slow readings are available only from the second poll.
 
 
-def complete(document: Status, differences: Mapping[str, list[Document]], smi_problem: str) -> Document:
+def build_report(document: Status, differences: Mapping[str, list[Document]], smi_problem: str) -> Document:
+    """Adds the system's versions, the absent readings and the differences from nvidia-smi to a status document."""
     served = [row.key for row in READINGS if row.metric.startswith("gpu_")]
     gpus = [
         {
@@ -47,6 +51,7 @@ def complete(document: Status, differences: Mapping[str, list[Document]], smi_pr
 
 
 def summary(report: Document) -> Iterator[str]:
+    """Yields the lines that the command prints about each GPU's readings and probes."""
     for gpu in report["gpus"]:
         differing = gpu["differs_from_nvidia_smi"]
         fields = "not compared" if differing is None else ", ".join(each["field"] for each in differing) or "nothing"
@@ -59,39 +64,37 @@ def summary(report: Document) -> Iterator[str]:
         yield f"nvidia-smi could not be asked: {report['nvidia_smi_problem']}"
 
 
-_LONGEST_LOOK = 300.0
-_BETWEEN_POLLS = 0.5  # rates and the slow readings come with the second
-
-
 def run(argv: list[str], launcher: Launcher) -> int:
-    parser = Parser("report", epilog="It probes as the daemon does, changes no GPU, and uses no network.")
+    parser = Parser("report", epilog="It probes the GPUs as the daemon does. It changes no GPU and uses no network.")
     parser.add_argument("--output", type=Path, default=Path("gpu-report.json"), metavar="FILE",
-                        help="Default: gpu-report.json.")  # fmt: skip
+                        help="The file to write. Default: gpu-report.json.")  # fmt: skip
     loading.add_flags(parser, shown=False)
     arguments = parser.parse_args(argv)
-    with set_up_node(loading.load(arguments), launcher) as staged:
-        report = asyncio.run(_gather(staged))
+    with set_up_node(loading.load(arguments), launcher) as node_setup:
+        report = asyncio.run(_gather(node_setup))
     try:
         arguments.output.write_text(json.dumps(report, indent=2) + "\n")
     except OSError as error:
         raise UserError(f"{printable(arguments.output)}: {error.strerror}") from None
     print(*map(terminal.line, summary(report)), *terminal.report(cast(Status, report)), sep="\n")
-    print(f"\nWrote {printable(arguments.output)}. It holds the GPUs' UUIDs and serials, and the ids of their jobs.")
+    print(
+        f"\nWrote {printable(arguments.output)}. It contains the GPUs' UUIDs and serial numbers, and their jobs' ids."
+    )
     return 0
 
 
-async def _gather(staged: NodeSetup) -> Document:
-    async with watching(staged, _LONGEST_LOOK) as monitor:
+async def _gather(node_setup: NodeSetup) -> Document:
+    async with watching(node_setup, _FIRST_POLL_TIMEOUT) as monitor:
         await asyncio.sleep(_BETWEEN_POLLS)
         await asyncio.gather(*(monitor.look(gpu.identity.address) for gpu in monitor.refresh().gpus if gpu.poll))
         snapshot = await monitor.publish()
-    document = status_document.document(snapshot, staged.launcher.simulated)
+    document = status_document.document(snapshot, node_setup.launcher.simulated)
     try:
-        if snapshot.facts.paused or staged.demo:
-            raise OSError("the real driver is to be left alone")
-        theirs, problem = await in_background(lambda: nvidia_smi.ask(staged.settings.poll_timeout)), ""
+        if snapshot.facts.paused or node_setup.demo:
+            raise OSError("the real driver must not be used during a pause or a demo")
+        smi_readings, problem = await in_background(lambda: nvidia_smi.ask(node_setup.settings.poll_timeout)), ""
     except OSError as error:
-        theirs, problem = {}, printable(error.strerror or error)
-    listed = (gpu for gpu in document["gpus"] if gpu["uuid"] in theirs)
-    differences = {gpu["uuid"]: nvidia_smi.differences(dict(gpu), theirs[gpu["uuid"]]) for gpu in listed}
-    return complete(document, differences, problem)
+        smi_readings, problem = {}, printable(error.strerror or error)
+    listed = (gpu for gpu in document["gpus"] if gpu["uuid"] in smi_readings)
+    differences = {gpu["uuid"]: nvidia_smi.differences(dict(gpu), smi_readings[gpu["uuid"]]) for gpu in listed}
+    return build_report(document, differences, problem)

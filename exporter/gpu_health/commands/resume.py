@@ -1,4 +1,4 @@
-"""`resume`: ends every pause."""
+"""The `resume` command, which ends every pause."""
 
 from gpu_health.children.launcher import Launcher
 from gpu_health.client import control
@@ -9,7 +9,7 @@ from gpu_health.state import pauses
 
 
 def run(argv: list[str], launcher: Launcher) -> int:
-    parser = Parser("resume", epilog="Exit status: 0; 1 if it couldn't.")
+    parser = Parser("resume", epilog="Exit status: 0; 1 if the pauses could not be ended.")
     loading.add_flags(parser, shown=False)
     folder = control.daemon_folder(loading.load(parser.parse_args(argv)))
     with control.plain_errors(folder):

@@ -1,4 +1,4 @@
-"""The runbooks, for reading offline. A wheel carries a copy of docs/runbooks, and a checkout has the folder itself."""
+"""Reads the runbooks without a network. An installed wheel has a copy of them, and a checkout has docs/runbooks."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ def _files() -> dict[str, Path]:
 
 
 def names() -> list[str]:
-    """Sorted, and without `.md`: one for each reason and each alert."""
+    """Returns the sorted names of the runbooks, without `.md`. Each reason and each alert has a runbook."""
     return sorted(_files())
 
 
 def read(name: str) -> str:
-    """Its Markdown. Raises KeyError for anything that is not in `names()`, so a name may come from anyone."""
+    """Returns a runbook's Markdown. Raises KeyError for a name that is not in `names()`, so untrusted input is safe."""
     return _files()[name].read_text(encoding="utf-8")
 
 
 def shared_steps(page: str) -> list[str]:
-    """The sections of the folder's README that this page links to, such as how to drain a node."""
+    """Returns the sections of the runbooks' README that this page links to, such as how to drain a node."""
     linked = re.findall(r"\(README\.md#([\w-]+)\)", page)
     sections = re.split(r"(?m)^(?=## )", (_folder() / "README.md").read_text(encoding="utf-8"))[1:]
     return [

@@ -1,8 +1,11 @@
-"""Keeps the daemon running: sends notices to systemd, and in a container restarts the daemon when the runtime can't.
+"""Keeps the daemon running. It sends notices to systemd, and restarts the daemon inside a container when needed.
 
-A runtime restarts a container only once all of its processes have ended, and a child that is stuck in the driver never
-ends. If the daemon were the container's first process, its crash would silence the sickest node until a reboot.
-So a small parent stays behind. It exits with the daemon, unless the daemon has left a child that can't be killed.
+A container runtime restarts a container only after all of its processes have ended, and a child that is stuck in the
+driver never ends. If the daemon were the container's first process and crashed, a node with a hung driver would report
+nothing until a reboot.
+
+So a small parent process, the supervisor, starts the daemon. The supervisor normally exits when the daemon does. If the
+daemon has left a child that can't be killed, the supervisor starts the daemon again instead.
 """
 
 from __future__ import annotations
@@ -18,6 +21,12 @@ from types import FrameType
 
 from gpu_health.children import channel
 
+# The two time limits below are counted in ticks, so time during which the container was frozen does not count.
+_TICK = 1.0
+WATCHDOG = 45  # This is shorter than the minute after which the Helm chart's liveness probe gives up.
+_CHILDREN_END_WITHIN = 3
+_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
 
 def notify(state: str) -> None:
     """Sends a notice to systemd, or to the parent in a container. It does nothing if NOTIFY_SOCKET is not set."""
@@ -29,51 +38,54 @@ def notify(state: str) -> None:
 
 
 async def feed_watchdog() -> None:
-    """From the main loop, so that it starves if that stops turning. A sick GPU is no reason to restart."""
+    """Sends regular watchdog notices, if systemd or the supervisor has asked for them.
+
+    This runs on the main loop, so the notices stop if the loop hangs. They do not depend on the GPUs' health, because a
+    bad GPU is no reason to restart the daemon.
+    """
     microseconds = os.environ.get("WATCHDOG_USEC", "")
-    for_us = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
-    if not (for_us and microseconds.isdecimal() and int(microseconds)):
+    is_for_this_process = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
+    if not (is_for_this_process and microseconds.isdecimal() and int(microseconds)):
         await asyncio.Future()
     while True:
         notify("WATCHDOG=1")
         await asyncio.sleep(int(microseconds) / 1e6 / 3)
 
 
-# Both are counted in ticks, so that the time in which the container was frozen doesn't count.
-_TICK = 1.0
-WATCHDOG = 45  # shorter than the minute for which the chart's liveness probe must fail
-_CHILDREN_END_WITHIN = 3
-_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-
-
 def become_supervised() -> None:
-    """Returns in a new process, which is to be the daemon. Call it before any thread is started."""
+    """Forks, and returns only in the child, which becomes the daemon. The parent stays as the supervisor.
+
+    Call this function before any thread is started.
+    """
     supervisor = _Supervisor()
     while pid := supervisor.fork():
         status = supervisor.wait_for(pid)
         if supervisor.is_stopping or not _has_stuck_children():
             sys.exit(status)
-        _say(f"the daemon ended with status {status}, and a child of it is stuck in the driver; starting it again")
+        _print_notice(
+            f"the daemon ended with status {status}, and left a child stuck in the driver; starting the daemon again"
+        )
 
 
 class _Supervisor:
-    """The daemon feeds this watchdog in the same way as it feeds systemd's."""
+    """The daemon's parent process in a container. It receives the same watchdog notices as systemd would."""
 
     def __init__(self) -> None:
         self.is_stopping = False
         self._daemon: int | None = None
         self._notices = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._notices.bind("")  # the kernel picks a free abstract name
+        self._notices.bind("")  # The kernel picks a free abstract socket name.
         self._notices.settimeout(_TICK)
         channel.adopt_orphans()
         self._handlers = {number: signal.signal(number, self._pass_on) for number in _PASSED_ON}
         self._handlers[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, self._wake_up)
 
     def fork(self) -> int:
-        """The daemon's pid, or 0 in the daemon."""
+        """Forks the daemon. Returns the daemon's pid in the supervisor, and 0 in the daemon."""
         own_pid = os.getpid()
-        signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)  # until each process has its own handlers
-        if self.is_stopping:  # the request came while there was no daemon to pass it to
+        # Block signals until each process has its own handlers.
+        signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)
+        if self.is_stopping:  # A stop signal arrived while there was no daemon to pass it to.
             sys.exit(0)
         if pid := os.fork():
             self._daemon = pid
@@ -89,17 +101,20 @@ class _Supervisor:
         return pid
 
     def wait_for(self, pid: int) -> int:
-        """The daemon's exit status, as a shell gives it."""
+        """Waits for the daemon to end, and returns its exit status as a shell would.
+
+        The daemon is killed if its watchdog notices stop.
+        """
         silent_for = 0
         while (status := _reap().get(pid)) is None:
             try:
                 if notice := self._notices.recv(256).decode(errors="replace"):
-                    notify(notice)  # for a container that systemd runs
+                    notify(notice)  # Pass the notice on, in case systemd runs the container.
                     silent_for = 0
             except TimeoutError:
                 silent_for += 1
             if silent_for == WATCHDOG:
-                _say("the daemon's main loop has stopped; killing the daemon")
+                _print_notice("the daemon's main loop has stopped; killing the daemon")
                 os.kill(pid, signal.SIGKILL)
         self._daemon = None
         code = os.waitstatus_to_exitcode(status)
@@ -117,7 +132,7 @@ class _Supervisor:
 
 
 def _reap() -> dict[int, int]:
-    """The wait status of each child that has ended, by its pid."""
+    """Collects the children that have ended, and returns their wait statuses by pid."""
     ended = {}
     with contextlib.suppress(ChildProcessError):
         while (found := os.waitpid(-1, os.WNOHANG))[0]:
@@ -126,7 +141,10 @@ def _reap() -> dict[int, int]:
 
 
 def _has_stuck_children() -> bool:
-    """The daemon's children are killed when it ends, and are then ours to wait for."""
+    """Says whether a child of the ended daemon is still alive after a short wait.
+
+    The daemon's children are killed when the daemon ends, and they become children of the supervisor.
+    """
     for _ in range(10 * _CHILDREN_END_WITHIN):
         _reap()
         try:
@@ -137,6 +155,6 @@ def _has_stuck_children() -> bool:
     return True
 
 
-def _say(text: str) -> None:
+def _print_notice(text: str) -> None:
     with contextlib.suppress(OSError):
         print(f"gpu-health-exporter: {text}", file=sys.stderr, flush=True)

@@ -1,1 +1,4 @@
-"""What Slurm's Prolog, Epilog and health check do. The scripts that Slurm calls only start `slurm HOOK`."""
+"""The Slurm hooks: the Prolog, the Epilog and the health check.
+
+The scripts that Slurm calls only start the command `slurm HOOK`, and this package does the work.
+"""

@@ -1,6 +1,7 @@
-"""Drains the node if a job has left something on a GPU, or left a GPU unusable. It kills nothing.
+"""The Epilog, which drains the node if a job has left a process or memory on a GPU, or has left a GPU unusable.
 
-Notes in a job's AdminComment that a GPU failed under it, where sacct shows it to the job's owner.
+The Epilog kills no process. If a GPU failed during the job, the Epilog can also say so in the job's AdminComment, which
+the job's owner can read with sacct.
 """
 
 from __future__ import annotations
@@ -20,78 +21,90 @@ from gpu_health.status import findings
 from gpu_health.status.devices import named
 from gpu_health.status.findings import Card
 
-_ASKING = 5.0
-_LONGEST_JOB = 30 * 86400  # for a Slurm that doesn't say when the job began: its ids come round again
+_HISTORY_TIMEOUT = 5.0
+# How far back to search the history if Slurm gives no start time. Slurm reuses job ids, so a limit is needed.
+_LONGEST_JOB = 30 * 86400
+_MAX_CHECKS = 30  # the most status checks during `leftover-wait`
 
 
-def note(hook: Hook, job: Job) -> None:
-    """Whatever goes wrong is only logged: a drain matters more."""
+def _comment_on_failure(hook: Hook, job: Job) -> None:
+    """Adds a note to the job's AdminComment if the history shows that a GPU failed during the job.
+
+    An error is only logged, because draining the node matters more than the note.
+    """
     since = job.started or time.time() - _LONGEST_JOB
     try:
         for name in filter(None, (job.id, job.sluid)):
-            history = hook.exporter.history(Query(job=name, since=since, limit=1), time.monotonic() + _ASKING)
+            history = hook.exporter.history(Query(job=name, since=since, limit=1), time.monotonic() + _HISTORY_TIMEOUT)
             if history["finding"] == "hardware" and history["evidence"]:
-                comment = text(history["evidence"], hook.node.name)
-                hook.log.info(f"for job {job.id}'s AdminComment: {comment}")
+                comment = _comment_text(history["evidence"], hook.node.name)
+                hook.log.info(f"adding to the AdminComment of job {job.id}: {comment}")
                 hook.node.add_admin_comment(job.id, comment)
                 return
     except UserError as error:
-        hook.log.warning(f"job {job.id}'s AdminComment is left as it is: {error}")
+        hook.log.warning(f"the AdminComment of job {job.id} was not changed: {error}")
 
 
-def text(evidence: HistoryEvent, node: str) -> str:
-    """In lower case, as sacctmgr would make it, and with no comma or bar, which part notes and sacct's columns."""
+def _comment_text(evidence: HistoryEvent, node: str) -> str:
+    """Returns the note for a job's AdminComment.
+
+    The note is in lower case, because sacctmgr would change it to lower case. It has no comma and no "|", because
+    commas separate notes and "|" separates the columns of sacct.
+    """
     gpu = gpu_label(evidence)
     cause = f"Xid {evidence['xid']}" if evidence["xid"] else evidence["reason"]
     what = "a GPU" if gpu == "" else f"GPU {gpu}"
     return re.sub(r"[^\w :().-]", "", f"gpu-health: {what} of {node} failed under this job ({cause})").lower()
 
 
-_LOOKS = 30  # at most, in a wait
-
-
 def run(hook: Hook, job: Job) -> None:
+    """Runs the Epilog for a job that has ended."""
     try:
-        _look_after(hook, job)
-    finally:  # last, so that the daemon has had time to hear of the fault
+        _drain_if_needed(hook, job)
+    finally:  # The note comes last, so that the daemon has had time to notice the fault.
         if hook.settings.admin_comment:
-            note(hook, job)
+            _comment_on_failure(hook, job)
 
 
-def _look_after(hook: Hook, job: Job) -> None:
-    """Looks until the GPUs are clean or the wait is over: a poll may be old, and freeing takes time."""
+def _drain_if_needed(hook: Hook, job: Job) -> None:
+    """Drains the node if a GPU has a fault, or if the job's processes or memory stay on a GPU.
+
+    The status is checked again until nothing is left or `leftover-wait` has passed, because the daemon's last poll may
+    be old and the driver needs time to free memory.
+    """
     settings = hook.settings
     wait_until = time.monotonic() + settings.leftover_wait
     if start := hook.records.take_job(job.id):
-        status, allotment = hook.exporter.look(time.monotonic() + settings.check_timeout), start.allotment
+        status, job_gpus = hook.exporter.get_status(time.monotonic() + settings.check_timeout), start.allotment
     else:
-        status, allotment = hook.look_for(job, time.monotonic() + settings.check_timeout)
+        status, job_gpus = hook.find_status_and_gpus(job, time.monotonic() + settings.check_timeout)
     baseline = start.baseline if start else leftovers.Baseline()
-    is_alone = functools.cache(lambda: _is_alone(hook, job))  # Slurm is asked only when that matters
+    is_alone = functools.cache(lambda: _is_alone(hook, job))  # Slurm is asked only if the answer is needed.
     sizes: list[dict[Card | None, int]] = []
-    is_last = not settings.leftover_wait
+    is_last_check = not settings.leftover_wait
 
     while True:
         if hook.why_not_drain(status):
             return
-        own = named(status["gpus"], allotment.names)
-        left = leftovers.find(job, status["gpus"], own, baseline, is_alone) if settings.leftover_wait else []
+        job_devices = named(status["gpus"], job_gpus.names)
+        left = leftovers.find(job, status["gpus"], job_devices, baseline, is_alone) if settings.leftover_wait else []
         sizes.append({finding.card: finding.size for finding in left})
-        if is_last or not left:
+        if is_last_check or not left:
             break
-        time.sleep(settings.leftover_wait / _LOOKS)
-        if is_last := time.monotonic() >= wait_until:
-            is_alone.cache_clear()  # a job may have come meanwhile
-        status = hook.exporter.look(time.monotonic() + settings.check_timeout)
+        time.sleep(settings.leftover_wait / _MAX_CHECKS)
+        if is_last_check := time.monotonic() >= wait_until:
+            is_alone.cache_clear()  # Another job may have started during the wait.
+        status = hook.exporter.get_status(time.monotonic() + settings.check_timeout)
 
-    stuck = [finding for finding in left if not leftovers.is_being_freed([look.get(finding.card, 0) for look in sizes])]
+    stuck = [finding for finding in left if not leftovers.is_being_freed([each.get(finding.card, 0) for each in sizes])]
     if found := [*findings.faults(status, settings.fail_on), *stuck]:
         hook.add_findings(found, status)
 
 
 def _is_alone(hook: Hook, job: Job) -> bool:
+    """Says whether no other job is on the node. The answer is False if Slurm does not answer."""
     try:
-        return not hook.node.standing().runs_jobs and hook.node.jobs_with_steps() <= {job.id}
+        return not hook.node.read_state().runs_jobs and hook.node.jobs_with_steps() <= {job.id}
     except CannotTell as error:
-        hook.log.warning(f"assuming that other jobs run here: {error}")
+        hook.log.warning(f"assuming that other jobs run on this node, because Slurm could not be asked: {error}")
         return False

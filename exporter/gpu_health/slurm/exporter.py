@@ -1,4 +1,4 @@
-"""The exporter as the Slurm hooks use it: the client of this node, under the hooks' settings."""
+"""How the Slurm hooks reach the exporter: the daemon's settings, its address, and a client for this node."""
 
 from __future__ import annotations
 
@@ -22,13 +22,15 @@ from gpu_health.slurm.settings import HookSettings, exporter_command
 from gpu_health.state import pauses, qualify_runs
 from gpu_health.state.folder import StateFolder
 
-_NOT_SETTINGS = ("-h", "--help", "--version")  # argparse would exit 0 over these, as if the hook had run
-_FIND_THE_DAEMON = ("state_dir", "path_procfs", "demo")
+_NOT_SETTINGS = ("-h", "--help", "--version")  # With these flags, argparse would exit with 0 as if the hook had run.
+_SETTINGS_THAT_LOCATE_DAEMON = ("state_dir", "path_procfs", "demo")
 
 
 class DaemonSettings(NamedTuple):
+    """The daemon's settings as a hook has loaded them, and the mistake in them if there is one."""
+
     flags: Sequence[str]
-    settings: Settings  # after a mistake, only the flags that find the daemon count
+    settings: Settings  # If there is a mistake, only the settings that locate the daemon are filled in.
     mistake: str = ""
 
     @property
@@ -43,16 +45,19 @@ class DaemonSettings(NamedTuple):
 
 
 def load_daemon_settings(flags: Sequence[str]) -> DaemonSettings:
-    """Loads the daemon's settings. A mistake is returned and not raised, since it is reported in the state folder."""
+    """Loads the daemon's settings from its flags.
+
+    A mistake is returned instead of raised, because the hook still needs the state folder to report the mistake there.
+    """
     loading.add_flags(parser := Parser("slurm"), shown=False)
     try:
-        return DaemonSettings(flags, loading.load(parser.parse_args(_without_help(flags))))
+        return DaemonSettings(flags, loading.load(parser.parse_args(_refuse_help_flags(flags))))
     except BadSetting as error:
         mistake = f"daemon-flags: {error}"
     settings = Settings()
     with contextlib.suppress(BadSetting, ValueError):
         given = vars(parser.parse_known_args([flag for flag in flags if flag not in _NOT_SETTINGS])[0])
-        settings = Settings.model_validate({name: given[name] for name in _FIND_THE_DAEMON if given[name]})
+        settings = Settings.model_validate({name: given[name] for name in _SETTINGS_THAT_LOCATE_DAEMON if given[name]})
     return DaemonSettings(flags, settings, mistake)
 
 
@@ -62,46 +67,52 @@ def daemon_endpoint(settings: HookSettings) -> remote.Endpoint | None:
         return None
     remote.add_flags(parser := Parser("slurm"))
     try:
-        arguments = parser.parse_args([f"--url={settings.url}", *_without_help(settings.url_flags)])
+        arguments = parser.parse_args([f"--url={settings.url}", *_refuse_help_flags(settings.url_flags)])
     except BadSetting as error:
         raise BadSetting(f"url or url-flags: {error}") from None
     return remote.Endpoint(arguments.url, remote.credential_files(arguments))
 
 
-def _without_help(flags: Sequence[str]) -> Sequence[str]:
+def _refuse_help_flags(flags: Sequence[str]) -> Sequence[str]:
+    """Returns the flags unchanged. Raises BadSetting if one of them asks for the help or the version."""
     if unwanted := [flag for flag in flags if flag in _NOT_SETTINGS]:
         raise BadSetting(f"{unwanted[0]} is not a setting")
     return flags
 
 
 class Exporter(NodeClient):
-    """Refuses answers about simulated GPUs, and adds what only the hooks do: pausing probes and starting qualify."""
+    """The hooks' client for this node.
+
+    Unlike NodeClient, it can pause probes and build a `qualify` command. It also refuses answers about simulated GPUs,
+    unless `accept-demo` is set.
+    """
 
     def __init__(
         self, hook_settings: HookSettings, file: Path | None, daemon: DaemonSettings, launcher: Launcher, log: Log
     ) -> None:
         super().__init__(daemon.settings, daemon_endpoint(hook_settings), launcher, log.warning)
         self._hook_settings, self._file, self._daemon = hook_settings, file, daemon
-        self.trouble = ""  # a mistake that we can work around
+        self.trouble = ""  # a problem to report, which did not stop the hook
 
-    def look(self, deadline: float, probes: bool = False) -> Status:
-        status = self._accepted(super().look(deadline, probes))
-        if self.has_heard_daemon and not self._daemon.has_daemon():
-            self.trouble = "probes and pauses miss the daemon; daemon-flags must name its state folder"
+    def get_status(self, deadline: float, probes: bool = False) -> Status:
+        status = self._refuse_demo(super().get_status(deadline, probes))
+        if self.daemon_has_answered and not self._daemon.has_daemon():
+            self.trouble = "probes and pauses do not reach the daemon; daemon-flags must name its state folder"
         return status
 
-    def look_from_here(self, deadline: float) -> Status:
-        return self._accepted(super().look_from_here(deadline))
+    def get_local_status(self, deadline: float) -> Status:
+        return self._refuse_demo(super().get_local_status(deadline))
 
     def probe(self, names: Sequence[str], claim: Claim, deadline: float) -> ProbeAnswer:
         answer = super().probe(names, claim, deadline)
-        self._accepted(answer.status)
+        self._refuse_demo(answer.status)
         return answer
 
     def pause_probes(self, names: Sequence[str], seconds: float | None) -> None:
-        """Pauses the probes of the named GPUs, or of all. Without `seconds`, the pause lasts while this process lives.
+        """Pauses the probes of the named GPUs, or of all GPUs if none is named.
 
-        The daemon is not told, since it might not answer. It reads the pauses before it makes a context.
+        Without `seconds`, the pause lasts until this process ends. The pause is only written to a file, because the
+        daemon might not answer a request. The daemon reads the pause files before it creates a CUDA context.
         """
         try:
             pauses.add(self.folder, True, seconds, while_alive=seconds is None, gpus=names)
@@ -109,14 +120,16 @@ class Exporter(NodeClient):
             self.trouble = f"can't write a pause to {self.folder.path}: {error.strerror}"
 
     def is_qualifying(self) -> bool:
+        """Says whether `qualify` is running on this node."""
         return any(run.is_going for run in qualify_runs.current(self.folder))
 
     def qualify_command(self, names: Sequence[str]) -> list[str]:
+        """Returns the command line that runs `qualify` on the named GPUs."""
         program = exporter_command(self._hook_settings) or self._hook_settings.exporter
         config = [f"--slurm.config={self._file}"] if self._file else []
         return [*program, "qualify", *self._daemon.flags, *config, f"--gpus={','.join(names)}"]
 
-    def _accepted(self, status: Status) -> Status:
+    def _refuse_demo(self, status: Status) -> Status:
         if status["demo"] and not self._hook_settings.accept_demo:
             raise BadSetting("the answer is about simulated GPUs; see the setting accept-demo")
         return status

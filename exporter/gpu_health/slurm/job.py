@@ -1,9 +1,8 @@
-"""Which GPUs a job's numbers mean.
+"""The job that a Prolog or Epilog runs for, and the rules that find the job's GPUs.
 
-They are places in Slurm's own list. Where that list could be one of several, every GPU that they may mean is
-checked, and none counts as certainly the job's.
-
-The job that a Prolog or Epilog runs for.
+Slurm names a job's GPUs by numbers, which are positions in Slurm's own list of the node's GPUs. The order of that list
+is not always known. In that case the hooks check every GPU that the numbers could mean, and treat none of these GPUs as
+certainly the job's.
 """
 
 from __future__ import annotations
@@ -17,17 +16,22 @@ from gpu_health.model.status import GpuStatus
 from gpu_health.slurm.slurm_conf import SlurmConf, count_gpus
 from gpu_health.status.devices import Device, all_parts, named
 
+Order = Sequence[str]  # a device name for each GPU, in the order of Slurm's list
+_BY_DEVICE_FILE = [f"/dev/nvidia{minor}" for minor in range(MAX_GPUS)]
+
 
 @dataclass(frozen=True)
 class Job:
+    """A Slurm job, as the variables that Slurm passes to a hook describe it."""
+
     id: str
-    sluid: str = ""  # stands for the id in cgroup paths from Slurm 26.05
+    sluid: str = ""  # the identifier that replaces the job id in cgroup paths since Slurm 26.05
     uid: str = ""
-    numbers: tuple[int, ...] = ()  # places in Slurm's own list of the node's GPUs
-    uuids: tuple[str, ...] = ()  # where Slurm gives one for each of them, as it does for MIG instances
+    numbers: tuple[int, ...] = ()  # positions in Slurm's own list of the node's GPUs
+    uuids: tuple[str, ...] = ()  # set only if Slurm gives a UUID for every GPU, as it does for MIG instances
     uses_mps: bool = False
     started: float | None = None  # Unix time
-    counts_device_files: bool = False  # its numbers are not places, but the N of /dev/nvidiaN
+    counts_device_files: bool = False  # True if each number is the N of /dev/nvidiaN, and not a position
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Job:
@@ -37,14 +41,14 @@ class Job:
         visible = read("CUDA_VISIBLE_DEVICES").split(",")
         given = read("SLURM_JOB_GPUS").split(",") if read("SLURM_JOB_GPUS") else visible
         return cls(
-            re.sub(r"\W", "", read("SLURM_JOB_ID"))[:32],  # it becomes part of a file's name
+            re.sub(r"\W", "", read("SLURM_JOB_ID"))[:32],  # The id becomes part of a file name.
             read("SLURM_JOB_SLUID"),
             read("SLURM_JOB_UID"),
             tuple(int(word) for word in given if _is_number(word)),
             tuple(visible) if all(word.startswith(("GPU-", "MIG-")) for word in visible) else (),
             bool(read("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")),
             int(read("SLURM_JOB_START_TIME")) if _is_number(read("SLURM_JOB_START_TIME")) else None,
-            counts_device_files=not read("SLURM_JOB_GPUS"),  # as Slurm does before 21.08
+            counts_device_files=not read("SLURM_JOB_GPUS"),  # Slurm before 21.08 numbers by device file.
         )
 
     @property
@@ -52,6 +56,7 @@ class Job:
         return bool(self.numbers or self.uuids)
 
     def is_named(self, name: str | None) -> bool:
+        """Says whether `name` is this job's id or its SLUID."""
         return bool(name) and name in (self.id, self.sluid)
 
 
@@ -59,19 +64,18 @@ def _is_number(word: str) -> bool:
     return bool(re.fullmatch(r"[0-9]{1,12}", word))
 
 
-Order = Sequence[str]  # a name for each of Slurm's GPUs
-_BY_DEVICE_FILE = [f"/dev/nvidia{minor}" for minor in range(MAX_GPUS)]
-
-
 @dataclass(frozen=True)
 class JobGpus:
-    names: tuple[str, ...] = ()  # of the devices that are, or may be, the job's
-    is_certain: bool = False  # they are exactly the job's
-    is_short: bool = False  # Slurm gave the job a GPU that the node doesn't show
-    doubt: str = ""  # why the numbering is not known, where a setting would settle it
+    """The GPUs and MIG instances that belong, or may belong, to a job."""
+
+    names: tuple[str, ...] = ()  # the names of the devices
+    is_certain: bool = False  # True if `names` has all of the job's devices and no others
+    is_short: bool = False  # True if Slurm gave the job a GPU that the node does not show
+    doubt: str = ""  # why Slurm's order is unknown, if the setting `numbering` would help
 
 
-def allot(job: Job, gpus: list[GpuStatus], numbering: Sequence[str], conf: SlurmConf) -> JobGpus:
+def find_job_gpus(job: Job, gpus: list[GpuStatus], numbering: Sequence[str], conf: SlurmConf) -> JobGpus:
+    """Returns the job's GPUs. They are found by UUID if possible, and otherwise by Slurm's numbers."""
     if job.uuids and len(found := named(gpus, job.uuids)) == len(set(job.uuids)):
         return JobGpus(_names(found), is_certain=all(device.parts == [device] for device in found))
     if job.counts_device_files and numbering[0] == "auto":
@@ -80,26 +84,31 @@ def allot(job: Job, gpus: list[GpuStatus], numbering: Sequence[str], conf: Slurm
     if not orders:
         return JobGpus(_names([Device(gpu) for gpu in gpus]), doubt=doubt)
 
-    readings = [_read(job, order, gpus) for order in orders]
-    devices = [device for reading in readings for device in reading]
-    agree = all(_names(reading) == _names(readings[0]) for reading in readings)
-    is_whole = all(len(reading) == len(set(job.numbers)) for reading in readings)
-    has_all = len(set(job.numbers)) == len(gpus) == len(_names(devices))
-    # A GPU with instances has other jobs on it, and one that never answered is only a guess.
-    are_plain = all(device.parts == [device] and device.gpu["uuid"] for device in devices)
-    is_settled = agree and (not doubt or has_all)
+    candidates = [_devices_in_order(job, order, gpus) for order in orders]
+    devices = [device for candidate in candidates for device in candidate]
+    orders_agree = all(_names(candidate) == _names(candidates[0]) for candidate in candidates)
+    found_every_number = all(len(candidate) == len(set(job.numbers)) for candidate in candidates)
+    has_every_gpu = len(set(job.numbers)) == len(gpus) == len(_names(devices))
+    # A GPU with MIG instances may have other jobs on it. A GPU that never answered NVML is matched only by a guess.
+    are_known_and_unshared = all(device.parts == [device] and device.gpu["uuid"] for device in devices)
+    is_unambiguous = orders_agree and (not doubt or has_every_gpu)
     return JobGpus(
         _names(devices),
-        is_certain=is_settled and is_whole and are_plain,
+        is_certain=is_unambiguous and found_every_number and are_known_and_unshared,
         is_short=any(
-            not _read(Job(job.id, numbers=(number,)), order, gpus) for order in orders for number in job.numbers
+            not _devices_in_order(Job(job.id, numbers=(number,)), order, gpus)
+            for order in orders
+            for number in job.numbers
         ),
-        doubt="" if is_settled else doubt or "the device files are not in the order of the PCI bus",
+        doubt="" if is_unambiguous else doubt or "the device files are not in the order of the PCI bus",
     )
 
 
-def allot_inside_job(job: Job, visible: list[GpuStatus], conf: SlurmConf) -> JobGpus | None:
-    """From what NVML shows inside the job's cgroup; None unless that has just the job's GPUs."""
+def find_gpus_inside_job(job: Job, visible: list[GpuStatus], conf: SlurmConf) -> JobGpus | None:
+    """Returns the job's GPUs, given the GPUs that NVML shows inside the job's cgroup.
+
+    Returns None if Slurm gave UUIDs, or if the cgroup may show other GPUs than the job's.
+    """
     parts = all_parts(gpu for gpu in visible if gpu["uuid"])
     if job.uuids or conf.leaves_devices_open or not 0 < len(parts) <= len(job.numbers):
         return None
@@ -108,24 +117,27 @@ def allot_inside_job(job: Job, visible: list[GpuStatus], conf: SlurmConf) -> Job
 
 
 def possible_orders(gpus: list[GpuStatus], numbering: Sequence[str], conf: SlurmConf) -> tuple[list[Order], str]:
-    """What Slurm's list may be; and, if it may well be none of those, why."""
+    """Returns the orders that Slurm's list of GPUs may have, and a doubt.
+
+    The doubt says why the real order may be none of these. It is "" if one of the orders must be right.
+    """
     kind = numbering[0]
-    if kind in ("auto", "either") and (learnt := _from_configuration(gpus, conf)):
-        return learnt, ""
+    if kind in ("auto", "either") and (configured := _from_configuration(gpus, conf)):
+        return configured, ""
     by_bus = _by_bus(gpus)
     guesses: dict[str, list[Order]] = {"device-files": [_BY_DEVICE_FILE], "pci": [by_bus]}
     guesses["auto"] = guesses["either"] = [_BY_DEVICE_FILE, by_bus]
     if kind not in guesses:
         return [numbering], ""
     if any(gpu["mig_enabled"] for gpu in gpus):
-        return [], "Slurm counts MIG instances"
+        return [], "Slurm counts MIG instances as GPUs"
     if kind == "pci" and count_gpus(conf.resources) > len(gpus):
         return [], "the node shows fewer GPUs than Slurm has"
-    return guesses[kind], "gres.conf does not tell" if kind == "auto" else ""
+    return guesses[kind], "gres.conf does not show the order of the GPUs" if kind == "auto" else ""
 
 
 def _from_configuration(gpus: list[GpuStatus], conf: SlurmConf) -> list[Order]:
-    """As slurmd builds its list. Empty if the configuration doesn't settle that."""
+    """Returns the orders that slurmd may build from its configuration, or [] if the configuration is not enough."""
     files = _configured_files(conf)
     if conf.autodetect in ("", "off"):
         return [files] if files else []
@@ -133,17 +145,20 @@ def _from_configuration(gpus: list[GpuStatus], conf: SlurmConf) -> list[Order]:
         return []
     chosen = [gpu for gpu in gpus if not files or any(map(Device(gpu).has_name, files))]
     if len(all_parts(chosen)) != (len(files) or count_gpus(conf.resources)):
-        return []  # a GPU is gone, or Slurm has picked some by their type
+        return []  # A GPU is missing, or Slurm has chosen only some GPUs by their type.
     if conf.autodetect == "nvidia":
         minors = [gpu["minor"] for gpu in chosen]
         is_known = None not in minors and len(all_parts(chosen)) == len(chosen)
         return [[f"/dev/nvidia{minor}" for minor in sorted(minor or 0 for minor in minors)]] if is_known else []
-    # A slurmd that was built without NVML ignores AutoDetect=nvml, and keeps the files' order.
+    # A slurmd that was built without NVML ignores AutoDetect=nvml, and keeps the order of the File= entries.
     return [_by_bus(chosen), files] if files else [_by_bus(chosen)]
 
 
 def _configured_files(conf: SlurmConf) -> list[str]:
-    """gres.conf's, in its own order within each type, and the types in the order of the node's Gres=."""
+    """Returns the device files of gres.conf in Slurm's order, or [] if that order is not known.
+
+    The GPU types come in the order of the node's Gres=. Within each type, the files keep their order in gres.conf.
+    """
     unused = [(line.type, file) for line in conf.gpu_lines for file in line.files]
     wanted = [entry for entry in conf.resources or () if entry.name == "gpu"]
     if not wanted:
@@ -151,24 +166,25 @@ def _configured_files(conf: SlurmConf) -> list[str]:
     else:
         chosen = []
         for entry in wanted:
-            fitting = [pair for pair in unused if entry.type in ("", pair[0])][: entry.amount]
-            if len(fitting) < entry.amount:
+            matching = [pair for pair in unused if entry.type in ("", pair[0])][: entry.amount]
+            if len(matching) < entry.amount:
                 return []
-            for pair in fitting:
+            for pair in matching:
                 unused.remove(pair)
-            chosen += fitting
+            chosen += matching
     names = [file.rpartition("/")[2] for _, file in chosen]
     return [f"/dev/{name}" for name in names] if all(re.fullmatch(r"nvidia[0-9]+", name) for name in names) else []
 
 
 def _by_bus(gpus: list[GpuStatus]) -> Order:
-    """A GPU takes one place for each of its MIG instances."""
+    """Returns the GPUs' PCI addresses in ascending order. A GPU with MIG instances appears once for each instance."""
     return sorted(part.gpu["pci_bus_id"] for part in all_parts(gpus))
 
 
-def _read(job: Job, order: Order, gpus: list[GpuStatus]) -> list[Device]:
+def _devices_in_order(job: Job, order: Order, gpus: list[GpuStatus]) -> list[Device]:
+    """Returns the devices that the job's numbers mean if Slurm's list has this order."""
     names = [order[number] for number in job.numbers if number < len(order)]
-    # A GPU that never answered has no known device file, so it may be the one that nothing matches.
+    # The device file of a GPU that never answered is unknown, so a name that matches no GPU may mean that GPU.
     is_unmatched = not all(named(gpus, [name]) for name in names)
     return named(gpus, names) + [Device(gpu) for gpu in gpus if is_unmatched and gpu["minor"] is None]
 

@@ -1,4 +1,4 @@
-"""A hook's log. Slurm throws its output away, so each line goes to syslog too."""
+"""The log of a hook. Slurm discards a hook's output, so each line is also sent to syslog."""
 
 import contextlib
 import sys
@@ -10,7 +10,10 @@ _LONGEST_LINE = 2000
 
 
 class Log:
-    """Not the logging module: a look at the GPUs without the daemon sets that up for itself."""
+    """Writes lines to syslog and to standard error.
+
+    It does not use the `logging` module, because a check without the daemon reconfigures or disables that module.
+    """
 
     def __init__(self, hook: str) -> None:
         self._hook = hook

@@ -1,4 +1,7 @@
-"""Probes a job's GPUs, keeps the job off them if they are unusable, and keeps probes away while it starts."""
+"""The Prolog, which probes a job's GPUs and stops the job if they are unusable.
+
+It also pauses the routine probes of these GPUs while the job starts.
+"""
 
 from __future__ import annotations
 
@@ -14,111 +17,125 @@ from gpu_health.status import findings
 from gpu_health.status.devices import Device, named
 from gpu_health.status.findings import Card, Finding
 
-SHUTS_OUT = ("exclusive_held", "memory_full")
-_LOOK_INTERVAL = 0.5
-_TIME_TO_END = 1.0
+_BLOCKING_REASONS = ("exclusive_held", "memory_full")  # the reasons for which a busy GPU can't take the job
+_RETRY_INTERVAL = 0.5
+_TIME_TO_END = 1.0  # seconds before the deadline that are kept for finishing the hook
 
 
 def run(hook: Hook, job: Job) -> bool:
-    """Returns whether the job may start. In doubt it may."""
+    """Runs the Prolog, and returns whether the job may start. If the GPUs can't be checked, the job may start."""
     deadline = hook.started + hook.settings.prolog_timeout
-    allotment = JobGpus()
-    if hook.records.trials.end(hook.started + hook.settings.prolog_timeout / 2):  # someone has resumed the node
-        hook.log.warning(f"the test of require-pass was told to end, for job {job.id}")
+    job_gpus = JobGpus()
+    # If a job arrives during the required test, someone has resumed the node, and the test must stop.
+    if hook.records.required_test.end(hook.started + hook.settings.prolog_timeout / 2):
+        hook.log.warning(f"stopping the require-pass test, because job {job.id} is about to start")
     try:
-        status, allotment = hook.look_for(job, deadline)
-        _advise(hook, allotment)
-        status, found = _examine(hook, job, status, allotment, deadline)
+        status, job_gpus = hook.find_status_and_gpus(job, deadline)
+        _warn_about_numbering(hook, job_gpus)
+        status, found = _check_gpus(hook, job, status, job_gpus, deadline)
     except CannotTell as error:
-        hook.log.warning(f"job {job.id} starts unchecked: {error}")
+        hook.log.warning(f"job {job.id} starts without a GPU check: {error}")
     else:
-        # Also for a job that is stopped, since Slurm runs its Epilog all the same.
-        hook.records.save_job(job.id, allotment, Baseline.of(status["gpus"]))
+        # The record is saved even if the job is stopped, because Slurm still runs the job's Epilog.
+        hook.records.save_job(job.id, job_gpus, Baseline.of(status["gpus"]))
         if found:
             hook.log.warning(f"job {job.id} may not start: {findings.describe(found)}")
             try:
-                hook.add_findings(found, status)  # or Slurm's reason is a bare "Prolog error"
+                hook.add_findings(found, status)  # Otherwise Slurm's drain reason is only "Prolog error".
             except UserError as error:
                 hook.log.warning(str(error))
             return False
     if hook.settings.probe_pause:
-        hook.exporter.pause_probes(allotment.names, hook.settings.probe_pause)
+        hook.exporter.pause_probes(job_gpus.names, hook.settings.probe_pause)
     return True
 
 
-def _advise(hook: Hook, allotment: JobGpus) -> None:
-    if allotment.doubt and allotment.names and hook.records.is_news(allotment.doubt):
+def _warn_about_numbering(hook: Hook, job_gpus: JobGpus) -> None:
+    """Warns, once in each boot, that the order of Slurm's GPU numbers is not known."""
+    if job_gpus.doubt and job_gpus.names and hook.records.is_new_advice(job_gpus.doubt):
         hook.log.warning(
-            f"Slurm's GPU numbers are in doubt, as {allotment.doubt}. Until the hooks' settings have `numbering` "
-            "(device-files, pci, or the devices in the order of slurmd -G), no exclusive-mode GPU is probed for a job"
+            f"it is unclear which GPUs Slurm's numbers mean, because {job_gpus.doubt}. "
+            "Set `numbering` in the hooks' settings to device-files, pci, or the devices in the order of slurmd -G. "
+            "Until then, no exclusive-mode GPU is probed before a job"
         )
 
 
-def _examine(hook: Hook, job: Job, status: Status, allotment: JobGpus, deadline: float) -> tuple[Status, list[Finding]]:
-    """The last status, and what keeps the job from starting."""
+def _check_gpus(
+    hook: Hook, job: Job, status: Status, job_gpus: JobGpus, deadline: float
+) -> tuple[Status, list[Finding]]:
+    """Checks the job's GPUs. Returns the latest status, and the findings that keep the job from starting."""
     if findings.is_paused(status):
-        hook.log.info(f"job {job.id} starts unchecked: the exporter is paused")
+        hook.log.info(f"job {job.id} starts without a GPU check: the exporter is paused")
         return status, []
-    if hook.has_lost_all(status):
+    if hook.has_lost_all_gpus(status):
         return status, findings.faults(status, hook.settings.fail_on)
-    if allotment.is_short and findings.has_condition(status, "gpu_missing") and status["gpus"]:
+    if job_gpus.is_short and findings.has_condition(status, "gpu_missing") and status["gpus"]:
         return status, findings.faults(status, hook.settings.fail_on)
-    if not allotment.names:
-        # Inside a job's cgroup, only a driver that works shows any GPU. One that is absent may be nobody's loss.
+    if not job_gpus.names:
+        # Inside a job's cgroup, GPUs are visible only if the driver works, so a fault of the whole node stops the job.
+        # A driver that is not loaded does not stop the job, because the job may not need an NVIDIA GPU.
         node_wide = findings.faults(status, hook.settings.fail_on, [])
         if node_wide and not findings.has_condition(status, "driver_not_loaded"):
             return status, node_wide
-        hook.log.warning(f"job {job.id} starts unchecked: none of its GPU numbers is a known NVIDIA GPU")
+        hook.log.warning(f"job {job.id} starts without a GPU check: none of its GPUs is a known NVIDIA GPU")
         return status, []
 
-    is_reserved = allotment.is_certain and not (job.uses_mps or hook.conf.shares_gpus)
-    if hook.settings.probe_pause:  # or a routine probe could follow ours before the job's own pause is written
-        hook.exporter.pause_probes(allotment.names, None)
-    return _probe_until_free(hook, job, status, allotment, is_reserved, deadline)
+    is_reserved = job_gpus.is_certain and not (job.uses_mps or hook.conf.shares_gpus)
+    # Pause now, or a routine probe could start after the Prolog's probe and before the job's pause is written.
+    if hook.settings.probe_pause:
+        hook.exporter.pause_probes(job_gpus.names, None)
+    return _probe_until_free(hook, job, status, job_gpus, is_reserved, deadline)
 
 
 def _probe_until_free(
-    hook: Hook, job: Job, status: Status, allotment: JobGpus, is_reserved: bool, deadline: float
+    hook: Hook, job: Job, status: Status, job_gpus: JobGpus, is_reserved: bool, deadline: float
 ) -> tuple[Status, list[Finding]]:
-    """Each probe reads its GPU afresh, so it is also how we wait for a holder to leave."""
-    names, wait_until = list(allotment.names), time.monotonic() + hook.settings.held_wait
+    """Probes the job's GPUs, and repeats that for up to `held-wait` while another process occupies one of them.
+
+    Returns the latest status, and the findings that keep the job from starting. Each probe reads its GPU again, so the
+    probe also shows whether the other process has left.
+    """
+    names, wait_until = list(job_gpus.names), time.monotonic() + hook.settings.held_wait
     while True:
         began, earlier = time.monotonic(), status
         probed = _probe(hook, job, names, is_reserved, deadline)
         status = probed.status if probed else earlier
         if findings.is_paused(status):
             return status, []
-        own = named(status["gpus"], allotment.names)
-        if found := findings.faults(status, hook.settings.fail_on, own):
+        job_devices = named(status["gpus"], job_gpus.names)
+        if found := findings.faults(status, hook.settings.fail_on, job_devices):
             return status, found
-        if probed and probed.held_by and (tested := [device for device in own if _is_qualifying(device)]):
-            return status, [Finding("qualifying", Card.of(device.gpu)) for device in tested]  # it would starve the job
+        if probed and probed.held_by and (tested := [device for device in job_devices if _is_qualifying(device)]):
+            # A `qualify` that did not stop would leave too little of the GPU for the job.
+            return status, [Finding("qualifying", Card.of(device.gpu)) for device in tested]
         if not is_reserved or not probed or probed.held_by:
             return status, []
-        # Where the probe ran out of time its reading may be old, so a holder must have been seen twice.
+        # After a probe that timed out, the reading may be old. Such a GPU counts as occupied only if the previous
+        # status showed that too.
         held_before = {device.name for device in named(earlier["gpus"], names) if why_held(device, job)}
         held = [
             device
-            for device in own
+            for device in job_devices
             if why_held(device, job) and (probed.outcomes.get(device.name) != "timeout" or device.name in held_before)
         ]
         now = time.monotonic()
-        if not held or now >= wait_until or now + _LOOK_INTERVAL + (now - began) > deadline - _TIME_TO_END:
+        if not held or now >= wait_until or now + _RETRY_INTERVAL + (now - began) > deadline - _TIME_TO_END:
             return status, [Finding(why_held(device, job), Card.of(device.gpu)) for device in held]
-        time.sleep(_LOOK_INTERVAL)
+        time.sleep(_RETRY_INTERVAL)
         names = [device.name for device in held]
 
 
 def _probe(hook: Hook, job: Job, names: list[str], is_reserved: bool, deadline: float) -> ProbeAnswer | None:
+    """Probes the named devices once. Returns None if the probe could not be run."""
     try:
-        # A health check may be probing the GPUs of a drained node that someone has just resumed.
+        # The lock waits for a health check that is still probing, as it may be just after someone has resumed the node.
         with hook.records.lock("probe", deadline - time.monotonic(), shared=True):
             probed = hook.exporter.probe(names, "reserved" if is_reserved else "before_job", deadline)
     except CannotTell as error:
         hook.log.warning(f"the GPUs of job {job.id} were not probed: {error}")
         return None
-    if late := [name for name, outcome in probed.outcomes.items() if outcome == "timeout"]:
-        hook.log.warning(f"prolog-timeout ran out for job {job.id} before the probe of {', '.join(late)} ended")
+    if timed_out := [name for name, outcome in probed.outcomes.items() if outcome == "timeout"]:
+        hook.log.warning(f"prolog-timeout ran out for job {job.id} before the probe of {', '.join(timed_out)} ended")
     if probed.held_by:
         hook.log.warning(f"a probe or qualify is stuck in the driver: pid {', '.join(map(str, probed.held_by))}")
     return probed
@@ -130,8 +147,8 @@ def _is_qualifying(device: Device) -> bool:
 
 
 def why_held(device: Device, job: Job) -> str:
-    """The reason for which a stranger on that device would shut the job out; empty if there is none."""
+    """Returns the reason why another process on the device would keep the job from using it, or "" if there is none."""
     if any(process["mps_server"] or job.is_named(process.get("slurm_job")) for process in device.processes):
         return ""
     reasons = (condition["reason"] for condition in device.status["conditions"] if condition["effect"] == "busy")
-    return next((reason for reason in reasons if reason in SHUTS_OUT), "")
+    return next((reason for reason in reasons if reason in _BLOCKING_REASONS), "")

@@ -1,6 +1,6 @@
-"""What the hooks remember from one run to the next, in files of the state folder.
+"""The files in the state folder in which the hooks keep information from one run to the next.
 
-A file that is missing or damaged is no record, and one that can't be written stops no hook.
+A missing or damaged file is treated as no record. A file that can't be written does not stop a hook.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypeVar
+
+from pydantic import TypeAdapter
 
 from gpu_health.common import locks
 from gpu_health.common.files import read_text
@@ -33,17 +35,19 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class JobStart:
-    """What a Prolog tells its job's Epilog."""
+    """The record that a job's Prolog saves for the job's Epilog."""
 
     boot_id: str
-    allotment: JobGpus
+    allotment: JobGpus  # the job's GPUs; the field's name is a key in the stored file
     baseline: Baseline
 
 
 class Records:
+    """Reads and writes the hooks' files. `on_error` is called with a message if a record can't be saved."""
+
     def __init__(self, folder: StateFolder, boot_id: str, on_error: Callable[[str], None]) -> None:
         self._folder, self.boot_id, self._on_error = folder, boot_id, on_error
-        self.trials = RequiredTestRunner(folder)
+        self.required_test = RequiredTestRunner(folder)
 
     def drain(self) -> Drain | None:
         return self._read(_DRAIN, Drain)
@@ -55,70 +59,72 @@ class Records:
         self._remove(_DRAIN)
 
     def note_fault(self) -> float:
-        """A pass counts only if it came after this."""
+        """Saves the current time as the time of the last fault, and returns it. Only a later test counts as a pass."""
         if error := self._write(_FAULT_SEEN, str(now := time.time())):
             self._on_error(f"can't write {self._path(_FAULT_SEEN)}: {error}")
         return now
 
     def fault_seen(self) -> float:
-        """When a hook last saw one; now, if that is not known."""
+        """Returns when a hook last saw a fault. If no time is saved, it saves and returns the current time."""
         try:
             return float(read_text(self._path(_FAULT_SEEN)))
         except ValueError:
             return self.note_fault()
 
-    def save_job(self, job: str, allotment: JobGpus, baseline: Baseline) -> None:
-        self._save(f"slurm-job-{job}.json", JobStart(self.boot_id, allotment, baseline))
+    def save_job(self, job: str, job_gpus: JobGpus, baseline: Baseline) -> None:
+        self._save(f"slurm-job-{job}.json", JobStart(self.boot_id, job_gpus, baseline))
 
     def take_job(self, job: str) -> JobStart | None:
+        """Deletes the record that the job's Prolog saved, and returns it if it was saved in this boot."""
         start = self._read(name := f"slurm-job-{job}.json", JobStart)
         self._remove(name)
         return start if start and start.boot_id == self.boot_id else None
 
     def forget_jobs(self, older_than: float) -> None:
-        """For those whose Epilog never ran."""
+        """Deletes old job records. A record stays behind if the job's Epilog never ran."""
         with contextlib.suppress(OSError):
             for path in self._folder.path.glob("slurm-job-*.json"):
                 if path.lstat().st_mtime < time.time() - older_than:
                     self._remove(path.name)
 
-    def is_news(self, advice: str) -> bool:
-        """True only the first time in a boot."""
-        return self._change("slurm-advice", f"{self.boot_id} {advice}")
+    def is_new_advice(self, advice: str) -> bool:
+        """Saves the advice, and says whether it differs from the last advice that was saved in this boot."""
+        return self._write_if_changed("slurm-advice", f"{self.boot_id} {advice}")
 
-    def report(self, hook: str, trouble: str, mended: tuple[str, ...] = ()) -> None:
-        """Tells the daemon how that hook's run went, and ends other hooks' trouble that starts with `mended`.
+    def report(self, hook: str, trouble: str, solved_prefixes: tuple[str, ...] = ()) -> None:
+        """Writes the hook's problem to its trouble file for the daemon, or empties the file if there is no problem.
 
-        The start of a trouble file is a stored format, which `slurm/run-hook` writes too. It is
-        `slurm_hooks.NOT_STARTED` for an exporter that did not run, and the settings file's path for a mistake in it.
+        It also empties the trouble files of other hooks whose text starts with one of `solved_prefixes`.
+
+        The start of a trouble file is a stored format, which `slurm/run-hook` writes too. The text starts with
+        `slurm_hooks.NOT_STARTED` if the exporter did not run, and with the path of the settings file if that file has a
+        mistake.
         """
-        if trouble:  # written each time, since the daemon goes by its age
+        if trouble:  # The file is written every time, because the daemon ignores an old file.
             self._write(slurm_hooks.file_name(hook), trouble)
         else:
-            self._change(slurm_hooks.file_name(hook), "")
+            self._write_if_changed(slurm_hooks.file_name(hook), "")
         for name in map(slurm_hooks.file_name, set(slurm_hooks.HOOKS) - {hook}):
-            if read_text(self._path(name)).startswith(mended):
+            if read_text(self._path(name)).startswith(solved_prefixes):
                 self._write(name, "")
 
     @contextlib.contextmanager
     def lock(self, purpose: str, timeout: float, shared: bool = False) -> Iterator[bool]:
-        """Between hooks that run at once. Yields False if another kept it for all that time."""
+        """Takes a lock that the hooks share. Yields False if another hook held the lock until the timeout."""
         with contextlib.ExitStack() as stack:
             try:
                 self._folder.path.mkdir(parents=True, exist_ok=True)
                 descriptor = locks.open_lock_file(self._path(f"slurm-{purpose}.lock"))
                 stack.callback(os.close, descriptor)
-                is_ours = locks.wait_for_file_lock(descriptor, timeout, shared)
+                has_lock = locks.wait_for_file_lock(descriptor, timeout, shared)
             except OSError:
-                is_ours = True  # then no other hook can have it either
-            yield is_ours
+                has_lock = True  # If the lock file can't be opened, no other hook can hold the lock either.
+            yield has_lock
 
     def _path(self, name: str) -> Path:
         return self._folder.path / name
 
     def _read(self, name: str, kind: type[T]) -> T | None:
-        from pydantic import TypeAdapter  # slow to import, and a Prolog that lets its job start reads no record
-
         try:
             saved = json.loads(read_text(self._path(name), _MAX_SIZE))
             return TypeAdapter(kind).validate_python(saved) if saved["version"] == _VERSION else None
@@ -129,13 +135,14 @@ class Records:
         if error := self._write(name, json.dumps({"version": _VERSION, **asdict(record)}, indent=1)):
             self._on_error(f"can't write {self._path(name)}: {error}")
 
-    def _change(self, name: str, text: str) -> bool:
+    def _write_if_changed(self, name: str, text: str) -> bool:
+        """Writes the file only if its text would change, and returns whether it would."""
         if is_new := (not os.path.exists(self._path(name)) or read_text(self._path(name)) != text):
             self._write(name, text)
         return is_new
 
     def _write(self, name: str, text: str) -> str:
-        """Returns what went wrong."""
+        """Writes the file. Returns the error's text, or "" if the write succeeded."""
         try:
             self._folder.path.mkdir(parents=True, exist_ok=True)
             self._folder.write(self._path(name), text.encode(errors="replace"))

@@ -1,4 +1,7 @@
-"""The setting `require-pass`: has the node passed its test since the fault, and if not, what is to be done?"""
+"""The rules of the setting `require-pass`.
+
+They decide whether the node has passed the required test since its last fault, and whether to start the test.
+"""
 
 from __future__ import annotations
 
@@ -17,69 +20,85 @@ from gpu_health.status.findings import LEFTOVER
 from gpu_health.status.resume_rules import Drain
 
 QUALIFY = "qualify"
-MOST_TRIES = 3  # in one drain and boot: a test may itself cause a fault, which then clears
-_NO_FAULT = {LEFTOVER, "exclusive_held", "memory_full", "qualifying"}  # someone was using the GPU
-_CANNOT_TELL = 3
+# The most runs of the test in one drain and one boot. A limit is needed because the test itself may cause a fault,
+# which then clears.
+MAX_TRIES = 3
+# These findings only mean that the GPU was in use.
+_NO_FAULT = {LEFTOVER, "exclusive_held", "memory_full", "qualifying"}
+_CANNOT_TELL = 3  # the exit status of a test that reached no result
 _KILLED = (None, 128 + 9, 128 + 15)
 
 
 class NextStep(NamedTuple):
-    note: str = ""  # for the drain reason, where it may stand for long; none if the node may be resumed
-    start: RequiredTest | None = None
+    """What the health check must do next about the required test."""
+
+    # Why the node stays drained, or "" if it may be resumed. The note goes into the drain reason, so it must stay true
+    # for a long time.
+    note: str = ""
+    start: RequiredTest | None = None  # the test to start now
 
 
 def reason_to_stay_drained(hook: Hook, drain: Drain, gpus: list[GpuStatus], has_jobs: bool) -> str:
-    """Why the node must stay drained, if it must. Starts the test if that is what it waits for."""
-    test, trials = hook.settings.require_pass, hook.records.trials
+    """Returns why `require-pass` keeps the node drained, or "" if it does not. Starts the test when it is due."""
+    test, runner = hook.settings.require_pass, hook.records.required_test
     if not test or all(finding.what in _NO_FAULT for finding in drain.findings):
         return ""
-    with hook.records.lock("trial", hook.settings.check_timeout / 12) as is_ours:
+    with hook.records.lock("trial", hook.settings.check_timeout / 12) as has_lock:
         fault, suspects = hook.records.fault_seen(), all_parts(resume_rules.to_probe(drain, gpus))
         if test[0] == QUALIFY and suspects and all(has_passed_since(part, fault) for part in suspects):
             return ""
         wanted = RequiredTest(shlex.join(test), fault, hook.records.boot_id, time.time(), tries=1)
-        note, start = decide(wanted, trials.last(), has_jobs, is_free=is_ours and not hook.exporter.is_qualifying())
+        note, start = decide(wanted, runner.last(), has_jobs, is_free=has_lock and not hook.exporter.is_qualifying())
         if start:
-            trials.start(start, *_command(hook, suspects, gpus), hook.settings.require_pass_timeout)
-            hook.log.warning(f"started {start.test}; its output goes to {trials.log}")
+            runner.start(start, *_command(hook, suspects, gpus), hook.settings.require_pass_timeout)
+            hook.log.warning(f"started {start.test}; its output goes to {runner.log}")
         return note
 
 
 def decide(wanted: RequiredTest, last: RequiredTest | None, has_jobs: bool, is_free: bool = True) -> NextStep:
-    """`wanted` is the trial that would be the first. Unless the node `is_free`, another test has its GPUs."""
-    name = _name(wanted)
+    """Decides whether the node may be resumed, must wait, or must start the test now.
+
+    `wanted` describes the test as a first try, and `last` is the latest run. `is_free` is False if another test is
+    using the GPUs.
+    """
+    name = _test_name(wanted)
     if last and last.is_running:
-        return NextStep(_began(last))
+        return NextStep(_running_note(last))
     if last and last.test == wanted.test:
         if last.fault == wanted.fault and last.status == 0:
             return NextStep()
-        if last.boot_id == wanted.boot_id:  # else the reboot may have been a repair
-            if note := _given_up(last, is_current=last.fault == wanted.fault):
+        # After a reboot the tries start again, since the node may have been repaired.
+        if last.boot_id == wanted.boot_id:
+            if note := _why_not_retry(last, is_current=last.fault == wanted.fault):
                 return NextStep(f"{note}, so an admin must decide")
             wanted = wanted._replace(tries=last.tries + 1)
     if has_jobs:
         return NextStep(f"it must pass {name}, once its jobs have ended")
-    return NextStep(_began(wanted), wanted) if is_free else NextStep(f"it must pass {name}")
+    return NextStep(_running_note(wanted), wanted) if is_free else NextStep(f"it must pass {name}")
 
 
-def _given_up(last: RequiredTest, is_current: bool) -> str:
-    name = _name(last)
+def _why_not_retry(last: RequiredTest, is_current: bool) -> str:
+    """Returns why the test must not be run again, or "" if it may be.
+
+    `is_current` is True if no fault was seen after the last run began.
+    """
+    name = _test_name(last)
     if is_current and last.status == TIMED_OUT:
         return f"{name} did not end within require-pass-timeout"
     if is_current and last.status not in (_CANNOT_TELL, *_KILLED):
         return f"{name} failed with exit status {last.status}"
-    if last.tries < MOST_TRIES:
+    if last.tries < MAX_TRIES:
         return ""
-    why = "could not tell" if last.status == _CANNOT_TELL else "was killed"
+    why = "reached no result" if last.status == _CANNOT_TELL else "was killed"
     return f"{name} ran {last.tries} times, and the last run {why if is_current else 'was followed by a fault'}"
 
 
-def _name(trial: RequiredTest) -> str:
-    return QUALIFY if trial.test.partition(" ")[0] == QUALIFY else "the site's test"
+def _test_name(run: RequiredTest) -> str:
+    return QUALIFY if run.test.partition(" ")[0] == QUALIFY else "the site's test"
 
 
-def _began(trial: RequiredTest) -> str:
-    return f"it must pass {_name(trial)}, which began at {iso_time(trial.began)}"
+def _running_note(run: RequiredTest) -> str:
+    return f"it must pass {_test_name(run)}, which began at {iso_time(run.began)}"
 
 
 def has_passed_since(part: Device, fault: float) -> bool:
@@ -91,12 +110,13 @@ def has_passed_since(part: Device, fault: float) -> bool:
 
 
 def _command(hook: Hook, suspects: Sequence[Device], gpus: list[GpuStatus]) -> tuple[list[str], dict[str, str]]:
-    """And its environment."""
+    """Returns the command line of the required test, and its environment variables."""
     program, *arguments = hook.settings.require_pass
     environment, names = {**hook.node.environment, "SLURMD_NODENAME": hook.node.name}, [part.name for part in suspects]
     if program != QUALIFY:
         return [program, *arguments], environment | {"CUDA_VISIBLE_DEVICES": ",".join(names)}
-    # The idle GPUs cost no more time, and give the suspects peers to copy to and speeds to be compared with.
+    # Idle GPUs are tested too, which takes no extra time. The suspect GPUs can then copy data to them, and be compared
+    # with them for speed.
     idle = [part.name for part in all_parts(gpus) if _is_idle(part)]
     return [*hook.exporter.qualify_command(list(dict.fromkeys(names + idle))), *arguments], environment
 

@@ -1,7 +1,9 @@
-"""Runs the test that a node must pass apart from the health check, whose process group Slurm kills after 60 s.
+"""Runs the test that the setting `require-pass` names.
 
-One file tells of the last trial. We write its first line, and the shell that waits for the test adds the test's pid
-and then its exit status. That shell holds the file's lock, so the lock says whether the trial is running.
+The test runs in its own session, because Slurm kills the health check's process group after 60 s.
+
+One file describes the latest run. The hook writes the first line. A shell waits for the test, and adds the test's pid
+and then its exit status. That shell holds a lock on the file, so the lock shows whether the test is still running.
 """
 
 from __future__ import annotations
@@ -19,28 +21,33 @@ from typing import NamedTuple
 from gpu_health.common.errors import BadSetting
 from gpu_health.state.folder import StateFolder, read_with_lock
 
-TIMED_OUT = 124  # timeout's exit status
-# timeout gives the test a process group of its own, and passes a TERM on to all of that, with a KILL to follow.
+TIMED_OUT = 124  # the exit status of the `timeout` program when the time runs out
+# `timeout` gives the test its own process group. It passes SIGTERM on to the whole group, and sends SIGKILL 3 s later.
 _SHELL = 'timeout --kill-after=3 "$@" >&2 & echo $!; wait $!; echo $?'
 
 
 class RequiredTest(NamedTuple):
-    test: str  # as the settings name it
-    fault: float  # when a fault was last seen before it
+    """One run of the test that a drained node must pass."""
+
+    test: str  # the test's command, as `require-pass` gives it
+    fault: float  # the Unix time of the last fault that was seen before this run
     boot_id: str
     began: float
-    tries: int  # in this drain and boot, with this one
+    tries: int  # the number of runs in this drain and this boot, including this run
     is_running: bool = False
     pid: int | None = None
-    status: int | None = None  # None while it runs, and if it was killed with its shell
+    status: int | None = None  # the exit status; None while the test runs, or if its shell was killed too
 
 
 class RequiredTestRunner:
+    """Starts and stops the required test, and reads the record of its latest run."""
+
     def __init__(self, folder: StateFolder) -> None:
         self._folder, self._path = folder, folder.path / "slurm-trial"
         self.log: Path = folder.path / "slurm-trial.log"
 
     def last(self) -> RequiredTest | None:
+        """Returns the latest run, or None if there is no readable record."""
         try:
             data, is_running = read_with_lock(self._path)
             first, *later = data.split(b"\n")[:-1]
@@ -51,14 +58,13 @@ class RequiredTestRunner:
         except (OSError, ValueError, TypeError, RecursionError):
             return None
 
-    def start(
-        self, trial: RequiredTest, command: Sequence[str], environment: Mapping[str, str], timeout: float
-    ) -> None:
+    def start(self, run: RequiredTest, command: Sequence[str], environment: Mapping[str, str], timeout: float) -> None:
+        """Starts the test in the background, and replaces the record and the log of the previous run."""
         try:
             with contextlib.ExitStack() as stack:
                 log = self._folder.write_and_lock(self.log, b"")
                 stack.callback(os.close, log)
-                record = self._folder.write_and_lock(self._path, json.dumps(trial[:5]).encode() + b"\n")
+                record = self._folder.write_and_lock(self._path, json.dumps(run[:5]).encode() + b"\n")
                 stack.callback(os.close, record)
                 subprocess.Popen(
                     ["/bin/sh", "-c", _SHELL, "gpu-health-trial", f"{timeout:f}", *command],
@@ -70,25 +76,31 @@ class RequiredTestRunner:
                     start_new_session=True,
                 )
         except OSError as error:
-            raise BadSetting(f"require-pass: it can't be started: {self._folder.path}: {error.strerror}") from None
+            raise BadSetting(
+                f"require-pass: the test can't be started: {self._folder.path}: {error.strerror}"
+            ) from None
 
     def end(self, deadline: float) -> bool:
-        """Returns whether one was running."""
-        was_running = was_told = False
-        while (trial := self.last()) and trial.is_running:
+        """Stops a running test, and waits until it has ended or the deadline has passed.
+
+        Returns whether a test was running.
+        """
+        was_running = was_signalled = False
+        while (run := self.last()) and run.is_running:
             was_running = True
             with contextlib.suppress(OSError):
-                # The folder is the daemon's user's, who must not choose what root kills.
-                if trial.pid and not was_told and self._path.lstat().st_uid == os.geteuid():
-                    os.kill(trial.pid, signal.SIGTERM)
-                    was_told = True
+                # The daemon's user owns the folder, and must not be able to choose which process root kills. So the pid
+                # is trusted only if the hook's own user owns the file.
+                if run.pid and not was_signalled and self._path.lstat().st_uid == os.geteuid():
+                    os.kill(run.pid, signal.SIGTERM)
+                    was_signalled = True
             if time.monotonic() >= deadline:
                 break
             time.sleep(0.02)
         return was_running
 
     def forget(self) -> None:
-        """One that is running must still be found, to be ended."""
-        if not ((trial := self.last()) and trial.is_running):
+        """Deletes the record of the latest run. The record of a running test is kept, because `end` needs its pid."""
+        if not ((run := self.last()) and run.is_running):
             with contextlib.suppress(OSError):
                 self._path.unlink()

@@ -1,4 +1,7 @@
-"""The hooks' own settings file. Slurm passes them no variables of the site's, and no arguments."""
+"""Reads the hooks' settings file.
+
+The hooks need a file, because Slurm passes them no arguments and none of the site's environment variables.
+"""
 
 from __future__ import annotations
 
@@ -31,15 +34,18 @@ _SWITCH = dict.fromkeys(("yes", "true", "on", "1"), True) | dict.fromkeys(("no",
 
 
 def _packaged_flags() -> tuple[str, ...]:
+    """Returns the flag that names the packages' config file, if that file exists."""
     config = FOLDER / "config.yml"
     return (f"--config.file={config}",) if config.exists() else ()
 
 
 @dataclass(frozen=True)
 class HookSettings:
+    """The settings of slurm-hooks.conf, with their defaults. Times are in seconds."""
+
     path: str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
     slurm_conf: str = ""
-    exporter: tuple[str, ...] = ("gpu-health-exporter",)  # slurm/run-hook reads this one, to start us
+    exporter: tuple[str, ...] = ("gpu-health-exporter",)  # slurm/run-hook reads this setting to start the exporter.
     url: str = "http://127.0.0.1:9723"
     url_flags: tuple[str, ...] = ()
     daemon_flags: tuple[str, ...] = field(default_factory=_packaged_flags)
@@ -49,8 +55,10 @@ class HookSettings:
     require_pass: tuple[str, ...] = ()  # "qualify" and its flags, or a site's own command
     require_pass_timeout: float = 3600.0
     boot_grace: float = 300.0
-    check_timeout: float = 45.0  # past poll.timeout, so that a hung driver is named; Slurm allows 60 s
-    prolog_timeout: float = 7.0  # with the pause, within BatchStartTimeout's default of 10 s
+    # The default is longer than poll.timeout, so that a hung driver is recognised. Slurm allows a health check 60 s.
+    check_timeout: float = 45.0
+    # The default leaves time to write the pause within Slurm's default BatchStartTimeout of 10 s.
+    prolog_timeout: float = 7.0
     held_wait: float = 3.0
     probe_pause: float = 60.0
     leftover_wait: float = 60.0
@@ -62,7 +70,7 @@ def _text(words: list[str]) -> str:
     return " ".join(words)
 
 
-def _needed(words: list[str]) -> list[str]:
+def _not_empty(words: list[str]) -> list[str]:
     if not any(words):
         raise ValueError("expected a value")
     return words
@@ -79,7 +87,7 @@ def _switch(words: list[str]) -> bool:
 
 
 def _seconds(words: list[str]) -> float:
-    if re.fullmatch(r"[0-9]{1,10}(\.[0-9]+)?", _text(words)):  # of any size, since sites write "for ever" so
+    if re.fullmatch(r"[0-9]{1,10}(\.[0-9]+)?", _text(words)):  # Sites write a huge number to mean "for ever".
         return float(words[0])
     try:
         return parse_duration(_text(words))
@@ -92,8 +100,8 @@ def _flags(words: list[str]) -> tuple[str, ...]:
     return tuple(shlex.split(words[0]) if is_quoted_whole else filter(None, words))
 
 
-def _test(words: list[str]) -> tuple[str, ...]:
-    if len(words) == 1 and not os.path.exists(words[0]):  # it may be quoted as a whole
+def _test_command(words: list[str]) -> tuple[str, ...]:
+    if len(words) == 1 and not os.path.exists(words[0]):  # The whole command may be in one pair of quotes.
         words = shlex.split(words[0])
     if _SWITCH.get(_text(words).lower()):
         raise ValueError("expected qualify, or a command")
@@ -103,7 +111,7 @@ def _test(words: list[str]) -> tuple[str, ...]:
 
 
 def _items(words: list[str]) -> str:
-    """A list in lower case, without the brackets that may stand around it."""
+    """Returns the text of a list in lower case, without the square brackets that may surround it."""
     text = _text(words).lower().strip()
     return text[1:-1] if text.startswith("[") and text.endswith("]") else text
 
@@ -117,13 +125,14 @@ def _fail_on(words: list[str]) -> tuple[str, ...]:
 
 
 def _numbering(words: list[str]) -> tuple[str, ...]:
-    text = _items(_needed(words))
+    text = _items(_not_empty(words))
     if (kind := re.sub(r"[_ ]", "-", text)) in NUMBERINGS:
         return (kind,)
-    return tuple(map(_device, _needed(list(host_list.expand(text)))))
+    return tuple(map(_device, _not_empty(list(host_list.expand(text)))))
 
 
 def _device(name: str) -> str:
+    """Returns a device's name in its standard form. Raises ValueError if the name is not that of a device."""
     if address := _ADDRESS.fullmatch(name):
         return f"{int(address[1] or '0', 16):04x}:{address[2]}{address[3] or '.0'}"
     if not _DEVICE.fullmatch(name):
@@ -132,16 +141,16 @@ def _device(name: str) -> str:
 
 
 _PARSERS: dict[str, Callable[[list[str]], Any]] = {
-    "path": lambda words: _text(_needed(words)),
+    "path": lambda words: _text(_not_empty(words)),
     "slurm-conf": _text,
-    "exporter": lambda words: tuple(_needed(words)),
+    "exporter": lambda words: tuple(_not_empty(words)),
     "url": _url,
     "url-flags": _flags,
     "daemon-flags": _flags,
     "fail-on": _fail_on,
     "numbering": _numbering,
     "resume": _switch,
-    "require-pass": _test,
+    "require-pass": _test_command,
     "require-pass-timeout": _seconds,
     "boot-grace": _seconds,
     "check-timeout": _seconds,
@@ -159,7 +168,10 @@ def usual_file() -> Path:
 
 
 def load(given: Path | None) -> tuple[HookSettings, list[str]]:
-    """The settings, and every mistake. The good lines still count: they say where to report the bad ones."""
+    """Reads the given settings file, or the default file. Returns the settings and every mistake.
+
+    The valid lines apply even if other lines have mistakes, because the valid lines say where to report the mistakes.
+    """
     file = given or usual_file()
     if not given and not os.path.lexists(file):
         return HookSettings(), []
@@ -170,13 +182,13 @@ def load(given: Path | None) -> tuple[HookSettings, list[str]]:
         return HookSettings(), [f"{file}: {error.strerror}"]
     if len(data) > MAX_FILE_SIZE:
         return HookSettings(), [f"{file}: larger than {MAX_FILE_SIZE // 1024} KiB"]
-    # A mistake switches the hooks off, so a byte that is not UTF-8 is a mistake only outside a comment.
+    # Any mistake switches the hooks off, so bytes that are not UTF-8 are tolerated inside comments.
     settings, mistakes = parse(decode_text(data, errors="replace"))
     return settings, [f"{file}:{mistake}" for mistake in mistakes]
 
 
 def parse(text: str) -> tuple[HookSettings, list[str]]:
-    """Each mistake starts with its line's number."""
+    """Returns the settings in the text, and the mistakes. Each mistake starts with its line number."""
     values, mistakes = {}, []
     for number, line in enumerate(map(str.strip, text.splitlines()), 1):
         if not line or line.startswith("#"):
@@ -199,22 +211,25 @@ def parse(text: str) -> tuple[HookSettings, list[str]]:
 
 
 def exporter_command(settings: HookSettings) -> list[str] | None:
-    """As slurm/run-hook finds it; None if it isn't there."""
-    beside_hooks = Path(sys.prefix).parent / "slurm"  # where the archive links its command
+    """Returns the command that starts the exporter, or None if the program is missing.
+
+    It searches in the same way as slurm/run-hook.
+    """
+    beside_hooks = Path(sys.prefix).parent / "slurm"  # The release archive has a link to the exporter in this folder.
     first, *rest = settings.exporter
-    for words in ([first], first.split()):  # it may be quoted as a whole
+    for words in ([first], first.split()):  # The whole command may be in one pair of quotes.
         if program := words and shutil.which(words[0], path=f"{beside_hooks}:{settings.path}"):
             return [program, *words[1:], *rest]
     return None
 
 
 def missing_files(settings: HookSettings) -> Iterator[str]:
-    """What the settings name and this node lacks."""
+    """Yields a message for each program or file that the settings need and this node does not have."""
     if not exporter_command(settings):
         yield f"exporter: there is no program {settings.exporter[0]!r} on the hooks' path"
     for program in ("scontrol", "sinfo"):
         if not shutil.which(program, path=settings.path):
-            yield f"path: it has no {program}"
+            yield f"path: none of its folders has {program}"
     for test in settings.require_pass[:1]:
         if test != "qualify" and not shutil.which(test, path=settings.path):
             yield f"require-pass: there is no program {test!r} on the hooks' path"

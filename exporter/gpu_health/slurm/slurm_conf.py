@@ -1,4 +1,7 @@
-"""What slurm.conf, gres.conf and cgroup.conf say of this node's GPUs. Reading them costs the controller nothing."""
+"""Reads what slurm.conf, gres.conf and cgroup.conf say about this node's GPUs.
+
+Reading the files puts no load on the Slurm controller.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +16,14 @@ from typing import NamedTuple
 from gpu_health.common import host_list
 from gpu_health.common.files import read_text
 
-USUAL_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc", "/run/slurm/conf")  # the last when configless
+# The last folder is the one that Slurm uses in its "configless" mode.
+USUAL_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc", "/run/slurm/conf")
 _MAX_FILE_SIZE = 16 * 2**20
 _MAX_INCLUDE_DEPTH = 8
 _PAIR = re.compile(r'(?<![^\s])(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
 _SHARING = {"shard", "mps"}
 
-Line = dict[str, str]  # its keys are in lower case
+Line = dict[str, str]  # the KEY=VALUE pairs of one line, with the keys in lower case
 
 
 class Resource(NamedTuple):
@@ -34,20 +38,26 @@ class GpuLine(NamedTuple):
     """A Name=gpu line of gres.conf."""
 
     type: str
-    files: tuple[str, ...]  # one for each of Slurm's GPUs; for a MIG instance, that of its GPU
+    files: tuple[str, ...]  # a device file for each GPU that Slurm counts; a MIG instance has its GPU's file
 
 
 @dataclass(frozen=True)
 class SlurmConf:
-    resources: tuple[Resource, ...] | None = None  # None if slurm.conf doesn't have the node, as with dynamic nodes
+    """Slurm's configuration of this node's GPUs."""
+
+    # The node's Gres. It is None if slurm.conf does not list the node, as with dynamic nodes.
+    resources: tuple[Resource, ...] | None = None
     gpu_lines: tuple[GpuLine, ...] = ()
     autodetect: str = ""
-    lists_sharing: bool = False  # gres.conf has shards or MPS
-    leaves_devices_open: bool = False  # cgroup.conf doesn't keep a job to its own GPUs
+    lists_sharing: bool = False  # True if gres.conf lists shards or MPS
+    leaves_devices_open: bool = False  # True if cgroup.conf does not restrict a job to its own GPUs
 
     @property
     def shares_gpus(self) -> bool:
-        """Also when that is not known."""
+        """Says whether Slurm may give one GPU to several jobs.
+
+        The answer is also True if the node's Gres is unknown.
+        """
         return self.lists_sharing or self.resources is None or any(entry.name in _SHARING for entry in self.resources)
 
     @property
@@ -57,7 +67,7 @@ class SlurmConf:
 
 
 def parse_resources(gres: str) -> tuple[Resource, ...]:
-    """From slurm.conf's Gres=, or from sinfo, which adds sockets in parentheses."""
+    """Parses the value of Gres= in slurm.conf, or the same value from sinfo, which adds sockets in parentheses."""
     resources = []
     for entry in filter(None, re.sub(r"\([^()]*\)", "", gres.lower()).split(",")):
         name, *rest = entry.replace(":no_consume", "").split(":")
@@ -71,7 +81,7 @@ def count_gpus(resources: tuple[Resource, ...] | None) -> int:
 
 
 def read(slurm_conf: str, node: str) -> SlurmConf:
-    """What can't be read or understood stays unknown."""
+    """Reads the node's configuration. Anything that can't be read or parsed keeps the default of its field."""
     usual = (f"{folder}/slurm.conf" for folder in USUAL_FOLDERS)
     if not (found := slurm_conf or next(filter(os.path.exists, usual), "")):
         return SlurmConf()
@@ -94,7 +104,7 @@ def read(slurm_conf: str, node: str) -> SlurmConf:
 
 
 def _lines(path: Path, wanted: str, depth: int = 0) -> Iterator[Line]:
-    """Those that have a key which matches `wanted`, with included files in place."""
+    """Yields the parsed lines of a file that match the pattern `wanted`, and follows Include lines."""
     text = re.sub(r"(?<!\\)#.*", "", read_text(path, _MAX_FILE_SIZE))
     is_wanted = re.compile(wanted, re.IGNORECASE).search
     for line in map(str.strip, re.sub(r"\\[ \t\r]*\n", "", text).splitlines()):
@@ -107,6 +117,7 @@ def _lines(path: Path, wanted: str, depth: int = 0) -> Iterator[Line]:
 
 
 def _last(lines: list[Line], key: str) -> str:
+    """Returns the last value of a key in lower case, or "" if no line has the key."""
     return next((line[key].lower() for line in reversed(lines) if key in line), "")
 
 
