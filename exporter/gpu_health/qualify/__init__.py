@@ -1,1 +1,1 @@
-"""The logic of `qualify`: which GPUs it may take, and watching over them while they are tested."""
+"""The `qualify` command: it chooses the free GPUs, tests them in depth, watches them, and judges the results."""

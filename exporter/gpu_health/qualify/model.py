@@ -1,4 +1,4 @@
-"""What one run of `qualify` knows of each GPU or MIG instance, and what it makes of that."""
+"""The data that a run of `qualify` collects about each GPU or MIG instance, and the result."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from gpu_health.model.qualification import Qualification, SpeedFactors
 
 
 class Refusal(NamedTuple):
+    """The reason why a GPU or MIG instance was not tested."""
+
     cause: str  # one word, for scripts
     message: str
 
@@ -22,26 +24,26 @@ class SeenXid(NamedTuple):
 
 @dataclass(frozen=True)
 class HealthReadings:
-    """What NVML and the kernel log said of the card while it was tested. None is a reading that it doesn't have."""
+    """What NVML and the kernel log reported about a card during the test. None means "no such reading"."""
 
     hottest: float | None = None  # Celsius
     hottest_memory: float | None = None
-    power: float | None = None  # watts; this and the clock are medians over the compute pass
-    clock: float | None = None  # of the multiprocessors, in hertz
-    slowdowns: tuple[str, ...] = ()  # why the clocks were held down, other than by the power limit
+    power: float | None = None  # watts, as the median over the compute pass
+    clock: float | None = None  # the multiprocessors' clock in hertz, as the median over the compute pass
+    slowdowns: tuple[str, ...] = ()  # what lowered the clocks, apart from the power limit
     corrected: int | None = None  # new ECC errors
     uncorrected: int | None = None
     xids: tuple[SeenXid, ...] = ()
-    lost: str = ""  # how the driver said that it has lost the GPU
-    needs_reset: str = ""  # and how it said that
-    upset: str = ""  # what happened elsewhere on the node, that gives healthy GPUs errors too
+    lost: str = ""  # how the driver reported that the GPU is lost
+    needs_reset: str = ""  # how the driver reported that the GPU needs a reset
+    fault_elsewhere: str = ""  # a fault elsewhere on the node that gives healthy GPUs errors too
     power_limit_fell: bool = False
-    unseen: str = ""  # why there is no reading from after the test
+    why_no_final_reading: str = ""  # why there is no reading from after the test
 
 
 @dataclass(frozen=True)
 class QualifyTarget:
-    """Either it was refused, or it has measurements."""
+    """One GPU or MIG instance in a run. It has either a refusal or measurements."""
 
     gpu: Identity
     instance: str = ""  # the MIG instance's UUID
@@ -49,16 +51,18 @@ class QualifyTarget:
     nvlinks: float | None = None
     refusal: Refusal | None = None
     measured: Measurements = field(default_factory=lambda: Measurements(""))
-    vitals: HealthReadings = HealthReadings()
-    past: tuple[Qualification, ...] = ()  # its earlier passes
-    standing: tuple[Qualification, ...] = ()  # the failures and slow runs that a pass would end
-    least_memory: int = 0  # bytes that a pass must cover, where what is free depends on the host
+    readings: HealthReadings = HealthReadings()
+    earlier_passes: tuple[Qualification, ...] = ()
+    uncleared_results: tuple[Qualification, ...] = ()  # the earlier failures and slow runs that a pass would clear
+    least_memory: int = 0  # bytes that a pass must cover, where the GPU uses the host's memory
     is_vgpu: bool = False
-    has_card_to_itself: bool = True  # else a job on another MIG instance, or another guest, may have slowed it
-    way_to_host: tuple[str, ...] | None = ()  # the PCIe links above it; None if copies over them can't be compared
-    # For a run that has not come to its end:
-    is_at_work: bool = False  # it is past its start, and nothing has stopped it
-    faulty_for: float = 0  # seconds since something first spoke against it
+    # False if a job on another MIG instance, or another guest, may have slowed the card.
+    has_card_to_itself: bool = True
+    # The PCIe links from the card to the CPU; None if its host copies can't be compared.
+    way_to_host: tuple[str, ...] | None = ()
+    # These two fields matter only for a run that has not finished.
+    is_at_work: bool = False  # whether the target has started its passes and has not been stopped
+    faulty_for: float = 0  # seconds since the first sign of a fault
 
     @property
     def uuid(self) -> str:
@@ -67,7 +71,9 @@ class QualifyTarget:
     @property
     def has_hung(self) -> bool:
         failures = (self.measured.failure, *(link.failure for link in self.measured.peers))
-        return bool(self.vitals.unseen) or any(failure and failure.kind == "timeout" for failure in failures)
+        return bool(self.readings.why_no_final_reading) or any(
+            failure and failure.kind == "timeout" for failure in failures
+        )
 
     def __str__(self) -> str:
         return f"{self.gpu} ({self.instance})" if self.instance else str(self.gpu)
@@ -75,15 +81,17 @@ class QualifyTarget:
 
 @dataclass(frozen=True)
 class RunResult:
-    trials: tuple[QualifyTarget, ...] = ()
-    seconds: float = 0  # for which they were tested
+    """Everything that a run found, before it is judged."""
+
+    targets: tuple[QualifyTarget, ...] = ()
+    seconds: float = 0  # how long the targets were tested
     refusal: str = ""  # why nothing on this node was tested, as a clause
-    interruption: str = ""  # why it was cut short, as a clause
-    has_every_gpu: bool = False  # of the node, so that each met all its peers
-    stuck: tuple[int, ...] = ()  # our children that have outlived SIGKILL
+    interruption: str = ""  # why the run stopped early, as a clause
+    has_every_gpu: bool = False  # whether every GPU of the node took part, so that each met all its peers
+    stuck: tuple[int, ...] = ()  # the pids of children that still exist after SIGKILL
     notes: tuple[str, ...] = ()
 
 
 class JudgedTarget(NamedTuple):
-    trial: QualifyTarget
+    target: QualifyTarget
     result: Qualification

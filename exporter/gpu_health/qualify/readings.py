@@ -1,6 +1,6 @@
 """Sums up a card's readings over a run of `qualify`, in memory that doesn't grow with the run's length.
 
-It also says whether the driver has given up on that GPU, or on the whole node, since the run began.
+This module also finds out whether a GPU was lost, or came to need a reset or a reboot, since the run began.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from gpu_health.model.reading_keys import ReadingKey
 from gpu_health.qualify.model import HealthReadings, SeenXid
 from gpu_health.verdict import driver, fault_rules
 
-_KEPT = 2400  # readings under load: the latest twenty minutes or so, when the card is at its warmest
-_SAME_LIMIT = 0.98  # where the firmware shares out power, the limit in force wavers
+_KEPT = 2400  # readings under load: about the last twenty minutes, when the card is warmest
+_SAME_LIMIT = 0.98  # A smaller drop of the power limit is ignored: it varies where firmware shares out power.
 _SLOWDOWNS: dict[ReadingKey, str] = {
     "gpu_clock_event_active:sw_thermal": "heat",
     "gpu_clock_event_active:hw_thermal": "heat",
@@ -24,6 +24,8 @@ _SLOWDOWNS: dict[ReadingKey, str] = {
 
 
 class HealthReadingsLog:
+    """The readings of one card, collected during a run."""
+
     def __init__(self, before: Gpu, node: Facts, began: float) -> None:
         self._before, self._latest, self._began = before, before, began
         self._node_before, self._node = node, node
@@ -54,15 +56,17 @@ class HealthReadingsLog:
 
     @property
     def has_seen_it_fail(self) -> bool:
-        vitals = self.vitals()
-        return bool(vitals.lost or vitals.needs_reset) or any(seen.severity == "critical" for seen in vitals.xids)
+        readings = self.readings()
+        return bool(readings.lost or readings.needs_reset) or any(seen.severity == "critical" for seen in readings.xids)
 
-    def vitals(self, read_since: float = 0) -> HealthReadings:
-        """A GPU that has no poll from `read_since` on has not been seen to the end."""
+    def readings(self, read_since: float = 0) -> HealthReadings:
+        """Returns the summary so far. A GPU with no poll since `read_since` is marked as lacking a final reading."""
         gpu, highest = self._latest, self._highest
         earlier = {(count.xid, count.severity): count.count for count in self._before.xids}
         trouble = gpu.trouble
-        unseen = driver.describe(trouble) if trouble and trouble.kind == "error" else "NVML doesn't answer for it"
+        why_no_final_reading = (
+            driver.describe(trouble) if trouble and trouble.kind == "error" else "NVML doesn't answer for it"
+        )
         return HealthReadings(
             highest.get("gpu_temperature_celsius"),
             highest.get("gpu_memory_temperature_celsius"),
@@ -78,9 +82,9 @@ class HealthReadingsLog:
             ),
             how_lost(gpu, self._began),
             why_reset(gpu, self._began),
-            upset(gpu.identity.address, self._node_before, self._node, self._began),
+            fault_elsewhere(gpu.identity.address, self._node_before, self._node, self._began),
             self._limit_fell,
-            unseen if self._polled_at < read_since else "",
+            why_no_final_reading if self._polled_at < read_since else "",
         )
 
     def _median(self, key: ReadingKey) -> float | None:
@@ -91,7 +95,7 @@ class HealthReadingsLog:
 
 
 def how_lost(gpu: Gpu, began: float) -> str:
-    """As a clause; empty if it is not."""
+    """Returns a clause that says how the GPU was reported lost since `began`, or "" if it was not."""
     if gpu.trouble and gpu.trouble.kind == "error" and gpu.trouble.code == GPU_IS_LOST:
         return driver.describe(gpu.trouble)
     is_logged = any(fault_rules.describe_loss(fault) for fault in gpu.faults if fault.last_at >= began)
@@ -99,7 +103,10 @@ def how_lost(gpu: Gpu, began: float) -> str:
 
 
 def why_reset(gpu: Gpu, began: float) -> str:
-    """As a clause; empty if it needs none. A request for a reboot goes to every GPU, and so says nothing of this."""
+    """Returns a clause that says why the GPU needs a reset, or "" if it needs none.
+
+    The recovery action "reboot" does not count, because the driver sets it on every GPU of the node.
+    """
     if gpu.trouble and gpu.trouble.kind == "error" and gpu.trouble.code == RESET_REQUIRED:
         return driver.describe(gpu.trouble)
     if any(fault.kind in ("reset_required", "reboot_required") for fault in gpu.faults if fault.last_at >= began):
@@ -108,8 +115,8 @@ def why_reset(gpu: Gpu, began: float) -> str:
     return f"the driver asks for {asked}" if asked else ""
 
 
-def upset(address: str, before: Facts, facts: Facts, began: float) -> str:
-    """What has happened beside that GPU, that gives healthy ones errors too. As a clause; empty if nothing has.
+def fault_elsewhere(address: str, before: Facts, facts: Facts, began: float) -> str:
+    """Returns a clause that names a fault elsewhere on the node that gives healthy GPUs errors too, or "".
 
     A lost GPU or switch takes its NVLinks down, and after a fatal error nvidia-uvm refuses the work of every GPU.
     """
@@ -121,12 +128,15 @@ def upset(address: str, before: Facts, facts: Facts, began: float) -> str:
         return "an NVSwitch had a fatal error"
     is_logged = any(note.kind == "reboot_required" and note.at >= began for note in facts.notes)
     if others and (is_logged or any("reboot" in _requests(gpu, began) for gpu in facts.gpus)):
-        return "the driver came to need a reboot, which any of the node's GPUs can cause"
+        return "the driver now needs a reboot, which any of the node's GPUs can cause"
     return ""
 
 
 def _requests(gpu: Gpu, began: float) -> dict[str, str]:
-    """By action. A GPU that had one before the run is not tested."""
+    """Returns the recovery actions that the driver asks for, each with its description.
+
+    All of them are new, because a GPU that had such a request before the run is not tested.
+    """
     codes: list[float | None] = [driver.recovery_action(gpu.poll) if gpu.poll else None]
     codes += [fault.code for fault in gpu.faults if fault.kind == "recovery_action" and fault.last_at >= began]
     return dict(driver.RECOVERY_ACTIONS[code] for code in codes if code in driver.RECOVERY_ACTIONS)

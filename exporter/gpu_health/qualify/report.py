@@ -21,7 +21,7 @@ from gpu_health.status.summary import CANNOT_TELL, FAILED
 _BAR = 20
 _STDERR = 2
 _WIPE = "\r\033[K"
-# Each outcome's word, and the state whose colour it has.
+# For each outcome: the word that is shown, and the state whose colour the word takes.
 _OUTCOMES: dict[QualifyOutcome, tuple[str, str]] = {
     "passed": ("passed", "ready"),
     "slow": ("slow", "degraded"),
@@ -47,9 +47,9 @@ def text(run: RunResult, judged: Sequence[JudgedTarget], exit_status: int, headl
         yield ""
         yield from table(headings, ([row[heading] for heading in headings] for row in rows))
     alike: dict[tuple[QualifyOutcome, str, str], list[str]] = {}
-    for trial, result in judged:
+    for target, result in judged:
         if result.message:
-            alike.setdefault((result.outcome, result.cause, result.message), []).append(str(trial))
+            alike.setdefault((result.outcome, result.cause, result.message), []).append(str(target))
     for (outcome, cause, message), names in alike.items():
         word, state = _OUTCOMES[outcome]
         yield ""
@@ -61,23 +61,23 @@ def text(run: RunResult, judged: Sequence[JudgedTarget], exit_status: int, headl
 
 
 def _row(judged: JudgedTarget) -> dict[str, str]:
-    (trial, result), vitals = judged, judged.trial.vitals
+    (target, result), readings = judged, judged.target.readings
     speeds = _speeds(judged)
     return {
-        "GPU": str(trial.gpu).removeprefix("GPU "),
-        "MIG INSTANCE": trial.instance,
-        "RESULT": "not tested" if trial.refusal else _OUTCOMES[result.outcome][0],
-        "TESTED": with_prefix(trial.measured.memory.tested, "B") if trial.measured.memory else "",
+        "GPU": str(target.gpu).removeprefix("GPU "),
+        "MIG INSTANCE": target.instance,
+        "RESULT": "not tested" if target.refusal else _OUTCOMES[result.outcome][0],
+        "TESTED": with_prefix(target.measured.memory.tested, "B") if target.measured.memory else "",
         **{name: speed.shown(key, speeds[key]) if key in speeds else "" for name, key in _COLUMNS.items()},
-        "CLOCK": f"{vitals.clock / 1e6:.0f} MHz" if vitals.clock else "",
-        "POWER": f"{vitals.power:.0f} W" if vitals.power else "",
-        "HEAT": f"{vitals.hottest:.0f} C" if vitals.hottest else "",
+        "CLOCK": f"{readings.clock / 1e6:.0f} MHz" if readings.clock else "",
+        "POWER": f"{readings.power:.0f} W" if readings.power else "",
+        "HEAT": f"{readings.hottest:.0f} C" if readings.hottest else "",
     }
 
 
 def _speeds(judged: JudgedTarget) -> dict[Speed, float]:
-    """With the best peer's, also where that can't be judged."""
-    rates = [link.transfer.rate for link in judged.trial.measured.peers if link.transfer]
+    """Returns the speeds for the table. They include the best peer speed, even where that speed is not judged."""
+    rates = [link.transfer.rate for link in judged.target.measured.peers if link.transfer]
     peer: dict[Speed, float] = {"peer": max(rates)} if rates else {}
     return {**judged.result.speeds, **peer}
 
@@ -91,20 +91,20 @@ def document(run: RunResult, judged: Sequence[JudgedTarget], headline: str, demo
         "notes": run.notes,
         "gpus": [
             {
-                "gpu": trial.gpu.index,
-                "uuid": trial.gpu.uuid,
-                "pci_bus_id": trial.gpu.address,
-                "mig_uuid": trial.instance or None,
-                "name": trial.gpu.name,
-                "tested": not trial.refusal,
+                "gpu": target.gpu.index,
+                "uuid": target.gpu.uuid,
+                "pci_bus_id": target.gpu.address,
+                "mig_uuid": target.instance or None,
+                "name": target.gpu.name,
+                "tested": not target.refusal,
                 "outcome": result.outcome,
                 "cause": result.cause,
                 "message": result.message,
-                "setting": asdict(trial.setting),
-                **_passes(trial.measured),
-                "watched": None if trial.refusal else _watched(trial.vitals),
+                "setting": asdict(target.setting),
+                **_passes(target.measured),
+                "watched": None if target.refusal else _watched(target.readings),
             }
-            for trial, result in judged
+            for target, result in judged
         ],
     }
 
@@ -136,7 +136,7 @@ def _passes(measured: Measurements) -> dict[str, object]:
 
 
 def _wrong(wrong: WrongData | None) -> dict[str, object] | None:
-    """Words are text, since many readers of JSON would round 64 bits."""
+    """Describes wrong data for JSON. The 64-bit words are strings, because many JSON readers would round them."""
     if not wrong:
         return None
     first = [
@@ -160,23 +160,23 @@ def _peer(link: PeerLink) -> dict[str, object]:
     return {"to": link.destination, **transfer, "failure": link.failure and asdict(link.failure)}
 
 
-def _watched(vitals: HealthReadings) -> dict[str, object]:
+def _watched(readings: HealthReadings) -> dict[str, object]:
     return {
-        "highest_temperature_celsius": vitals.hottest,
-        "highest_memory_temperature_celsius": vitals.hottest_memory,
-        "compute_power_watts": vitals.power,
-        "compute_clock_hertz": vitals.clock,
-        "slowdowns": vitals.slowdowns,
-        "ecc_corrected": vitals.corrected,
-        "ecc_uncorrected": vitals.uncorrected,
-        "xids": [seen._asdict() for seen in vitals.xids],
+        "highest_temperature_celsius": readings.hottest,
+        "highest_memory_temperature_celsius": readings.hottest_memory,
+        "compute_power_watts": readings.power,
+        "compute_clock_hertz": readings.clock,
+        "slowdowns": readings.slowdowns,
+        "ecc_corrected": readings.corrected,
+        "ecc_uncorrected": readings.uncorrected,
+        "xids": [seen._asdict() for seen in readings.xids],
     }
 
 
 def describe(
     elapsed: float, seconds: float, stages: Collection[Stage], hottest: float | None, stopped: Sequence[str]
 ) -> str:
-    """`stopped` names those whose test has ended early."""
+    """Returns the text of the progress line. `stopped` names the GPUs whose test has ended early."""
     filled = min(_BAR, int(_BAR * elapsed / seconds))
     parts = (
         f"[{'#' * filled:-<{_BAR}}] {duration(int(elapsed))} of {duration(seconds)}",
@@ -188,7 +188,10 @@ def describe(
 
 
 class ProgressLine:
-    """It writes on a thread: a terminal that is held, as by Ctrl-S, must not keep us from giving way to a job."""
+    """The line on the terminal that shows the progress.
+
+    A thread writes the line. A blocked terminal, as after Ctrl-S, must not keep the test from stopping for a job.
+    """
 
     def __init__(self) -> None:
         self._is_wanted = os.isatty(_STDERR) and os.environ.get("TERM") != "dumb"
@@ -207,6 +210,6 @@ class ProgressLine:
 
 
 def _write(text: str) -> None:
-    with contextlib.suppress(OSError):  # the terminal has gone
+    with contextlib.suppress(OSError):  # The terminal may have been closed.
         width = os.get_terminal_size(_STDERR).columns or 80
         os.write(_STDERR, (_WIPE + printable(text, width - 1)).encode())

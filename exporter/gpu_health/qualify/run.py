@@ -1,4 +1,4 @@
-"""Does one run of `qualify`, from asking who has the GPUs to recording what was found."""
+"""Runs `qualify` from start to end: asks who has the GPUs, tests the free ones, and records the results."""
 
 from __future__ import annotations
 
@@ -36,83 +36,90 @@ from gpu_health.state.qualify_runs import Announcement
 
 _CAUSE_SHOWS_WITHIN = 2.0  # seconds; a GPU's links go down before the driver finds that it is lost
 _TICK = 0.1
-_ASK_FOR_JOBS = 0.5
-_LOOK_FOR_FAILURES = 1.0
-_QUESTIONS_A_RUN = 60  # to Slurm's controller, which a whole cluster's burn-in must not swamp
-_LAST_LOOK = 10.0
-_LATE_XIDS = 0.2  # the driver reports one a moment after the call that failed over it
-# Ctrl-Z too, since the children would go on with nobody to stop them.
+_JOB_CHECK_INTERVAL = 0.5
+_FAILURE_CHECK_INTERVAL = 1.0
+# The number of queries to Slurm's controller, which a burn-in of a whole cluster must not overload.
+_QUERIES_PER_RUN = 60
+_LAST_POLL_TIMEOUT = 10.0
+_LATE_XIDS = 0.2  # seconds by which the driver may report an Xid later than the call that failed
+# Ctrl-Z (SIGTSTP) ends the run too, because the children would otherwise continue with nobody to stop them.
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)
-# Of --for, this is kept for the children to free their memory, for the last readings and for the record.
+# This part of --for is reserved for freeing the children's memory, taking the last readings and storing the results.
 _WINDING_UP, _WINDING_UP_SHARE = 3.0, 0.25
-_NO_XIDS = "No Xid could have been heard: neither NVML's events nor the kernel log can be read."
+_NO_XIDS = "Xids could not be detected, because neither NVML's events nor the kernel log can be read."
 
 
 class QualifyRequest(NamedTuple):
+    """What the user asked `qualify` to do."""
+
     settings: Settings
     launcher: Launcher
     slurm: HookSettings
-    slurm_job: str  # the one whose cgroup we are in
+    slurm_job: str  # the Slurm job in whose cgroup this process runs
     names: Sequence[str]
     started: float
     seconds: float
-    is_reserved: bool  # the user vouches that no other pod has the GPUs
+    is_reserved: bool  # whether the user promises that no other pod has the GPUs
 
 
 class PassOptions(NamedTuple):
+    """What `PassRunner` needs besides the targets."""
+
     settings: Settings
     launcher: Launcher
     watch: GpuWatcher
     announcement: Announcement
     drained: DrainedNode | None
     early: EarlyFailures
-    started: float  # when the command did
-    seconds: float  # --for
+    started: float  # when the command started
+    seconds: float  # the value of --for
 
 
 async def qualify(monitor: Monitor, request: QualifyRequest) -> tuple[RunResult, list[JudgedTarget]]:
-    """Raises CannotTell if nothing on this node may be tested."""
+    """Tests the free GPUs, and judges and records the results. Raises CannotTell if nothing here may be tested."""
     settings, folder = request.settings, StateFolder(request.settings.state_path)
     claim = await _claim(monitor, request)
     own_job = claim.job.id if isinstance(claim, InsideJob) else ""
     snapshot = await admission.between_probes(monitor)
-    trials = admission.vetted(_wanted(snapshot, request, claim), snapshot, monitor.policy, own_job)
-    free = [trial for trial in trials if not trial.refusal]
+    targets = admission.refuse_unless_free(
+        _requested_targets(snapshot, request, claim), snapshot, monitor.policy, own_job
+    )
+    free = [target for target in targets if not target.refusal]
     admitted = [
-        replace(trial, past=tuple(qualify_results.past_speeds(folder, trial.gpu.uuid, trial.instance)))
-        for trial in surroundings.described(free, snapshot.facts, settings.path_sysfs, bool(own_job))
+        replace(target, earlier_passes=tuple(qualify_results.past_speeds(folder, target.gpu.uuid, target.instance)))
+        for target in surroundings.with_speed_factors(free, snapshot.facts, settings.path_sysfs, bool(own_job))
     ]
     if not admitted:
-        run = RunResult(tuple(trials))
+        run = RunResult(tuple(targets))
         return run, judge.judge(run)
 
     facts, deadline = snapshot.facts, request.started + request.seconds
-    admitted, subjects = _with_memory_limits(admitted, facts, settings)
+    admitted, devices = _with_memory_limits(admitted, facts, settings)
     watch = GpuWatcher(monitor, facts, admitted, settings.path_procfs, own_job)
-    targets = [qualify_runs.AnnouncedTarget(trial.gpu, trial.instance) for trial in admitted]
-    with qualify_runs.announced(folder, targets, deadline - time.monotonic(), bool(own_job)) as announcement:
+    announced = [qualify_runs.AnnouncedTarget(target.gpu, target.instance) for target in admitted]
+    with qualify_runs.announced(folder, announced, deadline - time.monotonic(), bool(own_job)) as announcement:
         drained = claim if isinstance(claim, DrainedNode) else None
         early = EarlyFailures(folder, settings.path_procfs)
         setup = PassOptions(
             settings, request.launcher, watch, announcement, drained, early, request.started, request.seconds
         )
         left = deadline - min(_WINDING_UP, _WINDING_UP_SHARE * request.seconds) - time.monotonic()
-        run = await PassRunner(setup, admitted, subjects, max(0, left)).run()
-        tested = {trial.uuid: trial for trial in run.trials}
+        run = await PassRunner(setup, admitted, devices, max(0, left)).run()
+        tested = {target.uuid: target for target in run.targets}
         run = replace(
             run,
-            trials=tuple(trial if trial.refusal else tested[trial.uuid] for trial in trials),
-            has_every_gpu=not own_job and sum(not trial.instance for trial in admitted) == len(facts.gpus),
+            targets=tuple(target if target.refusal else tested[target.uuid] for target in targets),
+            has_every_gpu=not own_job and sum(not target.instance for target in admitted) == len(facts.gpus),
         )
-        judged, news = await early.merge(judge.judge(run))
-        note = qualify_results.record(folder, news, settings.path_procfs)
-    hears_xids = any(facts.sources[name].up for name in ("nvml_events", "kmsg") if name in facts.sources)
-    notes = ("" if hears_xids else _NO_XIDS, early.note, "" if settings.demo else note)
+        judged, unstored = await early.merge(judge.judge(run))
+        note = qualify_results.record(folder, unstored, settings.path_procfs)
+    detects_xids = any(facts.sources[name].up for name in ("nvml_events", "kmsg") if name in facts.sources)
+    notes = ("" if detects_xids else _NO_XIDS, early.note, "" if settings.demo else note)
     return replace(run, notes=tuple(filter(None, notes))), judged
 
 
 async def _claim(monitor: Monitor, request: QualifyRequest) -> DrainedNode | InsideJob | None:
-    """What the schedulers have to say."""
+    """Checks that no pause, Slurm job or pod forbids the test, and returns the right to the GPUs that Slurm gives."""
     settings = request.settings
     if monitor.refresh().paused:
         raise CannotTell("the exporter is paused, so something else needs the GPUs; `resume` ends the pause")
@@ -126,62 +133,68 @@ async def _claim(monitor: Monitor, request: QualifyRequest) -> DrainedNode | Ins
     )
     if not (request.is_reserved or settings.owners_pod_resources):
         in_pod = bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
-        # Where Slurm itself runs in a pod, the GPUs are that pod's, and Slurm has spoken for them.
+        # If Slurm itself runs in this pod, the GPUs belong to the pod, and Slurm's answer is enough.
         if not (in_pod and claim) and (why := admission.why_pods_are_unknown(programs, in_pod)):
             raise CannotTell(why)
     return claim
 
 
-def _wanted(snapshot: Snapshot, request: QualifyRequest, claim: DrainedNode | InsideJob | None) -> list[QualifyTarget]:
+def _requested_targets(
+    snapshot: Snapshot, request: QualifyRequest, claim: DrainedNode | InsideJob | None
+) -> list[QualifyTarget]:
+    """Returns the targets that were asked for, by --gpus, by the Slurm job or by CUDA_VISIBLE_DEVICES."""
     facts, names = snapshot.facts, request.names
     if not any(gpu.poll for gpu in facts.gpus):
         conditions = (*snapshot.verdict.conditions, *(each for gpu in snapshot.verdict.gpus for each in gpu.conditions))
         raise CannotTell(next((f"{each.reason}: {each.message}" for each in conditions), "NVML answers for no GPU"))
     if isinstance(claim, InsideJob):
         own = claim.own_devices(status_document.document(snapshot, request.launcher.simulated)["gpus"])
-        return admission.of_the_job(admission.named(facts, names or own), own, claim.job.id)
+        return admission.refuse_outside_job(admission.named_targets(facts, names or own), own, claim.job.id)
     if not (names or request.settings.demo):
         names = admission.names_in_mask(facts, os.environ)
-    return admission.named(facts, names)
+    return admission.named_targets(facts, names)
 
 
 def _with_memory_limits(
-    trials: Sequence[QualifyTarget], facts: Facts, settings: Settings
+    targets: Sequence[QualifyTarget], facts: Facts, settings: Settings
 ) -> tuple[list[QualifyTarget], list[DeviceUnderTest]]:
-    """The least that each must test, and the most that it may take."""
+    """Returns the targets with the least memory to test, and the devices with the most memory to take."""
     is_unified = _memory_is_the_hosts(facts, settings.path_procfs)
     spare = host.spare_memory(settings.path_procfs) if is_unified else None
     if is_unified and spare is None:
-        raise CannotTell(f"the GPU's memory is the host's too, and {settings.path_procfs}/meminfo can't be read")
-    limited, subjects = [], []
-    for trial in trials:
-        gpu = facts.gpu(trial.gpu.address)
+        raise CannotTell(f"the GPU shares the host's memory, and {settings.path_procfs}/meminfo can't be read")
+    limited, devices = [], []
+    for target in targets:
+        gpu = facts.gpu(target.gpu.address)
         assert gpu and gpu.poll
-        sharing = admission.sharing_memory(gpu.poll, trial.instance)
-        sharers = sum(other.gpu == trial.gpu and other.instance in sharing for other in trials)
-        usage, least = gpu.poll.targets()[trial.instance], 0
-        cap = admission.memory_cap(usage, sharers, spare, len(trials))
+        sharing = admission.sharing_memory(gpu.poll, target.instance)
+        sharers = sum(other.gpu == target.gpu and other.instance in sharing for other in targets)
+        usage, least = gpu.poll.targets()[target.instance], 0
+        cap = admission.memory_cap(usage, sharers, spare, len(targets))
         if cap and is_unified:
             least = admission.least_of_unified_memory(usage, cap, host.total_memory(settings.path_procfs) or 0)
-        limited.append(replace(trial, least_memory=least))
-        subjects.append(DeviceUnderTest(trial.uuid, trial.gpu.address, cap))
-    return limited, subjects
+        limited.append(replace(target, least_memory=least))
+        devices.append(DeviceUnderTest(target.uuid, target.gpu.address, cap))
+    return limited, devices
 
 
 def _memory_is_the_hosts(facts: Facts, procfs: Path) -> bool:
-    """On Grace, the driver can be set to keep a GPU's memory from the operating system, if the GPU has any."""
+    """Says whether the GPUs share their memory with the host.
+
+    On Grace they do, unless every GPU has its own memory and the driver is set to hide it from the operating system.
+    """
     is_kept = 'CoherentGPUMemoryMode: "driver"' in read_text(procfs / "driver/nvidia/params")
     usages = [usage for gpu in facts.gpus if gpu.poll for usage in gpu.poll.targets().values()]
     return facts.machine.unified_memory and not (is_kept and all(usage.memory for usage in usages))
 
 
 class PassRunner:
-    """Runs the passes on the GPUs that were admitted, and stops them as soon as anyone else wants one."""
+    """Runs the passes on the free GPUs, and stops all passes as soon as a job or a command wants one of the GPUs."""
 
     def __init__(
-        self, setup: PassOptions, trials: Sequence[QualifyTarget], subjects: Sequence[DeviceUnderTest], seconds: float
+        self, setup: PassOptions, targets: Sequence[QualifyTarget], devices: Sequence[DeviceUnderTest], seconds: float
     ) -> None:
-        self._setup, self._trials = setup, trials
+        self._setup, self._targets = setup, targets
         self._stages: dict[str, Stage] = {}
         self._faulty_since: dict[str, float] = {}
         self._announced: set[int] = set()
@@ -190,7 +203,7 @@ class PassRunner:
         settings = setup.settings
         self._stress = StressRun(
             setup.launcher,
-            subjects,
+            devices,
             seconds,
             settings.probe_timeout,
             self._progressed,
@@ -200,13 +213,13 @@ class PassRunner:
 
     async def run(self) -> RunResult:
         began, setup = time.monotonic(), self._setup
-        with _signals_call(lambda number: self._give_way(f"it was stopped by {signal.Signals(number).name}")):
-            guards = [self._watch_gpus(), self._keep_failures(began)]
+        with _signals_call(lambda number: self._interrupt(f"it was stopped by {signal.Signals(number).name}")):
+            guards = [self._watch_gpus(), self._store_early_failures(began)]
             if setup.drained:
-                seldom = min(setup.settings.poll_interval, max(1, setup.seconds / _QUESTIONS_A_RUN))
+                slurm_interval = min(setup.settings.poll_interval, max(1, setup.seconds / _QUERIES_PER_RUN))
                 guards += [
-                    self._ask(setup.drained.new_job, _ASK_FOR_JOBS),
-                    self._ask(setup.drained.back_in_service, seldom),
+                    self._ask(setup.drained.new_job, _JOB_CHECK_INTERVAL),
+                    self._ask(setup.drained.back_in_service, slurm_interval),
                 ]
             work = asyncio.create_task(self._stress.run())
             tasks = [work, *map(asyncio.create_task, guards)]
@@ -225,33 +238,34 @@ class PassRunner:
 
     async def _outcome(self, began: float, ended: float) -> RunResult:
         interruption = self._stop.result() if self._stop.done() else ""
-        # Whoever we gave way to is waiting for us to let go of the driver too.
+        # After an interruption there is no time to wait: the job or command that caused it needs the driver to be
+        # released.
         await asyncio.sleep(0 if interruption else _LATE_XIDS)
-        patience = min(_LAST_LOOK, self._setup.settings.poll_timeout)
-        vitals = await self._setup.watch.last_readings(0 if interruption else patience)
+        patience = min(_LAST_POLL_TIMEOUT, self._setup.settings.poll_timeout)
+        readings = await self._setup.watch.last_readings(0 if interruption else patience)
         stuck = tuple(sorted(self._stress.pids))
-        return RunResult(self._trials_so_far(vitals, ended), ended - began, interruption=interruption, stuck=stuck)
+        return RunResult(self._targets_so_far(readings, ended), ended - began, interruption=interruption, stuck=stuck)
 
-    def _trials_so_far(self, vitals: Mapping[str, HealthReadings], now: float) -> tuple[QualifyTarget, ...]:
-        trials = []
-        for trial in self._trials:
-            uuid, measured = trial.uuid, self._stress.results[trial.uuid]
+    def _targets_so_far(self, readings: Mapping[str, HealthReadings], now: float) -> tuple[QualifyTarget, ...]:
+        targets = []
+        for target in self._targets:
+            uuid, measured = target.uuid, self._stress.results[target.uuid]
             is_at_work = self._stages.get(uuid, "start") != "start" and not measured.ended_early
-            trial = surroundings.beside(trial, self._setup.watch.busy_cards)
-            trial = replace(trial, measured=measured, vitals=vitals[uuid], is_at_work=is_at_work)
-            if any(judge.find_evidence(trial)):
-                trial = replace(trial, faulty_for=now - self._faulty_since.setdefault(uuid, now))
-            trials.append(trial)
-        return tuple(trials)
+            target = surroundings.with_busy_cards(target, self._setup.watch.busy_cards)
+            target = replace(target, measured=measured, readings=readings[uuid], is_at_work=is_at_work)
+            if any(judge.find_evidence(target)):
+                target = replace(target, faulty_for=now - self._faulty_since.setdefault(uuid, now))
+            targets.append(target)
+        return tuple(targets)
 
-    async def _keep_failures(self, began: float) -> None:
+    async def _store_early_failures(self, began: float) -> None:
         while True:
-            await asyncio.sleep(_LOOK_FOR_FAILURES)
+            await asyncio.sleep(_FAILURE_CHECK_INTERVAL)
             now = time.monotonic()
-            trials = self._trials_so_far(self._setup.watch.readings(), now)
-            self._setup.early.look_at(RunResult(trials, now - began, interruption="it is still running"))
+            targets = self._targets_so_far(self._setup.watch.readings(), now)
+            self._setup.early.store_certain(RunResult(targets, now - began, interruption="it is still running"))
 
-    def _give_way(self, why: str) -> None:
+    def _interrupt(self, why: str) -> None:
         if why and not self._stop.done():
             self._stop.set_result(why)
 
@@ -259,33 +273,34 @@ class PassRunner:
         self._stages[progress.uuid] = progress.stage
 
     async def _may_start(self, uuid: str) -> bool:
-        """cuInit takes seconds, in which a job may have started."""
+        """Says whether a child may create its context now. A job may have started while cuInit ran."""
         for pid in self._stress.pids - self._announced:
             self._setup.announcement.started(pid)
             self._announced.add(pid)
-        why = await self._setup.watch.why_no_context(uuid, lambda: self._stress.holdings)
-        self._give_way(why or "")
-        # A context that fails at once may come and go between two ticks, and a poll may yet have seen it.
-        asyncio.get_running_loop().call_soon(lambda: self._setup.watch.note(self._stress.holdings))
+        why = await self._setup.watch.why_no_context(uuid, lambda: self._stress.open_contexts)
+        self._interrupt(why or "")
+        # Record the context now. If it fails at once, it is gone before the next tick, but a poll may still have seen
+        # it.
+        asyncio.get_running_loop().call_soon(lambda: self._setup.watch.note(self._stress.open_contexts))
         return why is not None and not self._stop.done()
 
     async def _watch_gpus(self) -> None:
         setup = self._setup
         while True:
             if asker := setup.announcement.why_stop():
-                self._give_way(f"it gave way to {asker}")
-            self._give_way(setup.watch.why_give_way(self._stress.holdings, self._stages))
+                self._interrupt(f"it gave way to {asker}")
+            self._interrupt(setup.watch.why_interrupt(self._stress.open_contexts, self._stages))
             self._show_progress()
             await asyncio.sleep(_TICK)
 
     async def _ask(self, question: Callable[[], str], interval: float) -> None:
         while True:
             await asyncio.sleep(interval)
-            self._give_way(await in_background(question))
+            self._interrupt(await in_background(question))
 
     def _show_progress(self) -> None:
         setup, results = self._setup, self._stress.results
-        stopped = [str(trial.gpu) for trial in self._trials if results[trial.uuid].ended_early]
+        stopped = [str(target.gpu) for target in self._targets if results[target.uuid].ended_early]
         stages = [stage for uuid, stage in self._stages.items() if not results[uuid].ended_early]
         elapsed = time.monotonic() - setup.started
         self._line.show(report.describe(elapsed, setup.seconds, stages, setup.watch.hottest(), stopped))
@@ -293,7 +308,7 @@ class PassRunner:
 
 @contextlib.contextmanager
 def _signals_call(handler: Callable[[int], None]) -> Iterator[None]:
-    """One that we were told to ignore, as by nohup, stays ignored."""
+    """Calls the handler on each signal that ends a run. A signal that is ignored, as under nohup, stays ignored."""
     loop = asyncio.get_running_loop()
     numbers = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     for number in numbers:
@@ -306,43 +321,50 @@ def _signals_call(handler: Callable[[int], None]) -> Iterator[None]:
 
 
 class EarlyFailures:
-    """Stores a failure as soon as it is certain, so that `kill -9` or a crash hours later doesn't lose it."""
+    """Stores each failure as soon as it is certain, so that `kill -9` or a crash hours later does not lose it."""
 
     def __init__(self, folder: StateFolder, procfs: Path) -> None:
         self._folder, self._procfs = folder, procfs
         self._stored: dict[str, Qualification] = {}
         self._storing: asyncio.Future[None] | None = None
-        self.note = ""  # for the user
+        self.note = ""  # a remark about the storing, to show to the user
 
-    def look_at(self, so_far: RunResult) -> None:
-        """It writes on a thread: a slow disk must not keep us from giving way to a job."""
+    def store_certain(self, so_far: RunResult) -> None:
+        """Stores the failures that have become certain.
+
+        A thread does the writing, because a slow disk must not keep the test from stopping for a job.
+        """
         if self._storing and not self._storing.done():
             return
         judged = judge.judge(so_far)
-        failed = {trial.uuid: result for trial, result in judged if result.outcome == "failed" and not _is_fresh(trial)}
+        failed = {
+            target.uuid: result
+            for target, result in judged
+            if result.outcome == "failed" and not _may_be_caused_elsewhere(target)
+        }
         if new := {uuid: result for uuid, result in failed.items() if uuid not in self._stored}:
             self._storing = in_background(lambda: self._store(new))
 
     def _store(self, results: dict[str, Qualification]) -> None:
-        with contextlib.suppress(OSError):  # the end of the run tries again, and says what is wrong
+        with contextlib.suppress(OSError):  # The end of the run tries again, and reports the error.
             self.note = qualify_results.store(self._folder, list(results.values()), self._procfs) or self.note
             self._stored = self._stored | results
 
     async def merge(self, judged: Sequence[JudgedTarget]) -> tuple[list[JudgedTarget], list[Qualification]]:
-        """The run's last word, in which a stored failure stands, and those of its results that are still news."""
+        """Returns the final results, and those among them that are not stored yet. A stored failure stays a failure."""
         if self._storing:
             await asyncio.wait([self._storing])
-        merged, news = [], []
-        for trial, result in judged:
-            stored = self._stored.get(trial.uuid)
+        merged, unstored = [], []
+        for target, result in judged:
+            stored = self._stored.get(target.uuid)
             if stored and (result.outcome != "failed" or result.message == stored.message):
                 result = stored
-            elif not trial.refusal:
-                news.append(result)
-            merged.append(JudgedTarget(trial, result))
-        return merged, news
+            elif not target.refusal:
+                unstored.append(result)
+            merged.append(JudgedTarget(target, result))
+        return merged, unstored
 
 
-def _is_fresh(trial: QualifyTarget) -> bool:
-    """Whether it may yet turn out to be another GPU's doing."""
-    return trial.faulty_for < _CAUSE_SHOWS_WITHIN and any(found.spreads for found in judge.find_evidence(trial))
+def _may_be_caused_elsewhere(target: QualifyTarget) -> bool:
+    """Says whether the target's error is so new that another GPU may still turn out to be the cause."""
+    return target.faulty_for < _CAUSE_SHOWS_WITHIN and any(found.spreads for found in judge.find_evidence(target))

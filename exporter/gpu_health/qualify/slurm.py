@@ -1,6 +1,6 @@
-"""On a Slurm node, GPUs are ours only while it is drained and empty, or inside the job that has them.
+"""Asks Slurm whether `qualify` may use the GPUs: the node must be drained and empty, or the job must have them.
 
-All of this runs Slurm's commands, and so blocks.
+The functions here run Slurm's commands, and so they block.
 """
 
 from __future__ import annotations
@@ -23,54 +23,65 @@ _DAEMONS = {"slurmd", "slurmstepd"}
 
 
 class _Refused(CannotTell):
-    """Slurm has answered, and the answer is no."""
+    """Slurm has answered, and its answer forbids the test."""
 
 
 @dataclass(frozen=True)
 class DrainedNode:
+    """The right to test all GPUs, because the Slurm node is drained and empty."""
+
     node: SlurmNode
 
     def new_job(self) -> str:
-        """Asks only this node, so it can be asked often."""
+        """Names any job on the node, or returns "". This asks only the node, so it can be called often."""
         with contextlib.suppress(UserError):
             if jobs := self.node.jobs_with_steps():
                 return f"Slurm job {listed(sorted(jobs))} is on the node"
         return ""
 
     def back_in_service(self) -> str:
-        """A controller that doesn't answer starts no jobs either."""
+        """Says that the node is back in service, or returns "".
+
+        An error also gives "", because a controller that does not answer starts no jobs either.
+        """
         with contextlib.suppress(UserError):
-            if _why_not_ours(self.node.standing()):
-                return "Slurm has the node back in service"
+            if _why_not_drained(self.node.standing()):
+                return "the Slurm node is back in service"
         return ""
 
 
 @dataclass(frozen=True)
 class InsideJob:
+    """The right to test the GPUs of the Slurm job in which `qualify` runs."""
+
     job: Job
     conf: slurm_conf.SlurmConf
     numbering: tuple[str, ...]
 
     def own_devices(self, visible: list[GpuStatus]) -> tuple[str, ...]:
-        """Their UUIDs. Raises CannotTell unless they are certainly the job's alone."""
+        """Returns the UUIDs of the job's devices. Raises CannotTell unless they certainly belong to this job alone."""
         job, conf = self.job, self.conf
         allotment = allot_inside_job(job, visible, conf) or allot(job, visible, self.numbering, conf)
         if not allotment.is_certain:
             why = allotment.doubt or "the node doesn't show them all"
-            raise CannotTell(f"it is not certain which GPUs are job {job.id}'s: {why}")
+            raise CannotTell(f"it is not certain which GPUs belong to job {job.id}: {why}")
         return allotment.names
 
 
 def claim(
     settings: HookSettings, variables: Mapping[str, str], cgroup_job: str, programs: Collection[str] | None
 ) -> DrainedNode | InsideJob | None:
-    """None if this is no Slurm node. `programs` are the host's; None if they are hidden. Raises CannotTell."""
+    """Returns the right that Slurm gives to test the GPUs, or None if this is not a Slurm node.
+
+    `programs` are the programs that run on the host, or None if they are hidden. Raises CannotTell if Slurm forbids the
+    test or does not answer.
+    """
     name = variables.get("SLURMD_NODENAME", "")
     is_node = bool(name or cgroup_job or _DAEMONS.intersection(programs or ()))
     usual = (f"{folder}/slurm.conf" for folder in slurm_conf.USUAL_FOLDERS)
     if not (is_node or settings.slurm_conf or variables.get("SLURM_CONF") or any(map(os.path.exists, usual))):
         return None
-    if settings.path == HookSettings.path:  # unlike a hook, we have the caller's path too
+    if settings.path == HookSettings.path:  # Unlike a hook, this command can use the caller's PATH too.
         settings = replace(settings, path=os.pathsep.join(filter(None, [settings.path, variables.get("PATH")])))
     host = socket.gethostname().partition(".")[0]
     try:
@@ -78,46 +89,49 @@ def claim(
         job = _own_job(variables)
         if cgroup_job or (name and job.id and job.id in node.jobs_with_steps()):
             return _inside(replace(job, id=job.id or cgroup_job), node, settings, variables)
-        standing, jobs = node.standing(), node.jobs_with_steps()
+        state, jobs = node.standing(), node.jobs_with_steps()
     except UserError as error:
         if cgroup_job or isinstance(error, _Refused):
             raise CannotTell(str(error)) from None
         if not is_node and programs is not None:
-            return None  # it has Slurm's commands, as a login node does, and nothing that could start a job
+            return None  # The host has Slurm's commands, as a login node does, but no daemon that starts jobs.
         hint = "SLURMD_NODENAME gives the node's name, and --slurm.config the path to Slurm's commands"
         raise CannotTell(f"Slurm doesn't say whether this node is drained: {error}. {hint}") from None
-    if why := _why_not_ours(standing) or (jobs and f"still has job {listed(sorted(jobs))}"):
+    if why := _why_not_drained(state) or (jobs and f"still has job {listed(sorted(jobs))}"):
         raise CannotTell(
-            f"Slurm node {printable(node.name)} {why}. Run it on a node that is drained and empty, or in a job that "
-            "has the GPUs"
+            f"Slurm node {printable(node.name)} {why}. Run qualify on a node that is drained and empty, or in a job "
+            "that has the GPUs"
         )
     return DrainedNode(node)
 
 
-def _why_not_ours(standing: SlurmNodeState) -> str:
-    """A node that is only down may come back by itself."""
-    if "DRAIN" not in standing.states:
+def _why_not_drained(state: SlurmNodeState) -> str:
+    """Returns "" if the node is drained and empty, else why not. A node that is only down may come back by itself."""
+    if "DRAIN" not in state.states:
         return "is not drained"
-    return "still has jobs" if standing.runs_jobs or "COMPLETING" in standing.states else ""
+    return "still has jobs" if state.runs_jobs or "COMPLETING" in state.states else ""
 
 
 def _own_job(variables: Mapping[str, str]) -> Job:
-    """Only Slurm's own variables say what it gave: CUDA_VISIBLE_DEVICES may be from a shell's profile."""
+    """Returns the job in which this command runs, with the GPUs that Slurm gave it.
+
+    Only Slurm's own variables are trusted, because CUDA_VISIBLE_DEVICES may come from a shell's profile.
+    """
     given = variables.get("SLURM_STEP_GPUS") or variables.get("SLURM_JOB_GPUS", "")
     job = Job.from_environment({**variables, "SLURM_JOB_GPUS": given})
     if not given:
         return replace(job, numbers=(), uuids=())
-    # Slurm gives UUIDs for MIG instances. A GPU's can only be the user's own choice.
+    # Slurm gives UUIDs only for MIG instances. The UUID of a whole GPU must have been set by the user.
     is_slurms = len(job.uuids) == len(job.numbers) and all(uuid.startswith("MIG-") for uuid in job.uuids)
     return job if is_slurms else replace(job, uuids=())
 
 
 def _inside(job: Job, node: SlurmNode, settings: HookSettings, variables: Mapping[str, str]) -> InsideJob:
     if not job.has_gpus:
-        raise _Refused(f"Slurm has given this step of job {job.id} no GPU. Start it with srun --gpus")
+        raise _Refused(f"Slurm has given this step of job {job.id} no GPU. Start qualify with srun --gpus")
     conf = slurm_conf.read(node.slurm_conf, node.name)
     if conf.resources is None:
         conf = replace(conf, resources=node.standing().resources)
     if job.uses_mps or variables.get("SLURM_SHARDS_ON_NODE") or conf.shares_gpus:
-        raise _Refused("this node shares its GPUs by shards or MPS, so other jobs may get them too. Drain it instead")
+        raise _Refused("this node shares its GPUs by shards or MPS, so other jobs may get them too. Drain the node")
     return InsideJob(job, conf, settings.numbering)

@@ -1,4 +1,4 @@
-"""Is a GPU slow? Only its like can say: its neighbours in this run, and its own earlier passes."""
+"""Decides whether a GPU is slow, by comparing it with identical GPUs in this run and with its own earlier passes."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from gpu_health.common.text import listed, with_prefix
 from gpu_health.model.qualification import ARITHMETIC, TRANSFERS, Speed
 from gpu_health.qualify.model import QualifyTarget, RunResult
 
-SLOW = 0.8  # of what it is compared with
-_FASTER = 1.1  # than in its slow run: more than from one run to the next
+SLOW = 0.8  # A GPU is slow at this share of the speed that it is compared with, or below.
+_FASTER = 1.1  # A slow GPU must get faster by this factor, which is more than the usual change between runs.
 _WARMS_UP_IN = 150.0  # seconds; a card that has run for less may still have the clocks of a cold one
 _WITH_HOST: tuple[Speed, ...] = ("host_to_gpu", "gpu_to_host")
 NAMES: dict[Speed, str] = {
@@ -29,6 +29,8 @@ Speeds = dict[Speed, float]
 
 
 class _Reference(NamedTuple):
+    """A set of speeds to compare with, and the function that picks the usual value among them."""
+
     whose: str
     speeds: list[Speeds]
     usual: Callable[[list[float]], float]
@@ -38,100 +40,116 @@ def shown(speed: Speed, value: float) -> str:
     return with_prefix(value, "B/s" if speed in TRANSFERS else "FLOP/s")
 
 
-def speeds(trial: QualifyTarget, run: RunResult) -> Speeds:
-    measured = trial.measured
+def speeds(target: QualifyTarget, run: RunResult) -> Speeds:
+    """Returns each speed that was measured for the target and can be judged."""
+    measured = target.measured
     rates = measured.compute.rates if measured.compute else {}
     peers = [link.transfer.rate for link in measured.peers if link.transfer]
     found: dict[Speed, float | None] = {
         "memory": measured.memory.rate if measured.memory else None,
         "host_to_gpu": measured.to_gpu.rate if measured.to_gpu else None,
         "gpu_to_host": measured.from_gpu.rate if measured.from_gpu else None,
-        # With some GPUs left out, its nearest peer may be among them. With one peer, either may be the slow end.
-        "peer": max(peers) if have_all_met(run) and len(peers) > 1 else None,
+        # The peer speed needs every GPU, or the nearest peer may be missing. It also needs several peers, because with
+        # one peer either GPU may be the slow one.
+        "peer": max(peers) if all_peers_were_tested(run) and len(peers) > 1 else None,
         "fp32": rates.get("fp32"),
         "tensor": rates.get("tensor"),
     }
     return {speed: value for speed, value in found.items() if value and 0 < value < math.inf}
 
 
-def have_all_met(run: RunResult) -> bool:
-    """A GPU that has stopped is left out of the copies, and so are the other links of one whose copy failed."""
-    measured = [other.measured for other in run.trials]
+def all_peers_were_tested(run: RunResult) -> bool:
+    """Says whether every GPU of the node was tested with all of its peers.
+
+    A GPU that has stopped is left out of the copies. After a failed copy, so are the other links of both GPUs.
+    """
+    measured = [other.measured for other in run.targets]
     has_stopped = any(each.ended_early or any(link.failure for link in each.peers) for each in measured)
     return run.has_every_gpu and not has_stopped
 
 
-def why_slow(trial: QualifyTarget, sound: Sequence[QualifyTarget], run: RunResult) -> str:
-    """Empty if it is not. `sound` are the trials whose data was all right."""
-    own = _comparable(trial, run)
+def why_slow(target: QualifyTarget, healthy: Sequence[QualifyTarget], run: RunResult) -> str:
+    """Says how the target is slow, or returns "" if it is not. `healthy` are the targets that had no fault."""
+    own = _comparable(target, run)
     sentences = []
-    for whose, references, middle in _references(trial, sound, run):
+    for whose, references, middle in _references(target, healthy, run):
         lags = []
         for speed, value in own.items():
-            theirs = [other[speed] for other in references if speed in other]
-            if theirs and value <= SLOW * (usual := middle(theirs)):
+            other_speeds = [other[speed] for other in references if speed in other]
+            if other_speeds and value <= SLOW * (usual := middle(other_speeds)):
                 lags.append(f"{1 - value / usual:.0%} in {NAMES[speed]} ({shown(speed, value)})")
         if lags:
-            sentences.append(f"It is slower than {whose}, by {listed(lags, most=len(NAMES))}.")
-    if not sentences and _is_as_slow_as_before(trial, sound, run):
-        return "It is no faster than when it was found slow, and has nothing else to be compared with."
+            sentences.append(f"The GPU is slower than {whose}, by {listed(lags, most=len(NAMES))}.")
+    if not sentences and _is_as_slow_as_before(target, healthy, run):
+        return "The GPU is no faster than when it was found slow, and there is nothing else to compare it with."
     return " ".join(sentences)
 
 
-def why_not_judged(trial: QualifyTarget, sound: Sequence[QualifyTarget], run: RunResult) -> str:
-    """As a clause; empty if it is."""
-    if _has_reference(trial, sound, run):
+def why_not_judged(target: QualifyTarget, healthy: Sequence[QualifyTarget], run: RunResult) -> str:
+    """Returns a clause that says why the target's speed can't be judged, or "" if it can be."""
+    if _has_reference(target, healthy, run):
         return ""
-    return _why_held_down(trial) or "it has no like neighbour in this run, and no like pass before it"
+    return _why_not_comparable(target) or "there is no identical GPU or earlier pass to compare with"
 
 
-def _why_held_down(trial: QualifyTarget) -> str:
-    if trial.vitals.power_limit_fell:
+def _why_not_comparable(target: QualifyTarget) -> str:
+    if target.readings.power_limit_fell:
         return "its power limit fell during the run"
-    return "" if trial.has_card_to_itself else "others may have used the same card meanwhile"
+    return "" if target.has_card_to_itself else "another job may have used the same card during the run"
 
 
-def _has_reference(trial: QualifyTarget, sound: Sequence[QualifyTarget], run: RunResult) -> bool:
-    own = _comparable(trial, run).keys()
-    return any(own & theirs.keys() for reference in _references(trial, sound, run) for theirs in reference.speeds)
-
-
-def _is_as_slow_as_before(trial: QualifyTarget, sound: Sequence[QualifyTarget], run: RunResult) -> bool:
-    """Else testing a slow card by itself would pass it, and make that speed its usual one."""
-    own = speeds(trial, run)
-    return not _has_reference(trial, sound, run) and any(
-        (before.outcome, before.setting) == ("slow", trial.setting)
-        and all(own[speed] < _FASTER * value for speed, value in before.speeds.items() if speed in own)
-        for before in trial.standing
+def _has_reference(target: QualifyTarget, healthy: Sequence[QualifyTarget], run: RunResult) -> bool:
+    own = _comparable(target, run).keys()
+    return any(
+        own & other_speeds.keys()
+        for reference in _references(target, healthy, run)
+        for other_speeds in reference.speeds
     )
 
 
-def _comparable(trial: QualifyTarget, run: RunResult) -> Speeds:
-    """Without those that something other than the card may have held down."""
-    if _why_held_down(trial):
+def _is_as_slow_as_before(target: QualifyTarget, healthy: Sequence[QualifyTarget], run: RunResult) -> bool:
+    """Says whether a GPU that was found slow is no faster now, and has nothing else to be compared with.
+
+    Without this rule, a slow card would pass when tested alone, and its low speed would become its usual speed.
+    """
+    own = speeds(target, run)
+    return not _has_reference(target, healthy, run) and any(
+        (before.outcome, before.setting) == ("slow", target.setting)
+        and all(own[speed] < _FASTER * value for speed, value in before.speeds.items() if speed in own)
+        for before in target.uncleared_results
+    )
+
+
+def _comparable(target: QualifyTarget, run: RunResult) -> Speeds:
+    """Returns the target's speeds, without those that something other than the card may have lowered."""
+    if _why_not_comparable(target):
         return {}
-    return _without(speeds(trial, run), _WITH_HOST if trial.way_to_host is None else ())
+    return _without(speeds(target, run), _WITH_HOST if target.way_to_host is None else ())
 
 
 def _without(found: Speeds, unwanted: Sequence[Speed]) -> Speeds:
     return {speed: found[speed] for speed in found if speed not in unwanted}
 
 
-def _references(trial: QualifyTarget, sound: Sequence[QualifyTarget], run: RunResult) -> Iterator[_Reference]:
+def _references(target: QualifyTarget, healthy: Sequence[QualifyTarget], run: RunResult) -> Iterator[_Reference]:
+    """Yields the speeds to compare the target with: those of identical GPUs in this run, then its own earlier ones."""
     neighbours = []
-    for other in sound:
-        is_same_model = bool(trial.gpu.name) and other.gpu.name == trial.gpu.name
-        if other.uuid != trial.uuid and is_same_model and other.setting == trial.setting:
-            theirs = _without(_comparable(other, run), _WITH_HOST if other.way_to_host != trial.way_to_host else ())
-            if not trial.nvlinks or trial.nvlinks != other.nvlinks:  # over PCIe, that goes by the machine's layout
-                theirs.pop("peer", None)
-            neighbours.append(theirs)
-    # Of two neighbours, it is the faster that shows what the model can do.
+    for other in healthy:
+        is_same_model = bool(target.gpu.name) and other.gpu.name == target.gpu.name
+        if other.uuid != target.uuid and is_same_model and other.setting == target.setting:
+            other_speeds = _without(
+                _comparable(other, run), _WITH_HOST if other.way_to_host != target.way_to_host else ()
+            )
+            # Over PCIe, the peer speed depends on the machine's layout.
+            if not target.nvlinks or target.nvlinks != other.nvlinks:
+                other_speeds.pop("peer", None)
+            neighbours.append(other_speeds)
+    # Of two neighbours, the faster one counts, because it shows what the model can do.
     yield _Reference("its neighbours of the same model", neighbours, statistics.median_high)
     earlier = [
         _without(dict(past.speeds), ARITHMETIC if past.seconds < min(run.seconds / 2, _WARMS_UP_IN) else ())
-        for past in trial.past
-        if (past.setting, past.address) == (trial.setting, trial.gpu.address)
+        for past in target.earlier_passes
+        if (past.setting, past.address) == (target.setting, target.gpu.address)
     ]
-    # The lower of two, since its best day is no measure of a card.
+    # Of two earlier passes, the slower one counts, because a card's best result is not a fair standard.
     yield _Reference("in its own earlier passes", earlier, statistics.median_low)

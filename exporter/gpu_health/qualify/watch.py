@@ -17,18 +17,22 @@ from gpu_health.qualify.model import HealthReadings, QualifyTarget
 from gpu_health.qualify.readings import HealthReadingsLog
 from gpu_health.sources import host
 
-_DRIFT = 128 * MIB  # less than a job's context, and more than ours grows by when it launches kernels
-_DRIFT_BESIDE_A_LIST = 448 * MIB  # where every job is listed, memory alone needs to say more to end a run
-_PAGE_TABLES = 1 / 512  # of what is allocated, with the smallest pages
-_REMEMBERED = 600  # of our own footprints: a minute's, which outlasts any poll that still counts
-_LINGERING = 0.5  # the driver may list a child for so long after its end
-_UNLISTED_WITHIN = 3.0  # at the very most
-_FREED_WITHIN = 15.0  # and this is for its memory, which the driver wipes first
-_LOOK_AGAIN = 0.1
+# Memory in use may grow by this much without meaning a job. It is less than a job's context, and more than the test's
+# context grows by when it launches kernels.
+_DRIFT = 128 * MIB
+# The same allowance where the process list shows every job, so that memory is only a second check.
+_DRIFT_WITH_FULL_LIST = 448 * MIB
+_PAGE_TABLES = 1 / 512  # the share of allocated memory that page tables add, with the smallest pages
+# Records of the test's own contexts: one minute of them, which is longer than any poll stays valid.
+_HISTORY_LENGTH = 600
+_LINGERING = 0.5  # seconds for which the driver may still list a child that has ended
+_UNLISTED_WITHIN = 3.0  # seconds after which the driver has certainly stopped listing that child
+_FREED_WITHIN = 15.0  # seconds after which the child's memory is free; the driver wipes it first
+_RETRY_INTERVAL = 0.1
 
 
 class Visibility(NamedTuple):
-    """How much this process can see."""
+    """What this process can see of the other processes on a GPU."""
 
     lists_every_process: bool
     pids_are_the_drivers: bool
@@ -36,20 +40,20 @@ class Visibility(NamedTuple):
 
 
 class OwnUsage(NamedTuple):
-    """What our own children have in one GPU's or GPU instance's memory."""
+    """What the test's own children use in the memory of one GPU or GPU instance."""
 
     pids: frozenset[int] = frozenset()
     contexts: int = 0
-    held: int | None = 0  # bytes, besides the contexts themselves; None while that changes
+    held: int | None = 0  # bytes besides the contexts themselves; None while the amount is changing
 
     @classmethod
-    def of(cls, holdings: Sequence[OpenContext]) -> OwnUsage:
-        held = sum(each.bytes for each in holdings) if all(each.steady for each in holdings) else None
-        return cls(frozenset(each.pid for each in holdings), len(holdings), held)
+    def of(cls, open_contexts: Sequence[OpenContext]) -> OwnUsage:
+        held = sum(each.bytes for each in open_contexts) if all(each.steady for each in open_contexts) else None
+        return cls(frozenset(each.pid for each in open_contexts), len(open_contexts), held)
 
     @classmethod
     def over(cls, moments: Sequence[OwnUsage]) -> OwnUsage:
-        """The most that a poll could have seen, if it was made at any of those moments."""
+        """Returns the most that a poll could have seen, if the poll was made at any of those moments."""
         return cls(
             frozenset().union(*(moment.pids for moment in moments)),
             max(moment.contexts for moment in moments),
@@ -57,163 +61,198 @@ class OwnUsage(NamedTuple):
         )
 
 
-class _ReasonToLeave(NamedTuple):
+class _ReasonToStop(NamedTuple):
     message: str
-    ends_within: float = _UNLISTED_WITHIN  # seconds, if it is only what our own last child left behind
+    # Seconds within which the reason ends, if the test's last child caused it.
+    ends_within: float = _UNLISTED_WITHIN
 
 
 class _Watched(NamedTuple):
-    trial: QualifyTarget
-    sharing: list[str]  # the targets that have the same memory
-    lookout: JobDetector
+    """One target, with the objects that watch it."""
+
+    target: QualifyTarget
+    sharing: list[str]  # the instances that share the target's memory
+    detector: JobDetector
     log: HealthReadingsLog
 
     def usages(self, poll: Poll) -> list[Usage]:
         targets = poll.targets()
-        return [targets[target] for target in self.sharing if target in targets]
+        return [targets[instance] for instance in self.sharing if instance in targets]
 
 
 class JobDetector:
-    """Tells a job from our own children, by the process list and, since that can be blind, by the memory in use.
+    """Detects a job on a GPU under test, and does not mistake the test's own children for one.
 
-    The usages that it is given are of the targets that share one memory.
+    The detector reads the process list. That list can hide processes, so it also checks the memory in use. The `usages`
+    that its methods take are those of the instances that share one memory.
     """
 
-    def __init__(self, idle: Usage, sight: Visibility, of_its_like: dict[int, int] | None = None) -> None:
-        """Like GPUs share `of_its_like`: by the number of contexts, the least that they took on any, in any round."""
-        self._of_its_like = {} if of_its_like is None or idle.other_probe else of_its_like
-        list_says_all = sight.lists_every_process and idle.processes is not None
-        # Where the host manages the memory, its page cache comes and goes there.
-        self._idle_used = idle.memory.used if idle.memory and not (list_says_all and sight.unified_memory) else None
-        self._drift = _DRIFT_BESIDE_A_LIST if list_says_all else _DRIFT
-        self._pids_are_the_drivers = sight.pids_are_the_drivers
-        self._overheads: dict[frozenset[int], int] = {}  # the least that those children's contexts were seen to take
+    def __init__(self, idle: Usage, visibility: Visibility, shared_overheads: dict[int, int] | None = None) -> None:
+        """Takes the usage of the idle GPU as the baseline.
 
-    def listed_newcomer(self, usages: Sequence[Usage], ours: OwnUsage) -> str:
-        """Who has come; empty if nobody has."""
+        The detectors of identical GPUs share `shared_overheads`. It maps a number of contexts to the least memory that
+        so many contexts took on any of those GPUs, in any round.
+        """
+        self._shared_overheads = {} if shared_overheads is None or idle.other_probe else shared_overheads
+        list_says_all = visibility.lists_every_process and idle.processes is not None
+        # With unified memory, the host's page cache changes the memory in use, so a complete process list is used
+        # alone.
+        self._idle_used = (
+            idle.memory.used if idle.memory and not (list_says_all and visibility.unified_memory) else None
+        )
+        self._drift = _DRIFT_WITH_FULL_LIST if list_says_all else _DRIFT
+        self._pids_are_the_drivers = visibility.pids_are_the_drivers
+        # The least memory that the contexts of each set of children took.
+        self._overheads: dict[frozenset[int], int] = {}
+
+    def listed_newcomer(self, usages: Sequence[Usage], own: OwnUsage) -> str:
+        """Describes the listed processes that are not the test's own, or returns "" if there are none."""
         processes = {process.pid: process for usage in usages for process in usage.processes or ()}
-        strangers = [process for pid, process in processes.items() if pid not in ours.pids]
-        # From another pid namespace, each of our contexts may be listed under a number that we don't know.
-        unmatched = 0 if self._pids_are_the_drivers else max(0, ours.contexts - len(ours.pids & processes.keys()))
+        strangers = [process for pid, process in processes.items() if pid not in own.pids]
+        # In another pid namespace, each of the test's contexts may be listed under an unknown pid.
+        unmatched = 0 if self._pids_are_the_drivers else max(0, own.contexts - len(own.pids & processes.keys()))
         if len(strangers) <= unmatched:
             return ""
-        return "another process" if unmatched else admission.described(strangers)
+        return "another process" if unmatched else admission.describe_processes(strangers)
 
-    def has_unseen_newcomer(self, usages: Sequence[Usage], ours: OwnUsage, is_usual: bool = False) -> bool:
-        """A job that came while we allocated looks like a part of our context, but for what that takes elsewhere."""
+    def has_unseen_newcomer(self, usages: Sequence[Usage], own: OwnUsage, is_usual: bool = False) -> bool:
+        """Says whether more memory is in use than the test explains, which means that a hidden job has started.
+
+        A job that started while the test allocated memory looks like a part of the test's context. It shows only by
+        comparison with the same context on an identical GPU or in an earlier round, which `is_usual` allows.
+        """
         memory = usages[0].memory
-        if self._idle_used is None or ours.held is None or not memory or any(usage.other_probe for usage in usages):
+        if self._idle_used is None or own.held is None or not memory or any(usage.other_probe for usage in usages):
             return False
-        overhead = memory.used - self._idle_used - ours.held
-        if overhead < -self._drift:  # memory that counts only once it is touched, or a child that is dying
+        overhead = memory.used - self._idle_used - own.held
+        if overhead < -self._drift:  # Some memory counts only once it is touched, or a child is exiting.
             return False
-        expected = max(0, min(overhead, self._overheads.get(ours.pids, ours.contexts * admission.LARGEST_CONTEXT)))
-        least = min(expected, self._of_its_like.get(ours.contexts, expected)) if is_usual else expected
-        if is_usual and ours.pids not in self._overheads:  # a later reading may be of a context that is half freed
-            self._of_its_like[ours.contexts] = least
-        self._overheads[ours.pids] = expected = least
-        return overhead > expected + self._drift + ours.held * _PAGE_TABLES
+        expected = max(0, min(overhead, self._overheads.get(own.pids, own.contexts * admission.LARGEST_CONTEXT)))
+        least = min(expected, self._shared_overheads.get(own.contexts, expected)) if is_usual else expected
+        # A later reading may show a context that is half freed.
+        if is_usual and own.pids not in self._overheads:
+            self._shared_overheads[own.contexts] = least
+        self._overheads[own.pids] = expected = least
+        return overhead > expected + self._drift + own.held * _PAGE_TABLES
 
 
 class GpuWatcher:
+    """Collects the readings of all targets during a run, and says when the run must stop for a job."""
+
     def __init__(
-        self, monitor: Monitor, idle: Facts, trials: Sequence[QualifyTarget], procfs: Path, own_job: str
+        self, monitor: Monitor, idle: Facts, targets: Sequence[QualifyTarget], procfs: Path, own_job: str
     ) -> None:
-        """`idle` are the facts by which the trials were let in."""
+        """Starts from `idle`, the facts from before the test, which showed that the targets were free."""
         self._monitor, self._own_job = monitor, own_job
-        self._past: deque[tuple[float, Mapping[str, OpenContext]]] = deque([(0.0, {})], maxlen=_REMEMBERED)
+        self._context_history: deque[tuple[float, Mapping[str, OpenContext]]] = deque(
+            [(0.0, {})], maxlen=_HISTORY_LENGTH
+        )
         self._watched: dict[str, _Watched] = {}
-        sight = Visibility(host.lists_every_process(procfs), host.in_host_pid_namespace(), idle.machine.unified_memory)
+        visibility = Visibility(
+            host.lists_every_process(procfs), host.in_host_pid_namespace(), idle.machine.unified_memory
+        )
         self._in_own_passes: set[str] = set()
-        self.busy_cards: set[str] = set()  # the addresses of those that others have used at any time in the run
+        # The addresses of the cards that had other work at any time in the run.
+        self.busy_cards: set[str] = set()
         least: dict[tuple[str, str], dict[int, int]] = {}
-        for trial in trials:
-            gpu = idle.gpu(trial.gpu.address)
+        for target in targets:
+            gpu = idle.gpu(target.gpu.address)
             assert gpu and gpu.poll
-            usage = gpu.poll.targets()[trial.instance]
-            lookout = JobDetector(usage, sight, least.setdefault((trial.gpu.name, trial.setting.mig_profile), {}))
-            sharing = admission.sharing_memory(gpu.poll, trial.instance)
-            self._watched[trial.uuid] = _Watched(
-                trial, sharing, lookout, HealthReadingsLog(gpu, idle, time.monotonic())
+            usage = gpu.poll.targets()[target.instance]
+            detector = JobDetector(
+                usage, visibility, least.setdefault((target.gpu.name, target.setting.mig_profile), {})
+            )
+            sharing = admission.sharing_memory(gpu.poll, target.instance)
+            self._watched[target.uuid] = _Watched(
+                target, sharing, detector, HealthReadingsLog(gpu, idle, time.monotonic())
             )
 
-    def why_give_way(self, holdings: Mapping[str, OpenContext], stages: Mapping[str, Stage]) -> str:
-        """Takes in the latest readings. Empty while the GPUs are still ours alone."""
+    def why_interrupt(self, open_contexts: Mapping[str, OpenContext], stages: Mapping[str, Stage]) -> str:
+        """Records the latest readings, and says why the run must stop. Returns "" while only the test uses the GPUs."""
         now, facts = time.monotonic(), self._monitor.refresh()
-        self.note(holdings)
+        self.note(open_contexts)
         self._in_own_passes = {uuid for uuid, stage in stages.items() if stage != "peers"}
         self.busy_cards |= surroundings.busy_cards(facts, self._watched)
         reasons = []
         for uuid, watched in self._watched.items():
-            if gpu := facts.gpu(watched.trial.gpu.address):
-                watched.log.note(gpu, facts, is_computing=uuid in holdings and stages.get(uuid) == "compute")
-                reasons.append(self._why_leave(watched, gpu, uuid in holdings, now))
+            if gpu := facts.gpu(watched.target.gpu.address):
+                watched.log.note(gpu, facts, is_computing=uuid in open_contexts and stages.get(uuid) == "compute")
+                reasons.append(self._why_stop(watched, gpu, uuid in open_contexts, now))
         return next((reason.message for reason in reasons if reason), "")
 
-    async def why_no_context(self, uuid: str, holdings: Callable[[], Mapping[str, OpenContext]]) -> str | None:
-        """After a fresh poll: empty if it is still free, and None if NVML doesn't answer for it."""
+    async def why_no_context(self, uuid: str, open_contexts: Callable[[], Mapping[str, OpenContext]]) -> str | None:
+        """Polls the GPU again, and says why the test must not create a context on it.
+
+        Returns "" if the GPU is still free, and None if NVML does not answer for it.
+        """
         watched = self._watched[uuid]
-        address, asked_at = watched.trial.gpu.address, time.monotonic()
+        address, asked_at = watched.target.gpu.address, time.monotonic()
         while await self._monitor.look(address):
             gpu, now = self._monitor.refresh().gpu(address), time.monotonic()
             if not (gpu and gpu.poll):
                 break
-            self.note(holdings())
-            reason = self._why_leave(watched, gpu, by_memory_too=True, now=now, lingering=0)
+            self.note(open_contexts())
+            reason = self._why_stop(watched, gpu, by_memory_too=True, now=now, lingering=0)
             if not reason:
                 return ""
             if now - asked_at > reason.ends_within:
                 return reason.message
-            await asyncio.sleep(_LOOK_AGAIN)  # it may be what our last child left
+            # The cause may be the test's last child, which the driver is still removing.
+            await asyncio.sleep(_RETRY_INTERVAL)
         return None
 
     async def last_readings(self, timeout: float) -> dict[str, HealthReadings]:
-        """Once the children have ended, so that the errors of their last moments count too. 0 asks for none."""
+        """Polls each GPU once more and returns its readings. A timeout of 0 does not wait for the polls.
+
+        Call this after the children have ended, so that the errors of their last moments count too.
+        """
         since = time.monotonic() if timeout else 0
-        addresses = {watched.trial.gpu.address for watched in self._watched.values()}
-        looks = [asyncio.create_task(self._monitor.look(address)) for address in addresses]
-        await asyncio.wait(looks, timeout=timeout)
-        for look in looks:
-            look.cancel()
-        self.why_give_way({}, {})
+        addresses = {watched.target.gpu.address for watched in self._watched.values()}
+        polls = [asyncio.create_task(self._monitor.look(address)) for address in addresses]
+        await asyncio.wait(polls, timeout=timeout)
+        for poll in polls:
+            poll.cancel()
+        self.why_interrupt({}, {})
         return self.readings(since)
 
     def readings(self, since: float = 0) -> dict[str, HealthReadings]:
-        return {uuid: watched.log.vitals(since) for uuid, watched in self._watched.items()}
+        return {uuid: watched.log.readings(since) for uuid, watched in self._watched.items()}
 
-    def note(self, holdings: Mapping[str, OpenContext]) -> None:
-        self._past.append((time.monotonic(), holdings))
+    def note(self, open_contexts: Mapping[str, OpenContext]) -> None:
+        """Records which contexts the test has open now, to compare with later polls."""
+        self._context_history.append((time.monotonic(), open_contexts))
 
     def hottest(self) -> float | None:
         return max(filter(None, (watched.log.temperature for watched in self._watched.values())), default=None)
 
-    def _why_leave(
+    def _why_stop(
         self, watched: _Watched, gpu: Gpu, by_memory_too: bool, now: float, lingering: float = _LINGERING
-    ) -> _ReasonToLeave | None:
-        trial, poll = watched.trial, gpu.poll
-        if given := admission.given_to_others(gpu, trial.instance, self._own_job):
-            return _ReasonToLeave(f"{trial} was given to {given}")
+    ) -> _ReasonToStop | None:
+        target, poll = watched.target, gpu.poll
+        if given := admission.given_to_others(gpu, target.instance, self._own_job):
+            return _ReasonToStop(f"{target} was given to {given}")
         if not poll:
             return None
         if now - poll.at > self._monitor.policy.poll_timeout:
-            # No job can start on a GPU that is lost, and the other GPUs' run should not be lost with it.
+            # No job can start on a GPU that has failed, so its silence must not end the test of the other GPUs.
             is_blind = by_memory_too and not watched.log.has_seen_it_fail
-            return _ReasonToLeave(f"NVML no longer says who uses {trial}") if is_blind else None
+            return _ReasonToStop(f"NVML no longer says who uses {target}") if is_blind else None
         if not (usages := watched.usages(poll)):
-            return _ReasonToLeave(f"the MIG instances of {trial.gpu} were changed")
-        ours = self._footprint(watched, poll.at - poll.took - lingering)
-        if newcomer := watched.lookout.listed_newcomer(usages, ours):
-            return _ReasonToLeave(f"{newcomer} came to {trial}")
-        is_usual = trial.uuid in self._in_own_passes  # the child that joins the peers has other things in its contexts
-        if by_memory_too and watched.lookout.has_unseen_newcomer(usages, ours, is_usual):
-            return _ReasonToLeave(f"a process that can't be seen came to {trial}", _FREED_WITHIN)
+            return _ReasonToStop(f"the MIG instances of {target.gpu} were changed")
+        own = self._own_usage(watched, poll.at - poll.took - lingering)
+        if newcomer := watched.detector.listed_newcomer(usages, own):
+            return _ReasonToStop(f"{newcomer} appeared on {target}")
+        is_usual = target.uuid in self._in_own_passes  # The contexts of the peer child have a different size.
+        if by_memory_too and watched.detector.has_unseen_newcomer(usages, own, is_usual):
+            return _ReasonToStop(f"a process that can't be seen appeared on {target}", _FREED_WITHIN)
         return None
 
-    def _footprint(self, watched: _Watched, since: float) -> OwnUsage:
-        uuids = [target or watched.trial.gpu.uuid for target in watched.sharing]
+    def _own_usage(self, watched: _Watched, since: float) -> OwnUsage:
+        """Returns the most that the test's own children used in the target's memory at any time from `since` on."""
+        uuids = [instance or watched.target.gpu.uuid for instance in watched.sharing]
         moments = []
-        for at, holdings in reversed(self._past):
-            moments.append(OwnUsage.of([holdings[uuid] for uuid in uuids if uuid in holdings]))
+        for at, open_contexts in reversed(self._context_history):
+            moments.append(OwnUsage.of([open_contexts[uuid] for uuid in uuids if uuid in open_contexts]))
             if at < since:
                 break
         return OwnUsage.over(moments)
