@@ -1,4 +1,5 @@
-# The optional Kubernetes controller. Without one these are silent, and its replicas share each alert.
+# Alerts about the optional Kubernetes controller. Without a controller they never fire. Each alert fires once, however
+# many replicas there are.
 groups:
   - name: gpu-health-controller
     rules:
@@ -11,8 +12,8 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The limit on tainted GPU nodes is reached
-          description: Nodes that have an unavailable GPU and still take pods, {{ $value }} in all, are left untainted.
-          fix: Look for one cause on all of them. Cordon those that are really broken, or raise controller.taint.limit.
+          description: "The controller has not tainted {{ $value }} node(s) with an unavailable GPU, so they still take pods."
+          fix: Look for a cause that the nodes have in common. Cordon the nodes that are really broken, or raise controller.taint.limit.
           runbook_url: >-
             {{ with $externalLabels.runbook_base }}{{ . }}{{ else }}
             {{- range printf "topk(1, gpu:runbook_base or on () gpu:runbook_server unless on () gpu_exporter_build_info{instance=%q})" $labels.instance | query }}
@@ -26,9 +27,9 @@ groups:
         annotations:
           summary: A GPU node's taint waits for an admin
           description: >-
-            {{ if eq $labels.state "suspended" }}The taint is off {{ $labels.node }} for a repairing pod that doesn't come.
-            {{- else }}The fault on {{ $labels.node }} is over, but nothing shows that its GPU works, so it stays tainted.{{ end }}
-          fix: The node's condition GPUUnavailable says what it waits for.
+            {{ if eq $labels.state "suspended" }}The taint was lifted from {{ $labels.node }} so that a repairing pod could start, but the pod has not started.
+            {{- else }}The fault on {{ $labels.node }} is over, but nothing shows that its GPU works, so the node stays tainted.{{ end }}
+          fix: The node's condition GPUUnavailable says what the controller is waiting for.
           runbook_url: &admin >-
             {{ with $externalLabels.runbook_base }}{{ . }}{{ else }}
             {{- range printf "topk(1, gpu:runbook_base or on () gpu:runbook_server unless on () gpu_exporter_build_info{instance=%q})" $labels.instance | query }}
@@ -42,11 +43,12 @@ groups:
         annotations:
           summary: The GPU nodes' DaemonSets don't tolerate the controller's taint
           description: >-
-            The taint comes off whenever one of them needs a new pod, and the GPU Operator's driver upgrades wait while a node has it.
+            The controller must lift the taint whenever one of these DaemonSets needs a new pod.
+            The GPU Operator's driver upgrades wait while a node has the taint.
           fix: Give a toleration to each DaemonSet that the controller's log names.
           runbook_url: *admin
 
-      # One that has left Prometheus's targets is remembered for an hour.
+      # A controller that has left Prometheus's targets is remembered for an hour.
       - alert: GpuControllerDown
         expr: |
           group without (instance, pod, version, dry_run) (
@@ -57,15 +59,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The GPU controller is down
-          description: No replica answers, so the nodes' conditions and taints stay as they are.
-          fix: Check its pod and its log. If it was removed on purpose, take its taints and conditions off the nodes.
+          description: No replica of the controller answers, so the nodes' conditions and taints stay as they are.
+          fix: Check the controller's pod and log. If you removed it on purpose, remove its taints and conditions from the nodes.
           runbook_url: &failing >-
             {{ with $externalLabels.runbook_base }}{{ . }}{{ else }}
             {{- range printf "topk(1, gpu:runbook_base or on () gpu:runbook_server unless on () gpu_exporter_build_info{instance=%q})" $labels.instance | query }}
             {{- reReplaceAll "/+$" "" .Labels.url }}/{{ else }}{{ with $labels.instance }}http://{{ . }}/{{ end }}{{ end }}
             {{- end }}docs/runbooks/controller_failing.md
 
-      # A single silent exporter has its own alert.
+      # A single exporter that does not answer has its own alert.
       - alert: GpuControllerFailing
         expr: |
           group without (instance, pod, state) (
@@ -81,8 +83,8 @@ groups:
         annotations:
           summary: The GPU controller can't do its work
           description: >-
-            {{ if eq $labels.cause "watch" }}It can't read the cluster from the API server.
-            {{- else if eq $labels.cause "write" }}The API server refuses or drops its changes to some nodes.
-            {{- else }}Most exporters don't answer it.{{ end }}
-          fix: Its log has the error.
+            {{ if eq $labels.cause "watch" }}The controller can't read the cluster from the API server.
+            {{- else if eq $labels.cause "write" }}The API server refuses or drops the controller's changes to some nodes.
+            {{- else }}Most exporters don't answer the controller.{{ end }}
+          fix: Read the error in the controller's log.
           runbook_url: *failing

@@ -1,31 +1,32 @@
-# The exporter itself: down, gone or partly blind. It is known by its metrics, so any job name will do.
+# Alerts about the exporter itself: it is down, it is gone, or it can't see some faults. The rules recognise an exporter
+# by its metrics, so any job name works.
 groups:
   - name: gpu-health-exporter
     rules:
-      # No NVIDIA hardware: none on the bus, and none known from this boot (WSL2 has GPUs and no bus).
-      # A node that knows any GPU serves gpu_node_gpus for every state, even at 0.
+      # Nodes without NVIDIA hardware: no GPU is on the PCI bus, and none is known from this boot (WSL2 has GPUs but no
+      # bus). A node that knows any GPU serves gpu_node_gpus for every state, even at 0.
       - record: gpu_node:empty
         expr: |
           group without (seen_by) (gpu_devices{seen_by="pci"} == 0)
           unless ignoring (state) gpu_node_gpus{state="ready"}
 
-      # The up series of the exporters on GPU nodes. It remembers one for as long as it stays down.
+      # The up series of the exporters on GPU nodes. An exporter is remembered for as long as it stays down.
       - record: gpu_node:up
         expr: |
           up and on (job, instance) (gpu_exporter_build_info unless on (job, instance) gpu_node:empty)
           or
           up == 0 and last_over_time(gpu_node:up[15m])
 
-      # Our jobs' other targets. Most jobs have none, which makes the next two rules cheap.
+      # The other targets of the jobs that scrape exporters. Most jobs have none, which makes the next two rules cheap.
       - record: job:gpu_node:count
         expr: count by (job) (gpu_node:up)
       - record: gpu_job:rest:up
         expr: (up unless gpu_node:up) and on (job) job:gpu_node:count
-      # Those that have answered as something else, or from a node without GPUs.
+      # The targets that have answered as another program, or from a node without GPUs.
       - record: gpu_job:other_target
         expr: gpu_job:rest:up == 1 or gpu_job:rest:up and last_over_time(gpu_job:other_target[15m])
-      # One that has never answered is taken for ours where at least half of its job's targets are, and they
-      # outnumber those that are known to be something else.
+      # A target that has never answered counts as a GPU exporter if at least half of its job's targets are GPU
+      # exporters, and these outnumber the targets that are known to be something else.
       - record: gpu_node:never_up
         expr: |
           (gpu_job:rest:up unless gpu_job:other_target)
@@ -34,7 +35,7 @@ groups:
             unless job:gpu_node:count <= count by (job) (gpu_job:other_target)
           )
 
-      # The demo, remembered while it is down. Its alerts say that they are simulated.
+      # Exporters in demo mode, remembered while they are down. Their alerts say that they are simulated.
       - record: gpu_node:simulated
         expr: |
           group by (job, instance) (gpu_exporter_build_info{demo="true"})
@@ -42,8 +43,8 @@ groups:
             and on (job, instance) (last_over_time(gpu_node:up[3m]) or gpu_node:gone)
             unless on (job, instance) gpu_node:up == 1
 
-      # An exporter that is down can't serve its runbooks, so its alerts link to one that is up.
-      # A site's own gpu:runbook_base comes first: see docs/alerts.md.
+      # An exporter that is down can't serve its runbooks, so its alerts link to an exporter that is up. If the site
+      # records gpu:runbook_base, that address is used instead: see docs/alerts.md.
       - record: gpu:runbook_server
         expr: group by (url) (label_replace(topk(1, gpu_node:up == 1), "url", "http://$1/", "instance", "(.*)"))
 
@@ -57,11 +58,11 @@ groups:
             The GPU exporter on {{ $labels.instance }} is down
           description: >-
             {{ if printf "gpu_node:never_up{job=%q,instance=%q}" $labels.job $labels.instance | query -}}
-            This target has never answered, and most others of its job are GPU exporters. Nothing watches its GPUs.
-            {{- else }}Prometheus can't scrape it, so nothing watches this node's GPUs.
+            This target has never answered, and most other targets of its job are GPU exporters. Nothing watches its GPUs.
+            {{- else }}Prometheus can't scrape the exporter, so nothing watches this node's GPUs.
             A hung NVIDIA driver can cause this, by keeping the exporter's container from being replaced.{{ end }}
           fix: >-
-            Check that the node is up, then the exporter's service or pod and its log.
+            Check that the node is up. Then check the exporter's service or pod, and its log.
             If its pod or container can't be ended, treat the driver as hung: drain the node and reboot it.
           runbook_url: &down >-
             {{ with $externalLabels.runbook_base }}{{ . }}{{ else }}
@@ -69,7 +70,7 @@ groups:
             {{- reReplaceAll "/+$" "" .Labels.url }}/{{ else }}{{ with $labels.instance }}http://{{ . }}/{{ end }}{{ end }}
             {{- end }}docs/runbooks/exporter_down.md
 
-      # Kubernetes says whether the node left too: see nodes.rules.yml.
+      # On Kubernetes, the rules in nodes.rules.yml are used instead, because they know whether the node left too.
       - alert: GpuExporterGone
         expr: |
           gpu_node:gone
@@ -81,9 +82,9 @@ groups:
             {{ if printf "gpu_node:simulated{instance=%q}" $labels.instance | query }}Simulated: {{ end -}}
             The GPU exporter on {{ $labels.instance }} is gone
           description: >-
-            It left Prometheus's targets, and no other exporter reports its GPUs. This alert ends after an hour.
+            The exporter has left Prometheus's targets, and no other exporter reports its GPUs. This alert ends after an hour.
             A hung NVIDIA driver can cause this, by keeping the exporter's pod from being replaced.
-          fix: Nothing if the node was retired; else check service discovery and the exporter's pod.
+          fix: If the node was retired, do nothing. Otherwise check service discovery and the exporter's pod.
           runbook_url: *down
 
       # A cluster that has scaled its GPU nodes down to none needs no exporter.
@@ -99,11 +100,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Prometheus has no GPU exporter
-          description: These rules are loaded, but nothing serves their metrics, so no GPU alert can fire.
+          description: The GPU alert rules are loaded, but no target serves their metrics, so no GPU alert can fire.
           fix: Check the scrape config and Prometheus's list of targets.
           runbook_url: *down
 
-      # The sources that need the driver are down whenever it is, and that has its own alert.
+      # The sources that need the driver are down whenever the driver is down, and the driver has its own alert.
       - record: gpu_node:source:down
         expr: |
           (
@@ -129,15 +130,15 @@ groups:
         annotations:
           summary: >-
             {{ if printf "gpu_node:simulated{instance=%q}" $labels.instance | query }}Simulated: {{ end -}}
-            The GPU exporter on {{ $labels.instance }} is partly blind
+            The GPU exporter on {{ $labels.instance }} can't see some faults
           description: >-
-            {{ if eq $labels.source "kmsg" }}It can't read the kernel log, so it misses lockups, NVSwitch faults and some Xids.
-            {{- else if eq $labels.source "cuda" }}It can't run probes, so a GPU that fails only in CUDA looks ready.
-            {{- else }}It can't keep its state file, so a restart may forget faults or count Xids twice.{{ end }}
+            {{ if eq $labels.source "kmsg" }}The exporter can't read the kernel log, so it misses lockups, NVSwitch faults and some Xids.
+            {{- else if eq $labels.source "cuda" }}The exporter can't run probes, so a GPU that fails only in CUDA looks ready.
+            {{- else }}The exporter can't write its state file, so a restart may forget faults or count Xids twice.{{ end }}
           fix: >-
-            {{ if eq $labels.source "kmsg" }}Give it /dev/kmsg and CAP_SYSLOG.
-            {{- else if eq $labels.source "cuda" }}Install the driver's CUDA libraries; give a container the compute capability.
-            {{- else }}Make state.dir writable for it, and check for a full disk.{{ end }}
+            {{ if eq $labels.source "kmsg" }}Give the exporter /dev/kmsg and CAP_SYSLOG.
+            {{- else if eq $labels.source "cuda" }}Install the driver's CUDA libraries. In a container, enable the driver capability compute.
+            {{- else }}Make state.dir writable for the exporter, and check for a full disk.{{ end }}
           runbook_url: &source >-
             {{ with $externalLabels.runbook_base }}{{ . }}{{ else }}
             {{- range printf "topk(1, gpu:runbook_base or on () gpu:runbook_server unless on () gpu_exporter_build_info{instance=%q})" $labels.instance | query }}
@@ -152,11 +153,11 @@ groups:
         annotations:
           summary: >-
             {{ if printf "gpu_node:simulated{instance=%q}" $labels.instance | query }}Simulated: {{ end -}}
-            The GPU exporter on {{ $labels.instance }} lacks a source
+            The GPU exporter on {{ $labels.instance }} can't read one of its sources
           description: >-
-            Its source {{ $labels.source }} does not work.
+            The source {{ $labels.source }} does not work.
             {{ if eq $labels.source "nvml_events" }}Xids come only from the kernel log.
-            {{- else }}Owners and allocations are incomplete.{{ end }}
+            {{- else }}The exporter may not know which jobs and pods have the GPUs.{{ end }}
           fix: The exporter's log says why the source failed.
           runbook_url: *source
 
@@ -169,15 +170,15 @@ groups:
           summary: >-
             {{ if printf "gpu_node:simulated{instance=%q}" $labels.instance | query }}Simulated: {{ end -}}
             The Slurm hooks on {{ $labels.instance }} don't work
-          description: They met a bad setting or other trouble of their own, so jobs may start on a broken GPU.
-          fix: Run gpu-health-exporter slurm check-settings there, and read journalctl -t gpu-health-slurm.
+          description: The hooks have a bad setting or an error of their own, so jobs may start on a broken GPU.
+          fix: Run gpu-health-exporter slurm check-settings on the node, and read journalctl -t gpu-health-slurm.
           runbook_url: >-
             {{ with $externalLabels.runbook_base }}{{ . }}{{ else }}
             {{- range printf "topk(1, gpu:runbook_base or on () gpu:runbook_server unless on () gpu_exporter_build_info{instance=%q})" $labels.instance | query }}
             {{- reReplaceAll "/+$" "" .Labels.url }}/{{ else }}{{ with $labels.instance }}http://{{ . }}/{{ end }}{{ end }}
             {{- end }}docs/runbooks/slurm_hooks_broken.md
 
-      # Children get stuck on a GPU that is hung or fails its probes, and that has its own alert.
+      # Child processes get stuck on a GPU that is hung or fails its probes, and such a GPU has its own alert.
       - alert: GpuExporterChildrenStuck
         expr: |
           gpu_exporter_stuck_children > 0
@@ -193,7 +194,7 @@ groups:
             {{ if printf "gpu_node:simulated{instance=%q}" $labels.instance | query }}Simulated: {{ end -}}
             Processes are stuck in the GPU driver on {{ $labels.instance }}
           description: >-
-            {{ $value }} of the exporter's child processes outlived SIGKILL.
+            {{ $value }} of the exporter's child processes can't be killed, even with SIGKILL.
             They block a GPU reset, and jobs may hang in the same call.
           fix: Drain the node and reboot it.
           runbook_url: >-

@@ -1,8 +1,8 @@
-# Information about the fleet: nodes that differ from the rest, and GPUs running out. A fleet is a job.
+# Info alerts about the fleet: nodes that differ from the rest, and running out of GPUs. A fleet is one Prometheus job.
 groups:
   - name: gpu-health-fleet
     rules:
-      # For the fleet dashboard's charts. Summing hours of every node's series takes seconds.
+      # The fleet dashboard's charts read these sums, because summing hours of every node's series takes seconds.
       - record: job:gpu_state:sum
         expr: sum by (job, state) (gpu_node_gpus)
 
@@ -13,12 +13,12 @@ groups:
       - record: job:gpu_namespace_gpus:sum
         expr: sum by (job, pod_namespace) (gpu_node_namespace_gpus)
 
-      # Exclusive-process and MIG mode. Prohibited mode has its own alert.
+      # The modes are exclusive-process and MIG. Prohibited mode has its own alert.
       - record: job:gpu_node_mode_ratio:avg
         expr: avg by (job, mode) (gpu_node_mode_ratio)
 
-      # Rounded, the fleet's share is the 0 or 1 that each node should have. A fleet that is split more
-      # evenly than three to one is taken to be mixed on purpose.
+      # The fleet's share of GPUs in a mode is rounded to 0 or 1, and each node should have that value. A fleet that is
+      # split more evenly than three to one is assumed to be mixed on purpose.
       - alert: GpuModeDiffers
         expr: |
           gpu_node_mode_ratio != on (job, mode) group_left ()
@@ -30,9 +30,9 @@ groups:
             {{ if printf "gpu_node:simulated{instance=%q}" $labels.instance | query }}Simulated: {{ end -}}
             GPU modes on {{ $labels.instance }} differ from the fleet's
           description: >-
-            It has {{ $labels.mode }} mode on {{ humanizePercentage $value }} of its GPUs.
+            The node has {{ $labels.mode }} mode on {{ humanizePercentage $value }} of its GPUs.
             A job that works on the other nodes may fail on this one.
-          fix: Set the fleet's mode, or scrape nodes that are meant to differ under a job of their own.
+          fix: Set the mode that the other nodes have. If this node is meant to differ, scrape it under a separate job.
           runbook_url: &differs >-
             {{ with $externalLabels.runbook_base }}{{ . }}{{ else }}
             {{- range printf "topk(1, gpu:runbook_base or on () gpu:runbook_server unless on () gpu_exporter_build_info{instance=%q})" $labels.instance | query }}
@@ -56,13 +56,13 @@ groups:
             {{ if printf "gpu_node:simulated{instance=%q}" $labels.instance | query }}Simulated: {{ end -}}
             {{ $labels.instance }} runs driver {{ $labels.driver_version }}, unlike the fleet
           description: A job that works on the other nodes may fail on this one.
-          fix: Install the fleet's driver, or finish the upgrade.
+          fix: Install the driver that the other nodes have, or finish the upgrade.
           runbook_url: *differs
 
       - record: job:gpu_available:sum
         expr: sum by (job) (gpu_node_gpus_available)
 
-      # Silent where the node's own alert, or the fleet's, has said it.
+      # This alert does not fire if an alert about the node or the whole fleet already covers it.
       - alert: GpuNoneAvailableOnNode
         expr: |
           gpu_node_gpus_available == 0
@@ -74,8 +74,8 @@ groups:
           summary: >-
             {{ if printf "gpu_node:simulated{instance=%q}" $labels.instance | query }}Simulated: {{ end -}}
             No GPU on {{ $labels.instance }} is available
-          description: Each is busy or unavailable, so a new process would be refused.
-          fix: Nothing if jobs are using them. gpu-health-exporter check on the node says why for each GPU.
+          description: Every GPU is busy or unavailable, so a new process would be refused.
+          fix: If jobs are using the GPUs, do nothing. Otherwise run gpu-health-exporter check on the node.
           runbook_url: &none >-
             {{ with $externalLabels.runbook_base }}{{ . }}{{ else }}
             {{- range printf "topk(1, gpu:runbook_base or on () gpu:runbook_server unless on () gpu_exporter_build_info{instance=%q})" $labels.instance | query }}
@@ -90,6 +90,6 @@ groups:
           summary: >-
             {{ if printf "gpu_node:simulated{job=%q}" $labels.job | query }}Simulated: {{ end -}}
             No GPU in job {{ $labels.job }} is available
-          description: Each is busy or unavailable, so a new process would be refused on every node.
-          fix: Nothing if jobs are using them. The fleet dashboard shows how many are busy and how many are broken.
+          description: Every GPU is busy or unavailable, so a new process would be refused on every node.
+          fix: If jobs are using the GPUs, do nothing. The fleet dashboard shows how many are busy and how many are broken.
           runbook_url: *none

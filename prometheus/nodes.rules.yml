@@ -1,9 +1,9 @@
-# Kubernetes nodes that have GPUs and no exporter. Only the cluster knows whether a node that fell silent
-# is still there, so these rules read kube-state-metrics. Without it they record nothing.
+# Finds Kubernetes nodes that have GPUs but no exporter. Only the cluster knows whether a silent node still exists, so
+# these rules read kube-state-metrics. Without kube-state-metrics they record nothing.
 groups:
   - name: gpu-health-nodes
     rules:
-      # Each exporter with its node's name, whether or not it answers. The chart makes instance that name.
+      # Each exporter with its node's name, whether or not it answers. The chart sets the label instance to that name.
       - record: gpu_node:kubernetes
         expr: |
           group by (job, instance, node) (
@@ -15,8 +15,8 @@ groups:
             or (gpu_exporter_build_info or gpu_node:up == 0 or gpu_node:never_up) and on (node) kube_node_info
           )
 
-      # Nodes that had an exporter on their GPUs and lost it. DRA leaves no other sign of GPUs on a node,
-      # so this is remembered for as long as the node exists.
+      # GPU nodes that had an exporter and lost it. With DRA, a node shows no other sign of GPUs, so the node is
+      # remembered for as long as it exists.
       - record: gpu_node:left
         expr: |
           group by (node) (
@@ -45,9 +45,9 @@ groups:
             or kube_node_spec_taint{key="node.cloudprovider.kubernetes.io/shutdown"}
           )
 
-      # While no exporter can be matched to a node, either there is none, which has its own alert,
-      # or their targets are named in another way. A driver upgrade cordons the node, and gets 2h in all.
-      # A pod that no node takes has only its own name to give.
+      # The alert does not fire while no exporter can be matched to a node: either there is no exporter, which has its
+      # own alert, or the targets are named in another way. A cordoned node gets 2h in all, because a driver upgrade
+      # cordons the node. A pod that can't be scheduled has no node, so its alert carries the pod's name.
       - alert: GpuExporterMissing
         expr: |
           label_replace(
@@ -65,14 +65,14 @@ groups:
             "instance", "$1", "pod", "(.*)"
           )
         for: 30m  # a new node has its driver by then, and a MIG change is over
-        keep_firing_for: 5m  # a restart of kube-state-metrics
+        keep_firing_for: 5m  # to last through a restart of kube-state-metrics
         labels: {severity: warning}
         annotations:
           summary: "A GPU node has no exporter: {{ $labels.instance }}"
           description: >-
             {{ if $labels.node }}{{ $labels.node }} is still in the cluster, and nothing watches its GPUs.
             The NVIDIA runtime starts no pod while the driver is broken, and a hung driver keeps the old pod from ending,
-            so they may be unusable.
+            so the GPUs may be unusable.
             {{- else }}The exporter's pod {{ $labels.namespace }}/{{ $labels.pod }} can't be scheduled,
             so nothing watches the GPUs of the node that it is for.{{ end }}
           fix: Read the events of the exporter's pod. If the node has no such pod, compare its labels with the DaemonSet's selector.

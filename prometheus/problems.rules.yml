@@ -1,11 +1,12 @@
-# One alert for each GPU, and one for its node: the most urgent of its conditions and symptoms.
+# Gives at most one alert for each GPU and one for its node, about the most urgent condition or symptom.
+# In the comments, a "page" is an alert of severity critical, and a "ticket" is one of severity warning.
 #
-# These rules share a group, so each sees the result of the one before it and no two alerts overlap.
+# These rules share a group, so each rule sees the result of the one before it, and no two alerts overlap.
 # No "for" is shorter than keep_firing_for, so an alert has resolved by the time that its successor fires.
 groups:
   - name: gpu-health-problems
     rules:
-      # What is wrong with only some MIG instances degrades their GPU.
+      # A problem of only some MIG instances makes their GPU degraded.
       - record: gpu:condition:present
         labels: {scope: gpu}
         expr: |
@@ -14,7 +15,7 @@ groups:
             group without (mig_uuid, effect) (gpu_mig_condition{effect=~"unavailable|degraded|unknown"}),
             "effect", "degraded", "", ""
           )
-      # A node without NVIDIA hardware is silent, unless expect.gpus says that it should have some.
+      # A node without NVIDIA hardware gives no alert, unless expect.gpus says that it should have GPUs.
       - record: gpu:condition:present
         labels: {scope: node}
         expr: |
@@ -23,13 +24,13 @@ groups:
             gpu_node_condition{reason!="gpu_missing"} and ignoring (reason, effect, action) gpu_node:empty
           )
 
-      # A condition that comes and goes would restart every "for". One that has begun three times in 15 minutes
-      # counts as holding, unless it is somebody's doing. "offset 1ms" is the evaluation before this one.
+      # A condition that comes and goes would restart every "for". So a condition that has begun three times in 15
+      # minutes counts as present, unless an admin or a job causes it. "offset 1ms" is the previous evaluation.
       - record: gpu:condition:onset
         expr: gpu:condition:present{action!~"none|configure"} unless gpu:condition:present offset 1ms
 
-      # An exporter that left Prometheus's targets within the hour. A replaced pod has a new address and the
-      # same GPUs, so it isn't gone. This is here so that the next rule sees it without a gap.
+      # An exporter that left Prometheus's targets within the hour. A replaced pod has a new address but the same GPUs,
+      # so it does not count. This rule is in this group so that the next rule sees its result without a delay.
       - record: gpu_node:gone
         expr: |
           last_over_time(gpu_node:up[1h])
@@ -51,8 +52,8 @@ groups:
             unless on (job, instance) gpu_driver_up
             or gpu_node_condition{reason=~"paused|driver_hung"}
           )
-      # There, a page or a ticket for a repair stays as it is: it neither resolves nor comes anew. So it does for
-      # a GPU that is unknown. That symptom may be an evaluation late, hence the 3m.
+      # On such a node, a firing alert for a repair or for an unavailable GPU is kept: it neither resolves nor fires
+      # anew. The same is true for a GPU whose state is unknown. That symptom may be one evaluation late, hence the 3m.
       - record: gpu:condition:kept
         expr: |
           group without () (
@@ -71,8 +72,8 @@ groups:
             gpu:condition:present or count_over_time(gpu:condition:onset[15m]) >= 3 or gpu:condition:kept
           )
 
-      # By action and effect, never by reason, because a site can change a reason's effect.
-      # From 1000 on it is a page, so that no ticket hides one.
+      # Urgency depends on the action and the effect, not on the reason, because a site can change a reason's effect.
+      # Pages have 1000 or more, so that a ticket never hides a page.
       - record: gpu:problem:urgency
         expr: |
           1600 * gpu:condition:holding{effect="unavailable", action="replace"}
@@ -93,8 +94,9 @@ groups:
           gpu:problem:urgency + on (reason) group_left () max by (reason) (gpu:reason:rank)
           or gpu:problem:urgency
 
-      # A lost GPU explains a missing one, and a GPU that needs repair explains a lockup. A restarted exporter
-      # takes a GPU's hang for the whole node's, and the page that asks for the reboot is already out.
+      # The node's worst problem, without those that a GPU's problem explains. A lost GPU explains a missing GPU, and a
+      # GPU that needs repair explains a lockup. A restarted exporter reports one GPU's hang as a hang of the whole
+      # node, but the page that asks for the reboot has already been sent.
       - record: gpu:problem:worst
         labels: {scope: node}
         expr: |
@@ -116,12 +118,12 @@ groups:
               gpu:condition:kept{scope="gpu", effect="unavailable", action="reboot"}
             )
           )
-      # What a node's problem speaks for. gpu_missing says nothing about the GPUs that are there.
-      #   a page for a repair: all of its GPUs' problems
-      #   any other page: all but their pages for a repair
-      #   a ticket for a repair: their tickets
-      #   any other ticket of a node that is unavailable or unknown: their tickets that are not for a repair
-      # None takes back an alert that is being kept.
+      # Each GPU's worst problem, unless a problem of its node hides it:
+      #   a node's page for a repair hides all problems of its GPUs
+      #   any other page hides all but their pages for a repair
+      #   a ticket for a repair hides their tickets
+      #   any other ticket of an unavailable or unknown node hides their tickets that are not for a repair
+      # gpu_missing hides nothing, because it says nothing about the GPUs that are present. A kept alert is never hidden.
       - record: gpu:problem:worst
         labels: {scope: gpu}
         expr: |
@@ -139,8 +141,8 @@ groups:
             )
           )
 
-      # For the fleet dashboard's GPU-hours lost. Each unavailable GPU counts once: for its node's reason if there
-      # is one, else for its own most urgent. gpu_missing doesn't say how many are missing, so it counts as one.
+      # The fleet dashboard's "GPU-hours lost" reads this. Each unavailable GPU counts once: under its node's reason if
+      # there is one, else under its own most urgent reason. gpu_missing has no number, so it counts as one GPU.
       - record: gpu:problem:unavailable
         expr: gpu:problem:rank{effect="unavailable"} and (gpu:condition:present or gpu:condition:kept)
       - record: job:gpu_unavailable:count
@@ -155,7 +157,7 @@ groups:
 
       # A GPU's conditions
       #
-      # A summary names no GPU and no figure, so that the alerts of one notification have it in common.
+      # A summary names no GPU and no figure, so that all alerts of one notification have the same summary.
 
       - alert: GpuNeedsRepair
         expr: gpu:problem:worst{scope="gpu", effect="unavailable", action=~"reset|reboot|replace"}
@@ -206,7 +208,8 @@ groups:
             {{- if $silent }} This is its last known state: the exporter is down, starting, paused or stuck in the driver.{{ end }}
           fix: &fix >-
             {{ range printf "topk(1, gpu:reason:rank{reason=%q})" $labels.reason | query }}{{ .Labels.fix }}{{ end }}
-          # The site's base if it has one; else the node's exporter, or another while that one is down.
+          # The link goes to the site's own base if one is set, else to the node's exporter, else to any exporter that
+          # is up.
           runbook_url: &runbook >-
             {{ with $externalLabels.runbook_base }}{{ . }}{{ else }}
             {{- range printf "topk(1, gpu:runbook_base or on () gpu:runbook_server unless on () gpu_exporter_build_info{instance=%q})" $labels.instance | query }}
@@ -295,7 +298,7 @@ groups:
 
       - alert: GpuNodeDegraded
         expr: gpu:problem:worst{scope="node", effect="degraded", action="investigate"}
-        for: 5m  # driver_lockup holds only for fault.hold, 10m by default
+        for: 5m  # driver_lockup lasts only for fault.hold, 10m by default
         keep_firing_for: 2m
         labels: {severity: warning}
         annotations: *node_condition
@@ -331,7 +334,7 @@ groups:
         annotations:
           summary: >-
             {{ if printf "gpu_node:simulated{instance=%q}" $labels.instance | query }}Simulated: {{ end -}}
-            GPU unknown on {{ $labels.instance }}, for no stated reason
+            GPU state unknown on {{ $labels.instance }}, with no error
           description: >-
             The exporter has neither a fresh reading of GPU {{ or $labels.gpu $labels.pci_bus_id }} nor an error that would say why.
           fix: Read the exporter's log and try nvidia-smi on the node; restart the exporter if that works.
@@ -348,9 +351,9 @@ groups:
             The GPU driver on {{ $labels.instance }} asks for a recovery action
           description: >-
             For GPU {{ or $labels.gpu $labels.pci_bus_id }}, the driver asks for recovery action {{ $value }}:
-            {{ if eq $value 3.0 }}it wants the peer-to-peer traffic drained.
-            {{- else if eq $value 5.0 }}it wants the IMEX domain recovered.
-            {{- else }}that action is newer than the exporter.{{ end }}
+            {{ if eq $value 3.0 }}the peer-to-peer traffic must be drained.
+            {{- else if eq $value 5.0 }}the IMEX domain must be recovered.
+            {{- else }}the exporter does not know this action.{{ end }}
           fix: Drain the node, and do what nvidia-smi -q shows under GPU Recovery Action.
           runbook_url: *runbook
 
@@ -403,7 +406,7 @@ groups:
           description: >-
             A link of GPU {{ or $labels.gpu $labels.pci_bus_id }} had to recover, or its errors keep coming.
             Multi-GPU jobs may slow down or fail.
-          fix: Find the link with nvidia-smi nvlink -e and reset the GPU; check the bridge or baseboard if they return.
+          fix: Find the link with nvidia-smi nvlink -e and reset the GPU; check the bridge or baseboard if errors return.
           runbook_url: *runbook
 
       - alert: GpuPcieReplays
@@ -446,10 +449,11 @@ groups:
         annotations:
           summary: >-
             {{ if printf "gpu_node:simulated{instance=%q}" $labels.instance | query }}Simulated: {{ end -}}
-            A GPU error keeps coming on {{ $labels.instance }}
+            A GPU error keeps repeating on {{ $labels.instance }}
           description: >-
             {{ $gpu := printf "job=%q,instance=%q,pci_bus_id=%q" $labels.job $labels.instance $labels.pci_bus_id -}}
-            GPU {{ or $labels.gpu $labels.pci_bus_id }} logged the same error five times or more within an hour, from a job's bug or from the card.
+            GPU {{ or $labels.gpu $labels.pci_bus_id }} logged the same error five times or more within an hour.
+            The cause is a bug in a job, or the card.
             {{- range printf "gpu:xid_application:changes1h{%s}" $gpu | query | sortByLabel "xid" }}
             Xid {{ .Labels.xid }}{{ range printf "topk(1, gpu:xid:info{xid=%q})" .Labels.xid | query }}: {{ .Labels.meaning }}{{ end }}.
             {{- range printf "sort_desc(topk(3, gpu_xid_owner_last_timestamp_seconds{%s,xid=%q} > time() - 3600))" $gpu .Labels.xid | query }}
@@ -461,7 +465,8 @@ groups:
           fix: If the kernel log names one program, tell its owner. If it names several, test the GPU.
           runbook_url: *runbook
 
-      # The exporter's condition and the symptom give the same labels, so one takes over from the other unnoticed.
+      # The exporter's condition and the symptom give the same labels, so the alert continues when one replaces the
+      # other.
       - alert: GpuFaultRecurring
         expr: group without (effect) (gpu:problem:worst{reason="fault_recurring", effect=~"|degraded"})
         for: 15m
@@ -486,7 +491,7 @@ groups:
             {{ if printf "gpu_node:simulated{instance=%q}" $labels.instance | query }}Simulated: {{ end -}}
             GPU memory wearing out on {{ $labels.instance }}
           description: >-
-            GPU {{ or $labels.gpu $labels.pci_bus_id }} has given up {{ $value }} memory rows or pages, and is running out of spares.
+            GPU {{ or $labels.gpu $labels.pci_bus_id }} has stopped using {{ $value }} memory rows or pages, and is running out of spares.
           fix: Run the vendor's diagnostics, and plan to replace the card.
           runbook_url: *runbook
 
@@ -504,7 +509,7 @@ groups:
           fix: Power-cycle the node; ask the vendor to reflash or replace the card if it stays corrupt.
           runbook_url: *runbook
 
-      # No metric tells a model server that waits for requests from a job that hangs, so this is no ticket.
+      # No metric can tell a model server that waits for requests from a job that hangs, so this alert is only info.
       - alert: GpuHolderStuck
         expr: gpu:problem:worst{reason="stuck_holder"}
         for: 1h
@@ -513,11 +518,11 @@ groups:
         annotations:
           summary: >-
             {{ if printf "gpu_node:simulated{instance=%q}" $labels.instance | query }}Simulated: {{ end -}}
-            GPU held and idle on {{ $labels.instance }}
+            GPU occupied but idle on {{ $labels.instance }}
           description: >-
             {{ $gpu := printf "job=%q,instance=%q,pci_bus_id=%q" $labels.job $labels.instance $labels.pci_bus_id -}}
             GPU {{ or $labels.gpu $labels.pci_bus_id }} has done no work for an hour.
-            Other processes are refused, because it is in exclusive mode or its memory is full.
+            Other processes are refused, because the GPU is in exclusive mode or its memory is full.
             {{- range printf "gpu:busy:idle{%s,mig_uuid!=''}" $gpu | query | sortByLabel "mig_uuid" }}
             Idle instance: {{ .Labels.mig_uuid }}.
             {{- end }}
@@ -534,7 +539,7 @@ groups:
             {{- with .Labels.slurm_job }} Slurm job {{ . }}{{ end }}
             {{- if .Labels.pod_name }} pod {{ .Labels.pod_namespace }}/{{ .Labels.pod_name }}{{ end }}.
             {{- end }}
-          fix: Nothing if it is a model server that waits for requests. Else ask the owner, then end the job or process.
+          fix: Ignore a model server that waits for requests. Otherwise ask the owner, then end the job or process.
           runbook_url: *runbook
 
       - alert: GpuUnproven
@@ -549,5 +554,5 @@ groups:
           description: >-
             GPU {{ or $labels.gpu $labels.pci_bus_id }} is idle, and for a day neither a probe nor a job has shown that CUDA works on it.
             Nothing is known to be wrong with it.
-          fix: Run gpu-health-exporter check on the node, which says why it isn't probed.
+          fix: Run gpu-health-exporter check on the node to see why the GPU isn't probed.
           runbook_url: *runbook

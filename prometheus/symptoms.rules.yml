@@ -1,12 +1,12 @@
-# Trouble that shows in a GPU's metrics and is no condition. Each rule records gpu:symptom with a reason of
-# its own, and problems.rules.yml alerts on it when the GPU has nothing worse.
+# Symptoms: problems that show in a GPU's metrics, but that the exporter does not report as a condition. Each rule
+# records gpu:symptom with its own reason, and problems.rules.yml alerts on it when the GPU has no worse problem.
 #
-# The cost lies in the series that every GPU has, so the rules read as few of those as they can,
-# and take long ranges only over series that few GPUs have.
+# The series that every GPU has are the expensive ones. So the rules read as few of those as they can,
+# and use long ranges only on series that few GPUs have.
 groups:
   - name: gpu-health-symptoms
     rules:
-      # A fault brings Xids and link errors with it. Up to an hour after it, they are not news.
+      # A fault causes Xids and link errors too, so those are ignored for an hour after the fault.
       - record: gpu:fault:present
         expr: |
           group without (reason, effect, action) (
@@ -19,7 +19,7 @@ groups:
       - record: gpu:fault:onset
         expr: gpu:fault:present unless gpu:fault:recent offset 1ms
 
-      # By age, not by increase(), which misses the Xid that creates a series. A restart keeps the time.
+      # This uses the Xid's age, because increase() misses the Xid that creates a series. The time survives a restart.
       - record: gpu:xid_warning:recent
         expr: |
           gpu_xid_errors_total{xid_severity="warning"}
@@ -35,8 +35,8 @@ groups:
         labels: {reason: xid_repeating, action: investigate}
         expr: max without (xid, xid_severity) (gpu:xid_application:changes1h) unless gpu:fault:recent
 
-      # The first failure creates this series, and two more within an hour are the symptom. Failures that
-      # another condition explains, or that GpuUnavailable or GpuDegraded has reported, don't count.
+      # The first failure creates this series, and two more within an hour are the symptom. A failure does not count if
+      # another condition explains it, or if GpuUnavailable or GpuDegraded has reported it.
       - record: gpu:probe_failure:latest
         expr: max without (mig_uuid) (gpu_probe_last_failure_timestamp_seconds)
       - record: gpu:symptom
@@ -60,16 +60,16 @@ groups:
         labels: {reason: no_verdict, action: investigate}
         expr: group without (state) (gpu_state{state="unknown"} == 1)
 
-      # The other actions that we know are the condition reset_required.
+      # The actions that are excluded here are either "none" or reported as the condition reset_required.
       - record: gpu:symptom
         labels: {reason: recovery_advised, action: investigate}
         expr: gpu_recovery_action != 0 != 1 != 2 != 4 != 6 != 7
 
-  # These read series of every GPU, and their alerts wait ten minutes or more, so they need not run as often.
+  # These rules read series of every GPU, and their alerts wait ten minutes or more, so the rules run less often.
   - name: gpu-health-slow-symptoms
     interval: 2m
     rules:
-      # DCGM's limit for Gen5 x16, in replays a minute. Its limits for slower links are lower.
+      # 31 replays a minute is DCGM's limit for Gen5 x16. DCGM's limits for slower links are lower.
       # The counter stops at 65535, after which its rate is 0 however bad the link is.
       # Most links have never replayed a packet, so they are read once and left out.
       - record: gpu:pcie_replays:nonzero
@@ -80,9 +80,9 @@ groups:
           (60 * (rate(gpu:pcie_replays:nonzero[5m]) > 31 / 60) or gpu:pcie_replays:nonzero == 65535)
           unless gpu:fault:recent
 
-      # A link answers a CRC error with a replay, so the alert waits for replays that keep coming. One recovery
-      # means that replays were not enough, so it is held for longer than the alert waits.
-      # NVLink 5 counts symbol errors instead of replays.
+      # A link answers a CRC error with a replay, so the alert waits for replays that keep coming. A single recovery
+      # means that replays were not enough, so a recovery is remembered for longer than the alert waits. NVLink 5 counts
+      # symbol errors instead of replays.
       - record: gpu:nvlink_errors:increase5m
         expr: increase(gpu_nvlink_errors_total{error_type=~"replay|recovery|symbol"}[5m]) > 0
       - record: gpu:symptom
@@ -108,9 +108,9 @@ groups:
         labels: {reason: stuck_holder, action: investigate}
         expr: count without (mig_uuid) (gpu:busy:idle)
 
-      # Counted by UUID, so the history follows the card, and its replacement starts clean. Once the exporter has
-      # raised the condition of this name, its count decides: only that one starts again after clear or qualify.
-      # So it does for a week after a pass.
+      # Faults are counted by UUID, so the history follows the card, and a replacement starts at zero. This rule is
+      # silent once the exporter has raised the condition fault_recurring, because only the exporter's count starts
+      # again after clear or qualify. The rule is also silent for a week after the card has passed qualify.
       - record: gpu:symptom
         labels: {reason: fault_recurring, action: investigate}
         expr: |
@@ -138,13 +138,14 @@ groups:
         labels: {reason: inforom_corrupt, action: investigate}
         expr: gpu_inforom_valid == 0
 
-      # Under MIG it goes by instance. A busy GPU is not idle, and without the host's processes none is known to be.
+      # Idle GPUs, or idle instances under MIG. A GPU in the state busy is not idle. If the exporter can't see the
+      # host's processes, no GPU is known to be idle.
       - record: gpu:idle
         expr: |
           (gpu_processes == 0 unless ignoring (mig_uuid) gpu_mig_processes or gpu_mig_processes == 0)
           unless ignoring (mig_uuid, reason, effect, action) gpu_condition{effect="busy"}
           unless on (job, instance) gpu_exporter_sees_host_processes == 0
-      # One that never had a proof counts once its exporter has run for a day.
+      # A GPU that never had a proof counts once its exporter has run for a day.
       - record: gpu:symptom
         labels: {reason: no_proof, action: investigate}
         expr: |

@@ -1,4 +1,4 @@
-# Each alert on a condition: silent until its wait is over, then firing. "_" is a minute without the series.
+# Each alert on a condition is silent until its wait is over, and then fires. "_" is a minute without the series.
 rule_files: ["../*.rules.yml"]
 group_eval_order: [gpu-health-reasons, gpu-health-symptoms, gpu-health-slow-symptoms, gpu-health-exporter, gpu-health-problems, gpu-health-fleet]
 evaluation_interval: 1m

@@ -34,8 +34,8 @@ tests:
           - exp_labels: {job: c, severity: critical}
             exp_annotations:
               summary: The limit on tainted GPU nodes is reached
-              description: Nodes that have an unavailable GPU and still take pods, 2 in all, are left untainted.
-              fix: Look for one cause on all of them. Cordon those that are really broken, or raise controller.taint.limit.
+              description: The controller has not tainted 2 node(s) with an unavailable GPU, so they still take pods.
+              fix: Look for a cause that the nodes have in common. Cordon the nodes that are really broken, or raise controller.taint.limit.
               runbook_url: docs/runbooks/controller_limit.md
 
   - name: gone, never up, and replaced by an upgrade

@@ -69,12 +69,12 @@ tests:
           - exp_labels: {job: alike, instance: d, mode: exclusive_process, severity: info}
             exp_annotations:
               summary: &summary GPU modes on d differ from the fleet's
-              description: It has exclusive_process mode on 0% of its GPUs. A job that works on the other nodes may fail on this one.
-              fix: &fix Set the fleet's mode, or scrape nodes that are meant to differ under a job of their own.
+              description: The node has exclusive_process mode on 0% of its GPUs. A job that works on the other nodes may fail on this one.
+              fix: &fix Set the mode that the other nodes have. If this node is meant to differ, scrape it under a separate job.
               runbook_url: http://d/docs/runbooks/fleet_differs.md
           - exp_labels: {job: alike, instance: d, mode: mig, severity: info}
             exp_annotations:
               summary: *summary
-              description: It has mig mode on 50% of its GPUs. A job that works on the other nodes may fail on this one.
+              description: The node has mig mode on 50% of its GPUs. A job that works on the other nodes may fail on this one.
               fix: *fix
               runbook_url: http://d/docs/runbooks/fleet_differs.md

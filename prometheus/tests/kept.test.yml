@@ -1,4 +1,4 @@
-# A page ends on evidence, and never because the exporter can't see.
+# A page ends only on evidence that the fault is over, and never because the exporter can't see the GPU.
 rule_files: ["../*.rules.yml"]
 group_eval_order: [gpu-health-reasons, gpu-health-symptoms, gpu-health-slow-symptoms, gpu-health-exporter, gpu-health-problems, gpu-health-fleet]
 evaluation_interval: 1m
@@ -7,7 +7,7 @@ tests:
   - name: the exporter dies or leaves
     interval: 1m
     input_series:
-      # For good: the page fires from minute 2 to the end.
+      # The exporter never comes back: the page fires from minute 2 to the end.
       - {series: 'up{instance="dead"}', values: 1x9 0x80}
       - {series: 'gpu_exporter_build_info{instance="dead"}', values: 1x9 stale}
       - {series: 'gpu_condition{instance="dead", gpu="0", reason="gpu_lost", effect="unavailable", action="reboot"}', values: 1x9 stale}
@@ -65,7 +65,7 @@ tests:
       - {series: 'gpu_driver_up{instance="one"}', values: 1x30}
       - {series: 'gpu_condition{instance="one", gpu="0", reason="driver_hung", effect="unavailable", action="reboot"}', values: 1x9 stale _x4 1x15}
       - {series: 'gpu_state{instance="one", gpu="0", state="unknown"}', values: 0x10 1x3 0x15}
-      # A hang is news where the page asked only for one GPU's reset.
+      # A hang gets its own alert if the earlier page asked only for one GPU's reset.
       - {series: 'up{instance="worse"}', values: 1x30}
       - {series: 'gpu_exporter_build_info{instance="worse"}', values: 1x30}
       - {series: 'gpu_driver_up{instance="worse"}', values: 1x9 stale _x2 0x17}

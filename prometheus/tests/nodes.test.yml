@@ -1,4 +1,4 @@
-# GPU nodes without an exporter, told from nodes that were scaled down.
+# GPU nodes without an exporter must alert, and nodes that were scaled down must not.
 rule_files: ["../exporter.rules.yml", "../problems.rules.yml", "../nodes.rules.yml"]
 group_eval_order: [gpu-health-exporter, gpu-health-problems, gpu-health-nodes]
 evaluation_interval: 150s
@@ -131,7 +131,7 @@ tests:
               description: >-
                 only is still in the cluster, and nothing watches its GPUs.
                 The NVIDIA runtime starts no pod while the driver is broken, and a hung driver keeps the old pod from ending,
-                so they may be unusable.
+                so the GPUs may be unusable.
               fix: *fix
               runbook_url: *runbook
 

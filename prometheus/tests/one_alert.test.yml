@@ -54,20 +54,20 @@ tests:
   - name: a node and its GPUs don't both alert on one fault
     interval: 1m
     input_series:
-      # The node's page speaks for its GPUs, but not for its namesake's in another cluster.
+      # The node's page hides its GPUs' alerts, but not those of a node with the same name in another cluster.
       - {series: 'gpu_node_condition{instance="switch", cluster="x", reason="nvswitch_fault", effect="unavailable", action="reboot"}', values: 1x5}
       - {series: 'gpu_condition{instance="switch", cluster="x", gpu="0", reason="xid_fault", effect="unavailable", action="reset"}', values: 1x5}
       - {series: 'gpu_condition{instance="switch", cluster="x", gpu="1", reason="nvlink_down", effect="degraded", action="investigate"}', values: 1x5}
       - {series: 'gpu_condition{instance="switch", cluster="y", gpu="0", reason="xid_fault", effect="unavailable", action="reset"}', values: 1x5}
-      # Its ticket for a repair speaks for their tickets, and doesn't hide a page.
+      # The node's ticket for a repair hides its GPUs' tickets, but not a page.
       - {series: 'gpu_node_condition{instance="ticket", reason="nvswitch_fault", effect="degraded", action="reboot"}', values: 1x5}
       - {series: 'gpu_condition{instance="ticket", gpu="0", reason="probe_failed", effect="unavailable", action="investigate"}', values: 1x5}
       - {series: 'gpu_condition{instance="ticket", gpu="1", reason="row_remap_pending", effect="degraded", action="reset"}', values: 1x5}
-      # A page to investigate speaks for theirs, but not for one that names a repair.
+      # The node's page to investigate hides its GPUs' pages, but not a page for a repair.
       - {series: 'gpu_node_condition{instance="cuda", reason="cuda_init_failed", effect="unavailable", action="investigate"}', values: 1x5}
       - {series: 'gpu_condition{instance="cuda", gpu="0", reason="probe_failed", effect="unavailable", action="investigate"}', values: 1x5}
       - {series: 'gpu_condition{instance="cuda", gpu="1", reason="xid_fault", effect="unavailable", action="reset"}', values: 1x5}
-      # Any other ticket speaks for their tickets, and doesn't hide a page.
+      # Any other ticket of the node hides its GPUs' tickets, but not a page.
       - {series: 'gpu_node_condition{instance="fabric", reason="fabric_not_ready", effect="unavailable", action="configure"}', values: 1x5}
       - {series: 'gpu_condition{instance="fabric", gpu="0", reason="fabric_not_ready", effect="unavailable", action="configure"}', values: 1x5}
       - {series: 'gpu_condition{instance="fabric", gpu="1", reason="row_remap_failed", effect="unavailable", action="replace"}', values: 1x5}

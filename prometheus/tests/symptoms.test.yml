@@ -147,9 +147,9 @@ tests:
         exp_alerts:
           - exp_labels: {instance: sick, gpu: "1", pci_bus_id: p1, reason: xid_repeating, action: investigate, scope: gpu, severity: warning}
             exp_annotations:
-              summary: A GPU error keeps coming on sick
+              summary: A GPU error keeps repeating on sick
               description: >-
-                GPU 1 logged the same error five times or more within an hour, from a job's bug or from the card.
+                GPU 1 logged the same error five times or more within an hour. The cause is a bug in a job, or the card.
                 Xid 31: Access to an unmapped GPU address.
               fix: If the kernel log names one program, tell its owner. If it names several, test the GPU.
               runbook_url: http://sick/docs/runbooks/xid_repeating.md
@@ -176,7 +176,7 @@ tests:
       - {series: 'gpu_condition{instance="well", gpu="2", reason="memory_full", effect="busy", action="none"}', values: 1x60}
       - {series: 'gpu_condition{instance="well", gpu="3", reason="exclusive_mode", effect="notice", action="none"}', values: 1x60}
       - {series: 'gpu_utilization_ratio{instance="well", gpu="3"}', values: 0x60}
-      # Qualify is no holder, whatever the load reads.
+      # A GPU that qualify is testing does not count as occupied and idle, whatever its load reads.
       - {series: 'gpu_condition{instance="well", gpu="4", reason="qualifying", effect="busy", action="none"}', values: 1x60}
       - {series: 'gpu_utilization_ratio{instance="well", gpu="4"}', values: 0x60}
       - {series: 'gpu_exporter_build_info{instance="well"}', values: 1x60}
@@ -195,19 +195,19 @@ tests:
         exp_alerts:
           - exp_labels: {instance: sick, gpu: "0", pci_bus_id: p0, reason: stuck_holder, action: investigate, scope: gpu, severity: info}
             exp_annotations:
-              summary: GPU held and idle on sick
+              summary: GPU occupied but idle on sick
               description: >-
                 GPU 0 has done no work for an hour.
-                Other processes are refused, because it is in exclusive mode or its memory is full.
+                Other processes are refused, because the GPU is in exclusive mode or its memory is full.
                 On the GPU: 1 process(es) named python of user ada in Slurm job 77. Allocated to Slurm job 78.
-              fix: &fix Nothing if it is a model server that waits for requests. Else ask the owner, then end the job or process.
+              fix: &fix Ignore a model server that waits for requests. Otherwise ask the owner, then end the job or process.
               runbook_url: http://sick/docs/runbooks/stuck_holder.md
           - exp_labels: {instance: sick, gpu: "1", pci_bus_id: p1, reason: stuck_holder, action: investigate, scope: gpu, severity: info}
             exp_annotations:
-              summary: GPU held and idle on sick
+              summary: GPU occupied but idle on sick
               description: >-
                 GPU 1 has done no work for an hour.
-                Other processes are refused, because it is in exclusive mode or its memory is full.
+                Other processes are refused, because the GPU is in exclusive mode or its memory is full.
                 Idle instance: MIG-1. On the GPU: 2 process(es) in pod ml/notebook. Allocated to pod ml/notebook.
               fix: *fix
               runbook_url: http://sick/docs/runbooks/stuck_holder.md

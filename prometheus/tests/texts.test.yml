@@ -52,10 +52,10 @@ tests:
             exp_annotations:
               summary: "Simulated: The GPU exporter on a:9723 is down"
               description: >-
-                Prometheus can't scrape it, so nothing watches this node's GPUs.
+                Prometheus can't scrape the exporter, so nothing watches this node's GPUs.
                 A hung NVIDIA driver can cause this, by keeping the exporter's container from being replaced.
               fix: >-
-                Check that the node is up, then the exporter's service or pod and its log.
+                Check that the node is up. Then check the exporter's service or pod, and its log.
                 If its pod or container can't be ended, treat the driver as hung: drain the node and reboot it.
               runbook_url: http://b:9723/docs/runbooks/exporter_down.md
 

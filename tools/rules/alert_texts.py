@@ -1,14 +1,15 @@
 """What an alert tells the person who gets it about each reason.
 
-The catalogue defines when a reason holds. These say what has happened and what it does to users, to someone who
-has never read the settings. The alert puts the GPU's or node's name before them, and the evidence after.
+The catalogue defines when a reason applies. These texts say what has happened and how it affects users, for someone
+who has never read the settings. The alert names the GPU or node just before the text, so "it" means that GPU or node.
+The evidence follows the text.
 """
 
 from gpu_health.model.reasons import REASONS
 
 WHAT_HAPPENED = {
     "exclusive_mode": "It is in exclusive-process mode, so it refuses a second process.",
-    "exclusive_held": "One process holds it in exclusive mode, and every other is refused.",
+    "exclusive_held": "One process holds it in exclusive mode, so every other process is refused.",
     "memory_full": "Its memory is full, so new processes fail with out of memory.",
     "compute_prohibited": "Its compute mode is set to prohibited, so every CUDA process is refused.",
     "mig_no_instances": "MIG is on but has no instance, so jobs see a GPU and fail on their first CUDA call.",
@@ -26,7 +27,7 @@ WHAT_HAPPENED = {
     "row_remap_pending": "It found faulty memory, which it will replace with a spare at its next reset.",
     "ecc_uncorrectable": "Its memory had an error that ECC could not correct. A job that used it may have died.",
     "thermal_slowdown": "It is too hot and has lowered its clocks, so jobs run slowly.",
-    "power_brake": "The power supply is holding its clocks down, so jobs run slowly.",
+    "power_brake": "The power supply has forced its clocks down, so jobs run slowly.",
     "pcie_degraded": "Its PCIe link is narrower or slower than it should be, so copies to and from it are slow.",
     "nvlink_down": "Some of its NVLinks are down, so multi-GPU jobs run slowly or fail.",
     "fabric_degraded": "Its NVSwitch fabric has lost capacity, so multi-GPU jobs run slowly.",
@@ -34,7 +35,7 @@ WHAT_HAPPENED = {
     "fault_recurring": "This card has had at least three faults in 7 days. Resets and reboots have not cured it.",
     "qualifying": "Someone is testing it at full load with gpu-health-exporter qualify.",
     "qualify_failed": "It gave wrong data or an error in a deep test, so jobs may crash or compute wrong results.",
-    "qualify_slow": "In a deep test it was at least 20% slower than its neighbours or than it used to be.",
+    "qualify_slow": "In a deep test it was at least 20% slower than identical GPUs, or than it used to be.",
     "vgpu_unlicensed": "This virtual GPU has no licence, so the driver slows it down and may refuse work.",
     "memory_unaccounted": "Some of its memory is in use although no process owns it, so jobs get less of it.",
     "persistence_off": "Persistence mode is off, so each job takes seconds longer to start.",
@@ -44,14 +45,14 @@ WHAT_HAPPENED = {
     "cuda_init_failed": "CUDA fails to start on every GPU, although nvidia-smi works.",
     "driver_lockup": "The kernel reported a CPU or a task stuck in the NVIDIA driver. A hang often follows.",
     "nvswitch_fault": "An NVSwitch reported a fatal error, so multi-GPU jobs may fail or hang.",
-    "no_permission": "The exporter may not open the NVIDIA devices or MIG instances, so a fault could go unseen.",
+    "no_permission": "The exporter is denied access to the NVIDIA devices or MIG instances, so faults could go unseen.",
     "misinstalled": "The exporter's pod was not given the driver or the GPUs, so a fault could go unseen.",
     "paused": "Someone paused the exporter and has not resumed it, so a fault could go unseen.",
-    "gpu_missing": "It has fewer GPUs than it should. Those that are there may still work.",
+    "gpu_missing": "The node has fewer GPUs than it should. The remaining GPUs may still work.",
     "probes_unavailable": "The exporter can't run its CUDA test, so a GPU that fails only in CUDA looks ready.",
 }  # fmt: skip
 
-# The catalogue's remedy, except where it names a command by its short name or overfills a dashboard's two lines.
+# The fix is the catalogue's remedy, unless that names a command by its short name or needs over two dashboard lines.
 WHAT_TO_DO = {str(name): reason.remedy for name, reason in REASONS.items() if reason.scope != "doctor"} | {
     "gpu_lost": "Drain and power-cycle the node. If the action is configure, run gpu-health-exporter check instead.",
     "driver_not_loaded": "Run gpu-health-exporter check on the node; else modprobe nvidia says why it won't load.",
