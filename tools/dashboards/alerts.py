@@ -18,16 +18,16 @@ _SYMPTOMS = {
 }
 _DOWN = next(rule for rule in _RULES if rule["alert"] == "GpuExporterDown")
 
-# What to do about each row of a problem table that is no condition.
+# The fix for each row of a problem table that is not a condition.
 FIXES: dict[str, str] = {
     reason: rule["annotations"]["fix"] for reason, rule in (_SYMPTOMS | {"exporter_down": _DOWN}).items()
 }
-# The symptoms that are information, and no problem.
+# These symptoms are only information, and do not count as problems.
 REMARKS = [reason for reason, rule in _SYMPTOMS.items() if rule["labels"]["severity"] == "info"]
 
 
 def by_runbook() -> dict[str, list[str]]:
-    """The alerts that have no reason label, under the name of their runbook."""
+    """Returns the alerts that have no reason label, grouped by the name of their runbook."""
     alerts: dict[str, list[str]] = {}
     for rule in _RULES:
         if found := re.search(r"docs/runbooks/(\w+)\.md", rule["annotations"]["runbook_url"]):

@@ -22,7 +22,7 @@ class Row(NamedTuple):
 
 
 def picker(name: str, label: str, series: str) -> build.QueryVariable:
-    """A variable with the values of the label `name` on those series."""
+    """Returns a variable with the values of the label `name` on those series."""
     return (
         build.QueryVariable(name)
         .label(label)
@@ -34,13 +34,13 @@ def picker(name: str, label: str, series: str) -> build.QueryVariable:
 
 
 def multi_picker(name: str, label: str, series: str) -> build.QueryVariable:
-    """Its "All" also matches series without the label, such as a lost GPU that has no index."""
+    """Returns a variable with several choices. "All" also matches series without the label, such as a lost GPU's."""
     everything = model.VariableOption(text=["All"], value=["$__all"])
     return picker(name, label, series).multi(True).include_all(True).all_value(".*").current(everything)
 
 
 def runbook_base(where: str) -> build.QueryVariable:
-    """Where the runbooks are: at the site's own base, else at one of those exporters, else at any that is up."""
+    """Returns a variable with the runbooks' address: the site's own, else a chosen exporter's, else any exporter's."""
     exporter = f'label_replace(gpu_exporter_build_info{{{where}}}, "url", "http://$1", "instance", "(.*)")'
     variable = (
         build.QueryVariable("runbook_base")
@@ -55,7 +55,7 @@ def runbook_base(where: str) -> build.QueryVariable:
 
 
 def link(title: str, uid: str) -> build.DashboardLink:
-    """To the other dashboard, with the same data source, jobs and time range."""
+    """Returns a link to the other dashboard, with the same data source, jobs and time range."""
     return build.DashboardLink(title).url(url(uid)).icon("dashboard").keep_time(True)
 
 
@@ -78,7 +78,7 @@ def frame(title: str, uid: str, description: str) -> build.Dashboard:
 
 
 def assemble(dashboard: build.Dashboard, rows: Sequence[Row]) -> model.Dashboard:
-    """Lay the rows out, and number the panels, which the SDK doesn't."""
+    """Lays out the rows and numbers the panels, which the SDK does not do."""
     ids = count(1)
     for row in rows:
         header = build.Row(row.title).id(next(ids))

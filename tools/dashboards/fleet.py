@@ -46,9 +46,9 @@ def _counts() -> list[Panel]:
 def _problems() -> Panel:
     return table(
         "What is wrong where",
-        "Each condition that makes a GPU or a whole node unavailable, unknown or degraded, each symptom, and each "
-        f"exporter that is down: the worst {MAX_PROBLEMS}. A reason opens its runbook, and the node's status page "
-        "has the exact command.",
+        "Conditions that make a GPU or a node unavailable, unknown or degraded, symptoms, and exporters that are "
+        f"down. The worst {MAX_PROBLEMS} are shown. Click a reason for its runbook. The node's status page has the "
+        "exact command.",
         copied(f"topk({MAX_PROBLEMS}, {ranked_problems(JOB, JOB, PROBLEMS)})", "reason", "remedy"),
         tables.NODE._replace(width=380),
         tables.GPU,
@@ -67,7 +67,7 @@ def _problems() -> Panel:
 def _alerts() -> Panel:
     return table(
         "Firing alerts",
-        f"The {MAX_PROBLEMS} most severe, whether or not Alertmanager has silenced them. It needs the alert rules.",
+        f"The {MAX_PROBLEMS} most severe alerts, including silenced ones. This panel needs the alert rules.",
         f"topk({MAX_PROBLEMS}, {firing(JOB)})",
         tables.URGENCY,
         tables.NODE,
@@ -83,7 +83,7 @@ def _alerts() -> Panel:
 def _reasons() -> Panel:
     return table(
         "Conditions by reason",
-        "How often each condition holds now, with busy GPUs and notices. A node-wide one counts once a node.",
+        "How many GPUs or nodes have each condition now, including busy GPUs and notices.",
         f'count by (reason, effect, action) ({{__name__=~"gpu_condition|gpu_node_condition", {JOB}}})',
         tables.REASON._replace(width=None),
         Column("effect", "Effect", looks={look.text: look for look in ranks(EFFECTS).values()}),
@@ -99,8 +99,8 @@ def _hours_lost() -> Panel:
     samples = f"sum by (reason) (job:gpu_unavailable:count{{{JOB}}})[${{__range}}:{LOST_STEP}s]"
     return table(
         "GPU-hours lost",
-        "For how long GPUs were unavailable in the time range. Each counts once, for its node's reason or else "
-        "its own most urgent. It needs the alert rules.",
+        "How long GPUs were unavailable in the time range. Each GPU counts once, under its node's reason or else "
+        "under its own most urgent reason. This panel needs the alert rules.",
         f"sum_over_time({samples}) * {LOST_STEP} / 3600",
         tables.REASON._replace(width=None),
         Column(VALUE, "GPU-hours", 130, decimals=2),
@@ -128,8 +128,8 @@ def _use() -> list[Panel]:
         ).no_value(NO_RULES),
         tally(
             "GPUs by namespace",
-            f"GPUs that each namespace's pods were given or run on, for the {MAX_NAMESPACES} with most at each time. "
-            "A shared GPU counts for each. It needs the kubelet's pod-resources API.",
+            f"GPUs that each namespace's pods were given or run on, for the top {MAX_NAMESPACES} namespaces. "
+            "A shared GPU counts for each namespace. This panel needs the kubelet's pod-resources API.",
             Line(
                 f"topk({MAX_NAMESPACES}, sum by (pod_namespace) (job:gpu_namespace_gpus:sum{{{JOB}}}))",
                 "{{pod_namespace}}",
@@ -152,7 +152,9 @@ def _history() -> list[Panel]:
     )
     return [
         states("GPUs by state", "All GPUs. The total falls when exporters stop answering.", STATES, NO_RULES),
-        states("GPUs with a problem", "The same without ready and busy, so that one GPU shows.", PROBLEMS, "None"),
+        states(
+            "GPUs with a problem", "Ready and busy GPUs are left out, so that one bad GPU is visible.", PROBLEMS, "None"
+        ),
         tally(
             "Problems by reason",
             "Conditions that made a GPU or node unavailable, unknown or degraded at any time in each step.",
@@ -168,7 +170,7 @@ def _xids() -> list[Panel]:
         table(
             "Top Xids",
             "How many GPUs logged each Xid in the time range. GPUs are counted, not errors, so that one "
-            "card's storm doesn't hide a fault of many.",
+            "card with many errors doesn't hide a fault that many cards have.",
             copied(f"topk({MAX_ROWS}, count by (xid, xid_severity) ({recent}))", "xid", "meaning"),
             tables.XID,
             tables.SEVERITY,
@@ -179,7 +181,7 @@ def _xids() -> list[Panel]:
         ),
         table(
             "Latest Xids",
-            f"The {MAX_ROWS} most recent in the time range, one row for each GPU and Xid.",
+            f"The {MAX_ROWS} most recent Xids in the time range, one row for each GPU and Xid.",
             f"topk({MAX_ROWS}, {recent}) * 1000",
             tables.WHEN,
             tables.NODE,
@@ -223,7 +225,7 @@ def _inventory() -> list[Panel]:
     return [
         census(
             "Compute modes",
-            "In exclusive_process a second process is refused; in prohibited, every process.",
+            "exclusive_process refuses a second process. prohibited refuses every process.",
             f"sum by (mode) (gpu_compute_mode{{{JOB}}})",
             Column("mode", "Mode"),
         ),
@@ -250,7 +252,7 @@ def _inventory() -> list[Panel]:
         ),
         census(
             "GPU models",
-            "GPUs of each model and VBIOS. One that the driver never listed has neither.",
+            "GPUs of each model and VBIOS. Both are empty for a GPU that the driver never listed.",
             f"count by (name, vbios) (gpu_info{{{JOB}}})",
             Column("name", "Model", wrap=True),
             Column("vbios", "VBIOS", 140),

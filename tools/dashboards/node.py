@@ -40,7 +40,7 @@ VERDICTS = {
 
 
 class ValueAsTime(AnnotationQuery):
-    """A mark at the time that each sample's value names. The SDK lacks these Prometheus options."""
+    """A mark on the charts at the time given by each sample's value. The SDK lacks these Prometheus options."""
 
     def to_json(self) -> dict[str, object]:
         return super().to_json() | {"useValueForTime": True, "titleFormat": "Xid {{xid}}", "textFormat": NAME}
@@ -84,15 +84,13 @@ def _verdict() -> list[Panel]:
     worst = f"max({gpus} or {ranked_problems(NODE, NODE, PROBLEMS)} or {alerts} * {RANKS['symptom']})"
     looks = {RANKS[name]: Look(text, COLOURS[name]) for name, text in VERDICTS.items()}
     return [
-        figure(
-            "Verdict", "The worst of the node's states, problems and alerts, whichever GPU is chosen.", worst, width=6
-        )
+        figure("Verdict", "The worst state, problem or alert of the whole node.", worst, width=6)
         .mappings([value_map(looks)])
         .no_value("No GPU is reported"),
         *state_counts(NODE, width=3),
         figure(
             "Alerts",
-            "Pages and tickets that are firing for this node.",
+            "This node's firing critical and warning alerts.",
             f"count({alerts}) or 0 * count(up{{{NODE}}})",
             width=3,
             colour=COLOURS["unavailable"],
@@ -102,7 +100,7 @@ def _verdict() -> list[Panel]:
 
 def _driver() -> list[Panel]:
     def answers(title: str, description: str, metric: str) -> Panel:
-        # "Yes" is not green: a driver that answers says nothing for the GPUs.
+        # "Yes" is not green: a driver that answers does not show that the GPUs work.
         looks = {0: Look("no", COLOURS["unavailable"]), 1: Look("yes", "text")}
         return figure(title, description, f"min({metric}{{{NODE}}})", width=4, height=3).mappings([value_map(looks)])
 
@@ -131,7 +129,7 @@ def _driver() -> list[Panel]:
 def _conditions() -> Panel:
     return table(
         "Conditions and symptoms",
-        "What holds now for each GPU and for the whole node, worst first. A reason opens its runbook, and the "
+        "Current problems of the GPUs and the node, worst first. Click a reason for its runbook. The "
         "node's status page has the exact command.",
         copied(ranked_problems(NODE, GPUS, EFFECTS), "reason", "remedy"),
         tables.EFFECT,
@@ -150,7 +148,7 @@ def _conditions() -> Panel:
 def _alerts() -> Panel:
     return table(
         "Firing alerts",
-        "This node's, whether or not Alertmanager has silenced them. It needs the alert rules.",
+        "This node's alerts, including silenced ones. This panel needs the alert rules.",
         firing(f'{NODE}, gpu=~"$gpu|"'),
         tables.URGENCY,
         tables.GPU,
@@ -168,7 +166,7 @@ def _gpus() -> Panel:
     state = f"max without (state) ({ranked('gpu_state', GPUS, 'state', STATES)})"
     return table(
         "GPUs",
-        "Each GPU's state, and what a repair ticket needs to name it. A lost GPU keeps its row.",
+        "Each GPU's state, and its details for a repair ticket. A lost GPU keeps its row.",
         f"{state} * ignoring (name, serial, vbios, minor) group_right () gpu_info{{{GPUS}}}",
         tables.ADDRESS,
         tables.GPU,
@@ -198,7 +196,7 @@ def _history() -> list[Panel]:
         ),
         timeline(
             "Condition history",
-            "When each condition held, in the colour of its effect.",
+            "When each condition was present, coloured by effect.",
             ranks(EFFECTS),
             Line(f"max by (reason) ({of_node})", "Node: {{reason}}"),
             Line(f"max by (gpu, pci_bus_id, reason) ({of_gpus})", NAME + ": {{reason}}"),
@@ -237,7 +235,7 @@ def _owners() -> list[Panel]:
         ).no_value("No process was seen"),
         table(
             "Allocations",
-            "Jobs and pods that were given a GPU, whether or not they have opened it. It needs the kubelet's "
+            "Jobs and pods that were given a GPU, even if they have not opened it. This needs the kubelet's "
             "pod-resources API or a job-mapping folder.",
             f"gpu_allocation_info{{{GPUS}}}",
             tables.GPU,
@@ -274,13 +272,13 @@ def _kernel() -> list[Panel]:
             JOB_ID,
             *POD,
             POD_UID,
-            empty="No Xid is known to have hit one",
+            empty="No job or pod is known to be hit",
             width=24,
             height=5,
         ),
         tally(
             "Xids in this boot",
-            "The running count of each Xid on each GPU. A reboot starts it again.",
+            "The running count of each Xid on each GPU. A reboot resets it.",
             Line(f"gpu_xid_errors_total{{{GPUS}}}", "GPU {{gpu}}: Xid {{xid}}"),
         ).no_value("No Xid was reported"),
         tally(
@@ -297,7 +295,7 @@ def _probes() -> list[Panel]:
     return [
         timeline(
             "Last probe",
-            "Whether the last CUDA probe that went for a context passed. A GPU in use keeps its old result.",
+            "Whether the last CUDA probe that tried a context passed. A GPU in use keeps its old result.",
             {0: Look("passed", COLOURS["ready"]), 1: Look("failed", COLOURS["unavailable"])},
             Line(f"1 - (min_over_time({passed}[$__interval]) or {passed})", "GPU {{gpu}} {{mig_uuid}}"),
         ).no_value("No probe has run"),
@@ -327,7 +325,7 @@ def _probes() -> list[Panel]:
         ),
         tally(
             "Skipped probes",
-            "The running count of probes that made no context, mostly to keep out of a job's way.",
+            "The running count of probes that made no context, mostly to avoid disturbing a job.",
             Line(f"sum by (reason) (gpu_probe_skipped_total{{{GPUS}}})", "{{reason}}"),
             width=8,
         ),
@@ -338,7 +336,7 @@ def _qualify() -> list[Panel]:
     return [
         table(
             "Last qualify",
-            "When gpu-health-exporter qualify last tested each card or MIG instance, and how that ended.",
+            "When gpu-health-exporter qualify last tested each card or MIG instance, and the outcome.",
             f"gpu_qualify_last_timestamp_seconds{{{GPUS}}} * 1000",
             tables.WHEN,
             tables.GPU,
@@ -349,13 +347,13 @@ def _qualify() -> list[Panel]:
         ),
         chart(
             "Memory bandwidth in qualify",
-            "What each card reached in its last run. A step down between runs is a card that has slowed.",
+            "Each card's speed in its last run. A drop between runs means that the card has slowed.",
             units.BytesPerSecondSI,
             Line(f"gpu_qualify_memory_bytes_per_second{{{GPUS}}}", NAME),
         ).no_value("No result is reported"),
         chart(
             "Compute in qualify",
-            "What each card reached in its last run. It depends on the power limit.",
+            "Each card's speed in its last run. It depends on the power limit.",
             units.FlopsPerSecond,
             Line(f"gpu_qualify_flops{{{GPUS}}}", NAME + ": {{unit}}"),
         ).no_value("No result is reported"),
@@ -374,7 +372,7 @@ def _modes() -> list[Panel]:
     return [
         timeline(
             "Compute mode",
-            "In exclusive_process a second process is refused; in prohibited, every process.",
+            "exclusive_process refuses a second process. prohibited refuses every process.",
             COMPUTE_MODES,
             Line(f"max by (gpu) ({modes})", "GPU {{gpu}}"),
         ),
@@ -399,7 +397,7 @@ def _modes() -> list[Panel]:
         ),
         timeline(
             "MIG instance conditions",
-            "When each condition of a single instance held, in the colour of its effect.",
+            "When each condition of an instance was present, coloured by effect.",
             ranks(EFFECTS),
             Line(
                 f"max by (gpu, mig_uuid, reason) ({conditions})",
@@ -414,7 +412,7 @@ def _exporter() -> list[Panel]:
     return [
         timeline(
             "Sources",
-            "Whether each of the exporter's sources works. Without one it may miss faults.",
+            "Whether each of the exporter's sources works. A broken source can hide faults.",
             {0: Look("broken", COLOURS["unknown"]), 1: Look("works", COLOURS["ready"])},
             Line(f"min by (source) (gpu_exporter_source_up{{{NODE}}})", "{{source}}"),
         ),
@@ -438,7 +436,7 @@ def _exporter() -> list[Panel]:
         ),
         chart(
             "Lost messages",
-            "The running count of what the exporter had to drop. It should be 0.",
+            "The running count of messages the exporter dropped. It should be 0.",
             units.Short,
             Line(f"gpu_exporter_kmsg_lost_records_total{{{NODE}}}", "kernel records"),
             Line(f"gpu_exporter_malformed_messages_total{{{NODE}}}", "its children's messages"),

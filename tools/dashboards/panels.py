@@ -38,7 +38,7 @@ def figure(
     colour: str = "text",
     legend: str = "",
 ) -> stat.Panel:
-    """A number that takes its colour once it is above 0."""
+    """Returns a panel with one number, which is coloured once it is above 0."""
     steps = [model.Threshold(None, "text"), model.Threshold(1, colour)]
     return (
         _framed(stat.Panel(), title, description, width, height)
@@ -52,7 +52,7 @@ def figure(
 
 
 def state_counts(where: str, width: int) -> list[stat.Panel]:
-    """A figure for each state, the worst first."""
+    """Returns a number panel for each state, the worst first."""
     return [
         figure(
             state.capitalize(),
@@ -85,7 +85,7 @@ def chart(title: str, description: str, unit: str, *lines: Line, width: int = 12
 
 
 def tally(title: str, description: str, *lines: Line, width: int = 12) -> timeseries.Panel:
-    """A chart of whole numbers, stacked. Zeros are left out: their line would be drawn over the one below."""
+    """Returns a stacked chart of whole numbers. Zeros are left out, because their line would hide the line below."""
     above_zero = [line._replace(expression=f"({line.expression}) > 0") for line in lines]
     return (
         chart(title, description, units.Short, *above_zero, width=width)

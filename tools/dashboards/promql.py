@@ -11,7 +11,7 @@ GPUS = f'{NODE}, gpu=~"$gpu"'
 
 
 def seen(series: str) -> str:
-    """The highest value in each step, so that a short fault still shows in a long time range.
+    """Returns the highest value in each step, so that a short fault shows in a long time range.
 
     The `or` covers steps that are shorter than the scrape interval.
     """
@@ -19,7 +19,7 @@ def seen(series: str) -> str:
 
 
 def ranked(metric: str, where: str, label: str, names: Iterable[str], wrap: Callable[[str], str] = str) -> str:
-    """Series whose label is one of those states or effects, each multiplied by its rank."""
+    """Returns the series whose label is one of those states or effects, each multiplied by its rank."""
     selectors = {name: f'{metric}{{{where}, {label}="{name}"}}' for name in names}
     return " or ".join(f"{wrap(selector)} * {RANKS[name]}" for name, selector in selectors.items())
 
@@ -29,13 +29,17 @@ def labelled(expression: str, label: str, value: str) -> str:
 
 
 def exporters_down(where: str) -> str:
-    """A job may hold other exporters too. Ours served its build info lately, or the alert rules know it."""
+    """Returns the GPU exporters that are down.
+
+    A job may scrape other programs too. A target is a GPU exporter if it served its build info lately, or if the alert
+    rules say so.
+    """
     ours = f"last_over_time(gpu_exporter_build_info{{{where}}}[1h]) or gpu_node:up{{{where}}}"
     return f"up{{{where}}} == 0 and on (job, instance) ({ours} or gpu_node:never_up{{{where}}})"
 
 
 def ranked_problems(where_node: str, where_gpu: str, effects: tuple[str, ...]) -> str:
-    """Conditions with those effects, symptoms and exporters that are down. Those of a whole node have gpu="all".
+    """Returns conditions with those effects, symptoms, and exporters that are down. A node's rows have gpu="all".
 
     The conditions come from the exporter, so they show without the alert rules. The rules add the last
     known ones of an exporter that is down.
@@ -60,7 +64,7 @@ def ranked_problems(where_node: str, where_gpu: str, effects: tuple[str, ...]) -
 
 
 def firing(where: str) -> str:
-    """Our firing alerts, each with its key in SEVERITIES, and its runbook's name as its reason."""
+    """Returns the firing GPU alerts. The value is a key of SEVERITIES, and the reason is the runbook's name."""
     expression = " or ".join(
         f'ALERTS{{{where}, alertstate="firing", alertname=~"Gpu.*", severity="{look.text}"}} * {rank}'
         for rank, look in SEVERITIES.items()
@@ -76,12 +80,12 @@ def copied(expression: str, source: str, target: str) -> str:
 
 
 def mig_mode(where: str) -> str:
-    """A key of MIG_MODES for each GPU."""
+    """Returns a key of MIG_MODES for each GPU."""
     return f"gpu_mig_enabled{{{where}}} + 2 * gpu_mig_pending_enabled{{{where}}}"
 
 
 def recent_xids(where: str) -> str:
-    """When each GPU last logged each Xid, if that is within the time range, with the Xid's severity.
+    """Returns when each GPU last logged each Xid, if that is within the time range, with the Xid's severity.
 
     increase() would miss the first error of a kind, which creates its series. Looking back over the
     range keeps the errors from before a reboot.

@@ -15,7 +15,7 @@ COLOURS = {
     "notice": GREY,
     "ready": "green",
     "busy": "blue",
-    "symptom": "yellow",  # no state: trouble that the alert rules see in a GPU's metrics
+    "symptom": "yellow",  # not a state, but a problem that the alert rules see in a GPU's metrics
     "degraded": "orange",
     "unknown": "purple",
     "unavailable": "red",

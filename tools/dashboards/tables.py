@@ -42,7 +42,10 @@ def table(
     height: int = 8,
     order: Sequence[Column] = (),
 ) -> Panel:
-    """Only these columns show. Rows are sorted by those in `order`, or else by value. Values fall, labels rise."""
+    """Returns a table that shows only these columns.
+
+    Rows are sorted by the columns in `order`, or else by value. Values are sorted downwards, and labels upwards.
+    """
     labels = [column.label for column in columns]
     layout = {
         "includeByName": dict.fromkeys(labels, True),

@@ -75,10 +75,10 @@ PLOTS = {
         Plot("NVLink errors", "gpu_nvlink_errors_total"),
     ],
     "Memory health": [
-        Plot("Uncorrected ECC errors", "gpu_ecc_errors_total", "One calls for a reset.", only="uncorrected"),
+        Plot("Uncorrected ECC errors", "gpu_ecc_errors_total", "Any of these needs a reset.", only="uncorrected"),
         Plot("Corrected ECC errors", "gpu_ecc_errors_total", "These harm no job.", only="corrected"),
         Plot("ECC errors in SRAM", "gpu_ecc_sram_errors_total"),
-        Plot("ECC errors for life", "gpu_ecc_lifetime_errors_total"),
+        Plot("Lifetime ECC errors", "gpu_ecc_lifetime_errors_total"),
         Plot("Remapped rows", "gpu_remapped_rows_total", "Ampere and later."),
         Plot("Banks without a spare row", "gpu_row_remap_exhausted_banks", "Ampere and later."),
         Plot("Repairs that await a reset", "gpu_row_remap_pending"),
