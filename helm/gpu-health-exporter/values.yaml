@@ -1,16 +1,16 @@
-# platforms/ has what the GPU Operator, GKE and EKS need on top of these; see docs/kubernetes.md.
+# The files in platforms/ add what the GPU Operator, GKE and EKS need. See docs/kubernetes.md.
 
-# No image is published: build the Dockerfile, push it where your nodes can pull, and name it here.
+# No image is published: build the Dockerfile, push it to a registry that your nodes can reach, and name it here.
 # The default name works only for an image that you loaded onto each node yourself.
 image:
   repository: gpu-health-exporter
   tag: "" # default: the chart's appVersion
-  digest: "" # sha256:..., which decides over the tag
+  digest: "" # sha256:..., which overrides the tag
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# When Helm asks the cluster whether the pods can start, and refuses if they can't: install, always
-# or never. It needs to read nodes, namespaces and the cluster's classes. The platforms' files say always.
+# When Helm checks that the pods can start on the cluster, and refuses if they can't: install, always or never. The
+# check reads nodes, namespaces and the cluster's classes. The files in platforms/ set always.
 clusterChecks: never
 
 # The exporter's settings, as in its config file. The chart itself sets web.*, state.dir and
@@ -21,52 +21,52 @@ config: {}
 
 port: 9723
 
-# Also serves on this port of each node's 127.0.0.1, for the node-problem-detector plugin; 0 is off.
+# The exporter also listens on this port of each node's 127.0.0.1, for the node-problem-detector plugin. 0 is off.
 # The cluster's network plugin must support host ports on loopback.
 hostPort: 0
 
-# A Secret whose key web-config.yml turns on TLS or logins. Its other keys appear beside that file,
-# so it can name them by relative path. Give serviceMonitor.endpoint the client's side.
+# The name of a Secret whose key web-config.yml turns on TLS or logins. The Secret's other keys appear as files beside
+# it, so web-config.yml can name them by relative path. Put the client's settings in serviceMonitor.endpoint.
 webConfigSecret: ""
 
-# Runs the container privileged, as root. Nothing less lets a pod read the kernel log, or see
-# every MIG instance where the NVIDIA runtime uses CDI.
+# Runs the container privileged, as root. Only a privileged pod can read the kernel log, or see every MIG instance where
+# the NVIDIA runtime uses CDI.
 privileged: false
 
-# Merged over the container's own security context, which drops every capability.
-# Short of privileged, Bottlerocket needs SYS_ADMIN, and so does MIG under the NVIDIA runtime's legacy
-# mode. The runtime only looks that it is allowed, so the exporter needn't be root to have it.
+# This is merged over the container's own security context, which drops every capability. Without privileged,
+# Bottlerocket needs SYS_ADMIN, and so does MIG in the NVIDIA runtime's legacy mode. The runtime checks only that the
+# capability is allowed, so the exporter need not run as root.
 securityContext: {}
 #  capabilities:
 #    add: [SYS_ADMIN]
 
-# Shows the host's processes. Without it, GPUs have no owners.
+# Lets the exporter see the host's processes. Without this, it can't say who uses a GPU.
 hostPID: true
 
-# Pod names and namespaces as owners, from the kubelet. Its socket is root's alone, so this runs
-# the container as root, with no capabilities.
+# Asks the kubelet for the name and namespace of the pod that has each GPU. Only root can open the kubelet's socket, so
+# the container then runs as root, with no capabilities.
 podResources:
   enabled: false
   hostPath: /var/lib/kubelet/pod-resources
 
-# Names the pod of each process, as on a time-sliced GPU, from the names of the kubelet's links to
-# container logs. The logs themselves are elsewhere, and stay out of the pod's reach.
+# Finds the pod of each process, for example on a time-sliced GPU, from the names of the kubelet's links to container
+# logs. The logs themselves are in another folder, which the exporter can't read.
 containerLogs:
   enabled: false
   hostPath: /var/log/containers
 
-# Faults, counts and pauses are kept here on each node, so that they outlast the pod.
-# The pod takes over the whole folder, so its name must begin with gpu-health-exporter.
+# The folder on each node where faults, counts and pauses are stored, so that they survive a new pod. The pod takes
+# ownership of the whole folder, so the folder's name must begin with gpu-health-exporter.
 stateHostPath: /var/lib/gpu-health-exporter
 
 # Use "" where the NVIDIA runtime is the nodes' default and has no RuntimeClass.
 runtimeClassName: nvidia
 
-# Where no runtime brings the driver's libraries: the host's folder that holds its lib64/ and bin/.
-# It needs privileged, which brings the devices.
+# The host's folder that holds the driver's lib64/ and bin/. Set it where no runtime provides the driver's libraries. It
+# needs privileged=true, which provides the devices.
 hostDriverPath: ""
 
-# Gets the GPUs from a DRA driver, by a claim with admin access, which takes none from the jobs.
+# Gets the GPUs from a DRA driver. The claim uses admin access, so it takes no GPU away from the jobs.
 # The namespace needs the label resource.kubernetes.io/admin-access=true.
 dra:
   enabled: false
@@ -77,8 +77,8 @@ resourceClaims: []
 #  - name: gpus
 #    resourceClaimTemplateName: all-gpus
 
-# The pods run where this label is "true". The GPU Operator changes it before a driver upgrade or a
-# MIG change, which the exporter's open handles would block.
+# The pods run on the nodes where this label is "true". The GPU Operator changes the label to stop the pod before a
+# driver upgrade or a MIG change, which the exporter's open handles would block.
 #   Operator 26.7 and later   nvidia.com/gpu.deploy.client
 #   earlier                   nvidia.com/gpu.deploy.dcgm-exporter
 #   Operator in DRA mode      nvidia.com/gpu.deploy.dcgm-exporter-dra
@@ -87,16 +87,18 @@ gpuOperatorLabel: nvidia.com/gpu.deploy.client
 nodeSelector: {}
 affinity: {}
 
-# A node that was tainted for being sick is the one that most needs watching.
+# The pods tolerate taints, because a node that was tainted for a fault most needs to be watched.
 tolerations:
   - operator: Exists
 
 # With system-node-critical, a full node makes room for the pod and never evicts it.
 priorityClassName: ""
-# Adds a ResourceQuota for that class and the controller's, without which GKE admits system-* pods only to kube-system.
+# Adds a ResourceQuota for that class and for the controller's class. Without a quota, GKE admits pods of a system-*
+# class only to kube-system.
 priorityClassQuota: false
 
-# No limits: one on CPU delays the verdict on a hung GPU, and a probe past one on memory takes the exporter with it.
+# There are no limits. A CPU limit delays the verdict on a hung GPU, and a probe that exceeds a memory limit gets the
+# exporter killed too.
 resources:
   requests:
     cpu: 20m
@@ -105,12 +107,12 @@ resources:
 podAnnotations: {}
 podLabels: {}
 
-# For the exporter's container, as in a pod's spec. A variable here replaces the chart's of that name.
+# Extras for the exporter's container, as in a pod's spec. A variable here replaces the chart's variable of that name.
 env: []
 extraVolumes: []
 extraVolumeMounts: []
 
-# These two need the Prometheus Operator. labels must match what your Prometheus selects.
+# serviceMonitor and prometheusRule need the Prometheus Operator. Their labels must match what your Prometheus selects.
 serviceMonitor:
   enabled: false
   labels: {}
@@ -126,7 +128,7 @@ prometheusRule:
   # Names of alerts to leave out, from docs/reference/alerts.md.
   disabledAlerts: []
 
-# One ConfigMap a dashboard, labelled for Grafana's sidecar.
+# Installs each dashboard as a ConfigMap, labelled for Grafana's sidecar.
 dashboards:
   enabled: false
   labels:
@@ -136,23 +138,24 @@ dashboards:
 # One small Deployment that gives each GPU node a condition and Events: see docs/controller.md.
 controller:
   enabled: false
-  # Logs and counts what it would do. It then gets no right to write.
+  # The controller only logs and counts what it would do, and gets no permission to write.
   dryRun: false
   taint:
-    # Keeps new pods off a node while a GPU is unavailable. Let the GPU Operator's pods tolerate the key first.
+    # Keeps new pods off a node while a GPU is unavailable. First give the GPU Operator's pods a toleration for the key.
     enabled: false
-    # The most GPU nodes to taint; always at least one.
+    # The most GPU nodes that may be tainted at once. One node is always allowed.
     limit: 10%
     key: gpu-health-exporter/unavailable
-  # How it reaches exporters that have a webConfigSecret. caKey to loginKey name keys of this Secret.
+  # How the controller reaches exporters that have a webConfigSecret. caKey, certKey, keyKey and loginKey name keys of
+  # the Secret that is given here.
   client:
     scheme: "" # http or https
-    serverName: "" # in the exporters' certificate
+    serverName: "" # the name in the exporters' certificate
     secret: ""
     caKey: ""
     certKey: ""
     keyKey: ""
-    loginKey: "" # it holds user:password
+    loginKey: "" # the key that holds user:password
   # More flags of gpu-health-exporter kubernetes.
   args: []
   replicas: 1

@@ -1,11 +1,11 @@
-# EKS with Amazon's NVIDIA images, AL2023 or Bottlerocket. With the GPU Operator, use its file instead.
+# EKS with Amazon's NVIDIA images, AL2023 or Bottlerocket. With the GPU Operator, use gpu-operator.yaml instead.
 
-# No image is published, so the install asks for yours.
+# No image is published, so you must set image.repository to your own.
 image:
   repository: ""
 clusterChecks: always
 
-# For the kernel log and MIG instances, and for pods' names as owners.
+# These let the exporter read the kernel log, see MIG instances, and name the pods that use each GPU.
 privileged: true
 podResources:
   enabled: true
@@ -13,25 +13,25 @@ containerLogs:
   enabled: true
 priorityClassName: system-node-critical
 
-# The NVIDIA runtime is the default on both. Bottlerocket's gives no GPU to a container without
-# SYS_ADMIN, which is here for those who turn privileged off.
+# The NVIDIA runtime is the default on both images. On Bottlerocket it gives no GPU to a container without SYS_ADMIN, so
+# the capability is added in case you turn privileged off.
 runtimeClassName: ""
 securityContext:
   capabilities:
     add: [SYS_ADMIN]
 
-# No one label marks every GPU node, so any of these will do.
+# No single label marks every GPU node, so a node needs only one of these labels.
 gpuOperatorLabel: ""
 affinity:
   nodeAffinity:
     requiredDuringSchedulingIgnoredDuringExecution:
       nodeSelectorTerms:
-        # AL2023 sets this from Kubernetes 1.35 on. Give it to any node that the rest miss.
+        # AL2023 sets this label from Kubernetes 1.35 on. Set it yourself on any node that the other terms miss.
         - matchExpressions:
             - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
         - matchExpressions:
             - {key: karpenter.k8s.aws/instance-gpu-manufacturer, operator: In, values: [nvidia]}
-        # A managed node group tells only its instance type.
+        # The labels of a managed node group give only its instance type.
         - matchExpressions:
             - key: node.kubernetes.io/instance-type
               operator: In

@@ -1,11 +1,11 @@
 # GKE Standard, with the drivers that Google installs. With the GPU Operator, see docs/kubernetes.md.
 
-# No image is published, so the install asks for yours.
+# No image is published, so you must set image.repository to your own.
 image:
   repository: ""
 clusterChecks: always
 
-# For the kernel log and MIG instances, and for pods' names as owners.
+# These let the exporter read the kernel log, see MIG instances, and name the pods that use each GPU.
 privileged: true
 podResources:
   enabled: true
@@ -22,6 +22,6 @@ affinity:
         - matchExpressions:
             - {key: cloud.google.com/gke-accelerator, operator: Exists}
 
-# GKE has no NVIDIA runtime. The devices come with being privileged, and the libraries from the host.
+# GKE has no NVIDIA runtime. The pod gets the devices because it is privileged, and the libraries from the host.
 runtimeClassName: ""
 hostDriverPath: /home/kubernetes/bin/nvidia

@@ -1,12 +1,12 @@
 # NVIDIA's GPU Operator 26.7 or later in DRA mode, on Kubernetes 1.34 or later.
-# Install it in the Operator's namespace, which has the label that admin access needs.
+# Install the chart in the Operator's namespace, which has the label that admin access needs.
 
-# No image is published, so the install asks for yours.
+# No image is published, so you must set image.repository to your own.
 image:
   repository: ""
 clusterChecks: always
 
-# For the kernel log and MIG instances, and for pods' names as owners.
+# These let the exporter read the kernel log, see MIG instances, and name the pods that use each GPU.
 privileged: true
 podResources:
   enabled: true

@@ -1,12 +1,12 @@
 # NVIDIA's GPU Operator 26.7 or later, with its device plugin.
-# For an earlier one, add --set gpuOperatorLabel=nvidia.com/gpu.deploy.dcgm-exporter
+# For an earlier Operator, add --set gpuOperatorLabel=nvidia.com/gpu.deploy.dcgm-exporter
 
-# No image is published, so the install asks for yours.
+# No image is published, so you must set image.repository to your own.
 image:
   repository: ""
 clusterChecks: always
 
-# For the kernel log and MIG instances, and for pods' names as owners.
+# These let the exporter read the kernel log, see MIG instances, and name the pods that use each GPU.
 privileged: true
 podResources:
   enabled: true
@@ -16,7 +16,7 @@ priorityClassName: system-node-critical
 
 runtimeClassName: nvidia
 gpuOperatorLabel: nvidia.com/gpu.deploy.client
-# Nodes that give their GPUs to virtual machines have that label too, and no driver for containers.
+# Leave out nodes that give their GPUs to virtual machines. They have that label too, but no driver for containers.
 affinity:
   nodeAffinity:
     requiredDuringSchedulingIgnoredDuringExecution:

@@ -1,7 +1,7 @@
 {{/*
-What the cluster says about this install, as YAML: obstacles, which keep every pod from starting, and
-warnings. Both are empty where there is no cluster to ask, as under helm template.
-By default nothing is looked up: the installer may lack the right, and the Operator or the nodes may come later.
+Checks this install against the cluster, and returns YAML with two lists: obstacles, which keep every pod from
+starting, and warnings. Both are empty where there is no cluster to ask, as under helm template.
+By default nothing is looked up: the installer may lack the permission, and the Operator or the nodes may come later.
 */}}
 {{- define "exporter.cluster" -}}
 {{- $when := .Values.clusterChecks | default "never" }}
@@ -14,7 +14,7 @@ By default nothing is looked up: the installer may lack the right, and the Opera
 {{- toYaml $found }}
 {{- end }}
 
-{{/* A warning if the values count on a GPU Operator that is not there. Anyone may know a cluster's kinds and version. */}}
+{{/* Returns a warning if the values need a GPU Operator that is not installed. Reading a cluster's kinds and version needs no permission. */}}
 {{- define "exporter.withoutOperator" -}}
 {{- if and .Values.gpuOperatorLabel (not (.Capabilities.APIVersions.Has "nvidia.com/v1")) }}
 {{- $version := .Capabilities.KubeVersion.Version -}}
@@ -26,7 +26,7 @@ The GPU Operator is not installed, and a node gets a pod only once it has the la
 {{- end }}
 {{- end }}
 
-{{/* A template can't catch a refused lookup. Helm's error quotes the template's name, so that is the advice. */}}
+{{/* A template can't catch a refused lookup. Helm's error quotes the template's name, so the name is written as advice to the user. */}}
 {{- define "set clusterChecks=never if you may not read this" -}}
 {{- $found := last . }}
 {{- with first . }}
@@ -54,8 +54,8 @@ The GPU Operator is not installed, and a node gets a pod only once it has the la
 {{- $selection := printf "gpuOperatorLabel (%s), nodeSelector and affinity" ($values.gpuOperatorLabel | default "none") }}
 {{- if $missed }}
 {{- $text := printf "%s leave out %d of the GPU nodes, such as %s." $selection (len $missed) (first $missed) }}
-{{- with $platform }}{{ $text = printf "%s Its labels suit %s." $text . }}{{ end }}
-{{- /* An upgrade may be of a release for one pool, which has scaled down to nothing. */}}
+{{- with $platform }}{{ $text = printf "%s That node's labels suggest %s." $text . }}{{ end }}
+{{- /* An upgrade is not refused: the release may be for one node pool that has scaled down to zero. */}}
 {{- if and .Release.IsInstall (not $chosen) }}
 {{- $obstacles = append $obstacles (printf "No node would get a pod: %s" $text) }}
 {{- else }}
@@ -90,7 +90,7 @@ The GPU Operator is not installed, and a node gets a pod only once it has the la
 {{- $labels := dig "metadata" "labels" dict (lookup "v1" "Namespace" "" $namespace) }}
 {{- $level := dig "pod-security.kubernetes.io/enforce" "privileged" $labels }}
 {{- if ne $level "privileged" }}
-{{- $obstacles = append $obstacles (printf "Namespace %s enforces Pod Security level %s, which forbids host paths. Choose another, or: kubectl label --overwrite namespace %s pod-security.kubernetes.io/enforce=privileged" $namespace $level $namespace) }}
+{{- $obstacles = append $obstacles (printf "Namespace %s enforces Pod Security level %s, which forbids host paths. Choose another namespace, or run: kubectl label --overwrite namespace %s pod-security.kubernetes.io/enforce=privileged" $namespace $level $namespace) }}
 {{- end }}
 {{- if ($values.dra).enabled }}
 {{- $class := $values.dra.deviceClassName | default "gpu.nvidia.com" }}
@@ -100,11 +100,11 @@ The GPU Operator is not installed, and a node gets a pod only once it has the la
 {{- $obstacles = append $obstacles (printf "There is no DeviceClass %s. Install NVIDIA's DRA driver first." $class) }}
 {{- end }}
 {{- if ne (get $labels "resource.kubernetes.io/admin-access") "true" }}
-{{- $obstacles = append $obstacles (printf "Namespace %s may not claim admin access to devices. Choose the GPU Operator's, or: kubectl label namespace %s resource.kubernetes.io/admin-access=true" $namespace $namespace) }}
+{{- $obstacles = append $obstacles (printf "Namespace %s may not claim admin access to devices. Choose the GPU Operator's namespace, or run: kubectl label namespace %s resource.kubernetes.io/admin-access=true" $namespace $namespace) }}
 {{- end }}
 {{- end }}
 
-{{- /* Something like cert-manager may be about to make it. */}}
+{{- /* This is only a warning, because a tool such as cert-manager may be about to create the Secret. */}}
 {{- with $values.webConfigSecret }}
 {{- if not (dig "data" "web-config.yml" "" (lookup "v1" "Secret" $namespace .)) }}
 {{- $warnings = append $warnings (printf "No pod can start until the Secret %s has the key web-config.yml." .) }}

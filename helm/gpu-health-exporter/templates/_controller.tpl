@@ -2,7 +2,7 @@
 {{ include "exporter.name" . | trunc 52 | trimSuffix "-" }}-controller
 {{- end }}
 
-{{/* Another name than the exporters', so that neither their Service nor their DaemonSet takes these pods. */}}
+{{/* The controller has a different name from the exporters, so that their Service and DaemonSet do not select its pods. */}}
 {{- define "controller.selector" -}}
 app.kubernetes.io/name: {{ .Chart.Name }}-controller
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
@@ -12,7 +12,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{ merge (include "controller.selector" . | fromYaml) (include "exporter.labels" . | fromYaml) | toYaml }}
 {{- end }}
 
-{{/* The values, with the defaults that --reuse-values leaves out. A test holds these against values.yaml. */}}
+{{/* Returns the controller's values, with the defaults that --reuse-values leaves out. A test compares these with values.yaml. */}}
 {{- define "controller.values" -}}
 {{- $given := deepCopy (.Values.controller | default dict) }}
 {{- $taint := dict "limit" "10%" "key" "gpu-health-exporter/unavailable" }}
@@ -23,7 +23,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- toYaml $values }}
 {{- end }}
 
-{{/* Not empty if a node has this release's taint. Then the right to lift it outlasts turning tainting off. */}}
+{{/* Not empty if a node has this release's taint. The controller then keeps the permission to lift taints, even if tainting is off. */}}
 {{- define "controller.hasTaints" -}}
 {{- $owner := printf "\"owner\":\"%s/%s\"" .Release.Namespace (include "exporter.name" .) }}
 {{- range (lookup "v1" "Node" "" "").items }}

@@ -1,6 +1,6 @@
 {{/*
-helm upgrade --reuse-values brings none of the defaults that are newer than the release it upgrades.
-So the templates must take any value that 0.1.0 lacked for absent.
+helm upgrade --reuse-values does not add the defaults that are newer than the installed release.
+So the templates must work when any value that was added after 0.1.0 is absent.
 */}}
 
 {{- define "exporter.name" -}}
@@ -21,7 +21,7 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{- end }}
 
 {{- define "exporter.image" -}}
-{{- $repository := required "No image is published. Build the Dockerfile, push it where your nodes can pull, and set image.repository." .Values.image.repository -}}
+{{- $repository := required "No image is published. Build the Dockerfile, push it to a registry that your nodes can reach, and set image.repository." .Values.image.repository -}}
 image: "{{ $repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ with .Values.image.digest }}@{{ . }}{{ end }}"
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
@@ -32,7 +32,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- toYaml $labels }}
 {{- end }}
 
-{{/* As a YAML map from each priority class that a pod has to the value that names it. */}}
+{{/* Returns a YAML map from each priority class that a pod uses to the chart value that names the class. */}}
 {{- define "exporter.priorityClasses" -}}
 {{- $classes := dict }}
 {{- if (.Values.controller).enabled }}
@@ -56,7 +56,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- toYaml (mergeOverwrite $own $given) }}
 {{- end }}
 
-{{/* Not empty if the NVIDIA runtime takes the container for privileged: it goes by SYS_ADMIN. */}}
+{{/* Not empty if the NVIDIA runtime treats the container as privileged, which it does if the container has SYS_ADMIN. */}}
 {{- define "exporter.sysAdmin" -}}
 {{- $added := dig "capabilities" "add" list (.Values.securityContext | default dict) }}
 {{- if or .Values.privileged (has "SYS_ADMIN" $added) (has "ALL" $added) }}true{{ end }}
@@ -78,7 +78,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- $own = append $own (dict "name" "LD_LIBRARY_PATH" "value" "/usr/local/nvidia/lib64") }}
 {{- end }}
 {{- $given := .Values.env | default list }}
-{{- /* Where nothing narrows the pod's GPUs, one that it didn't get is one that the node has lost. */}}
+{{- /* If the pod asks for all GPUs, a GPU that the pod did not get is a GPU that the node has lost. */}}
 {{- $narrowed := regexMatch `nvidia\.com/|NVIDIA_VISIBLE_DEVICES` (toJson (list .Values.resources $given)) }}
 {{- if not (or $narrowed (.Values.dra).enabled .Values.resourceClaims) }}
 {{- $own = append $own (dict "name" "POD_GPUS" "value" "all") }}
@@ -90,7 +90,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- toYaml (concat $kept $given) }}
 {{- end }}
 
-{{/* A claim's template can't be changed, so other contents get another name. */}}
+{{/* A claim's template can't be changed, so its name changes whenever its contents do. */}}
 {{- define "exporter.claimName" -}}
 {{ include "exporter.name" . }}-{{ include "exporter.claim" . | sha256sum | trunc 8 }}
 {{- end }}
@@ -103,12 +103,12 @@ devices:
         deviceClassName: {{ .Values.dra.deviceClassName | default "gpu.nvidia.com" | quote }}
         allocationMode: All
         adminAccess: true
-        # A GPU that was tainted for being sick is the one that most needs watching.
+        # A GPU that was tainted for a fault most needs to be watched.
         tolerations:
           - operator: Exists
 {{- end }}
 
-{{/* Takes (list . PATH). The kubelet can't log in, so behind TLS or a login the image's check asks. */}}
+{{/* Takes (list . PATH). The kubelet can't log in, so with TLS or a login the probe runs the image's own health check. */}}
 {{- define "exporter.probe" -}}
 {{- if (first .).Values.webConfigSecret -}}
 exec:

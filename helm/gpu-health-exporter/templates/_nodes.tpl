@@ -11,7 +11,7 @@
 {{- if $satisfied }}true{{ end }}
 {{- end }}
 
-{{/* Takes (list . NODE). Not empty if the values choose that node, now or once the GPU Operator lets them. */}}
+{{/* Takes (list . NODE). Not empty if the values select that node, now or once the GPU Operator has set its label. */}}
 {{- define "exporter.chooses" -}}
 {{- $values := (first .).Values }}
 {{- $labels := (last .).metadata.labels | default dict }}
@@ -42,7 +42,7 @@
 {{- if and $signs (not (hasKey $labels "nvidia.com/gpu.deploy.sandbox-validator")) }}true{{ end }}
 {{- end }}
 
-{{/* Takes a node. The values that its labels call for, if they tell. */}}
+{{/* Takes a node. Returns the platform file that the node's labels suggest, if any. */}}
 {{- define "exporter.platform" -}}
 {{- $labels := .metadata.labels | default dict }}
 {{- if hasKey $labels "nvidia.com/gpu.deploy.dcgm-exporter-dra" -}}

@@ -1,4 +1,4 @@
-{{/* The exporter's settings; a * stands for the keys of a table. A test holds these against the program's. */}}
+{{/* The exporter's settings; a * stands for the keys of a table. A test compares these with the program's settings. */}}
 {{- define "exporter.settings" -}}
 web_listen_address web_config_file poll_interval poll_timeout probe_interval probe_timeout probe_settle
 probe_exclusive probe_in_use fault_hold xid_severity_* condition_effect_* condition_action_*
@@ -8,8 +8,8 @@ demo
 {{- end }}
 
 {{/*
-Takes (list SECTION MAP). The keys that are no setting, each on a line. As in the exporter's own reading
-of its file, they may be nested or dotted, with - or _.
+Takes (list SECTION MAP). Returns the keys that are not settings, one on each line. As in the exporter's config
+file, keys may be nested or dotted, and written with - or _.
 */}}
 {{- define "exporter.unknownSettings" -}}
 {{- $section := first . }}

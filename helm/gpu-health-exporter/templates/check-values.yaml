@@ -8,25 +8,25 @@
 {{- fail (printf "config: no setting is called %s. docs/reference/settings.md lists them." (replace "\n" " or " .)) }}
 {{- end }}
 {{- if regexMatch ":[^/]*$" .Values.image.repository }}
-{{- fail "image.repository takes the name alone. Put the rest in image.tag or image.digest." }}
+{{- fail "image.repository takes only the image's name. Put the tag or digest in image.tag or image.digest." }}
 {{- end }}
 
 {{- $security := include "exporter.securityContext" . | fromYaml }}
 {{- $root := eq (int $security.runAsUser) 0 }}
 {{- if ne (empty $security.privileged) (empty .Values.privileged) }}
-{{- fail "securityContext.privileged contradicts the value privileged. Set only that one." }}
+{{- fail "securityContext.privileged contradicts the value privileged. Remove securityContext.privileged, and set only privileged." }}
 {{- end }}
 {{- if and .Values.privileged (hasKey $security "allowPrivilegeEscalation") (not $security.allowPrivilegeEscalation) }}
 {{- fail "securityContext.allowPrivilegeEscalation can't be false while privileged is true." }}
 {{- end }}
 {{- if and .Values.podResources.enabled (not $root) }}
-{{- fail "podResources.enabled needs root, who alone can open the kubelet's socket. Remove securityContext.runAsUser." }}
+{{- fail "podResources.enabled needs root, because only root can open the kubelet's socket. Remove securityContext.runAsUser." }}
 {{- end }}
 {{- if and $root $security.runAsNonRoot }}
 {{- fail "securityContext.runAsNonRoot contradicts privileged, podResources.enabled or runAsUser, which make the container root." }}
 {{- end }}
 {{- if and .Values.hostDriverPath (not (or .Values.privileged (.Values.dra).enabled .Values.resourceClaims)) }}
-{{- fail "hostDriverPath brings only the libraries. The container gets the GPUs' devices from privileged=true." }}
+{{- fail "hostDriverPath provides only the libraries. Set privileged=true too, so that the container gets the GPUs' devices." }}
 {{- end }}
 {{- range ($security.capabilities).add }}
 {{- if hasPrefix "CAP_" . }}

@@ -20,7 +20,7 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
-  # To find the pods that a fault hit, and to see that a node's repairing pods are there.
+  # The controller reads pods to find those that a fault hit, and to check that a node's repairing pods exist.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list]
@@ -78,7 +78,7 @@ subjects:
 {{- end }}
 {{- if $taints }}
 ---
-# The replicas count their taints here. It is made by the chart, so that they need no right to make ConfigMaps.
+# The replicas count their taints in this ConfigMap. The chart creates it, so they need no permission to create one.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -6,7 +6,7 @@
 {{- fail "With webConfigSecret, tell the controller how to reach the exporters: set controller.client.scheme, and its secret if it needs one." }}
 {{- end }}
 {{- if ne (empty $client.secret) (empty (compact (values $files))) }}
-{{- fail "controller.client.secret goes with at least one of caKey, certKey, keyKey and loginKey, and they with it." }}
+{{- fail "Set controller.client.secret together with at least one of caKey, certKey, keyKey and loginKey, or set none of them." }}
 {{- end }}
 {{- if and (or $client.caKey $client.certKey $client.serverName) (ne (toString $client.scheme) "https") }}
 {{- fail "A certificate or a serverName in controller.client needs scheme: https." }}
@@ -21,7 +21,7 @@ spec:
   replicas: {{ $values.replicas }}
   selector:
     matchLabels: {{- include "controller.selector" . | nindent 6 }}
-  # Replicas with the same settings agree. An old one that taints and a new one that doesn't would undo each other.
+  # Old and new replicas must not run together: if only one of them taints, each would undo the other's changes.
   strategy:
     type: Recreate
   template:
@@ -46,7 +46,7 @@ spec:
       affinity: {{- toYaml . | nindent 8 }}
       {{- end }}
       tolerations:
-        # On a cluster of one node, nobody else could lift the taint.
+        # The controller tolerates its own taint, or on a cluster of one node nothing could lift the taint.
         - key: {{ $values.taint.key | quote }}
           operator: Exists
         {{- with $values.tolerations }}{{ toYaml . | nindent 8 }}{{ end }}
@@ -85,13 +85,13 @@ spec:
             {{- end }}
             {{- with $values.args }}{{ toYaml . | nindent 12 }}{{ end }}
           env:
-            # The image asks the NVIDIA runtime for every GPU, and this needs none.
+            # The image asks the NVIDIA runtime for every GPU, but the controller needs none.
             - name: NVIDIA_VISIBLE_DEVICES
               value: void
           ports:
             - name: metrics
               containerPort: 9723
-          # Neither fails over an API outage that begins later.
+          # Neither probe fails because of an API outage that begins after the start.
           livenessProbe:
             httpGet: {path: /-/healthy, port: metrics}
             initialDelaySeconds: 15
@@ -129,7 +129,7 @@ metadata:
   labels: {{- include "controller.labels" . | nindent 4 }}
 spec:
   clusterIP: None
-  # One that can't read the cluster says so in its metrics.
+  # A replica that can't read the cluster is not ready, but must be scraped, because its metrics report the problem.
   publishNotReadyAddresses: true
   selector: {{- include "controller.selector" . | nindent 4 }}
   ports:
@@ -154,5 +154,5 @@ spec:
     - port: metrics
 {{- end }}
 {{- else if $values.taint.enabled }}
-{{- fail "controller.taint.enabled needs controller.enabled. To stop tainting, first turn off only that, so that the taints are lifted." }}
+{{- fail "controller.taint.enabled needs controller.enabled. To stop tainting, first turn off only controller.taint.enabled, so that the controller lifts its taints." }}
 {{- end }}

@@ -19,7 +19,7 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      # More than one on a large cluster: a pod on a hung driver may never finish ending.
+      # A large cluster updates several pods at once, because a pod on a hung driver may never finish terminating.
       maxUnavailable: 10%
   template:
     metadata:
@@ -76,14 +76,15 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              # The second is for a private folder, such as a volume's lost+found, once it is no longer root's.
+              # DAC_OVERRIDE is needed to enter a private folder, such as a volume's lost+found, once root no longer
+              # owns it.
               add: [CHOWN, DAC_OVERRIDE]
           volumeMounts:
             - name: state
               mountPath: /var/lib/gpu-health-exporter
       containers:
-        # It requests no nvidia.com/gpu, which would take one from the jobs. The image asks the
-        # NVIDIA runtime for all of them.
+        # The container requests no nvidia.com/gpu, because that would take a GPU away from the jobs. The image asks the
+        # NVIDIA runtime for all GPUs instead.
         - name: exporter
           {{- include "exporter.image" . | nindent 10 }}
           args:
@@ -106,7 +107,7 @@ spec:
               hostPort: {{ . }}
               hostIP: 127.0.0.1
               {{- end }}
-          # Neither probe fails over a sick GPU.
+          # Neither probe fails because a GPU is faulty.
           livenessProbe:
             {{- include "exporter.probe" (list . "/-/healthy") | nindent 12 }}
             initialDelaySeconds: 15
@@ -130,7 +131,7 @@ spec:
               readOnly: true
             {{- end }}
             {{- if .Values.podResources.enabled }}
-            # The folder, since the kubelet makes a new socket when it restarts.
+            # The whole folder is mounted, because the kubelet creates a new socket when it restarts.
             - name: pod-resources
               mountPath: /run/pod-resources
               readOnly: true

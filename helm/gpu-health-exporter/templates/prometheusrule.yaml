@@ -17,7 +17,7 @@
 {{- else }}
 {{- $unknown = without $unknown .alert }}
 {{- /*
-Only a GPU's worst problem alerts, so one whose alert is off must leave the ranking, or it would hide
+Only a GPU's worst problem alerts, so a problem whose alert is off must leave the ranking, or it would hide
 the rest. One that makes the GPU unavailable or unknown stays: the rest are its consequences.
 */}}
 {{- if $ranking }}
@@ -31,7 +31,7 @@ the rest. One that makes the GPU unavailable or unknown stays: the rest are its 
 {{- with $unknown }}
 {{- fail (printf "prometheusRule.disabledAlerts: no alert is called %s. docs/reference/alerts.md lists them." (join " or " .)) }}
 {{- end }}
-{{- /* instance is the node's name here, where the exporter doesn't listen. */}}
+{{- /* The links can't use instance: it is the node's name here, and the exporter does not listen on that address. */}}
 {{- $scheme := ternary "https" "http" (eq (lower (dig "scheme" "http" (.Values.serviceMonitor.endpoint | default dict))) "https") }}
 {{- $service := printf "%s://%s.%s.svc:%d/" $scheme (include "exporter.name" .) .Release.Namespace (int .Values.port) }}
 {{- $base := dict "record" "gpu:runbook_base" "expr" "vector(1)" "labels" (dict "url" (.Values.prometheusRule.runbookBase | default $service)) }}

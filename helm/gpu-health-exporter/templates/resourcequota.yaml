@@ -8,7 +8,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "exporter.labels" . | nindent 4 }}
 spec:
-  # It is here to exist, not to limit.
+  # GKE requires only that a quota exists, so the number is not meant as a limit.
   hard:
     pods: 1M
   scopeSelector:

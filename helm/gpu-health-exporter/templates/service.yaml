@@ -5,9 +5,9 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "exporter.labels" . | nindent 4 }}
 spec:
-  # Each pod speaks for its own node, so there is nothing to balance.
+  # Each pod reports on its own node, so there is no load to balance.
   clusterIP: None
-  # A pod that still waits for a slow driver has something to say.
+  # A pod that still waits for a slow driver is not ready, but already has metrics to scrape.
   publishNotReadyAddresses: true
   selector: {{- include "exporter.selector" . | nindent 4 }}
   ports:

@@ -8,13 +8,13 @@ metadata:
     {{- include "exporter.labels" . | nindent 4 }}
     {{- with .Values.serviceMonitor.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
-  # job="gpu-health-exporter", whatever the release is called.
+  # This gives job="gpu-health-exporter", whatever the release is called.
   jobLabel: app.kubernetes.io/name
   selector:
     matchLabels: {{- include "exporter.selector" . | nindent 6 }}
   endpoints:
     - port: metrics
-      # With compat.dcgm, namespace and pod are those of the GPU's user.
+      # With compat.dcgm, the labels namespace and pod name the pod that uses the GPU, and must be kept.
       honorLabels: true
       # Series belong to the node: a new pod must not reset an alert or split a graph.
       relabelings:
