@@ -44,7 +44,7 @@ groups:
     expr: vector(48)
     labels:
       reason: gpu_missing
-      cause: It has fewer GPUs than it should. Those that are there may still work.
+      cause: The node has fewer GPUs than it should. The remaining GPUs may still work.
       fix: Power-cycle the node; reseat or replace the card if it stays away.
   - record: gpu:reason:rank
     expr: vector(47)
@@ -140,7 +140,7 @@ groups:
     expr: vector(32)
     labels:
       reason: no_permission
-      cause: The exporter may not open the NVIDIA devices or MIG instances, so a fault could go unseen.
+      cause: The exporter is denied access to the NVIDIA devices or MIG instances, so faults could go unseen.
       fix: Give its user, unit or container access to /dev/nvidia*; in the chart, set privileged to true.
   - record: gpu:reason:rank
     expr: vector(31)
@@ -158,7 +158,7 @@ groups:
     expr: vector(29)
     labels:
       reason: power_brake
-      cause: The power supply is holding its clocks down, so jobs run slowly.
+      cause: The power supply has forced its clocks down, so jobs run slowly.
       fix: Check the power supplies and the GPU's power cables.
   - record: gpu:reason:rank
     expr: vector(28)
@@ -200,7 +200,7 @@ groups:
     expr: vector(22)
     labels:
       reason: qualify_slow
-      cause: In a deep test it was at least 20% slower than its neighbours or than it used to be.
+      cause: In a deep test it was at least 20% slower than identical GPUs, or than it used to be.
       fix: Check its cooling, power and slot, then run gpu-health-exporter qualify again.
   - record: gpu:reason:rank
     expr: vector(21)
@@ -236,7 +236,7 @@ groups:
     expr: vector(16)
     labels:
       reason: exclusive_held
-      cause: One process holds it in exclusive mode, and every other is refused.
+      cause: One process holds it in exclusive mode, so every other process is refused.
       fix: Wait for the holder, end it, or use another GPU.
   - record: gpu:reason:rank
     expr: vector(15)

@@ -153,7 +153,7 @@ def test_stub_library_and_stale_mps_pipe(node):
     node.fail(None, cuInit=None, mps=805)
     found = doctor(node, CUDA_MPS_PIPE_DIRECTORY=str(node.folder))
     assert f"{node.folder} (owned by uid" in found["cause"] and "stale" in found["cause"]
-    assert "Without MPS it works" in found["cause"] and "mktemp" in found["next_step"]
+    assert "Without MPS, CUDA works" in found["cause"] and "mktemp" in found["next_step"]
 
 
 @pytest.mark.slow

@@ -131,7 +131,7 @@ CASES = {
         "6.0 GiB.*ulimit -S -v", "admin"),
     "a limit is not the GPU's fault": (
         {"device": {"failure": fails(2, "context")}, "limits": {"address space": Limit(2**33, False)}}, False,
-        "can't be raised", "reset|ulimit -S"),
+        "This is a hard limit", "reset|ulimit -S"),
     "a probe that can't start": (
         {"device": {"failure": ProbeFailure("init", "not_started", detail="no memory")}}, False,
         "nothing about the GPUs", "JIT|reset"),
@@ -170,7 +170,7 @@ CASES = {
         "misreads UUIDs.*DEVICES=1$", "admin"),
     "error: busy, exclusive": (
         {"error": BUSY, "usage": EXCLUSIVE}, True, "busy or unavailable.*exclusive mode", "admin"),
-    "error: busy, and now fine": ({"error": BUSY}, True, "doesn't happen here now", "Nothing"),
+    "error: busy, and now fine": ({"error": BUSY}, True, "does not happen here now", "Nothing"),
     "error: ordinal": ({"error": "invalid device ordinal"}, True, "last is cuda:1.*local rank", "unset"),
     "error outranks a remark": ({"error": "device-side assert triggered", "usage": EXCLUSIVE}, True, "index", "second"),
     "error: the program's": ({"error": ILLEGAL}, True, "bug in the program", "hardware"),

@@ -20,7 +20,7 @@ from gpu_health.model.xids import XIDS
         (["--owners.names", "no", "79"], 0, "fallen off the bus"),
         (["Xid", "79"], 0, "explain gpu_lost"),
         (["[ 12.5] NVRM: Xid (PCI:0000:1a:00): 31, pid=79, name=python"], 0, "Xid 31: "),
-        (["109", "--xid.severity=109=critical"], 0, "critical, at this site"),
+        (["109", "--xid.severity=109=critical"], 0, "critical, as set at this site"),
         ([], 0, "torch_miscounts"),
         (["gpu_lots"], 2, "did you mean gpu_lost?"),
         (["9999"], 2, "not in this version's table"),

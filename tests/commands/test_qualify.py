@@ -464,7 +464,7 @@ def test_it_gives_way_to_a_job(qualify, is_blind):
     node.fail(None, nvmlDeviceGetComputeRunningProcesses=3 if is_blind else None)
     process = qualify.under_way()
     node.run(1, JOB, 300)
-    assert qualify.gives_way(process, "can't be seen came to GPU 1" if is_blind else f"pid {JOB}")
+    assert qualify.gives_way(process, "can't be seen appeared on GPU 1" if is_blind else f"pid {JOB}")
 
 
 @pytest.mark.slow
@@ -496,7 +496,7 @@ def test_it_gives_way_to_a_command(lone, command):
     soon(lambda: daemon.value("gpu_probe_success"))
     process = lone.under_way()
     assert daemon.verdict(0) == "busy qualifying"
-    assert (lone(), lone.gpus[0]["message"]) == (["cant_tell in_use"], "Another qualify is running on it.")
+    assert (lone(), lone.gpus[0]["message"]) == (["cant_tell in_use"], "Another qualify is running on this GPU.")
     assert lone.node.command(*command).returncode == 0
     assert lone.gives_way(process, "gave way to")
 

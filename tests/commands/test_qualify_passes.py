@@ -34,7 +34,7 @@ def measure(node, given=None, seconds=0, timeout=PATIENCE, children=None, **opti
     """With no time at all, each pass runs once."""
     run = StressRun(children or launcher(node), given or subjects(node), seconds, timeout, **options)
     results = asyncio.run(run.run())
-    assert (run.pids, run.holdings, node.driver_users()) == (set(), {}, set())
+    assert (run.pids, run.open_contexts, node.driver_users()) == (set(), {}, set())
     return list(results.values())
 
 
@@ -175,7 +175,7 @@ def test_a_gpu_that_hangs_in_its_turn_with_the_host_holds_up_no_other_and_a_canc
         run = StressRun(launcher(node), subjects(node), 0, 10 * PATIENCE, may_start=the_hung_one_first)
         task = asyncio.create_task(run.run())
         await until(lambda: run.results[well].compute and len(run.pids) == 1)
-        (holding,) = run.holdings.values()
+        (holding,) = run.open_contexts.values()
         assert (holding.pid, holding.steady) == (node.journal("hang")[0]["pid"], True)
         assert holding.bytes > run.results[hung].memory.tested
         task.cancel()

@@ -93,13 +93,13 @@ def test_a_node_that_is_being_set_up_gets_time(gpus, reasons):
 @pytest.mark.parametrize(
     ("first", "says", "text"),
     [
-        (gpu(0, passed=START + 10), "AwaitingEvidence", "yet to pass a probe (none since the fault)"),
+        (gpu(0, passed=START + 10), "AwaitingEvidence", "has not passed a probe yet (none since the fault)"),
         (gpu(0, passed=None, skipped="unavailable"), "AwaitingEvidence", "none since"),
         (gpu(0, skipped="in_use"), "AwaitingEvidence", "(in_use)"),
         (gpu(0, skipped="exclusive"), "NeedsAdmin", "can't be probed (exclusive)"),
         (gpu(0, uuid="GPU-new", passed=LATER), "NeedsAdmin", "the card GPU-0 is gone"),
-        (gpu(0, "mig_change_pending", passed=LATER), "NeedsAdmin", "awaits a reset"),
-        (gpu(0, passed=LATER, instances=[device() | {"mig_uuid": "MIG-a"}]), "AwaitingEvidence", "yet to pass"),
+        (gpu(0, "mig_change_pending", passed=LATER), "NeedsAdmin", "needs a reset"),
+        (gpu(0, passed=LATER, instances=[device() | {"mig_uuid": "MIG-a"}]), "AwaitingEvidence", "has not passed"),
     ],
 )
 def test_without_evidence_the_taint_stays_and_says_why(first, says, text):
@@ -128,7 +128,7 @@ def test_each_gpu_that_failed_meanwhile_needs_a_probe():
     world = tainted()
     world.sees(gpu(0), gpu(1, "gpu_lost"))
     world.sees(gpu(0, passed=world.now + 5), gpu(1))
-    assert "GPU 1 has yet to pass" in world.node.condition.message
+    assert "GPU 1 has not passed" in world.node.condition.message
 
 
 @pytest.mark.parametrize("left", [(), (OWN_TAINT._replace(value="mine"),)])

@@ -59,7 +59,7 @@ def test_was_it_the_hardware(node, monkeypatch, capsys):
     monkeypatch.setattr(database, "reading", refuse)
     assert json.loads((node.state / "state.json").read_text())["url"] == f"{second.url}/"
     assert history_command.run(["--job=77", *node.paths()], Launcher()) == 0
-    assert capsys.readouterr().out.splitlines()[-1].startswith("The hardware failed under job 77: Xid 79")
+    assert capsys.readouterr().out.splitlines()[-1].startswith("The hardware failed while job 77 was using it: Xid 79")
     second.stop()
 
     node.reboot()

@@ -42,4 +42,4 @@ def test_how_a_service_ends(during_start, while_serving, status, output):
     program = PROGRAM.format(during_start=during_start, while_serving=while_serving)
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60, check=False)
     assert (done.returncode, done.stdout) == (status, output)
-    assert ("stopping over an internal error" in done.stderr) == (status == 1)
+    assert ("stopping because of an internal error" in done.stderr) == (status == 1)

@@ -79,7 +79,7 @@ def test_bug_in_a_thread_of_the_worker_shows_and_ends_nothing(node, caplog, wher
         assert "KeyError('slip') in gpu_health.children.nvml." in caplog.records[0].error
         (node.folder / "broken").unlink()
         await until(lambda: not problems(nvml))
-        assert await nvml.look(0)
+        assert await nvml.poll_now(0)
 
     with_worker(node, scenario, "worker_with_bug", WHERE=where)
 
@@ -90,7 +90,7 @@ def test_gpu_whose_polls_are_malformed_is_in_trouble(node):
         (node.folder / "broken").touch()
         await until(lambda: len(nvml.troubles) == 2)
         assert malformed_messages() >= before + 2
-        assert not await nvml.look(0)
+        assert not await nvml.poll_now(0)
         (node.folder / "broken").unlink()
         await until(lambda: not nvml.troubles)
 

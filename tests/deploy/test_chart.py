@@ -250,7 +250,7 @@ def test_a_packaged_chart_has_the_repositorys_rules_and_dashboards(tmp_path):
         ({"nodeSelector": {"gpu": True}}, "nodeSelector"),
         ({"gpuOperatorLabel": ""}, "choose the GPU nodes"),
         ({"image": {"digest": "abc"}}, "digest"),
-        ({"image": {"repository": "example.org:5000/exporter:0.2.0"}}, "takes the name alone"),
+        ({"image": {"repository": "example.org:5000/exporter:0.2.0"}}, "takes only the image's name"),
         ({"securityContext": {"privileged": True}}, "securityContext.privileged"),
         ({"privileged": True, "securityContext": {"allowPrivilegeEscalation": False}}, "allowPrivilegeEscalation"),
         ({"privileged": True, "securityContext": {"runAsNonRoot": True}}, "runAsNonRoot"),

@@ -59,7 +59,7 @@ def test_gpu_operator_with_dra(tmp_path):
     with control_plane(tmp_path, controllers=["resourceclaim-controller"]) as cluster:
         add_node(cluster, "cpu", {})
         add_node(cluster, "gpu", PRESENT | {"nvidia.com/gpu.deploy.dcgm-exporter-dra": "true"}, GPU_TAINT)
-        assert "Its labels suit platforms/gpu-operator-dra.yaml" in refusal(cluster, "other", CHECKED)
+        assert "That node's labels suggest platforms/gpu-operator-dra.yaml" in refusal(cluster, "other", CHECKED)
         refused = refusal(cluster, "other", IMAGE, values_of("gpu-operator-dra"))
         assert "no DeviceClass gpu.nvidia.com" in refused
         assert "kubectl label namespace other resource.kubernetes.io/admin-access=true" in refused
@@ -112,7 +112,7 @@ def test_gke(tmp_path):
         add_node(cluster, "cpu", {"cloud.google.com/gke-nodepool": "default"})
         pool = {"cloud.google.com/gke-nodepool": "gpus", "cloud.google.com/gke-accelerator": "nvidia-l4"}
         add_node(cluster, "gpu", pool, GPU_TAINT)
-        assert "Its labels suit platforms/gke.yaml" in refusal(cluster, "other", CHECKED)
+        assert "That node's labels suggest platforms/gke.yaml" in refusal(cluster, "other", CHECKED)
 
         no_quota = IMAGE | {"priorityClassQuota": False}
         assert "Set priorityClassQuota=true" in refusal(cluster, "other", no_quota, values_of("gke"))
@@ -150,7 +150,7 @@ def test_eks(tmp_path):
             "karpenter": {kind: "g99.xlarge", maker: "nvidia"},
         }.items():
             add_node(cluster, name, labels, GPU_TAINT if name != "cpu" else (), providerID=f"aws:///zone/{name}")
-        assert "Its labels suit platforms/eks.yaml" in refusal(cluster, "other", CHECKED)
+        assert "That node's labels suggest platforms/eks.yaml" in refusal(cluster, "other", CHECKED)
 
         install(cluster, "eks")
         wait_for_pods(cluster, "gpu-health", "al2023", "bottlerocket", "karpenter")

@@ -61,7 +61,10 @@ def meant(allotment):
     ],
 )
 def test_the_numbering_is_learnt_from_slurms_configuration(read, gpus, gres_conf, gres, numbers, expected):
-    assert meant(numbering.allot(Job("77", numbers=tuple(numbers)), gpus, ["auto"], read(gres_conf, gres))) == expected
+    assert (
+        meant(numbering.find_job_gpus(Job("77", numbers=tuple(numbers)), gpus, ["auto"], read(gres_conf, gres)))
+        == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -82,33 +85,35 @@ def test_the_numbering_is_learnt_from_slurms_configuration(read, gpus, gres_conf
     ],
 )
 def test_a_setting_says_what_the_configuration_does_not(read, gpus, setting, number, expected):
-    assert meant(numbering.allot(Job("77", numbers=(number,)), gpus, setting.split(), read())) == expected
+    assert meant(numbering.find_job_gpus(Job("77", numbers=(number,)), gpus, setting.split(), read())) == expected
 
 
 @pytest.mark.parametrize(("visible", "expected"), [("MIG-b", "MIG-b"), ("GPU-1", "1"), ("MIG-GPU-0/7/0", None)])
 def test_uuids_need_no_numbering(read, visible, expected):
     gpus = [gpu(0, instances=[instance("MIG-b")]), gpu(1)]
     job = Job.from_environment({"SLURM_JOB_GPUS": "5", "CUDA_VISIBLE_DEVICES": visible})
-    assert meant(numbering.allot(job, gpus, ["auto"], read())) == (expected or "MIG-b")
+    assert meant(numbering.find_job_gpus(job, gpus, ["auto"], read())) == (expected or "MIG-b")
 
 
 def test_slurm_before_21_08_gives_the_numbers_of_device_files(read):
     job = Job.from_environment({"CUDA_VISIBLE_DEVICES": "1"})
-    assert meant(numbering.allot(job, SHUFFLED, ["auto"], read("Name=gpu File=/dev/nvidia[1-2]", "gpu:2"))) == "2"
+    assert (
+        meant(numbering.find_job_gpus(job, SHUFFLED, ["auto"], read("Name=gpu File=/dev/nvidia[1-2]", "gpu:2"))) == "2"
+    )
 
 
 def test_inside_its_cgroup_a_job_has_the_gpus_that_it_sees(read, tmp_path):
-    def allot(visible, *numbers):
-        allotment = numbering.allot_inside_job(Job("77", numbers=numbers), visible, read(FILES))
+    def find_job_gpus(visible, *numbers):
+        allotment = numbering.find_gpus_inside_job(Job("77", numbers=numbers), visible, read(FILES))
         return allotment and meant(allotment)
 
-    assert allot([gpu(2, index=0)], 0) == allot([gpu(2, index=0)], 5) == "2"
-    assert allot([gpu(2, index=0)], 0, 1) == "2?"
-    assert allot(SHUFFLED, 0) is None
+    assert find_job_gpus([gpu(2, index=0)], 0) == find_job_gpus([gpu(2, index=0)], 5) == "2"
+    assert find_job_gpus([gpu(2, index=0)], 0, 1) == "2?"
+    assert find_job_gpus(SHUFFLED, 0) is None
     (tmp_path / "cgroup.conf").write_text("ConstrainCores=yes\n")
-    assert allot([gpu(2, index=0)], 0) is None
+    assert find_job_gpus([gpu(2, index=0)], 0) is None
     (tmp_path / "cgroup.conf").write_text("ConstrainDevices=yes\n")
-    assert allot([gpu(2, index=0)], 0) == "2"
+    assert find_job_gpus([gpu(2, index=0)], 0) == "2"
 
 
 @pytest.mark.parametrize(
@@ -146,5 +151,5 @@ def test_no_configuration_makes_the_wrong_kind_of_answer(tmp_path_factory, words
     for name in ("slurm.conf", "gres.conf"):
         (folder / name).write_text("".join(words))
     conf = slurm_conf.read(str(folder / "slurm.conf"), "n07")
-    allotment = numbering.allot(Job("77", numbers=(0,)), SHUFFLED, ["auto"], conf)
+    allotment = numbering.find_job_gpus(Job("77", numbers=(0,)), SHUFFLED, ["auto"], conf)
     assert len(allotment.names) == 1 or not allotment.is_certain

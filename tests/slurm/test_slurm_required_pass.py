@@ -39,7 +39,7 @@ ADMIN = ", so an admin must decide"
         ({"status": 2, "test": "qualify --fro 5m"}, BEGAN, 1),
         ({"status": TIMED_OUT}, f"qualify did not end within require-pass-timeout{ADMIN}", None),
         ({"status": 3, "tries": 2}, BEGAN, 3),
-        ({"status": 3, "tries": 3}, f"qualify ran 3 times, and the last run could not tell{ADMIN}", None),
+        ({"status": 3, "tries": 3}, f"qualify ran 3 times, and the last run reached no result{ADMIN}", None),
         ({}, BEGAN, 2),
         ({"status": 137, "tries": 3}, f"qualify ran 3 times, and the last run was killed{ADMIN}", None),
     ],

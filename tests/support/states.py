@@ -119,7 +119,7 @@ class State:
 
     def judge(self):
         verdict = judge(self.facts(), self.policy, self.now)
-        self.node.records.note_excuses(verdict, self.policy, self.now)
+        self.node.records.note_explained_failures(verdict, self.policy, self.now)
         return verdict
 
     def verdicts(self):

@@ -57,7 +57,7 @@ def fed(messages):
     listener, before = Mock(), malformed_messages()
     state = NvmlState(listener, FreshPollWaiters(), CrashIsolation(5), Driver())
     for message in messages:
-        state.take(DECODER.decode(json.dumps(message, separators=(",", ":")).encode()), now=10)
+        state.handle_message(DECODER.decode(json.dumps(message, separators=(",", ":")).encode()), now=10)
     return state, listener, malformed_messages() - before
 
 

@@ -62,7 +62,7 @@ def test_no_gpu_is_usable_without_its_index_after_a_reload(order, was_paused, li
     list(answers(state, [1, 2], [0, 1]))  # the first card failed to start at boot
     state.now += 10
     if was_paused:
-        state.node.let_go(state.now)
+        state.node.driver_closed(state.now)
     loaded_at = state.now = state.now + 1
 
     def read_the_line():

@@ -22,7 +22,7 @@ class Machine:
     """Each method is a word of a story."""
 
     def __init__(self, story):
-        self.cards, self.now, self.unix = Cards((), hold=600), 100.0, 1e9
+        self.cards, self.now, self.unix = Cards((), fault_hold=600), 100.0, 1e9
         self.seated = CARD
         self.cards.identify(NEIGHBOUR)
         self.up()
@@ -81,7 +81,7 @@ class Machine:
     def reboot(self, days_down=0):
         saved = Saved(1, "old", 0, cards=self.cards.saved(), unix_offset=self.unix - self.now, saved_at=self.now)
         self.now, self.unix = 30.0, self.unix + float(days_down) * DAY + 30
-        self.cards = Cards(in_this_boot(saved, "new", self.now, self.unix), hold=600)
+        self.cards = Cards(in_this_boot(saved, "new", self.now, self.unix), fault_hold=600)
 
     def swap(self):
         self.seated = NEW_CARD
@@ -184,6 +184,6 @@ def test_recurring_fault_is_no_evidence_that_a_gpu_works():
 )
 def test_condition_keeps_its_date_across_a_restart(reason, back_at, was_ready, since):
     dates, empty = ConditionStartTimes({"": {reason: 5}}, Policy(), now=100), judge(Facts(), Policy(), 100)
-    dates.date(empty, was_ready, back_at - 1)
-    dated = dates.date(replace(empty, conditions=(condition(reason, "", Step("")),)), True, back_at)
+    dates.add_start_times(empty, was_ready, back_at - 1)
+    dated = dates.add_start_times(replace(empty, conditions=(condition(reason, "", Step("")),)), True, back_at)
     assert dated.conditions[0].since == since

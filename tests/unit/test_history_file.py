@@ -77,14 +77,14 @@ def test_narrowing(path, asked, found):
 @pytest.mark.parametrize(
     ("entries", "finding", "words"),
     [
-        ([xid(79, B, A), xid(13, A), xid(45, A)], "hardware", "The hardware failed under job 1: Xid 79"),
+        ([xid(79, B, A), xid(13, A), xid(45, A)], "hardware", "The hardware failed while job 1 was using it: Xid 79"),
         ([xid(94, A)], "hardware", "Xid 94"),
         ([xid(13, A), xid(45, A), xid(79, B)], "own_code", "Job 1's own code raised an Xid: Xid 13"),
-        ([xid(13, A, B)], "unclear", "One of the jobs that shared a GPU"),
+        ([xid(13, A, B)], "unclear", "Either job 1 or another job on the same GPU"),
         ([xid(109, A)], "unclear", "may have affected it"),
         ([xid(159, A), xid(13, A)], "unclear", "Xid 159"),
-        ([xid(45, A)], "nothing", "No fault was recorded for job 1 while we were watching"),
-        ([xid(79)], "nothing", "Nothing was recorded for job 1 while we were watching"),
+        ([xid(45, A)], "nothing", "No fault was recorded for job 1 while the daemon was watching"),
+        ([xid(79)], "nothing", "Nothing was recorded for job 1 while the daemon was watching"),
     ],
 )
 def test_the_answer_whatever_the_limit(path, entries, finding, words):
@@ -100,15 +100,18 @@ def test_the_answer_whatever_the_limit(path, entries, finding, words):
     [
         ({"job": "7"}, ""),
         ({"gpus": ("0",), "since": 1500}, ""),
-        ({"since": 2500}, " But we were not watching at any time since then."),
-        ({"gpus": ("9", "GPU-typo")}, " The history knows no GPU 9 and GPU-typo."),
-        ({"job": "7_2"}, " Ask again with the job's own id, which this prints: sacct -X -n -o JobIDRaw -j 7_2"),
+        ({"since": 2500}, " But the daemon was not watching at any time in that period."),
+        ({"gpus": ("9", "GPU-typo")}, " The history has no entry for GPU 9 and GPU-typo."),
+        (
+            {"job": "7_2"},
+            " Ask again with the job's raw id. This command prints the id: sacct -X -n -o JobIDRaw -j 7_2",
+        ),
     ],
 )
 def test_finding_nothing_is_doubted_where_nothing_could_be_found(path, asked, doubt):
-    assert read(path)["answer"].endswith("we were not watching at any time.")
+    assert read(path)["answer"].endswith("the daemon was not watching at any time.")
     write(path, xid(79, A), watches=[WatchedPeriod("a", 60, 2000, "stopped")])
-    assert read(path, **asked)["answer"].partition("while we were watching.")[2] == doubt
+    assert read(path, **asked)["answer"].partition("while the daemon was watching.")[2] == doubt
 
 
 @pytest.mark.parametrize(
@@ -125,7 +128,7 @@ def test_card_failed_even_if_no_one_job_is_known_to_have_been_hit(path):
 
 def test_cards_answer_points_to_a_fault_of_the_whole_node(path):
     write(path, xid(45), Entry("fault", 1000, "", reason="driver_hung", finding="hardware"))
-    assert "The node as a whole had driver_hung" in read(path, gpus=("0",))["answer"]
+    assert "The node as a whole had the fault driver_hung" in read(path, gpus=("0",))["answer"]
     assert "as a whole" not in read(path, gpus=("0",), since=1500)["answer"]
 
 

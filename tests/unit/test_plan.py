@@ -38,7 +38,7 @@ def test_two_at_a_time_and_one_on_each_gpu():
     state.poll(0, instances=[usage(), usage()])
     assert state.plan().start == [TargetKey(address(0), "MIG-0"), TargetKey(address(1), "")]
     assert state.plan(running=[TargetKey(address(0), "MIG-0")]).start == [TargetKey(address(1), "")]
-    assert state.plan(is_stuck=True, lingering=[TargetKey(address(3), "")]).start == [TargetKey(address(3), "")]
+    assert state.plan(is_stuck=True, still_alive=[TargetKey(address(3), "")]).start == [TargetKey(address(3), "")]
 
 
 @pytest.mark.parametrize(

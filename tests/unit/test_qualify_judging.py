@@ -48,9 +48,9 @@ FAULTS = {
     "host_link": {"from_gpu": TransferResult(100, WRONG), "compute": None},
     "compute": {"compute": replace(COMPUTE, odd=(OddMultiprocessor(2, "fp32", False),))},
     "cuda_error": cuda(719),
-    "xid": {"vitals": HealthReadings(xids=(SeenXid("79", "critical"),))},
-    "ecc": {"vitals": HealthReadings(uncorrected=1)},
-    "lost": {"vitals": HealthReadings(lost="it says so")},
+    "xid": {"readings": HealthReadings(xids=(SeenXid("79", "critical"),))},
+    "ecc": {"readings": HealthReadings(uncorrected=1)},
+    "lost": {"readings": HealthReadings(lost="it says so")},
 }
 DOUBTS = [
     *({"failure": PassFailure("compute", kind)} for kind in ("timeout", "crash", "killed", "ours")),
@@ -61,7 +61,7 @@ DOUBTS = [
     {"memory": replace(MEMORY, tested=0, capped=True)},
     {"least_memory": 2000},
     {"compute": replace(COMPUTE, covered=3)},
-    {"vitals": HealthReadings(unseen="it hangs")},
+    {"readings": HealthReadings(why_no_final_reading="it hangs")},
     {"refusal": Refusal("in_use", "It is in use.")},
 ]
 
@@ -94,14 +94,14 @@ def test_a_fault_fails_its_gpu_unless_no_other_did_better(cause):
 
 SPREADING = [
     cuda(719),
-    {"vitals": HealthReadings(xids=(SeenXid("74", "critical"),))},
-    {"vitals": HealthReadings(needs_reset="so")},
+    {"readings": HealthReadings(xids=(SeenXid("74", "critical"),))},
+    {"readings": HealthReadings(needs_reset="so")},
 ]
 
 
 @pytest.mark.parametrize("fault", [*SPREADING, *(FAULTS[cause] for cause in FAULTS if cause != "cuda_error")])
 def test_an_upset_elsewhere_excuses_only_what_spreads(fault):
-    upset = fault | {"vitals": replace(fault.get("vitals", HealthReadings()), upset="GPU 2 was lost")}
+    upset = fault | {"readings": replace(fault.get("readings", HealthReadings()), fault_elsewhere="GPU 2 was lost")}
     alone, excused = outcomes(node(fault, {}))[0], outcomes(node(upset, {}))[0]
     assert alone.startswith("failed") and excused == ("cant_tell node_fault" if fault in SPREADING else alone)
 
@@ -126,12 +126,12 @@ def befell(number, kind=None, code=0, at=200, action=0, error=None):
         ({"action": 1}, {}, {}, "needs_reset"),
         ({"kind": "recovery_action", "code": 4}, {}, {}, "needs_reset"),
         ({"action": 3}, {"action": 1}, {}, ""),
-        ({"action": 2}, {}, {}, "upset"),
+        ({"action": 2}, {}, {}, "fault_elsewhere"),
         ({"action": 2}, None, {}, ""),  # no other GPU can have caused it
-        ({}, {"error": 15}, {}, "upset"),
-        ({}, {"kind": "xid", "code": 79}, {}, "upset"),
-        ({}, {}, {"faults": (facts.Fault("sxid", 20034, 200, 200),)}, "upset"),
-        ({}, {}, {"notes": (facts.KernelRecord("reboot_required", 200),)}, "upset"),
+        ({}, {"error": 15}, {}, "fault_elsewhere"),
+        ({}, {"kind": "xid", "code": 79}, {}, "fault_elsewhere"),
+        ({}, {}, {"faults": (facts.Fault("sxid", 20034, 200, 200),)}, "fault_elsewhere"),
+        ({}, {}, {"notes": (facts.KernelRecord("reboot_required", 200),)}, "fault_elsewhere"),
         ({}, {}, {"notes": (facts.KernelRecord("reboot_required", 50),)}, ""),
     ],
 )
@@ -139,19 +139,21 @@ def test_what_the_driver_gives_up_on_during_a_run(own, other, more, shown):
     gpus = tuple(befell(number, **each) for number, each in enumerate((own, other)) if each is not None)
     log = HealthReadingsLog(befell(0), facts.Facts((befell(0), befell(1))[: len(gpus)]), began=100)
     log.note(gpus[0], facts.Facts(gpus, **more), is_computing=True)
-    assert " ".join(name for name in ("lost", "needs_reset", "upset") if getattr(log.vitals(), name)) == shown
+    assert (
+        " ".join(name for name in ("lost", "needs_reset", "fault_elsewhere") if getattr(log.readings(), name)) == shown
+    )
 
 
 def test_a_gpu_that_was_lost_before_the_run_excuses_nothing():
     before = facts.Facts((befell(0), befell(1, error=15, at=50)))
-    assert not HealthReadingsLog(befell(0), before, began=100).vitals().upset
+    assert not HealthReadingsLog(befell(0), before, began=100).readings().fault_elsewhere
 
 
 @pytest.mark.parametrize(("faulty_for", "stored"), [(0, 0), (5, 1)])
 def test_an_error_that_spreads_is_stored_only_once_its_cause_could_have_shown(tmp_path, faulty_for, stored):
     async def look():
         early = EarlyFailures(StateFolder(tmp_path), tmp_path)
-        early.look_at(node(cuda(719) | {"faulty_for": faulty_for}, {}, interruption="it is still running"))
+        early.store_certain(node(cuda(719) | {"faulty_for": faulty_for}, {}, interruption="it is still running"))
         await early.merge([])
 
     asyncio.run(look())
@@ -176,8 +178,8 @@ def test_only_a_fault_fails_and_only_a_whole_run_passes(changes, is_interrupted,
     exit_status, headline = conclude(run, judged)
     assert exit_status == (1 if "failed" in found else 3 if "cant_tell" in found else 0)
     assert next(report.text(run, judged, exit_status, headline)) == headline
-    shuffled = judge(replace(run, trials=tuple(random.sample(run.trials, len(changes)))))
-    assert sorted(shuffled, key=lambda each: each.trial.uuid) == judged
+    shuffled = judge(replace(run, targets=tuple(random.sample(run.targets, len(changes)))))
+    assert sorted(shuffled, key=lambda each: each.target.uuid) == judged
 
 
 @pytest.mark.parametrize("cause", FAULTS)
@@ -198,7 +200,7 @@ def test_what_a_run_had_found_counts_when_it_is_cut_short(cause):
 def test_a_stored_failure_is_stored_once_and_stands(tmp_path):
     async def store_then_end(last):
         early = EarlyFailures(StateFolder(tmp_path), tmp_path)
-        early.look_at(node(FAULTS["memory"], {}, interruption="it is still running"))
+        early.store_certain(node(FAULTS["memory"], {}, interruption="it is still running"))
         merged, news = await early.merge(judge(last))
         return [result.outcome for _, result in merged], [result.uuid for result in news]
 
@@ -248,17 +250,17 @@ def past(speed, of="memory", **changes):
 
 
 def test_a_failure_over_its_links_is_not_ended_without_its_peers():
-    standing = {"standing": (past(100, outcome="failed", cause="peer_link"),)}
+    standing = {"uncleared_results": (past(100, outcome="failed", cause="peer_link"),)}
     assert outcomes(node(standing)) == ["cant_tell incomplete"]
     assert outcomes(node(standing, has_every_gpu=True)) == ["passed"]
-    first, *others = linked(3, set()).trials
+    first, *others = linked(3, set()).targets
     assert outcomes(RunResult((replace(first, **standing), *others)))[0] == "passed"
 
 
 def test_a_gpu_is_not_slow_for_lack_of_the_peer_that_failed():
     peers = {
         "peers": (PeerLink("GPU-1", TransferResult(20)), PeerLink("GPU-2", TransferResult(20))),
-        "past": (past(100, "peer"),),
+        "earlier_passes": (past(100, "peer"),),
     }
     assert outcomes(node(peers, {}, {}, {}, has_every_gpu=True))[0] == "slow speed"
     assert outcomes(node(peers, {}, {}, FAULTS["memory"], has_every_gpu=True))[0] == "passed"
@@ -276,21 +278,21 @@ def test_a_gpu_is_not_slow_for_lack_of_the_peer_that_failed():
         ({"speed": 50}, [{"setting": SpeedFactors(700, 16, 5, "3g.40gb")}], False),
         ({"speed": 50}, [FAULTS["compute"]], False),
         ({}, [{"speed": 200}, {}, {}], False),
-        ({"past": (past(130),)}, [{}], True),
-        ({"past": (past(100), past(500), past(100))}, [], False),
-        ({"past": (past(130, setting=SpeedFactors(900, 16, 5)),)}, [], False),
-        ({"past": (past(130, address="0000:99:00.0"),)}, [], False),
-        ({"past": (past(130), past(100))}, [], False),
-        ({"past": (past(130, "fp32"),)}, [], True),
-        ({"past": (past(130, "fp32", seconds=5),)}, [], False),  # it was still cold then
-        ({"speed": 50, "vitals": HealthReadings(power_limit_fell=True)}, [{}], False),
+        ({"earlier_passes": (past(130),)}, [{}], True),
+        ({"earlier_passes": (past(100), past(500), past(100))}, [], False),
+        ({"earlier_passes": (past(130, setting=SpeedFactors(900, 16, 5)),)}, [], False),
+        ({"earlier_passes": (past(130, address="0000:99:00.0"),)}, [], False),
+        ({"earlier_passes": (past(130), past(100))}, [], False),
+        ({"earlier_passes": (past(130, "fp32"),)}, [], True),
+        ({"earlier_passes": (past(130, "fp32", seconds=5),)}, [], False),  # it was still cold then
+        ({"speed": 50, "readings": HealthReadings(power_limit_fell=True)}, [{}], False),
         ({"speed": 50, "has_card_to_itself": False}, [{}], False),
         ({"to_gpu": TransferResult(50)}, [{}], True),
         ({"to_gpu": TransferResult(50), "way_to_host": ("8",)}, [{}], False),
-        ({"way_to_host": None, "past": (past(130, "host_to_gpu"),)}, [], False),
-        ({"standing": (past(95, outcome="slow"),)}, [], True),
-        ({"standing": (past(70, outcome="slow"),)}, [], False),
-        ({"standing": (past(95, outcome="slow"),)}, [{}], False),
+        ({"way_to_host": None, "earlier_passes": (past(130, "host_to_gpu"),)}, [], False),
+        ({"uncleared_results": (past(95, outcome="slow"),)}, [], True),
+        ({"uncleared_results": (past(70, outcome="slow"),)}, [], False),
+        ({"uncleared_results": (past(95, outcome="slow"),)}, [{}], False),
     ],
 )
 def test_speed_is_judged_only_against_the_like(first, others, is_slow):
@@ -309,7 +311,7 @@ def test_copies_with_the_host_are_compared_only_over_like_ways_on_a_quiet_node(t
         trials = [trial(number) for number in range(len(usages))]
         gpus = tuple(facts.Gpu(each.gpu, poll=facts.Poll(0, used)) for each, used in zip(trials, usages, strict=True))
         known = facts.Facts(gpus, driver=facts.Driver(version="580.65.06"), machine=facts.Machine(**machine))
-        return surroundings.described(trials[:2], known, tmp_path, in_job)
+        return surroundings.with_speed_factors(trials[:2], known, tmp_path, in_job)
 
     (devices := tmp_path / "bus/pci/devices").mkdir(parents=True)
     for number, lanes in enumerate(("16", "8")):
@@ -341,11 +343,11 @@ def test_speed_is_not_judged_on_a_card_that_others_may_use(tmp_path, card, machi
     ours = trial(0, instance="MIG-a")
     instances = tuple(facts.MigInstance(f"MIG-{each}", "1g.10gb", n, 0, usage()) for n, each in enumerate("ab"))
     gpu = facts.Gpu(ours.gpu, facts.Poll(0, Usage(), mig=True, instances=instances), **card)
-    (described,) = surroundings.described(
+    (described,) = surroundings.with_speed_factors(
         [ours], facts.Facts((gpu,), machine=facts.Machine(**machine)), tmp_path, False
     )
     ((_, result),) = judge(RunResult((described,)))
-    assert ("others may have used the same card" not in result.message) == described.has_card_to_itself == is_alone
+    assert ("another job may have used the same card" not in result.message) == described.has_card_to_itself == is_alone
 
 
 @pytest.mark.parametrize(("value", "text"), [(0, "0 B"), (999.7, "1 kB"), (2.714e12, "2.71 TB")])
@@ -375,18 +377,18 @@ def usage(used=0, pids=()):
     ],
 )
 def test_a_job_in_the_list(pids_are_the_drivers, listed, is_job):
-    lookout = JobDetector(usage(), Visibility(True, pids_are_the_drivers))
-    assert bool(lookout.listed_newcomer([usage(pids=listed)], OURS)) == is_job
+    detector = JobDetector(usage(), Visibility(True, pids_are_the_drivers))
+    assert bool(detector.listed_newcomer([usage(pids=listed)], OURS)) == is_job
 
 
 @given(st.integers(0, 1000), st.integers(0, 100), st.integers(300, 6000))
 def test_a_job_that_only_the_memory_shows_while_we_hold_most_of_it(context, drift, job):
-    lookout, idle = JobDetector(usage(5 * MIB), BLIND), 5 * MIB
+    detector, idle = JobDetector(usage(5 * MIB), BLIND), 5 * MIB
     allocating = OwnUsage.over([OURS, OwnUsage.of([OpenContext(10)])])
-    assert not lookout.has_unseen_newcomer([usage(idle + HELD // 2)], allocating)
-    assert not lookout.has_unseen_newcomer([usage(idle + HELD + context * MIB)], OURS)
-    assert not lookout.has_unseen_newcomer([usage(idle + HELD + (context + drift) * MIB)], OURS)
-    assert lookout.has_unseen_newcomer([usage(idle + HELD + (context + job) * MIB)], OURS)
+    assert not detector.has_unseen_newcomer([usage(idle + HELD // 2)], allocating)
+    assert not detector.has_unseen_newcomer([usage(idle + HELD + context * MIB)], OURS)
+    assert not detector.has_unseen_newcomer([usage(idle + HELD + (context + drift) * MIB)], OURS)
+    assert detector.has_unseen_newcomer([usage(idle + HELD + (context + job) * MIB)], OURS)
 
 
 def test_a_large_job_that_came_while_we_allocated_is_not_taken_for_our_context():
@@ -403,14 +405,14 @@ def test_a_small_one_shows_against_what_our_context_takes_on_a_like_gpu(more, is
 
 
 def test_memory_that_counts_only_once_we_touch_it_is_no_job():
-    lookout = JobDetector(usage(), BLIND)
-    assert not any(lookout.has_unseen_newcomer([usage(touched + 600 * MIB)], OURS) for touched in (0, HELD // 2, HELD))
+    detector = JobDetector(usage(), BLIND)
+    assert not any(detector.has_unseen_newcomer([usage(touched + 600 * MIB)], OURS) for touched in (0, HELD // 2, HELD))
 
 
 @pytest.mark.parametrize(("is_listed", "is_job"), [(True, False), (False, True)])
 def test_the_page_cache_in_unified_memory_is_no_job_where_the_list_says_all(is_listed, is_job):
-    lookout = JobDetector(usage(), Visibility(is_listed, is_listed, unified_memory=True))
-    assert lookout.has_unseen_newcomer([usage(HELD + 4 * GIB)], OURS) == is_job
+    detector = JobDetector(usage(), Visibility(is_listed, is_listed, unified_memory=True))
+    assert detector.has_unseen_newcomer([usage(HELD + 4 * GIB)], OURS) == is_job
 
 
 def test_a_pass_needs_a_fair_share_of_unified_memory():
@@ -420,6 +422,6 @@ def test_a_pass_needs_a_fair_share_of_unified_memory():
 
 
 def test_memory_is_capped_only_where_it_is_shared():
-    assert memory_cap(usage(), sharers=1, host_spare=None, subjects=8) is None
-    assert memory_cap(usage(), sharers=1, host_spare=100 * GIB, subjects=2) == 25 * GIB
-    assert 35 * GIB < memory_cap(usage(), sharers=2, host_spare=None, subjects=2) < 39 * GIB
+    assert memory_cap(usage(), sharers=1, host_spare=None, device_count=8) is None
+    assert memory_cap(usage(), sharers=1, host_spare=100 * GIB, device_count=2) == 25 * GIB
+    assert 35 * GIB < memory_cap(usage(), sharers=2, host_spare=None, device_count=2) < 39 * GIB

@@ -191,7 +191,7 @@ def test_the_gpus_that_a_job_or_container_was_not_given_are_not_lost(view, count
 def test_a_gpu_that_seems_left_out_while_nvml_renumbers_is_not_lost_at_once():
     state = State(3)
     state.list_gpus(0, 1)
-    assert (state.verdicts(), state.node.look_again_at) == (["ready"] * 3, state.now + 2)
+    assert (state.verdicts(), state.node.next_change_at) == (["ready"] * 3, state.now + 2)
     state.list_gpus(0, 2)
     state.wait(2)
     assert state.verdicts() == ["ready", "unavailable gpu_lost", "ready"]

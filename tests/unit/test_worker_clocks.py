@@ -74,9 +74,9 @@ def test_look_whose_answer_has_gone_stale_is_made_again():
         nvml, ages = NvmlSupervisor(Mock(), 5, 30, Mock()), [60, 0]
 
         def answer():
-            nvml._looks.polled(0, time.monotonic(), time.monotonic() - ages.pop(0))
+            nvml._waiters.polled(0, time.monotonic(), time.monotonic() - ages.pop(0))
 
         nvml._worker = Mock(**{"child.send": lambda _: asyncio.get_running_loop().call_soon(answer)})
-        return await nvml.look(0), ages
+        return await nvml.poll_now(0), ages
 
     assert asyncio.run(run()) == (True, [])

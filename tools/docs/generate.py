@@ -263,7 +263,8 @@ def classic_names() -> Iterator[str]:
         "nvlink_bytes_per_second": "rate(gpu_nvlink_transmit_bytes_total[1m]) + "
         "rate(gpu_nvlink_receive_bytes_total[1m])",
     }
-    rows = ((f"`{each.name}`", each.unit, f"`{(labels | nearest).get(each.ours, each.ours)}`") for each in dcgm.CLASSIC)
+    names = labels | nearest
+    rows = ((f"`{each.name}`", each.unit, f"`{names.get(each.reading, each.reading)}`") for each in dcgm.CLASSIC)
     yield table(("Classic name", "Its unit", "Ours, in base units"), rows)
 
 

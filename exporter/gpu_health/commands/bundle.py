@@ -246,7 +246,7 @@ async def _take_snapshot(node_setup: NodeSetup, timeout: float) -> Snapshot:
     async with watching(node_setup, timeout) as monitor:
         if (time_left := deadline - time.monotonic() - _BETWEEN_POLLS) > 0:
             await asyncio.sleep(_BETWEEN_POLLS)
-            polls = (monitor.look(gpu.identity.address) for gpu in monitor.refresh().gpus if gpu.poll)
+            polls = (monitor.poll_now(gpu.identity.address) for gpu in monitor.refresh().gpus if gpu.poll)
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(asyncio.gather(*polls), time_left)
         return await monitor.last_word()

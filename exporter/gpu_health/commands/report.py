@@ -86,7 +86,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
 async def _gather(node_setup: NodeSetup) -> Document:
     async with watching(node_setup, _FIRST_POLL_TIMEOUT) as monitor:
         await asyncio.sleep(_BETWEEN_POLLS)
-        await asyncio.gather(*(monitor.look(gpu.identity.address) for gpu in monitor.refresh().gpus if gpu.poll))
+        await asyncio.gather(*(monitor.poll_now(gpu.identity.address) for gpu in monitor.refresh().gpus if gpu.poll))
         snapshot = await monitor.publish()
     document = status_document.document(snapshot, node_setup.launcher.simulated)
     try:

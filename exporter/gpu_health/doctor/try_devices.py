@@ -171,7 +171,7 @@ class DeviceCheck:
     async def _poll_now(self, device: VisibleDevice) -> Usage | None:
         """Polls the device's GPU now, remembers the result, and returns the device's usage."""
         if device.gpu:
-            await self._options.monitor.look(device.gpu.address)
+            await self._options.monitor.poll_now(device.gpu.address)
             if gpu := self._options.monitor.refresh().gpu(device.gpu.address):
                 self._gpus_while_locked[gpu.key] = gpu
         return self._usage(device)

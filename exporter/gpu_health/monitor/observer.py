@@ -237,7 +237,7 @@ class Observer:
     async def poll_now(self, address: str) -> bool:
         """Polls one GPU at once, and returns whether the GPU answered."""
         index, asked_at = self.node.index_of(address), time.monotonic()
-        if index is None or not await self.nvml.look(index):
+        if index is None or not await self.nvml.poll_now(index):
             return False
         # The index may belong to another GPU by now, so the address of the answer is checked.
         return any(gpu.address == address and poll.at >= asked_at for gpu, poll in self.node.polls().items())

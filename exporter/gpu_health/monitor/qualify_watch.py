@@ -54,7 +54,7 @@ class QualifyWatch:
 
     def _read_runs(self, now: float) -> None:
         found, self._read_at = qualify_runs.current(self._folder, tidy=self._folder.claimed), now
-        self._ended_at = {run.path: self._ended_at.get(run.path, now) for run in found if not run.is_going}
+        self._ended_at = {run.path: self._ended_at.get(run.path, now) for run in found if not run.is_running}
         before, self._runs = self._runs, {run.path: run for run in found if self._still_counts(run, now)}
         self._recently_ended = [(run, at) for run, at in self._recently_ended if now - at < self._poll_timeout]
         self._recently_ended += [(run, now) for path, run in before.items() if path not in self._runs]

@@ -15,7 +15,7 @@ from gpu_health.common.errors import CannotTell, UserError
 from gpu_health.common.text import listed, printable
 from gpu_health.model.status import GpuStatus
 from gpu_health.slurm import slurm_conf
-from gpu_health.slurm.job import Job, allot, allot_inside_job
+from gpu_health.slurm.job import Job, find_gpus_inside_job, find_job_gpus
 from gpu_health.slurm.node import SlurmNode, SlurmNodeState
 from gpu_health.slurm.settings import HookSettings
 
@@ -45,7 +45,7 @@ class DrainedNode:
         An error also gives "", because a controller that does not answer starts no jobs either.
         """
         with contextlib.suppress(UserError):
-            if _why_not_drained(self.node.standing()):
+            if _why_not_drained(self.node.read_state()):
                 return "the Slurm node is back in service"
         return ""
 
@@ -61,7 +61,7 @@ class InsideJob:
     def own_devices(self, visible: list[GpuStatus]) -> tuple[str, ...]:
         """Returns the UUIDs of the job's devices. Raises CannotTell unless they certainly belong to this job alone."""
         job, conf = self.job, self.conf
-        allotment = allot_inside_job(job, visible, conf) or allot(job, visible, self.numbering, conf)
+        allotment = find_gpus_inside_job(job, visible, conf) or find_job_gpus(job, visible, self.numbering, conf)
         if not allotment.is_certain:
             why = allotment.doubt or "the node doesn't show them all"
             raise CannotTell(f"it is not certain which GPUs belong to job {job.id}: {why}")
@@ -89,7 +89,7 @@ def claim(
         job = _own_job(variables)
         if cgroup_job or (name and job.id and job.id in node.jobs_with_steps()):
             return _inside(replace(job, id=job.id or cgroup_job), node, settings, variables)
-        state, jobs = node.standing(), node.jobs_with_steps()
+        state, jobs = node.read_state(), node.jobs_with_steps()
     except UserError as error:
         if cgroup_job or isinstance(error, _Refused):
             raise CannotTell(str(error)) from None
@@ -131,7 +131,7 @@ def _inside(job: Job, node: SlurmNode, settings: HookSettings, variables: Mappin
         raise _Refused(f"Slurm has given this step of job {job.id} no GPU. Start qualify with srun --gpus")
     conf = slurm_conf.read(node.slurm_conf, node.name)
     if conf.resources is None:
-        conf = replace(conf, resources=node.standing().resources)
+        conf = replace(conf, resources=node.read_state().resources)
     if job.uses_mps or variables.get("SLURM_SHARDS_ON_NODE") or conf.shares_gpus:
         raise _Refused("this node shares its GPUs by shards or MPS, so other jobs may get them too. Drain the node")
     return InsideJob(job, conf, settings.numbering)

@@ -187,7 +187,7 @@ class GpuWatcher:
         """
         watched = self._watched[uuid]
         address, asked_at = watched.target.gpu.address, time.monotonic()
-        while await self._monitor.look(address):
+        while await self._monitor.poll_now(address):
             gpu, now = self._monitor.refresh().gpu(address), time.monotonic()
             if not (gpu and gpu.poll):
                 break
@@ -208,7 +208,7 @@ class GpuWatcher:
         """
         since = time.monotonic() if timeout else 0
         addresses = {watched.target.gpu.address for watched in self._watched.values()}
-        polls = [asyncio.create_task(self._monitor.look(address)) for address in addresses]
+        polls = [asyncio.create_task(self._monitor.poll_now(address)) for address in addresses]
         await asyncio.wait(polls, timeout=timeout)
         for poll in polls:
             poll.cancel()

@@ -121,7 +121,7 @@ class Exporter(NodeClient):
 
     def is_qualifying(self) -> bool:
         """Says whether `qualify` is running on this node."""
-        return any(run.is_going for run in qualify_runs.current(self.folder))
+        return any(run.is_running for run in qualify_runs.current(self.folder))
 
     def qualify_command(self, names: Sequence[str]) -> list[str]:
         """Returns the command line that runs `qualify` on the named GPUs."""
