@@ -1,1 +1,1 @@
-"""The child processes, which alone load the driver, and the messages that they exchange with their parent."""
+"""The child processes, and the messages that they exchange with their parent. No other process loads the driver."""

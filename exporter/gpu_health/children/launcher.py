@@ -1,11 +1,14 @@
-"""What the children run."""
+"""Says which code each kind of child process runs."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 
 class Launcher(NamedTuple):
-    """Their entry points, as `module:function`. The simulator has its own, which bring its libraries."""
+    """The entry points of the child processes, each as `module:function`, and their extra environment variables.
+
+    The simulator has its own entry points, which use simulated NVML and CUDA libraries.
+    """
 
     worker: str = "gpu_health.children.nvml.start:main"
     probe: str = "gpu_health.children.probe.main:main"

@@ -1,1 +1,1 @@
-"""The child that holds NVML. It writes JSON lines, and imports nothing heavy."""
+"""The worker: the child process that calls NVML. It writes JSON lines, and imports no large modules."""

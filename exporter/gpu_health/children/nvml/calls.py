@@ -1,7 +1,4 @@
-"""Calling NVML so that a hung call can be named, and an unsupported one isn't asked again.
-
-Times the NVML calls that are in progress, leaving out any time for which the worker was stopped.
-"""
+"""Calls NVML in such a way that a hung call can be detected and named, and an unsupported call is not repeated."""
 
 from __future__ import annotations
 
@@ -14,11 +11,34 @@ from typing import TYPE_CHECKING, Any
 import pynvml
 
 if TYPE_CHECKING:
-    pass
+    from gpu_health.children.nvml.protocol import Subject
+
+# These errors mean that a feature, function or struct version is missing, or that the exporter may not use it. The
+# reading is then absent, but nothing is wrong with the GPU.
+UNSUPPORTED = {
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+    pynvml.NVML_ERROR_DEPRECATED,
+}
+# These errors are about the whole GPU, whichever call gives them.
+WHOLE_GPU_ERRORS = {pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED}
+
+_Text = ctypes.c_char * 256
+
+driver_version: list[int] = []  # the parts of the version number, set when the worker opens NVML
+
+CallInProgress = tuple[str, float]  # the call's name and its start time
 
 
 class Watchdog:
-    """A call is charged only for the sleeps that were planned. What a sleep overruns was a freeze or a SIGSTOP."""
+    """Finds the NVML calls that have run for longer than the timeout.
+
+    Only the planned sleeps between two checks count towards a call's age. If a sleep took longer than planned, the
+    worker was frozen or stopped by SIGSTOP, and that time is not the driver's fault.
+    """
 
     def __init__(self, timeout: float, now: float) -> None:
         self._timeout = timeout
@@ -27,8 +47,9 @@ class Watchdog:
         self._ages: dict[NvmlCaller, tuple[CallInProgress, float]] = {}
 
     def overdue(self, callers: Iterable[NvmlCaller], now: float) -> list[tuple[NvmlCaller, str, float]]:
-        """Each call that is past the timeout: who made it, its name and its age."""
-        ran_for = min(now - self._checked_at, self._planned_sleep + self._timeout / 10)  # a tenth for its own work
+        """Returns the caller, the name and the age of each call that is past the timeout."""
+        # A tenth of the timeout is added for the main thread's own work between sleeps.
+        ran_for = min(now - self._checked_at, self._planned_sleep + self._timeout / 10)
         earlier, self._ages, self._checked_at = self._ages, {}, now
         found = []
         for caller in callers:
@@ -42,35 +63,18 @@ class Watchdog:
         return found
 
     def plan_sleep(self, longest: float) -> float:
-        """How long to sleep before the next check. At most half a timeout, so no one stop can use up a call's time."""
+        """Returns how many seconds to sleep before the next check, and remembers that plan.
+
+        The sleep is at most half the timeout, so that a single stop of the worker can't make a call overdue.
+        """
         remaining = (self._timeout + caller.allowance - age for caller, (_, age) in self._ages.items())
         self._planned_sleep = max(0, min(longest, self._timeout / 2, *(left for left in remaining if left > 0)))
         return self._planned_sleep
 
 
-if TYPE_CHECKING:
-    from gpu_health.children.nvml.protocol import Subject
-
-# No such feature, symbol or struct version here, or not for us: the answer is absent, and nothing is wrong.
-UNSUPPORTED = {
-    pynvml.NVML_ERROR_INVALID_ARGUMENT,
-    pynvml.NVML_ERROR_NOT_SUPPORTED,
-    pynvml.NVML_ERROR_NO_PERMISSION,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
-    pynvml.NVML_ERROR_DEPRECATED,
-}
-# These speak of the whole GPU, whichever call gives them.
-GRAVE = {pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED}
-
-_Text = ctypes.c_char * 256
-
-driver_version: list[int] = []  # the worker fills it in
-
-CallInProgress = tuple[str, float]  # its name, and when it began
-
-
 class NvmlRefused(Exception):
+    """An NVML call returned an error code."""
+
     def __init__(self, call: str, code: int) -> None:
         self.call, self.code = call, code
 
@@ -80,12 +84,12 @@ def _not_found(*arguments: object) -> int:
 
 
 class NvmlCaller:
-    """A way to NVML that one thread uses at a time. The watchdog can see which call it is in."""
+    """Makes NVML calls for one thread at a time, and records the call in progress for the watchdog."""
 
     def __init__(self, subject: Subject, allowance: float = 0) -> None:
         self.subject = subject
-        self.allowance = allowance  # how long its calls are meant to block
-        self.starting = True  # first calls set the GPU up, so they may take longer
+        self.allowance = allowance  # seconds added to the timeout, for calls that are meant to block
+        self.starting = True  # true during the first calls, which set the GPU up and so may take longer
         self.current: CallInProgress | None = None
         self.overdue: CallInProgress | None = None  # the last call that the watchdog found past the timeout
 
@@ -94,10 +98,11 @@ class NvmlCaller:
         return self.current is not None and self.current is self.overdue
 
     def start(self, work: Callable[[], None]) -> None:
+        """Runs `work` on a new thread."""
         threading.Thread(target=work, daemon=True).start()
 
     def call(self, function: str, *arguments: object) -> Any:
-        """Call one of pynvml's wrappers."""
+        """Calls one of pynvml's wrapper functions, and returns its result."""
         self.current = (function, time.monotonic())
         try:
             return getattr(pynvml, function)(*arguments)
@@ -107,7 +112,7 @@ class NvmlCaller:
             self.current = None
 
     def call_symbol(self, symbol: str, *arguments: object) -> None:
-        """Call the library itself, where pynvml has no wrapper or one that can't cope."""
+        """Calls a function of the NVML library directly. Use this where pynvml's wrapper is missing or unsuitable."""
         self.current = (symbol, time.monotonic())
         try:
             code = getattr(pynvml.nvmlLib, symbol, _not_found)(*arguments)
@@ -118,25 +123,29 @@ class NvmlCaller:
 
 
 class NvmlDevice:
-    """A GPU or MIG instance. Its methods give None for what is unsupported, and raise other errors."""
+    """A GPU or MIG instance. An unsupported call gives an empty result, and any other error raises `NvmlRefused`."""
 
     def __init__(self, caller: NvmlCaller) -> None:
         self.caller = caller
         self.handle: Any = None
-        self.lacks: set[object] = set()
+        self._unsupported: set[object] = set()
         self._has_answered: set[object] = set()
-        self.links: list[int] = []  # the NVLinks that it has, once known
+        self.links: list[int] = []  # the numbers of the device's NVLinks, once they are known
         self._number = ctypes.c_uint()
         self._number_reference = ctypes.byref(self._number)
 
-    def forget_what_it_lacks(self) -> None:
-        self.lacks.clear()
+    def forget_unsupported(self) -> None:
+        """Forgets which calls and NVLinks were unsupported, so that they are tried again."""
+        self._unsupported.clear()
         self.links = []
 
     def ask(self, function: str, *arguments: int, needs_permission: bool = False) -> Any:
-        """With `needs_permission`, a lack of permission is an error, and does not pass for a lack of the feature."""
+        """Calls a pynvml function on this device, and returns its result, or None if the call is unsupported.
+
+        With `needs_permission`, a lack of permission raises an error instead of counting as unsupported.
+        """
         key = function, arguments
-        if key in self.lacks:
+        if key in self._unsupported:
             return None
         try:
             answer = self.caller.call(function, self.handle, *arguments)
@@ -149,12 +158,12 @@ class NvmlDevice:
         return answer
 
     def number(self, symbol: str, *arguments: int) -> int | None:
-        """For a call whose last parameter receives an unsigned int.
+        """Returns the unsigned int that a call writes to its last parameter, or None if the call is unsupported.
 
-        Most of a poll's calls are like that, so this does without pynvml's wrapper and `call_symbol`.
+        Most calls of a poll have this form, so for speed this method uses neither pynvml's wrapper nor `call_symbol`.
         """
         key, caller = (symbol, arguments), self.caller
-        if key in self.lacks:
+        if key in self._unsupported:
             return None
         caller.current = (symbol, time.monotonic())
         try:
@@ -168,9 +177,12 @@ class NvmlDevice:
         return self._number.value
 
     def fill(self, symbol: str, *buffers: object, variant: int = 0) -> bool:
-        """Have the library write into buffers; false if it can't. `variant` tells struct versions apart."""
+        """Makes a call that writes into the buffers, and returns whether the call is supported.
+
+        `variant` distinguishes struct versions, because a driver may support the call with only some of them.
+        """
         key = symbol, variant
-        if key in self.lacks:
+        if key in self._unsupported:
             return False
         try:
             self.caller.call_symbol(symbol, self.handle, *buffers)
@@ -181,25 +193,28 @@ class NvmlDevice:
         return True
 
     def text(self, symbol: str) -> str:
-        """Some drivers return bytes that are not UTF-8, on which pynvml's wrappers raise."""
+        """Returns the text that a call gives, or "" if the call is unsupported.
+
+        pynvml's wrappers are not used, because they raise an error when a driver returns bytes that are not UTF-8.
+        """
         buffer = _Text()
         self.fill(symbol, buffer, ctypes.c_uint(len(buffer) - 1))
         return buffer.value.decode(errors="replace")
 
     def _note_unsupported(self, key: object, refusal: NvmlRefused) -> None:
-        """Raises any other error."""
+        """Remembers that a call is unsupported. If the error means anything else, raises the error."""
         if refusal.code not in UNSUPPORTED:
             raise refusal
         # A call that has answered before, or that only lacks permission, may answer next time.
         if key not in self._has_answered and refusal.code != pynvml.NVML_ERROR_NO_PERMISSION:
-            self.lacks.add(key)
+            self._unsupported.add(key)
 
 
 def optional(read: Callable[..., Any], *arguments: object) -> Any:
-    """A reading whose failure costs only itself."""
+    """Returns the result of `read`, or None if NVML gives an error. An error about the whole GPU is still raised."""
     try:
         return read(*arguments)
     except NvmlRefused as refusal:
-        if refusal.code in GRAVE:
+        if refusal.code in WHOLE_GPU_ERRORS:
             raise
         return None

@@ -1,6 +1,6 @@
-"""Readings that take more than one plain NVML call. A `readings.Call` names each; None means unsupported.
+"""Takes the readings that need more than one simple NVML call.
 
-The performance monitor of Hopper and later, whose figures come from two samples some time apart.
+A `readings.Call` refers to each public function by its name. A function returns None if its reading is unsupported.
 """
 
 from __future__ import annotations
@@ -15,11 +15,21 @@ from gpu_health.children.nvml.calls import NvmlDevice, NvmlRefused
 from gpu_health.model.readings import READINGS, Gpm
 
 _METRICS = [source for row in READINGS for source in row.sources if isinstance(source, Gpm)]
-_SHORTEST_SPAN = 0.15  # NVML needs over 100 ms between samples
+_SHORTEST_SPAN = 0.15  # seconds; NVML needs more than 100 ms between two samples
+
+_LINKS = range(pynvml.NVML_NVLINK_MAX_LINKS)
+_FABRIC_CALLS = (
+    ("nvmlDeviceGetGpuFabricInfoV", pynvml.c_nvmlGpuFabricInfo_v3_t),
+    ("nvmlDeviceGetGpuFabricInfoV", pynvml.c_nvmlGpuFabricInfo_v2_t),
+    ("nvmlDeviceGetGpuFabricInfo", pynvml.c_nvmlGpuFabricInfo_t),
+)
 
 
 class ProfilingSampler:
-    """Follows a GPU, or one of its GPU instances."""
+    """Reads the GPU performance monitor (GPM) of a GPU or GPU instance. Only Hopper and later GPUs have it.
+
+    Each figure is computed from two samples that are taken some time apart.
+    """
 
     def __init__(self, device: NvmlDevice, gpu_instance: int | None = None) -> None:
         self._device = device
@@ -30,7 +40,7 @@ class ProfilingSampler:
         self._figures: dict[Gpm, float] = {}
 
     def figures(self) -> dict[Gpm, float] | None:
-        """None if unsupported, and empty until there are two samples."""
+        """Returns the latest figures. The result is empty until there are two samples, and None without GPM support."""
         if self._supported is None:
             support = self._device.ask("nvmlGpmQueryDeviceSupport")
             self._supported = bool(support and support.isSupportedDevice)
@@ -38,7 +48,7 @@ class ProfilingSampler:
             return None
         if self._sampled_at is None or time.monotonic() - self._sampled_at > _SHORTEST_SPAN:
             try:
-                self._advance()
+                self._take_sample()
             except NvmlRefused:
                 self._sampled_at, self._figures = None, {}
                 raise
@@ -48,7 +58,8 @@ class ProfilingSampler:
         while self._samples:
             self._device.caller.call("nvmlGpmSampleFree", self._samples.pop())
 
-    def _advance(self) -> None:
+    def _take_sample(self) -> None:
+        """Takes a new sample, and computes the figures from it and the previous sample."""
         call = self._device.caller.call
         while len(self._samples) < 2:
             self._samples.append(call("nvmlGpmSampleAlloc"))
@@ -76,16 +87,8 @@ class ProfilingSampler:
         }
 
 
-_LINKS = range(pynvml.NVML_NVLINK_MAX_LINKS)
-_FABRIC_CALLS = (
-    ("nvmlDeviceGetGpuFabricInfoV", pynvml.c_nvmlGpuFabricInfo_v3_t),
-    ("nvmlDeviceGetGpuFabricInfoV", pynvml.c_nvmlGpuFabricInfo_v2_t),
-    ("nvmlDeviceGetGpuFabricInfo", pynvml.c_nvmlGpuFabricInfo_t),
-)
-
-
 def nvlinks(device: NvmlDevice) -> tuple[int, int] | None:
-    """How many links are up, and how many down."""
+    """Returns how many NVLinks are up and how many are down."""
     device.links = device.links or list(_LINKS)
     states = [device.number("nvmlDeviceGetNvLinkState", link) for link in device.links]
     if None in states:
@@ -95,7 +98,7 @@ def nvlinks(device: NvmlDevice) -> tuple[int, int] | None:
 
 
 def fabric(device: NvmlDevice) -> tuple[int, bool | None, bool] | None:
-    """The state of the GPU's registration with the fabric, whether it can be used, and whether it is limited."""
+    """Returns the GPU's fabric registration state, whether the fabric is usable, and whether it is limited."""
     for variant, (symbol, struct) in enumerate(_FABRIC_CALLS):
         info = struct()
         if device.fill(symbol, ctypes.byref(info), variant=variant):
@@ -103,13 +106,16 @@ def fabric(device: NvmlDevice) -> tuple[int, bool | None, bool] | None:
             summary = getattr(info, "healthSummary", 0) or _fabric_summary(getattr(info, "healthMask", 0))
             unhealthy = summary == pynvml.NVML_GPU_FABRIC_HEALTH_SUMMARY_UNHEALTHY
             limited = summary == pynvml.NVML_GPU_FABRIC_HEALTH_SUMMARY_LIMITED_CAPACITY
-            # State 0 is a GPU with no fabric, which is not a fabric that isn't ready.
+            # State 0 means that the GPU has no fabric. That must not be reported as a fabric that is not ready.
             return info.state, (registered and not unhealthy) if info.state else None, registered and limited
     return None
 
 
 def _fabric_summary(mask: int) -> int:
-    """Drivers before 580 give only the mask. Later drivers sum these two of its parts up in this way."""
+    """Returns the fabric's health summary, computed from its health mask.
+
+    Drivers before 580 give only the mask. Later drivers summarise the route and bandwidth parts in the same way.
+    """
     route = mask >> pynvml.NVML_GPU_FABRIC_HEALTH_MASK_SHIFT_ROUTE_UNHEALTHY
     route &= pynvml.NVML_GPU_FABRIC_HEALTH_MASK_WIDTH_ROUTE_UNHEALTHY
     if route == pynvml.NVML_GPU_FABRIC_HEALTH_MASK_ROUTE_UNHEALTHY_TRUE:
@@ -127,7 +133,8 @@ def sram_threshold_exceeded(device: NvmlDevice) -> int | None:
 
 
 def memory_unrepairable(device: NvmlDevice) -> int | None:
-    # nvml.h has the flag alone, and pynvml a version before it. This buffer serves either.
+    """Returns 1 if the GPU's memory is flagged as unrepairable, and 0 if it is not."""
+    # In nvml.h the struct holds only the flag, but in pynvml a version comes first. This buffer fits both layouts.
     version = 1 << 24 | 8
     status = (ctypes.c_uint * 2)(version, 0)
     if not device.fill("nvmlDeviceGetUnrepairableMemoryFlag_v1", status):
@@ -136,6 +143,7 @@ def memory_unrepairable(device: NvmlDevice) -> int | None:
 
 
 def vgpu_licensed(device: NvmlDevice) -> bool | None:
+    """Returns whether a vGPU has a licence, or None if the GPU is not a vGPU that needs one."""
     if device.ask("nvmlDeviceGetVirtualizationMode") != pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU:
         return None
     licence = device.ask("nvmlDeviceGetGridLicensableFeatures_v4")
@@ -146,7 +154,10 @@ def vgpu_licensed(device: NvmlDevice) -> bool | None:
 
 
 def confidential_mode(device: NvmlDevice) -> bool | None:
-    """It is the system's, and only shapes advice, so no error here counts against a GPU."""
+    """Returns whether confidential computing is on.
+
+    The mode belongs to the whole system and only affects advice, so an error here never counts against a GPU.
+    """
     try:
         return bool(device.caller.call("nvmlSystemGetConfComputeState").ccFeature)
     except NvmlRefused:

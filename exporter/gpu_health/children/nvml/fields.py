@@ -14,20 +14,26 @@ from gpu_health.children.nvml.calls import UNSUPPORTED, NvmlDevice, NvmlRefused,
 from gpu_health.model.readings import Field
 
 _CALL = "nvmlDeviceGetFieldValues"
-_REQUEST = struct.Struct("II32x")  # nvmlFieldValue_t: field and scope
-_ANSWER = struct.Struct("24xII8s")  # nvmlFieldValue_t: type, result and value. pynvml's structs would triple the cost
-_UNION_MEMBERS = [struct.Struct(code) for code in "dILQqiH"]  # by nvmlValueType_t
-_LINK_WORKS = (pynvml.NVML_NVLINK_STATE_ACTIVE, pynvml.NVML_NVLINK_STATE_SLEEP)  # a sleeping link wakes for traffic
+_REQUEST = struct.Struct("II32x")  # the field ID and scope ID of an nvmlFieldValue_t
+# The type, result code and value of an nvmlFieldValue_t. Reading them through pynvml's structs costs three times more.
+_ANSWER = struct.Struct("24xII8s")
+_UNION_MEMBERS = [struct.Struct(code) for code in "dILQqiH"]  # indexed by nvmlValueType_t
+_WORKING_LINK_STATES = (
+    pynvml.NVML_NVLINK_STATE_ACTIVE,
+    pynvml.NVML_NVLINK_STATE_SLEEP,
+)  # a sleeping link wakes for traffic
 
 Value = float | NvmlRefused | None  # None if the field is unsupported
 
 
 def is_known(field: Field) -> bool:
-    """To this driver, and to this pynvml."""
+    """Says whether both the installed driver and the installed pynvml know this field."""
     return tuple(driver_version) >= field.first_driver and hasattr(pynvml, f"NVML_FI_DEV_{field.name}")
 
 
 class FieldBatch:
+    """A set of fields that are read together in one NVML call."""
+
     def __init__(self, fields: Iterable[Field], link_count: int) -> None:
         self._link_count = link_count
         self._ids = list(dict.fromkeys(each for field in fields for each in self._ids_of(field)))
@@ -44,11 +50,11 @@ class FieldBatch:
         ]
 
     def picker(self, field: Field) -> Callable[[list[Value]], Value]:
-        """What takes this field's value from an answer."""
-        places = [self._ids.index(each) for each in self._ids_of(field)]
+        """Returns a function that picks this field's value from the result of `read`."""
+        positions = [self._ids.index(each) for each in self._ids_of(field)]
         if field.over_links is None:
-            return operator.itemgetter(places[0])
-        return lambda values: _over_links(field, [values[place] for place in places])
+            return operator.itemgetter(positions[0])
+        return lambda values: _combine_links(field, [values[position] for position in positions])
 
     def _ids_of(self, field: Field) -> list[tuple[int, int]]:
         number = getattr(pynvml, f"NVML_FI_DEV_{field.name}")
@@ -59,7 +65,8 @@ def _failure(code: int) -> NvmlRefused | None:
     return None if code in UNSUPPORTED else NvmlRefused(_CALL, code or pynvml.NVML_ERROR_UNKNOWN)
 
 
-def _over_links(field: Field, values: list[Any]) -> Value:
+def _combine_links(field: Field, values: list[Any]) -> Value:
+    """Combines a field's values for all NVLinks into a sum, or into a count of the links that are up or down."""
     known: list[float] = []
     for value in values:
         if isinstance(value, NvmlRefused):
@@ -68,7 +75,8 @@ def _over_links(field: Field, values: list[Any]) -> Value:
             known.append(value)
     if field.over_links == "sum":
         return sum(known) if known else None
-    # The field is known to work from Hopper on. That no link is up is believed only of the older call.
-    if not (up := sum(map(known.count, _LINK_WORKS))):
+    # The link state field is only known to work on Hopper and later. If it shows no link up, it is treated as
+    # unsupported, so that the older call nvmlDeviceGetNvLinkState decides.
+    if not (up := sum(map(known.count, _WORKING_LINK_STATES))):
         return None
     return up if field.over_links == "up" else len(known) - up

@@ -1,7 +1,4 @@
-"""Finds out whose query crashes the worker: after a crash, the next worker's threads take turns for a while.
-
-Writes the worker's messages, from any of its threads.
-"""
+"""Sends the worker's messages to the daemon from any thread, and makes the threads take turns after a crash."""
 
 from __future__ import annotations
 
@@ -23,9 +20,14 @@ _lock = threading.Lock()
 _lines: list[str] = []
 _batching = threading.Event()
 
+_NO_TURN = contextlib.nullcontext()
+
 
 def send(message: Message, may_wait: bool = False) -> None:
-    """Only a message that a crash may lose should wait for the end of a batch."""
+    """Sends a message to the daemon. With `may_wait`, the message is held back until the current batch ends.
+
+    A message that is held back is lost if the worker crashes, so use `may_wait` only where that is harmless.
+    """
     line = _encode(message)
     with _lock:
         _lines.append(line)
@@ -39,7 +41,7 @@ def send_bug(subject: Subject, error: Exception) -> None:
 
 @contextlib.contextmanager
 def batch() -> Iterator[None]:
-    """Messages that may wait go in one write, so that the daemon wakes once."""
+    """Collects the messages that may wait and sends them in one write, so that the daemon wakes up only once."""
     _batching.set()
     try:
         yield
@@ -55,27 +57,31 @@ def _flush() -> None:
         _lines.clear()
 
 
-_NO_TURN = contextlib.nullcontext()
-
-
 class QueryTurns:
+    """Lets only one thread call NVML at a time, for a while after a worker has crashed.
+
+    If the new worker crashes too, the daemon can then tell which thread's call caused the crash.
+    """
+
     def __init__(self, until: float, longest: float) -> None:
         self._until = until
-        self._longest = longest  # a hung call must not keep the others from their turn
+        self._longest = longest  # a turn is limited, so that a hung call can't block the other threads
         self._changed = threading.Condition()
         self._holder: NvmlCaller | None = None
         self._taken_at = 0.0
 
     @property
     def in_force(self) -> bool:
+        """Says whether the threads still have to take turns."""
         return time.monotonic() < self._until
 
     def take(self, caller: NvmlCaller) -> contextlib.AbstractContextManager[None]:
+        """Returns a context manager that holds a turn. It does nothing if the threads need not take turns."""
         return self._take(caller) if self.in_force else _NO_TURN
 
     @contextlib.contextmanager
     def _take(self, caller: NvmlCaller) -> Iterator[None]:
-        """The daemon is told of each turn, so that it knows whose it was when the worker died."""
+        """Waits for a turn, and reports its start and end so that the daemon knows whose turn a crash happened in."""
         with self._changed:
             while self._holder and (remaining := self._taken_at + self._longest - time.monotonic()) > 0:
                 self._changed.wait(remaining)

@@ -1,9 +1,9 @@
-"""What the worker and the daemon say to each other. Times are on the monotonic clock, which they share.
+"""The messages between the worker and the daemon. All times are on the monotonic clock, which both processes share.
 
-The worker gets `Options` as its one argument. It reads one `Request` a line from its standard input, as JSON.
-It writes one `Message` a line, as JSON that starts with the kind and then, where there is one, the index.
+The worker gets `Options` as its only argument. It reads one `Request` per line from its standard input, as JSON. It
+writes one `Message` per line, as a JSON object whose first key is "kind" and whose second is "index", if it has one.
 
-The worker imports this module only for type checking, so that it need not load pydantic.
+The worker imports this module only for type checking, so that it does not have to load pydantic.
 """
 
 from typing import Annotated, Literal
@@ -17,39 +17,41 @@ from gpu_health.model.reading_keys import ReadingKey
 Index = Annotated[int, Field(ge=0, lt=MAX_GPUS)]
 Size = Annotated[int, Field(ge=0, lt=2**64)]
 Pid = Annotated[int, Field(gt=0, lt=2**32)]
-# Whose work a thread does: counting the GPUs, waiting for Xid events, or reading the GPU with that index.
+# Identifies a thread's work: "node" counts the GPUs, "events" waits for Xid events, and an index reads that GPU.
 Subject = Literal["node", "events"] | Index
 
 
 class Options(TypedDict):
+    """The settings that the daemon gives to a new worker."""
+
     interval: float
     timeout: float
-    left_out: list[tuple[Subject, float]]  # what crashed an earlier worker, and when it may run again
+    left_out: list[tuple[Subject, float]]  # each subject that crashed an earlier worker, and when it may run again
     suspects: list[int]  # GPUs that hung or crashed an earlier worker
-    take_turns_until: float
-    longest_turn: float
-    follows_scrapes: bool  # else each poll takes the readings that the daemon takes only for a scrape
+    take_turns_until: float  # until this time, the threads call NVML one at a time (see `messages.QueryTurns`)
+    longest_turn: float  # seconds after which the next thread stops waiting for a turn to end
+    follows_scrapes: bool  # if false, every poll also takes the readings that only a scrape needs
 
 
 # Requests
 
 
 class Look(TypedDict):
-    """Polls that GPU at once, and reads everything."""
+    """Asks the worker to poll one GPU at once, outside the regular rounds, and to take all the readings of a poll."""
 
     kind: Literal["look"]
     index: int
 
 
 class ScrapeIsDue(TypedDict):
-    """The last round of polls before that time takes the readings that only a scrape needs."""
+    """Says when the next scrape is expected. The last round of polls before it takes the readings that scrapes need."""
 
     kind: Literal["scrape"]
     at: float
 
 
 class Alarm(TypedDict):
-    """The driver has reported an error, so the next polls of every GPU read everything."""
+    """Says that the driver has reported an error. The next polls of every GPU then take all their readings."""
 
     kind: Literal["alarm"]
 
@@ -68,14 +70,18 @@ class Memory(TypedDict):
 
 
 class Usage(TypedDict):
-    processes: list[tuple[Pid, Size | None]] | None  # None if the driver won't list them
+    """The processes, the memory and the compute mode of a GPU or MIG instance."""
+
+    processes: list[tuple[Pid, Size | None]] | None  # each PID with its memory in bytes; None if there is no list
     graphics: list[tuple[Pid, Size | None]]
     memory: Memory | None
-    os_managed: bool
-    mode: int | None
+    os_managed: bool  # whether the memory is a NUMA node, which Linux uses too
+    mode: int | None  # the compute mode
 
 
 class Instance(TypedDict):
+    """One MIG instance, as a poll found it."""
+
     uuid: str
     profile: str
     gpu_instance: int
@@ -86,37 +92,43 @@ class Instance(TypedDict):
 
 
 class StuckCall(TypedDict):
+    """An NVML call that has not returned within the timeout."""
+
     subject: Subject
     call: str
-    since: float  # moved forward by any time for which the worker was stopped
-    starting: bool  # a first call, which may take longer
+    since: float  # when the call began, plus any time for which the worker was stopped
+    starting: bool  # whether this is one of the thread's first calls, which may take longer
 
 
 # Messages about the driver
 
 
 class Opened(TypedDict):
+    """Reports that NVML was initialised, with the versions of the driver and of CUDA."""
+
     kind: Literal["opened"]
     version: str
     cuda_version: str
 
 
 class Failed(TypedDict):
-    """Opening NVML or counting the GPUs gave an error."""
+    """Reports that opening NVML or counting the GPUs gave an error."""
 
     kind: Literal["failed"]
     call: str
     code: int
-    library: str  # its version, where that differs from the driver's
+    library: str  # the version of the NVML library if it differs from the driver's, or else empty
 
 
 class Count(TypedDict):
+    """Reports how many GPUs NVML lists."""
+
     kind: Literal["count"]
     count: Annotated[int, Field(ge=0, le=MAX_GPUS)]
 
 
 class LibraryReplaced(TypedDict):
-    """The file that this worker loaded is no longer the one that a new process would load."""
+    """Reports that a new process would load a different NVML library file than this worker did."""
 
     kind: Literal["library_replaced"]
     path: str
@@ -126,7 +138,7 @@ class LibraryReplaced(TypedDict):
 
 
 class Identity(TypedDict):
-    """Comes before the GPU's first poll, and whenever the index comes to mean another GPU."""
+    """Identifies the GPU at an index. It is sent before the first poll, and whenever another GPU takes that index."""
 
     kind: Literal["identity"]
     index: Index
@@ -140,13 +152,15 @@ class Identity(TypedDict):
 
 
 class Poll(TypedDict):
+    """Reports the result of polling one GPU."""
+
     kind: Literal["poll"]
     index: Index
     began: float
     took: float
     telemetry: dict[ReadingKey, float]
     scraped_at: float  # when the readings on the schedule "scraped" were taken
-    erring: list[ReadingKey]
+    erring: list[ReadingKey]  # the readings whose calls gave an error
     mig: bool | None
     mig_pending: bool | None
     instances: list[Instance]
@@ -154,7 +168,7 @@ class Poll(TypedDict):
 
 
 class Refused(TypedDict):
-    """A poll ended in an NVML error."""
+    """Reports that a poll ended with an NVML error."""
 
     kind: Literal["refused"]
     index: Index
@@ -166,30 +180,34 @@ class Xid(TypedDict):
     kind: Literal["xid"]
     address: str
     xid: Size
-    earliest: float  # it happened no earlier than this; an event can wait in the driver's queue
+    earliest: float  # the earliest time at which the Xid can have happened; events can wait in the driver's queue
 
 
 # Messages about the worker itself
 
 
 class Heartbeat(TypedDict):
+    """Shows that the worker is still running, and lists its stuck calls."""
+
     kind: Literal["heartbeat"]
     stuck: list[StuckCall]
 
 
 class EventsStatus(TypedDict):
     kind: Literal["events"]
-    problem: str  # empty while Xid events can be heard
+    problem: str  # why Xid events can't be received, or empty if they can
 
 
 class Turn(TypedDict):
+    """Reports that a thread begins or ends its turn to call NVML."""
+
     kind: Literal["turn"]
     subject: Subject
     begins: bool
 
 
 class Bug(TypedDict):
-    """Our own code raised an exception. A GPU's thread sends this in place of a poll."""
+    """Reports that the exporter's own code raised an exception. For a GPU, this message is sent instead of a poll."""
 
     kind: Literal["bug"]
     subject: Subject

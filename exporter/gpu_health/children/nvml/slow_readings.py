@@ -1,4 +1,4 @@
-"""Readings whose calls sleep, made on a thread of their own. The polls that follow carry their answers."""
+"""Takes the readings whose NVML calls are slow, on a separate thread. Later polls include the values."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from gpu_health.model.readings import scheduled
 
 
 class _Card:
-    """The slow readings of one card, for as long as it has this index."""
+    """The slow readings of one card. It is replaced when another card takes the GPU's index."""
 
     def __init__(self, caller: NvmlCaller) -> None:
         self.device = NvmlDevice(caller)
         self.latest: tuple[float, dict[ReadingKey, float]] = (0, {})
-        self.wants_late = False
+        self.wants_late = False  # whether to take the "late" readings, which are taken only once
         self._slow = Telemetry(self.device, scheduled("slow"))
         self._late: dict[ReadingKey, float] | None = None
 
@@ -28,7 +28,8 @@ class _Card:
             values = self._slow.read_all()
             if self.wants_late and self._late is None:
                 self._late = {}
-                self.device.caller.starting = True  # it reads flash memory, so it gets as long as a first call
+                # These calls read flash memory, so they get as much time as a first call.
+                self.device.caller.starting = True
                 self._late = Telemetry(self.device, scheduled("late")).read_all()
         except NvmlRefused:  # the GPU is lost or needs a reset, which the next poll will report
             values = {}
@@ -37,27 +38,32 @@ class _Card:
 
 
 class SlowReadings:
+    """The thread that takes the slow readings of one GPU, and their latest values."""
+
     def __init__(self, index: int, turns: QueryTurns) -> None:
         self.caller = NvmlCaller(index)
-        self.bug: Exception | None = None  # what the last round raised
+        self.bug: Exception | None = None  # the exception that the latest round of readings raised
         self._turns = turns
         self._wakeup = Wakeup()
         self._card = _Card(self.caller)
         self.caller.start(self._run)
 
     def new_card(self) -> None:
+        """Forgets all values, because another card now has this index."""
         self._card = _Card(self.caller)
 
-    def refresh(self, handle: Any, late_too: bool) -> None:
-        self._card.device.handle, self._card.wants_late = handle, late_too
+    def refresh(self, handle: Any, include_late: bool) -> None:
+        """Asks the thread to take the readings again, and does not wait for them."""
+        self._card.device.handle, self._card.wants_late = handle, include_late
         self._wakeup.set()
 
     def read_all_now(self, handle: Any) -> None:
-        """On the calling thread, so only before the first refresh."""
+        """Takes the slow and late readings on the calling thread. This is safe only before the first `refresh`."""
         self._card.device.handle, self._card.wants_late = handle, True
         self._card.read()
 
     def values(self, max_age: float) -> dict[ReadingKey, float]:
+        """Returns the latest values, or no values if they are more than `max_age` seconds old."""
         at, values = self._card.latest
         return values if time.monotonic() - at <= max_age else {}
 

@@ -1,6 +1,6 @@
-"""The worker's entry point. It loads pynvml without `ctypes.util`, which pynvml imports and never uses.
+"""The worker's entry point. It keeps pynvml from loading `ctypes.util`, which pynvml imports but never uses.
 
-That module brings `subprocess`, `tempfile` and two compression libraries, which the worker would keep for its life.
+`ctypes.util` imports `subprocess`, `tempfile` and two compression libraries, which would waste the worker's memory.
 """
 
 import sys
@@ -8,7 +8,7 @@ import types
 
 
 def _find_library(name: str) -> str | None:
-    """For a later pynvml that does use it."""
+    """Calls the real `ctypes.util.find_library`, in case a later version of pynvml does use it."""
     from ctypes.util import find_library
 
     return find_library(name)

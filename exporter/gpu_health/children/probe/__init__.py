@@ -1,1 +1,1 @@
-"""The child that tries CUDA once. It writes JSON lines, and imports next to nothing."""
+"""The probe: the child process that tries CUDA once. It writes JSON lines, and imports as little as possible."""

@@ -1,16 +1,17 @@
-"""The few calls of CUDA's driver API that a probe needs. A test holds them against cuda.h."""
+"""The few calls of CUDA's driver API that a probe needs. A test compares their declarations with cuda.h."""
 
 import ctypes
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 
 LIBRARY = "libcuda.so.1"
 
-CU_CTX_SCHED_BLOCKING_SYNC = 4  # sleep instead of spinning on a core that a job could use
+CU_CTX_SCHED_BLOCKING_SYNC = 4  # makes a waiting thread sleep instead of spinning on a core that a job could use
 CU_DEVICE_ATTRIBUTE_COMPUTE_MODE = 20
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
 
-# The suffixes matter: ctypes sees no header macros, and the bare names are the 32-bit ABI.
+# The _v2 suffixes are needed. cuda.h adds them with macros, which ctypes can't see, and the names without a suffix are
+# the old 32-bit interface.
 PROTOTYPES: dict[str, tuple[type, ...]] = {
     "cuInit": (c_uint,),
     "cuGetErrorName": (c_int, POINTER(c_char_p)),
@@ -32,15 +33,19 @@ PROTOTYPES: dict[str, tuple[type, ...]] = {
 
 
 class CudaError(Exception):
+    """A CUDA call returned an error code."""
+
     def __init__(self, call: str, code: int, name: str) -> None:
         self.call, self.code, self.name = call, code, name
 
 
 class UnusableLibrary(Exception):
-    """It can't be loaded, or it lacks a symbol."""
+    """The CUDA library can't be loaded, or it lacks a function that is needed."""
 
 
 class Cuda:
+    """The CUDA library. Calling this object with a function's name runs the function, and raises any error."""
+
     prototypes = PROTOTYPES
 
     def __init__(self, library: object = None) -> None:
@@ -60,13 +65,13 @@ class Cuda:
             raise CudaError(call, code, text)
 
     def integer(self, call: str, *arguments: object) -> int:
-        """The result of a call whose first parameter receives an int."""
+        """Makes a call that writes an int to its first parameter, and returns that int."""
         result = c_int()
         self(call, ctypes.byref(result), *arguments)
         return result.value
 
     def handle(self, call: str, *arguments: object) -> c_void_p:
-        """The result of a call whose first parameter receives a handle."""
+        """Makes a call that writes a handle to its first parameter, and returns that handle."""
         result = c_void_p()
         self(call, ctypes.byref(result), *arguments)
         return result

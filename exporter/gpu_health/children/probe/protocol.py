@@ -1,19 +1,19 @@
-"""What a probe says to its parent: one `Message` a line, as JSON that starts with the kind.
+"""The messages that a probe sends to its parent: one `Message` per line, as a JSON object whose first key is "kind".
 
-After `Listed` it waits for a CUDA ordinal on its standard input, and only then makes a context.
-The probe imports this module only for type checking, so that it starts quickly.
+After `Listed`, the probe waits for a CUDA device number on its standard input, and only then creates a context. The
+probe imports this module only for type checking, so that it starts quickly.
 """
 
 from typing import Literal
 
-from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+from typing_extensions import TypedDict  # pydantic needs this version of TypedDict before Python 3.12
 
 from gpu_health.model.facts import Phase
 
 
 class Device(TypedDict):
     uuid: str  # 32 hex digits
-    mode: int
+    mode: int  # the compute mode
 
 
 class PhaseBegan(TypedDict):
@@ -23,11 +23,15 @@ class PhaseBegan(TypedDict):
 
 
 class Library(TypedDict):
+    """Reports which CUDA library file the probe has loaded."""
+
     kind: Literal["library"]
     path: str
 
 
 class Listed(TypedDict):
+    """Reports the devices that CUDA lists, in CUDA's order."""
+
     kind: Literal["listed"]
     at: float
     devices: list[Device]
@@ -39,7 +43,7 @@ class Passed(TypedDict):
 
 
 class Failed(TypedDict):
-    """CUDA gave an error, or the GPU a wrong result."""
+    """Reports that CUDA gave an error, or that the GPU computed a wrong result."""
 
     kind: Literal["failed"]
     at: float
@@ -49,7 +53,7 @@ class Failed(TypedDict):
 
 
 class Obstacle(TypedDict):
-    """The probe can't do its work, through no fault of the GPU."""
+    """Reports that the probe can't run, through no fault of the GPU."""
 
     kind: Literal["obstacle"]
     at: float

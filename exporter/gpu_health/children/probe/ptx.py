@@ -1,10 +1,10 @@
-"""The probe's kernel, and the same sum on the host."""
+"""The probe's GPU kernel in PTX, and the same calculation in Python to check its result."""
 
 ENTRY = b"scramble"
-BLOCKS, THREADS = 128, 32  # many small blocks reach many multiprocessors
+BLOCKS, THREADS = 128, 32  # the blocks are many and small, so that they spread over many multiprocessors
 WORDS = BLOCKS * THREADS
 
-# (lowest compute capability, PTX version, target). The driver's JIT compiles each for any later GPU.
+# Each row is (lowest compute capability, PTX version, target). The driver can compile PTX for any later GPU too.
 TARGETS = ((75, "6.3", "sm_75"), (50, "6.0", "sm_50"), (0, "6.0", "sm_30"))
 
 _MULTIPLIER = 2654435761
@@ -35,7 +35,7 @@ _BODY = f"""
 
 
 def sources(capability: int) -> list[bytes]:
-    """The kernel's PTX for each target that such a GPU may take, newest first."""
+    """Returns the kernel's PTX for each target that suits a GPU of this compute capability, newest target first."""
     return [
         f".version {version}\n.target {target}{_BODY}".encode()
         for lowest, version, target in TARGETS
@@ -44,4 +44,5 @@ def sources(capability: int) -> list[bytes]:
 
 
 def expected(words: list[int], seed: int) -> list[int]:
+    """Returns the words that the kernel must produce from this input."""
     return [(word * _MULTIPLIER + seed) & 0xFFFFFFFF ^ index for index, word in enumerate(words)]

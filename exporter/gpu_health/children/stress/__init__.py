@@ -1,1 +1,1 @@
-"""The child that runs the passes of `qualify` on the GPU. It measures, and never judges."""
+"""The child process that runs the passes (the tests) of `qualify` on a GPU. It measures, and its parent judges."""

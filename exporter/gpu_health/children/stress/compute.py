@@ -1,6 +1,7 @@
-"""The compute pass. Each unit is timed alone; in between they work together, while memory is read, to draw power.
+"""The compute pass, which checks the results and the speed of the fp32, fp64 and tensor units.
 
-Which multiprocessors disagree, given checksums that should all be the same.
+From time to time, each unit is timed alone. In between, the fp32 and tensor units run together while memory is read, so
+that the GPU draws as much power as possible.
 """
 
 from __future__ import annotations
@@ -16,25 +17,38 @@ from gpu_health.children.stress.gpu import GpuContext, PassCannotRun, PassTimer,
 from gpu_health.children.stress.kernels import OPERAND_BYTES, OPERATIONS, RECORD
 from gpu_health.children.stress.measurements import ComputeResult, OddMultiprocessor, Unit, WrongData
 from gpu_health.children.stress.memory import MemoryPass
-from gpu_health.children.stress.patterns import noise
+from gpu_health.children.stress.patterns import random_pattern
+
+# These make 16 warps on each multiprocessor, which keeps one unit busy and leaves room for the other kernels.
+_THREADS, _BLOCKS_PER_MULTIPROCESSOR = 128, 4
+# How many seconds one launch should take. That is long enough to make the gaps between launches unimportant, and far
+# below the limit of a display's watchdog. The tensor cores draw the most power, so their launch is the longest.
+_LAUNCH_SECONDS: dict[Unit, float] = {"fp32": 0.03, "fp64": 0.03, "tensor": 0.04}
+_READING_SHARE = 0.95  # how long reading memory should take, as a share of the time that the arithmetic takes
+_MOST_ROUNDS, _MOST_GROWTH = 2**26, 16
+_TOGETHER = 25  # the units are timed alone once in this many combined launches
 
 
 class ChecksumComparison:
+    """Finds the multiprocessors that compute wrong results, from checksums that should all be equal."""
+
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
         self._checksums: defaultdict[int, set[int]] = defaultdict(set)
         self._seen: set[int] = set()
 
     def add(self, records: Iterable[tuple[int, int]]) -> None:
-        """Each is a multiprocessor and a checksum."""
+        """Adds records, each of which is a multiprocessor's number and a checksum that it computed."""
         for multiprocessor, checksum in records:
             self._checksums[multiprocessor].add(checksum)
             self._seen.add(checksum)
 
     def odd(self) -> list[OddMultiprocessor]:
+        """Returns the multiprocessors that gave any checksum other than the most common one."""
         if len(self._seen) < 2:
             return []
-        # Each multiprocessor has one vote, however many blocks it was given. In a tie nobody is known to be right.
+        # Each multiprocessor votes once for a checksum, however many blocks it ran. In a tie, no checksum is known to
+        # be right, so every multiprocessor is reported.
         votes = Counter(checksum for checksums in self._checksums.values() for checksum in checksums)
         (common, most), (_, next_most) = votes.most_common(2)
         right = {common} if most > next_most else set()
@@ -45,29 +59,20 @@ class ChecksumComparison:
         ]
 
 
-# Sixteen warps keep a multiprocessor's unit busy, and leave room for the other kernels beside them.
-_THREADS, _BLOCKS_PER_MULTIPROCESSOR = 128, 4
-# Seconds a launch. The gaps between launches then hardly count, and a display's watchdog is far off.
-# The tensor cores draw the most, so the other work is to end before theirs does.
-_LAUNCH: dict[Unit, float] = {"fp32": 0.03, "fp64": 0.03, "tensor": 0.04}
-_READING_SHARE = 0.95
-_MOST_ROUNDS, _MOST_GROWTH = 2**26, 16
-_TOGETHER = 25  # launches together, for each time that the units are timed alone
-
-
 class UnitLoad:
-    """One unit's kernel, and what its launches have shown."""
+    """Runs the kernel of one floating-point unit, and collects its speed and its checksums."""
 
     def __init__(self, gpu: GpuContext, unit: Unit, multiprocessors: int, matrices: int) -> None:
         self._gpu, self.unit, self._matrices = gpu, unit, matrices
         self._kernel, self.stream = gpu.kernel(unit), gpu.new_stream()
-        self._blocks, self._threads = multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, min(_THREADS, gpu.most_threads)
+        self._blocks, self._threads = multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, min(_THREADS, gpu.max_threads)
         self._records = gpu.allocate(self._blocks * RECORD.size)
         self._rounds = 1
         self.rate, self.agreement = Rate(), ChecksumComparison(unit)
-        self.covered: set[int] = set()
+        self.covered: set[int] = set()  # the multiprocessors that have run this kernel
 
     def prepare(self) -> None:
+        """Clears the records before a launch."""
         self._gpu.zero(self._records, self._blocks * RECORD.size)
 
     def launch(self, stream: c_void_p | None) -> None:
@@ -75,31 +80,36 @@ class UnitLoad:
         self._gpu.launch(self._kernel, self._blocks, self._threads, stream, *arguments)
 
     def collect(self) -> None:
+        """Reads the records of the latest launch, and adds their checksums to the comparison."""
         records = list(RECORD.iter_unpack(self._gpu.read(self._records, self._blocks * RECORD.size)))
         if not any(map(any, records)):
-            raise PassCannotRun(f"the {self.unit} kernel left no results")
+            raise PassCannotRun(f"the {self.unit} test ran on the GPU but left no results")
         self.agreement.add(records)
         self.covered.update(multiprocessor for multiprocessor, _ in records)
 
-    def time_alone(self, pace: PassTimer) -> None:
-        """It also fits the length of a launch to this GPU, and to its clocks as they are now."""
-        wanted = _LAUNCH[self.unit]
+    def time_alone(self, timer: PassTimer) -> None:
+        """Measures the unit's speed while nothing else runs.
+
+        It also adjusts the number of rounds, so that a launch takes the wanted time at the GPU's current clock speed.
+        """
+        wanted = _LAUNCH_SECONDS[self.unit]
         while True:
             self.prepare()
             with self._gpu.timed() as launch:
                 self.launch(None)
             self.collect()
-            pace.tick()
-            fitting = min(math.ceil(self._rounds * min(wanted / launch.seconds, _MOST_GROWTH)), _MOST_ROUNDS)
-            if launch.seconds >= 0.75 * wanted or fitting == self._rounds or self.agreement.odd():
+            timer.tick()
+            adjusted_rounds = min(math.ceil(self._rounds * min(wanted / launch.seconds, _MOST_GROWTH)), _MOST_ROUNDS)
+            if launch.seconds >= 0.75 * wanted or adjusted_rounds == self._rounds or self.agreement.odd():
                 break
-            self._set_rounds(fitting)
+            self._set_rounds(adjusted_rounds)
         self.rate.add(self._blocks * self._threads * self._rounds * OPERATIONS[self.unit], launch.seconds)
-        if launch.seconds > 2 * wanted and fitting < self._rounds and not self.agreement.odd():
-            self._set_rounds(fitting)
+        if launch.seconds > 2 * wanted and adjusted_rounds < self._rounds and not self.agreement.odd():
+            self._set_rounds(adjusted_rounds)
 
     def _set_rounds(self, rounds: int) -> None:
-        self._rounds, self.agreement = rounds, ChecksumComparison(self.unit)  # other work has another checksum
+        # Another number of rounds gives another checksum, so the comparison starts again.
+        self._rounds, self.agreement = rounds, ChecksumComparison(self.unit)
 
 
 class ComputePass:
@@ -109,45 +119,54 @@ class ComputePass:
         self._matrices = gpu.allocate(OPERAND_BYTES)
         units = [unit for unit in OPERATIONS if unit != "tensor" or gpu.capability >= kernels.FIRST_WITH_TENSOR_CORES]
         self._loads = [UnitLoad(gpu, unit, self._multiprocessors, self._matrices) for unit in units]
-        # On most cards fp64 has few units, and would only take room from kernels that draw more.
-        self._hot_loads = [load for load in self._loads if load.unit != "fp64"]
+        # fp64 is left out of the combined load. Most cards have few fp64 units, so it would only displace kernels that
+        # draw more power.
+        self._combined_loads = [load for load in self._loads if load.unit != "fp64"]
         self._memory_stream = gpu.new_stream()
 
-    def run(self, memory: MemoryPass, pace: PassTimer) -> tuple[ComputeResult, WrongData | None]:
-        """And what went wrong in memory meanwhile, which has to keep a pattern while the card is at its hottest."""
-        pattern = noise()
-        memory.fill(pattern, pace)
+    def run(self, memory: MemoryPass, timer: PassTimer) -> tuple[ComputeResult, WrongData | None]:
+        """Runs the pass, and returns its result and any wrong data that was found in memory.
+
+        Memory is checked too, because it must keep its contents while the card is at its hottest.
+        """
+        pattern = random_pattern()
+        memory.fill(pattern, timer)
         regions, reads = itertools.cycle(memory.regions), 1
 
         def read_memory(stream: c_void_p) -> None:
             for region in itertools.islice(regions, reads):
                 memory.checker.check(region, pattern, stream)
 
-        work = [*((load.stream, load.launch) for load in self._hot_loads), (self._memory_stream, read_memory)]
+        work = [*((load.stream, load.launch) for load in self._combined_loads), (self._memory_stream, read_memory)]
         for turn in itertools.count():
             if turn % _TOGETHER == 0:
                 self._renew_matrices(seed=turn)
                 for load in self._loads:
-                    load.time_alone(pace)
-            for load in self._hot_loads:  # all before any launch, since the null stream would part the launches
+                    load.time_alone(timer)
+            # Clear all records before any launch. Clearing uses the null stream, so between two launches it would keep
+            # them from running together.
+            for load in self._combined_loads:
                 load.prepare()
             *computing, reading = self._gpu.side_by_side(work)
             reads = fitting_reads(reads, reading, max(computing))
-            for load in self._hot_loads:
+            for load in self._combined_loads:
                 load.collect()
-            pace.tick()
+            timer.tick()
             wrong = memory.checker.findings()
             odd = tuple(each for load in self._loads for each in load.agreement.odd())
-            if wrong or odd or pace.is_over:
+            if wrong or odd or timer.is_over:
                 break
         if not (wrong or odd):
-            wrong = memory.check(pattern, pace)
+            wrong = memory.check(pattern, timer)
         covered = set.intersection(*(load.covered for load in self._loads))
         rates = {load.unit: load.rate.per_second for load in self._loads}
         return ComputeResult(rates, self._multiprocessors, len(covered), odd), wrong
 
     def _renew_matrices(self, seed: int) -> None:
-        """With one set, each multiplier in a tensor core would only ever meet a few pairs of numbers."""
+        """Gives the tensor kernel new input matrices.
+
+        With fixed matrices, each multiplier in a tensor core would be tested with only a few pairs of numbers.
+        """
         self._gpu.call("cuMemcpyHtoD_v2", self._matrices, kernels.matrices(seed), OPERAND_BYTES)
         for load in self._loads:
             if load.unit == "tensor":
@@ -155,9 +174,9 @@ class ComputePass:
 
 
 def fitting_reads(reads: int, reading: float, computing: float) -> int:
-    """How many regions to read next, given when each kind of work ended last time.
+    """Returns how many regions to read in the next launch, from the seconds that reading and computing last took.
 
-    Memory draws much of a card's power, so its reading is to last nearly as long as the arithmetic. How fast it goes
-    beside that depends on the card.
+    Memory draws much of a card's power, so the reading should last nearly as long as the arithmetic. The speed of
+    reading during arithmetic depends on the card, so the number has to be adjusted while the pass runs.
     """
     return math.ceil(reads * min(2, _READING_SHARE * computing / reading))

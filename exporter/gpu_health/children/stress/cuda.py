@@ -1,4 +1,4 @@
-"""The calls of CUDA's driver API that the passes need beyond a probe's. Driver 418 has them all."""
+"""The calls of CUDA's driver API that `qualify` needs in addition to the probe's calls. Driver 418 has them all."""
 
 from ctypes import POINTER, c_float, c_int, c_size_t, c_ubyte, c_uint, c_ulonglong, c_void_p
 
@@ -8,7 +8,7 @@ CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK = 1
 CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16
 CU_DEVICE_ATTRIBUTE_INTEGRATED = 18
 CU_EVENT_BLOCKING_SYNC = 1
-CU_STREAM_DEFAULT = 0  # such a stream waits for the null stream, and the null stream for it
+CU_STREAM_DEFAULT = 0  # a stream with this flag and the null stream wait for each other
 CUDA_ERROR_OUT_OF_MEMORY = 2
 CUDA_ERROR_PEER_ACCESS_UNSUPPORTED = 217
 CUDA_ERROR_TOO_MANY_PEERS = 711

@@ -1,7 +1,4 @@
-"""A context on one GPU, with the kernels loaded: allocating, launching, timing and reading back.
-
-How long a pass goes on, and its signs of life.
-"""
+"""The tools that all passes use: a CUDA context with the kernels loaded, and timers."""
 
 from __future__ import annotations
 
@@ -18,10 +15,14 @@ from gpu_health.children.probe import cuda as probe_cuda
 from gpu_health.children.stress import cuda, kernels
 from gpu_health.children.stress.cuda import StressCuda
 
-_REPORT_EVERY = 0.2
+_REPORT_EVERY = 0.2  # seconds between progress reports
+
+_MAX_READS = 6  # the most times that a result is copied from the GPU to get two equal copies
 
 
 class PassTimer:
+    """Says when a pass has run for long enough, and reports the pass's progress to the parent."""
+
     def __init__(self, seconds: float, report: Callable[[float], None]) -> None:
         self._seconds, self._report = seconds, report
         self._began = self._reported = time.monotonic()
@@ -31,22 +32,22 @@ class PassTimer:
         return time.monotonic() - self._began >= self._seconds
 
     def tick(self) -> None:
-        """To be called whenever the GPU has answered. The parent takes silence for a hang."""
+        """Reports progress if a report is due.
+
+        Call this whenever the GPU has answered, because the parent treats a long silence as a hang.
+        """
         now = time.monotonic()
         if now - self._reported >= _REPORT_EVERY:
             self._reported = now
             self._report(min(1.0, (now - self._began) / self._seconds) if self._seconds > 0 else 1.0)
 
 
-_READS = 6
-
-
 class PassCannotRun(Exception):
-    """A pass can't do its work, and nothing says that the GPU is to blame."""
+    """A pass can't run, and there is no sign that the GPU is at fault."""
 
 
 class Rate:
-    """The median of the latest timings, which neither a warm-up nor a pause of this process moves."""
+    """A speed, taken as the median of the latest timings so that a warm-up or a pause does not distort it."""
 
     def __init__(self) -> None:
         self._samples: deque[float] = deque(maxlen=256)
@@ -60,22 +61,26 @@ class Rate:
 
 
 class Stopwatch:
+    """Receives the duration that `GpuContext.timed` measures."""
+
     seconds = 0.0
 
 
 class Stream(NamedTuple):
     handle: c_void_p
-    ended: c_void_p  # an event
+    ended: c_void_p  # the CUDA event that marks the end of the stream's work
 
 
 class GpuContext:
+    """A CUDA context on one GPU, with the kernels loaded. It allocates memory, and launches and times kernels."""
+
     def __init__(self, call: StressCuda, ordinal: int) -> None:
         self.call = call
         self.device = call.integer("cuDeviceGet", ordinal)
         major = self.attribute(probe_cuda.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
         self.capability = 10 * major + self.attribute(probe_cuda.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
-        self.most_threads = self.attribute(cuda.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
-        self.held = 0
+        self.max_threads = self.attribute(cuda.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
+        self.allocated_bytes = 0
         self.context = call.handle("cuCtxCreate_v2", probe_cuda.CU_CTX_SCHED_BLOCKING_SYNC, self.device)
         self._module = call.handle("cuModuleLoadData", kernels.source(self.capability))
         self._began, self._ended = self._new_event(), self._new_event()
@@ -101,10 +106,13 @@ class GpuContext:
         return free.value
 
     def allocate(self, size: int) -> int:
-        """Never managed memory, which could move to the host. It is freed when the process ends."""
+        """Allocates GPU memory, and returns its address. The memory is freed only when the process ends.
+
+        Managed memory is never used, because the driver could move it to the host.
+        """
         address = c_ulonglong()
         self.call("cuMemAlloc_v2", byref(address), size)
-        self.held += size
+        self.allocated_bytes += size
         return address.value
 
     def zero(self, address: int, size: int) -> None:
@@ -117,11 +125,12 @@ class GpuContext:
         self.call("cuLaunchKernel", kernel, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, None)
 
     def finish(self) -> None:
+        """Waits until the GPU has finished all queued work."""
         self.call("cuCtxSynchronize")
 
     @contextlib.contextmanager
     def timed(self) -> Iterator[Stopwatch]:
-        """Waits for the work that was queued inside, and says how long it took by the GPU's own clock."""
+        """Times the work that is queued inside the `with` block by the GPU's own clock, and waits for that work."""
         stopwatch = Stopwatch()
         self.call("cuEventRecord", self._began, None)
         yield stopwatch
@@ -129,7 +138,10 @@ class GpuContext:
         stopwatch.seconds = self._seconds_until(self._ended)
 
     def side_by_side(self, work: Sequence[tuple[Stream, Callable[[c_void_p], None]]]) -> list[float]:
-        """Each function queues work in its stream. Waits for all, and says how long after the start each ended."""
+        """Runs work in several streams at once, and returns how many seconds after the start each stream finished.
+
+        Each item of `work` is a stream, and a function that queues work in that stream.
+        """
         self.call("cuEventRecord", self._began, None)
         for stream, queue in work:
             queue(stream.handle)
@@ -140,12 +152,15 @@ class GpuContext:
         milliseconds = c_float()
         self.call("cuEventSynchronize", event)
         self.call("cuEventElapsedTime", byref(milliseconds), self._began, event)
-        return max(milliseconds.value / 1000, 1e-6)  # events can't tell less
+        return max(milliseconds.value / 1000, 1e-6)  # CUDA events can't measure a shorter time
 
     def read(self, address: int, size: int) -> bytes:
-        """Until two reads agree, so that a bad link doesn't pass for bad memory or a bad multiprocessor."""
+        """Copies bytes from the GPU, and repeats the copy a few times if needed until two copies in a row are equal.
+
+        Otherwise a bad link could be mistaken for bad memory or a bad multiprocessor.
+        """
         buffer, previous = ctypes.create_string_buffer(size), b""
-        for _ in range(_READS):
+        for _ in range(_MAX_READS):
             self.call("cuMemcpyDtoH_v2", buffer, address, size)
             if buffer.raw == previous:
                 break

@@ -1,15 +1,13 @@
-"""All the kernels as one module, for each kind of GPU.
+"""The GPU kernels of `qualify`, in PTX. `source` joins them into one CUDA module for a given kind of GPU.
 
-The kernels that write a pattern and check it, in PTX.
+The memory kernels, `fill` and `check`, write a pattern and check it. The 64-bit word at an address holds `address *
+factor ^ flip`. Addresses count from `origin`, so that no two allocations hold the same data. Each block of threads
+covers one piece of memory, called a tile. Each thread makes four 16-byte accesses at once, and neighbouring threads
+access neighbouring addresses.
 
-The 64-bit word at an address holds `address * factor ^ flip`. Addresses count from `origin`, so that no two
-allocations hold the same. A block covers one tile: each thread makes four 16-byte accesses, side by side with its
-neighbours', and all four are in flight at once.
-
-The kernels that keep the floating-point units busy, in PTX.
-
-Every block does the same work, whatever its number, and folds what it computes into a checksum as it goes. It
-leaves a record of two 32-bit words: the multiprocessor that it ran on, and the sum of its threads' checksums.
+The compute kernels, `fp32`, `fp64` and `tensor`, keep the floating-point units busy. Every block does the same work,
+and mixes its results into a checksum as it goes. Each block writes a record of two 32-bit words: the number of the
+multiprocessor that it ran on, and the sum of its threads' checksums.
 """
 
 import random
@@ -17,10 +15,17 @@ import struct
 
 from gpu_health.children.stress.measurements import Unit
 
+FIRST_WITH_TENSOR_CORES = 70  # compute capability 7.0
+
+# Each row is (lowest compute capability, PTX version, target). Driver 418 accepts PTX up to version 6.4.
+# A driver can compile PTX for any later GPU too.
+TARGETS = ((75, "6.3", "sm_75"), (70, "6.3", "sm_70"), (50, "6.0", "sm_50"), (0, "6.0", "sm_35"))
+
 _ACCESSES = 4
 BYTES_PER_THREAD = 16 * _ACCESSES
 
-# A report is the count of bad words, and then the address, the expected and the found value of the first few.
+# The `check` kernel writes a report. The report holds the number of wrong words, and then the address, the expected
+# value and the actual value of the first few wrong words.
 KEPT_BAD_WORDS = 16
 REPORT_BYTES = 8 + 24 * KEPT_BAD_WORDS
 
@@ -113,25 +118,27 @@ done:
 RECORD = struct.Struct("<II")
 
 _CHAINS, _STEPS = 8, 8
-_SIDE = 16  # of a matrix
+_SIDE = 16  # the number of rows and of columns in a matrix
 _MATRIX_BYTES = 2 * _SIDE**2
 _PRODUCTS = 8
 OPERAND_BYTES = 6 * _MATRIX_BYTES
 _WARP = 32
 
-# For each thread and round. A multiply-add counts as two.
+# The floating-point operations that one thread does in one round. A multiply-add counts as two operations.
 OPERATIONS: dict[Unit, int] = {
     "fp32": 2 * _CHAINS * _STEPS,
     "fp64": 2 * _CHAINS * _STEPS,
     "tensor": 2 * _SIDE**3 * _PRODUCTS // _WARP,
 }
 
-# The multiplier is odd, so that a difference, once in the checksum, stays in it. But it only moves a difference up,
-# so without the rotation any two wrong signs would cancel.
+# These instructions mix a value into the checksum. The multiplier is odd, so a difference never disappears from the
+# checksum. But multiplying only moves a difference to higher bits, so the checksum is also rotated. Without the
+# rotation, any two wrong sign bits would cancel each other.
 _FOLD = "    shf.l.wrap.b32 %sum, %sum, %sum, 13;\n    mad.lo.u32 %sum, %sum, 2654435761, {};\n"
 
 
 def _kernel(unit: Unit, preparation: str, one_round: str) -> str:
+    """Returns the PTX of a compute kernel that runs `preparation`, repeats `one_round`, and writes its record."""
     return f"""
 .visible .entry {unit}(.param .u64 records, .param .u32 rounds, .param .u64 matrices)
 {{
@@ -160,10 +167,11 @@ again:
 
 
 def _scalar(unit: Unit, kind: str, fold: str) -> str:
-    """With c just above -2, x*x + c is chaotic and stays within ±2: its bits toggle, and an error in the last grows.
+    """Returns the PTX of a kernel that repeats x = x*x + c in 32-bit or 64-bit floating point.
 
-    Rounding brings every orbit into a cycle in the end, so each of a block's threads, at most 128, has its own c.
-    A thread's chains hide each other's latency.
+    With c just above -2, the sequence is chaotic and stays within ±2. So the bits of x keep changing, and an error in
+    the last bit grows. Rounding makes every sequence repeat in the end, so each thread of a block (at most 128) has its
+    own c. Each thread computes several independent sequences, so that the unit never waits for a result.
     """
     preparation = f"""
     .reg .{kind} %x<{_CHAINS}>, %c;
@@ -182,16 +190,21 @@ def _scalar(unit: Unit, kind: str, fold: str) -> str:
 
 
 def _fragment(name: str) -> str:
+    """Returns the PTX list of the eight registers that hold one thread's part of a matrix."""
     return "{" + ", ".join(f"%{name}_{part}" for part in range(8)) + "}"
 
 
 def _products(*triples: str) -> str:
+    """Returns PTX that adds matrix products to totals. Each triple names a total and the two matrices to multiply."""
     lines = (map(_fragment, (total, left, right, total)) for total, left, right in map(str.split, triples))
     return "".join(f"    wmma.mma.sync.aligned.row.col.m16n16k16.f32.f32 {', '.join(line)};\n" for line in lines)
 
 
 def _tensor() -> str:
-    """Adds two products to each of two totals, and takes them away again, so that the totals never grow."""
+    """Returns the PTX of the kernel for the tensor cores.
+
+    Each round adds two matrix products to each of two totals and then subtracts them, so that the totals never grow.
+    """
     totals = [f"%{name}_{part}" for name in ("c0", "c1") for part in range(8)]
     preparation = """
     .reg .f32 %c0_<8>, %c1_<8>;
@@ -213,9 +226,12 @@ def _tensor() -> str:
 
 
 def matrices(seed: int) -> bytes:
-    """The tensor kernel's operands, in its order. Random bits draw far more power than zeros or ones."""
-    chance = random.Random(seed)
-    values = [chance.uniform(-1, 1) for _ in range(4 * _SIDE**2)]
+    """Returns random input matrices for the tensor kernel, in the order in which the kernel loads them.
+
+    Random bits make the GPU draw far more power than zeros or ones do.
+    """
+    generator = random.Random(seed)
+    values = [generator.uniform(-1, 1) for _ in range(4 * _SIDE**2)]
     values += [-value for value in values[: 2 * _SIDE**2]]
     return struct.pack(f"<{len(values)}e", *values)
 
@@ -226,13 +242,8 @@ SCALAR_SOURCE = _scalar("fp32", "f32", "    mov.b32 %low, %x;\n" + _FOLD.format(
 TENSOR_SOURCE = _tensor()
 
 
-FIRST_WITH_TENSOR_CORES = 70
-
-# (lowest compute capability, PTX version, target). Driver 418 takes PTX up to 6.4, and compiles it for any later GPU.
-TARGETS = ((75, "6.3", "sm_75"), (70, "6.3", "sm_70"), (50, "6.0", "sm_50"), (0, "6.0", "sm_35"))
-
-
 def source(capability: int) -> bytes:
+    """Returns the PTX module with all the kernels that a GPU of this compute capability can run."""
     version, target = next((version, target) for lowest, version, target in TARGETS if capability >= lowest)
     tensor = TENSOR_SOURCE if capability >= FIRST_WITH_TENSOR_CORES else ""
     header = f".version {version}\n.target {target}\n.address_size 64\n"

@@ -1,4 +1,8 @@
-"""The child's commands. It makes no context until its parent, which looks at the GPU after cuInit, says so."""
+"""Carries out the commands that `qualify` sends to its child process.
+
+The child creates no context until it gets a command. So the parent can first check that the GPU is still free after
+cuInit.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +19,12 @@ from gpu_health.children.stress import transfers
 from gpu_health.children.stress.compute import ComputePass
 from gpu_health.children.stress.cuda import StressCuda
 from gpu_health.children.stress.gpu import GpuContext, PassCannotRun, PassTimer
-from gpu_health.children.stress.memory import MemoryPass, budget_of
+from gpu_health.children.stress.memory import MemoryPass, budget_for_gpu
 from gpu_health.children.stress.patterns import Checker, Region
 from gpu_health.children.stress.protocol import Answer, Message
 
-# These say that we asked for something wrong, or that the driver can't compile our kernels.
+# These errors are not the GPU's fault. They mean that the exporter made a wrong request, or that the driver can't
+# compile the exporter's kernels.
 OUR_ERRORS = {
     1: "CUDA_ERROR_INVALID_VALUE",
     200: "CUDA_ERROR_INVALID_IMAGE",
@@ -40,58 +45,77 @@ def send(message: Message) -> None:
 
 
 def report(fraction: float) -> None:
+    """Tells the parent that this process is still working, and what fraction of the current pass is done."""
     send({"kind": "alive", "fraction": fraction})
 
 
-def give_up(detail: str) -> None:
+def report_cannot_run(detail: str) -> None:
+    """Tells the parent that the test can't run, through no fault of the GPU."""
     send({"kind": "failed", "ours": True, "detail": detail, "error": "", "code": 0})
 
 
 class Passes:
-    """One child runs `open`, `memory`, `host` and `compute` on one GPU. Another runs `open_peer` and `link` on all."""
+    """The commands that the parent can send. Each public method is one command.
+
+    Each GPU gets its own child, which runs `open`, `memory`, `host` and `compute`. One more child then runs `open_peer`
+    and `link` on all the GPUs.
+    """
 
     def __init__(self, call: StressCuda) -> None:
         self._call = call
         self._peers: dict[int, transfers.LinkEnd] = {}
 
     def open(self, cap: int | None) -> Answer:
-        """Everything is allocated here, so that from now on any change in the GPU's memory is someone else's."""
+        """Creates the context, and allocates all the memory that the passes need. `cap` limits the bytes tested.
+
+        Nothing is allocated later, so any later change in the GPU's used memory comes from another process.
+        """
         gpu = GpuContext(self._call, 0)
         checker = Checker(gpu)
         self._compute = ComputePass(gpu)
-        budget = budget_of(gpu, cap, checker.tile)
+        budget = budget_for_gpu(gpu, cap, checker.tile)
         size = min(budget.chunk, transfers.HOST_COPY)
         self._pinned = transfers.pinned_memory(gpu, size)
         self._memory = MemoryPass(gpu, checker, budget, PassTimer(0, report))
-        self._end = transfers.LinkEnd(gpu, checker, self._memory.regions[0]._replace(size=size))
-        return Answer(held=gpu.held)
+        self._link_end = transfers.LinkEnd(gpu, checker, self._memory.regions[0]._replace(size=size))
+        return Answer(held=gpu.allocated_bytes)
 
     def memory(self, seconds: float) -> Answer:
+        """Tests the GPU's memory."""
         return Answer(memory=self._memory.run(PassTimer(seconds, report)))
 
     def host(self, seconds: float) -> Answer:
-        to_gpu, from_gpu = transfers.with_host(self._end, self._pinned, PassTimer(seconds, report))
+        """Tests copies between the host and the GPU."""
+        to_gpu, from_gpu = transfers.measure_host_link(self._link_end, self._pinned, PassTimer(seconds, report))
         return Answer(to_gpu=to_gpu, from_gpu=from_gpu)
 
     def compute(self, seconds: float) -> Answer:
+        """Tests the GPU's arithmetic, and its memory under that load."""
         compute, wrong = self._compute.run(self._memory, PassTimer(seconds, report))
         return Answer(compute=compute, memory=self._memory.result(wrong) if wrong else None)
 
     def open_peer(self, ordinal: int, cap: int | None) -> Answer:
+        """Creates a context on one GPU, and allocates and checks its buffer for copies between GPUs."""
         gpu = GpuContext(self._call, ordinal)
         checker = Checker(gpu)
-        size = min(budget_of(gpu, cap, checker.tile).chunk, transfers.PEER_COPY)
+        size = min(budget_for_gpu(gpu, cap, checker.tile).chunk, transfers.PEER_COPY)
         self._peers[ordinal] = end = transfers.LinkEnd(gpu, checker, Region(gpu.allocate(size), size))
-        return Answer(held=gpu.held, bad_peer_buffer=end.check_memory())
+        return Answer(held=gpu.allocated_bytes, bad_peer_buffer=end.check_memory())
 
     def link(self, source: int, destination: int, seconds: float) -> Answer:
+        """Tests copies from one GPU to another."""
         return Answer(
-            to_peer=transfers.to_peer(self._peers[source], self._peers[destination], PassTimer(seconds, report))
+            to_peer=transfers.measure_peer_link(
+                self._peers[source], self._peers[destination], PassTimer(seconds, report)
+            )
         )
 
 
-def end_between_launches(call: StressCuda) -> None:
-    """A process that dies in mid-kernel can log an Xid. If the GPU hangs, the parent's SIGKILL follows."""
+def finish_kernel_on_sigterm(call: StressCuda) -> None:
+    """Makes SIGTERM wait for the running GPU kernel before it ends this process.
+
+    A process that dies while a GPU kernel runs can cause an Xid. If the GPU hangs, the parent sends SIGKILL later.
+    """
 
     def on_term(number: int, frame: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -103,10 +127,11 @@ def end_between_launches(call: StressCuda) -> None:
 
 
 def serve(call: StressCuda, devices: int) -> None:
+    """Starts CUDA, checks that it lists the expected number of devices, and answers commands until the input ends."""
     call("cuInit", 0)
     if (listed := call.integer("cuDeviceGetCount")) != devices:
-        raise PassCannotRun(f"CUDA lists {listed} devices where {devices} were named")
-    end_between_launches(call)
+        raise PassCannotRun(f"CUDA lists {listed} devices, but the test expected {devices}")
+    finish_kernel_on_sigterm(call)
     passes = Passes(call)
     send({"kind": "answered", "answer": Answer()})
     for line in sys.stdin:
@@ -115,16 +140,19 @@ def serve(call: StressCuda, devices: int) -> None:
 
 
 def main(library: object = None) -> None:
+    """Runs the child, and exits. If `library` is given, it is used in place of the real CUDA library."""
     channel.die_with_parent()
     channel.take_name(channel.STRESS_NAME)
     report(0.0)
     try:
         serve(StressCuda(library), devices=int(sys.argv[1]))
     except CudaError as error:
-        ours = error.code in OUR_ERRORS
-        send({"kind": "failed", "ours": ours, "detail": error.call, "error": error.name, "code": error.code})
+        is_exporter_error = error.code in OUR_ERRORS
+        send(
+            {"kind": "failed", "ours": is_exporter_error, "detail": error.call, "error": error.name, "code": error.code}
+        )
     except (PassCannotRun, UnusableLibrary) as error:
-        give_up(str(error))
+        report_cannot_run(str(error))
     except Exception as error:
-        give_up(channel.describe_bug(error))
-    os._exit(0)  # the kernel frees everything, and the driver's exit handlers could hang
+        report_cannot_run(channel.describe_bug(error))
+    os._exit(0)  # skips the driver's exit handlers, which could hang; Linux frees everything anyway

@@ -1,4 +1,4 @@
-"""What the passes of `qualify` measured. Nothing here is a judgement."""
+"""The measurements that the passes of `qualify` produce. Whether a GPU passes is decided elsewhere."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-# In the order in which they run. "start" is cuInit, the context and loading the kernels.
+# The stages, in the order in which they run. "start" covers cuInit, creating the context and loading the kernels.
 Stage = Literal["start", "memory", "host", "compute", "peers"]
 Unit = Literal["fp32", "fp64", "tensor"]
 FailureKind = Literal[
     "cuda",  # a call returned an error
     "timeout",  # a call did not return
     "crash",  # the child died in the driver
-    "killed",  # by someone else
-    "ours",  # no fault of the GPU: no library, a kernel that won't load, a bug
+    "killed",  # another process killed the child
+    "ours",  # the GPU is not at fault: the library is missing, a kernel does not load, or the exporter has a bug
 ]
 
 
@@ -22,14 +22,17 @@ FailureKind = Literal[
 class DeviceUnderTest:
     """A whole GPU or a MIG instance that is to be tested."""
 
-    uuid: str  # as CUDA_VISIBLE_DEVICES takes it
-    pci_address: str = ""  # as sysfs spells it; host transfers then use the memory that is nearest to the card
-    memory_cap: int | None = None  # in bytes, where the GPU's memory is the host's too
+    uuid: str  # in the form that CUDA_VISIBLE_DEVICES accepts
+    pci_address: str = ""  # in the form that sysfs uses; it lets host transfers use the memory nearest to the card
+    memory_cap: int | None = None  # the most bytes to test; set if the GPU shares its memory with the host
 
 
 @dataclass(frozen=True)
 class BadWord:
-    """64 bits. CUDA hides physical addresses, so `address` counts bytes from the start of what was tested."""
+    """A 64-bit word that held a wrong value.
+
+    CUDA hides physical addresses, so `address` counts bytes from the start of the tested memory.
+    """
 
     address: int
     expected: int
@@ -37,18 +40,21 @@ class BadWord:
 
     @property
     def bits(self) -> tuple[int, ...]:
+        """Returns the positions of the bits that are wrong."""
         return tuple(bit for bit in range(64) if (self.expected ^ self.found) >> bit & 1)
 
 
 @dataclass(frozen=True)
 class WrongData:
-    count: int  # of words, in the check that first found any
-    first: tuple[BadWord, ...]
+    """The wrong words that a check of memory found."""
+
+    count: int  # the number of wrong words in the first check that found any
+    first: tuple[BadWord, ...]  # the details of the first few wrong words
 
 
 @dataclass(frozen=True)
 class PassFailure:
-    """Why a pass came to no end."""
+    """The reason why a pass could not finish."""
 
     stage: Stage
     kind: FailureKind
@@ -58,29 +64,32 @@ class PassFailure:
 
     @property
     def call(self) -> str:
-        """The CUDA function that gave the error, without a version such as _v2. Empty for any other failure."""
+        """Returns the name of the CUDA function that failed, without a suffix such as _v2, or "" for other failures."""
         return self.detail.partition("_v")[0] if self.kind == "cuda" else ""
 
 
 @dataclass(frozen=True)
 class MemoryResult:
-    free: int  # bytes, once our context was made
-    tested: int
-    capped: bool  # it is the host's memory too, so less was taken
-    rate: float  # bytes a second that the patterns were written and read at
-    copy_rate: float  # bytes a second, read plus written, of the driver's own copy within the card
+    free: int  # the bytes that were free after the test had created its context
+    tested: int  # the bytes that were tested
+    capped: bool  # whether less memory was tested because the GPU shares it with the host
+    rate: float  # the speed of writing and reading the patterns, in bytes per second
+    copy_rate: float  # the speed of the driver's copies within the GPU, in bytes read plus written per second
     wrong: WrongData | None = None
 
 
 @dataclass(frozen=True)
 class TransferResult:
-    rate: float  # bytes a second
+    rate: float  # the speed of the copies, in bytes per second
     wrong: WrongData | None = None
 
 
 @dataclass(frozen=True)
 class PeerLink:
-    """Copies from a GPU to `destination`. It has either a transfer or a failure, which may be either end's."""
+    """The result of copying from one GPU to the GPU `destination`.
+
+    Either `transfer` or `failure` is set. A failure may have been caused by either of the two GPUs.
+    """
 
     destination: str
     transfer: TransferResult | None = None
@@ -89,24 +98,27 @@ class PeerLink:
 
 @dataclass(frozen=True)
 class OddMultiprocessor:
-    number: int  # its %smid
+    """A multiprocessor whose results differ from those of the other multiprocessors."""
+
+    number: int  # the multiprocessor's number, from the PTX register %smid
     unit: Unit
-    unsteady: bool  # it disagreed with itself too
+    unsteady: bool  # whether its own results also differed from each other
 
 
 @dataclass(frozen=True)
 class ComputeResult:
-    rates: Mapping[Unit, float]  # operations a second; no "tensor" where there are no tensor cores
+    rates: Mapping[Unit, float]  # operations per second for each unit; "tensor" is absent without tensor cores
     multiprocessors: int
-    covered: int  # how many of them ran every unit's kernel
+    covered: int  # the number of multiprocessors that ran the kernel of every unit
     odd: tuple[OddMultiprocessor, ...] = ()
 
 
 @dataclass(frozen=True)
 class Measurements:
-    """Of one subject, each from the last time that its pass ran; None if it never did.
+    """The latest result of each pass on one device. A result is None if its pass never ran.
 
-    Wrong data of its own or a failure ends a subject's run. So transfers only ever use memory that has just passed.
+    Testing of a device stops at a failure, or at wrong data other than in a copy between GPUs. So the transfer passes
+    only use memory that has just passed its test.
     """
 
     uuid: str
@@ -114,11 +126,12 @@ class Measurements:
     to_gpu: TransferResult | None = None
     from_gpu: TransferResult | None = None
     compute: ComputeResult | None = None
-    peers: tuple[PeerLink, ...] = ()  # only those that CUDA can reach directly
+    peers: tuple[PeerLink, ...] = ()  # only the GPUs that CUDA can reach directly from this device
     failure: PassFailure | None = None
 
     @property
     def ended_early(self) -> bool:
+        """Says whether a failure or a wrong result stopped the testing of this device."""
         checked = (self.memory, self.to_gpu, self.from_gpu)
         odd = self.compute and self.compute.odd
         return bool(self.failure or odd or any(each and each.wrong for each in checked))
@@ -128,13 +141,13 @@ class Measurements:
 class Progress:
     uuid: str
     stage: Stage
-    fraction: float  # of that stage
+    fraction: float  # how much of the stage is done, from 0 to 1
 
 
 @dataclass(frozen=True)
 class OpenContext:
-    """A child's context on a subject."""
+    """A CUDA context that a child process has open on a device under test."""
 
     pid: int
-    bytes: int = 0  # allocated beside the context itself; known once it is steady
-    steady: bool = False  # nothing is being allocated or freed
+    bytes: int = 0  # the memory allocated in addition to the context itself; known only once `steady` is true
+    steady: bool = False  # true while the child is neither allocating nor freeing memory

@@ -1,4 +1,4 @@
-"""Writes patterns to a GPU's memory and checks them there, so that no link is involved."""
+"""Writes patterns to a GPU's memory and checks them on the GPU itself, so that a bad link can't affect the result."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _THREADS = 256
 
 
 class Pattern(NamedTuple):
-    """The word at an address holds `address * factor ^ flip`."""
+    """A rule for filling memory: the word at an address holds `address * factor ^ flip`."""
 
     factor: int
     flip: int
@@ -28,22 +28,29 @@ OWN_ADDRESS = Pattern(1, 0)
 STRIPES = Pattern(0, 0x5555_5555_5555_5555)
 
 
-def noise() -> Pattern:
-    """A new one each time, so that stale data can't pass. An odd factor gives every address its own value."""
+def random_pattern() -> Pattern:
+    """Returns a new random pattern, so that old data left in memory can't pass a check.
+
+    The factor is odd, which gives every address a different value.
+    """
     return Pattern(random.getrandbits(64) | 1, random.getrandbits(64))
 
 
 class Region(NamedTuple):
+    """A range of GPU memory."""
+
     pointer: int
-    size: int  # a whole number of tiles
-    origin: int = 0  # the address that its first word has in a pattern
+    size: int  # in bytes; always a multiple of `Checker.tile`
+    origin: int = 0  # the address that patterns use for the region's first word
 
 
 class Checker:
+    """Runs the GPU kernels that fill a region with a pattern and check it."""
+
     def __init__(self, gpu: GpuContext) -> None:
         self._gpu = gpu
-        self._threads = min(_THREADS, gpu.most_threads)
-        self.tile = self._threads * BYTES_PER_THREAD
+        self._threads = min(_THREADS, gpu.max_threads)
+        self.tile = self._threads * BYTES_PER_THREAD  # the bytes that one block of threads covers
         self._fill, self._check = gpu.kernel("fill"), gpu.kernel("check")
         self._report = gpu.allocate(REPORT_BYTES)
         gpu.zero(self._report, REPORT_BYTES)
@@ -55,7 +62,7 @@ class Checker:
         self._launch(self._check, region, pattern, stream, self._report)
 
     def findings(self) -> WrongData | None:
-        """Of all the checks since it was last asked."""
+        """Returns the wrong words that the checks have found since the last call, or None if they found none."""
         count = int.from_bytes(self._gpu.read(self._report, 8), "little")
         if not count:
             return None
@@ -63,14 +70,14 @@ class Checker:
         self._gpu.zero(self._report, REPORT_BYTES)
         return WrongData(count, tuple(BadWord(*word) for word in sorted(struct.iter_unpack("<3Q", kept))))
 
-    def prove_itself(self, region: Region) -> None:
-        """A check that finds nothing is only evidence if it can find something."""
-        tile, pattern = region._replace(size=self.tile), noise()
+    def self_test(self, region: Region) -> None:
+        """Verifies that the check can find errors, by checking against the wrong pattern on purpose."""
+        tile, pattern = region._replace(size=self.tile), random_pattern()
         self.fill(tile, pattern)
         self.check(tile, pattern.complement())
         wrong = self.findings()
         if not wrong or wrong.count < tile.size // 8:
-            raise PassCannotRun("the kernel that checks memory missed errors that were put there to try it")
+            raise PassCannotRun("the memory check missed errors that were inserted on purpose to test it")
 
     def _launch(self, kernel: c_void_p, region: Region, pattern: Pattern, stream: c_void_p | None, *more: int) -> None:
         arguments = map(c_uint64, (region.pointer, region.origin, *pattern, *more))

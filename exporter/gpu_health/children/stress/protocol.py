@@ -1,13 +1,13 @@
-"""What the child and its parent say to each other, one JSON value a line.
+"""The messages between `qualify` and its child process, one JSON value per line.
 
-The child starts CUDA and answers. Then it takes commands, each a list of a `Command` and the arguments of the method
-of that name in `main.Passes`, and answers each. A failure is its last word.
+The child starts CUDA and sends an empty answer. Then it reads commands, and answers each. A command is a list: first a
+`Command`, and then the arguments for the method of that name in `main.Passes`. After `Failed`, the child exits.
 """
 
 from dataclasses import dataclass
 from typing import Literal
 
-from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+from typing_extensions import TypedDict  # pydantic needs this version of TypedDict before Python 3.12
 
 from gpu_health.children.stress.measurements import ComputeResult, MemoryResult, TransferResult, WrongData
 
@@ -16,9 +16,9 @@ Command = Literal["open", "memory", "host", "compute", "open_peer", "link"]
 
 @dataclass(frozen=True)
 class Answer:
-    """Each command fills in its own part."""
+    """The result of a command. Each command sets only the fields that belong to it."""
 
-    held: int = 0  # bytes
+    held: int = 0  # the bytes of GPU memory that the child has allocated
     memory: MemoryResult | None = None
     to_gpu: TransferResult | None = None
     from_gpu: TransferResult | None = None
@@ -28,8 +28,10 @@ class Answer:
 
 
 class Alive(TypedDict):
+    """Shows that the child is still working."""
+
     kind: Literal["alive"]
-    fraction: float
+    fraction: float  # how much of the current pass is done, from 0 to 1
 
 
 class Answered(TypedDict):
@@ -39,7 +41,7 @@ class Answered(TypedDict):
 
 class Failed(TypedDict):
     kind: Literal["failed"]
-    ours: bool
+    ours: bool  # true if the exporter or its environment caused the failure, and not the GPU
     detail: str
     error: str
     code: int

@@ -1,6 +1,7 @@
-"""The transfer passes. A kernel writes the data and a kernel checks it, in memory that has just passed.
+"""The transfer passes, which test copies between the host and a GPU, and between two GPUs.
 
-The destination holds the data's complement beforehand, so that a copy that is lost shows too.
+GPU kernels write and check the data, in memory that has just passed its own test. Before each copy to a GPU, the
+destination is filled with the complement of the data, so that a copy that never arrives is noticed too.
 """
 
 from __future__ import annotations
@@ -13,25 +14,29 @@ from gpu_health.children.probe.cuda import CudaError
 from gpu_health.children.stress import cuda
 from gpu_health.children.stress.gpu import GpuContext, PassCannotRun, PassTimer, Rate
 from gpu_health.children.stress.measurements import BadWord, TransferResult, WrongData
-from gpu_health.children.stress.patterns import Checker, Region, noise
+from gpu_health.children.stress.patterns import Checker, Region, random_pattern
 
-# Bytes in one copy: enough that its start doesn't count, over PCIe and over NVLink, and the latter more than any L2.
+# The bytes in one copy over PCIe and over NVLink. Both are large enough that the time to start a copy does not matter.
+# A copy between GPUs is also larger than any L2 cache.
 HOST_COPY, PEER_COPY = 64 * 2**20, 256 * 2**20
 _FEWEST_TRIPS = 3
-_LONG_ENOUGH = 0.05  # seconds of copying that time a slow link between peers, of which there can be 56, in fewer trips
+# After this many seconds of copying, a link between GPUs has been timed well enough, even with fewer than
+# `_FEWEST_TRIPS` copies. This saves time when links are slow, because eight GPUs have 56 links.
+_ENOUGH_COPY_SECONDS = 0.05
 _NO_PEER_ACCESS = (cuda.CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, cuda.CUDA_ERROR_TOO_MANY_PEERS)
 
 
 class LinkEnd(NamedTuple):
-    """A GPU's end of a link."""
+    """One end of a link: a GPU, and the region of its memory that the copies use."""
 
     gpu: GpuContext
     checker: Checker
     region: Region
 
     def check_memory(self) -> WrongData | None:
-        self.checker.prove_itself(self.region)
-        pattern = noise()
+        """Tests the region itself, so that bad memory is not mistaken for a bad link. Returns any wrong data."""
+        self.checker.self_test(self.region)
+        pattern = random_pattern()
         for each in (pattern, pattern.complement()):
             self.checker.fill(self.region, each)
             self.checker.check(self.region, each)
@@ -39,21 +44,22 @@ class LinkEnd(NamedTuple):
 
 
 def pinned_memory(gpu: GpuContext, size: int) -> int:
+    """Allocates pinned (page-locked) host memory, and returns its address."""
     try:
         return gpu.call.handle("cuMemAllocHost_v2", size).value or 0
     except CudaError as error:
         if error.code == cuda.CUDA_ERROR_OUT_OF_MEMORY:
-            raise PassCannotRun(f"the host has no {size} bytes of memory to pin") from None
+            raise PassCannotRun(f"the host can't allocate {size} bytes of pinned memory") from None
         raise
 
 
-def with_host(end: LinkEnd, pinned: int, pace: PassTimer) -> tuple[TransferResult, TransferResult]:
-    """To the GPU, and from it."""
+def measure_host_link(end: LinkEnd, pinned: int, timer: PassTimer) -> tuple[TransferResult, TransferResult]:
+    """Copies data to the host and back, and returns the results for copies to the GPU and from the GPU."""
     gpu, checker, region = end
     inward, outward = Rate(), Rate()
     trips, wrong = 0, None
-    while not wrong and (trips < _FEWEST_TRIPS or not pace.is_over):
-        pattern = noise()
+    while not wrong and (trips < _FEWEST_TRIPS or not timer.is_over):
+        pattern = random_pattern()
         checker.fill(region, pattern)
         with gpu.timed() as copy:
             gpu.call("cuMemcpyDtoHAsync_v2", pinned, region.pointer, region.size, None)
@@ -64,17 +70,21 @@ def with_host(end: LinkEnd, pinned: int, pace: PassTimer) -> tuple[TransferResul
         inward.add(region.size, copy.seconds)
         checker.check(region, pattern)
         trips, wrong = trips + 1, checker.findings()
-        pace.tick()
-    wrong_inward, wrong_outward = _by_direction(wrong, pinned, region) if wrong else (None, None)
+        timer.tick()
+    wrong_inward, wrong_outward = _split_by_direction(wrong, pinned, region) if wrong else (None, None)
     return TransferResult(inward.per_second, wrong_inward), TransferResult(outward.per_second, wrong_outward)
 
 
-def _by_direction(wrong: WrongData, pinned: int, region: Region) -> tuple[WrongData | None, WrongData | None]:
-    """What the host holds of each bad word says on which way it went bad. With both, only those are counted."""
+def _split_by_direction(wrong: WrongData, pinned: int, region: Region) -> tuple[WrongData | None, WrongData | None]:
+    """Splits wrong data into the words that were damaged on the way to the GPU, and those damaged on the way from it.
+
+    A word that is correct in the host's buffer was damaged on the way to the GPU. If both directions damaged words,
+    each count includes only the few words whose details were recorded.
+    """
     inward: list[BadWord] = []
     outward: list[BadWord] = []
     for word in wrong.first:
-        # The address comes from a GPU that is failing, so it is kept within the buffer.
+        # The address comes from a failing GPU and may be wrong, so it is forced to lie within the buffer.
         on_host = ctypes.c_uint64.from_address(pinned + (word.address % region.size & ~7)).value
         if on_host == word.expected:
             inward.append(word)
@@ -85,36 +95,39 @@ def _by_direction(wrong: WrongData, pinned: int, region: Region) -> tuple[WrongD
     return (wrong, None) if inward else (None, WrongData(wrong.count, tuple(outward)))
 
 
-def to_peer(source: LinkEnd, destination: LinkEnd, pace: PassTimer) -> TransferResult | None:
-    """None if there is no direct way: the driver would then copy through the host, whose links are already tested."""
+def measure_peer_link(source: LinkEnd, destination: LinkEnd, timer: PassTimer) -> TransferResult | None:
+    """Tests copies from one GPU to another. Returns None if the two GPUs can't reach each other directly.
+
+    Without direct access, the driver would copy through the host, and the links to the host have already been tested.
+    """
     call = source.gpu.call
-    ways = ((source.gpu, destination.gpu), (destination.gpu, source.gpu))
-    if not all(call.integer("cuDeviceCanAccessPeer", gpu.device, peer.device) for gpu, peer in ways):
+    directions = ((source.gpu, destination.gpu), (destination.gpu, source.gpu))
+    if not all(call.integer("cuDeviceCanAccessPeer", gpu.device, peer.device) for gpu, peer in directions):
         return None
     opened = []
     try:
-        for gpu, peer in ways:
+        for gpu, peer in directions:
             gpu.make_current()
             call("cuCtxEnablePeerAccess", peer.context, 0)
             opened.append((gpu, peer))
     except CudaError as error:
         if error.code not in _NO_PEER_ACCESS:
             raise
-    transfer = _copy_to_peer(source, destination, pace) if len(opened) == len(ways) else None
+    transfer = _copy_to_peer(source, destination, timer) if len(opened) == len(directions) else None
     for gpu, peer in opened:  # without NVSwitch, a GPU can have only eight peers at a time
         gpu.make_current()
         call("cuCtxDisablePeerAccess", peer.context)
     return transfer
 
 
-def _copy_to_peer(source: LinkEnd, destination: LinkEnd, pace: PassTimer) -> TransferResult:
+def _copy_to_peer(source: LinkEnd, destination: LinkEnd, timer: PassTimer) -> TransferResult:
     size = min(source.region.size, destination.region.size)
     sent, received = source.region._replace(size=size), destination.region._replace(size=size)
     route = (received.pointer, destination.gpu.context, sent.pointer, source.gpu.context)
     rate = Rate()
     trips, copying, wrong = 0, 0.0, None
-    while not wrong and ((trips < _FEWEST_TRIPS and copying < _LONG_ENOUGH) or not pace.is_over):
-        pattern = noise()
+    while not wrong and ((trips < _FEWEST_TRIPS and copying < _ENOUGH_COPY_SECONDS) or not timer.is_over):
+        pattern = random_pattern()
         destination.gpu.make_current()
         destination.checker.fill(received, pattern.complement())
         destination.gpu.finish()
@@ -126,5 +139,5 @@ def _copy_to_peer(source: LinkEnd, destination: LinkEnd, pace: PassTimer) -> Tra
         destination.gpu.make_current()
         destination.checker.check(received, pattern)
         trips, copying, wrong = trips + 1, copying + copy.seconds, destination.checker.findings()
-        pace.tick()
+        timer.tick()
     return TransferResult(rate.per_second, wrong)
