@@ -1,1 +1,1 @@
-"""A pretend node that stands in for NVML and CUDA, for the demo and the tests."""
+"""A simulated GPU node that replaces NVML and CUDA in the demo and in the tests."""

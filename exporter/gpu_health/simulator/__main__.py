@@ -1,4 +1,4 @@
-"""python -m gpu_health.simulator FOLDER [ARGUMENTS]: the exporter, on the simulated node in that folder."""
+"""python -m gpu_health.simulator FOLDER [ARGUMENTS]: runs the exporter on the simulated node in FOLDER."""
 
 import sys
 from pathlib import Path

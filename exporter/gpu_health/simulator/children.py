@@ -1,4 +1,4 @@
-"""The children's entry points on a simulated node: the real code, given the simulator's libraries."""
+"""The entry points of the child processes on a simulated node. Each runs the real code with a simulated library."""
 
 
 def worker() -> None:

@@ -1,4 +1,7 @@
-"""Stands in for libcuda.so.1, through C callbacks. It runs no PTX: the host does the probe's sum."""
+"""A simulated libcuda.so.1 for probes, made of C callbacks.
+
+It runs no PTX, and computes the probe's result in Python.
+"""
 
 from __future__ import annotations
 
@@ -35,10 +38,12 @@ ERRORS = {
 _MODES = {"default": 0, "prohibited": 2, "exclusive_process": 3}
 _DEVICE_ADDRESS = 0x7F00_0000_0000
 
-Visible = tuple[int, int | None]  # a GPU's slot, and which MIG instance
+Visible = tuple[int, int | None]  # a GPU's slot, and the number of its MIG instance if there is one
 
 
 class CudaLibrary:
+    """Answers CUDA calls from the state of the simulated node. A call such as cuInit goes to the method `_cuInit`."""
+
     def __init__(self) -> None:
         self._world = World()
         self._visible: list[Visible] = []
@@ -50,8 +55,10 @@ class CudaLibrary:
                 setattr(self, symbol, ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(self._guarded(symbol)))
 
     def _guarded(self, symbol: str) -> Callable[..., int]:
+        """Returns the function for a CUDA call, wrapped so that it simulates faults and never raises an exception."""
+
         def call(*arguments: object) -> int:
-            try:  # an exception can't cross C, where it would pass for success
+            try:  # an exception can't pass through a C callback, and the call would seem to succeed
                 fault = self._world.fault(self._current[0], symbol, "cuda") if self._current else 0
                 if fault and symbol != "cuGetErrorName":
                     return fault
@@ -64,15 +71,15 @@ class CudaLibrary:
     def _gpu(self, slot: int) -> Gpu:
         return self._world.node["gpus"][slot]  # type: ignore[no-any-return]
 
-    def _masked(self) -> list[Visible] | None:
-        """None if a device is named twice."""
+    def _selected_devices(self) -> list[Visible] | None:
+        """Returns the devices that CUDA_VISIBLE_DEVICES selects, or None if it names a device twice."""
         gpus = self._world.listed()
         if os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
             gpus.sort(key=lambda gpu: gpu["speed_rank"])
         if (mask := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
             return [(gpu["slot"], None) for gpu in gpus]
         names = {world.uuid(gpu, each): (gpu["slot"], each) for gpu in gpus for each in (None, *world.instances(gpu))}
-        for gpu in gpus:  # the only form that drivers before 470 know
+        for gpu in gpus:  # drivers before 470 know only this form of a MIG instance's name
             names |= {f"MIG-{gpu['uuid']}/{7 + each}/0": (gpu["slot"], each) for each in world.instances(gpu)}
         by_name = mask.startswith(("GPU-", "MIG-"))
         chosen: list[Visible] = []
@@ -91,16 +98,17 @@ class CudaLibrary:
 
     def _cuInit(self, flags: int) -> int:
         has_pipe = os.path.exists(f"{os.environ.get('CUDA_MPS_PIPE_DIRECTORY')}/control")
-        if has_pipe and (fault := self._world.fault(None, "mps", "mps")):  # only a client of that daemon meets it
+        # Only a client of the MPS daemon gets this fault.
+        if has_pipe and (fault := self._world.fault(None, "mps", "mps")):
             return fault
         self._world.note("cuda_init", environment={k: v for k, v in os.environ.items() if k.startswith("CUDA_")})
-        if (masked := self._masked()) is None:
+        if (selected := self._selected_devices()) is None:
             return 101
-        for slot, instance in masked:
+        for slot, instance in selected:
             gpu = self._gpu(slot)
             if gpu["hidden_from_cuda"] or (gpu["mig"] and not gpu["instances"] and not gpu["empty_mig_is_listed"]):
                 continue
-            if world.instances(gpu):  # one MIG instance hides everything else
+            if world.instances(gpu):  # when a MIG instance is visible, CUDA shows no other device
                 self._visible = [(slot, instance or 0)]
                 break
             self._visible.append((slot, None))
@@ -157,7 +165,7 @@ class CudaLibrary:
         self._current = None
 
     def _cuCtxSynchronize(self) -> None:
-        """Launches have finished by the time they return."""
+        """Does nothing, because a simulated launch has already finished when it returns."""
 
     def _cuMemAlloc_v2(self, address: Any, size: int) -> int:
         self._world.note("alloc", bytes=size)

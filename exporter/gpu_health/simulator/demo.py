@@ -1,4 +1,4 @@
-"""The demo: eight simulated GPUs that act out the failures that this exporter exists for."""
+"""The demo: eight simulated GPUs that show the failures which the exporter is made to detect."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from gpu_health.config.settings import Settings
 from gpu_health.simulator import demo_past
 from gpu_health.simulator.node import SimulatedNode
 
-# Quicker than on a real node, so that there is something to watch.
-_PACE = {
+# These intervals are shorter than on a real node, so that the viewer soon sees something happen.
+_SHORT_INTERVALS = {
     "poll_interval": 1,
     "poll_timeout": 2,
     "probe_interval": 10,
@@ -27,33 +27,41 @@ _POD = "7f3c2a10-5b1e-4c8d-9a42-0e6d1b2c3f45"
 
 
 class Demo:
+    """The simulated node of the demo, and the script of its failures."""
+
     def __init__(self, folder: Path) -> None:
         self.node = node = SimulatedNode(folder / "node")
         self._state = folder / "state"
-        # What `doctor --demo` finds: two GPUs, renumbered, and an entry that CUDA drops.
+        # `doctor --demo` examines this environment. It renumbers two GPUs, and has one entry that CUDA ignores.
         self.job_environment = {"CUDA_VISIBLE_DEVICES": "7,1,9"}
         node.configure(lively=True)
         node.process(_TRAINER, "python", "0::/system.slice/slurmstepd.scope/job_4711/step_0/user/task_0")
         node.process(_NOTEBOOK, "jupyter", "0::/system.slice/slurmstepd.scope/job_4698/step_batch/user/task_0")
         node.process(_SERVER, "tritonserver", f"0::/kubepods/burstable/pod{_POD}/{'0' * 64}")
-        self._break_things()
+        self._set_initial_state()
 
     def adapt(self, settings: Settings) -> Settings:
-        """Points the settings at this node. Whatever else the user gave still holds."""
-        unless_given = {**_PACE, "state_dir": self._state}
-        changes = {name: value for name, value in unless_given.items() if name not in settings.model_fields_set}
+        """Returns the settings with the demo node's paths and shorter intervals.
+
+        Intervals that the user set are kept.
+        """
+        defaults = {**_SHORT_INTERVALS, "state_dir": self._state}
+        changes = {name: value for name, value in defaults.items() if name not in settings.model_fields_set}
         node = self.node
         return settings.model_copy(
             update=changes | {"kmsg_path": node.kmsg, "path_procfs": node.procfs, "path_sysfs": node.sysfs}
         )
 
     def with_past(self) -> Path:
-        """Gives the node a week of history, and returns its state folder."""
+        """Writes a week of history for the node, and returns the state folder that holds it."""
         demo_past.write(self._state, self.node, _POD)
         return self._state
 
     def for_qualify(self, settings: Settings) -> Settings:
-        """Makes it an idle node with faults that only a deep test finds. No result may reach a real state folder."""
+        """Makes the node idle, with faults that only `qualify` finds, and returns the settings for testing it.
+
+        The state folder is always replaced, because simulated results must never reach a real state folder.
+        """
         node = self.node
         node.reboot()
         for slot in range(len(node.gpus)):
@@ -62,10 +70,10 @@ class Demo:
         node.set(2, stuck_bit=[0x1A48, 5, 1])
         node.set(5, speed=0.62)
         node.read(5, clock_events=0x20, celsius=52, sm_mhz=1230, power_mw=20_000)
-        unreal = {"state_dir": self._state, "owners_pod_resources": None, "owners_job_mapping_dir": None}
-        return settings.model_copy(update=unreal | {"poll_timeout": 30, "probe_timeout": 30})
+        demo_only = {"state_dir": self._state, "owners_pod_resources": None, "owners_job_mapping_dir": None}
+        return settings.model_copy(update=demo_only | {"poll_timeout": 30, "probe_timeout": 30})
 
-    def _break_things(self) -> None:
+    def _set_initial_state(self) -> None:
         node = self.node
         node.run(0, _TRAINER, 61_440)
         node.read(0, utilization=94, clock_events=0x4)
@@ -77,12 +85,13 @@ class Demo:
         node.log(node.xid_line(6, 79, "GPU has fallen off the bus."))
 
     async def play(self) -> None:
+        """Repeats the script of failures for ever."""
         while True:
             for seconds in self.one_round():
                 await asyncio.sleep(seconds)
 
     def one_round(self) -> Iterator[float]:
-        """Each change, with how long to wait after it."""
+        """Runs the script of failures once. Between two changes, it yields the number of seconds to wait."""
         node = self.node
         yield 2
         node.fail(3, nvml="hang")
@@ -107,14 +116,15 @@ class Demo:
             node.repair(slot)
         node.reload_driver()
         yield 15
-        self._break_things()
+        self._set_initial_state()
 
 
 @contextlib.contextmanager
 def open_demo() -> Iterator[Demo]:
+    """Creates the demo in a temporary folder, and removes the folder afterwards."""
     try:
         folder = tempfile.TemporaryDirectory(prefix="gpu-health-demo-", ignore_cleanup_errors=True)
     except OSError:
-        raise UserError("the demo needs a temporary folder that it can write to; set TMPDIR") from None
+        raise UserError("the demo can't create a temporary folder; set TMPDIR to a writable folder") from None
     with folder as path:
         yield Demo(Path(path))

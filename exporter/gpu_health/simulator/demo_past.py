@@ -1,4 +1,4 @@
-"""A week of the demo node's history: a card that keeps falling off the bus, and what three jobs met with."""
+"""Writes a week of history for the demo: a card that keeps falling off the bus, and the Xids that hit some jobs."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from gpu_health.model.facts import Identity, Owner
 from gpu_health.simulator.node import SimulatedNode
 
 _HOUR = 3600.0
-_REBOOTS = (118, 50)  # hours ago; each is two hours after GPU 6 fell off the bus
-_DOWN_FOR = 0.2
+_REBOOTS = (118, 50)  # the reboots, in hours ago; each comes two hours after GPU 6 fell off the bus
+_DOWN_FOR = 0.2  # the hours that a reboot takes
 
 
 def write(state: Path, node: SimulatedNode, pod_uid: str) -> None:

@@ -1,6 +1,6 @@
-"""A very small GPU that runs kernels, and the ways in which its memory and its multiprocessors can be broken.
+"""A very small simulated GPU that runs kernels. Its memory and its multiprocessors can be given faults.
 
-Its clock counts the work that it has done, so its speeds are the same on any host and under any load.
+The GPU's clock advances by the amount of work done, so measured speeds are the same on any host and under any load.
 """
 
 from __future__ import annotations
@@ -21,20 +21,25 @@ MOST_THREADS = 32
 _INSTRUCTIONS_A_SECOND = 1e6
 _BASE, _ALIGNMENT = 0x7F00_0000_0000, 256
 _FAULTY_THREAD = 5
-_SIDE = 16  # of a matrix
+_SIDE = 16  # the number of rows and of columns in a matrix
 
 
 class BadAddress(Exception):
-    """Outside every allocation, or not aligned."""
+    """An address is outside every allocation, or is not aligned."""
 
 
 class DeviceMemory:
-    """Its faults are placed by their offset in the whole. The first few KiB go to the kernels' own results."""
+    """The memory of the simulated GPU.
+
+    The position of a fault is an offset from the start of the whole memory. `qualify` uses the first few KiB for the
+    results of its kernels.
+    """
 
     def __init__(self, slot: int) -> None:
         self._base = _BASE + (slot << 32)
-        self._cells = bytearray(b"\xa7" * MEMORY_BYTES)  # a card's memory doesn't begin as zeros either
-        self._allocation_ends: list[int] = []  # for each 256 bytes, where the allocation that they are in ends
+        # The cells do not start as zeros, because a real card's memory does not either.
+        self._cells = bytearray(b"\xa7" * MEMORY_BYTES)
+        self._allocation_ends: list[int] = []  # for each page of 256 bytes, the offset at which its allocation ends
         self.stuck_bit: Sequence[int] | None = None
         self.aliased: Sequence[int] | None = None
 
@@ -76,7 +81,7 @@ class DeviceMemory:
 
     def matrix(self, address: int, stride: int) -> bytes:
         if stride != _SIDE:
-            raise NotImplementedError("matrices with gaps")
+            raise NotImplementedError("the simulator does not support matrices with gaps between their rows")
         return self.read(_aligned(address, 32), 2 * _SIDE**2)
 
     def _offset(self, address: int, size: int) -> int:
@@ -90,6 +95,7 @@ class DeviceMemory:
         return self.aliased is not None and -size < offset - self.aliased[0] < self.aliased[2]
 
     def _cell(self, offset: int) -> int:
+        """Returns the offset that an access really reaches, which differs from `offset` in an aliased range."""
         start, other, length = self.aliased or (0, 0, 0)
         return other + offset - start if 0 <= offset - start < length else offset
 
@@ -101,8 +107,11 @@ def _aligned(address: int, size: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _lanes_products(lane: int, left: bytes, right: bytes) -> list[float]:
-    """A lane's eight elements of the product. `left` is stored by rows, and `right` by columns."""
+def _products_of_lane(lane: int, left: bytes, right: bytes) -> list[float]:
+    """Returns the eight elements of a matrix product that belong to one lane (one thread of a warp).
+
+    `left` is stored by rows, and `right` is stored by columns.
+    """
     row = struct.unpack_from("<16e", left, 32 * (lane // 2))
     columns = (struct.unpack_from("<16e", right, 32 * (8 * (lane % 2) + column)) for column in range(8))
     return [sum(map(operator.mul, row, column)) for column in columns]
@@ -122,40 +131,43 @@ class Units:
         return float(exact)
 
     def tensor(self, lane: int, left: bytes, right: bytes, totals: Sequence[float]) -> Sequence[float]:
-        return array.array("f", map(operator.add, _lanes_products(lane, left, right), totals))
+        return array.array("f", map(operator.add, _products_of_lane(lane, left, right), totals))
 
 
 class FaultyUnits(Units):
-    """One of them gets the last bit of its results wrong."""
+    """Floating-point units of which one gets the last bit of its results wrong."""
 
     def __init__(self, unit: str) -> None:
         super().__init__()
         self._unit = unit
 
     def fp32(self, exact: float) -> float:
-        return self._spoil("fp32", "<f", super().fp32(exact))
+        return self._flip_last_bit("fp32", "<f", super().fp32(exact))
 
     def fp64(self, exact: float) -> float:
-        return self._spoil("fp64", "<d", exact)
+        return self._flip_last_bit("fp64", "<d", exact)
 
     def tensor(self, lane: int, left: bytes, right: bytes, totals: Sequence[float]) -> Sequence[float]:
         first, *others = super().tensor(lane, left, right, totals)
-        return [self._spoil("tensor", "<f", first), *others]
+        return [self._flip_last_bit("tensor", "<f", first), *others]
 
-    def _spoil(self, unit: str, layout: str, value: float) -> float:
+    def _flip_last_bit(self, unit: str, layout: str, value: float) -> float:
         data = bytearray(struct.pack(layout, value))
         data[0] ^= unit == self._unit
         return float(struct.unpack(layout, data)[0])
 
 
 class Device:
+    """The simulated GPU of one context."""
+
     def __init__(self, slot: int) -> None:
         self.memory = DeviceMemory(slot)
         self.clock = 0.0
         self._idle_at = 0.0
-        self._blocks_on_the_faulty = 0
+        self._blocks_on_faulty_multiprocessor = 0
 
     def work(self, seconds: float) -> None:
+        """Advances the GPU's clock by the duration of some work."""
         self.clock += seconds
         self._idle_at = max(self._idle_at + seconds, time.monotonic())
 
@@ -163,25 +175,26 @@ class Device:
         self._idle_at = max(self._idle_at, time.monotonic())
 
     def wait(self) -> None:
-        """The host is mostly faster than this GPU is meant to be, and rests for the difference."""
+        """Sleeps until the simulated GPU would have finished its work. The host usually computes the work sooner."""
         time.sleep(max(0, self._idle_at - time.monotonic()))
 
     def launch(self, gpu: Gpu, kernel: Kernel, blocks: int, threads: int, parameters: Sequence[int]) -> None:
         self.begin_work()
-        sound, instructions = Units(), 0
+        healthy, instructions = Units(), 0
         for block in range(blocks):
             multiprocessor = block % MULTIPROCESSORS
-            suspect = self._faulty_units(gpu, multiprocessor) or sound
+            maybe_faulty = self._faulty_units(gpu, multiprocessor) or healthy
             for thread in range(threads):
-                units = suspect if thread == _FAULTY_THREAD else sound
+                units = maybe_faulty if thread == _FAULTY_THREAD else healthy
                 instructions += kernel.run_thread(
                     self.memory, units, multiprocessor, block, threads, thread, *parameters
                 )
         self.work(instructions / _INSTRUCTIONS_A_SECOND / gpu["speed"])
 
     def _faulty_units(self, gpu: Gpu, multiprocessor: int) -> Units | None:
+        """Returns faulty units if the next block on this multiprocessor must go wrong, and otherwise None."""
         number, unit, every = gpu["bad_multiprocessor"] or (None, "", 1)
         if number != multiprocessor:
             return None
-        self._blocks_on_the_faulty += 1
-        return None if self._blocks_on_the_faulty % every else FaultyUnits(unit)
+        self._blocks_on_faulty_multiprocessor += 1
+        return None if self._blocks_on_faulty_multiprocessor % every else FaultyUnits(unit)

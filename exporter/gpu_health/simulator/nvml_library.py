@@ -1,4 +1,4 @@
-"""Stands in for libnvidia-ml.so.1, as the object in `pynvml.nvmlLib`."""
+"""A simulated libnvidia-ml.so.1. The worker puts it in `pynvml.nvmlLib` in place of the real library."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gpu_health.simulator.world import MIB, Gpu, World
 
 _MIG_SLOTS = 7
 _MODES = {"default": 0, "prohibited": 2, "exclusive_process": 3}
-# The first driver that has a symbol with this in its name.
+# For each part of a function name, the first driver version that has functions with such a name.
 _FIRST_DRIVER = {
     "Mig": 450,
     "RemappedRows": 450,
@@ -38,19 +38,26 @@ _FIRST_DRIVER = {
     "Unrepairable": 580,
     "RepairStatus": 580,
 }
+# Functions whose names start like this take a device handle first, unless the name starts as in `_TAKE_NONE`.
 _TAKE_A_DEVICE = ("nvmlDevice", "nvmlGpmQueryDevice", "nvmlGpmSampleGet", "nvmlGpmMigSampleGet")
 _TAKE_NONE = ("nvmlDeviceGetCount", "nvmlDeviceGetHandleBy")
 
 
-def _text(buffer: Any, text: str) -> None:
+def _set_text(buffer: Any, text: str) -> None:
     buffer.value = text.encode(errors="surrogateescape")
 
 
 def _set_handle(reference: Any, slot: int, instance: int | None = None) -> None:
+    """Writes a handle that encodes the GPU's slot and, in its lowest byte, the MIG instance."""
     ctypes.c_void_p.from_buffer(out(reference)).value = (slot + 1) << 8 | (0 if instance is None else instance + 1)
 
 
 class NvmlLibrary:
+    """Answers NVML calls from the state of the simulated node.
+
+    A call such as nvmlDeviceGetName goes to the method `_GetName`. Calls without a method go to `nvml_readings`.
+    """
+
     def __init__(self) -> None:
         self._world = World()
         self._driver = [int(part) for part in self._world.node["driver"].split(".")]
@@ -63,13 +70,13 @@ class NvmlLibrary:
             raise AttributeError(symbol)
         on_device = symbol.startswith(_TAKE_A_DEVICE) and not symbol.startswith(_TAKE_NONE)
         name = symbol.removeprefix("nvml").removeprefix("Device")
-        own = getattr(type(self), f"_{name}", None) or getattr(type(self), f"_{name.partition('_')[0]}", None)
+        method = getattr(type(self), f"_{name}", None) or getattr(type(self), f"_{name.partition('_')[0]}", None)
 
         def call(*arguments: Any) -> int:
             if not on_device:
                 if fault := symbol != "nvmlSystemGetNVMLVersion" and self._world.fault(None, symbol, "nvml"):
                     return fault
-                return (own(self, *arguments) if own else nvml_readings.without_device(name, *arguments)) or 0
+                return (method(self, *arguments) if method else nvml_readings.without_device(name, *arguments)) or 0
             handle = ctypes.cast(arguments[0], ctypes.c_void_p).value or 0
             slot, instance = (handle >> 8) - 1, (handle & 0xFF) - 1 if handle & 0xFF else None
             if fault := self._world.fault(slot, symbol, "nvml"):
@@ -78,17 +85,17 @@ class NvmlLibrary:
             gpu = node["gpus"][slot]
             if "RunningProcesses" in name:
                 return self._processes(gpu, instance, name, *arguments[1:])
-            if own:
-                return own(self, gpu, instance, *arguments[1:]) or 0
+            if method:
+                return method(self, gpu, instance, *arguments[1:]) or 0
             if instance is not None:
                 return NOT_SUPPORTED
             return nvml_readings.answer(name, gpu, node, *arguments[1:])
 
         function = (lambda _: b"simulated error") if symbol == "nvmlErrorString" else call
-        setattr(self, symbol, functools.partial(function))  # pynvml sets attributes on what it gets
+        setattr(self, symbol, functools.partial(function))  # pynvml sets attributes on each function that it gets
         return getattr(self, symbol)  # type: ignore[no-any-return]
 
-    # The library
+    # Calls that take no device
 
     def _InitWithFlags(self, flags: object) -> None:
         self._world.note("nvml_open")
@@ -96,11 +103,11 @@ class NvmlLibrary:
     def _Shutdown(self) -> None:
         self._world.note("nvml_close")
 
-    def _SystemGetDriverVersion(self, buffer: Any, room: object) -> None:
-        _text(buffer, self._world.node["driver"])
+    def _SystemGetDriverVersion(self, buffer: Any, capacity: object) -> None:
+        _set_text(buffer, self._world.node["driver"])
 
-    def _SystemGetNVMLVersion(self, buffer: Any, room: object) -> None:
-        _text(buffer, f"13.{self._world.node['library'] or self._world.node['driver']}")
+    def _SystemGetNVMLVersion(self, buffer: Any, capacity: object) -> None:
+        _set_text(buffer, f"13.{self._world.node['library'] or self._world.node['driver']}")
 
     def _SystemGetCudaDriverVersion(self, version: Any) -> None:
         out(version).value = self._world.node["cuda"]
@@ -116,20 +123,20 @@ class NvmlLibrary:
 
     # Identity and modes
 
-    def _GetUUID(self, gpu: Gpu, instance: int | None, buffer: Any, room: object) -> None:
-        _text(buffer, world.uuid(gpu, instance if self._driver[0] >= 470 else None))
+    def _GetUUID(self, gpu: Gpu, instance: int | None, buffer: Any, capacity: object) -> None:
+        _set_text(buffer, world.uuid(gpu, instance if self._driver[0] >= 470 else None))
 
-    def _GetName(self, gpu: Gpu, instance: int | None, buffer: Any, room: object) -> None:
-        _text(buffer, gpu["name"] + ("" if instance is None else " MIG 1g.10gb"))
+    def _GetName(self, gpu: Gpu, instance: int | None, buffer: Any, capacity: object) -> None:
+        _set_text(buffer, gpu["name"] + ("" if instance is None else " MIG 1g.10gb"))
 
-    def _GetSerial(self, gpu: Gpu, instance: int | None, buffer: Any, room: object) -> None:
-        _text(buffer, gpu["serial"])
+    def _GetSerial(self, gpu: Gpu, instance: int | None, buffer: Any, capacity: object) -> None:
+        _set_text(buffer, gpu["serial"])
 
-    def _GetVbiosVersion(self, gpu: Gpu, instance: int | None, buffer: Any, room: object) -> None:
-        _text(buffer, "96.00.74.00.01")
+    def _GetVbiosVersion(self, gpu: Gpu, instance: int | None, buffer: Any, capacity: object) -> None:
+        _set_text(buffer, "96.00.74.00.01")
 
-    def _GetBoardPartNumber(self, gpu: Gpu, instance: int | None, buffer: Any, room: object) -> None:
-        _text(buffer, "692-2G520-0200-000")
+    def _GetBoardPartNumber(self, gpu: Gpu, instance: int | None, buffer: Any, capacity: object) -> None:
+        _set_text(buffer, "692-2G520-0200-000")
 
     def _GetIndex(self, gpu: Gpu, instance: int | None, index: Any) -> None:
         out(index).value = [each["slot"] for each in self._world.listed()].index(gpu["slot"])
@@ -167,15 +174,13 @@ class NvmlLibrary:
 
     def _GpuInstanceGetInfo(self, handle: Any, info: Any) -> None:
         instance = ((ctypes.cast(handle, ctypes.c_void_p).value or 0) & 0xFF) - 1
-        out(info).placement.start, out(info).placement.size = (
-            (instance + 4) % _MIG_SLOTS,
-            1,
-        )  # in no order, as on a card
+        # As on a real card, the instances do not lie in memory in the order of their IDs.
+        out(info).placement.start, out(info).placement.size = (instance + 4) % _MIG_SLOTS, 1
 
     def _GetComputeInstanceId(self, gpu: Gpu, instance: int, answer: Any) -> None:
         out(answer).value = 0
 
-    # Use
+    # Memory and processes
 
     def _GetMemoryInfo(self, gpu: Gpu, instance: int | None, memory: Any) -> None:
         total, reserved, used = self._world.memory(gpu, instance)
@@ -187,16 +192,16 @@ class NvmlLibrary:
     def _processes(self, gpu: Gpu, instance: int | None, name: str, count: Any, buffer: Any) -> int:
         lists = {"GetCompute": self._world.clients(gpu, instance), "GetGraphics": gpu["graphics"]}
         clients = lists.get(name.partition("Running")[0], ())
-        room, out(count).value = out(count).value, len(clients)
-        if len(clients) > room:
+        capacity, out(count).value = out(count).value, len(clients)
+        if len(clients) > capacity:
             return int(pynvml.NVML_ERROR_INSUFFICIENT_SIZE)
         length = 16 if "_v" not in name else 32 if [535, 43] <= self._driver < [535, 98] else 24
-        for place, (pid, mib, _) in enumerate(clients):
+        for position, (pid, mib, _) in enumerate(clients):
             size = 2**64 - 1 if gpu["hides_process_memory"] else mib * MIB
-            struct.pack_into("I4xQ", buffer, place * length, pid, size)
+            struct.pack_into("I4xQ", buffer, position * length, pid, size)
         return 0
 
-    # Events: lines of "slot xid" in a file
+    # Xid events. Each line of the file `events` holds a GPU's slot and an Xid number.
 
     def _EventSetCreate(self, event_set: Any) -> None:
         self._events_read = os.path.getsize(f"{self._world.folder}/events")

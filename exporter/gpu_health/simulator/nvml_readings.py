@@ -1,4 +1,7 @@
-"""The simulated NVML's telemetry. A GPU's `readings` are in NVML's units; one set to None is unsupported."""
+"""Answers the simulated NVML's calls for readings.
+
+A GPU's `readings` are in NVML's units. A reading that is set to None is unsupported.
+"""
 
 from __future__ import annotations
 
@@ -66,10 +69,10 @@ DEFAULTS: dict[str, float | None] = {
     "vgpu_licensed": None,
     "inforom_valid": 1,
     "gpm": 1,
-    "newer_fields": 1,  # None refuses those for the power and the links' state, as older cards and drivers do
+    "newer_fields": 1,  # None makes the fields for power and NVLink state unsupported, as on older cards and drivers
     "numa_node": None,
 }
-# In the demo, these follow the load: (at full load, how far they wander).
+# In the demo, these readings follow the load. Each pair is (the rise at full load, the size of the variation).
 _LIVELY = {
     "utilization": (0, 4),
     "celsius": (38, 2),
@@ -77,7 +80,7 @@ _LIVELY = {
     "power_mw": (540_000, 20_000),
 }
 
-# Calls whose last parameter receives one number.
+# The calls that write one number to their last parameter, and the reading that each call gives.
 _NUMBERS = {
     "GetTemperature": "celsius",
     "GetFanSpeed": "fan_percent",
@@ -98,7 +101,7 @@ _NUMBERS = {
     "GetPersistenceMode": "persistence",
     "GetNumaNodeId": "numa_node",
 }
-# Calls that fill a struct: its members, and their readings.
+# The calls that fill a struct, and the reading that goes into each member of the struct.
 _STRUCTS = {
     "GetTemperatureV": {"temperature": "celsius"},
     "GetMarginTemperature": {"marginTemperature": "margin_celsius"},
@@ -147,7 +150,7 @@ _FIELDS = {
 _NEWER_FIELDS = (pynvml.NVML_FI_DEV_POWER_AVERAGE, pynvml.NVML_FI_DEV_NVLINK_GET_STATE)
 
 Read = Callable[[str], int]
-_samples: dict[int | None, int] = {}  # the load that each GPM sample saw
+_samples: dict[int | None, int] = {}  # the GPU's utilization at the time of each GPM sample, by the sample's address
 
 
 class _Unsupported(Exception):
@@ -155,15 +158,18 @@ class _Unsupported(Exception):
 
 
 def out(reference: Any) -> Any:
-    """What a `byref` refers to."""
+    """Returns the object that a `ctypes.byref` argument refers to."""
     return getattr(reference, "_obj", reference)
 
 
 def number(argument: Any) -> int:
+    """Returns the value of an argument that is either a Python int or a ctypes integer."""
     return int(getattr(argument, "value", argument))
 
 
 def _reader(gpu: Gpu, node: dict[str, Any]) -> Read:
+    """Returns a function that gives this GPU's readings by name, and raises `_Unsupported` for an unsupported one."""
+
     def read(name: str) -> int:
         value = gpu["readings"].get(name, DEFAULTS[name])
         if value is None or (name == "recovery_action" and int(node["driver"].split(".")[0]) < 570):
@@ -179,12 +185,13 @@ def _reader(gpu: Gpu, node: dict[str, Any]) -> Read:
 
 
 def answer(call: str, gpu: Gpu, node: dict[str, Any], *arguments: Any) -> int:
+    """Answers a call about one GPU by writing to the call's arguments, and returns the NVML result code."""
     read = _reader(gpu, node)
     try:
         if call == "GetUtilizationRates" and gpu["mig"]:
             return NOT_SUPPORTED
         if call == "GetPcieThroughput":
-            time.sleep(0.02)  # as the real call does
+            time.sleep(0.02)  # the real call takes this long too
         if call in _NUMBERS:
             out(arguments[-1]).value = read(_NUMBERS[call])
         elif call in _STRUCTS:
@@ -198,6 +205,7 @@ def answer(call: str, gpu: Gpu, node: dict[str, Any], *arguments: Any) -> int:
 
 
 def without_device(call: str, *arguments: Any) -> int:
+    """Answers a call that takes no device, and returns the NVML result code."""
     if call == "GpmSampleAlloc":
         ctypes.c_void_p.from_buffer(out(arguments[0])).value = address = max(filter(None, _samples), default=0) + 8
         _samples[address] = 0

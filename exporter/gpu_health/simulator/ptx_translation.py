@@ -1,7 +1,7 @@
-"""Turns PTX into Python, so that the simulator runs the very kernels that a card is given.
+"""Translates PTX into Python, so that the simulator runs the same kernels as a real card.
 
-It knows the instructions that those kernels use, and refuses any other. Each kernel becomes a function that runs one
-thread to its end, which is enough since no thread waits for another.
+Only the instructions that those kernels use are supported. Each kernel becomes a function that runs one thread from
+start to end. That is enough, because no thread waits for another thread.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ _OPERAND = re.compile(r"\{[^}]*\}|[^,\s]+")
 _SPECIAL = {"%tid.x": "tid", "%ntid.x": "ntid", "%ctaid.x": "ctaid", "%smid": "smid"}
 _32, _64 = "& 0xFFFFFFFF", "& 0xFFFFFFFFFFFFFFFF"
 
-# By opcode. `memory` and `units` are a `device.DeviceMemory` and a `device.Units`.
+# The Python code for each PTX opcode. `memory` is a `device.DeviceMemory`, and `units` is a `device.Units`.
 _INSTRUCTIONS = {
     "ld.param.u32": "{0} = {1}",
     "ld.param.u64": "{0} = {1}",
@@ -51,7 +51,7 @@ _INSTRUCTIONS = {
     "st.global.u32": "memory.store('<I', {0}, {1})",
     "atom.global.add.u64": f"{{0}}, = memory.load('<Q', {{1}}); memory.store('<Q', {{1}}, ({{0}} + {{2}}) {_64})",
     "red.global.add.u32": f"memory.store('<I', {{0}}, (memory.load('<I', {{0}})[0] + {{1}}) {_32})",
-    # What a fragment's registers hold is the hardware's own business. Here each has the whole matrix.
+    # PTX does not define how a matrix is spread over registers. Here, every register holds the whole matrix.
     "wmma.load.a.sync.aligned.row.m16n16k16.global.f16": "{0} = (memory.matrix({1}, {2}),) * 8",
     "wmma.load.b.sync.aligned.col.m16n16k16.global.f16": "{0} = (memory.matrix({1}, {2}),) * 8",
     "wmma.mma.sync.aligned.row.col.m16n16k16.f32.f32": "{0} = units.tensor(tid % 32, {1}[0], {2}[0], {3})",
@@ -65,17 +65,19 @@ _CASTS = {
 
 
 class InvalidPtx(Exception):
-    pass
+    """The PTX has an instruction that the simulator does not support."""
 
 
 class Kernel(NamedTuple):
     parameter_sizes: list[int]
-    # Takes memory, units, smid, ctaid, ntid, tid and the parameters, and returns how many instructions it ran.
+    # This function takes memory, units, smid, ctaid, ntid, tid and the kernel's parameters. It returns the number of
+    # instructions that it ran.
     run_thread: Callable[..., int]
 
 
 @functools.cache
 def translate(source: str) -> dict[str, Kernel]:
+    """Returns the kernels of a PTX module, by name."""
     kernels = {}
     for name, signature, body in _ENTRY.findall(source):
         parameters = re.findall(r"\.param \.u(\d+) (\w+)", signature)
@@ -88,7 +90,10 @@ def translate(source: str) -> dict[str, Kernel]:
 
 
 def _body(text: str) -> Iterator[str]:
-    """Python has no goto: each label begins an `if` in a loop, and a branch sets the label and loops."""
+    """Yields the Python lines for the body of a kernel.
+
+    Python has no goto. So each label begins an `if` inside a loop, and a branch sets the label and restarts the loop.
+    """
     yield from (" label, ran = '', 0", " while True:", "  if label == '':")
     uncounted = 0
     for label, predicate, opcode, operands in _STATEMENT.findall(text):

@@ -1,6 +1,7 @@
-"""Stands in for libcuda.so.1 under `qualify`. Each context has a `Device`, which runs the PTX that it is given.
+"""A simulated libcuda.so.1 for `qualify`. Each context has a `Device`, which runs the real PTX kernels.
 
-Work is done as it is queued. Two contexts don't wait for each other, so what would be a race between them is an error.
+Work is done as soon as it is queued. Real contexts do not wait for each other, so the simulator gives an error wherever
+two contexts would race on a real GPU.
 """
 
 from __future__ import annotations
@@ -18,9 +19,9 @@ from gpu_health.simulator.device import BadAddress, Device
 from gpu_health.simulator.ptx_translation import InvalidPtx, Kernel, translate
 from gpu_health.simulator.world import Gpu
 
-# Bytes a second, in proportion to the device's own small speed.
+# The speeds of copies in bytes per second. They are low, to match the slow simulated GPU.
 _COPY_RATE, _HOST_RATE, _PEER_RATE = 750e3, 250e3, 500e3
-_BAD_LINK_SPOILS_EVERY = 1500  # bytes
+_BAD_LINK_SPOILS_EVERY = 1500  # a bad link damages one byte in this many
 _NOT_READY = 600
 
 Link = str | int  # "to_gpu", "from_gpu", or a peer's slot
@@ -28,12 +29,14 @@ Link = str | int  # "to_gpu", "from_gpu", or a peer's slot
 
 @dataclass
 class Context:
+    """A simulated CUDA context."""
+
     place: Visible
     device: Device
     peers: set[int] = field(default_factory=set)
-    carried: Counter[Link] = field(default_factory=Counter)
-    busy: bool = False  # with work that nobody has waited for
-    sender: Context | None = None  # of the last copy to it
+    carried: Counter[Link] = field(default_factory=Counter)  # the bytes that were copied over each link
+    busy: bool = False  # whether the context has work that nobody has waited for
+    sender: Context | None = None  # the context that last copied data to this context
 
     def wait(self) -> None:
         self.device.wait()
@@ -41,27 +44,30 @@ class Context:
 
 
 class StressLibrary(CudaLibrary):
+    """Adds the calls that `qualify` needs to the simulated CUDA library."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._objects: list[Any] = [None]  # a handle is a place in this
+        self._objects: list[Any] = [None]  # a handle is an index into this list
         self._active: Context
         for symbol in cuda.PROTOTYPES.keys() - probe_cuda.PROTOTYPES.keys():
             setattr(self, symbol, ctypes.CFUNCTYPE(ctypes.c_int, *cuda.PROTOTYPES[symbol])(self._guarded(symbol)))
 
-    def _new_handle(self, thing: object) -> int:
-        self._objects.append(thing)
+    def _new_handle(self, value: object) -> int:
+        self._objects.append(value)
         return len(self._objects) - 1
 
     def _card(self, context: Context | None = None) -> Gpu:
         return self._gpu((context or self._active).place[0])
 
     def _memory_of(self, context: Context) -> device.DeviceMemory:
-        """With the faults that the node has now."""
+        """Returns the context's memory, after giving it the faults that are now set for its GPU."""
         memory, gpu = context.device.memory, self._card(context)
         memory.stuck_bit, memory.aliased = gpu["stuck_bit"], gpu["aliased"]
         return memory
 
-    def _carry(self, link: Link, data: bytes, rate: float) -> bytes:
+    def _copy_over_link(self, link: Link, data: bytes, rate: float) -> bytes:
+        """Simulates a copy over a link, and returns the data as it arrives. A bad link damages some bytes."""
         context, gpu = self._active, self._card()
         context.device.begin_work()
         context.device.work(len(data) / rate / gpu["link_speed"])
@@ -98,9 +104,9 @@ class StressLibrary(CudaLibrary):
     def _cuCtxSynchronize(self) -> None:
         self._active.wait()
 
-    def _cuDeviceCanAccessPeer(self, can: Any, ordinal: int, peer: int) -> None:
-        ours, theirs = (self._gpu(self._visible[each][0])["peer_group"] for each in (ordinal, peer))
-        can[0] = ours is not None and ours == theirs
+    def _cuDeviceCanAccessPeer(self, can_access: Any, ordinal: int, peer: int) -> None:
+        group, peer_group = (self._gpu(self._visible[each][0])["peer_group"] for each in (ordinal, peer))
+        can_access[0] = group is not None and group == peer_group
 
     def _cuCtxEnablePeerAccess(self, peer: int, flags: int) -> int:
         if peer in self._active.peers:
@@ -146,12 +152,14 @@ class StressLibrary(CudaLibrary):
         self._memory_of(self._active).write(address, bytes([value]) * size)
 
     def _cuMemcpyHtoD_v2(self, address: int, source: int, size: int) -> None:
-        self._memory_of(self._active).write(address, self._carry("to_gpu", ctypes.string_at(source, size), _HOST_RATE))
+        self._memory_of(self._active).write(
+            address, self._copy_over_link("to_gpu", ctypes.string_at(source, size), _HOST_RATE)
+        )
 
     def _cuMemcpyDtoH_v2(self, destination: int, address: int, size: int) -> None:
         data = self._memory_of(self._active).read(address, size)
         self._active.busy = False
-        ctypes.memmove(destination, self._carry("from_gpu", data, _HOST_RATE), size)
+        ctypes.memmove(destination, self._copy_over_link("from_gpu", data, _HOST_RATE), size)
 
     def _cuMemcpyHtoDAsync_v2(self, address: int, source: int, size: int, stream: int | None) -> None:
         self._world.note("host_copy", gpu=self._active.place[0])
@@ -171,8 +179,9 @@ class StressLibrary(CudaLibrary):
             return _NOT_READY
         self._active.busy, peer.sender = True, self._active
         data = self._memory_of(self._objects[sender]).read(source, size)
-        rate = _PEER_RATE if receiver in self._active.peers else _HOST_RATE / 2  # through the host
-        self._memory_of(peer).write(to, self._carry(peer.place[0], data, rate))
+        # Without peer access, the copy goes through the host.
+        rate = _PEER_RATE if receiver in self._active.peers else _HOST_RATE / 2
+        self._memory_of(peer).write(to, self._copy_over_link(peer.place[0], data, rate))
         return 0
 
     def _cuModuleLoadData(self, module: Any, image: int) -> int:

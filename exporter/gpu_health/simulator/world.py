@@ -1,4 +1,4 @@
-"""The simulated node as its two libraries see it: a folder that all of its processes share."""
+"""Gives the simulated NVML and CUDA libraries the node's state, which is kept in a folder that all processes share."""
 
 from __future__ import annotations
 
@@ -14,20 +14,23 @@ FOLDER_VARIABLE = "SIMULATED_GPU_NODE"
 MIB = 2**20
 CONTEXT_MIB = 420
 RESERVED_MIB = 480
+# The fault "babble" prints this, to imitate a driver that writes garbage to the child's standard output.
 _BABBLE = b'\xff\x00 junk\n[1]\n{"kind": "poll"}\n{"kind": "junk", "at": NaN}\n{"kind": "a line with no end'
 
-Gpu = dict[str, Any]  # see `node.new_gpu`
-Client = tuple[int, int, int | None]  # pid, MiB, and which MIG instance
+Gpu = dict[str, Any]  # `node.new_gpu` lists the keys
+Client = tuple[int, int, int | None]  # a process's PID, its memory in MiB, and its MIG instance
 
 
 class World:
+    """One process's view of the simulated node."""
+
     def __init__(self) -> None:
         self.folder = os.environ[FOLDER_VARIABLE]
         self._loaded: tuple[object, dict[str, Any]] = (None, {})
 
     @property
     def node(self) -> dict[str, Any]:
-        """As it is now."""
+        """Returns the node's current state. The state file is read again whenever it has changed."""
         path = f"{self.folder}/node.json"
         status = os.stat(path)
         stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
@@ -37,10 +40,11 @@ class World:
         return self._loaded[1]
 
     def listed(self) -> list[Gpu]:
+        """Returns the GPUs that NVML lists."""
         return [gpu for gpu in self.node["gpus"] if gpu["listed"]]
 
     def fault(self, slot: int | None, symbol: str, group: str) -> int:
-        """Acts out the fault that is set for this call or its library, and returns the error code."""
+        """Simulates the fault that is set for this call or for its whole library. Returns the error code, or 0."""
         call = symbol.partition("_")[0]
         announced = False
         while True:
@@ -64,14 +68,14 @@ class World:
         return int(fault or 0)
 
     def note(self, event: str, **details: object) -> None:
-        """Adds to the journal of what was done to the driver."""
+        """Adds an event to the journal in which tests can see what was done with the driver."""
         if self.node["journal"]:
             line = json.dumps({"event": event, "pid": os.getpid(), "at": time.monotonic(), **details})
             with open(f"{self.folder}/journal", "a") as file:
                 file.write(line + "\n")
 
     def clients(self, gpu: Gpu, instance: int | None = None) -> list[Client]:
-        """The jobs that the node was told of, and the contexts that real processes hold."""
+        """Returns the processes that use a GPU or MIG instance: simulated jobs, and real processes with a context."""
         found: list[Client] = [tuple(each) for each in gpu["processes"]]
         folder = f"{self.folder}/contexts"
         for name in os.listdir(folder):
@@ -81,7 +85,10 @@ class World:
         return [each for each in found if instance is None or each[2] == instance]
 
     def hold_context(self, gpu: Gpu, instance: int | None) -> int:
-        """A context is a locked file, so that it ends when its process does."""
+        """Creates a simulated context, and returns its file descriptor.
+
+        A context is a locked file, so it ends when its process ends.
+        """
         draft = f"{self.folder}/context-{os.getpid()}"
         descriptor = os.open(draft, os.O_RDWR | os.O_CREAT)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -92,7 +99,7 @@ class World:
         return descriptor
 
     def memory(self, gpu: Gpu, instance: int | None) -> tuple[int, int, int]:
-        """Total, reserved and used, in bytes."""
+        """Returns the total, reserved and used memory, in bytes."""
         used = sum(mib for _, mib, _ in self.clients(gpu, instance))
         if instance is None:
             return gpu["memory_mib"] * MIB, RESERVED_MIB * MIB, (used + gpu["leaked_mib"]) * MIB
@@ -100,7 +107,10 @@ class World:
 
 
 def _held_mib(path: str) -> int:
-    """0 once the context has ended. Each byte of its file stands for a MiB that it has allocated."""
+    """Returns how many MiB the context with this file uses. If the context has ended, deletes the file and returns 0.
+
+    Each byte in the file stands for one MiB that the context has allocated.
+    """
     with contextlib.suppress(FileNotFoundError), open(path) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
