@@ -1,1 +1,1 @@
-"""Frozen values and catalogues that every layer shares."""
+"""The immutable values and the catalogues that every layer shares."""

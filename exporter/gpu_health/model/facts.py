@@ -1,4 +1,4 @@
-"""What is known of the node: frozen values that every layer may import.
+"""The facts that are known about the node, as immutable values that every layer may import.
 
 Times are on the monotonic clock, which all processes of a boot share, unless the name says `unix`.
 """
@@ -13,11 +13,11 @@ from gpu_health.model.qualification import Qualification, QualifyRun
 from gpu_health.model.reading_keys import ReadingKey
 
 MIB = 2**20
-STARTUP_FACTOR = 4  # first calls set the GPUs up, so they get this many times poll.timeout
+STARTUP_FACTOR = 4  # the first NVML calls set the GPUs up, so they may take this many times poll.timeout
 MAX_GPUS = 256
 # A target is what a process can open: a MIG instance, named by its UUID, or else the whole GPU.
 WHOLE_GPU = ""
-NODE = ""  # in place of a GPU's address, for what belongs to no one GPU
+NODE = ""  # used in place of a GPU's address, for what belongs to the whole node
 
 ComputeMode = Literal["default", "exclusive_process", "prohibited"]
 Severity = Literal["critical", "warning", "application", "info"]
@@ -27,13 +27,13 @@ DriverEvent = Literal[
     "sxid", "fallen_off_bus", "init_failed", "api_mismatch", "soft_lockup", "hung_task", "reset_required"
 ]
 InterconnectEvent = Literal["nccl_segfault", "peermem_invalid_context", "nic_power", "nic_overheat"]
-KernelEvent = Literal[DriverEvent, InterconnectEvent]  # these are counted in the metrics
-# Kernel lines that are remembered for what they say of a GPU, and not counted.
+KernelEvent = Literal[DriverEvent, InterconnectEvent]  # the kernel events that the metrics count
+# Kernel lines that are not counted, but are remembered because they say something about a GPU.
 NoteName = Literal["lost", "pcie_unrecovered", "reboot_required"]
-CauseName = NewType("CauseName", str)  # likewise: the name of a row in `kernel_causes`
+CauseName = NewType("CauseName", str)  # the name of a row in `kernel_causes`; also remembered and not counted
 # Why a probe's failure raises no condition: another condition explains it, or it is part of a node-wide cuInit failure.
 Excuse = Literal["condition", "node_cuinit"]
-# What the caller of a probe on demand promises: nothing, that a job is about to start, or that the GPU is its own.
+# What the caller of `probe` promises: nothing, that a job is about to start, or that it has reserved the GPU.
 Claim = Literal["none", "before_job", "reserved"]
 
 COMPUTE_MODES: tuple[ComputeMode, ...] = get_args(ComputeMode)
@@ -45,7 +45,7 @@ INTERCONNECT_EVENTS: tuple[KernelEvent, ...] = get_args(InterconnectEvent)
 
 GPU_IS_LOST, RESET_REQUIRED = 15, 16  # NVML's error codes
 
-# CUDA numbers them alike. 1 is the obsolete exclusive-thread mode, which shuts others out as well.
+# CUDA uses the same numbers. 1 is the obsolete exclusive-thread mode, which also keeps other processes out.
 NVML_COMPUTE_MODES: dict[int, ComputeMode] = {
     0: "default",
     1: "exclusive_process",
@@ -59,7 +59,7 @@ NVML_COMPUTE_MODES: dict[int, ComputeMode] = {
 
 @dataclass(frozen=True)
 class Identity:
-    """A GPU. Whatever can't be known is empty."""
+    """The names and numbers that identify a GPU. Unknown values are empty."""
 
     address: str = ""  # 0000:1a:00.0
     index: int | None = None
@@ -83,18 +83,20 @@ class Memory:
     total: int
     used: int
     free: int
-    reserved: int | None = None  # None where the driver counts its reserve as used
+    reserved: int | None = None  # None if the driver counts its reserved memory as used
 
 
 @dataclass(frozen=True)
 class Owner:
+    """The job, pod, user or process that something belongs to. Unknown values are empty."""
+
     slurm_job: str = ""
     pod_uid: str = ""
     pod_namespace: str = ""
     pod_name: str = ""
     user: str = ""
     process: str = ""
-    container: str = ""  # known only of a pod's allocation
+    container: str = ""  # known only for a pod's allocation
 
 
 @dataclass(frozen=True)
@@ -103,27 +105,29 @@ class Process:
     memory: int | None = None
     owner: Owner = Owner()
     mps_server: bool = False
-    is_identified: bool = True  # else the driver's pid may mean another process here, or none
+    is_identified: bool = True  # false if the driver's pid may mean another process here, or no process
 
     @property
     def known_pid(self) -> int | None:
-        """The pid that may be shown."""
+        """Returns the pid, or None if it may mean another process and so must not be shown."""
         return self.pid if self.is_identified else None
 
 
 @dataclass(frozen=True)
 class Usage:
-    """Who uses a GPU or a MIG instance. Our own probe is left out, and so is `qualify`."""
+    """Who uses a GPU or a MIG instance. The exporter's own probes and `qualify` are left out."""
 
     mode: ComputeMode | None = None
     memory: Memory | None = None
     processes: tuple[Process, ...] | None = None  # compute processes; None if the driver won't list them
-    unexplained: int | None = None  # bytes; 0 below the noise of an idle GPU, None if it can't be worked out
+    # Bytes in use that no listed process explains. This is 0 within the normal noise, and None if it can't be
+    # calculated.
+    unexplained: int | None = None
     unexplained_since: float | None = None
     changed_at: float | None = None  # when a process last left or a mode last changed
-    sibling_in_use: bool = False  # another compute instance, which shares this one's memory
+    sibling_in_use: bool = False  # another compute instance that shares this instance's memory is in use
     drives_desktop: bool = False
-    other_probe: bool = False  # another command of ours has a context there
+    other_probe: bool = False  # another command of the exporter has a context on the device
 
     @property
     def is_open(self) -> bool:
@@ -142,19 +146,19 @@ class MigInstance:
     compute_instance: int | None = None
     usage: Usage = Usage()
     telemetry: Mapping[ReadingKey, float] = field(default_factory=dict)
-    first_slice: int | None = None  # of the GPU's memory
+    first_slice: int | None = None  # the first slice of the GPU's memory that the instance uses
 
 
 @dataclass(frozen=True)
 class Trend:
-    """What one poll can get wrong, followed from poll to poll. Each count is of polls in a row."""
+    """Readings that are followed over several polls, because one poll can mislead. Counts are of polls in a row."""
 
     counted_at: float | None = None
     lanes: float | None = None  # PCIe lanes when the link was last awake
     hw_slowdown: int = 0
     sw_thermal: int = 0
-    low_clock: int = 0  # under load, with no clock event to explain it
-    loaded: int = 0  # under load, with the PCIe link at this generation
+    low_clock: int = 0  # polls with a low clock under load, and no clock event to explain it
+    loaded: int = 0  # polls under load, with the PCIe link at `generation`
     generation: float = 0
 
 
@@ -173,6 +177,7 @@ class Poll:
     trend: Trend = Trend()
 
     def targets(self) -> dict[str, Usage]:
+        """Returns the usage of each MIG instance by its UUID, or without MIG the usage of the whole GPU."""
         return {mig.uuid: mig.usage for mig in self.instances} if self.mig else {WHOLE_GPU: self.usage}
 
 
@@ -180,23 +185,25 @@ class Poll:
 class Trouble:
     """Why NVML has no answer."""
 
-    kind: Literal["error", "hung", "crash", "unlisted", "bug"]  # a bug is our own
+    kind: Literal["error", "hung", "crash", "unlisted", "bug"]  # "bug" means a bug in the exporter
     call: str = ""
-    code: int = 0  # NVML's, for an error
+    code: int = 0  # NVML's error code, for an error
     since: float = 0
-    starting: bool = False  # a first call, which may take longer
+    starting: bool = False  # the call is a first call, which may take longer
     detail: str = ""
-    pids: tuple[int, ...] = ()  # of a hang: the workers that can't be killed, if they are why no other is started
-    is_remembered: bool = False  # of a hang: an earlier worker met it, and the running one has no answer yet
+    # For a hang: the workers that can't be killed, if they are the reason that no new worker is started.
+    pids: tuple[int, ...] = ()
+    # For a hang: an earlier worker found the hang, and the current worker has no answer yet.
+    is_remembered: bool = False
 
 
 @dataclass(frozen=True)
 class PciDevice:
     address: str
     driver: str = ""
-    model: str = ""  # its PCI device id
+    model: str = ""  # the PCI device id
     is_vga: bool = False  # a card with display outputs, by its PCI class
-    slot_lanes: int | None = None  # what the port above it offers
+    slot_lanes: int | None = None  # the lanes that the upstream port offers
     slot_generation: int | None = None
 
 
@@ -207,10 +214,11 @@ class Pod:
     name: str
     namespace: str = ""
     node: str = ""
-    privileged: bool = False  # so its nvidia-smi may change a GPU
+    privileged: bool = False  # nvidia-smi in the pod may change a GPU
     has_driver_pod: bool = False  # the node's driver is known to run in the GPU Operator's pod
-    asks_for_every_gpu: bool = False  # so the runtime gave it each one that the node's NVML listed
-    first_driver: str | None = None  # the module's version when it got its libraries; only the daemon knows
+    asks_for_every_gpu: bool = False  # the runtime gave the pod every GPU that the node's NVML listed
+    # The kernel module's version when the pod got its libraries. Only the daemon knows this.
+    first_driver: str | None = None
 
 
 @dataclass(frozen=True)
@@ -221,18 +229,19 @@ class Machine:
     vgpu: bool = False  # a guest that has a share of a GPU
     wsl: bool = False
     confidential: bool = False  # confidential computing
-    container: bool = False  # this process runs in one
-    own_image: bool = False  # that container is the exporter's own, so the host has no gpu-health-exporter command
-    pod: Pod | None = None  # if Kubernetes runs that container
-    own_command: str = "gpu-health-exporter"  # as root can run it; empty if root has neither it nor a daemon to pause
+    container: bool = False  # this process runs in a container
+    own_image: bool = False  # the container runs the exporter's image, so the host has no exporter command
+    pod: Pod | None = None  # set if Kubernetes runs the container
+    # The command by which root runs the exporter. It is empty if root has no such command and no daemon to pause.
+    own_command: str = "gpu-health-exporter"
     masks_mig: bool = False  # the container is not shown which MIG instances the kernel module has
-    rack_scale: bool = False  # its NVLink switches are in other trays, as on a GB200 NVL72
+    rack_scale: bool = False  # the NVLink switches are in other trays, as on a GB200 NVL72
     unified_memory: bool = False  # the operating system manages the GPU's memory
 
 
 @dataclass(frozen=True)
 class KernelRecord:
-    """A line of the kernel log that bears on the GPUs."""
+    """A line of the kernel log that concerns the GPUs."""
 
     kind: KernelEvent | NoteName | CauseName | Literal["xid", "driver_loaded", "bars_assigned"]
     at: float = 0
@@ -245,12 +254,12 @@ class KernelRecord:
 
 
 class KernelLine(NamedTuple):
-    """Where a record came from. Its text may name a process, so only the history keeps it."""
+    """The raw line behind a record. The text may name a process, so only the history stores it."""
 
     text: str
     sequence: int
-    is_live: bool  # it was written just now, and not before we began to read
-    times: int = 1  # in a storm, it stands for the like records that came right after it
+    is_live: bool  # the line was written just now, and not before the exporter began to read
+    times: int = 1  # in a flood of lines, the line also stands for the similar records right after it
 
 
 @dataclass(frozen=True)
@@ -259,19 +268,19 @@ class ProbeFailure:
     error: str  # a CUDA error's name, "timeout", "crash" or "wrong_result"
     code: int = 0
     detail: str = ""
-    library: str = ""  # the path of the libcuda that it loaded
-    missing_file: str = ""  # a device file that CUDA needs, and that our sandbox keeps it from making
+    library: str = ""  # the path of the libcuda that the probe loaded
+    missing_file: str = ""  # a device file that CUDA needs, and can't create in the exporter's sandbox
 
 
 @dataclass(frozen=True)
 class ProbeRecord:
-    """How the probes of one GPU or MIG instance have gone."""
+    """The results of the probes of one GPU or MIG instance."""
 
-    failure: ProbeFailure | None = None  # of the last probe
+    failure: ProbeFailure | None = None  # the failure of the last probe
     streak: int = 0  # failures in a row
-    failing_since: float | None = None  # with this error
+    failing_since: float | None = None  # since when the probes have failed with this error
     checked_at: float | None = None  # when the last probe that got an answer from cuInit began
-    visible: bool | None = None  # whether CUDA listed it then
+    visible: bool | None = None  # whether CUDA listed the device in that probe
     obstacle: ProbeFailure | None = None  # what keeps probes from running, through no fault of the GPU
     success: bool | None = None
     passed_at: float | None = None  # when the last probe that passed began
@@ -281,15 +290,15 @@ class ProbeRecord:
     failures: Mapping[Phase, int] = field(default_factory=dict)
     skips: Mapping[Skip, int] = field(default_factory=dict)
     durations: Mapping[Phase, float] = field(default_factory=dict)
-    excuse: Excuse | None = None  # a failure that had one must be seen again before it counts
-    stuck_pid: int | None = None  # the last probe's, for as long as that outlives SIGKILL
-    # What the plan goes by.
-    began: float | None = None  # the last probe, also if it was skipped
+    excuse: Excuse | None = None  # a failure that had an excuse must happen again before it counts
+    stuck_pid: int | None = None  # the pid of the last probe, for as long as that probe survives SIGKILL
+    # The fields below decide when the next probe is due.
+    began: float | None = None  # when the last probe began, even if it was skipped
     ended: float | None = None
-    owes: Literal["start", "context"] | None = None  # what the last probe was not allowed
+    owes: Literal["start", "context"] | None = None  # what the last probe was not allowed to do
     wanted: bool = False  # something has happened that calls for a new probe
-    cut_short_seconds: float = 0  # that probes in a row had spent on a context when their callers gave up
-    after_xid_at: float | None = None  # when the last probe began that an Xid asked for
+    cut_short_seconds: float = 0  # the time that successive probes had spent on a context when their callers gave up
+    after_xid_at: float | None = None  # the start of the last probe that an Xid triggered
 
     @property
     def has_timed_out(self) -> bool:
@@ -301,7 +310,7 @@ NEVER_PROBED = ProbeRecord()
 
 @dataclass(frozen=True)
 class Proof:
-    """That a new context worked."""
+    """The evidence that a new context worked: when, and what showed it."""
 
     at: float
     by: Literal["probe", "job", "qualify"]
@@ -312,7 +321,7 @@ class Proof:
 
 @dataclass(frozen=True)
 class Fault:
-    """Something that happened once and holds until it clears."""
+    """Something that happened once, and that counts until it clears."""
 
     kind: Literal[
         "xid", "fallen_off_bus", "lost", "pcie_unrecovered", "reset_required", "reboot_required", "recovery_action",
@@ -336,7 +345,7 @@ class XidCount:
 
 @dataclass(frozen=True)
 class XidHit:
-    """The last time that an Xid hit a job or pod. The owner is empty where none was known."""
+    """The last time that an Xid hit a job or pod. The owner is empty if it was not known."""
 
     xid: int
     severity: Severity
@@ -347,32 +356,34 @@ class XidHit:
 
 @dataclass(frozen=True)
 class Gpu:
+    """Everything that is known about one GPU."""
+
     identity: Identity
-    poll: Poll | None = None  # the last one, however old
-    trouble: Trouble | None = None  # since that poll
-    calm_since: float | None = None  # since when it has answered, and asked for no recovery
+    poll: Poll | None = None  # the last poll, however old
+    trouble: Trouble | None = None  # the trouble since that poll
+    calm_since: float | None = None  # since when the GPU has answered without asking for a reset or reboot
     pci: PciDevice | None = None
     faults: tuple[Fault, ...] = ()
     xids: tuple[XidCount, ...] = ()
     last_xid: int = 0
     probes: Mapping[str, ProbeRecord] = field(default_factory=dict)  # by target
-    best: Mapping[str, float] = field(default_factory=dict)  # the most lanes and links it has had
+    best: Mapping[str, float] = field(default_factory=dict)  # the most PCIe lanes and NVLinks that the GPU has had
     allocations: Mapping[str, tuple[Owner, ...]] = field(default_factory=dict)  # by target
     proofs: Mapping[str, Proof] = field(default_factory=dict)  # by target
-    probes_paused: frozenset[str] = frozenset()  # the targets; WHOLE_GPU stands for its instances too
+    probes_paused: frozenset[str] = frozenset()  # the paused targets; WHOLE_GPU includes the MIG instances
     xid_heard_at: float | None = None
-    hidden_instances: int | None = 0  # MIG instances that NVML doesn't show us; None if they can't be counted
+    hidden_instances: int | None = 0  # how many MIG instances NVML hides from the exporter; None if unknown
     xid_hits: tuple[XidHit, ...] = ()  # oldest first
     card_faults: tuple[float, ...] = ()  # when each of this card's hardware faults began, in earlier boots too
     qualifying: Mapping[str, QualifyRun] = field(default_factory=dict)  # by target
     qualified: Mapping[str, Qualification] = field(default_factory=dict)  # each target's last result, of any boot
-    qualify_findings: tuple[Qualification, ...] = ()  # the failures and slow runs that still hold, oldest first
+    qualify_findings: tuple[Qualification, ...] = ()  # the failed and slow results that still apply, oldest first
 
     def qualify_run(self, target: str) -> QualifyRun | None:
         return self.qualifying.get(target) or self.qualifying.get(WHOLE_GPU)
 
     def proof(self, target: str) -> Proof | None:
-        """A GPU that MIG has split has the latest proof of any of its instances."""
+        """Returns a target's proof. The proof of a GPU in MIG mode is the latest proof of any of its instances."""
         if target != WHOLE_GPU:
             return self.proofs.get(target)
         return max(self.proofs.values(), key=lambda proof: proof.at, default=None)
@@ -387,24 +398,26 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Driver:
-    trouble: Trouble | None = None  # of the calls that concern no one GPU
+    trouble: Trouble | None = None  # the trouble of the calls that are not about a single GPU
     count: int | None = None
     version: str = ""
     cuda_version: str = ""
-    module_version: str = ""  # of the loaded kernel module
-    library_version: str = ""  # of the NVML library
-    hosts_library: str = ""  # the version that has replaced our container's on the host
+    module_version: str = ""  # the version of the loaded kernel module
+    library_version: str = ""  # the version of the NVML library
+    hosts_library: str = ""  # the host's NVML version, if it has replaced the one in the exporter's container
     opened_at: float | None = None  # when the running worker opened NVML
 
 
 @dataclass(frozen=True)
 class Access:
-    """What of the driver this process can reach. It is read only in a pod, and while NVML lacks something."""
+    """Which parts of the driver this process can reach. This is read only in a pod, and while NVML lacks something."""
 
-    missing_control_file: str = ""  # /dev/nvidiactl, if the module is loaded and our sandbox keeps it from being made
-    gpu_minors: frozenset[int] | None = None  # each N for which we may open /dev/nvidiaN; None without /dev/nvidiactl
-    is_confined: bool = False  # a job may have device files that we may neither make nor open
-    driver_may_load: bool = False  # our sandbox can't load the module, and nothing shows yet that a job couldn't
+    # /dev/nvidiactl, if the module is loaded but the exporter's sandbox prevents the file from being created.
+    missing_control_file: str = ""
+    # Each N for which the exporter may open /dev/nvidiaN. This is None without /dev/nvidiactl.
+    gpu_minors: frozenset[int] | None = None
+    is_confined: bool = False  # a job may have device files that the exporter can neither create nor open
+    driver_may_load: bool = False  # the exporter's sandbox can't load the module, but a job may still be able to
 
 
 @dataclass(frozen=True)
@@ -416,39 +429,42 @@ class SourceStatus:
 @dataclass(frozen=True)
 class Pause:
     probes_only: bool
-    until: float | None  # None: while a command runs
-    gpus: tuple[str, ...] = ()  # as the user named them; none means all
+    until: float | None  # None if the pause lasts while a command runs
+    gpus: tuple[str, ...] = ()  # the GPUs as the user named them; empty means all GPUs
 
 
 @dataclass(frozen=True)
 class Facts:
+    """Everything that is known about the node at one moment."""
+
     gpus: tuple[Gpu, ...] = ()
     driver: Driver = Driver()
     pci_count: int | None = None
-    faults: tuple[Fault, ...] = ()  # the node's own
+    faults: tuple[Fault, ...] = ()  # the faults of the node, without those of its GPUs
     kernel_events: Mapping[KernelEvent, int] = field(default_factory=dict)
     last_kernel_event: Mapping[KernelEvent, KernelRecord] = field(default_factory=dict)
     sources: Mapping[str, SourceStatus] = field(default_factory=dict)
-    pause: Pause | None = None  # what the pauses of the whole node come to
+    pause: Pause | None = None  # the combined effect of all pauses of the whole node
     sees_host_processes: bool = False
-    first_start: float = 0  # of the daemon, in this boot
-    driver_loaded_at: float = 0  # as far as the kernel log has said
-    notes: tuple[KernelRecord, ...] = ()  # the latest of each kind for each address, and for none
-    has_nvswitch: bool = False  # on the PCI bus
+    first_start: float = 0  # when the daemon first started in this boot
+    driver_loaded_at: float = 0  # when the driver last loaded, according to the kernel log
+    notes: tuple[KernelRecord, ...] = ()  # the latest record of each kind, for each address and without an address
+    has_nvswitch: bool = False  # there is an NVSwitch on the PCI bus
     access: Access = Access()
-    stuck_probes: tuple[int, ...] = ()  # their pids, once so many have outlived SIGKILL that no more are started
-    awake_since: float = 0  # since when we have run without being stopped
+    # The pids of the probes that survived SIGKILL, once there are so many that no more probes are started.
+    stuck_probes: tuple[int, ...] = ()
+    awake_since: float = 0  # since when the exporter has run without being stopped
     machine: Machine = Machine()
-    excluded_gpus: int = 0  # how many the kernel module was told to hide
+    excluded_gpus: int = 0  # how many GPUs the kernel module was told to hide
     passed_through: int = 0  # GPUs on the bus that are set aside for virtual machines
-    absent_cards: tuple[Identity, ...] = ()  # those that had a fault in an earlier boot, and have not come back
+    absent_cards: tuple[Identity, ...] = ()  # cards that had a fault in an earlier boot, and have not come back
 
     def gpu(self, address: str) -> Gpu | None:
         return next((gpu for gpu in self.gpus if gpu.identity.address == address), None)
 
     @property
     def troubles(self) -> list[Trouble]:
-        """The driver's trouble and each GPU's, where there is one."""
+        """Returns the trouble of the driver and of each GPU, where there is any."""
         return [trouble for trouble in (self.driver.trouble, *(gpu.trouble for gpu in self.gpus)) if trouble]
 
     @property

@@ -42,7 +42,7 @@ def of_instance(instance: InstanceVerdict, gpu: GpuVerdict, verdict: Verdict) ->
 def of_node(snapshot: Snapshot) -> bool | None:
     """Returns the fitness of the node."""
     verdict = snapshot.verdict
-    if not (verdict.gpus or verdict.expects_gpus):  # a machine without GPUs needs no driver, so it is not condemned
+    if not (verdict.gpus or verdict.expects_gpus):  # a machine without GPUs needs no driver, so it is not unfit
         return None
     if any(map(makes_unfit, verdict.conditions)):
         return False

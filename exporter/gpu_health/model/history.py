@@ -1,4 +1,7 @@
-"""What /history.json serves, and `history --format json` prints. A key may be added but never removed or changed."""
+"""The document that /history.json serves and `history --format json` prints.
+
+A key may be added, but never removed or changed.
+"""
 
 from typing_extensions import TypedDict
 
@@ -6,7 +9,7 @@ from gpu_health.model.status import GpuNames, OwnerStatus
 
 
 class HistoryEvent(GpuNames):
-    """What isn't known is null or empty. The job and pod are those asked for, or else the first of `owners`."""
+    """One event. Unknown values are null or empty. The job and pod are those asked for, or the first of `owners`."""
 
     time: str
     last_time: str
@@ -31,15 +34,17 @@ class HistoryEvent(GpuNames):
 
 
 class Unwatched(TypedDict):
-    since: str | None  # None: from the beginning
-    until: str | None  # None: until now
+    """A period for which the history has no record."""
+
+    since: str | None  # None if the period has no known start
+    until: str | None  # None if the period lasts until now
     reason: str
 
 
 class HistoryDocument(TypedDict):
     finding: str
     answer: str
-    evidence: HistoryEvent | None  # the event that the answer rests on, even if the limit left it out
-    cut_short: bool  # older events match too
+    evidence: HistoryEvent | None  # the event that the answer is based on, even if the limit left it out
+    cut_short: bool  # older events match too, but were left out
     events: list[HistoryEvent]  # oldest first
     unwatched: list[Unwatched]

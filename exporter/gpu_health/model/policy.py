@@ -1,4 +1,4 @@
-"""The settings that bear on a verdict. A field with a setting's name is given that setting's value."""
+"""The settings that affect a verdict. A field that has the name of a setting gets that setting's value."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -25,9 +25,9 @@ class Policy:
     expect_nvlinks: int | None = None
     expect_compute_mode: ComputeMode | None = None
     expect_mig: Literal["enabled", "disabled"] | None = None
-    state_flag: str = ""  # what `pause` and `clear` need to find this daemon, for the fixes
+    state_flag: str = ""  # the flag that `pause` and `clear` need in a fix to find this daemon
 
-    out_of_time: bool = False  # a command must answer now, and can't wait for a second sign of a hang
+    out_of_time: bool = False  # a command must answer now, and can't wait for a hang to be confirmed
 
     @property
     def probes(self) -> bool:

@@ -1,4 +1,4 @@
-"""What `qualify` found on one GPU or MIG instance. It is stored, so add fields with defaults only."""
+"""The result of `qualify` for one GPU or MIG instance. Results are stored, so a new field needs a default."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-# "slow" means that all data was right. "cant_tell" condemns nothing, and ends nothing.
+# "slow" means that all data was correct, but a speed was too low. "cant_tell" neither raises nor ends a condition.
 QualifyOutcome = Literal["passed", "slow", "failed", "cant_tell"]
-Transfer = Literal["memory", "host_to_gpu", "gpu_to_host", "peer"]  # in bytes a second; "peer" is the best of its peers
+# Transfers are in bytes a second. "peer" is the speed to the GPU's fastest peer.
+Transfer = Literal["memory", "host_to_gpu", "gpu_to_host", "peer"]
 Arithmetic = Literal["fp32", "tensor"]  # in floating-point operations a second
 Speed = Literal[Transfer, Arithmetic]
 
@@ -17,56 +18,58 @@ ARITHMETIC: tuple[Speed, ...] = get_args(Arithmetic)
 
 
 def describe_speeds(speeds: Mapping[Speed, float]) -> str:
-    """Such as: memory 2650 GB/s, host to GPU 51.2 GB/s."""
-    said = []
+    """Returns the speeds as text, such as "memory 2650 GB/s, host to GPU 51.2 GB/s"."""
+    parts = []
     for name, speed in speeds.items():
         value, unit = (speed / 1e9, "GB/s") if name in TRANSFERS else (speed / 1e12, "TFLOP/s")
-        said.append(f"{name.replace('_', ' ').replace('gpu', 'GPU')} {value:{'.0f' if value >= 100 else '.3g'}} {unit}")
-    return ", ".join(said)
+        parts.append(
+            f"{name.replace('_', ' ').replace('gpu', 'GPU')} {value:{'.0f' if value >= 100 else '.3g'}} {unit}"
+        )
+    return ", ".join(parts)
 
 
 @dataclass(frozen=True)
 class SpeedFactors:
-    """What speeds depend on besides the card. They compare only where this is equal."""
+    """What affects the speeds besides the card itself. Two results are compared only if their factors are equal."""
 
     power_limit_watts: float | None = None
     slot_lanes: int | None = None
     slot_generation: int | None = None
     mig_profile: str = ""
-    mig_load: str = ""  # the profiles of the card's instances that were tested at once, since they share its power
-    driver_branch: str = ""  # it compiles the kernels
-    ecc: str = ""  # "on" or "off", if it has any; on GDDR it costs bandwidth
+    mig_load: str = ""  # the profiles of the instances that were tested together, and so shared the card's power
+    driver_branch: str = ""  # the driver compiles the test's kernels
+    ecc: str = ""  # "on" or "off", or empty without ECC; on GDDR memory, ECC lowers the bandwidth
 
 
 @dataclass(frozen=True)
 class Qualification:
-    uuid: str  # the card's, also for a MIG instance
-    address: str  # its slot
+    uuid: str  # the card's UUID, also for a MIG instance
+    address: str  # the card's PCI address
     outcome: QualifyOutcome
     target: str = ""  # the MIG instance's UUID; empty for the whole GPU
     cause: str = ""  # one word for scripts, such as "memory"; empty for a pass
     message: str = ""  # what was found, in whole sentences that don't name the GPU
-    seconds: float = 0  # for how long it was tested
-    speeds: Mapping[Speed, float] = field(default_factory=dict)  # only those that were measured
+    seconds: float = 0  # how long the test ran
+    speeds: Mapping[Speed, float] = field(default_factory=dict)  # only the speeds that were measured
     setting: SpeedFactors = SpeedFactors()
-    # These are filled in when it is recorded.
-    number: int = 0  # each result of a node has a higher one than the last, whatever the clock does
+    # The fields below are filled in when the result is recorded.
+    number: int = 0  # rises with each result of the node, even if the clock goes back
     unix: float = 0
     boot_id: str = ""
-    at: float = 0  # on that boot's monotonic clock
-    cleared: bool = False  # by `clear`
+    at: float = 0  # the time on the monotonic clock of that boot
+    cleared: bool = False  # whether `clear` has cleared the result
 
     @property
     def proves(self) -> bool:
-        """That the data was right."""
+        """Says whether the test showed that the device computes correctly."""
         return self.outcome in ("passed", "slow")
 
 
 @dataclass(frozen=True)
 class QualifyRun:
-    """One that is under way."""
+    """A run of `qualify` that is in progress."""
 
-    until: float  # when it means to end
+    until: float  # when the run plans to end
     children: frozenset[int] = frozenset()
-    pids_are_listed: bool = True  # else, as in a container, the driver may know them by other pids
-    is_ours: bool = False  # this very process runs it, and must see all that might be a job
+    pids_are_listed: bool = True  # false where the driver may list the children under other pids, as in a container
+    is_ours: bool = False  # this process is the one that runs the test, so it must see everything that may be a job

@@ -1,4 +1,4 @@
-"""The name of each reading in a GPU's telemetry. A test holds this list against the table in `readings`."""
+"""The name of each reading in a GPU's telemetry. A test checks this list against the table in `readings`."""
 
 from typing import Literal
 

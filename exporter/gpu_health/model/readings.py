@@ -1,4 +1,4 @@
-"""The telemetry table. A new reading is a row here and its key in `reading_keys`; nothing else need know of it."""
+"""The table of telemetry readings. To add a reading, add a row here and its key to `reading_keys`."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from gpu_health.model.reading_keys import ReadingKey
 
 Readings = Mapping[ReadingKey, float]
 Schedule = Literal[
-    "every_poll",  # what a probe's safety rests on, and the faults that can come with no other sign
-    "scraped",  # in the last poll before a scrape, and at least at every sixth
-    "occasional",  # at every sixth poll: what seldom changes, or only with one of the `SIGNS` or an Xid
-    "slow",  # as often, but on a thread of its own, because the call sleeps and the verdict must not wait
-    "late",  # on that thread just once, after a while, so that no short-lived command makes the call
+    "every_poll",  # for readings that keep probes safe, and for faults that may have no other sign
+    "scraped",  # in the last poll before a scrape, and at least at every sixth poll
+    "occasional",  # at every sixth poll, for readings that change seldom, or only with one of `SIGNS` or an Xid
+    "slow",  # at every sixth poll, on a separate thread, because the call sleeps and the verdict must not wait
+    "late",  # only once, on that thread and after a delay, so that short commands never make the call
 ]
 
 
@@ -22,28 +22,28 @@ class Call(NamedTuple):
 
     function: str
     args: tuple[int, ...] = ()
-    pick: str | int | None = None  # the member or position, where the result has several
-    schedule: Schedule | None = None  # in place of its row's, where this source takes many more calls
+    pick: str | int | None = None  # the member or position to take, if the result has several values
+    schedule: Schedule | None = None  # replaces the row's schedule, if this source needs many more calls
 
 
 class Number(NamedTuple):
-    """A function of the library that takes the GPU's handle first, and last a pointer to an unsigned int."""
+    """A function of the NVML library that takes the GPU's handle first, and a pointer to an unsigned int last."""
 
     function: str
     args: tuple[int, ...] = ()
 
 
 class Field(NamedTuple):
-    """A field value. The fields that a poll needs are read in one call."""
+    """One of NVML's field values. All fields that a poll needs are read in one call."""
 
     name: str
     scope: int = 0
-    first_driver: tuple[int, ...] = ()  # where earlier drivers gave its number another meaning, or none
-    over_links: Literal["sum", "up", "down"] | None = None  # it is read for each NVLink, and summed up in this way
+    first_driver: tuple[int, ...] = ()  # the first driver in which the field's number has this meaning
+    over_links: Literal["sum", "up", "down"] | None = None  # how the values are combined, if each NVLink is read
 
 
 class Gpm(NamedTuple):
-    """A figure of the performance monitor (Hopper and later), over the time since it was last read."""
+    """A value from the GPU's performance monitor (Hopper and later). It covers the time since it was last read."""
 
     name: str
 
@@ -52,12 +52,12 @@ Source = Call | Number | Field | Gpm
 
 
 class Unit(NamedTuple):
-    """From NVML's unit to the base unit, and the range outside which an answer is nonsense."""
+    """The conversion from NVML's unit to the base unit, and the range of believable answers."""
 
     multiplier: int = 1
     divisor: int = 1
     low: float = 0
-    high: float = 2**32 - 2  # all ones is NVML's "not available"
+    high: float = 2**32 - 2  # NVML sets all bits to mean "not available"
 
 
 BYTES = Unit(high=2**50)
@@ -80,24 +80,26 @@ WIDE_COUNT = Unit(high=2**56)
 
 
 class Reading(NamedTuple):
-    metric: str  # a name that ends in _total is a counter; one without the gpu_ prefix is not served
+    """One row of the table: a value that is read from each GPU."""
+
+    metric: str  # a name that ends in _total is a counter; a name without the gpu_ prefix is not served
     help: str
     unit: Unit
-    sources: tuple[Source, ...]  # the first that the driver supports is used
+    sources: tuple[Source, ...]  # the first source that the driver supports is used
     label: tuple[str, str] | None = None
-    mask: int = 0  # the reading is whether any of these bits is set
-    once: bool = False  # it never changes
+    mask: int = 0  # if not 0, the reading says whether any of these bits is set
+    once: bool = False  # the value never changes, so it is read only once
     schedule: Schedule = "every_poll"
-    urgent: Callable[[Readings], bool] | None = None  # while this holds, a rule needs it from every poll
+    urgent: Callable[[Readings], bool] | None = None  # while this is true, a rule needs the reading at every poll
 
     @property
     def key(self) -> ReadingKey:
-        """Its name in a GPU's telemetry."""
+        """Returns the name of the reading in a GPU's telemetry."""
         return cast(ReadingKey, f"{self.metric}:{self.label[1]}" if self.label else self.metric)
 
     @property
     def is_profiling(self) -> bool:
-        """Such a reading can be had for each MIG instance too."""
+        """Says whether the reading comes from the performance monitor, which also covers each MIG instance."""
         return isinstance(self.sources[0], Gpm)
 
 
@@ -110,6 +112,7 @@ def _one(
     schedule: Schedule = "every_poll",
     urgent: Callable[[Readings], bool] | None = None,
 ) -> list[Reading]:
+    """Returns the row for a metric that has no label."""
     return [Reading(metric, help, unit, sources, once=once, schedule=schedule, urgent=urgent)]
 
 
@@ -122,6 +125,7 @@ def _by(
     schedule: Schedule = "every_poll",
     **sources: Source | list[Source],
 ) -> list[Reading]:
+    """Returns one row for each value of a metric's label."""
     choices = {value: tuple(given) if isinstance(given, list) else (given,) for value, given in sources.items()}
     return [
         Reading(metric, help, unit, choice, (label, value), once=once, schedule=schedule)
@@ -134,7 +138,7 @@ def _time_held(reason: str) -> Field:
 
 
 def _link_states(state: Literal["up", "down"]) -> list[Source]:
-    """Without the field, each link takes a call."""
+    """Returns the sources for the number of NVLinks in a state. Without the field, each link needs its own call."""
     field = Field("NVLINK_GET_STATE", first_driver=(525,), over_links=state)
     return [field, Call("nvlinks", pick=("up", "down").index(state), schedule="occasional")]
 
@@ -143,7 +147,7 @@ def _link_sum(name: str) -> Field:
     return Field(f"NVLINK_{name}", over_links="sum")
 
 
-# When a rule needs a reading that is otherwise only telemetry. The rules use these too.
+# These functions say when a rule needs a reading that is otherwise only telemetry. The rules use them too.
 
 
 def is_loaded(readings: Readings) -> bool:
@@ -151,12 +155,15 @@ def is_loaded(readings: Readings) -> bool:
 
 
 def should_run_fast(readings: Readings) -> bool:
-    """A driver that doesn't give its clock events may well have one."""
+    """Says whether the GPU is under load, and the driver reports no reason to lower its clocks.
+
+    This is false if the driver does not report clock events, because there may then be such a reason.
+    """
     return is_loaded(readings) and readings.get("any_clock_event") == 0
 
 
 def has_stepped_down(readings: Readings) -> bool:
-    """Of the PCIe link."""
+    """Says whether the PCIe link runs below its highest generation."""
     return readings.get("gpu_pcie_link_generation", 0) < readings.get("gpu_pcie_link_max_generation", 0)
 
 
@@ -174,7 +181,7 @@ _HEAT_EVENTS: tuple[ReadingKey, ...] = (
     "gpu_clock_event_active:sw_thermal",
     "gpu_clock_event_active:hw_thermal",
 )
-# When one of these changes, so may a reading that is not taken at every poll. Then all are read.
+# When one of these readings changes, those that are not read at every poll may have changed too, so all are read.
 SIGNS: tuple[ReadingKey, ...] = (
     "gpu_ecc_errors_total:uncorrected",
     "gpu_remapped_rows_total:corrected",
@@ -188,7 +195,7 @@ SIGNS: tuple[ReadingKey, ...] = (
     "gpu_fabric_limited",
 )
 ALL_LINKS = 2**32 - 1
-NVLINK_RATE: ReadingKey = "nvlink_bytes_per_second"  # worked out from the totals, for dcgm-exporter's names
+NVLINK_RATE: ReadingKey = "nvlink_bytes_per_second"  # calculated from the totals, for dcgm-exporter's names
 CLOCK_EVENT_BITS = {
     "idle": 0x1,
     "application_clocks": 0x2,
@@ -231,7 +238,7 @@ READINGS: tuple[Reading, ...] = (
     *_one("gpu_temperature_celsius", "Temperature of the GPU's die.", CELSIUS,
           Call("nvmlDeviceGetTemperatureV", (0,)), Number("nvmlDeviceGetTemperature", (0,)),
           schedule="scraped", urgent=_may_be_too_hot),
-    *_one("gpu_memory_temperature_celsius", "Temperature of its memory.", CELSIUS, Field("MEMORY_TEMP"),
+    *_one("gpu_memory_temperature_celsius", "Temperature of the GPU's memory.", CELSIUS, Field("MEMORY_TEMP"),
           schedule="scraped"),
     *_one("gpu_temperature_margin_celsius", "Degrees left before the nearest slowdown limit.", CELSIUS_MARGIN,
           Call("nvmlDeviceGetMarginTemperature"), schedule="scraped"),
@@ -242,7 +249,8 @@ READINGS: tuple[Reading, ...] = (
          gpu_max=Number("nvmlDeviceGetTemperatureThreshold", (3,))),
     *_one("gpu_fan_speed_ratio", "Fan speed, as a share of its nominal maximum.", FAN_PERCENT,
           Number("nvmlDeviceGetFanSpeed"), schedule="scraped"),
-    # Where the card has the field, the call gives the same average. An error here has all the other sensors read.
+    # On a card that has the field, the call gives the same average. After an error here, all other sensors are read
+    # too.
     *_one("gpu_power_watts", "Power drawn by the board.", MILLIWATTS,
           Field("POWER_AVERAGE", first_driver=(535,)), Number("nvmlDeviceGetPowerUsage")),
     *_one("gpu_power_limit_watts", "The power limit in force.", MILLIWATTS,
@@ -262,11 +270,11 @@ READINGS: tuple[Reading, ...] = (
          sm=Number("nvmlDeviceGetMaxClockInfo", (1,)), memory=Number("nvmlDeviceGetMaxClockInfo", (2,))),
     *_one("gpu_performance_state", "P-state, from 0 (fastest) to 15.", Unit(high=15),
           Number("nvmlDeviceGetPerformanceState"), schedule="scraped", urgent=has_stepped_down),
-    *(Reading("gpu_clock_event_active", "1 while the clocks are held down for this reason.", WIDE_COUNT,
+    *(Reading("gpu_clock_event_active", "1 while the clocks are lowered for this reason.", WIDE_COUNT,
               _CLOCK_EVENTS, ("reason", reason), mask=bit) for reason, bit in CLOCK_EVENT_BITS.items()),
-    Reading("any_clock_event", "1 while the driver gives any reason for the clocks, also one that is not served.",
+    Reading("any_clock_event", "1 while the driver gives any reason for lower clocks, even one that is not served.",
             WIDE_COUNT, _CLOCK_EVENTS, mask=2**56 - 1),
-    *_by("reason", "gpu_clock_event_seconds_total", "Time for which the clocks were held down.", NANOSECONDS,
+    *_by("reason", "gpu_clock_event_seconds_total", "Time for which the clocks were lowered.", NANOSECONDS,
          schedule="scraped",
          sw_power_cap=Field("PERF_POLICY_POWER"),
          sw_thermal=[_time_held("SW_THERM_SLOWDOWN"), Field("PERF_POLICY_THERMAL")],
@@ -274,7 +282,7 @@ READINGS: tuple[Reading, ...] = (
          power_brake=_time_held("HW_POWER_BRAKE_SLOWDOWN")),
 
     # PCIe
-    *_one("gpu_pcie_link_generation", "PCIe generation in use; an idle link steps down.", LINK,
+    *_one("gpu_pcie_link_generation", "PCIe generation in use; it is lower while the link is idle.", LINK,
           Number("nvmlDeviceGetCurrPcieLinkGeneration")),
     *_one("gpu_pcie_link_max_generation", "The highest PCIe generation of this GPU in this slot.", LINK,
           Number("nvmlDeviceGetMaxPcieLinkGeneration"), once=True),
@@ -287,13 +295,16 @@ READINGS: tuple[Reading, ...] = (
           Number("nvmlDeviceGetPcieThroughput", (0,)), schedule="slow"),
     *_one("gpu_pcie_receive_bytes_per_second", "PCIe traffic to the GPU, sampled for 20 ms.", KB_PER_SECOND,
           Number("nvmlDeviceGetPcieThroughput", (1,)), schedule="slow"),
-    *_one("gpm_pcie_transmit", "For dcgm-exporter's names.", MIB_PER_SECOND, Gpm("PCIE_TX_PER_SEC"),
+    *_one("gpm_pcie_transmit", "PCIe traffic, used only for dcgm-exporter's names.",
+                               MIB_PER_SECOND, Gpm("PCIE_TX_PER_SEC"),
           schedule="scraped"),
-    *_one("gpm_pcie_receive", "For dcgm-exporter's names.", MIB_PER_SECOND, Gpm("PCIE_RX_PER_SEC"),
+    *_one("gpm_pcie_receive", "PCIe traffic, used only for dcgm-exporter's names.",
+                              MIB_PER_SECOND, Gpm("PCIE_RX_PER_SEC"),
           schedule="scraped"),
 
     # NVLink
-    *_one("nvlink_count", "Only so many links are asked for.", LINK, Field("NVLINK_LINK_COUNT"), once=True,
+    *_one("nvlink_count", "Number of NVLinks, which limits how many are queried.",
+                          LINK, Field("NVLINK_LINK_COUNT"), once=True,
           schedule="occasional"),
     *_by("state", "gpu_nvlinks", "NVLinks in each state; a link without a bridge is down.", SMALL,
          up=_link_states("up"), down=_link_states("down")),
@@ -355,16 +366,17 @@ READINGS: tuple[Reading, ...] = (
           "5 recover the IMEX domain, 6 bus reset, 7 system reboot.", SMALL, Field("GET_GPU_RECOVERY_ACTION")),
     *_one("gpu_fabric_state", "Registration with the NVSwitch fabric: 1 not started, 2 in progress, 3 done.",
           Unit(low=1, high=255), Call("fabric", pick=0), schedule="occasional", urgent=_is_on_a_fabric),
-    *_one("gpu_fabric_ready", "1 if that registration succeeded and the fabric is not unhealthy.", FLAG,
+    *_one("gpu_fabric_ready", "1 if the GPU has registered with the fabric, and the fabric is not unhealthy.", FLAG,
           Call("fabric", pick=1), schedule="occasional", urgent=_is_on_a_fabric),
     *_one("gpu_fabric_limited", "1 while the fabric works with limited capacity; absent otherwise.",
           Unit(low=1, high=1), Call("fabric", pick=2), schedule="occasional", urgent=_is_on_a_fabric),
     *_one("gpu_persistence_enabled", "1 if persistence mode is on.", FLAG, Number("nvmlDeviceGetPersistenceMode"),
           schedule="occasional"),
     *_one("gpu_vgpu_licensed", "1 if this vGPU guest has its licence.", FLAG, Call("vgpu_licensed")),
-    *_one("virtualization_mode", "For advice that suits the machine.", SMALL,
+    *_one("virtualization_mode", "Virtualisation mode, used to adapt fixes to the machine.", SMALL,
           Call("nvmlDeviceGetVirtualizationMode"), once=True),
-    *_one("confidential_mode", "For advice that suits the machine.", FLAG, Call("confidential_mode"), once=True),
+    *_one("confidential_mode", "1 in confidential computing mode, used to adapt fixes to the machine.", FLAG,
+          Call("confidential_mode"), once=True),
     *_one("gpu_inforom_valid", "1 if the InfoROM's checksum was right, as read once after the start.", FLAG,
           Call("inforom_valid"), schedule="late"),
 )
@@ -378,6 +390,9 @@ def scheduled(*schedules: Schedule) -> list[Reading]:
 
 
 def without_scraped(readings: Readings) -> Readings:
-    """What remains once those that are read for scrapes have gone stale. The urgent ones are as fresh as the poll."""
+    """Returns the readings without those that are read only for scrapes, for when these have become stale.
+
+    Urgent readings are kept, because they are read at every poll.
+    """
     stale = {NVLINK_RATE, *(row.key for row in scheduled("scraped") if not (row.urgent and row.urgent(readings)))}
     return {key: value for key, value in readings.items() if key not in stale}

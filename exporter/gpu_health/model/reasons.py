@@ -1,4 +1,4 @@
-"""The catalogue of reasons. The docs' reference and the alerts' texts are made from it."""
+"""The catalogue of reasons. The reference in the docs and the texts of the alerts are generated from it."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +8,7 @@ Action = Literal["none", "configure", "investigate", "reset", "reboot", "replace
 REPAIR_ACTIONS: tuple[Action, ...] = ("replace", "reboot", "reset")  # the most drastic comes first
 Scope = Literal["gpu", "node", "both", "doctor"]
 
-# A test holds this list against the catalogue, and mypy holds every use against this list.
+# A test checks this list against the catalogue, and mypy checks every use against this list.
 ReasonName = Literal[
     "exclusive_mode", "exclusive_held", "memory_full", "compute_prohibited", "mig_no_instances",
     "mig_change_pending", "config_mismatch", "probe_failed", "cuda_invisible", "driver_hung", "gpu_lost",
@@ -23,44 +23,46 @@ ReasonName = Literal[
 ]  # fmt: skip
 
 REPAIRABLE_HARDWARE_REASONS: tuple[ReasonName, ...] = ("gpu_lost", "reset_required", "xid_fault", "ecc_uncorrectable")
-# No reset or reboot ends these, so seeing one again after a reboot is not a new fault.
+# No reset or reboot ends these reasons, so seeing one again after a reboot is not a new fault.
 _LASTING_HARDWARE_REASONS: tuple[ReasonName, ...] = ("row_remap_failed", "memory_unrepairable", "qualify_failed")
 HARDWARE_REASONS = (*REPAIRABLE_HARDWARE_REASONS, *_LASTING_HARDWARE_REASONS)
 
 
 @dataclass(frozen=True)
 class Reason:
+    """What all conditions with one reason have in common."""
+
     scope: Scope
     effect: Effect
-    action: Action  # the usual one; a rule may know better
+    action: Action  # the usual action; a rule may choose another
     meaning: str
-    remedy: str  # in general terms; a condition's fix has the particulars
-    # Traits: what is special about a reason. Code asks for these, and not for the reason's name.
-    spares_gpus: bool = False  # it is the node's, and changes no GPU's state
-    about_absent_gpus: bool = False  # it makes the node unfit, but none of the GPUs that are present
-    requested: bool = False  # someone asked for it, so it is no news
-    found_by_probes: bool = False  # it is over only once a probe has passed
-    gpu_is_gone: bool = False  # nothing else that is read from the GPU means anything
-    stops_others: bool = False  # it can make NVML and cuInit fail for the whole node
-    last_resort: bool = False  # it is dropped once another condition makes the GPU unavailable
-    explained_by: tuple[ReasonName, ...] = ()  # it is dropped while one of these holds
-    refuses_work: bool = False  # it becomes unavailable once probes fail too
-    users_own: bool = False  # in `doctor`, a user can deal with it alone
-    symptom: bool = False  # in `doctor`, a sick GPU would explain it
+    remedy: str  # general advice; the fix of each condition has the details
+    # The traits below say what is special about a reason. Code tests a trait, and not the reason's name.
+    spares_gpus: bool = False  # the condition belongs to the node, and changes no GPU's state
+    about_absent_gpus: bool = False  # the condition makes the node unfit, but not the GPUs that are present
+    requested: bool = False  # someone asked for this condition, so it is not a problem to report
+    found_by_probes: bool = False  # the condition ends only when a probe has passed
+    gpu_is_gone: bool = False  # the GPU's other readings have no meaning
+    stops_others: bool = False  # the condition can make NVML and cuInit fail for the whole node
+    last_resort: bool = False  # the condition is dropped if another condition makes the GPU unavailable
+    explained_by: tuple[ReasonName, ...] = ()  # the condition is dropped while one of these reasons applies
+    refuses_work: bool = False  # the effect becomes "unavailable" if probes fail too
+    users_own: bool = False  # in `doctor`, a user can fix this without an admin
+    symptom: bool = False  # in `doctor`, a broken GPU would explain this condition
 
 
 # fmt: off
 REASONS: dict[ReasonName, Reason] = {
     "exclusive_mode": Reason(
         "gpu", "notice", "none", "Compute mode is exclusive-process, so a second process is refused.",
-        "Nothing if that is intended; else set the default mode with nvidia-smi -c 0."),
+        "If that is intended, do nothing. Otherwise set the default mode with nvidia-smi -c 0."),
     "exclusive_held": Reason(
-        "gpu", "busy", "none", "The GPU is in exclusive-process mode and something holds it.",
-        "Wait for the holder, end it, or use another GPU.",
+        "gpu", "busy", "none", "The GPU is in exclusive-process mode, and a process is using it.",
+        "Wait for that process, end it, or use another GPU.",
         users_own=True),
     "memory_full": Reason(
-        "gpu", "busy", "none", "Work leaves too little memory for a new context.",
-        "Wait for the work, end it, or use another GPU.",
+        "gpu", "busy", "none", "Running jobs leave too little memory for a new CUDA context.",
+        "Wait for those jobs, end them, or use another GPU.",
         users_own=True),
     "compute_prohibited": Reason(
         "gpu", "unavailable", "configure", "Compute mode is prohibited, so no process may use the GPU.",
@@ -76,147 +78,155 @@ REASONS: dict[ReasonName, Reason] = {
         "Set the expected mode, or change the setting."),
     "probe_failed": Reason(
         "gpu", "unavailable", "investigate",
-        "Two CUDA probes in a row failed, or one gave a wrong result. The GPU is only degraded while "
-        "another of its MIG instances works.",
+        "Two CUDA probes in a row failed, or one gave a wrong result. If another MIG instance of the GPU still "
+        "works, the GPU is only degraded.",
         "Run check, which names the CUDA error and its fix, and read the kernel log.",
         found_by_probes=True),
     "cuda_invisible": Reason(
-        "gpu", "unavailable", "investigate", "NVML lists the GPU and CUDA doesn't.",
-        "Check its device file, the container's or cgroup's device list, and the kernel log.",
+        "gpu", "unavailable", "investigate", "NVML lists the GPU, but CUDA doesn't.",
+        "Check the GPU's device file, the device list of the container or cgroup, and the kernel log.",
         found_by_probes=True),
     "driver_hung": Reason(
         "both", "unavailable", "reboot",
-        "An NVML call is past poll.timeout (four times that at start-up). Node-wide before any GPU answered.",
+        "An NVML call has not returned within poll.timeout (four times as long at start-up). If no GPU has answered "
+        "yet, the condition is the node's.",
         "Drain the node and reboot it."),
     "gpu_lost": Reason(
         "gpu", "unavailable", "reboot",
         "The GPU fell off the bus or lost its PCIe link, or NVML has lost it or doesn't list it.",
         "If the action is configure, the card is fine and check names the cause. Otherwise drain the node and "
-        "power-cycle it; reseat or replace the card if that happens again.",
+        "power-cycle it. If the fault comes back, reseat or replace the card.",
         gpu_is_gone=True, stops_others=True),
     "reset_required": Reason(
         "gpu", "unavailable", "reset", "The driver asks for a GPU reset or a reboot.",
         "End the GPU's jobs and reset it, or reboot if the action says so.",
         stops_others=True),
     "xid_fault": Reason(
-        "gpu", "unavailable", "reset", "A critical Xid has not cleared.",
+        "gpu", "unavailable", "reset", "The GPU has had a critical Xid, and is not yet known to have recovered.",
         "End the GPU's jobs and reset it, or reboot if the action says so."),
     "fabric_not_ready": Reason(
         "both", "unavailable", "configure",
-        "The NVSwitch fabric isn't up. Node-wide when cuInit gives error 802 on every GPU.",
+        "The NVSwitch fabric is not ready. If cuInit gives error 802 on every GPU, the condition is the node's.",
         "Start Fabric Manager where the NVSwitches are: on this node, its hypervisor or the rack's switch trays. "
         "A confidential GPU must be set ready."),
     "row_remap_failed": Reason(
         "gpu", "unavailable", "replace", "A faulty memory row could not be replaced by a spare.",
-        "Take the GPU out of service and send it back."),
+        "Take the GPU out of service, and send it back to the vendor."),
     "memory_unrepairable": Reason(
-        "gpu", "unavailable", "replace", "SRAM errors passed NVIDIA's limit, or memory is marked beyond repair.",
-        "Take the GPU out of service and send it back."),
+        "gpu", "unavailable", "replace", "SRAM errors exceed NVIDIA's limit, or the driver marks the memory as "
+                                         "beyond repair.",
+        "Take the GPU out of service, and send it back to the vendor."),
     "row_remap_pending": Reason(
-        "gpu", "degraded", "reset", "A repair (of a memory row, page, bank or channel, or a TPC) awaits a reset.",
+        "gpu", "degraded", "reset", "The repair of a memory row, page, bank or channel, or of a TPC, needs a reset.",
         "Reset the GPU once its jobs have ended."),
     "ecc_uncorrectable": Reason(
         "gpu", "degraded", "reset", "There were uncorrected ECC errors since the driver loaded.",
         "Reset the GPU once its jobs have ended."),
     "thermal_slowdown": Reason(
-        "gpu", "degraded", "investigate", "Heat holds the clocks down.",
+        "gpu", "degraded", "investigate", "The GPU has lowered its clocks because of heat.",
         "Check fans, airflow and the inlet temperature."),
     "power_brake": Reason(
-        "gpu", "degraded", "investigate", "The power supply's brake signal holds the clocks down.",
+        "gpu", "degraded", "investigate", "The power supply's brake signal is slowing the GPU down.",
         "Check the power supplies and the GPU's power cables."),
     "pcie_degraded": Reason(
         "gpu", "degraded", "investigate",
-        "The PCIe link is narrower than it was, or narrower or slower than its slot and its same-model neighbours.",
-        "Power-cycle the node; reseat the card and its riser if the lanes stay away."),
+        "The PCIe link has fewer lanes than before, or is narrower or slower than both its slot and other GPUs of "
+        "the same model.",
+        "Power-cycle the node. If lanes are still missing, reseat the card and its riser."),
     "nvlink_down": Reason(
         "gpu", "degraded", "investigate",
-        "Fewer NVLinks are up than before, than expect.nvlinks, or than on its same-model neighbours.",
-        "Reset the GPU; check the bridge or baseboard if the links stay down.",
+        "Fewer NVLinks are up than before, than expect.nvlinks asks for, or than on other GPUs of the same model.",
+        "Reset the GPU. If the links stay down, check the bridge or the baseboard.",
         explained_by=("fabric_not_ready",)),
     "fabric_degraded": Reason(
         "gpu", "degraded", "investigate", "The NVSwitch fabric works for this GPU, but with limited capacity.",
-        "Find the links or switches that are down; reset the GPU once they are back."),
+        "Find the links or switches that are down. When they work again, reset the GPU."),
     "clocks_stuck": Reason(
         "gpu", "degraded", "investigate",
         "Under load the GPU stays below a third of its top clock, and the driver gives no reason.",
-        "Remove any clock lock; else cut the machine's mains power for a minute."),
+        "Remove any lock on the clocks. If that doesn't help, disconnect the machine's power for a minute."),
     "fault_recurring": Reason(
         "gpu", "degraded", "investigate",
         "This card had three hardware faults in 7 days, with a repair or reboot between each.",
-        "Take the GPU out of service. After a repair, a pass of gpu-health-exporter qualify starts the count again."),
+        "Take the GPU out of service. After a repair, a pass of gpu-health-exporter qualify sets the count back to "
+        "zero."),
     "qualifying": Reason(
         "gpu", "busy", "none", "The qualify command is testing the GPU.",
-        "Wait. It gives way to a job, to probe --reserved and to pause.",
+        "Wait. The test stops by itself when a job, probe --reserved or pause needs the GPU.",
         requested=True, users_own=True),
     "qualify_failed": Reason(
         "gpu", "unavailable", "investigate",
-        "The card failed qualify, and has not passed it since. That outlasts a reboot, and ends with clear.",
+        "The card failed qualify, and has not passed it since. A reboot does not end this condition, but the clear "
+        "command does.",
         "Keep the GPU out of service until it is repaired and passes gpu-health-exporter qualify, or send it back."),
     "qualify_slow": Reason(
         "gpu", "degraded", "investigate",
-        "In its last qualify the card was 20% slower than its same-model neighbours or than it used to be.",
-        "Check its cooling, power and slot, then run gpu-health-exporter qualify again."),
+        "In its last qualify test, the card was 20% slower than other GPUs of the same model, or than it used to be.",
+        "Check the card's cooling, power and slot, then run gpu-health-exporter qualify again."),
     "vgpu_unlicensed": Reason(
         "gpu", "degraded", "configure",
-        "A vGPU guest lacks its licence, so it is slowed. It is unavailable once probes fail too.",
+        "A vGPU guest has no licence, so the driver slows it down. If probes fail too, the GPU is unavailable.",
         "Restart nvidia-gridd, and check its token and the licence server.",
         refuses_work=True),
     "memory_unaccounted": Reason(
         "gpu", "degraded", "investigate",
-        "For a minute, memory is in use that no process explains, though the host's processes can be seen.",
-        "End whatever still holds the device file, or reset the GPU."),
+        "For at least a minute, GPU memory has been in use that no process explains, although the exporter can see "
+        "the host's processes.",
+        "End the process that still has the device file open, or reset the GPU."),
     "persistence_off": Reason(
-        "gpu", "notice", "configure", "Persistence mode is off, so each first CUDA call takes seconds.",
+        "gpu", "notice", "configure", "Persistence mode is off, so a program's first CUDA call can take seconds.",
         "Enable nvidia-persistenced."),
     "query_failed": Reason(
         "both", "unknown", "investigate",
-        "NVML's readings are stale, or it gives errors that no other reason explains, for one GPU or the node.",
-        "Try nvidia-smi on the host; restart the exporter's container if the host is fine.",
+        "For one GPU or the whole node, NVML's readings are stale, or NVML gives errors that no other reason explains.",
+        "Run nvidia-smi on the host. If it works there, restart the exporter's container.",
         last_resort=True),
     "driver_not_loaded": Reason(
         "node", "unavailable", "configure", "The kernel module isn't loaded, or NVML isn't installed.",
-        "Run check, which names the cause if the kernel log has it; else modprobe nvidia says why it won't load."),
+        "Run check, which names the cause if the kernel log has it. Otherwise modprobe nvidia says why the module "
+        "does not load."),
     "driver_mismatch": Reason(
         "node", "unavailable", "reboot", "The NVML library and the loaded kernel module differ in version.",
         "Reboot, or reload the NVIDIA modules."),
     "cuda_init_failed": Reason(
         "node", "unavailable", "investigate", "cuInit fails in the same way on every GPU, though NVML answers.",
-        "Run check: each CUDA error has its own fix.",
+        "Run check, which names the CUDA error and its fix.",
         found_by_probes=True, users_own=True),
     "driver_lockup": Reason(
-        "node", "degraded", "investigate", "Within fault.hold, the kernel saw a lockup or hung task in NVIDIA code.",
-        "Read the stack in the kernel log; reboot if it repeats."),
+        "node", "degraded", "investigate", "The kernel has reported a lockup or a hung task in NVIDIA code, less "
+                                           "than fault.hold ago.",
+        "Read the stack trace in the kernel log. Reboot if this happens again."),
     "nvswitch_fault": Reason(
         "node", "degraded", "reboot", "An NVSwitch logged a fatal SXid.",
         "Drain the node and reboot it."),
     "no_permission": Reason(
         "both", "unknown", "configure",
         "The exporter may not open the NVIDIA device files, or has too little privilege to see a GPU's MIG instances.",
-        "Give its user, unit or container access to /dev/nvidia*; in the chart, set privileged to true."),
+        "Give the exporter's user, unit or container access to /dev/nvidia*. In the chart, set privileged to true."),
     "misinstalled": Reason(
         "both", "unknown", "configure",
-        "The exporter's pod lacks the driver's libraries or some of the GPUs, or runs on a node that has none.",
+        "The exporter's pod lacks the driver's libraries or some of the GPUs, or runs on a node without GPUs.",
         "Run check in the pod, which names the chart's value to change."),
     "paused": Reason(
-        "node", "unknown", "none", "The exporter has let go of the driver on request.",
-        "Run gpu-health-exporter resume when the work is done.",
+        "node", "unknown", "none", "Someone has paused the exporter, so it does not use the driver.",
+        "Run gpu-health-exporter resume when the maintenance is done.",
         requested=True),
     "gpu_missing": Reason(
         "node", "unavailable", "reboot",
-        "There are fewer GPUs than expect.gpus, or a card that had a fault did not come back from the reboot. "
-        "It changes no GPU's state.",
-        "Power-cycle the node; reseat or replace the card if it stays away.",
+        "There are fewer GPUs than expect.gpus, or a card that had a fault did not come back after the reboot. The "
+        "other GPUs keep their states.",
+        "Power-cycle the node. If the card is still missing, reseat or replace it.",
         spares_gpus=True, about_absent_gpus=True),
     "probes_unavailable": Reason(
         "node", "notice", "configure",
-        "Probes can't run: libcuda, its JIT or a device file is missing, or no process can be started.",
-        "Install the driver's CUDA libraries; give a container the compute capability.",
+        "Probes can't run: libcuda, its JIT compiler or a device file is missing, or no process can be started.",
+        "Install the driver's CUDA libraries. A container needs the driver capability named compute.",
         spares_gpus=True, users_own=True),
     "visible_devices_masks": Reason(
         "doctor", "notice", "none", "CUDA_VISIBLE_DEVICES hides or renumbers GPUs.",
-        "Address devices as cuda:0 upwards, not by nvidia-smi's numbers."),
+        "Number the devices from cuda:0 upwards, and do not use nvidia-smi's numbers."),
     "visible_devices_invalid": Reason(
-        "doctor", "degraded", "configure", "CUDA drops an entry of CUDA_VISIBLE_DEVICES, and all after it.",
+        "doctor", "degraded", "configure", "CUDA ignores an entry of CUDA_VISIBLE_DEVICES, and all entries after it.",
         "Correct the variable.",
         users_own=True),
     "no_visible_devices": Reason(
@@ -224,15 +234,16 @@ REASONS: dict[ReasonName, Reason] = {
         "Ask the scheduler for a GPU, or correct CUDA_VISIBLE_DEVICES.",
         users_own=True, symptom=True),
     "device_out_of_range": Reason(
-        "doctor", "unavailable", "configure", "The device asked about is past the last one that CUDA sees.",
+        "doctor", "unavailable", "configure", "The requested device number is higher than that of the last device "
+                                              "that CUDA sees.",
         "Use a lower number, or ask for more GPUs.",
         users_own=True, symptom=True),
     "torch_miscounts": Reason(
-        "doctor", "unavailable", "configure", "PyTorch counts other devices than the driver does.",
+        "doctor", "unavailable", "configure", "PyTorch and the driver count a different number of devices.",
         "Upgrade PyTorch to 2.0 or later, or use indices in CUDA_VISIBLE_DEVICES.",
         users_own=True, symptom=True),
     "torch_without_cuda": Reason(
-        "doctor", "unavailable", "configure", "That interpreter has no PyTorch that can use CUDA.",
+        "doctor", "unavailable", "configure", "The Python interpreter has no PyTorch that can use CUDA.",
         "Install a CUDA build of PyTorch that this driver supports.",
         users_own=True),
 }

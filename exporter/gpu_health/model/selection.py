@@ -1,4 +1,4 @@
-"""Names for GPUs, as people give them to `--gpus`."""
+"""Matches the names that people give to `--gpus` with GPUs and MIG instances."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ _NAME = re.compile(rf"[0-9]{{1,9}}|gpu-.+|/dev/nvidia[0-9]+|{_ADDRESS.pattern}")
 
 
 def parse_names(text: str, instances: bool = False) -> list[str]:
-    """Empty is an error: a script's unset variable must not come to mean every GPU."""
+    """Splits a list of GPU names, and raises ValueError if a name is malformed.
+
+    An empty list is an error too, so that an unset variable in a script does not select every GPU.
+    """
     names = re.findall(r"[^,\s]+", text)
     if not names or not all(_NAME.fullmatch(name.lower()) or (instances and is_instance(name)) for name in names):
         raise ValueError("expected indices, GPU UUIDs, PCI addresses or /dev/nvidiaN, with commas between them")
@@ -25,7 +28,7 @@ def is_instance(name: str) -> bool:
 
 
 def targets(gpu: Gpu, names: Sequence[str]) -> set[str]:
-    """The MIG instances of this GPU that are named; WHOLE_GPU if it is named itself, or if there are no names."""
+    """Returns the named MIG instances of this GPU, or WHOLE_GPU if the GPU itself is named or `names` is empty."""
     if not names or any(matches(gpu.identity, name) for name in names):
         return {WHOLE_GPU}
     wanted = {name.lower() for name in names}
@@ -33,13 +36,13 @@ def targets(gpu: Gpu, names: Sequence[str]) -> set[str]:
 
 
 def address_start(name: str) -> str:
-    """How the PCI addresses that this name means begin; empty if it is not an address."""
+    """Returns the start of the PCI addresses that the name matches, or an empty string if it is not an address."""
     address = _ADDRESS.fullmatch(name.lower())
     return f"{int(address[1] or '0', 16):04x}:{address[2]}{address[3] or '.'}" if address else ""
 
 
 def matches(gpu: Identity, name: str) -> bool:
-    """By index, UUID or its beginning, PCI address, or device file."""
+    """Says whether the name is the GPU's index, PCI address, device file, UUID or the start of its UUID."""
     name = name.lower()
     if re.fullmatch(r"[0-9]{1,9}", name):
         return gpu.index == int(name)
@@ -51,7 +54,7 @@ def matches(gpu: Identity, name: str) -> bool:
 
 
 def cannot_know(gpu: Identity, name: str) -> bool:
-    """Whether the GPU lacks the kind of name that this is."""
+    """Says whether the name can't be compared, because the GPU's index, UUID or device file is not known."""
     kinds = {"gpu-": not gpu.uuid, "mig-": not gpu.uuid, "/dev/": gpu.minor is None}
     return (
         gpu.index is None
@@ -61,7 +64,7 @@ def cannot_know(gpu: Identity, name: str) -> bool:
 
 
 def pick(gpus: Sequence[Identity], names: Iterable[str]) -> list[Identity]:
-    """Raises LookupError, with a line for the user, unless each name matches exactly one GPU."""
+    """Returns the GPU for each name. Raises LookupError, with a message for the user, unless exactly one matches."""
     picked = []
     for name in names:
         found = [gpu for gpu in gpus if matches(gpu, name)]

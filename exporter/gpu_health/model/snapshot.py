@@ -1,4 +1,4 @@
-"""What the monitor hands to the outputs."""
+"""The snapshot that the monitor gives to the outputs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gpu_health.model.verdicts import Verdict
 
 @dataclass(frozen=True)
 class Event:
-    """A line of the status page's history."""
+    """One line in a list of events on the status page."""
 
     unix: float
     gpu: Identity | None  # None for the node
@@ -23,7 +23,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Everything that the outputs show, as of one moment."""
+    """Everything that the outputs show, at one moment."""
 
     facts: Facts
     verdict: Verdict
@@ -33,8 +33,9 @@ class Snapshot:
     changes: tuple[Event, ...] = ()
     recent_xids: tuple[Event, ...] = ()
     recent_probes: tuple[Event, ...] = ()
-    counters: Mapping[str, float] = field(default_factory=dict)  # the exporter's own, by metric name
-    changes_cut_short: bool = False  # there were older ones than these
+    counters: Mapping[str, float] = field(default_factory=dict)  # the exporter's own counters, by metric name
+    changes_cut_short: bool = False  # older changes were dropped
 
     def unix_time(self, moment: float) -> float:
+        """Converts a time on the monotonic clock to Unix time."""
         return round(self.unix - self.at + moment, 3)

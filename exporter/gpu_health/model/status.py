@@ -1,6 +1,6 @@
-"""The status document's shape. Its JSON Schema in the docs is made from this.
+"""The shape of the status document. The JSON Schema in the docs is generated from these classes.
 
-Released programs read it, so a key may be added but never removed or changed.
+Released programs read the document, so a key may be added but never removed or changed.
 """
 
 from typing import Literal
@@ -14,7 +14,7 @@ from gpu_health.model.verdicts import State
 
 
 class StepStatus(TypedDict):
-    """One step of a fix. Its command, where it has one, runs as pasted."""
+    """One step of a fix. If the step has a command, the command can be pasted into a shell as it is."""
 
     text: str
     command: NotRequired[str]
@@ -33,7 +33,7 @@ class ConditionStatus(TypedDict):
 
 
 class OwnerStatus(TypedDict, total=False):
-    """Only what is known is present."""
+    """The job, pod, user or process that something belongs to. Only the known keys are present."""
 
     slurm_job: str
     pod_uid: str
@@ -45,7 +45,7 @@ class OwnerStatus(TypedDict, total=False):
 
 
 class ProcessStatus(OwnerStatus):
-    pid: int | None  # None if the driver's number may mean another process here
+    pid: int | None  # None if the driver's pid may mean another process here
     memory_bytes: int | None
     mps_server: bool
 
@@ -78,7 +78,7 @@ class ProofStatus(TypedDict):
 
 
 class QualifyStatus(TypedDict):
-    """The last result of `qualify`. Transfers are in bytes a second; fp32 and tensor in operations a second."""
+    """The last result of `qualify`. Transfers are in bytes a second, and fp32 and tensor in operations a second."""
 
     time: str
     outcome: QualifyOutcome

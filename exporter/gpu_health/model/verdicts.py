@@ -1,4 +1,4 @@
-"""What the facts mean: conditions, and the states that follow from them."""
+"""The types of a verdict: conditions, the steps of their fixes, and the states that follow from them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ STATES: tuple[State, ...] = get_args(State)  # worst first
 
 PROGRAM = "gpu-health-exporter"
 
-# Where a step's command must run. On bare metal these are all one place, but a container or a pod divides them.
+# Where a step's command must run. On bare metal these are all the same place, but in a container or pod they differ.
 Place = Literal[
     "host",
     "driver",  # where the driver's own tools and files are
@@ -25,7 +25,7 @@ Place = Literal[
 ]
 # What a step does to the hardware.
 Repair = Literal["reset", "bus_reset", "reboot_if_it_repeats", "reboot", "power_cycle", "hands_on"]
-# What NVIDIA's GPU Operator does in its own way, on a node that it manages.
+# The tasks that are done differently on a node that NVIDIA's GPU Operator manages.
 OperatorTask = Literal[
     "restart_driver", "read_driver_log", "read_fabric_log", "keep_module_option", "mig_off", "mig_on", "mig_create"
 ]
@@ -34,18 +34,18 @@ OperatorTask = Literal[
 class Step(NamedTuple):
     """One step of a fix. Rules describe it with these fields, and `command` gives the line that a user pastes."""
 
-    text: str  # without a full stop
+    text: str  # the instruction, without a full stop at the end
     run: str = ""  # the bare command, without sudo and without a pause
     runs_on: Place = "host"
-    needs_root: bool = False  # sudo goes in front of the command
+    needs_root: bool = False  # the command needs sudo, which goes in front unless `rendered` is set
     needs_pause: bool = False  # the command would fail while the exporter has the driver open
-    needs_shell: bool = False  # the command has a pipe, a wildcard, && or a shell's own command
+    needs_shell: bool = False  # the command has a pipe, a wildcard, && or a shell builtin
     then_clear: bool = False  # the faults of `gpus` are cleared once the command has worked
     gpus: str = ""  # the value of --gpus, for the exporter's subcommands
     repair: Repair | None = None
     operator_task: OperatorTask | None = None
     choice: Literal["Either", "Or"] | None = None  # the word in front of the text, if the step is an alternative
-    rendered: str = ""  # the finished line, once the step has been adapted to a machine or if sudo goes inside it
+    rendered: str = ""  # the finished command line; set once the step is adapted, or if sudo goes inside the line
 
     @property
     def full_text(self) -> str:
@@ -75,16 +75,17 @@ class Step(NamedTuple):
         return f" && {exporter_line(program, 'clear', state_flag, self.gpus)}" if self.then_clear else ""
 
     def with_text(self, text: str) -> Step:
-        """Returns a step that runs the same command, and has other words."""
+        """Returns a step with the same command and a different text."""
         return self._replace(text=text, choice=None)
 
 
 def exporter_line(program: str, subcommand: str, state_flag: str, gpus: str = "") -> str:
+    """Returns the command line for one of the exporter's own subcommands."""
     return f"{program} {subcommand}{state_flag}" + (f" --gpus {gpus}" if gpus else "")
 
 
 def as_one_line(steps: tuple[Step, ...]) -> str:
-    """Joins the steps. Nothing follows the last command, so that it can be copied to the end of the line."""
+    """Joins the steps into one line. Nothing follows the last command, so that the command is easy to copy."""
     *first, last = steps
     sentences = [f"{step.text} ({step.command})." if step.command else f"{step.text}." for step in first]
     return " ".join([*sentences, f"{last.text}: {last.command}" if last.command else f"{last.text}."])
@@ -92,17 +93,19 @@ def as_one_line(steps: tuple[Step, ...]) -> str:
 
 @dataclass(frozen=True)
 class Condition:
+    """One finding about a node, a GPU or a MIG instance, with its fix."""
+
     reason: ReasonName
     effect: Effect
     action: Action
     message: str
     steps: tuple[Step, ...]
-    since: float | None = None  # None until the monitor has dated it
+    since: float | None = None  # when the condition began; None until the monitor has filled it in
     site_action: Action | None = None  # from the setting `condition.action`
 
     @property
     def final_action(self) -> Action:
-        """The action that users see, and that decides fitness. Rules use `action`, which says what the fix does."""
+        """Returns the action that users see and that decides fitness. Rules use `action`, which matches the fix."""
         return self.site_action or self.action
 
     @property
@@ -132,9 +135,9 @@ class GpuVerdict:
     state: State
     available: bool | None
     conditions: tuple[Condition, ...]
-    poll: Poll | None  # None if it is stale
+    poll: Poll | None  # None if there is no recent poll to trust
     instances: tuple[InstanceVerdict, ...] = ()
-    excuse: Excuse | None = None  # for any probe of it that fails
+    excuse: Excuse | None = None  # why a failed probe of this GPU would raise no condition
 
 
 @dataclass(frozen=True)
@@ -142,7 +145,7 @@ class Verdict:
     conditions: tuple[Condition, ...]
     gpus: tuple[GpuVerdict, ...]
     driver_up: bool | None
-    devices: Mapping[str, int]  # by who sees them
+    devices: Mapping[str, int]  # how many GPUs the PCI bus, NVML and CUDA each show
     expects_gpus: bool = False  # a setting, the history or NVML's count says that the node should have GPUs
 
 
@@ -154,6 +157,6 @@ def condition(
     action: Action | None = None,
     since: float | None = None,
 ) -> Condition:
-    """A condition with its reason's effect, and its usual action unless the rule knows better."""
+    """Returns a condition with the effect of its reason. The action is the reason's too, unless one is given."""
     usual = REASONS[reason]
     return Condition(reason, usual.effect, action or usual.action, message, (step, *more_steps), since)

@@ -11,7 +11,7 @@ from gpu_health.model.policy import Policy
 from gpu_health.model.reasons import Action
 
 FELL_OFF_THE_BUS = 79
-STOPS_THE_FIRMWARE = (119, 120, 175, 179)  # after these, the driver no longer talks to the GPU's firmware
+STOPS_THE_FIRMWARE = (119, 120, 175, 179)  # after these Xids, the driver no longer talks to the GPU's firmware
 
 # Who is to blame when a job fails with the Xid. An Xid that ends no job by itself has the blame "none".
 Blame = Literal["hardware", "either", "program", "none"]
@@ -26,8 +26,8 @@ BLAME_SENTENCES: dict[Blame, str] = {
 class Grade(NamedTuple):
     """How a kernel record shows that the driver has marked the GPU for a reset, which makes the Xid critical."""
 
-    pattern: str  # it is searched for in the record
-    words: str  # they complete the sentence "It is critical if its kernel record ..."
+    pattern: str  # a regular expression that is searched for in the record
+    words: str  # the end of the sentence "It is critical if its kernel record ..."
 
 
 # The column `graded` is empty, or has one of these names.
@@ -42,6 +42,8 @@ _GRADES = {
 
 
 class Xid(NamedTuple):
+    """One row of the table."""
+
     summary: str
     severity: Severity
     blame: Blame
@@ -90,12 +92,12 @@ def summary(xid: int) -> str:
 
 
 def severity(xid: int, fatal: bool, policy: Policy) -> Severity:
-    """Returns the severity that the site has set. Without one, a fatal record is critical, or the table decides."""
+    """Returns the site's severity for the Xid. If none is set, a fatal record is critical; else the table decides."""
     return policy.xid_severity.get(xid) or ("critical" if fatal else lookup(xid).severity)
 
 
 def grade(xid: int, policy: Policy) -> Grade | None:
-    """Returns how a kernel record can make the Xid critical. No record can, where the site has set the severity."""
+    """Returns how a kernel record can make the Xid critical, or None if no record can or the site set the severity."""
     return None if xid in policy.xid_severity else lookup(xid).grade
 
 
@@ -119,4 +121,5 @@ def needs_bus_reset(xid: int) -> bool:
 
 
 def action(xid: int, fatal: bool) -> Action:
+    """Returns the action of the condition that a critical Xid raises."""
     return _ACTIONS.get(lookup(xid).advice, "reset" if fatal else "investigate")
