@@ -1,1 +1,1 @@
-"""Pure functions from facts, policy and time to what they mean."""
+"""Pure functions that turn the facts, the policy and the time into conditions, states and fixes."""

@@ -1,6 +1,6 @@
-"""What this process can't reach although a job may: a module that isn't loaded yet, or a device file.
+"""Finds what the exporter can't reach although a job may: a module that is not loaded yet, or a device file.
 
-NVML's errors are then the same as for a broken driver or a dead GPU, and they must not pass for one.
+In these cases NVML gives the same errors as for a broken driver or a dead GPU, and the two must not be confused.
 """
 
 from __future__ import annotations
@@ -9,55 +9,66 @@ from gpu_health.model.facts import Facts, Gpu, Trouble
 from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.verdict import driver, fixes, startup_causes
 
-_MAKE_FILES = Step("Have the device files made", "nvidia-smi -L", "driver", needs_root=True)
+_MAKE_FILES = Step("Create the device files", "nvidia-smi -L", "driver", needs_root=True)
 
 
 def of_nvml(trouble: Trouble, facts: Facts) -> Condition | None:
-    """For NVML that says that the driver is not loaded."""
+    """Returns `no_permission` if NVML says "driver not loaded" only because of the exporter's sandbox."""
     if trouble.code != driver.DRIVER_NOT_LOADED:
         return None
     if file := facts.access.missing_control_file:
-        message = f"The driver is loaded, but {file} is missing, and the exporter's sandbox can't make it."
+        message = f"The driver is loaded, but {file} is missing, and the exporter's sandbox can't create the file."
         return condition("no_permission", message, _MAKE_FILES)
     if facts.access.driver_may_load and _should_have_a_driver(facts) and not startup_causes.of_driver(facts):
         message = (
-            "The nvidia kernel module is not loaded, and the exporter's sandbox can't load it. "
-            "A job may work all the same, because its first CUDA call loads the module."
+            "The nvidia kernel module is not loaded, and the exporter's sandbox can't load it. Jobs may still "
+            "work, because their first CUDA call loads the module."
         )
-        return condition("no_permission", message, _MAKE_FILES.with_text("Load the module, or learn why it won't"))
+        return condition(
+            "no_permission", message, _MAKE_FILES.with_text("Load the module, or see why it does not load")
+        )
     return None
 
 
 def of_gpu(gpu: Gpu, facts: Facts) -> Condition | None:
-    """For a GPU that NVML doesn't list, or only gives errors for."""
+    """Returns `no_permission` if a missing device file explains why NVML doesn't list the GPU, or gives errors."""
     if not (file := missing_file(gpu, facts)):
         return None
-    message = f"The exporter can't see this GPU, because {file} is missing or may not be opened. Jobs may work."
+    message = f"The exporter can't see this GPU, because {file} is missing or may not be opened. Jobs may still work."
     in_a_container = [fixes.expect_fewer(facts.driver.count)] if facts.machine.container and facts.driver.count else []
     return condition("no_permission", message, *in_a_container, _MAKE_FILES, fixes.ALLOW_THE_FILE)
 
 
 def missing_file(gpu: Gpu, facts: Facts) -> str:
-    """Empty unless the kernel module has the GPU, and we lack its device file although a job may get it."""
+    """Names the GPU's device file, if the exporter lacks the file although a job may get it.
+
+    Returns an empty string otherwise, and also if the kernel module does not have the GPU.
+    """
     minors = facts.access.gpu_minors
     is_bound = gpu.pci.driver == "nvidia" if gpu.pci else facts.pci_count is None
-    # A container is given no file for a GPU that is dead, so in the exporter's image a missing file excuses nothing.
+    # A container gets no device file for a dead GPU. So in the exporter's image, a missing file does not show that the
+    # GPU is healthy.
     if minors is None or not (is_bound and facts.access.is_confined) or facts.machine.own_image:
         return ""
     if gpu.identity.minor is not None:
         return "" if gpu.identity.minor in minors else f"/dev/nvidia{gpu.identity.minor}"
-    unnamed = sum(bool(one.identity.minor is None and one.pci and one.pci.driver == "nvidia") for one in facts.gpus)
-    spare = minors - {one.identity.minor for one in facts.gpus}
-    return "its device file" if len(spare) < unnamed else ""
+    without_minor = sum(
+        bool(one.identity.minor is None and one.pci and one.pci.driver == "nvidia") for one in facts.gpus
+    )
+    unclaimed_minors = minors - {one.identity.minor for one in facts.gpus}
+    return "its device file" if len(unclaimed_minors) < without_minor else ""
 
 
 def root_must_keep_off(facts: Facts) -> bool:
-    """Root's commands would get in the way of a repair during a pause, and would hang in a hung driver."""
+    """Says whether root must not run NVIDIA's tools now.
+
+    The tools would disturb a repair during a pause, and would hang in a hung driver.
+    """
     return facts.paused or bool(facts.stuck_probes) or any(trouble.kind == "hung" for trouble in facts.troubles)
 
 
 def root_could_help(facts: Facts) -> bool:
-    """Whether something is missing that root's `nvidia-smi` or `nvidia-modprobe` would load or make."""
+    """Says whether root's `nvidia-smi` or `nvidia-modprobe` would load a missing module or create a missing file."""
     if root_must_keep_off(facts):
         return False
     is_unloaded = facts.driver.trouble and facts.driver.trouble.code == driver.DRIVER_NOT_LOADED

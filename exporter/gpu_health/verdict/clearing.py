@@ -1,7 +1,4 @@
-"""When a fault clears by itself.
-
-Which faults a kernel record or an Xid raises, and how long a record is remembered.
-"""
+"""Decides which faults a kernel record raises, and when faults, records and failed probes stop counting."""
 
 from __future__ import annotations
 
@@ -14,12 +11,15 @@ from gpu_health.model.kernel_causes import KERNEL_CAUSES
 from gpu_health.model.policy import Policy
 from gpu_health.verdict import driver, probe_safety
 
-_LOADING_TAKES = 120.0
+_LONGEST_DRIVER_LOAD = 120.0  # the most seconds that the driver is taken to need to load
 _FAULTS_OF_A_GPU: Final = ("fallen_off_bus", "lost", "pcie_unrecovered", "reset_required", "reboot_required")
 
 
 def faults_of(record: KernelRecord, policy: Policy) -> Iterator[tuple[str, Fault]]:
-    """Each fault, with its GPU's address or NODE. A line that names no GPU raises none for a GPU."""
+    """Yields each fault that the record raises, with the address of its GPU or with NODE.
+
+    A line that names no GPU raises no fault for any GPU.
+    """
     kind, at = record.kind, record.at
     if kind == "xid":
         if xids.severity(record.code, record.fatal, policy) == "critical":
@@ -36,52 +36,59 @@ def faults_of(record: KernelRecord, policy: Policy) -> Iterator[tuple[str, Fault
 
 
 def outlasts_loading(note: KernelRecord, loaded_at: float, last_loaded_at: float) -> bool:
-    """The driver prints its "loading" line only after it has tried each card, so that load's lines must stay."""
+    """Says whether a kernel record still counts after the driver has loaded again at `loaded_at`.
+
+    The driver prints its "loading" line only after it has tried each card. So the records just before that line belong
+    to the new load, and must be kept.
+    """
     cause = KERNEL_CAUSES.get(note.kind)
     stage = cause.stage if cause else "start" if note.kind == "init_failed" else None
     if stage == "boot":
         return True
-    # After an earlier "loading" line, a GPU that failed to start may have done so under that driver.
+    # If the driver has loaded before, a GPU's failure to start may belong to that earlier load.
     is_of_this_load = stage == "probe" or (stage == "start" and not last_loaded_at)
-    return is_of_this_load and note.at > max(last_loaded_at or float("-inf"), loaded_at - _LOADING_TAKES)
+    return is_of_this_load and note.at > max(last_loaded_at or float("-inf"), loaded_at - _LONGEST_DRIVER_LOAD)
 
 
 def withdraws_recovery(record: KernelRecord) -> bool:
-    """Xid 154 also says when the driver no longer asks for a reset."""
+    """Says whether the record is an Xid 154 by which the driver stops asking for a reset or reboot."""
     return record.recovery_action is not None and record.recovery_action not in driver.RECOVERY_ACTIONS
 
 
 def has_expired(fault: Fault, policy: Policy, now: float) -> bool:
-    """Of the node's own faults, only a lockup ends with time alone."""
+    """Says whether a fault of the node has ended with time alone. Only a lockup does."""
     return fault.kind == "lockup" and now - fault.last_at >= policy.fault_hold
 
 
 def ripe_at(fault: Fault, gpu: Gpu, facts: Facts, policy: Policy, now: float) -> float | None:
-    """From when a probe's pass would clear the fault; None while nothing would."""
+    """Returns the time from which a passed probe would clear the fault, or None while nothing can clear it."""
     poll = driver.trusted_poll(gpu, facts, policy, now)
     if not poll or gpu.calm_since is None:
         return None
-    # A driver that can't say whether it has recovered gets the benefit of the doubt only for old history.
+    # Some drivers can't say whether the GPU has recovered. Then a fault clears by itself only if it is from before the
+    # daemon's first start.
     if driver.recovery_action(poll) is None and fault.last_at >= facts.first_start:
         return None
     return max(fault.last_at + policy.fault_hold, gpu.calm_since)
 
 
 def has_cleared(fault: Fault, gpu: Gpu, facts: Facts, policy: Policy, now: float) -> bool:
-    ripe = ripe_at(fault, gpu, facts, policy, now)
-    if ripe is None or not gpu.poll or gpu.poll.at < ripe or gpu.qualifying:  # a probe will follow that
+    """Says whether a GPU's fault is over: enough time has passed, and the probes that can run have passed."""
+    clearable_at = ripe_at(fault, gpu, facts, policy, now)
+    # A probe follows each run of `qualify`, so the fault waits for that probe.
+    if clearable_at is None or not gpu.poll or gpu.poll.at < clearable_at or gpu.qualifying:
         return False
-    if fault.kind == "wrong_result":  # only a right result can disprove it
+    if fault.kind == "wrong_result":  # only a correct result clears this fault
         targets = [fault.target] if fault.target in gpu.poll.targets() else list(gpu.poll.targets())
-        return bool(targets) and all(_has_passed(gpu.probes.get(target), ripe) for target in targets)
+        return bool(targets) and all(_has_passed(gpu.probes.get(target), clearable_at) for target in targets)
     if not policy.probes:
         return True
     for target in gpu.poll.targets():
         record = gpu.probes.get(target, NEVER_PROBED)
         probe_will_come = probe_safety.why_no_context(gpu, target, facts, policy, now) in (None, "settling", "paused")
-        if probe_will_come and not (_has_passed(record, ripe) or record.obstacle):
+        if probe_will_come and not (_has_passed(record, clearable_at) or record.obstacle):
             return False
-        if record.failure and record.failure.phase == "init":  # which is tried even where no context is
+        if record.failure and record.failure.phase == "init":  # cuInit is tried even where no context may be made
             return False
     return True
 
@@ -91,7 +98,10 @@ def _has_passed(record: ProbeRecord | None, since: float) -> bool:
 
 
 def failure_has_lapsed(gpu: Gpu, target: str, facts: Facts, policy: Policy, now: float) -> bool:
-    """A failed probe ends with a driver reload, or after `fault.hold` where no probe may follow it."""
+    """Says whether a failed probe no longer counts, although no probe has passed since.
+
+    That is so after the driver has loaded again, or after `fault.hold` if no new probe is allowed.
+    """
     record = gpu.probes[target]
     if not record.failure or record.failed_at is None or record.stuck_pid:
         return False

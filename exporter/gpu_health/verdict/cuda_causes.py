@@ -1,4 +1,4 @@
-"""What each CUDA error means on each kind of machine. An error that has no row gets no advice."""
+"""Explains each CUDA error for each kind of machine. An error that is not in the table has an unknown cause."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gpu_health.verdict.startup_causes import Cause
 Where = Literal[
     "wsl", "guest", "vgpu", "container", "confidential", "rack_scale", "unified_memory",
     "nvswitch",  # this machine has NVSwitches, so it runs Fabric Manager itself
-    "no_nvswitch",  # the PCI bus can be read, and shows that it has none
+    "no_nvswitch",  # the PCI bus can be read, and has no NVSwitch
     "others_registered",  # the fabric works for other GPUs
     "compat_library",  # libcuda came from a toolkit's forward-compatibility folder
     "cuinit", "after_cuinit",
@@ -23,49 +23,58 @@ Where = Literal[
 
 
 class CudaCause(NamedTuple):
+    """One row of the table: which errors it explains, on what kind of machine, and what to do."""
+
     codes: Collection[int]
-    where: tuple[Where, ...]  # all of these must hold
+    where: tuple[Where, ...]  # the row matches only if all of these are true
     says: str
     steps: tuple[Step, ...]
     action: Action = "configure"
-    reset: bool = False  # after the steps, reset the GPU
-    is_guess: bool = False  # a GPU that is lost or awaits a reset gives this error too, and is the better explanation
+    reset: bool = False  # whether a reset of the GPU follows the steps
+    # A GPU that is lost or needs a reset gives this error too. If there is such a GPU, it is the better explanation.
+    is_guess: bool = False
 
 
 _FABRIC = (probe_safety.SYSTEM_NOT_READY,)
 _UNKNOWN_ERROR = 999
 # On these boards the switches are managed through network adapters, and are not on the PCI bus.
 _SWITCHES_OFF_THE_BUS = re.compile(r"\bB[123]00\b")
-_WHOLE_BOARD = 8
+_WHOLE_BOARD = 8  # the number of GPUs on such a board
 
-_FABRIC_STATE = Step("See the GPUs' registration", "nvidia-smi -q | grep -A 8 Fabric", "gpu", needs_shell=True)
+_FABRIC_STATE = Step(
+    "See whether the GPUs have registered with the fabric", "nvidia-smi -q | grep -A 8 Fabric", "gpu", needs_shell=True
+)
 _FABRIC_LOG = Step(
     "Read Fabric Manager's log", "journalctl -u nvidia-fabricmanager -n 30", operator_task="read_fabric_log"
 )
 _START_FABRIC_MANAGER = (
     Step(
-        "Install the Fabric Manager of the driver's version, and start it",
+        "Install Fabric Manager in the same version as the driver, and start it",
         "systemctl restart nvidia-fabricmanager",
         needs_root=True,
         operator_task="restart_driver",
     ),
-    _FABRIC_LOG.with_text("If it doesn't start, read why"),
+    _FABRIC_LOG.with_text("If Fabric Manager doesn't start, read its log"),
 )
-_HOSTS_FABRIC = "the provider or admin check the Fabric Manager on the host, and this guest's partition"
-_ASK_THE_HOST = Step(f"Have {_HOSTS_FABRIC}")
+_WHAT_TO_ASK = "your provider or admin to check Fabric Manager on the host, and this guest's partition"
+_ASK_THE_HOST = Step(f"Ask {_WHAT_TO_ASK}")
 _READY_STATE = Step(
     "If this is a confidential GPU, see whether it was set ready", "nvidia-smi conf-compute -grs", "gpu"
 )
 _LIST_LIBCUDA = Step("List the copies of libcuda", "ldconfig -p | grep libcuda", "beside_exporter", needs_shell=True)
-_DROP_COMPAT = Step("Take the compat folder off LD_LIBRARY_PATH and out of /etc/ld.so.conf.d, or upgrade the driver")
+_DROP_COMPAT = Step("Remove the compat folder from LD_LIBRARY_PATH and from /etc/ld.so.conf.d, or upgrade the driver")
 _SET_READY = Step(
-    "Attest the GPU, and only if that passes, set it ready", "nvidia-smi conf-compute -srs 1", "gpu", needs_root=True
+    "Attest the GPU. Only if the attestation passes, set the GPU ready",
+    "nvidia-smi conf-compute -srs 1",
+    "gpu",
+    needs_root=True,
 )
-# Only the second half of this command runs as root, so sudo does not go in front.
+# Only the second half of this command runs as root, so `rendered` puts sudo there.
 _KEEP_HMM_OFF = Step(
     "If that helps, keep the option",
     "echo 'options nvidia_uvm uvm_disable_hmm=1' | tee /etc/modprobe.d/nvidia-uvm-hmm.conf",
     rendered="echo 'options nvidia_uvm uvm_disable_hmm=1' | sudo tee /etc/modprobe.d/nvidia-uvm-hmm.conf",
+    needs_root=True,
     needs_shell=True,
     operator_task="keep_module_option",
 )
@@ -81,67 +90,71 @@ def _reload_uvm(text: str, options: str = "") -> Step:
 CUDA_CAUSES = (
     CudaCause(_FABRIC, ("rack_scale",),
               "In a rack-scale system, Fabric Manager runs on the NVLink switch trays and not on this node.",
-              (_FABRIC_STATE, Step("Have the rack's admin check the switch trays, and this node's NVLink partition")),
+              (_FABRIC_STATE, Step("Ask the rack's admin to check the switch trays, and this node's NVLink partition")),
               "investigate"),
     CudaCause(_FABRIC, ("others_registered", "guest", "no_nvswitch"),
-              "The fabric works for other GPUs, and is managed by the host.",
+              "The fabric works for other GPUs, and the host manages it.",
               (_ASK_THE_HOST,), "investigate"),
     CudaCause(_FABRIC, ("others_registered",),
-              "The fabric works for other GPUs, so Fabric Manager runs, and restarting it could end their jobs.",
+              "The fabric works for other GPUs, so Fabric Manager is running. Restarting it could end their jobs.",
               (_FABRIC_LOG,), "investigate", reset=True),
     CudaCause(_FABRIC, ("confidential",),
-              "A confidential GPU takes no work until it has been attested and set ready.",
+              "A confidential GPU accepts no work until it has been attested and set ready.",
               (_SET_READY,
-               Step("If it is ready already, check Fabric Manager, on the machine that has the NVSwitches"))),
+               Step("If the GPU is already ready, check Fabric Manager on the machine that has the NVSwitches"))),
     CudaCause(_FABRIC, ("nvswitch",),
               "On an NVSwitch system, CUDA waits for Fabric Manager.",
               _START_FABRIC_MANAGER),
     CudaCause(_FABRIC, ("guest", "no_nvswitch"),
-              "This virtual machine has no NVSwitch, so Fabric Manager belongs on the hypervisor and not here.",
+              "This virtual machine has no NVSwitch, so Fabric Manager must run on the hypervisor and not here.",
               (_ASK_THE_HOST, _READY_STATE)),
     CudaCause(_FABRIC, ("no_nvswitch",),
-              "There is no NVSwitch on this machine's PCI bus, so a Fabric Manager here can't help.",
-              (Step(f"If this is a virtual machine, have {_HOSTS_FABRIC}"), _READY_STATE,
+              "There is no NVSwitch on this machine's PCI bus, so starting Fabric Manager here can't help.",
+              (Step(f"If this is a virtual machine, ask {_WHAT_TO_ASK}"), _READY_STATE,
                Step("If the board should have NVSwitches, look for them", "lspci -k -d 10de:")),
               "investigate"),
     CudaCause(_FABRIC, (),
               "CUDA waits for Fabric Manager, which runs on the machine that has the NVSwitches.",
-              (Step("See whether this machine has any", "lspci -d 10de::0680"),
-               Step(f"If it is a virtual machine and has none, have {_HOSTS_FABRIC}"),
-               _START_FABRIC_MANAGER[0].with_text("Otherwise start the Fabric Manager of the driver's version"))),
+              (Step("See whether this machine has NVSwitches", "lspci -d 10de::0680"),
+               Step(f"If this is a virtual machine without any, ask {_WHAT_TO_ASK}"),
+               _START_FABRIC_MANAGER[0].with_text("Otherwise start Fabric Manager, in the driver's version"))),
 
     CudaCause((2,), ("unified_memory",),
-              "There is no memory for a new process, and no reset would bring any.",
+              "There is no memory for a new process, and a reset would not free any.",
               (fixes.FLUSH_PAGE_CACHE, Step("If that isn't enough, see what uses the memory", "free -h"))),
     CudaCause((2,), ("cuinit",),
-              "cuInit reserves a vast address range, which a limit on virtual memory refuses.",
+              "cuInit reserves a very large address range, so it fails under a limit on virtual memory.",
               (fixes.LIFT_ADDRESS_LIMIT,),
               "investigate"),
     CudaCause((2,), (),
               "The GPU has too little free memory.",
-              (Step("See what has the GPUs open", "fuser -v /dev/nvidia*", needs_root=True, needs_shell=True),),
+              (Step("See which processes have the GPUs open",
+                    "fuser -v /dev/nvidia*", needs_root=True, needs_shell=True),),
               "investigate"),
     CudaCause((100, 803, 804), ("wsl", "cuinit"),
-              "Under WSL2, libcuda must come from /usr/lib/wsl/lib, and a Linux driver's copy hides it.",
+              "Under WSL2, libcuda must come from /usr/lib/wsl/lib. A copy from a Linux driver hides that one.",
               (fixes.USE_WSL_LIBRARIES,)),
     CudaCause((3, _UNKNOWN_ERROR), ("wsl", "cuinit"),
-              "Under WSL2, the link to the Windows driver breaks when that is updated, or after a sleep.",
-              (Step("Restart WSL, which ends everything in it", "wsl.exe --shutdown"),), "investigate"),
+              "Under WSL2, the link to the Windows driver breaks after a driver update, or after Windows sleeps.",
+              (Step("Restart WSL, which ends all of its processes", "wsl.exe --shutdown"),), "investigate"),
     CudaCause((3,), ("cuinit",),
-              "With NVML healthy, that is often nvidia_uvm's HMM mode.",
-              (_reload_uvm("End every CUDA process, then reload it without HMM", " uvm_disable_hmm=1"), _KEEP_HMM_OFF),
+              "NVML works, so the cause is often the HMM mode of the nvidia_uvm module.",
+              (_reload_uvm("End every CUDA process, then reload nvidia_uvm without HMM",
+                           " uvm_disable_hmm=1"),
+               _KEEP_HMM_OFF),
               "investigate", is_guess=True),
     CudaCause((100,), ("container", "cuinit"),
-              "CUDA finds no device, though NVML does.",
+              "CUDA finds no device, although NVML finds GPUs.",
               (fixes.CHECK_CONTAINERS_DEVICES,),
               "investigate", is_guess=True),
     CudaCause((100,), ("cuinit",),
-              "CUDA finds no device, though NVML does.",
+              "CUDA finds no device, although NVML finds GPUs.",
               (fixes.CHECK_DEVICE_FILES,),
               "investigate", is_guess=True),
     CudaCause((102,), (),
               "The vGPU has no licence.",
-              (Step("Check the token and the licence server, and read the log", "journalctl -u nvidia-gridd -n 30",
+              (Step("Check the licence token and the licence server, and read the log",
+                    "journalctl -u nvidia-gridd -n 30",
                     operator_task="read_driver_log"),)),
     CudaCause((214, 226), (),
               "The GPU has had an uncorrectable hardware error.",
@@ -150,36 +163,36 @@ CUDA_CAUSES = (
               "The GPU has had an uncorrectable NVLink error.",
               (fixes.READ_KERNEL_LOG,), "reset", reset=True),
     CudaCause((304,), ("cuinit",),
-              "A system call was refused, as a sandbox does.",
-              (Step("Allow memfd_create, AF_UNIX and /proc/driver/nvidia in the unit or container"),)),
+              "A system call was refused, probably by a sandbox.",
+              (Step("Allow memfd_create, AF_UNIX and /proc/driver/nvidia in the systemd unit or the container"),)),
     CudaCause((700, *range(714, 720)), ("after_cuinit",),
-              "A tiny kernel that runs on any healthy GPU has faulted.",
+              "A tiny CUDA kernel failed, although it runs on any healthy GPU.",
               (fixes.READ_KERNEL_LOG,), "investigate", reset=True),
     CudaCause((801,), ("vgpu",),
-              "This vGPU's profile doesn't allow CUDA, as the A and B series don't.",
+              "This vGPU's profile doesn't allow CUDA. No profile of the A or B series does.",
               (Step("On the hypervisor, give this virtual machine a C or Q series profile"),)),
     CudaCause((803,), ("compat_library",),
-              "That is a forward-compatibility libcuda, which doesn't suit this driver. The GPUs are fine.",
+              "This libcuda is a forward-compatibility library that doesn't work with this driver. The GPUs are fine.",
               (_DROP_COMPAT,)),
     CudaCause((803,), (),
-              "That libcuda doesn't match the kernel module. The GPUs are fine.",
-              (_LIST_LIBCUDA, Step("Remove any that isn't the driver's. After an upgrade of the driver, reboot"))),
+              "This libcuda doesn't match the kernel module. The GPUs are fine.",
+              (_LIST_LIBCUDA, Step("Remove each copy that is not the driver's. If the driver was upgraded, reboot"))),
     CudaCause((804,), (),
-              "That is a forward-compatibility libcuda, which these GPUs don't support. The GPUs are fine.",
+              "This libcuda is a forward-compatibility library that these GPUs don't support. The GPUs are fine.",
               (_DROP_COMPAT,)),
     CudaCause(probe_safety.MPS_ERRORS, (),
-              "That comes from MPS, and not from a GPU.",
+              "This error comes from MPS, and not from a GPU.",
               (Step("See which MPS daemon runs", "pgrep -a nvidia-cuda-mps"),
-               Step("Restart it, or remove the pipe folder that a dead one left: CUDA_MPS_PIPE_DIRECTORY, "
-                    "or else /tmp/nvidia-mps"))),
+               Step("Restart the MPS daemon, or remove the pipe folder that a dead daemon left behind. The folder "
+                    "is CUDA_MPS_PIPE_DIRECTORY, or else /tmp/nvidia-mps"))),
     CudaCause((_UNKNOWN_ERROR,), ("container", "cuinit"),
-              "Usually nvidia_uvm is missing, not given to this container, or broken by a suspend.",
+              "Usually the nvidia_uvm module is missing, not given to this container, or broken by a suspend.",
               (fixes.CHECK_CONTAINERS_UVM,
                _reload_uvm("Otherwise end every CUDA process, then reload the module")),
               "investigate", is_guess=True),
     CudaCause((_UNKNOWN_ERROR,), ("cuinit",),
-              "Usually nvidia_uvm is missing, blocked, or broken by a suspend.",
-              (_reload_uvm("End every CUDA process, then reload it"),), "investigate", is_guess=True),
+              "Usually the nvidia_uvm module is missing, blocked, or broken by a suspend.",
+              (_reload_uvm("End every CUDA process, then reload the module"),), "investigate", is_guess=True),
 )
 # fmt: on
 
@@ -188,11 +201,11 @@ FABRIC_NOT_READY = ProbeFailure("init", "CUDA_ERROR_SYSTEM_NOT_READY", probe_saf
 
 
 def explain(failure: ProbeFailure, facts: Facts, gpu: Identity | None = None) -> Cause:
-    """`gpu` is the one that fails, or None if they all do."""
-    row = _row(failure, facts, gpu)
+    """Returns the cause of a CUDA error, with its fix. `gpu` is the GPU that fails, or None if all GPUs fail."""
+    row = _matching_row(failure, facts, gpu)
     if logged := _from_the_kernel_log(failure, facts, gpu):
         return logged
-    # What would break CUDA for the whole node is not why one GPU fails.
+    # A cause that would break CUDA on the whole node does not explain why only one GPU fails.
     if not row or (gpu and row.is_guess and len(facts.gpus) > 1):
         return UNKNOWN
     steps = list(row.steps)
@@ -202,7 +215,8 @@ def explain(failure: ProbeFailure, facts: Facts, gpu: Identity | None = None) ->
 
 
 def may_come_from_a_sick_gpu(failure: ProbeFailure, facts: Facts) -> bool:
-    row = _row(failure, facts, None)
+    """Says whether a GPU that is lost or needs a reset could be the cause of this error."""
+    row = _matching_row(failure, facts, None)
     return not row or row.is_guess
 
 
@@ -214,11 +228,11 @@ def _from_the_kernel_log(failure: ProbeFailure, facts: Facts, gpu: Identity | No
     return None
 
 
-def _row(failure: ProbeFailure, facts: Facts, gpu: Identity | None) -> CudaCause | None:
+def _matching_row(failure: ProbeFailure, facts: Facts, gpu: Identity | None) -> CudaCause | None:
     machine = facts.machine
     on_blackwell_board = any(_SWITCHES_OFF_THE_BUS.search(other.identity.name) for other in facts.gpus)
     has_switches = facts.has_nvswitch or (on_blackwell_board and (not machine.guest or len(facts.gpus) >= _WHOLE_BOARD))
-    holds: dict[Where, bool] = {
+    is_true: dict[Where, bool] = {
         "wsl": machine.wsl,
         "guest": machine.guest,
         "vgpu": machine.vgpu,
@@ -233,7 +247,7 @@ def _row(failure: ProbeFailure, facts: Facts, gpu: Identity | None) -> CudaCause
         "cuinit": failure.phase == "init",
         "after_cuinit": failure.phase != "init",
     }
-    return next((row for row in CUDA_CAUSES if failure.code in row.codes and all(map(holds.get, row.where))), None)
+    return next((row for row in CUDA_CAUSES if failure.code in row.codes and all(map(is_true.get, row.where))), None)
 
 
 def _others_are_registered(facts: Facts, gpu: Identity | None) -> bool:

@@ -1,4 +1,7 @@
-"""Reads CUDA_VISIBLE_DEVICES as CUDA does. CUDA's parser is closed, so this explains, and CUDA's own answer decides."""
+"""Reads CUDA_VISIBLE_DEVICES in the way that CUDA does.
+
+The source of CUDA's parser is not public. So this module only explains the result, and CUDA's own answer decides.
+"""
 
 from __future__ import annotations
 
@@ -10,34 +13,40 @@ from gpu_health.common.text import counted, printable
 from gpu_health.model.facts import Facts, Gpu
 
 _NUMBER = re.compile(r"\s*([+-]?[0-9]+)(.*)", re.DOTALL)
-_WORDS = {
-    "all": "is for NVIDIA_VISIBLE_DEVICES; to give CUDA every GPU, unset the variable",
-    "none": "is for NVIDIA_VISIBLE_DEVICES, and is no device to CUDA",
-    "void": "is for NVIDIA_VISIBLE_DEVICES, and is no device to CUDA",
+_KNOWN_WORDS = {
+    "all": "works only in NVIDIA_VISIBLE_DEVICES (to give CUDA every GPU, unset CUDA_VISIBLE_DEVICES)",
+    "none": "works only in NVIDIA_VISIBLE_DEVICES, and names no device",
+    "void": "works only in NVIDIA_VISIBLE_DEVICES, and names no device",
     "nodevfiles": "is what Slurm sets for a job that was given no GPU",
 }
 
 
 class Mask(NamedTuple):
-    kept: tuple[int | str, ...] = ()  # indices in CUDA's order, or whole UUIDs
-    problem: str = ""  # why the list ends early
-    remarks: tuple[str, ...] = ()  # about entries that are taken, but perhaps not as meant
+    """What CUDA makes of a value of CUDA_VISIBLE_DEVICES."""
+
+    kept: tuple[int | str, ...] = ()  # the devices that CUDA shows: indices in CUDA's order, or whole UUIDs
+    problem: str = ""  # why CUDA drops entries, if it does
+    remarks: tuple[str, ...] = ()  # warnings about entries that CUDA accepts, but may read differently than meant
 
 
 class _Dropped(Exception):
-    pass
+    """CUDA drops this entry. The text says why, and continues the sentence "The entry ..."."""
 
 
 def read(text: str, facts: Facts) -> Mask:
     """Parses the variable's value against the GPUs and MIG instances of this node."""
     mask = parse(text, facts.driver.count, device_names(facts))
-    if mask.problem and text.startswith("GPU-") and nameless(facts):  # the UUID may be one of theirs
+    if mask.problem and text.startswith("GPU-") and nameless(facts):  # the UUID may belong to such a GPU
         return parse(text, None, ())
     return mask
 
 
 def parse(text: str, count: int | None, uuids: Collection[str]) -> Mask:
-    """`count` and `uuids` are of the GPUs and MIG instances that NVML lists; None if it doesn't answer."""
+    """Parses a value of the variable.
+
+    `count` is the number of GPUs that NVML lists, or None if NVML doesn't answer. `uuids` names those GPUs and their
+    MIG instances.
+    """
     entries = text.split(",") if text else []
     by_uuid = text.lstrip().startswith(("GPU-", "MIG-"))
     kept: list[int | str] = []
@@ -45,7 +54,7 @@ def parse(text: str, count: int | None, uuids: Collection[str]) -> Mask:
     for place, entry in enumerate(entries):
         shown = repr(printable(entry, 80))
         if not entry.strip() and kept and place == len(entries) - 1:
-            break  # a comma at the end costs nothing
+            break  # CUDA ignores a comma at the end
         try:
             device = _uuid(entry, count, uuids) if by_uuid else _index(entry, count, remarks)
         except _Dropped as why:
@@ -65,14 +74,14 @@ def _index(entry: str, count: int | None, remarks: list[str]) -> int:
         raise _Dropped(_why_no_device(entry))
     index = int(match[1][:18])
     if index < 0:
-        raise _Dropped("is negative, which is a way to hide GPUs")
+        raise _Dropped("is negative, which is a common way to hide GPUs")
     if count is not None and index >= count:
         raise _Dropped(
-            f"is out of range: this process may open {counted(count, 'GPU')}, and they are numbered from 0 "
-            "whatever their numbers on the host"
+            f"is out of range: this process may open {counted(count, 'GPU')}, and the numbers start at 0 even if "
+            "the host numbers the GPUs differently"
         )
     if match[2].strip():
-        remarks.append(f"Of {printable(entry, 80)!r} only the leading {index} counts; put commas between numbers.")
+        remarks.append(f"CUDA reads {printable(entry, 80)!r} as {index}. Put commas between the numbers.")
     return index
 
 
@@ -96,10 +105,10 @@ def _why_no_device(entry: str) -> str:
     if not word:
         return "is empty"
     if word.startswith(("gpu-", "mig-")):
-        return "needs its GPU- or MIG- in capitals"
+        return "must begin with GPU- or MIG- in capital letters"
     if word[0] in "\"'[(":
         return "has quotes or brackets in it, which must not be part of the value"
-    return _WORDS.get(word, "is neither a number nor a UUID that starts with GPU- or MIG-")
+    return _KNOWN_WORDS.get(word, "is neither a number nor a UUID that starts with GPU- or MIG-")
 
 
 def is_unlisted(gpu: Gpu) -> bool:
@@ -107,12 +116,12 @@ def is_unlisted(gpu: Gpu) -> bool:
 
 
 def nameless(facts: Facts) -> set[str]:
-    """GPUs that NVML lists, but that are too sick to give their UUIDs."""
+    """Returns the keys of the GPUs that NVML lists, but that fail before they give their UUIDs."""
     return {gpu.key for gpu in facts.gpus if gpu.trouble and not is_unlisted(gpu) and not gpu.identity.uuid}
 
 
 def device_names(facts: Facts) -> dict[str, str]:
-    """The GPU's key for each name that CUDA may know a device by."""
+    """Maps each name that CUDA accepts for a GPU or MIG instance to the key of its GPU."""
     names = {}
     for gpu in facts.gpus:
         if gpu.identity.uuid:
@@ -124,5 +133,8 @@ def device_names(facts: Facts) -> dict[str, str]:
 
 
 def numbers_them_all(mask: Mask, facts: Facts) -> bool:
-    """As Slurm does for a job that may open only its own GPUs. Such a mask hides none."""
+    """Says whether the mask lists every GPU in order, and so hides none.
+
+    Slurm sets such a mask for a job that may open only its own GPUs.
+    """
     return mask.kept == tuple(range(facts.driver.count or 0))

@@ -1,4 +1,4 @@
-"""What NVML's errors and answers mean."""
+"""Interprets NVML's errors and answers."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from gpu_health.model.reasons import Action
 
 INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND = 2, 3, 4, 9, 12
 NO_POWER, BLOCKED_BY_OS, VERSION_MISMATCH = 8, 17, 18
-_NO_SUCH_CALL = (NOT_SUPPORTED, 13, 25, 26)  # or the library lacks its symbol or its version, or has dropped it
-# These say that we can't reach a GPU, and nothing of the GPU itself.
-_OUR_OWN = (*_NO_SUCH_CALL, NO_PERMISSION, DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, BLOCKED_BY_OS, VERSION_MISMATCH)
+# 13, 25 and 26 mean that the library lacks the function, lacks this version of it, or has dropped it.
+_NO_SUCH_CALL = (NOT_SUPPORTED, 13, 25, 26)
+# These errors say that the exporter can't reach a GPU. They say nothing about the GPU's health.
+_ACCESS_ERRORS = (*_NO_SUCH_CALL, NO_PERMISSION, DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, BLOCKED_BY_OS, VERSION_MISMATCH)
 
-OF_THE_HARDWARE = (NO_POWER, 11, 14)  # power, an interrupt, the InfoROM: no sandbox gives these
-GRAVE = (GPU_IS_LOST, RESET_REQUIRED)  # these speak of one GPU, whichever call gives them
+OF_THE_HARDWARE = (NO_POWER, 11, 14)  # errors of power, interrupts and the InfoROM, which no sandbox can cause
+GRAVE = (GPU_IS_LOST, RESET_REQUIRED)  # errors that always mean a broken GPU, whichever call gives them
 
 _ERRORS = {
     1: "not initialised",
@@ -44,7 +45,7 @@ _ERRORS = {
     999: "unknown error",
 }
 
-BUS_RESET = 6  # a recovery action that `nvidia-smi -r` alone doesn't satisfy
+BUS_RESET = 6  # the recovery action that needs more than a plain `nvidia-smi -r`
 # The recovery actions that ask for a reset or reboot. Others, such as draining peer traffic, do not.
 RECOVERY_ACTIONS: dict[float | None, tuple[Action, str]] = {
     1: ("reset", "a GPU reset"),
@@ -56,31 +57,32 @@ RECOVERY_ACTIONS: dict[float | None, tuple[Action, str]] = {
 
 
 def describe(trouble: Trouble) -> str:
+    """Describes an NVML error, as a part of a sentence."""
     meaning = f" ({_ERRORS[trouble.code]})" if trouble.code in _ERRORS else ""
     return f"{trouble.call} gives NVML error {trouble.code}{meaning}"
 
 
 def established(trouble: Trouble | None, policy: Policy, now: float) -> Trouble | None:
-    """A first call that is slow is no hang yet."""
+    """Returns the trouble, or None if it is only a first call that is slow and still within its longer timeout."""
     if trouble and trouble.starting and now - trouble.since < policy.first_call_timeout:
         return None
     return trouble
 
 
 def may_be_dead(trouble: Trouble | None) -> bool:
-    """Whether this is an error that a dead GPU gives, and that doesn't say so by itself."""
-    return trouble is not None and trouble.kind == "error" and trouble.code not in (*GRAVE, *_OUR_OWN)
+    """Says whether the trouble is an unspecific error, which a dead GPU may give but which has other causes too."""
+    return trouble is not None and trouble.kind == "error" and trouble.code not in (*GRAVE, *_ACCESS_ERRORS)
 
 
 def trusted_poll(gpu: Gpu, facts: Facts, policy: Policy, now: float) -> Poll | None:
-    """The poll to judge by: the last one, unless it is stale or NVML has failed since."""
+    """Returns the GPU's last poll, or None if the poll is stale, NVML has failed since, or the exporter is paused."""
     if not gpu.poll or facts.paused or established(gpu.trouble or facts.driver.trouble, policy, now):
         return None
     return gpu.poll if now - gpu.poll.at <= policy.stale_after else None
 
 
 def a_neighbour_answers(gpu: Gpu, facts: Facts, policy: Policy, now: float) -> bool:
-    """Whether NVML still reaches another GPU, if only to say that it needs a reset."""
+    """Says whether NVML still reaches another GPU. The answer "needs a reset" counts too."""
     return any(
         trusted_poll(other, facts, policy, now) or (other.trouble and other.trouble.code == RESET_REQUIRED)
         for other in facts.gpus
@@ -93,10 +95,13 @@ def is_off_the_fabric(poll: Poll) -> bool:
 
 
 def has_one_gpu(facts: Facts) -> bool:
-    """Also in a job or container that has one GPU of many. Work there needs no fabric, and CUDA may start without."""
+    """Says whether this process sees exactly one GPU, as in a job or container that was given one of many.
+
+    Work on one GPU needs no fabric, and CUDA may start without the fabric.
+    """
     return max(len(facts.gpus), facts.driver.count or 0) == 1
 
 
 def recovery_action(poll: Poll) -> float | None:
-    """None where the driver can't say, as before 570 and under gVisor."""
+    """Returns the recovery action that the driver asks for. It is None before driver 570 and under gVisor."""
     return poll.telemetry.get("gpu_recovery_action")

@@ -1,4 +1,4 @@
-"""Conditions of a GPU that doesn't answer, or that the driver has given up on."""
+"""Finds the conditions of a GPU that is lost, hangs, needs a reset or has had a critical Xid."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from gpu_health.verdict import access_rules, cuda_rules, driver, fixes, install_
 
 _ACTION_ORDER: tuple[Action, ...] = ("reboot", "reset", "investigate")
 _LOSSES = {
-    "fallen_off_bus": "The GPU has fallen off the bus (the kernel log says so).",
+    "fallen_off_bus": "The kernel log says that the GPU has fallen off the bus.",
     "lost": "The kernel log says that the GPU is lost.",
-    "pcie_unrecovered": "After a fatal PCIe error, the kernel could not recover the GPU's link (see its AER lines).",
+    "pcie_unrecovered": "The kernel could not recover the GPU's link after a fatal PCIe error (see its AER lines).",
 }
 
 
 def describe_loss(fault: Fault) -> str | None:
-    """None unless this fault means that the GPU is gone."""
+    """Returns a sentence that says how the GPU was lost, or None if this fault does not mean a lost GPU."""
     if (fault.kind, fault.code) == ("xid", xids.FELL_OFF_THE_BUS):
         return "The GPU has fallen off the bus (Xid 79)."
     return _LOSSES.get(fault.kind)
@@ -31,7 +31,8 @@ def hung(trouble: Trouble, policy: Policy) -> Condition:
     limit = policy.first_call_timeout if trouble.starting else policy.poll_timeout
     return condition(
         "driver_hung",
-        f"{trouble.call} has not returned within {duration(limit)}; nvidia-smi and new jobs will hang too.",
+        f"The NVIDIA driver is hung: {trouble.call} has not returned within {duration(limit)}. New jobs and "
+        "nvidia-smi will hang too.",
         Step("Save the kernel log", "dmesg -T", needs_root=True),
         fixes.REBOOT,
         since=trouble.since,
@@ -46,7 +47,7 @@ def conditions(gpu: Gpu, poll: Poll | None, facts: Facts, policy: Policy, now: f
         if fault.kind != "xid" or xids.severity(fault.code, fault.fatal, policy) == "critical"
     ]
     if lost := _lost(gpu, trouble, faults, facts) or _dead(gpu, facts, policy, now):
-        yield lost  # a hang, an error or a request for a reset would only say the same again
+        yield lost  # for a lost GPU, a hang or a request for a reset would add nothing
     else:
         if reset := _reset_required(gpu, poll, trouble, faults, facts):
             yield reset
@@ -81,9 +82,9 @@ def _unlisted(gpu: Gpu, facts: Facts) -> Condition:
     steps = [fixes.READ_KERNEL_LOG, fixes.POWER_CYCLE]
     if failed := startup_causes.failed_start(gpu, facts):
         code = f" ({failed.detail})" if failed.detail else ""
-        message += f" The kernel log says that RmInitAdapter failed{code}, but not why."
+        message += f" The kernel log says that RmInitAdapter failed{code}, but does not say why."
     elif not gpu.pci.driver:
-        message += " No driver has it, and the cause is not known."
+        message += " No driver is bound to the GPU, and the cause is not known."
     elif not_given := access_rules.of_gpu(gpu, facts) or install_rules.of_unlisted_gpu(facts):
         return not_given
     elif facts.machine.pod:
@@ -94,22 +95,26 @@ def _unlisted(gpu: Gpu, facts: Facts) -> Condition:
 
 
 def _unexplained_error(gpu: Gpu, facts: Facts) -> Trouble | None:
-    """With only one GPU, an error of the whole library is that GPU's."""
+    """Returns the GPU's unspecific NVML error. If the node has only one GPU, an error of all NVML counts too."""
     trouble = gpu.trouble or (facts.driver.trouble if len(facts.gpus) == 1 else None)
     return trouble if driver.may_be_dead(trouble) else None
 
 
-def _logged_for_no_gpu(kind: NoteName, facts: Facts) -> bool:
+def _logged_without_address(kind: NoteName, facts: Facts) -> bool:
     return any(note.kind == kind and not note.address for note in facts.notes)
 
 
 def _dead(gpu: Gpu, facts: Facts, policy: Policy, now: float) -> Condition | None:
-    """An error alone proves nothing: a container that has lost its devices gets the same, for every GPU."""
+    """Returns `gpu_lost` if NVML gives an unspecific error, and the kernel log or a probe confirms the loss.
+
+    The error alone proves nothing, because a container that has lost its devices gets the same error for every GPU. If
+    a missing device file explains the error, the result is `no_permission`.
+    """
     if not (trouble := _unexplained_error(gpu, facts)):
         return None
     if out_of_reach := access_rules.of_gpu(gpu, facts):
         return out_of_reach
-    if _logged_for_no_gpu("lost", facts):
+    if _logged_without_address("lost", facts):
         message = f"{driver.describe(trouble)}, and the kernel log says that a GPU is lost."
         return condition("gpu_lost", message, fixes.POWER_CYCLE)
     record = gpu.probes.get(WHOLE_GPU)
@@ -128,10 +133,8 @@ def _reset_required(
         requests.append((asked[0], f"The driver asks for {asked[1]}."))
     if trouble and trouble.code == RESET_REQUIRED:
         requests.append(("reset", f"{driver.describe(trouble)}."))
-    if _unexplained_error(gpu, facts) and _logged_for_no_gpu("reboot_required", facts):
-        requests.append(
-            ("reboot", "NVML gives errors for the GPU, and the kernel log says that only a reboot recovers.")
-        )
+    if _unexplained_error(gpu, facts) and _logged_without_address("reboot_required", facts):
+        requests.append(("reboot", "NVML gives errors for the GPU, and the kernel log says that a reboot is needed."))
     logged = [fault for fault in faults if fault.kind in ("recovery_action", "reset_required", "reboot_required")]
     for fault in logged:
         if asked := driver.RECOVERY_ACTIONS.get(fault.code):
@@ -155,7 +158,7 @@ def _xid_fault(gpu: Gpu, faults: list[Fault]) -> Condition:
     bus = any(xids.needs_bus_reset(fault.code) for fault in faults)
     return condition(
         "xid_fault",
-        f"{named} {'has' if len(faults) == 1 else 'have'} not cleared.",
+        f"The GPU has had {named}, and is not yet known to have recovered.",
         fixes.recover(action, gpu.identity, then_clear=True, bus=bus),
         action=action,
         since=min(fault.first_at for fault in faults),

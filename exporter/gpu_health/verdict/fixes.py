@@ -1,7 +1,8 @@
-"""Steps that many fixes share. They name a GPU by its PCI address, which stays right when indices shift.
+"""The steps that many fixes share.
 
-They are written for bare metal, and for a condition that stands alone. `machine_fixes` adapts them to the machine,
-and `agreement` to the other conditions.
+A step names a GPU by its PCI address, which stays the same when the indices change. Each step is written for bare
+metal, and as if there were no other condition. `machine_fixes` adapts the steps to the machine, and `agreement` adapts
+them to the other conditions.
 """
 
 from gpu_health.model.facts import Identity
@@ -9,12 +10,15 @@ from gpu_health.model.reasons import Action
 from gpu_health.model.verdicts import Step, exporter_line
 
 REBOOT = Step("Drain the node, then reboot it", "reboot", needs_root=True, repair="reboot")
-REBOOT_IF_IT_REPEATS = Step("Reboot if it repeats", repair="reboot_if_it_repeats")
+REBOOT_IF_IT_REPEATS = Step("Reboot if this happens again", repair="reboot_if_it_repeats")
 POWER_CYCLE = Step(
-    "Drain the node and power-cycle it; if that happens again, reseat or replace the card", repair="power_cycle"
+    "Drain the node and power-cycle it. If the fault comes back, reseat or replace the card", repair="power_cycle"
 )
 SEND_BACK = Step(
-    "Take the GPU out of service and send it back, with this report", "nvidia-bug-report.sh", "driver", needs_root=True
+    "Take the GPU out of service, and send it back to the vendor with a bug report",
+    "nvidia-bug-report.sh",
+    "driver",
+    needs_root=True,
 )
 # A search for NVRM alone would hide the kernel's own lines about the PCIe link and the module.
 READ_KERNEL_LOG = Step(
@@ -24,11 +28,11 @@ CONNECT_POWER = Step("Shut the machine down, and connect every power cable of th
 INSTALL_LIBRARIES = Step(
     "Install the driver's CUDA libraries. A container needs NVIDIA_DRIVER_CAPABILITIES=utility,compute"
 )
-DROP_STUBS = Step("Take the toolkit's stubs folder off LD_LIBRARY_PATH")
+DROP_STUBS = Step("Remove the CUDA toolkit's stubs folder from LD_LIBRARY_PATH")
 RAISE_LIMITS = Step("Check the exporter's limits on memory and processes")
-DROP_EXPECT_MIG = Step("This GPU has no MIG, so take expect.mig out of this node's settings")
-LIST_GPUS_ON_THE_HOST = Step("Try this on the host", "nvidia-smi -L", "driver")
-RESTART_OURSELVES = Step("If it works, restart the exporter's container or service; the GPUs are not at fault")
+DROP_EXPECT_MIG = Step("This GPU does not support MIG, so remove expect.mig from this node's settings")
+LIST_GPUS_ON_THE_HOST = Step("See whether nvidia-smi works on the host", "nvidia-smi -L", "driver")
+RESTART_OURSELVES = Step("If it works, the GPUs are fine, so restart the exporter's container or service")
 CHECK_DEVICE_FILES = Step(
     "Check that the device files exist and may be opened here",
     "ls -l /dev/nvidia*",
@@ -36,44 +40,52 @@ CHECK_DEVICE_FILES = Step(
     needs_shell=True,
 )
 ALLOW_DEVICES = CHECK_DEVICE_FILES.with_text(
-    "Add this user to their group, or allow them in the unit or container. See"
+    "Add this user to the group of the device files, or allow the files in the systemd unit or container. To list them"
 )
-GIVE_ACCESS = Step("Give the exporter's user or container this GPU's device file, and /dev/nvidia-caps for MIG")
+GIVE_ACCESS = Step(
+    "Give the exporter's user or container access to this GPU's device file, and for MIG to /dev/nvidia-caps"
+)
 SHOW_INSTANCES = Step(
     "Let the exporter open the files in /dev/nvidia-caps. A container needs --privileged and "
     "NVIDIA_MIG_MONITOR_DEVICES=all"
 )
-ALLOW_THE_FILE = Step("If it is there, allow it in the exporter's unit or container, and restart that")
+ALLOW_THE_FILE = Step(
+    "If the file exists, allow it in the exporter's systemd unit or container, then restart the exporter"
+)
 CHECK_CONTAINERS_DEVICES = CHECK_DEVICE_FILES.with_text(
-    "Check that this container was given the device files, and restart it if it has lost them"
+    "Check that this container has the device files. If it has lost them, restart the container"
 )
 CHECK_CONTAINERS_UVM = Step(
-    "If this file is missing here but not on the host, restart the container",
+    "If /dev/nvidia-uvm exists on the host but not here, restart the container",
     "ls -l /dev/nvidia-uvm",
     "beside_exporter",
 )
 LIFT_ADDRESS_LIMIT = Step(
-    "Lift any such limit (ulimit -v, or a unit's LimitAS). See the limit",
+    "Remove any limit on virtual memory (ulimit -v, or LimitAS in a systemd unit). To see the limit",
     "ulimit -v",
     "beside_exporter",
     needs_shell=True,
 )
 FLUSH_PAGE_CACHE = Step(
-    "The GPU's memory is the system's, and the page cache may hold it. Flush that",
+    "This GPU shares the system's memory, which the page cache may have filled. Flush the page cache",
     "sh -c 'sync && echo 3 > /proc/sys/vm/drop_caches'",
     needs_root=True,
 )
 USE_WSL_LIBRARIES = Step(
-    "Install the NVIDIA driver on Windows only, and remove any inside WSL. Its libraries must come first",
+    "Install the NVIDIA driver on Windows only, and remove any driver inside WSL. Then put the Windows driver's "
+    "libraries first",
     "export LD_LIBRARY_PATH=/usr/lib/wsl/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}",
 )
 
 
 def expect_fewer(count: int) -> Step:
-    return Step(f"If this is a container that was given only some GPUs, set --expect.gpus={count} and do no more")
+    return Step(
+        f"If this container was given only some of the GPUs, set --expect.gpus={count} and skip the other steps"
+    )
 
 
 def name(gpu: Identity) -> str:
+    """Returns the name that commands use for the GPU: its PCI address, or else its index."""
     return gpu.address or str(gpu.index)
 
 
@@ -93,6 +105,7 @@ def paused(step: Step) -> Step:
 
 
 def reset(gpu: Identity, then_clear: bool = False, bus: bool = False) -> Step:
+    """Returns the step that resets a GPU, or its bus, while the exporter is paused."""
     if bus:
         step = smi("Once the GPU's jobs have ended, reset its bus", gpu, "-r bus")
     else:
@@ -101,6 +114,7 @@ def reset(gpu: Identity, then_clear: bool = False, bus: bool = False) -> Step:
 
 
 def recover(action: Action, gpu: Identity, then_clear: bool, bus: bool = False) -> Step:
+    """Returns a reboot if the action is `reboot`, and otherwise a reset."""
     return REBOOT if action == "reboot" else reset(gpu, then_clear, bus)
 
 

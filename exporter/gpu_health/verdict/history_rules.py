@@ -1,4 +1,4 @@
-"""Conditions that rest on a card's past: faults that keep coming back, and a card that did not."""
+"""Finds the conditions that come from a card's past: its faults keep returning, or it is absent after a reboot."""
 
 from __future__ import annotations
 
@@ -13,23 +13,27 @@ from gpu_health.model.verdicts import Condition, GpuVerdict, Step, condition
 from gpu_health.verdict import fixes
 
 FAULTS_TO_RECUR, RECURS_WITHIN = 3, 7 * 86400.0
-# The driver or the host may be to blame for these, so they are never held against a card.
+# The driver or the host may cause these faults, so they do not count towards `fault_recurring`.
 _CAUSE_UNKNOWN: tuple[ReasonName, ...] = ("driver_hung", "probe_failed", "cuda_invisible")
 
 
 def is_fault(found: Condition) -> bool:
+    """Says whether a condition is a fault of the hardware, or a failure that the hardware may have caused."""
     return found.effect != "notice" and found.reason in (*HARDWARE_REASONS, *_CAUSE_UNKNOWN, "nvswitch_fault")
 
 
 def has_hardware_fault(verdict: GpuVerdict) -> bool:
-    """One that counts towards `fault_recurring`."""
+    """Says whether the GPU has a fault that counts towards `fault_recurring`."""
     reasons = {found.reason for found in verdict.conditions if found.effect != "notice"}
     gave_wrong_result = "probe_failed" in reasons and any(fault.kind == "wrong_result" for fault in verdict.gpu.faults)
     return gave_wrong_result or not reasons.isdisjoint(REPAIRABLE_HARDWARE_REASONS)
 
 
 def is_bystander(verdict: GpuVerdict, all_gpus: Sequence[GpuVerdict]) -> bool:
-    """When one card's fault needs a reboot of the node, the driver asks for that on every card."""
+    """Says whether another card has a hardware fault, while this GPU has at most a request for a reboot.
+
+    When one card's fault needs a reboot of the node, the driver asks for the reboot on every card.
+    """
     others = (found for found in verdict.conditions if (found.reason, found.action) != ("reset_required", "reboot"))
     if has_hardware_fault(replace(verdict, conditions=tuple(others))):
         return False
@@ -37,6 +41,7 @@ def is_bystander(verdict: GpuVerdict, all_gpus: Sequence[GpuVerdict]) -> bool:
 
 
 def recent(faults: Iterable[float], now: float) -> tuple[float, ...]:
+    """Returns the start times of the faults that are recent enough to count towards `fault_recurring`."""
     return tuple(began for began in faults if now - began < RECURS_WITHIN)
 
 
@@ -47,20 +52,25 @@ def recurring(gpu: Gpu, now: float) -> Iterator[Condition]:
     yield condition(
         "fault_recurring",
         f"This card has had {len(faults)} hardware faults in 7 days, with a repair or reboot between each.",
-        fixes.exporter("Keep it out of service, and make the vendor's ticket", "bundle", name),
-        fixes.exporter("After a repair, a pass starts the count anew", "qualify", name),
-        fixes.exporter("If you trust it without that, start the count anew", "clear", name),
+        fixes.exporter(
+            "Keep the card out of service, and collect the evidence for the vendor's ticket", "bundle", name
+        ),
+        fixes.exporter("After a repair, test the card. A pass sets the count back to zero", "qualify", name),
+        fixes.exporter("If you trust the card without a test, set the count back to zero", "clear", name),
         since=faults[FAULTS_TO_RECUR - 1],
     )
 
 
 def missing(facts: Facts, policy: Policy) -> Iterator[Condition]:
-    """Where `expect.gpus` is set, it alone says whether a GPU is missing."""
+    """Yields `gpu_missing` for cards that had a fault and are absent after a reboot.
+
+    If `expect.gpus` is set, only that setting decides whether a GPU is missing.
+    """
     if not facts.absent_cards or policy.expect_gpus:
         return
     if facts.driver.trouble:
         all_are_known = facts.pci_count is not None
-    else:  # a card may have come back in another slot
+    else:  # a card may have come back in another slot, so every GPU must be identified first
         named = sum(bool(gpu.identity.uuid or gpu.trouble) for gpu in facts.gpus)
         all_are_known = facts.driver.count is not None and named >= max(facts.driver.count, len(facts.gpus))
     if not all_are_known:
@@ -70,7 +80,7 @@ def missing(facts: Facts, policy: Policy) -> Iterator[Condition]:
     names = ",".join(card.uuid or card.address for card in cards)
     yield condition(
         "gpu_missing",
-        f"The card{'s' * (len(cards) > 1)} at {described} had a fault, and did not come back from the reboot.",
-        Step("Power-cycle the node, and reseat or replace a card that stays away", repair="hands_on"),
-        fixes.exporter("If it was taken out on purpose, forget it", "clear", names),
+        f"The card{'s' * (len(cards) > 1)} at {described} had a fault, and did not come back after the reboot.",
+        Step("Power-cycle the node. If a card is still missing, reseat or replace the card", repair="hands_on"),
+        fixes.exporter("If the card was removed on purpose, tell the exporter to forget it", "clear", names),
     )

@@ -1,4 +1,4 @@
-"""`misinstalled`: what keeps the exporter's pod from the GPUs, and would otherwise pass for a broken node."""
+"""Finds `misinstalled`: a mistake in the exporter's pod that hides the GPUs, and would look like a broken node."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.verdict import driver, fixes, pod_fixes
 
 _REFUSED = (driver.NO_PERMISSION, driver.BLOCKED_BY_OS)
-_OF_THE_GPUS = (*driver.GRAVE, *driver.OF_THE_HARDWARE)
+_HARDWARE_ERRORS = (*driver.GRAVE, *driver.OF_THE_HARDWARE)
 _SANDBOXED, _WRONG_LIBCUDA = 304, (803, 804)
 
 _BY_PLATFORM = (
@@ -17,28 +17,30 @@ _BY_PLATFORM = (
         "Upgrade the Helm release with your platform's values: -f platforms/gpu-operator.yaml, "
         "-f platforms/gpu-operator-dra.yaml, -f platforms/gke.yaml or -f platforms/eks.yaml"
     ),
-    Step("On another platform, name the NVIDIA runtime's class, as with --set runtimeClassName=nvidia"),
-    Step("Where that runtime gives no GPUs to a pod without privilege, as Bottlerocket's, add --set privileged=true"),
+    Step("On another platform, set the class of the NVIDIA runtime, such as --set runtimeClassName=nvidia"),
+    Step("If that runtime gives GPUs only to privileged pods, as on Bottlerocket, add --set privileged=true"),
 )
 _RESTART = pod_fixes.RESTART_OURSELVES.with_text("If this pod has worked before, restart it")
 _OWN_LIBRARIES = Step(
-    "If it stays, build the image on a base that has no NVIDIA libraries, and check the chart's hostDriverPath"
+    "If the problem stays, build the image on a base that has no NVIDIA libraries, and check the chart's hostDriverPath"
 )
-# NVIDIA's DRA driver offers a GPU in MIG mode only as its instances, and a claim is filled once.
+# NVIDIA's DRA driver offers a GPU in MIG mode only as its instances. A claim gets its devices only once.
 _UNDER_DRA = (
-    Step("Under DRA, if it is in MIG mode, add a claim on its instances to the chart's resourceClaims"),
-    pod_fixes.RESTART_OURSELVES.with_text("Under DRA, if it is not, restart the exporter's pod for a new claim"),
+    Step("Under DRA, if the GPU is in MIG mode, add a claim on its instances to the chart's resourceClaims"),
+    pod_fixes.RESTART_OURSELVES.with_text("Under DRA without MIG, restart the exporter's pod to get a new claim"),
 )
-# A pod gets no device that came after its start.
+# A pod does not get a device that appeared after the pod started.
 IF_THE_NODE_LISTS_IT = (
-    fixes.LIST_GPUS_ON_THE_HOST.with_text("See whether the node itself lists it"),
-    pod_fixes.RESTART_OURSELVES.with_text("If it does, restart the exporter's pod and do no more"),
+    fixes.LIST_GPUS_ON_THE_HOST.with_text("See whether the node itself lists the GPU"),
+    pod_fixes.RESTART_OURSELVES.with_text(
+        "If the node lists the GPU, restart the exporter's pod and skip the other steps"
+    ),
 )
 
 
 def of_nvml(trouble: Trouble, facts: Facts, policy: Policy) -> Condition | None:
-    """For NVML that doesn't start. None where the node itself may be the cause."""
-    if not facts.machine.pod or trouble.kind != "error" or trouble.code in _OF_THE_GPUS:
+    """Returns `misinstalled` if the pod is why NVML doesn't start, and None if the node itself may be the cause."""
+    if not facts.machine.pod or trouble.kind != "error" or trouble.code in _HARDWARE_ERRORS:
         return None
     drivers = {gpu.pci.driver for gpu in facts.gpus if gpu.pci}
     if not ("nvidia" in drivers if drivers else facts.driver.module_version):
@@ -55,32 +57,46 @@ def of_nvml(trouble: Trouble, facts: Facts, policy: Policy) -> Condition | None:
 
 
 def of_unlisted_gpu(facts: Facts) -> Condition | None:
-    """A GPU is lost only if the pod asked for every one, or has a device file more than NVML has GPUs."""
+    """Returns `misinstalled` if NVML doesn't list a GPU that the pod may simply not have been given.
+
+    The GPU counts as lost only if the pod asked for every GPU, or if the pod's device files and NVML's GPUs differ in
+    number.
+    """
     pod, given = facts.machine.pod, len(facts.access.gpu_minors or ())
     if not pod or pod.asks_for_every_gpu or given != facts.driver.count:
         return None
-    for_more = [] if pod.privileged else [Step("If it stays, upgrade the Helm release with --set privileged=true")]
+    make_privileged = (
+        [] if pod.privileged else [Step("If the problem stays, upgrade the Helm release with --set privileged=true")]
+    )
     return _misinstalled(
-        f"The pod was given {counted(given, 'GPU')}, and this is not among them",
-        fixes.LIST_GPUS_ON_THE_HOST.with_text("See whether the node itself lists it"),
-        Step("If it does, take any GPU out of the chart's resources, and NVIDIA_VISIBLE_DEVICES out of its env"),
+        f"The pod was given {counted(given, 'GPU')}, and this GPU is not among them",
+        fixes.LIST_GPUS_ON_THE_HOST.with_text("See whether the node itself lists the GPU"),
+        Step(
+            "If the node lists the GPU, remove any GPU from the chart's resources, and NVIDIA_VISIBLE_DEVICES "
+            "from the chart's env"
+        ),
         *_UNDER_DRA,
-        *for_more,
-        fixes.READ_KERNEL_LOG.with_text("If the node doesn't list it either, it never started. Look for the cause"),
+        *make_privileged,
+        fixes.READ_KERNEL_LOG.with_text(
+            "If the node doesn't list the GPU either, the GPU never started. Look for the cause"
+        ),
     )
 
 
 def of_cuda(failure: ProbeFailure, what: str, facts: Facts) -> Condition | None:
-    """For a cuInit that fails while NVML works, so that the pod's libraries do suit the driver."""
+    """Returns `misinstalled` if the pod is why cuInit fails.
+
+    NVML works in this case, which shows that the libraries that the runtime gave to the pod match the driver.
+    """
     if not facts.machine.pod:
         return None
     if failure.code == _SANDBOXED:
         step = Step("Upgrade the Helm release with --set securityContext.seccompProfile.type=Unconfined")
         otherwise = Step("If that isn't enough, use --set privileged=true")
         steps = (_RESTART, fixes.READ_KERNEL_LOG) if facts.machine.pod.privileged else (step, otherwise)
-        return _misinstalled(f"The pod's sandbox refuses a system call of CUDA's: {what}", *steps)
+        return _misinstalled(f"The pod's sandbox refuses a system call that CUDA needs: {what}", *steps)
     if failure.code in _WRONG_LIBCUDA:
-        what = f"The pod's {failure.library or 'libcuda'} is not the driver's: {what}"
+        what = f"The pod's {failure.library or 'libcuda'} does not belong to the driver: {what}"
         return _misinstalled(what, fixes.INSTALL_LIBRARIES, _OWN_LIBRARIES)
     return None
 
@@ -91,21 +107,29 @@ def _no_gpus(facts: Facts) -> Condition:
         what = "The pod runs on a node whose GPUs are all set aside for virtual machines"
     return _misinstalled(
         what,
-        Step("Keep it off such nodes with the chart's gpuOperatorLabel, nodeSelector or affinity"),
+        Step("Keep the pod off such nodes with the chart's gpuOperatorLabel, nodeSelector or affinity"),
         Step("If this node should have GPUs, look for them", "lspci -k -d 10de:"),
     )
 
 
 def _stale_libraries(pod: Pod, facts: Facts) -> Condition | None:
-    """A pod keeps the libraries that it started with, so they are the node's own unless the module has changed."""
+    """Returns `misinstalled` if the pod's NVML differs from the driver, and the node's own NVML is not to blame.
+
+    A pod keeps the libraries that it started with. They are still the node's libraries unless the kernel module has
+    changed since.
+    """
     library, module = facts.driver.library_version, facts.driver.module_version
-    if pod.first_driver is None:  # then only newer ones show that the node awaits a reboot
+    # Without the first version, only libraries that are newer than the module show that the node needs a reboot.
+    if pod.first_driver is None:
         are_the_nodes = library and module and _as_numbers(library) > _as_numbers(module)
     else:
         are_the_nodes = module and module == pod.first_driver
     if are_the_nodes:
         return None
-    what = f"The pod's NVML is {library or 'of an unknown version'}, and the node's driver {module or 'of another'}"
+    what = (
+        f"The pod's NVML is {library or 'of an unknown version'}, "
+        f"but the node's driver is {module or 'of another version'}"
+    )
     return _misinstalled(what, pod_fixes.RESTART_OURSELVES, _OWN_LIBRARIES)
 
 
@@ -114,5 +138,5 @@ def _as_numbers(version: str) -> list[int]:
 
 
 def _misinstalled(what: str, *steps: Step) -> Condition:
-    message = f"{what}. The exporter's install is wrong; no GPU is known to be at fault."
+    message = f"{what}. The exporter is installed wrongly, and no GPU is known to be at fault."
     return condition("misinstalled", message, *steps)

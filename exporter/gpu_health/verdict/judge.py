@@ -1,4 +1,4 @@
-"""The one path from facts to a verdict, shared by the daemon, `check` and `doctor`."""
+"""Turns the facts into a verdict. The daemon, `check` and `doctor` all use this one path."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _ACTION_ORDER = {action: place for place, action in enumerate(REPAIR_ACTIONS)}
 
 
 def state_of(conditions: Iterable[Condition], known: bool = True) -> tuple[State, bool | None]:
-    """The state, and whether a new process can use the device."""
+    """Returns the state that the conditions give a device, and whether a new process can use the device."""
     effects: set[str] = {found.effect for found in conditions} | (set() if known else {"unknown"})
     state: State = next((state for state in STATES if state in effects), "ready")
     return state, None if state == "unknown" else not effects & {"unavailable", "busy"}
@@ -54,11 +54,12 @@ def _rank(found: Condition) -> tuple[int, int]:
 
 
 def _stops_cuda(found: Condition) -> bool:
-    """Whether CUDA is bound to fail, whatever effect the site gives the reason."""
+    """Says whether the condition is certain to make CUDA fail, whatever effect the site gives its reason."""
     return found.traits.effect == "unavailable" and not found.traits.spares_gpus
 
 
 def judge(facts: Facts, policy: Policy, now: float) -> Verdict:
+    """Returns the conditions and states of the node, its GPUs and their MIG instances."""
     trouble = None if facts.paused else node_rules.driver_trouble(facts, policy, now)
     polls = {gpu.key: driver.trusted_poll(gpu, facts, policy, now) for gpu in facts.gpus}
     by_model: dict[str, list[Poll]] = {}
@@ -70,18 +71,18 @@ def judge(facts: Facts, policy: Policy, now: float) -> Verdict:
         neighbours = [other for other in by_model.get(gpu.identity.name, ()) if other is not gpu.poll]
         own[gpu.key] = _own_conditions(gpu, polls[gpu.key], neighbours, trouble, facts, policy, now)
     explained = [key for key, conditions in own.items() if any(map(_stops_cuda, conditions))]
-    census = cuda_rules.summarise_cuda_init(facts, explained, policy, now)
+    cuda_init = cuda_rules.summarise_cuda_init(facts, explained, policy, now)
     of_driver = list(node_rules.conditions(facts, trouble, policy, now))
     sick = _sick_gpus(facts, own)
-    if sick and len(sick) == len(facts.gpus):  # then their own conditions say why NVML fails
+    if sick and len(sick) == len(facts.gpus):  # the GPUs' own conditions then say why NVML fails
         of_driver = [found for found in of_driver if not found.traits.last_resort]
-    of_cuda = cuda_rules.node_conditions(census, sick[0] if sick else None, facts)
+    of_cuda = cuda_rules.node_conditions(cuda_init, sick[0] if sick else None, facts)
     conditions = with_policy((*of_driver, *of_cuda), policy)
 
     excuse: Excuse | None = "condition" if any(map(_stops_cuda, of_driver)) else None
-    excuse = excuse or ("node_cuinit" if census.shared else None)
+    excuse = excuse or ("node_cuinit" if cuda_init.shared else None)
     shared = tuple(found for found in conditions if not found.traits.spares_gpus)
-    node = _Node(facts, policy, trouble, census, shared, excuse, now)
+    node = _Node(facts, policy, trouble, cuda_init, shared, excuse, now)
     gpus = tuple(node.judge(gpu, polls[gpu.key], own[gpu.key]) for gpu in facts.gpus)
     conditions = agreement.on_the_node(conditions, (found for gpu in gpus for found in gpu.conditions))
     conditions = tuple(machine_fixes.adapt(found, facts.machine, policy) for found in conditions)
@@ -90,14 +91,14 @@ def judge(facts: Facts, policy: Policy, now: float) -> Verdict:
     all_hung = bool(gpus) and all(any(found.reason == "driver_hung" for found in gpu.conditions) for gpu in gpus)
     down = trouble or all_hung or driver.established(facts.driver.trouble, policy, now)
     up = False if down else None if facts.paused or facts.driver.count is None else True
-    devices = {"pci": facts.pci_count, "nvml": facts.driver.count if up else None, "cuda": census.visible}
+    devices = {"pci": facts.pci_count, "nvml": facts.driver.count if up else None, "cuda": cuda_init.visible}
     seen_by = {by: count for by, count in devices.items() if count is not None}
     expects_gpus = bool(policy.expect_gpus or facts.absent_cards or facts.driver.count)
     return Verdict(conditions, gpus, up, seen_by, expects_gpus)
 
 
 def _sick_gpus(facts: Facts, own: Mapping[str, Sequence[Condition]]) -> list[cuda_rules.SickGpu]:
-    """The one that needs the most comes first."""
+    """Returns the GPUs that can make CUDA fail on the whole node, with the most serious case first."""
     sick = []
     for gpu in facts.gpus:
         why = next((found for found in own[gpu.key] if cuda_rules.stops_others(gpu, found)), None)
@@ -115,10 +116,10 @@ def _own_conditions(
     policy: Policy,
     now: float,
 ) -> list[Condition]:
-    """Those that rest neither on who uses the GPU nor on how its contexts fail."""
-    is_node_wide = node_trouble and not node_trouble.pids  # stuck workers don't say which GPU hangs
+    """Returns a GPU's conditions, except those that depend on who uses the GPU or on how its contexts fail."""
+    is_node_wide = node_trouble and not node_trouble.pids  # stuck workers don't show which GPU hangs
     if is_node_wide and gpu.trouble and gpu.trouble.code not in driver.GRAVE:
-        gpu = replace(gpu, trouble=None)  # the node's condition says it once
+        gpu = replace(gpu, trouble=None)  # the node's condition already reports this trouble
     own = list(fault_rules.conditions(gpu, poll, facts, policy, now))
     if not (own or node_trouble) and (failed := query_rules.query_failed(gpu, poll, neighbours, facts, policy, now)):
         own.append(failed)
@@ -130,7 +131,7 @@ def _own_conditions(
         own += link_rules.conditions(gpu, poll, neighbours, facts, policy)
     of_qualify = list(qualify_rules.results(gpu, WHOLE_GPU))
     own += [found for found in of_qualify if found.reason == "qualify_failed"]
-    if poll or own:  # alone, these would pass a GPU that has not answered for a usable one
+    if poll or own:  # alone, these two would make a GPU that has not answered look usable
         own += [found for found in of_qualify if found.reason == "qualify_slow"]
         own += history_rules.recurring(gpu, now)
     if any(cuda_rules.is_confirmed(record, policy) for record in gpu.probes.values()):
@@ -140,13 +141,13 @@ def _own_conditions(
 
 @dataclass(frozen=True)
 class _Node:
-    """What the judging of every GPU has in common."""
+    """Judges each GPU, given what has been found for the node as a whole."""
 
     facts: Facts
     policy: Policy
     trouble: Trouble | None
-    census: cuda_rules.CudaInitSummary
-    conditions: tuple[Condition, ...]  # those that set every GPU's state
+    cuda_init: cuda_rules.CudaInitSummary
+    conditions: tuple[Condition, ...]  # the node's conditions that affect the state of every GPU
     excuse: Excuse | None
     now: float
 
@@ -156,26 +157,27 @@ class _Node:
         own = self._without_repeats(own)
         instances: list[InstanceVerdict] = []
         if poll and poll.mig:
-            # That other instances are hidden from us says nothing of those that we see.
+            # `no_permission` is about hidden instances, so it does not apply to the visible ones.
             of_all = (found for found in own if found.reason != "no_permission")
             shared = (*self.conditions, *with_policy(of_all, self.policy))
             for instance in poll.instances:
                 found = with_policy(self._of_target(gpu, instance.uuid, instance.usage, own), self.policy)
                 instances.append(InstanceVerdict(instance, *state_of((*shared, *found)), found))
-            own += _as_far_as_instances(instances, are_all=not gpu.hidden_instances)
+            own += _from_instances(instances, are_all=not gpu.hidden_instances)
         elif poll:
             own += self._of_target(gpu, WHOLE_GPU, poll.usage, own)
         conditions = with_policy(own, self.policy)
         if any(found.effect == "unavailable" for found in (*self.conditions, *conditions)):
             conditions = tuple(found for found in conditions if not found.traits.last_resort)
-        # Without a poll the GPU is unknown, unless a condition says why: then the effect that the site gave it stands.
+        # A GPU without a poll is unknown, unless a condition says why there is no poll. Then the state follows from the
+        # effect that the site gave that condition.
         says_why = (gpu.trouble and conditions) or any(found.traits.last_resort for found in conditions)
         known = bool(poll or says_why or self.trouble or self.facts.paused)
         state, available = state_of((*self.conditions, *conditions), known)
         return GpuVerdict(gpu, state, available, conditions, poll, tuple(instances), excuse)
 
     def with_final_fixes(self, gpu: GpuVerdict) -> GpuVerdict:
-        """Fixes that agree with each other, and that suit the machine."""
+        """Returns the GPU's verdict with fixes that agree with each other, and that suit the machine."""
 
         def final(conditions: Sequence[Condition], *others: Condition) -> tuple[Condition, ...]:
             agreed = agreement.on_a_gpu(conditions, (*self.conditions, *others))
@@ -187,13 +189,13 @@ class _Node:
         return replace(gpu, conditions=final(gpu.conditions), instances=instances)
 
     def _without_repeats(self, own: list[Condition]) -> list[Condition]:
-        """One cause gives one reason."""
+        """Drops each condition that the node has too, or that another condition explains."""
         node_wide = {found.reason for found in self.conditions}
-        holding = node_wide | {found.reason for found in own}
-        return [one for one in own if one.reason not in node_wide and holding.isdisjoint(one.traits.explained_by)]
+        present = node_wide | {found.reason for found in own}
+        return [one for one in own if one.reason not in node_wide and present.isdisjoint(one.traits.explained_by)]
 
     def _of_target(self, gpu: Gpu, target: str, usage: Usage, own: list[Condition]) -> list[Condition]:
-        """What holds for the whole GPU, or for one MIG instance, beyond the GPU's own conditions."""
+        """Returns the further conditions of the whole GPU or one MIG instance: from its users, probes and `qualify`."""
         if any(found.traits.gpu_is_gone for found in own):
             return []
         reasons = {found.reason for found in own}
@@ -209,12 +211,16 @@ class _Node:
         if target != WHOLE_GPU and (wrong := cuda_rules.wrong_result(gpu, target, gpu.poll, self.policy)):
             found += [] if wrong.reason in reasons else [wrong]
         elif failure and not explained and not probe_safety.crowded_out(failure, usage):
-            found += filter(None, [cuda_rules.failed_probe(gpu, target, self.census, self.facts, self.policy)])
+            found += filter(None, [cuda_rules.failed_probe(gpu, target, self.cuda_init, self.facts, self.policy)])
         return found
 
 
-def _as_far_as_instances(instances: list[InstanceVerdict], are_all: bool) -> list[Condition]:
-    """A GPU is busy once no instance is left, and unavailable once all have failed; until then, degraded."""
+def _from_instances(instances: list[InstanceVerdict], are_all: bool) -> list[Condition]:
+    """Returns the conditions that a GPU gets from its MIG instances.
+
+    The GPU is busy only when no instance can be used. It is unavailable only when all instances have failed, and
+    degraded when some have. `are_all` is false if the GPU may have more instances, which are hidden.
+    """
     none_left = are_all and all(state_of(mig.conditions)[1] is False for mig in instances)
     all_failed = are_all and all(state_of(mig.conditions)[0] == "unavailable" for mig in instances)
     by_reason: dict[ReasonName, list[tuple[str, Condition]]] = {}
@@ -226,7 +232,7 @@ def _as_far_as_instances(instances: list[InstanceVerdict], are_all: bool) -> lis
         replace(
             first,
             effect="degraded" if first.effect == "unavailable" and not all_failed else first.effect,
-            message=f"On {len(found)} of {len(instances)} MIG instances. {uuid}: {first.message}",
+            message=f"This affects {len(found)} of {len(instances)} MIG instances. {uuid}: {first.message}",
         )
         for found in by_reason.values()
         for uuid, first in found[:1]

@@ -1,4 +1,4 @@
-"""Conditions of a GPU's links: PCIe, NVLink and the NVSwitch fabric."""
+"""Finds the conditions of a GPU's links: PCIe, NVLink and the NVSwitch fabric."""
 
 from __future__ import annotations
 
@@ -14,21 +14,21 @@ from gpu_health.verdict import cuda_causes, cuda_rules, driver, fixes, probe_saf
 # The keys of `Gpu.best`, as the state file has them.
 BEST_LANES, BEST_LINKS = "pcie_lanes_when_awake", "gpu_nvlinks:up"
 _FABRIC_STATES: dict[float | None, str] = {1: "has not started", 2: "is still in progress"}
-# The recovery actions that need no reset. Until they are done, only traffic between GPUs is held up.
+# The recovery actions that need no reset. Until such an action is done, only traffic between GPUs is blocked.
 _FABRIC_RECOVERIES: dict[float | None, tuple[str, Step]] = {
     3: (
-        "After an NVLink error, the driver asks that the GPU's traffic with its peers be stopped.",
-        Step("End the jobs that use it together with other GPUs. The driver then says whether it needs a reset"),
+        "After an NVLink error, the driver asks to stop the traffic between this GPU and other GPUs.",
+        Step("End the jobs that use this GPU together with other GPUs. The driver then says whether a reset is needed"),
     ),
     5: (
         "The driver asks that the IMEX domain be recovered. Until then, jobs can't share GPU memory between nodes.",
-        Step("Look for the cause in the log of the nvidia-imex daemon, then recover its domain"),
+        Step("Look for the cause in the log of the nvidia-imex daemon, then recover the IMEX domain"),
     ),
 }
 
 
 def conditions(gpu: Gpu, poll: Poll, neighbours: Sequence[Poll], facts: Facts, policy: Policy) -> Iterator[Condition]:
-    """`neighbours` are the polls of the node's other GPUs of the same model."""
+    """Yields the conditions of a GPU's links. `neighbours` are the polls of the other GPUs of the same model."""
     identity = gpu.identity
     if found := _off_the_fabric(gpu, poll, facts, policy) or _limited_fabric(gpu, poll):
         yield found
@@ -37,7 +37,7 @@ def conditions(gpu: Gpu, poll: Poll, neighbours: Sequence[Poll], facts: Facts, p
             "pcie_degraded",
             message,
             Step(
-                "Compare what the link can do with what it does",
+                "Compare the link's capability with its current state",
                 f"lspci -vv -s {identity.address} | grep Lnk",
                 needs_root=True,
                 needs_shell=True,
@@ -60,13 +60,17 @@ def _off_the_fabric(gpu: Gpu, poll: Poll, facts: Facts, policy: Policy) -> Condi
     message = f"The GPU's registration with the NVSwitch fabric {progress}."
     if not driver.has_one_gpu(facts) or _cuda_waits_for_the_fabric(gpu, policy):
         return condition("fabric_not_ready", f"{message} {says}", *steps, action=action)
-    if facts.machine.rack_scale:  # its peers are in other nodes
+    if facts.machine.rack_scale:  # the GPU's peers are in other nodes
         return condition("fabric_degraded", f"{message} Jobs that span nodes can't use NVLink. {says}", *steps)
     return None
 
 
 def _cuda_waits_for_the_fabric(gpu: Gpu, policy: Policy) -> bool:
-    """Any other failure has its own cause, which a fabric status that healthy GPUs give too must not hide."""
+    """Says whether the GPU's probes keep failing with the error "system not ready".
+
+    Any other error has its own cause. The fabric status must not hide that cause, because healthy GPUs can give the
+    same status.
+    """
     failures = (record.failure for record in gpu.probes.values() if cuda_rules.is_confirmed(record, policy))
     return any(failure and failure.code == probe_safety.SYSTEM_NOT_READY for failure in failures)
 
@@ -77,7 +81,7 @@ def _limited_fabric(gpu: Gpu, poll: Poll) -> Condition | None:
     if not poll.telemetry.get("gpu_fabric_limited") or driver.is_off_the_fabric(poll):
         return None
     message = "The NVSwitch fabric has limited capacity for this GPU, so jobs that span GPUs are slower."
-    repair = Step("Have the switch or link that is down repaired", repair="hands_on")
+    repair = Step("Repair the switch or link that is down", repair="hands_on")
     return condition("fabric_degraded", message, _list_links(gpu), repair)
 
 
@@ -87,24 +91,31 @@ def _too_few_lanes(gpu: Gpu, poll: Poll, neighbours: Sequence[Poll]) -> str | No
     start = f"The PCIe link has {counted(lanes, 'lane')}, but"
     if lanes < (best := gpu.best.get(BEST_LANES, 0)):
         return f"{start} it had {best:.0f} earlier."
-    theirs = max((neighbour.trend.lanes or 0 for neighbour in neighbours), default=0)
+    neighbours_best = max((neighbour.trend.lanes or 0 for neighbour in neighbours), default=0)
     slot = (gpu.pci and gpu.pci.slot_lanes) or math.inf
     card = poll.telemetry.get("gpu_pcie_link_max_width", math.inf)
-    return f"{start} a GPU of the same model has {theirs:.0f}." if lanes < min(theirs, slot, card) else None
+    return (
+        f"{start} a GPU of the same model has {neighbours_best:.0f}."
+        if lanes < min(neighbours_best, slot, card)
+        else None
+    )
 
 
 def _too_low_a_generation(gpu: Gpu, poll: Poll, neighbours: Sequence[Poll]) -> str | None:
-    """An idle link steps down to save power, so only loaded GPUs are compared."""
+    """Returns a message if the PCIe link runs at a lower generation than those of the GPU's neighbours.
+
+    Only GPUs under load are compared, because an idle link slows down to save power.
+    """
     generation = poll.trend.generation
     if not generation or poll.trend.loaded < trends.LASTING:
         return None
-    theirs = max((neighbour.trend.generation for neighbour in neighbours if neighbour.trend.loaded), default=0)
+    neighbours_best = max((neighbour.trend.generation for neighbour in neighbours if neighbour.trend.loaded), default=0)
     slot = (gpu.pci and gpu.pci.slot_generation) or math.inf
-    if generation >= min(theirs, slot, poll.telemetry.get("gpu_pcie_link_max_generation", math.inf)):
+    if generation >= min(neighbours_best, slot, poll.telemetry.get("gpu_pcie_link_max_generation", math.inf)):
         return None
     return (
         f"Under load the PCIe link stays at generation {generation:.0f}, "
-        f"but a GPU of the same model runs at {theirs:.0f}."
+        f"but a GPU of the same model runs at {neighbours_best:.0f}."
     )
 
 
@@ -120,7 +131,13 @@ def _too_few_nvlinks(gpu: Gpu, poll: Poll, neighbours: Sequence[Poll], facts: Fa
     on_fabric = "gpu_fabric_state" in poll.telemetry or (facts.has_nvswitch and "PCIe" not in gpu.identity.name)
     if not (up or on_fabric):  # a card without a bridge
         return None
-    if up < (theirs := max((neighbour.telemetry.get("gpu_nvlinks:up", 0) for neighbour in neighbours), default=0)):
-        return f"{start} a GPU of the same model has {theirs:.0f}."
+    if up < (
+        neighbours_best := max((neighbour.telemetry.get("gpu_nvlinks:up", 0) for neighbour in neighbours), default=0)
+    ):
+        return f"{start} a GPU of the same model has {neighbours_best:.0f}."
     # A guest that is given one GPU of a board has its links turned off.
-    return f"{start} it is on an NVSwitch board." if not up and neighbours and policy.expect_nvlinks != 0 else None
+    return (
+        f"{start} a GPU on an NVSwitch board should have some."
+        if not up and neighbours and policy.expect_nvlinks != 0
+        else None
+    )

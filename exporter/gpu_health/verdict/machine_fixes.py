@@ -10,22 +10,25 @@ from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import PROGRAM, Condition, Step
 from gpu_health.verdict import fixes, pod_fixes
 
-_RESTART_WINDOWS = Step("Restart Windows, whose driver has the GPU")
-_TELL_THE_HOST = Step("The hardware is the host's, so tell this virtual machine's provider or admin")
-_REBOOT_IF_REFUSED = Step("If the hypervisor doesn't allow that, reboot this virtual machine")
+_RESTART_WINDOWS = Step("Restart Windows, because the Windows driver controls the GPU")
+_TELL_THE_HOST = Step("The hardware belongs to the host, so tell this virtual machine's provider or admin")
+_REBOOT_IF_REFUSED = Step("If the hypervisor doesn't allow the reset, reboot this virtual machine")
 _ON_WSL = {
     fixes.REBOOT: _RESTART_WINDOWS,
-    fixes.POWER_CYCLE: Step("Shut Windows down and start it again; if that happens again, reseat or replace the card"),
+    fixes.POWER_CYCLE: Step(
+        "Shut Windows down and start it again. If the fault comes back, reseat or replace the card"
+    ),
     fixes.INSTALL_LIBRARIES: fixes.USE_WSL_LIBRARIES,
     fixes.READ_KERNEL_LOG: Step("Look for the cause in the Windows Event Viewer, under nvlddmkm"),
 }
 _IN_A_GUEST = {
     fixes.POWER_CYCLE: Step(
-        "Drain this virtual machine, then stop and start it, since a reboot may not reset the GPU; "
-        "if that happens again, have its provider or admin power-cycle the host or replace the card"
+        "Drain this virtual machine, then stop and start it, because a reboot may not reset the GPU. If the "
+        "fault comes back, ask your provider or admin to power-cycle the host or replace the card"
     ),
     fixes.SEND_BACK: fixes.SEND_BACK.with_text(
-        "Take the GPU out of service, and have this virtual machine's provider or admin replace it. Send them this"
+        "Take the GPU out of service, and ask this virtual machine's provider or admin to replace it. Send them "
+        "a bug report"
     ),
 }
 
@@ -43,6 +46,7 @@ def adapt(found: Condition, machine: Machine, policy: Policy) -> Condition:
 
 
 def _for_the_hardware(step: Step, machine: Machine) -> tuple[Step, ...]:
+    """Replaces a step that can't be done under WSL2 or in a virtual machine."""
     is_reset = step.repair in ("reset", "bus_reset")
     if machine.wsl:
         return (_RESTART_WINDOWS if is_reset else _ON_WSL.get(step, step),)
@@ -65,9 +69,9 @@ def _for_the_container(step: Step, policy: Policy) -> Iterator[Step]:
     text = step.full_text
     if step.needs_pause:
         pause, resume = fixes.pause_and_resume(step, PROGRAM, policy.state_flag)
-        yield Step("In the exporter's container, pause it", rendered=pause)
+        yield Step("In the exporter's container, pause the exporter", rendered=pause)
         yield from _for_the_container(step._replace(needs_pause=False), policy)
-        yield Step("If that worked, in the exporter's container", rendered=resume)
+        yield Step("If that worked, end the pause in the exporter's container", rendered=resume)
     elif step.runs_on == "exporter":
         yield Step(f"{text}, in the exporter's container", rendered=step.render(PROGRAM, policy.state_flag))
     else:

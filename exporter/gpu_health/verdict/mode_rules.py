@@ -1,4 +1,4 @@
-"""Conditions that come from how a GPU is set up and who is using it."""
+"""Finds the conditions that come from a GPU's compute mode and MIG mode, and from the processes that use it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.verdict import fixes, memory, probe_safety
 
 UNACCOUNTED_AFTER = 60.0
-_AS_EXPECTED = Step("Nothing: that is the mode that expect.compute-mode asks for")
+_AS_EXPECTED = Step("Nothing needs to be done, because expect.compute-mode asks for this mode")
 _SMI_MODES = {"default": "DEFAULT", "exclusive_process": "EXCLUSIVE_PROCESS", "prohibited": "PROHIBITED"}
 
 
@@ -33,10 +33,11 @@ def _largest_first(usage: Usage) -> list[Process]:
 
 
 def _holders(usage: Usage) -> str:
+    """Names who uses the device, as a part of a sentence."""
     if usage.processes:
         return listed(describe_process(vars(process.owner), process.known_pid) for process in _largest_first(usage))
     if usage.sibling_in_use:
-        return "a job on another compute instance of its GPU instance"
+        return "a job on another compute instance of the same GPU instance"
     if usage.drives_desktop and not usage.unexplained:
         return "the desktop"
     return f"a process that can't be seen from here ({size(usage.unexplained or 0)} in use)"
@@ -47,18 +48,21 @@ def _find_holders(text: str, gpu: Identity) -> Step:
     return Step(text, f"fuser -v {device}", needs_root=True, needs_shell=gpu.minor is None)
 
 
-def _free_it(gpu: Identity, usage: Usage) -> Step:
+def _wait_or_find_holder(gpu: Identity, usage: Usage) -> Step:
     known = [str(process.pid) for process in _largest_first(usage) if process.is_identified]
     if not known:
-        return _find_holders("Use another GPU, or find the holder on the host", gpu)
+        return _find_holders("Use another GPU, or find the process on the host", gpu)
     pids = ",".join(known[:4])
     return Step(
-        "Use another GPU, or wait. To see whether the holder is stuck", f"ps -o pid,user,etime,stat,comm -p {pids}"
+        "Use another GPU, or wait. To see whether the process is stuck", f"ps -o pid,user,etime,stat,comm -p {pids}"
     )
 
 
 def configuration(gpu: Gpu, poll: Poll, machine: Machine, policy: Policy) -> Iterator[Condition]:
-    """Each fix leads to the modes that `expect.*` asks for, so that none undoes another."""
+    """Yields the conditions of a GPU's compute mode and MIG mode.
+
+    Each fix leads to the modes that `expect.*` asks for, so that no fix undoes another.
+    """
     identity, mode = gpu.identity, poll.usage.mode
     if mode == "exclusive_process":
         yield _exclusive(identity, poll.usage, policy)
@@ -69,8 +73,8 @@ def configuration(gpu: Gpu, poll: Poll, machine: Machine, policy: Policy) -> Ite
         policy.expect_mig
     ]
     change_mig = _change_mig(identity, poll, wants_mig, machine)
-    if poll.mig and (blindness := _blindness(gpu, poll, machine)):
-        yield condition("no_permission", f"{blindness}. That says nothing against the GPU.", fixes.SHOW_INSTANCES)
+    if poll.mig and (why_hidden := _why_instances_are_hidden(gpu, poll, machine)):
+        yield condition("no_permission", f"{why_hidden}. This is not a fault of the GPU.", fixes.SHOW_INSTANCES)
     elif poll.mig and not poll.instances:
         yield _no_instances(identity, change_mig, policy)
     if is_pending:
@@ -87,15 +91,19 @@ def configuration(gpu: Gpu, poll: Poll, machine: Machine, policy: Policy) -> Ite
         yield condition("config_mismatch", " ".join(messages), *steps)
 
 
-def _blindness(gpu: Gpu, poll: Poll, machine: Machine) -> str:
-    """NVML leaves out the MIG instances that we may not open, and gives no error. So an empty list proves little."""
+def _why_instances_are_hidden(gpu: Gpu, poll: Poll, machine: Machine) -> str:
+    """Returns a sentence that says that the exporter can't see all MIG instances, or else an empty string.
+
+    NVML gives no error for the instances that the exporter may not open, and just leaves them out. So an empty list
+    does not prove that there are none.
+    """
     if gpu.hidden_instances:
         instances = counted(len(poll.instances) + gpu.hidden_instances, "MIG instance")
-        return f"The GPU has {instances}, but the exporter has the privilege to see {len(poll.instances) or 'none'}"
-    # The whole GPU's memory is shown only to those who may monitor MIG.
+        return f"The GPU has {instances}, but the exporter is allowed to see {len(poll.instances) or 'none'}"
+    # NVML shows the whole GPU's memory only to a process that may monitor MIG.
     lacks_privilege = machine.masks_mig or poll.usage.memory is None
     if gpu.hidden_instances is None and not poll.instances and lacks_privilege:
-        return "MIG is on, and the exporter has too little privilege to see whether the GPU has instances"
+        return "MIG is on, but the exporter has too little privilege to see whether the GPU has instances"
     return ""
 
 
@@ -105,41 +113,45 @@ def _expected_mode(gpu: Identity, mode: str) -> Step:
 
 def _exclusive(gpu: Identity, usage: Usage, policy: Policy) -> Condition:
     message = "Compute mode is exclusive-process: while one process has the GPU, a second gets 'busy or unavailable'."
-    step = _set_mode("Nothing, if that is intended. To let processes share it", gpu, "default")
+    step = _set_mode("If this mode is intended, do nothing. To let processes share the GPU", gpu, "default")
     if policy.expect_compute_mode == "exclusive_process":
         step = _AS_EXPECTED
     elif policy.expect_compute_mode:
         step = _expected_mode(gpu, policy.expect_compute_mode)
     elif any(process.mps_server for process in usage.processes or ()):
-        step = Step("Nothing: an MPS server runs on it, through which processes share it")
+        step = Step("Nothing needs to be done, because processes share the GPU through an MPS server")
     return condition("exclusive_mode", message, step)
 
 
 def prohibited(gpu: Identity, policy: Policy) -> Condition:
-    step = _set_mode("Unless that is intended", gpu, "default")
+    step = _set_mode("Unless this mode is intended, set the default mode", gpu, "default")
     if expected := policy.expect_compute_mode:
         step = _AS_EXPECTED if expected == "prohibited" else _expected_mode(gpu, expected)
     return condition("compute_prohibited", "Compute mode is prohibited, so no process may use the GPU.", step)
 
 
 def _change_mig(gpu: Identity, poll: Poll, wanted: bool, machine: Machine) -> tuple[Step, ...]:
-    """Empty if MIG is as wanted, and will stay so."""
+    """Returns the steps that bring MIG to the wanted mode. There are none if MIG is in that mode and will stay so."""
     if wanted and poll.mig is None:
         return (fixes.DROP_EXPECT_MIG,)
     if wanted != bool(poll.mig if poll.mig_pending is None else poll.mig_pending):
         withdraws = wanted == poll.mig
-        text = "Withdraw the change, which is not expected" if withdraws else f"Turn MIG {_on_off(wanted)}"
+        text = (
+            "Cancel the pending change, because the settings expect the current mode"
+            if withdraws
+            else f"Turn MIG {_on_off(wanted)}"
+        )
         return (_set_mig(text, gpu, wanted),)
     if wanted == bool(poll.mig):
         return ()
     if machine.guest:  # a hypervisor doesn't let its guest reset a GPU
         return (fixes.REBOOT,)
-    return _find_holders("Stop what holds the GPU, such as nvidia-persistenced", gpu), fixes.reset(gpu)
+    return _find_holders("Stop every process that has the GPU open, such as nvidia-persistenced", gpu), fixes.reset(gpu)
 
 
 def _no_instances(gpu: Identity, change_mig: tuple[Step, ...], policy: Policy) -> Condition:
     create = Step(
-        "Create one that spans the GPU",
+        "Create one instance that covers the whole GPU",
         f"nvidia-smi mig -i {fixes.name(gpu)} -cgi 0 -C",
         "gpu",
         needs_root=True,
@@ -147,27 +159,29 @@ def _no_instances(gpu: Identity, change_mig: tuple[Step, ...], policy: Policy) -
     )
     steps = (create._replace(choice="Either"), _set_mig("Turn MIG off", gpu, False)._replace(choice="Or"))
     if policy.expect_mig == "enabled":
-        change_mig += (create.with_text("Create the site's instances, or one that spans the GPU"),)
+        change_mig += (create.with_text("Create your site's usual instances, or one that covers the whole GPU"),)
     message = "MIG is on, but there is no compute instance, so CUDA has nothing to run on."
     return condition("mig_no_instances", message, *(change_mig or steps))
 
 
 def occupancy(gpu: Identity, usage: Usage, sees_host: bool, now: float) -> Iterator[Condition]:
-    """For a whole GPU, or one MIG instance."""
+    """Yields the conditions that come from the processes on a whole GPU, or on one MIG instance."""
     if probe_safety.is_held(usage):
-        message = f"Held in exclusive-process mode by {_holders(usage)}."
-        yield condition("exclusive_held", message, _free_it(gpu, usage))
+        message = f"The GPU is held in exclusive-process mode by {_holders(usage)}."
+        yield condition("exclusive_held", message, _wait_or_find_holder(gpu, usage))
     if usage.memory and probe_safety.is_full(usage):
         message = (
-            f"Only {size(usage.memory.free)} of {size(usage.memory.total)} is free, too little for a new "
-            f"context. In use by {_holders(usage)}."
+            f"Only {size(usage.memory.free)} of {size(usage.memory.total)} is free, which is too little for a new "
+            f"CUDA context. The memory is in use by {_holders(usage)}."
         )
         flush = (fixes.FLUSH_PAGE_CACHE,) if memory.os_manages_memory(gpu.name) else ()
-        yield condition("memory_full", message, _free_it(gpu, usage), *flush)
+        yield condition("memory_full", message, _wait_or_find_holder(gpu, usage), *flush)
     if sees_host and usage.unexplained_since is not None and now - usage.unexplained_since >= UNACCOUNTED_AFTER:
         yield condition(
             "memory_unaccounted",
-            f"{size(usage.unexplained or 0)} is in use that no listed process explains.",
-            _find_holders("A dead job's children, such as data loaders, may keep the device open. List them", gpu),
+            f"{size(usage.unexplained or 0)} of GPU memory is in use, but no listed process explains it.",
+            _find_holders(
+                "Child processes of a dead job, such as data loaders, may still have the GPU open. List them", gpu
+            ),
             since=usage.unexplained_since,
         )

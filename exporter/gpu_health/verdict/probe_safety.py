@@ -1,4 +1,4 @@
-"""May we probe? A probe must never be why a job fails."""
+"""Decides whether a probe may run. A probe must never make a job fail."""
 
 from __future__ import annotations
 
@@ -6,18 +6,19 @@ from gpu_health.model.facts import MIB, Claim, Facts, Gpu, Poll, ProbeFailure, S
 from gpu_health.model.policy import Policy
 from gpu_health.verdict import driver
 
-CONTEXT_MEMORY = 550 * MIB  # the most that a new context is known to take
-SPARE_MEMORY = 2048 * MIB  # what must be free before we share a GPU with a job
+CONTEXT_MEMORY = 550 * MIB  # the most memory that a new context is known to take
+SPARE_MEMORY = 2048 * MIB  # the memory that must be free before a probe shares a GPU with a job
 
 NO_DEVICE, STUB_LIBRARY, SYSTEM_NOT_READY, DRIVER_MISMATCH = 100, 34, 802, 803
-NOT_LISTED = ProbeFailure("init", "CUDA_ERROR_NO_DEVICE", NO_DEVICE, "cuDeviceGet")  # though cuInit worked
+# The failure for a GPU that CUDA doesn't list, although cuInit worked.
+NOT_LISTED = ProbeFailure("init", "CUDA_ERROR_NO_DEVICE", NO_DEVICE, "cuDeviceGet")
 MPS_ERRORS = range(805, 811)
 _JIT_ERRORS = {209, 218, 221, 222, 223}
-_CROWDED_ERRORS = {2, 46, 101}  # out of memory, unavailable, and how old drivers say unavailable
+_CROWDED_ERRORS = {2, 46, 101}  # "out of memory", "unavailable", and the code that old drivers give for "unavailable"
 
 
 def is_obstacle(failure: ProbeFailure) -> bool:
-    """Whether it is the installation or our sandbox that keeps probes from running, and no fault of a GPU."""
+    """Says whether the failure comes from the installation or the exporter's sandbox, and not from a GPU."""
     if failure.phase == "init":
         is_stub = failure.code == STUB_LIBRARY or "/stubs/" in failure.library
         return is_stub or failure.error in ("no_library", "not_started") or bool(failure.missing_file)
@@ -25,24 +26,26 @@ def is_obstacle(failure: ProbeFailure) -> bool:
 
 
 def is_held(usage: Usage) -> bool:
-    """With an MPS server on it, an exclusive GPU takes new clients."""
+    """Says whether a process holds the GPU in exclusive mode. An MPS server doesn't count, as it accepts clients."""
     mps = any(process.mps_server for process in usage.processes or ())
     return usage.mode == "exclusive_process" and usage.is_open and not mps
 
 
 def is_full(usage: Usage) -> bool:
+    """Says whether running work leaves too little memory for a new context."""
     has_work = usage.in_use or usage.drives_desktop
     return has_work and usage.memory is not None and usage.memory.free < CONTEXT_MEMORY
 
 
 def has_room(usage: Usage) -> bool:
+    """Says whether enough memory is free for a probe to run beside a job."""
     return usage.memory is not None and usage.memory.free >= SPARE_MEMORY
 
 
 def crowded_out(failure: ProbeFailure, usage: Usage) -> bool:
-    """Whether a job, a mode or another command's probe explains the failure."""
-    shut = usage.mode == "prohibited" or (usage.mode == "exclusive_process" and usage.in_use)
-    return failure.code in _CROWDED_ERRORS and (shut or is_full(usage) or _is_taken_by_a_probe(usage))
+    """Says whether a job, the compute mode or another command's probe explains the failure."""
+    mode_forbids = usage.mode == "prohibited" or (usage.mode == "exclusive_process" and usage.in_use)
+    return failure.code in _CROWDED_ERRORS and (mode_forbids or is_full(usage) or _is_taken_by_a_probe(usage))
 
 
 def _is_taken_by_a_probe(usage: Usage) -> bool:
@@ -50,7 +53,7 @@ def _is_taken_by_a_probe(usage: Usage) -> bool:
 
 
 def reachable(gpu: Gpu, facts: Facts, policy: Policy, now: float) -> Poll | None:
-    """The GPU's poll, if it is worth starting CUDA on it at all."""
+    """Returns the GPU's poll if it makes sense to start CUDA on the GPU, and otherwise None."""
     return driver.trusted_poll(gpu, facts, policy, now) if gpu.identity.uuid and not gpu.trouble else None
 
 
@@ -65,7 +68,7 @@ def may_open_exclusive(policy: Policy, claim: Claim) -> bool:
 def why_no_context(
     gpu: Gpu, target: str, facts: Facts, policy: Policy, now: float, claim: Claim = "none"
 ) -> Skip | None:
-    """None if a probe may make a context on this target."""
+    """Returns why a probe may not create a context on this GPU or MIG instance, or None if it may."""
     if is_paused(gpu, target, facts, claim):
         return "paused"
     poll = reachable(gpu, facts, policy, now)
@@ -85,7 +88,7 @@ def why_no_context(
         return "in_use"
     if is_full(usage) or _is_taken_by_a_probe(usage):
         return "in_use"
-    if not usage.in_use and usage.unexplained is None:  # a job that we can't see can't be ruled out
+    if not usage.in_use and usage.unexplained is None:  # there may be a job that the exporter can't see
         return "unavailable"
     if claim == "none" and usage.changed_at is not None and now - usage.changed_at < policy.probe_settle:
         return "settling"

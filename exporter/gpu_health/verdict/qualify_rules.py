@@ -1,4 +1,4 @@
-"""Conditions that come from `qualify`: that it is running, and what it last found."""
+"""Finds the conditions that come from `qualify`: a test is running, or the last test found a problem."""
 
 from __future__ import annotations
 
@@ -13,46 +13,57 @@ from gpu_health.verdict import fixes
 
 def running(gpu: Gpu, target: str, now: float) -> Iterator[Condition]:
     if run := gpu.qualify_run(target):
-        left = f"It has about {duration(run.until - now)} to go." if run.until > now + 1 else "It is about to end."
+        left = (
+            f"The test ends in about {duration(run.until - now)}."
+            if run.until > now + 1
+            else "The test is about to end."
+        )
         yield condition(
             "qualifying",
-            f"gpu-health-exporter qualify is testing it at full load, with nearly all of its memory. {left}",
-            Step("Wait. It gives way by itself to a job, to probe --reserved and to pause"),
+            f"gpu-health-exporter qualify is testing this GPU at full load, with nearly all of its memory. {left}",
+            Step("Wait. The test stops by itself when a job, probe --reserved or pause needs the GPU"),
         )
 
 
 def results(gpu: Gpu, target: str) -> Iterator[Condition]:
-    """Once its MIG instance is gone, a failure is the whole GPU's: any new one may have the same silicon."""
-    standing = [result for result in reversed(gpu.qualify_findings) if _holder(result, gpu) == target]
+    """Yields `qualify_failed` or `qualify_slow`, if such a result still applies to this GPU or MIG instance."""
+    findings = [result for result in reversed(gpu.qualify_findings) if _affected_target(result, gpu) == target]
     name = fixes.name(gpu.identity)
-    if failed := next((result for result in standing if result.outcome == "failed"), None):
+    if failed := next((result for result in findings if result.outcome == "failed"), None):
         yield condition(
             "qualify_failed",
-            f"{_said(failed, 'It failed qualify')} That holds until it passes, also after a reset or a reboot.",
-            fixes.exporter("Keep it out of service, and make the vendor's ticket", "bundle", name),
+            f"{_describe(failed, 'The GPU failed qualify')} This condition lasts until the GPU passes, even after "
+            "a reset or a reboot.",
             fixes.exporter(
-                "After a repair, test it again", "qualify", "" if failed.cause == "peer_link" else target or name
+                "Keep the card out of service, and collect the evidence for the vendor's ticket", "bundle", name
             ),
-            fixes.exporter("If you trust it without that, forget the result", "clear", name),
+            fixes.exporter(
+                "After a repair, test the card again", "qualify", "" if failed.cause == "peer_link" else target or name
+            ),
+            fixes.exporter("If you trust the card without a test, clear the result", "clear", name),
             since=failed.at,
         )
-    elif standing:
+    elif findings:
         yield condition(
             "qualify_slow",
-            _said(standing[0], "It was slow in qualify"),
-            Step("Check its cooling, its power cables and its seat in the slot", repair="hands_on"),
-            fixes.exporter("Then test it again, beside the node's other idle GPUs", "qualify"),
-            fixes.exporter("If it is meant to be slower, forget the result", "clear", name),
-            since=standing[0].at,
+            _describe(findings[0], "The GPU was slow in qualify"),
+            Step("Check the card's cooling and power cables, and that it sits firmly in its slot", repair="hands_on"),
+            fixes.exporter("Then test the card again, together with the node's other idle GPUs", "qualify"),
+            fixes.exporter("If the card is meant to be slower, clear the result", "clear", name),
+            since=findings[0].at,
         )
 
 
-def _holder(result: Qualification, gpu: Gpu) -> str | None:
-    """None while it can't be told, and for the speed of an instance that is gone."""
+def _affected_target(result: Qualification, gpu: Gpu) -> str | None:
+    """Returns the GPU or MIG instance that a result applies to now, or None while that is not known.
+
+    If the tested MIG instance no longer exists, a failure applies to the whole GPU, because a new instance may use the
+    same hardware. A slow result of such an instance applies to nothing.
+    """
     if result.target == WHOLE_GPU or (gpu.poll and result.target in gpu.poll.targets()):
         return result.target
     return WHOLE_GPU if gpu.poll and result.outcome == "failed" else None
 
 
-def _said(result: Qualification, what: str) -> str:
+def _describe(result: Qualification, what: str) -> str:
     return f"{what} at {iso_time(result.unix)}. {result.message}".rstrip()

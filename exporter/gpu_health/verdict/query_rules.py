@@ -1,4 +1,4 @@
-"""`query_failed` for one GPU: NVML doesn't tell us enough to judge it."""
+"""Finds `query_failed` for one GPU, which means that NVML does not say enough to judge the GPU."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from gpu_health.model.reasons import Action
 from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.verdict import driver, fixes
 
-_SEVERAL = 3
-# A working GPU gives these or says that it has none. One that awaits a reset often gives errors instead.
+_MIN_FAILED_READINGS = 3
+# A working GPU gives these readings, or says that it does not support them. A GPU that needs a reset often gives errors
+# instead.
 _BASIC_READINGS: dict[ReadingKey, str] = {
     "gpu_temperature_celsius": "temperature",
     "gpu_power_watts": "power",
@@ -31,11 +32,13 @@ def query_failed(
     gpu: Gpu, poll: Poll | None, neighbours: Sequence[Poll], facts: Facts, policy: Policy, now: float
 ) -> Condition | None:
     tool = "nvidia-smi" if facts.machine.pod else "the host's own tools"
-    ask_smi = fixes.smi(f"See whether {tool} can read it", gpu.identity, "-q")
+    ask_smi = fixes.smi(f"See whether {tool} can read the GPU", gpu.identity, "-q")
     if gpu.trouble and gpu.trouble.kind in ("error", "crash", "bug"):
         return _refused(gpu.trouble, ask_smi)
-    if poll and (erring := _erring_alone(poll, neighbours)):
-        message = f"NVML gives errors for its {listed(erring, most=9)}, and none for GPUs of the same model."
+    if poll and (erring := _readings_failing_only_here(poll, neighbours)):
+        message = (
+            f"NVML gives errors for this GPU's {listed(erring, most=9)}, but not for other GPUs of the same model."
+        )
         return condition("query_failed", message, ask_smi)
     if not poll and _is_stale(gpu, facts, policy, now):
         message = f"NVML has not finished a poll of this GPU for over {duration(policy.stale_after)}."
@@ -45,14 +48,19 @@ def query_failed(
 
 def _refused(trouble: Trouble, ask_smi: Step) -> Condition:
     if trouble.kind == "bug":
-        message = f"The exporter failed to read this GPU, through a fault of its own: {trouble.detail}."
+        message = f"The exporter failed to read this GPU, because of a bug in the exporter: {trouble.detail}."
         return condition("query_failed", message, ask_smi, Step("Report this message as a bug in the exporter"))
     if trouble.kind == "crash":
-        message = f"A query crashed NVML with {trouble.detail}, so the GPU is left out for a while."
+        message = f"A query crashed NVML with {trouble.detail}, so the exporter does not poll this GPU for a while."
         return condition("query_failed", message, ask_smi)
     if trouble.code == driver.NOT_SUPPORTED and "PciInfo" in trouble.call:
-        message = "NVML gives this GPU no PCI address, as on a Jetson, so the exporter can't follow or probe it."
-        return condition("query_failed", message, Step("Nothing: this says nothing against the GPU"), action="none")
+        message = "NVML gives this GPU no PCI address, as on a Jetson, so the exporter can't monitor or probe it."
+        return condition(
+            "query_failed",
+            message,
+            Step("Nothing needs to be done, because this is not a fault of the GPU"),
+            action="none",
+        )
     if trouble.code == driver.NO_POWER:
         return condition("query_failed", f"{driver.describe(trouble)}.", fixes.CONNECT_POWER)
     denied = trouble.code in (driver.NO_PERMISSION, driver.BLOCKED_BY_OS)
@@ -61,7 +69,8 @@ def _refused(trouble: Trouble, ask_smi: Step) -> Condition:
     return condition("query_failed", f"{driver.describe(trouble)}.", step, action=action)
 
 
-def _erring_alone(poll: Poll, neighbours: Sequence[Poll]) -> list[str]:
+def _readings_failing_only_here(poll: Poll, neighbours: Sequence[Poll]) -> list[str]:
+    """Names the basic readings that fail on this GPU but work on a neighbour, if there are enough of them."""
     if not poll.erring:
         return []
     names = [
@@ -69,11 +78,15 @@ def _erring_alone(poll: Poll, neighbours: Sequence[Poll]) -> list[str]:
         for key, name in _BASIC_READINGS.items()
         if key in poll.erring and any(key not in neighbour.erring for neighbour in neighbours)
     ]
-    return names if len(names) >= _SEVERAL else []
+    return names if len(names) >= _MIN_FAILED_READINGS else []
 
 
 def _is_stale(gpu: Gpu, facts: Facts, policy: Policy, now: float) -> bool:
-    """Time in which we were stopped doesn't count: the GPU is then unknown, with no reason, until its next poll."""
+    """Says whether the GPU's last poll is too old.
+
+    Time in which the exporter was stopped does not count. After such a stop, the GPU is unknown without a condition
+    until its next poll.
+    """
     if facts.paused or facts.driver.trouble or gpu.trouble or not gpu.poll:
         return False
     return now - max(gpu.poll.at, facts.awake_since) > policy.stale_after

@@ -1,6 +1,6 @@
-"""Which cards on the PCI bus a working driver has left alone on purpose. Those are not lost; they are not ours.
+"""Finds out, from the kernel log and the PCI bus, why the driver or a GPU never started.
 
-Picks, from the kernel's lines and the PCI bus, why the driver or a GPU never came up.
+It also finds the cards that a working driver ignores on purpose. Such cards are not lost, and are not monitored.
 """
 
 from __future__ import annotations
@@ -16,72 +16,91 @@ from gpu_health.model.reasons import Action
 from gpu_health.model.verdicts import Step
 from gpu_health.verdict import fixes
 
-_ONE_ATTEMPT = 10.0  # seconds within which lines tell of the same attempt to load or start
+_ONE_ATTEMPT = 10.0  # lines within this many seconds belong to the same attempt to load or start
+_DECLINED = {name for name, cause in KERNEL_CAUSES.items() if cause.declines}
 
 
 class Cause(NamedTuple):
+    """The explanation of a failure, with the steps and the action that fix it."""
+
     says: str
     steps: tuple[Step, ...]
     action: Action
 
 
 class _Evidence(NamedTuple):
+    """A kernel record, and the row of the table of causes that it matches."""
+
     row: KernelCause
     note: KernelRecord
 
 
 def of_gpu(gpu: Gpu, facts: Facts) -> Cause | None:
-    """For a GPU that NVML doesn't list, or only gives errors for."""
+    """Returns why a GPU did not start, for a GPU that NVML doesn't list or only gives errors for."""
     if gpu.pci and gpu.pci.driver not in ("nvidia", ""):
         return _other_driver(gpu.pci.driver)
     since = _last_worked(gpu, facts)
     notes = [note for note in facts.notes if note.at >= since]
     evidence = [found for found in _evidence(notes, "boot", "probe", "start") if _is_about(found, gpu, facts)]
     if not evidence and gpu.pci and not gpu.identity.uuid and facts.excluded_gpus >= len(facts.gpus):
-        return _filled(KERNEL_CAUSES[EXCLUDED], "", facts.machine)  # the driver usually logs nothing about it
-    return _best(evidence, facts.machine)
+        # The driver usually logs nothing about an excluded GPU.
+        return _cause_from_row(KERNEL_CAUSES[EXCLUDED], "", facts.machine)
+    return _likeliest_cause(evidence, facts.machine)
 
 
 def of_driver(facts: Facts) -> Cause | None:
-    """For a kernel module that isn't loaded."""
+    """Returns why the kernel module is not loaded, if the kernel log or the PCI bus shows the cause."""
     addresses = {gpu.identity.address for gpu in facts.gpus}
     has_worked = any(gpu.identity.uuid for gpu in facts.gpus)
     notes = [note for note in facts.notes if note.at > facts.driver_loaded_at or not has_worked]
-    # The kernel's lines about address space are about any device, and the driver's only about GPUs.
+    # The kernel's lines about address space can be about any device, so they need a GPU's address. The driver's lines
+    # are always about GPUs.
     evidence = [
         found
         for found in _evidence(notes, "boot", "module", "probe", "start")
         if found.note.address in addresses or found.row.stage != "boot"
     ]
     logged = _likeliest(evidence)
-    holder = next((gpu.pci.driver for gpu in facts.gpus if gpu.pci and gpu.pci.driver not in ("nvidia", "")), None)
-    # nouveau often steps in only because the nvidia module was refused, so any other cause comes first.
-    if holder and (not logged or logged.row.name == "other_driver"):
-        return _other_driver(holder)
-    return _best(evidence, facts.machine)
+    other_driver_name = next(
+        (gpu.pci.driver for gpu in facts.gpus if gpu.pci and gpu.pci.driver not in ("nvidia", "")), None
+    )
+    # nouveau often takes a card only because the nvidia module was refused, so any other cause is preferred.
+    if other_driver_name and (not logged or logged.row.name == "other_driver"):
+        return _other_driver(other_driver_name)
+    return _likeliest_cause(evidence, facts.machine)
 
 
 def of_stage(stage: Stage, facts: Facts) -> Cause | None:
-    return _best(_evidence(facts.notes, stage), facts.machine)
+    """Returns the likeliest cause that the kernel log shows for one stage of the start."""
+    return _likeliest_cause(_evidence(facts.notes, stage), facts.machine)
 
 
 def of_unseen_gpu(facts: Facts) -> tuple[str, Cause] | None:
-    """The address and cause of a GPU that isn't ours, as inside a job, and that failed to start when we opened NVML."""
-    ours = {"", *(gpu.identity.address for gpu in facts.gpus)}
+    """Returns the address and cause of a GPU that failed to start when this process opened NVML.
+
+    Only GPUs that this process can't see count, such as the node's other GPUs from inside a job.
+    """
+    visible = {"", *(gpu.identity.address for gpu in facts.gpus)}
     since = (facts.driver.opened_at or 0) - _ONE_ATTEMPT
-    notes = [note for note in facts.notes if note.address not in ours and note.at >= since]
+    notes = [note for note in facts.notes if note.address not in visible and note.at >= since]
     for address in dict.fromkeys(note.address for note in notes):
-        if cause := _best(_evidence([note for note in notes if note.address == address], "start"), facts.machine):
+        if cause := _likeliest_cause(
+            _evidence([note for note in notes if note.address == address], "start"), facts.machine
+        ):
             return address, cause
     return None
 
 
 def failed_start(gpu: Gpu, facts: Facts) -> KernelRecord | None:
+    """Returns the GPU's "RmInitAdapter failed" record, if the kernel log has one."""
     return next((note for note in facts.notes if (note.kind, note.address) == ("init_failed", gpu.key)), None)
 
 
 def of_failed_gpu(gpu: Gpu, facts: Facts) -> Cause | None:
-    """Only for one that the driver tried to use, and named. A card that it leaves alone on purpose has not failed."""
+    """Returns why a GPU failed, if the driver tried to use the GPU and named it in the kernel log.
+
+    A card that the driver ignores on purpose has not failed.
+    """
     rows = (KERNEL_CAUSES.get(note.kind) for note in facts.notes if note.address == gpu.key)
     if not (failed_start(gpu, facts) or any(row and row.stage != "boot" and not row.declines for row in rows)):
         return None
@@ -89,7 +108,10 @@ def of_failed_gpu(gpu: Gpu, facts: Facts) -> Cause | None:
 
 
 def is_known_to_be_sick(gpu: Gpu, facts: Facts) -> bool:
-    """Whether the driver has it and it fails. One that NVML merely doesn't list may be another container's."""
+    """Says whether a GPU that has a problem is known to be broken, and not just hidden.
+
+    A GPU that NVML merely doesn't list may belong to another container.
+    """
     if gpu.identity.uuid or gpu.faults or not (gpu.trouble and gpu.trouble.kind == "unlisted"):
         return True
     is_bound = gpu.pci is not None and gpu.pci.driver == "nvidia"
@@ -99,14 +121,17 @@ def is_known_to_be_sick(gpu: Gpu, facts: Facts) -> bool:
 def _other_driver(name: str) -> Cause:
     name = printable(name, 40)
     return Cause(
-        f"The {name} driver holds the card, so NVIDIA's can't.",
+        f"The {name} driver has taken the card, so NVIDIA's driver can't use it.",
         (Step(f"Unless that is intended, blacklist {name}, then rebuild the initramfs and reboot"),),
         "configure",
     )
 
 
 def _last_worked(gpu: Gpu, facts: Facts) -> float:
-    """A line from before then, such as one from the initramfs, is not why the GPU fails now."""
+    """Returns when the GPU was last known to work.
+
+    An older kernel line, such as one from the initramfs, does not explain why the GPU fails now.
+    """
     times = [proof.at for proof in gpu.proofs.values()]
     if gpu.poll:
         times.append(gpu.poll.at)
@@ -116,7 +141,7 @@ def _last_worked(gpu: Gpu, facts: Facts) -> float:
 
 
 def _evidence(notes: Sequence[KernelRecord], *stages: Stage) -> list[_Evidence]:
-    """In the table's order."""
+    """Returns the records that match a known cause in the given stages, in the order of the table of causes."""
     return [
         _Evidence(row, note)
         for row in KERNEL_CAUSES.values()
@@ -128,7 +153,10 @@ def _evidence(notes: Sequence[KernelRecord], *stages: Stage) -> list[_Evidence]:
 
 
 def _is_about(found: _Evidence, gpu: Gpu, facts: Facts) -> bool:
-    """A line without an address is about a GPU that failed at that stage."""
+    """Says whether the evidence is about this GPU.
+
+    A line without an address is taken to be about any GPU that failed at the line's stage.
+    """
     if found.note.address:
         return found.note.address == gpu.identity.address
     if found.row.stage == "start":
@@ -137,24 +165,27 @@ def _is_about(found: _Evidence, gpu: Gpu, facts: Facts) -> bool:
         if failed is None or not is_its_own:
             return False
         return found.row.logged_once or abs(failed.at - found.note.at) <= _ONE_ATTEMPT
-    if found.row.declines and facts.driver.count:  # then the card that was declined is not among ours
+    if found.row.declines and facts.driver.count:  # the driver works, so the ignored card is not a monitored GPU
         return False
     return gpu.pci is not None and not gpu.pci.driver
 
 
-def _best(evidence: Iterable[_Evidence], machine: Machine) -> Cause | None:
+def _likeliest_cause(evidence: Iterable[_Evidence], machine: Machine) -> Cause | None:
     found = _likeliest(evidence)
-    return _filled(found.row, found.note.detail, machine) if found else None
+    return _cause_from_row(found.row, found.note.detail, machine) if found else None
 
 
 def _likeliest(evidence: Iterable[_Evidence]) -> _Evidence | None:
-    """An earlier attempt's cause may have been put right since, unless it is one that is logged only once."""
+    """Returns the first evidence from the latest attempt.
+
+    The cause of an earlier attempt may have been fixed since. It still counts if the kernel logs that cause only once.
+    """
     evidence = list(evidence)
     newest = max((found.note.at for found in evidence), default=0)
     return next((found for found in evidence if newest - found.note.at <= _ONE_ATTEMPT or found.row.logged_once), None)
 
 
-def _filled(row: KernelCause, detail: str, machine: Machine) -> Cause:
+def _cause_from_row(row: KernelCause, detail: str, machine: Machine) -> Cause:
     steps = row.guest_steps if machine.guest and row.guest_steps else row.steps
     steps = tuple(step.with_text(step.text.format(detail=detail)) for step in steps)
     if row.action == "reboot":
@@ -162,20 +193,20 @@ def _filled(row: KernelCause, detail: str, machine: Machine) -> Cause:
     return Cause(row.says.format(detail=detail), steps, row.action)
 
 
-_DECLINED = {name for name, cause in KERNEL_CAUSES.items() if cause.declines}
-
-
 def declined(
     unlisted: Sequence[PciDevice], working: Sequence[PciDevice], notes: Collection[KernelRecord], excluded: int
 ) -> set[str]:
-    """Of the cards that NVML has never listed. `excluded` is how many the module's parameters hide."""
-    if not working:  # then the cards that the driver declines are the node's GPUs, and that is the news
+    """Returns the addresses of the cards that a working driver ignores on purpose.
+
+    `unlisted` are the cards that NVML has never listed. `excluded` is how many cards the module's parameters hide.
+    """
+    if not working:  # the ignored cards are then the node's only GPUs, so they must be reported
         return set()
     named = {note.address for note in notes if note.kind in _DECLINED}
     failed = {note.address for note in notes if note.kind not in _DECLINED}
     unexplained = [card for card in unlisted if card.address not in named | failed]
     unbound = [card for card in unexplained if card.driver != "nvidia"]
-    # The line about a legacy card has no address, and by now it may have left the kernel's log.
+    # The line about a legacy card has no address, and the kernel log may no longer contain it.
     models = {card.model for card in working}
     found = [card for card in unbound if card.is_vga and card.model not in models]
     if any(note.kind == "legacy" for note in notes):

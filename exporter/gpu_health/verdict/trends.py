@@ -1,4 +1,4 @@
-"""Follows the readings that mean something only when they last."""
+"""Counts for how many polls a reading has lasted, for the readings that matter only when they last."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from dataclasses import replace
 from gpu_health.model.facts import Trend
 from gpu_health.model.readings import Readings, has_stepped_down, is_loaded, should_run_fast
 
-LASTING = 12  # polls in a row
-_LOW_CLOCK = 1 / 3  # of the top clock
+LASTING = 12  # the polls in a row after which a reading counts as lasting
+_LOW_CLOCK = 1 / 3  # a share of the highest clock speed
 _SLOWEST_WORKING_STATE = 2  # P2
 
 
@@ -18,12 +18,12 @@ def _has_unexplained_low_clock(readings: Readings) -> bool:
 
 
 def advance(trend: Trend, readings: Readings, poll_interval: float, now: float) -> Trend:
-    """The trend after one more poll."""
+    """Returns the trend after one more poll."""
     generation = readings.get("gpu_pcie_link_generation", 0)
-    # Some links drop lanes as they step down a generation to sleep.
+    # Some idle links use fewer lanes while they run at a lower generation to save power.
     asleep = has_stepped_down(readings) and readings.get("gpu_performance_state", 0) > _SLOWEST_WORKING_STATE
     lanes = trend.lanes if asleep else readings.get("gpu_pcie_link_width")
-    # Probes ask for extra polls, which must not make twelve pass in a moment.
+    # Probes ask for extra polls. Those are not counted, or a brief reading would seem to last.
     if trend.counted_at is not None and now - trend.counted_at < poll_interval / 2:
         return replace(trend, lanes=lanes)
     loaded = is_loaded(readings)
