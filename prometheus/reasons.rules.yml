@@ -9,13 +9,13 @@ groups:
     labels:
       reason: row_remap_failed
       cause: Part of its memory is faulty and could not be replaced by a spare. No reset cures that.
-      fix: Take the GPU out of service and send it back.
+      fix: Take the GPU out of service, and send it back to the vendor.
   - record: gpu:reason:rank
     expr: vector(53)
     labels:
       reason: memory_unrepairable
       cause: Its memory has errors beyond repair. No reset cures that.
-      fix: Take the GPU out of service and send it back.
+      fix: Take the GPU out of service, and send it back to the vendor.
   - record: gpu:reason:rank
     expr: vector(52)
     labels:
@@ -45,7 +45,7 @@ groups:
     labels:
       reason: gpu_missing
       cause: The node has fewer GPUs than it should. The remaining GPUs may still work.
-      fix: Power-cycle the node; reseat or replace the card if it stays away.
+      fix: Power-cycle the node. If the card is still missing, reseat or replace it.
   - record: gpu:reason:rank
     expr: vector(47)
     labels:
@@ -117,7 +117,7 @@ groups:
     labels:
       reason: cuda_invisible
       cause: nvidia-smi lists it, but CUDA programs can't find it.
-      fix: Check its device file, the container's or cgroup's device list, and the kernel log.
+      fix: Check the GPU's device file, the device list of the container or cgroup, and the kernel log.
   - record: gpu:reason:rank
     expr: vector(35)
     labels:
@@ -129,7 +129,7 @@ groups:
     labels:
       reason: paused
       cause: Someone paused the exporter and has not resumed it, so a fault could go unseen.
-      fix: Run gpu-health-exporter resume when the work is done.
+      fix: Run gpu-health-exporter resume when the maintenance is done.
   - record: gpu:reason:rank
     expr: vector(33)
     labels:
@@ -141,19 +141,19 @@ groups:
     labels:
       reason: no_permission
       cause: The exporter is denied access to the NVIDIA devices or MIG instances, so faults could go unseen.
-      fix: Give its user, unit or container access to /dev/nvidia*; in the chart, set privileged to true.
+      fix: Give the exporter's user, unit or container access to /dev/nvidia*. In the chart, set privileged to true.
   - record: gpu:reason:rank
     expr: vector(31)
     labels:
       reason: query_failed
       cause: The driver gives the exporter errors or no fresh readings, so a fault could go unseen.
-      fix: Try nvidia-smi on the host; restart the exporter's container if the host is fine.
+      fix: Run nvidia-smi on the host. If it works there, restart the exporter's container.
   - record: gpu:reason:rank
     expr: vector(30)
     labels:
       reason: driver_lockup
       cause: The kernel reported a CPU or a task stuck in the NVIDIA driver. A hang often follows.
-      fix: Read the stack in the kernel log; reboot if it repeats.
+      fix: Read the stack trace in the kernel log. Reboot if this happens again.
   - record: gpu:reason:rank
     expr: vector(29)
     labels:
@@ -171,37 +171,37 @@ groups:
     labels:
       reason: nvlink_down
       cause: Some of its NVLinks are down, so multi-GPU jobs run slowly or fail.
-      fix: Reset the GPU; check the bridge or baseboard if the links stay down.
+      fix: Reset the GPU. If the links stay down, check the bridge or the baseboard.
   - record: gpu:reason:rank
     expr: vector(26)
     labels:
       reason: fabric_degraded
       cause: Its NVSwitch fabric has lost capacity, so multi-GPU jobs run slowly.
-      fix: Find the links or switches that are down; reset the GPU once they are back.
+      fix: Find the links or switches that are down. When they work again, reset the GPU.
   - record: gpu:reason:rank
     expr: vector(25)
     labels:
       reason: pcie_degraded
       cause: Its PCIe link is narrower or slower than it should be, so copies to and from it are slow.
-      fix: Power-cycle the node; reseat the card and its riser if the lanes stay away.
+      fix: Power-cycle the node. If lanes are still missing, reseat the card and its riser.
   - record: gpu:reason:rank
     expr: vector(24)
     labels:
       reason: clocks_stuck
       cause: Under load it stays below a third of its top clock, for no known reason, so jobs run slowly.
-      fix: Remove any clock lock; else cut the machine's mains power for a minute.
+      fix: Remove any lock on the clocks. If that doesn't help, disconnect the machine's power for a minute.
   - record: gpu:reason:rank
     expr: vector(23)
     labels:
       reason: memory_unaccounted
       cause: Some of its memory is in use although no process owns it, so jobs get less of it.
-      fix: End whatever still holds the device file, or reset the GPU.
+      fix: End the process that still has the device file open, or reset the GPU.
   - record: gpu:reason:rank
     expr: vector(22)
     labels:
       reason: qualify_slow
       cause: In a deep test it was at least 20% slower than identical GPUs, or than it used to be.
-      fix: Check its cooling, power and slot, then run gpu-health-exporter qualify again.
+      fix: Check the card's cooling, power and slot, then run gpu-health-exporter qualify again.
   - record: gpu:reason:rank
     expr: vector(21)
     labels:
@@ -219,7 +219,7 @@ groups:
     labels:
       reason: probes_unavailable
       cause: The exporter can't run its CUDA test, so a GPU that fails only in CUDA looks ready.
-      fix: Install the driver's CUDA libraries; give a container the compute capability.
+      fix: Install the driver's CUDA libraries. A container needs the driver capability named compute.
   - record: gpu:reason:rank
     expr: vector(18)
     labels:
@@ -231,25 +231,25 @@ groups:
     labels:
       reason: qualifying
       cause: Someone is testing it at full load with gpu-health-exporter qualify.
-      fix: Wait. It gives way to a job, to probe --reserved and to pause.
+      fix: Wait. The test stops by itself when a job, probe --reserved or pause needs the GPU.
   - record: gpu:reason:rank
     expr: vector(16)
     labels:
       reason: exclusive_held
       cause: One process holds it in exclusive mode, so every other process is refused.
-      fix: Wait for the holder, end it, or use another GPU.
+      fix: Wait for that process, end it, or use another GPU.
   - record: gpu:reason:rank
     expr: vector(15)
     labels:
       reason: memory_full
       cause: Its memory is full, so new processes fail with out of memory.
-      fix: Wait for the work, end it, or use another GPU.
+      fix: Wait for those jobs, end them, or use another GPU.
   - record: gpu:reason:rank
     expr: vector(14)
     labels:
       reason: exclusive_mode
       cause: It is in exclusive-process mode, so it refuses a second process.
-      fix: Nothing if that is intended; else set the default mode with nvidia-smi -c 0.
+      fix: If that is intended, do nothing. Otherwise set the default mode with nvidia-smi -c 0.
   - record: gpu:reason:rank
     expr: vector(13)
     labels:
@@ -287,7 +287,7 @@ groups:
     labels:
       reason: fault_recurring
       cause: This card has had at least three faults in 7 days. Resets and reboots have not cured it.
-      fix: Take the GPU out of service. After a repair, a pass of gpu-health-exporter qualify starts the count again.
+      fix: Take the GPU out of service. After a repair, a pass of gpu-health-exporter qualify sets the count back to zero.
   - record: gpu:reason:rank
     expr: vector(4)
     labels:
@@ -308,7 +308,7 @@ groups:
     expr: vector(1)
     labels:
       xid: '8'
-      meaning: Work stalled and hit the idle watchdog
+      meaning: Work stalled until the idle watchdog stopped it
   - record: gpu:xid:info
     expr: vector(1)
     labels:
@@ -378,12 +378,12 @@ groups:
     expr: vector(1)
     labels:
       xid: '45'
-      meaning: Channel torn down after a kill or an earlier error
+      meaning: Channel closed after a kill or an earlier error
   - record: gpu:xid:info
     expr: vector(1)
     labels:
       xid: '46'
-      meaning: GPU timed out and does no more work
+      meaning: GPU timed out and stopped working
   - record: gpu:xid:info
     expr: vector(1)
     labels:
@@ -528,7 +528,7 @@ groups:
     expr: vector(1)
     labels:
       xid: '93'
-      meaning: InfoROM written more often than its wear budget allows
+      meaning: InfoROM written more often than its wear limit allows
   - record: gpu:xid:info
     expr: vector(1)
     labels:
@@ -603,7 +603,7 @@ groups:
     expr: vector(1)
     labels:
       xid: '108'
-      meaning: A peer reached for an unmapped address over NVLink
+      meaning: Another GPU accessed an unmapped address over NVLink
   - record: gpu:xid:info
     expr: vector(1)
     labels:
@@ -613,7 +613,7 @@ groups:
     expr: vector(1)
     labels:
       xid: '110'
-      meaning: Hardware security check tripped
+      meaning: Hardware security check failed
   - record: gpu:xid:info
     expr: vector(1)
     labels:

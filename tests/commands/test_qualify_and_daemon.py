@@ -63,7 +63,7 @@ def test_a_run_is_busy_and_no_job_until_it_is_ended_or_killed(node):
         soon(lambda: exporter.value("gpu_probe_skipped_total", gpu=1, reason="in_use"))
         gpu = exporter.status()["gpus"][1]
         assert (exporter.verdict(1), gpu["processes"], gpu["proof"]) == ("busy exclusive_mode qualifying", [], None)
-        assert "qualify is testing it" in node.command("doctor", "--no-python").stdout
+        assert "qualify is testing this GPU" in node.command("doctor", "--no-python").stdout
         assert [entry["pid"] for entry in node.journal("context", gpu=1)] == [run.child]
         assert node.command("probe", "--gpus=1").returncode == 3
         assert node.command("probe", "--reserved", "--gpus=1").returncode == 0

@@ -168,7 +168,7 @@ OF_A_GPU = {
     "registers_taken": ("", ["NVRM: request_mem_region failed for 16M @ 0xf6000000. This can", LOADED], "/proc/iomem"),
     "bar_resize_failed": ("", ["NVRM: FATAL: Failed to re-allocate BAR1.", LOADED], "ResizableBar=0"),
     "bar_unassigned": ("nvidia", [NO_SPACE, 900, LOADED, 60, init_failed()], "pci=realloc"),
-    "legacy_ignored": ("", [f"NVRM: ignoring the legacy GPU {B}", LOADED], "dropped that model"),
+    "legacy_ignored": ("", [f"NVRM: ignoring the legacy GPU {B}", LOADED], "no longer supports this GPU model"),
     "not_enabled": ("", ["NVRM: pci_enable_device failed, aborting", LOADED], "didn't answer"),
     "open_module_opt_in": (
         "nvidia",
@@ -287,7 +287,7 @@ def test_who_holds_the_card():
 def test_a_line_about_another_card_or_time_is_not_the_cause(lines):
     (found,) = verdict(working(), unlisted(), **logged(*lines, init_failed())).gpus[1].conditions
     assert found.action == "reboot"
-    assert "RmInitAdapter failed (0x25:0x40:1457), but not why" in found.message
+    assert "RmInitAdapter failed (0x25:0x40:1457), but does not say why" in found.message
 
 
 def test_a_gpu_that_has_worked_since_is_not_excused():
@@ -375,7 +375,7 @@ def test_each_cuinit_error_has_its_own_advice_or_none(code, facts, action, wante
         (102, "context", GUEST, "configure", "licence", False),
         (2, "context", Machine(unified_memory=True), "configure", "drop_caches", False),
         (214, "context", BARE, "reset", "uncorrectable", True),
-        (719, "kernel", BARE, "investigate", "faulted", True),
+        (719, "kernel", BARE, "investigate", "kernel failed", True),
     ],
 )
 def test_one_gpus_error(code, phase, kind, action, wanted, resets):

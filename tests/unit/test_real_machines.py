@@ -225,7 +225,7 @@ def test_a_worker_of_ours_that_ends_is_not_put_down_to_a_container():
     state.see(driver=Driver(trouble=Trouble("crash", detail="it could not be started")), identities={})
     state.wait(60, polls=0)
     [found] = state.judge().conditions
-    assert (found.reason, found.message) == ("query_failed", "The NVML worker keeps ending (it could not be started).")
+    assert (found.reason, found.message) == ("query_failed", "The NVML worker keeps exiting (it could not be started).")
 
 
 def test_only_a_reload_renumbers_and_no_two_gpus_share_an_index():

@@ -7,6 +7,7 @@ from gpu_health.model.facts import Machine, Pod
 from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Step, condition
 from gpu_health.verdict import machine_fixes
+from gpu_health.verdict.cuda_causes import CUDA_CAUSES
 
 REPAIR = Step("Repair it", "tool -x", "gpu", needs_root=True, needs_pause=True, then_clear=True, gpus="0")
 PAUSE, RESUME, CLEAR = "pause --state.dir=/s", "resume --state.dir=/s", "clear --state.dir=/s --gpus 0"
@@ -41,3 +42,10 @@ def test_a_step_is_rendered_for_its_machine(machine, commands):
 def test_doctor_asks_for_an_admin_only_if_a_step_needs_root(machine):
     assert PossibleCause(adapted(REPAIR, machine)).needs_admin
     assert not PossibleCause(adapted(Step("Look", "grep 'sudo ' log"), machine)).needs_admin
+
+
+def test_in_a_container_a_step_with_sudo_inside_its_command_is_for_the_host():
+    (keep_option,) = [step for row in CUDA_CAUSES for step in row.steps if "| tee " in step.run]
+    (step,) = adapted(keep_option, Machine(own_image=True)).steps
+    assert step.text.endswith(", on the host")
+    assert step.command == keep_option.run.replace("| tee ", "| sudo tee ")
