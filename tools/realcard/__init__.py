@@ -1,1 +1,1 @@
-"""The kit that tries the exporter on a real card, and brings back what it saw. See docs/real-card.md."""
+"""The kit: a program that tests the exporter on a real GPU and saves the results. See docs/real-card.md."""

@@ -1,4 +1,4 @@
-"""Gives orders to a process that takes them as `serving` describes."""
+"""Sends commands to the kit's helper processes and reads their answers. `serving` describes the protocol."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from tools.realcard.session import Failed, Session, Skipped
 
 
 def pinned_to(uuid: str) -> dict[str, str]:
-    """The variables that leave a process this one GPU or MIG instance."""
+    """Returns the environment variables that let a process see only this GPU or MIG instance."""
     return {"CUDA_VISIBLE_DEVICES": uuid}
 
 
 class Conversation:
-    """Only the step's own limit ends a wait for an answer."""
+    """The pipes to and from one helper. A wait for an answer ends only at the time limit of the step."""
 
     def __init__(self, name: str, commands: IO[bytes], answers: IO[bytes]) -> None:
         self._name, self._commands, self._answers = name, commands, answers
@@ -28,12 +28,13 @@ class Conversation:
         self._commands.flush()
 
     def answer(self) -> Any:
-        while not (line := self._answers.readline()).startswith(b'{"'):  # a library may print something of its own
+        """Returns the next result. Skips the step if the helper refused, and fails it if the helper had an error."""
+        while not (line := self._answers.readline()).startswith(b'{"'):  # A library may print lines of its own.
             if not line:
-                raise Failed(self._why_silent())
+                raise Failed(self._describe_end())
         answer = json.loads(line)
         if "refusal" in answer:
-            raise Skipped(f"{self._name} gave way: {answer['refusal']}")
+            raise Skipped(f"{self._name} stopped to leave the GPU to another user: {answer['refusal']}")
         if "error" in answer:
             raise Failed(f"{self._name} failed: {answer['error']}")
         return answer["result"]
@@ -42,12 +43,12 @@ class Conversation:
         self.send(*command)
         return self.answer()
 
-    def _why_silent(self) -> str:
+    def _describe_end(self) -> str:
         return f"{self._name} ended"
 
 
-class Servant(Conversation):
-    """A process of its own, which stops when its standard input closes."""
+class HelperProcess(Conversation):
+    """A helper that runs as a separate process, and stops when its standard input closes."""
 
     def __init__(self, session: Session, name: str, command: Sequence[str], variables: Mapping[str, str] = {}) -> None:
         self.process, _, self._errors = session.start(command, {**NO_MPS, **variables}, piped=True)
@@ -57,11 +58,12 @@ class Servant(Conversation):
     def exit(self) -> None:
         self._commands.close()
         if self.process.wait():
-            raise Failed(self._why_silent())
+            raise Failed(self._describe_end())
 
-    def _why_silent(self) -> str:
+    def _describe_end(self) -> str:
         return f"{self._name} ended with status {self.process.wait()}: {read_capped(self._errors)[-300:].strip()}"
 
 
-def new_job(session: Session, variables: Mapping[str, str] = {}) -> Servant:
-    return Servant(session, "the job", [sys.executable, "-m", "tools.realcard.job"], variables)
+def new_job(session: Session, variables: Mapping[str, str] = {}) -> HelperProcess:
+    """Starts the kit's GPU job, which then waits for commands."""
+    return HelperProcess(session, "the job", [sys.executable, "-m", "tools.realcard.job"], variables)

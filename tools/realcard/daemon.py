@@ -1,4 +1,4 @@
-"""The daemon on loopback, and the step that tries it and times its probes."""
+"""Runs the daemon on loopback, and holds the step `daemon`, which scrapes the daemon and times its probes."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from tools.realcard import status
 from tools.realcard.results import read_capped
 from tools.realcard.session import Failed, Session, wait_for
 
-# Quicker than the defaults, so that a change shows within seconds.
-BRISK = ("--poll.interval=500ms", "--probe.interval=1s", "--probe.settle=2s")
+# These intervals are shorter than the defaults, so that a change shows within seconds.
+FAST_FLAGS = ("--poll.interval=500ms", "--probe.interval=1s", "--probe.settle=2s")
 
 
 class Daemon:
-    """Returns once the first poll has ended."""
+    """A running daemon. The constructor returns once the daemon's first poll has ended."""
 
     def __init__(
         self, session: Session, *flags: str, calls: Path | None = None, variables: Mapping[str, str] = {}
@@ -36,7 +36,7 @@ class Daemon:
                 raise Failed(f"the daemon ended with status {self._process.returncode}")
             return re.search(r"http://(127\.0\.0\.1:\d+)/", "".join(map(read_capped, logs)))
 
-        found = wait_for(announced, math.inf)  # the step's own limit ends these waits
+        found = wait_for(announced, math.inf)  # The time limit of the step ends this wait and the next.
         assert found
         self.address = found[1]
         wait_for(lambda: self.get("/-/ready")[0] == 200, math.inf)
@@ -52,7 +52,7 @@ class Daemon:
         return dict(json.loads(self.get("/status.json")[1]))
 
     def stop(self) -> float:
-        """Returns the seconds that it took."""
+        """Stops the daemon, and returns the seconds that stopping took."""
         began = time.monotonic()
         self._process.terminate()
         if exit_status := self._process.wait():
@@ -61,7 +61,7 @@ class Daemon:
 
 
 def _time_probes(daemon: Daemon, count: int, seconds: float) -> list[dict[str, float]]:
-    """The seconds by phase of each probe that passed."""
+    """Waits for `count` probes to pass, and returns the seconds that each spent in each phase."""
     timed: list[dict[str, float]] = []
 
     def enough() -> bool:
@@ -76,7 +76,8 @@ def _time_probes(daemon: Daemon, count: int, seconds: float) -> list[dict[str, f
 
 
 def try_daemon(session: Session) -> None:
-    daemon = Daemon(session, *BRISK)
+    """Starts the daemon, times its probes, requests its pages, and stops it."""
+    daemon = Daemon(session, *FAST_FLAGS)
     notes, lines = session.notes, session.lines
     notes["seconds_to_ready"] = daemon.seconds_to_ready
     notes["probes"] = probes = _time_probes(daemon, 2 if session.quick else 10, 25)
@@ -99,4 +100,4 @@ def try_daemon(session: Session) -> None:
         f"stopped in {notes['seconds_to_stop']:.1f} s"
     )
     if set(notes["routes"].values()) != {200} or check.status:
-        raise Failed(f"check --url gave exit status {check.status}, and the routes {notes['routes']}")
+        raise Failed(f"check --url gave exit status {check.status}, and the pages gave {notes['routes']}")

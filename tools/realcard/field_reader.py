@@ -1,4 +1,4 @@
-"""python -m tools.realcard.field_reader: takes readings as the worker does, with field values and without them."""
+"""A helper process that takes readings with the worker's code, both from NVML's field values and by single calls."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tools.realcard.serving import serve
 
 
 class _SwitchedFields:
-    """NVML, whose field values can be turned off, so that the worker's code falls back on the single calls."""
+    """An NVML library whose field values can be turned off, so that the worker's code uses single calls instead."""
 
     def __init__(self, library: Any) -> None:
         self._library = library
@@ -36,23 +36,28 @@ class _SwitchedFields:
 
 
 class FieldReader:
+    """The commands that the step `fields` sends to this process."""
+
     def __init__(self) -> None:
         self._library = pynvml.nvmlLib = _SwitchedFields(libraries.nvml())
         self._handle: Any = None
 
     def open(self, index: int) -> list[str]:
-        """Returns the keys of the readings that this GPU gives as field values."""
+        """Opens the GPU, and returns the keys of the readings that the GPU gives as field values."""
         try:
             pynvml.nvmlInit()
             driver_version[:] = map(int, re.findall(r"[0-9]+", pynvml.nvmlSystemGetDriverVersion()))
             self._handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         except pynvml.NVMLError as error:
             raise RuntimeError(f"NVML gives error {error.value}") from None
-        # A late reading takes seconds, and the performance monitor has no fields.
+        # Readings on the "late" schedule take seconds, and profiling readings never come from fields.
         return [row.key for row in READINGS if row.schedule != "late" and not row.is_profiling and self._is_field(row)]
 
     def compare(self, key: str, times: int, pause: float) -> dict[str, list[float]]:
-        """The two ways take turns, so that a reading which moves covers the same range in both."""
+        """Takes one reading several times in each of the two ways, and returns the values.
+
+        The two ways take turns, so that a reading that changes covers the same range in both.
+        """
         row = next(row for row in READINGS if row.key == key)
         values: dict[str, list[float]] = {"field": [], "single": []}
         for _ in range(times):
@@ -69,7 +74,7 @@ class FieldReader:
 
     def _read(self, row: Reading, has_fields: bool) -> float | None:
         self._library.has_fields = has_fields
-        device = NvmlDevice(NvmlCaller(0))  # a new one has not yet learnt what the GPU lacks
+        device = NvmlDevice(NvmlCaller(0))  # A new device object does not remember which calls were unsupported.
         device.handle = self._handle
         try:
             return Telemetry(device, [row]).read_all().get(row.key)

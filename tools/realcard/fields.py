@@ -1,4 +1,4 @@
-"""The step that holds each field value against the single call that the worker would make in its place."""
+"""The step `fields`, which compares each NVML field value with the single call that the worker uses as a fallback."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tools.realcard import vacancy
-from tools.realcard.asking import Servant
+from tools.realcard.asking import HelperProcess
 from tools.realcard.session import Failed, Session, Skipped
 
 AGREES, DIFFERS = "agrees", "differs"
@@ -17,7 +17,7 @@ _TIMES, _PAUSE = 4, 0.015
 
 
 def finding(field: Sequence[float], single: Sequence[float]) -> str:
-    """They agree if the ranges of their values overlap."""
+    """Returns how the field's values compare with the single call's values. They agree if their ranges overlap."""
     if not single:
         return NO_SINGLE_CALL
     if not field or max(field) < min(single) or max(single) < min(field):
@@ -26,11 +26,14 @@ def finding(field: Sequence[float], single: Sequence[float]) -> str:
 
 
 def compare_fields(session: Session) -> None:
-    """It makes no context, and few calls, so it may read a GPU that is in use."""
-    answering = [gpu["gpu"] for gpu in vacancy.look(session)["gpus"] if gpu["telemetry"]]
+    """Compares the readings of the first GPU that answers.
+
+    The step makes no context and few calls, so it may read a GPU that is in use.
+    """
+    answering = [gpu["gpu"] for gpu in vacancy.read_status(session)["gpus"] if gpu["telemetry"]]
     if not answering:
-        raise Skipped("NVML answers for no GPU")
-    reader = Servant(session, "the reader", [sys.executable, "-m", "tools.realcard.field_reader"])
+        raise Skipped("NVML gives no readings for any GPU")
+    reader = HelperProcess(session, "the reader", [sys.executable, "-m", "tools.realcard.field_reader"])
     readings = session.notes["readings"] = {}
     keys: dict[str, list[str]] = defaultdict(list)
     for key in reader.ask("open", answering[0]):
@@ -44,4 +47,4 @@ def compare_fields(session: Session) -> None:
     if keys[DIFFERS]:
         raise Failed(f"a field differs from its single call: {', '.join(keys[DIFFERS])}")
     if not (keys[AGREES] or keys[BOTH_ZERO]):
-        raise Skipped("this GPU gives no reading both ways")
+        raise Skipped("this GPU has no reading that is available both as a field and by a single call")

@@ -1,6 +1,8 @@
-"""python -m tools.realcard.host PROCFS SYSFS [PID...]: prints what a verdict takes from those two, for a replay.
+"""Prints the files of procfs and sysfs that a verdict depends on, so that a replay can restore them.
 
-It is a process of its own because a file of a sick PCI device may never answer.
+Usage: python -m tools.realcard.host PROCFS SYSFS [PID...]
+
+This runs as a separate process, because reading a file of a faulty PCI device may block forever.
 """
 
 import contextlib
@@ -19,6 +21,7 @@ _NVIDIA = "0x10de"
 
 
 def capture(procfs: Path, sysfs: Path, pids: list[str]) -> dict[str, Any]:
+    """Returns the folders, files and links that describe the driver, NVIDIA's PCI devices and these processes."""
     folders: list[str] = []
     files: dict[str, str] = {}
     links: dict[str, str] = {}
@@ -42,7 +45,7 @@ def capture(procfs: Path, sysfs: Path, pids: list[str]) -> dict[str, Any]:
             if (entry / "vendor").read_text().strip() != _NVIDIA:
                 continue
             device = entry.resolve()
-            for folder in (device, device.parent):  # the parent is the slot's port
+            for folder in (device, device.parent):  # The parent is the PCIe port that the card is plugged into.
                 for name in _DEVICE_FILES:
                     copy(folder / name, in_sys(folder / name))
             for link in filter(Path.is_symlink, (entry, device / "driver", device / "physfn")):

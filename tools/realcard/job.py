@@ -1,7 +1,7 @@
-"""A GPU job that needs nothing but libcuda.so.1. It takes a command a line, and answers each with a JSON line.
+"""A GPU job that needs only libcuda.so.1. It reads one command per line, and answers each with a line of JSON.
 
-It runs the probe's kernel, on plain allocations. No kernel is in flight while it waits for a command, since
-killing a process in mid-kernel can log an Xid. It stops as soon as its standard input closes.
+The job runs the probe's kernel on plain allocations. No kernel is running while the job waits for a command, because
+killing a process during a kernel can log an Xid. The job stops as soon as its standard input closes.
 """
 
 from __future__ import annotations
@@ -23,15 +23,17 @@ PROTOTYPES = cuda.PROTOTYPES | {
 }
 _OUT_OF_MEMORY = 2
 _CHUNK = 1024 * MIB
-_LEFT_FREE = 128 * MIB  # too little for a context
+_LEFT_FREE = 128 * MIB  # what `fill` leaves free, which is too little for another context
 _LESS_THAN_A_CONTEXT = 64 * MIB
 _THREADS = 256
-_LARGE_LAUNCH = 0.005  # seconds; the grid grows until a launch takes this long, or covers the buffer
+_LARGE_LAUNCH = 0.005  # The grid grows until one launch takes this many seconds, or covers the buffer.
 _BATCH = 8
-_ALLOCATION = 32 * MIB  # large enough that the driver can't serve it from what the process already has
+_ALLOCATION = 32 * MIB  # This is so large that the driver can't take it from memory that the process has.
 
 
 class Job:
+    """The commands that the kit's steps send to the job."""
+
     def __init__(self, library: object) -> None:
         self._library = library
         self._address, self._seed = c_ulonglong(), c_uint32(1)
@@ -57,7 +59,7 @@ class Job:
         return free.value
 
     def _launch(self, blocks: int, times: int = 1) -> float:
-        """Returns the seconds until the last has finished."""
+        """Launches the kernel, and returns the seconds until the last launch has finished."""
         parameters = (c_void_p * 2)(ctypes.addressof(self._address), ctypes.addressof(self._seed))
         began = time.perf_counter()
         for _ in range(times):
@@ -66,7 +68,8 @@ class Job:
         return time.perf_counter() - began
 
     def make_sure_it_is_alone(self) -> None:
-        deadline = time.monotonic() + 3  # one of our probes may be just leaving
+        """Raises Refusal if another process has taken memory on the GPU since the job started."""
+        deadline = time.monotonic() + 3  # One of the exporter's probes may be about to exit.
         while (taken := self._free_when_alone - self.free_bytes()) > _LESS_THAN_A_CONTEXT:
             if time.monotonic() > deadline:
                 raise Refusal(f"someone else took {taken // MIB} MiB of the GPU")
@@ -74,7 +77,7 @@ class Job:
         self._free_when_alone -= min(0, taken)
 
     def devices(self) -> list[str]:
-        """Starts CUDA, without a context. Returns the hex digits of each visible device's UUID."""
+        """Starts CUDA without making a context. Returns the hex digits of each visible device's UUID."""
         self._call("cuInit", 0)
         symbol = "cuDeviceGetUuid_v2" if hasattr(self._library, "cuDeviceGetUuid_v2") else "cuDeviceGetUuid"
         uuids = [ctypes.create_string_buffer(16) for _ in range(self._integer("cuDeviceGetCount"))]
@@ -83,6 +86,7 @@ class Job:
         return [uuid.raw.hex() for uuid in uuids]
 
     def start(self, ordinal: int) -> dict[str, float]:
+        """Makes a context, checks one result of the kernel, and chooses the size of the large kernel."""
         device = self._integer("cuDeviceGet", ordinal)
         began = time.perf_counter()
         self._call("cuCtxCreate_v2", byref(self._context), 0, device)
@@ -101,9 +105,9 @@ class Job:
         self._launch(self._blocks)
         self._call("cuMemcpyDtoH_v2", words, self._address, ctypes.sizeof(words))
         if words[:] != expected:
-            raise RuntimeError("the kernel's result is wrong")
+            raise RuntimeError("the kernel computed a wrong result")
 
-        # Each thread touches one word, so this bound is what keeps the kernel inside the buffer.
+        # Each thread writes one word, so this limit keeps the kernel inside the buffer.
         most_blocks = size // (4 * _THREADS)
         while self._blocks < most_blocks and self._launch(self._blocks) < _LARGE_LAUNCH:
             self._blocks = min(2 * self._blocks, most_blocks)
@@ -111,7 +115,10 @@ class Job:
         return {"context_seconds": context_seconds, "buffer_bytes": size, "large_kernel_words": self._blocks * _THREADS}
 
     def measure(self, kernel: str, seconds: float) -> dict[str, float]:
-        """Works for that long, or until the next command. `small` is bound by the driver, and `large` by the GPU."""
+        """Launches kernels for this many seconds, or until the next command, and returns the rate.
+
+        The driver limits the speed of the `small` kernel, and the GPU limits the speed of the `large` kernel.
+        """
         self.make_sure_it_is_alone()
         blocks, times = (self._blocks, _BATCH) if kernel == "large" else (1, 1)
         began, launches, longest = time.perf_counter(), 0, 0.0
@@ -122,7 +129,7 @@ class Job:
                 return {"launches_per_second": launches / elapsed, "longest_wait_seconds": longest}
 
     def allocate(self, seconds: float) -> dict[str, float]:
-        """Allocates and frees for that long, or until the next command."""
+        """Allocates and frees memory for this many seconds, or until the next command. Returns the timings."""
         address = c_ulonglong()
         times: list[float] = []
         began = latest = time.perf_counter()
@@ -139,9 +146,10 @@ class Job:
         }
 
     def rest(self) -> None:
-        """Ends work that goes on until the next command."""
+        """Does nothing. The kit sends this command to end work that runs until the next command."""
 
     def fill(self) -> dict[str, int]:
+        """Allocates nearly all of the GPU's free memory."""
         self.make_sure_it_is_alone()
         wanted, taken, chunk = self.free_bytes() - _LEFT_FREE, 0, _CHUNK
         while (size := min(chunk, wanted - taken)) >= MIB:

@@ -1,4 +1,4 @@
-"""Keeps the kernel's log, as `dmesg` prints it."""
+"""Copies the kernel log into the results, in the form that `dmesg` prints."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ import re
 
 from tools.realcard.session import Session
 
-_READ_ALL, _SIZE_OF_THE_BUFFER = 3, 10  # actions of syslog(2); neither clears the log
+_READ_ALL, _SIZE_OF_THE_BUFFER = 3, 10  # two actions of syslog(2), neither of which clears the log
 _SMALLEST_BUFFER = 2**20
 _MOST_SHOWN = 5
 
 
 def _read_from_kernel() -> bytes:
-    """It needs no `dmesg` program, and no /dev/kmsg, which containers lack."""
+    """Reads the log by a system call, because containers often have neither `dmesg` nor /dev/kmsg."""
     libc = ctypes.CDLL(None, use_errno=True)
     # As text, with a time on each line, the log is larger than the kernel's buffer.
     buffer = ctypes.create_string_buffer(max(_SMALLEST_BUFFER, 2 * libc.klogctl(_SIZE_OF_THE_BUFFER, None, 0)))
@@ -24,15 +24,17 @@ def _read_from_kernel() -> bytes:
 
 
 def keep(session: Session) -> list[str]:
-    """Brings the kept log up to date. Returns what is worth saying: the driver's new lines, or why there is no log."""
+    """Updates the copy of the log. Returns lines for the summary: the driver's new messages, or the read error."""
     results, node = session.results, session.simulated_node
     try:
         text = ((node / "kmsg").read_bytes() if node else _read_from_kernel()).decode(errors="replace")
     except OSError as error:
         text = f"The kernel's log can't be read: {error.strerror}.\n"
-        news = [] if text == results.kernel_log else [text.strip()]
+        new_lines = [] if text == results.kernel_log else [text.strip()]
     else:
         known = set((text if results.kernel_log is None else results.kernel_log).splitlines())
-        news = [f"kernel: {line}" for line in text.splitlines() if line not in known and re.search("NVRM|nvidia", line)]
+        new_lines = [
+            f"kernel: {line}" for line in text.splitlines() if line not in known and re.search("NVRM|nvidia", line)
+        ]
     results.kernel_log = text
-    return news[:_MOST_SHOWN]
+    return new_lines[:_MOST_SHOWN]

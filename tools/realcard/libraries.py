@@ -1,4 +1,4 @@
-"""The driver's two libraries for a child of the kit: the real ones, or the simulator's in a rehearsal."""
+"""Loads NVML and CUDA for the kit's child processes. In a rehearsal, loads the simulator's libraries instead."""
 
 import ctypes
 import os
@@ -10,6 +10,7 @@ _NVML_LIBRARY_NOT_FOUND = 12
 
 
 def is_rehearsal() -> bool:
+    """Returns whether the kit is running on the simulator instead of a real driver."""
     return FOLDER_VARIABLE in os.environ
 
 
@@ -29,7 +30,7 @@ def nvml() -> object:
 
 
 def cuda() -> object:
-    """For a probe."""
+    """Returns the CUDA library for a probe."""
     if is_rehearsal():
         from gpu_health.simulator.cuda_library import CudaLibrary
 

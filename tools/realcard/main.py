@@ -1,4 +1,4 @@
-"""Runs the steps against the clock."""
+"""The kit's command line, and the loop that runs each step within its time limit."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ from tools.realcard.results import Results
 from tools.realcard.session import GRACE, ROOT, Failed, Session, Skipped, Tools
 from tools.realcard.steps import STEPS, Step
 
-MAX_SECONDS = 540  # leaves a minute of the ten for unpacking and for the last clean-up
+MAX_SECONDS = 540  # This leaves one of the ten minutes for unpacking and for cleaning up.
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class _OutOfTime(BaseException):
-    """Raised by the alarm, wherever the step is waiting. No handler in a step can swallow it."""
+    """Raised by the alarm signal when a step's time is up. A step's `except Exception` does not catch it."""
 
 
 def _on_alarm(*_: object) -> None:
@@ -44,7 +44,7 @@ def _seconds(text: str) -> int:
 def _program(text: str) -> str:
     if not (path := shutil.which(text)):
         raise argparse.ArgumentTypeError(f"expected a program that can be run, not {text!r}")
-    return os.path.abspath(path)  # a link is not followed, or a Python would leave its virtual environment
+    return os.path.abspath(path)  # Links are not followed, because a Python would then leave its virtual environment.
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -55,22 +55,38 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         epilog="Exit status: 0 if each step passed or was skipped; 1 if not; 2 for bad arguments.",
     )
     add = parser.add_argument
-    add("folder", nargs="?", type=Path, default=Path("realcard-results"), help="New or empty. Default: %(default)s.")
-    add("--only", action="append", choices=[step.name for step in STEPS], help="Just this step; may be repeated.")
-    add("--seconds", type=_seconds, default=MAX_SECONDS, help="The time for all steps. Default: %(default)s.")
+    add(
+        "folder",
+        nargs="?",
+        type=Path,
+        default=Path("realcard-results"),
+        help="A new or empty folder for the results. Default: %(default)s.",
+    )
+    add("--only", action="append", choices=[step.name for step in STEPS], help="Run only this step. Repeatable.")
+    add("--seconds", type=_seconds, default=MAX_SECONDS, help="The time limit for the whole run. Default: %(default)s.")
     add(
         "--reserved",
         action="store_true",
-        help="Your word that nobody else has these GPUs: memory that no process explains then keeps no probe away.",
+        help="Confirm that nobody else uses these GPUs. They are then probed even if some memory has no known owner.",
     )
-    add("--python", type=_program, metavar="PATH", help="A Python with PyTorch. Default: this one, or the PATH's.")
-    add("--sanitizer", type=_program, metavar="PATH", help="compute-sanitizer. Default: the PATH's, or the toolkit's.")
-    add("--quick", action="store_true", help="Measure too briefly for the figures to mean anything.")
-    add("--simulator", action="store_true", help="Rehearse on one simulated GPU, and never on the real driver.")
-    add("--simulated-node", type=Path, metavar="FOLDER", help="Rehearse on the simulated node in that folder.")
+    add(
+        "--python",
+        type=_program,
+        metavar="PATH",
+        help="A Python that has PyTorch. Default: this Python, or one from the PATH.",
+    )
+    add(
+        "--sanitizer",
+        type=_program,
+        metavar="PATH",
+        help="The compute-sanitizer program. Default: from the PATH or the CUDA toolkit.",
+    )
+    add("--quick", action="store_true", help="Shorten the measurements. The figures are then meaningless.")
+    add("--simulator", action="store_true", help="Run on one simulated GPU instead of the real driver.")
+    add("--simulated-node", type=Path, metavar="FOLDER", help="Run on the simulated node in this folder.")
     arguments = parser.parse_args(argv)
     if arguments.simulated_node and not (arguments.simulated_node / "node.json").is_file():
-        parser.error(f"{arguments.simulated_node} holds no simulated node")
+        parser.error(f"{arguments.simulated_node} is not the folder of a simulated node")
     try:
         arguments.folder.mkdir(parents=True, exist_ok=True)
         if any(arguments.folder.iterdir()):
@@ -82,7 +98,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _attempt(step: Step, session: Session, seconds: float) -> tuple[str, str]:
-    """The outcome, and why."""
+    """Runs one step with a time limit. Returns the outcome and the reason for it."""
     try:
         signal.setitimer(signal.ITIMER_REAL, seconds)
         try:
@@ -95,19 +111,20 @@ def _attempt(step: Step, session: Session, seconds: float) -> tuple[str, str]:
         return "skipped", str(reason)
     except Failed as reason:
         return "failed", str(reason)
-    except Exception as error:  # a surprise in one step must not cost the others their turn on the card
+    except Exception as error:  # An unexpected error in one step must not keep the other steps from running.
         session.results.log(traceback.format_exc())
         return "failed", repr(error)
     return "passed", ""
 
 
 def run_steps(steps: Sequence[Step], session: Session, seconds: float) -> bool:
+    """Runs the steps in order, and saves the results after each. Returns whether all passed or were skipped."""
     results, deadline = session.results, time.monotonic() + seconds
     stopped: list[int] = []
 
     def stop(number: int, _: object) -> None:
         stopped.append(number)
-        if signal.getitimer(signal.ITIMER_REAL)[0]:  # a step is running
+        if signal.getitimer(signal.ITIMER_REAL)[0]:  # A step is running, so make its alarm fire now.
             signal.setitimer(signal.ITIMER_REAL, 0.001)
 
     signal.signal(signal.SIGALRM, _on_alarm)
@@ -124,11 +141,11 @@ def run_steps(steps: Sequence[Step], session: Session, seconds: float) -> bool:
             outcome, reason = _attempt(step, session, min(step.seconds, deadline - began))
             outcome = "interrupted" if stopped else outcome
         if stuck := session.end_processes():
-            session.lines.append(f"stuck in the driver, past SIGKILL: pids {stuck}")
+            session.lines.append(f"these pids are stuck in the driver, and SIGKILL did not end them: {stuck}")
         session.lines += kernel_log.keep(session)
         took = time.monotonic() - began
         results.steps[step.name] = {"outcome": outcome, "reason": reason, "seconds": took, **session.notes}
-        results.steps[step.name]["ended_at"] = time.time()  # tells which recorded calls are this step's
+        results.steps[step.name]["ended_at"] = time.time()  # This shows which recorded calls belong to the step.
         if outcome != "not run" or step is steps[-1]:
             results.save()
         results.say(printable(f"{step.name}: {outcome} ({took:.1f} s){reason and ': '}{reason}"))
@@ -138,6 +155,7 @@ def run_steps(steps: Sequence[Step], session: Session, seconds: float) -> bool:
 
 
 def _about(simulated: bool) -> dict[str, str]:
+    """Returns the facts about this run that head the result files."""
     revision = "unpacked"
     with contextlib.suppress(OSError):
         revision = (ROOT / "REVISION").read_text().strip()

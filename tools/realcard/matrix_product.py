@@ -1,6 +1,6 @@
-"""python -m tools.realcard.matrix_product: multiplies large matrices with PyTorch, as training does.
+"""A helper process that multiplies large matrices with PyTorch, as a training job does.
 
-The machine's own Python runs it. It stops between two products as soon as its standard input closes.
+It runs on the machine's own Python, which has PyTorch. When its standard input closes, it stops between two products.
 """
 
 from __future__ import annotations
@@ -10,23 +10,25 @@ import time
 
 from tools.realcard.serving import has_next_command, serve
 
-_BATCH = 16  # products between two waits
+_BATCH = 16  # the number of products to queue before waiting for the GPU
 
 
 class MatrixProduct:
+    """The commands that the step `torch-power` sends to this process."""
+
     def load(self) -> dict[str, object]:
-        """It makes no context."""
+        """Imports PyTorch without making a context, and returns its version."""
         self._torch = torch = importlib.import_module("torch")
         return {"version": str(torch.__version__), "cuda_version": torch.version.cuda}
 
     def start(self, device: str, size: int) -> None:
-        """The numbers are random, since zeros draw far less power."""
+        """Makes the matrices. They hold random numbers, because multiplying zeros draws far less power."""
         self._size = size
         self._matrices = [self._torch.randn(size, size, device=device, dtype=self._torch.float16) for _ in range(3)]
         self._multiply(1)
 
     def run(self) -> dict[str, float]:
-        """Until the next command."""
+        """Multiplies the matrices until the next command arrives, and returns the speed."""
         began, products = time.perf_counter(), 0
         while not (products and has_next_command()):
             self._multiply(_BATCH)
@@ -34,13 +36,13 @@ class MatrixProduct:
         return {"operations_per_second": 2 * self._size**3 * products / (time.perf_counter() - began)}
 
     def rest(self) -> None:
-        """Ends a run."""
+        """Does nothing. The kit sends this command to end `run`."""
 
     def _multiply(self, times: int) -> None:
         left, right, result = self._matrices
         for _ in range(times):
             self._torch.matmul(left, right, out=result)
-        result[0, 0].item()  # waits for the GPU
+        result[0, 0].item()  # Reading a value waits for the GPU to finish.
 
 
 if __name__ == "__main__":

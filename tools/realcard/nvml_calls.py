@@ -1,4 +1,8 @@
-"""The step that times each of the worker's NVML calls, idle and beside a job that allocates, and what each costs it."""
+"""The step `nvml-calls`, which times each NVML call that the worker makes.
+
+Each call is timed on an idle GPU, and beside a job that allocates memory. The step also measures how much each call
+delays that job.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +22,12 @@ from tools.realcard.daemon import Daemon
 from tools.realcard.recorded import TIMER_VARIABLE
 from tools.realcard.session import Failed, Session, Skipped
 
-# Polls come so often that the rare readings get their turn. The worker must not count as hung once it is held still.
+# The short interval makes the worker take even its rare readings soon. The long timeout keeps the daemon from treating
+# the worker as hung while the timer blocks it.
 _FLAGS = ("--poll.interval=50ms", "--poll.timeout=10m", "--probe.interval=0")
 _SHORTEST_LEARNING, _SHORTEST_LEARNING_IF_QUICK = 3.0, 0.5  # seconds without a new call
 _LONGEST_LEARNING = 15.0
-_IDLE_SECONDS, _BESIDE_SECONDS = 0.03, 0.1  # for each call
+_IDLE_SECONDS, _BESIDE_SECONDS = 0.03, 0.1  # the time for which each call is repeated
 _SHOWN = 12
 
 Figures = dict[str, Any]
@@ -30,18 +35,22 @@ Figures = dict[str, Any]
 
 @contextlib.contextmanager
 def _worker_with_timer(session: Session) -> Iterator[tuple[Daemon, Conversation]]:
+    """Starts a daemon whose worker contains a `CallTimer`. Yields the daemon and the pipes to the timer."""
     folder = session.new_path("pipes")
     folder.mkdir()
     for name in (COMMANDS, ANSWERS):
         os.mkfifo(folder / name)
-    # A named pipe that is opened both ways doesn't wait for its other end.
+    # Opening a named pipe for both reading and writing does not wait for the other end.
     with open(folder / COMMANDS, "r+b", 0) as commands, open(folder / ANSWERS, "r+b", 0) as answers:
         daemon = Daemon(session, *_FLAGS, calls=session.new_calls_file(), variables={TIMER_VARIABLE: str(folder)})
         yield daemon, Conversation("the timer", commands, answers)
 
 
 def _learn_calls(daemon: Daemon, timer: Conversation, seconds: float) -> dict[str, Figures]:
-    """Scrapes, as Prometheus would, until the worker has made no new kind of call for that long."""
+    """Returns the calls that the worker makes, and blocks the worker.
+
+    Until then it scrapes the daemon as Prometheus would, and waits until no new call has appeared for `seconds`.
+    """
     known, grew_at = 0, time.monotonic()
     end = grew_at + _LONGEST_LEARNING
     while time.monotonic() < min(grew_at + seconds, end):
@@ -53,7 +62,7 @@ def _learn_calls(daemon: Daemon, timer: Conversation, seconds: float) -> dict[st
 
 
 def _is_about(name: str, index: int) -> bool:
-    """Whether the call is to that GPU, to one of its MIG instances, or to none."""
+    """Returns whether the call concerns this GPU, one of its MIG instances, or no particular GPU."""
     handle = re.search(r"<(\d+)|HandleByIndex\w*\((\d+)\)", name.replace("MigDeviceHandleByIndex", ""))
     return not handle or int(handle[1] or handle[2]) == index
 
@@ -63,7 +72,7 @@ def _rate(allocations: Figures) -> float:
 
 
 def delay_for_each_call(allocations: Figures, usual_rate: float, calls: int) -> float:
-    """The seconds that the job lost, shared among the calls. Noise can make it less than zero."""
+    """Returns the seconds that the job lost, divided by the number of calls. Noise can make this negative."""
     return float(allocations["seconds"] - allocations["count"] / usual_rate) / calls
 
 
@@ -76,7 +85,8 @@ def _time_beside_job(session: Session, timer: Conversation, uuid: str, calls: di
     for name, figures in calls.items():
         session.notes["latest_call"] = name
         job.ask("make_sure_it_is_alone")
-        figures["job_alone"] = alone = job.ask("allocate", seconds)  # each time, since the job's own speed may drift
+        # The job's speed may drift, so measure it again for each call.
+        figures["job_alone"] = alone = job.ask("allocate", seconds)
         job.send("allocate", math.inf)
         figures["beside_job"] = beside = timer.ask("repeat", name, seconds)
         job.send("rest")
@@ -102,17 +112,17 @@ def _table(calls: dict[str, Figures]) -> Iterator[str]:
 def time_calls(session: Session) -> None:
     document, (uuid, *_) = vacancy.find(session)
     if not status.is_node_idle(document, session.reserved):
-        raise Skipped("some calls take every GPU's lock, and someone may be using another GPU")
+        raise Skipped("some NVML calls lock every GPU, and someone may be using another GPU")
     index = status.gpu_of(document, uuid)["gpu"]
     with _worker_with_timer(session) as (daemon, timer):
         made = _learn_calls(daemon, timer, _SHORTEST_LEARNING_IF_QUICK if session.quick else _SHORTEST_LEARNING)
         calls = session.notes["calls"] = {name: figures for name, figures in made.items() if _is_about(name, index)}
         repeated = {name: figures for name, figures in calls.items() if figures["repeated"]}
         if not repeated:
-            raise Failed("the worker made no call that was answered")
+            raise Failed("none of the worker's NVML calls succeeded")
         try:
             for name, figures in repeated.items():
-                session.notes["latest_call"] = name  # if the step hangs, this one did
+                session.notes["latest_call"] = name  # If the step hangs, this names the call that hung.
                 figures["idle"] = timer.ask("repeat", name, 0.0 if session.quick else _IDLE_SECONDS)
             _time_beside_job(session, timer, uuid, repeated)
         finally:

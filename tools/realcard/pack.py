@@ -1,4 +1,4 @@
-"""python -m tools.realcard.pack [FILE]: packs the kit into one file, which needs only Python to run."""
+"""Packs the kit into one file, which needs only Python to run. `make realcard` runs this module."""
 
 import argparse
 import importlib.metadata
@@ -24,7 +24,10 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def own_files() -> dict[str, Path]:
-    """By their names in the archive. Of the tests, only those for a real card: the rest need much more."""
+    """Returns the project's files that go into the kit, keyed by their names in the archive.
+
+    Only the tests that are marked `gpu` are included, because the other tests need many more dependencies.
+    """
     paths = [path for source in _SOURCES for path in _files(ROOT / source)]
     paths += [ROOT / "pyproject.toml", ROOT / "tools/__init__.py", ROOT / "tests/conftest.py"]
     paths += [path for path in (ROOT / "tests").rglob("test_*.py") if re.search(r"mark\.gpu\b", path.read_text())]
@@ -32,7 +35,7 @@ def own_files() -> dict[str, Path]:
 
 
 def _download(folder: Path, python: str) -> dict[str, Path]:
-    """The dependencies, built for the card's machine, in the versions that the tests ran with here."""
+    """Downloads the dependencies for the GPU machine, in the versions that are installed here. Returns the files."""
     requirements = importlib.metadata.requires("gpu-health-exporter") or []
     names = [re.split(r"[^\w.-]", line)[0] for line in requirements if "extra ==" not in line]
     command = [
@@ -54,7 +57,7 @@ def _revision() -> str:
 
 
 def write_archive(path: Path, files: Mapping[str, Path], python: str, max_bytes: int = MAX_BYTES) -> int:
-    """Returns its size. One that is too large is not left behind."""
+    """Writes the archive and returns its size. If the archive is too large, removes it and exits."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         for name, source in files.items():
@@ -69,12 +72,16 @@ def write_archive(path: Path, files: Mapping[str, Path], python: str, max_bytes:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Packs the kit for a real card.")
-    parser.add_argument("file", nargs="?", type=Path, default=Path("dist/realcard.pyz"), help="Default: %(default)s.")
-    parser.add_argument("--python", default="3.12", metavar="3.N", help="That machine's. Default: %(default)s.")
+    parser.add_argument(
+        "file", nargs="?", type=Path, default=Path("dist/realcard.pyz"), help="The file to write. Default: %(default)s."
+    )
+    parser.add_argument(
+        "--python", default="3.12", metavar="3.N", help="The Python version on the GPU machine. Default: %(default)s."
+    )
     arguments = parser.parse_args()
     file, python = arguments.file, arguments.python
     if not re.fullmatch(r"3\.[1-9][0-9]", python):
-        parser.error(f"--python: expected 3.10 or later, without a third number, not {python!r}")
+        parser.error(f"--python: expected a version such as 3.12, from 3.10 on, not {python!r}")
     with tempfile.TemporaryDirectory() as downloads:
         packed = write_archive(file, own_files() | _download(Path(downloads), python), python)
-    print(f"Wrote {file}, {packed / 2**20:.1f} MiB. On the card's machine, run: python3 {file.name}")
+    print(f"Wrote {file}, {packed / 2**20:.1f} MiB. On the GPU machine, run: python3 {file.name}")

@@ -1,4 +1,4 @@
-"""The exporter's own probe child, driven by the kit and not by a verdict."""
+"""Runs the exporter's probe process directly, whatever the verdict says about the GPU."""
 
 from __future__ import annotations
 
@@ -14,11 +14,15 @@ from gpu_health.sources.cuda import NO_MPS
 from tools.realcard.asking import pinned_to
 from tools.realcard.session import Session
 
-_LAST_WORDS = ("passed", "failed", "obstacle")
+_FINAL_KINDS = ("passed", "failed", "obstacle")
 
 
 class ProbeChild:
-    """First `list_devices`; then `begin_context` and `finish`, or else `end`. Without a UUID it sees what we see."""
+    """A running probe process.
+
+    Call `list_devices` first. Then call `begin_context` and `finish` to run the probe, or `end` to stop without a
+    context. If no UUID is given, the probe sees the same GPUs as the kit.
+    """
 
     def __init__(self, session: Session, uuid: str | None) -> None:
         module, function = session.launcher.probe.split(":")
@@ -34,7 +38,7 @@ class ProbeChild:
         return self._timeline[-1][1] if self._timeline else self.started_at
 
     def list_devices(self) -> list[str]:
-        """The hex digits of the UUIDs that CUDA lists. None are listed if it did not start."""
+        """Returns the hex digits of the UUIDs that CUDA lists. The list is empty if CUDA did not start."""
         return [device["uuid"] for device in self._read_until("listed").get("devices", ())]
 
     def begin_context(self) -> None:
@@ -54,22 +58,22 @@ class ProbeChild:
     def _read_until(self, kind: str) -> dict[str, Any]:
         assert self._process.stdout
         for line in self._process.stdout:
-            if line.startswith(b'{"kind":'):  # any other line is something that the driver printed
+            if line.startswith(b'{"kind":'):  # Any other line was printed by the driver.
                 self._note(message := json.loads(line))
-                if message["kind"] in (kind, *_LAST_WORDS):
+                if message["kind"] in (kind, *_FINAL_KINDS):
                     return dict(message)
         self.result["outcome"] = f"ended with status {self._process.wait()}"
         return {}
 
     def _note(self, message: dict[str, Any]) -> None:
-        """The result is up to date after each message, so that a hang shows its phase."""
+        """Updates the result after each message, so that the result shows the phase in which a probe hung."""
         if "phase" in message:
-            is_letting_go = self.result["phase"] == "verify"
-            self.result |= {"phase": "release" if is_letting_go else message["phase"], "outcome": "no answer"}
+            is_releasing = self.result["phase"] == "verify"
+            self.result |= {"phase": "release" if is_releasing else message["phase"], "outcome": "no answer"}
         if "at" in message:
             self._timeline.append((self.result["phase"] if "phase" in message else "", message["at"]))
         spans = pairwise(self._timeline)
         self.result["seconds"] = {phase: ended - began for (phase, began), (_, ended) in spans if phase}
-        if message["kind"] in ("listed", *_LAST_WORDS):
+        if message["kind"] in ("listed", *_FINAL_KINDS):
             error = f"{message['error']} ({message['detail']})" if "error" in message else ""
             self.result["outcome"] = error or message["kind"]

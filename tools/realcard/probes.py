@@ -1,4 +1,4 @@
-"""The steps that run probes with no verdict in between: one on each GPU, and several at once."""
+"""The steps that run probes directly: `raw-probe` probes each GPU, and `contexts` runs several probes at once."""
 
 from __future__ import annotations
 
@@ -22,10 +22,13 @@ def _described(result: dict[str, Any]) -> str:
 
 
 def probe_raw(session: Session) -> None:
-    """It fails if a probe fails, and also if one passes where the verdict says that no process could start."""
+    """Probes each idle GPU once.
+
+    The step fails if a probe fails. It also fails if a probe passes on a GPU that the verdict calls not available.
+    """
     document, uuids = vacancy.find(session, status.why_no_probe)
     obstacles = vacancy.obstacles(session, document, status.why_no_probe)
-    session.lines += [f"{uuid}: left alone, since {why}" for uuid, why in obstacles.items() if why]
+    session.lines += [f"{uuid}: not probed, because {why}" for uuid, why in obstacles.items() if why]
     results = session.notes["probes"] = []
     for uuid in uuids:
         target, child = status.targets(document)[uuid], ProbeChild(session, uuid)
@@ -38,12 +41,12 @@ def probe_raw(session: Session) -> None:
         session.lines.append(f"{uuid}: the verdict is {status.verdict(target)}; the probe: {_described(child.result)}")
     if failed := [result for result in results if result["outcome"] != "passed"]:
         raise Failed(f"{failed[0]['uuid']}: {_described(failed[0])}")
-    if wronged := [result for result in results if result["available"] is False]:
-        raise Failed(f"{wronged[0]['uuid']}: a context works, though the verdict is {wronged[0]['verdict']}")
+    if misjudged := [result for result in results if result["available"] is False]:
+        raise Failed(f"{misjudged[0]['uuid']}: a context works, though the verdict is {misjudged[0]['verdict']}")
 
 
 def places(document: Document, uuids: list[str]) -> list[str]:
-    """Where each further context goes: to the targets in turn, as long as they have room for it."""
+    """Returns the UUID of the target for each context. Targets take turns, for as long as they have enough memory."""
 
     def room(target: Document) -> int:
         if target["compute_mode"] == "exclusive_process" or not target["memory"]:
@@ -55,7 +58,11 @@ def places(document: Document, uuids: list[str]) -> list[str]:
 
 
 def _start_at_once(session: Session, uuids: list[str], figures: dict[str, Any]) -> None:
-    """All start CUDA at once. Then, after a look at the GPUs that is not timed, all make their contexts at once."""
+    """Runs one probe for each UUID at the same time, and adds the timings to `figures`.
+
+    First all probes start CUDA. Then the kit checks that the GPUs are still idle, which is not timed. Then all probes
+    make their contexts.
+    """
     children = [ProbeChild(session, uuid) for uuid in uuids]
     figures["probes"] = [child.result for child in children]
     listed = [child.list_devices() for child in children]
@@ -72,6 +79,7 @@ def _start_at_once(session: Session, uuids: list[str], figures: dict[str, Any]) 
 
 
 def time_contexts(session: Session) -> None:
+    """Times 1, 2, 4 and 8 probes that start at the same moment."""
     available = places(*vacancy.find(session))
     rounds = session.notes["rounds"] = []
     for count in COUNTS:
@@ -84,7 +92,7 @@ def time_contexts(session: Session) -> None:
         if failed := [result for result in figures["probes"] if result["outcome"] not in ("passed", "listed")]:
             raise Failed(f"with {count} at once: {_described(failed[0])}")
         if "context_seconds" not in figures:
-            raise Failed("CUDA started, and listed no device")
+            raise Failed("CUDA started, but listed no device")
         slowest = max(result["seconds"]["context"] for result in figures["probes"])
         session.lines.append(
             f"{count} at once, on {figures['gpus']} of the GPUs: CUDA started in {figures['init_seconds']:.2f} s, and "

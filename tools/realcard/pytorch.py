@@ -1,4 +1,8 @@
-"""The steps that need the machine's own PyTorch: `doctor` with it, and its matrix product as a yardstick for power."""
+"""The steps that need the machine's own PyTorch.
+
+`torch-doctor` runs `doctor` with PyTorch. `torch-power` measures the power that a real workload draws, for comparison
+with `qualify`.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ import sys
 import time
 
 from tools.realcard import status, vacancy
-from tools.realcard.asking import Servant, pinned_to
+from tools.realcard.asking import HelperProcess, pinned_to
 from tools.realcard.daemon import Daemon
 from tools.realcard.session import Failed, Session, Skipped
 
@@ -28,11 +32,14 @@ def _python_with_torch(session: Session) -> str:
     for python in candidates:
         if not session.run([python, "-c", _HAS_TORCH]).status:
             return python
-    raise Skipped(f"there is no PyTorch in {' or '.join(candidates)}; --python names another Python")
+    raise Skipped(f"there is no PyTorch in {' or '.join(candidates)}; use --python to name another Python")
 
 
 def try_doctor(session: Session) -> None:
-    """As the environment is, and with a UUID in CUDA_VISIBLE_DEVICES, which PyTorch reads by itself."""
+    """Runs `doctor` twice: in the current environment, and with a UUID in CUDA_VISIBLE_DEVICES.
+
+    The second run matters because PyTorch parses that variable itself.
+    """
     python, runs = _python_with_torch(session), session.notes.setdefault("runs", {})
 
     def ask_doctor(name: str, variables: dict[str, str]) -> status.Document:
@@ -56,6 +63,7 @@ def try_doctor(session: Session) -> None:
 
 
 def _watch_power(session: Session, daemon: Daemon, uuid: str) -> None:
+    """Samples the GPU's power and clocks into the step's notes. Skips the step if another process appears."""
     samples = session.notes["samples"] = []
     end = time.monotonic() + (2 * _SAMPLE_EVERY if session.quick else _SECONDS)
     while not samples or time.monotonic() < end:
@@ -63,18 +71,22 @@ def _watch_power(session: Session, daemon: Daemon, uuid: str) -> None:
         time.sleep(_SAMPLE_EVERY)
         gpu = status.gpu_of(daemon.status(), uuid)
         if len(gpu["processes"]) > 1:
-            raise Skipped("the matrix product gave way to another process")
+            raise Skipped("the matrix product stopped, because another process began to use the GPU")
         samples.append({key: value for key, value in gpu["telemetry"].items() if "watts" in key or "clock" in key})
 
 
 def measure_power(session: Session) -> None:
-    """The exporter's own daemon reads the power, as it does for `qualify`. No figure fails this step."""
+    """Measures the power that the GPU draws while PyTorch multiplies matrices.
+
+    The exporter's daemon reads the power, as it does for `qualify`. The step only reports the figures, and never fails
+    because of them.
+    """
     python = _python_with_torch(session)
     document, vacant = vacancy.find(session)
     if not (whole := [uuid for uuid in vacant if status.gpu_of(document, uuid)["uuid"] == uuid]):
-        raise Skipped("a MIG instance is not its card's whole load")
+        raise Skipped("only MIG instances are free, and one instance can't load a whole card")
     uuid = whole[0]
-    product = Servant(session, "PyTorch", [python, "-m", "tools.realcard.matrix_product"], pinned_to(uuid))
+    product = HelperProcess(session, "PyTorch", [python, "-m", "tools.realcard.matrix_product"], pinned_to(uuid))
     torch = session.notes["torch"] = product.ask("load")
     if not torch["cuda_version"]:
         raise Skipped(f"PyTorch {torch['version']} is a build without CUDA")
@@ -89,12 +101,14 @@ def measure_power(session: Session) -> None:
 
     session.lines.append(f"{session.notes['operations_per_second'] / 1e12:.0f} TFLOP/s in half precision")
     samples = session.notes["samples"]
-    warm = samples[len(samples) // 2 :]  # the driver's figure is an average, which takes a while to rise
+    warm = samples[len(samples) // 2 :]  # The driver reports an average, which takes a while to rise.
     if not (readings := [sample["gpu_power_watts"] for sample in warm if sample.get("gpu_power_watts")]):
         raise Skipped("this GPU doesn't say how much power it draws")
     watts = session.notes["watts"] = statistics.median(readings)
     limit = samples[-1].get("gpu_power_limit_watts")
     session.lines.append(f"it draws {watts:.0f} W" + (f", {watts / limit:.0%} of the power limit" if limit else ""))
-    if ours := session.results.steps.get("qualify", {}).get("watts", {}).get(uuid):
-        session.notes["qualify_share"] = ours / watts
-        session.lines.append(f"the compute pass of qualify drew {ours:.0f} W, {ours / watts:.0%} of that")
+    if qualify_watts := session.results.steps.get("qualify", {}).get("watts", {}).get(uuid):
+        session.notes["qualify_share"] = qualify_watts / watts
+        session.lines.append(
+            f"the compute pass of qualify drew {qualify_watts:.0f} W, {qualify_watts / watts:.0%} of that"
+        )

@@ -1,4 +1,4 @@
-"""The step that runs `qualify`, and compares its passes with their targets."""
+"""The step `qualify`, which runs that command and compares the figures of its passes with their targets."""
 
 from __future__ import annotations
 
@@ -10,25 +10,30 @@ from tools.realcard import status, vacancy
 from tools.realcard.session import Failed, Session, Skipped
 from tools.realcard.status import Document
 
-MEMORY_TARGET = 0.8  # of the card's own copy rate
-POWER_TARGET = 0.9  # of its power limit. It is only reported: a real job may draw less too.
-_MEMORY, _POWER = "the memory pass, of the copy rate", "the compute pass, of the power limit"
+MEMORY_TARGET = 0.8  # the share of the card's copy rate that the memory pass must reach
+# The share of the power limit that the compute pass aims for. Missing it does not fail the step, because a real job may
+# draw less too.
+POWER_TARGET = 0.9
+_MEMORY, _POWER = "the memory pass's share of the copy rate", "the compute pass's share of the power limit"
 
 
 def find_free(session: Session) -> tuple[Document, list[str]]:
-    """`qualify` heeds the verdict, so only GPUs that are available count."""
+    """Returns the status document and the GPUs that are idle and available, because `qualify` obeys the verdict."""
     return vacancy.find(session, lambda document, uuid, _: status.why_not_free(document, uuid))
 
 
 def command(session: Session, uuids: list[str], length: str) -> list[str]:
     flags = [f"--gpus={','.join(uuids)}", f"--for={length}", "--format=json"]
-    if os.environ.get("KUBERNETES_SERVICE_HOST"):  # the kit is run in a pod that was given its GPUs
+    if os.environ.get("KUBERNETES_SERVICE_HOST"):  # The kit is running in a pod, which has its GPUs to itself.
         flags.append("--reserved")
     return session.exporter("qualify", *flags)
 
 
 def shares(gpu: dict[str, Any]) -> dict[str, tuple[float | None, float]]:
-    """What each pass reached, if that can be known, and its target. A MIG instance is not its card's whole load."""
+    """Returns the share that each pass reached (None if it is unknown), and the pass's target.
+
+    The share of power is unknown for a MIG instance, because one instance can't load a whole card.
+    """
     memory, watts, limit = gpu["memory"], gpu["watched"]["compute_power_watts"], gpu["setting"]["power_limit_watts"]
     copy_rate = memory["copy_bytes_per_second"]
     return {
@@ -55,5 +60,6 @@ def try_qualify(session: Session) -> None:
             reached = "not known" if share is None else f"{share:.0%}"
             session.lines.append(f"GPU {gpu['gpu']}: {name}: {reached}; the target is {target:.0%}")
             missed += name == _MEMORY and share is not None and share < target
-    if missed and not (session.quick or session.simulated_node):  # those figures say nothing of a card
+    # The figures of a quick or simulated run say nothing about a card.
+    if missed and not (session.quick or session.simulated_node):
         raise Failed("the memory pass missed its target")

@@ -1,4 +1,7 @@
-"""python -m tools.realcard.recorded FILE [ARGUMENTS]: runs the exporter and appends the driver's answers to FILE."""
+"""Runs the exporter, and appends each answer of the driver to a file.
+
+Usage: python -m tools.realcard.recorded FILE [ARGUMENTS]
+"""
 
 import os
 import sys
@@ -7,7 +10,7 @@ from gpu_health.children.launcher import Launcher
 from tools.realcard import libraries
 from tools.realcard.recorder import Recorder, cuda_scope
 
-TIMER_VARIABLE = "REALCARD_TIMER"  # if set, the folder through which `call_timer` takes its orders
+TIMER_VARIABLE = "REALCARD_TIMER"  # If set, this names the folder with the pipes of `call_timer`.
 _FILE_VARIABLE = "REALCARD_CALLS"
 
 

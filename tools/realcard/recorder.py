@@ -1,4 +1,4 @@
-"""Wraps a driver library, real or simulated, and appends each of its answers to a file, one JSON line each."""
+"""Wraps a real or simulated driver library, and appends each answer to a file as a line of JSON."""
 
 from __future__ import annotations
 
@@ -11,15 +11,22 @@ from typing import Any
 
 from tools.realcard.recorded_calls import ABSENT, HANDLE, HANG, Answer, Call, HandleNames, ProbeData, is_handle, to_hex
 
-_HUNG_AFTER = 5.0  # seconds; an answer that comes after all is written too, and the later line counts
+# The seconds after which a call is recorded as hung. If the call still returns, its answer is recorded too, and the
+# later line counts.
+_HUNG_AFTER = 5.0
 
 
 def cuda_scope() -> str:
-    """CUDA's answers depend on which devices the process was given, so its keys begin with those."""
+    """Returns the prefix for the keys of CUDA calls.
+
+    It names the visible devices, because the answers depend on them.
+    """
     return f"[{os.environ.get('CUDA_VISIBLE_DEVICES', 'all')}] "
 
 
 class Recorder:
+    """A stand-in for a driver library that passes each call on, and records the answer."""
+
     def __init__(self, library: object, path: str, scope: str = "") -> None:
         self._library, self._scope = library, scope
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -34,12 +41,13 @@ class Recorder:
         except AttributeError:
             self._write(time.time(), 0, {symbol: [ABSENT]})
             raise
-        if symbol != "nvmlErrorString":  # it returns text, and is no answer about the node
+        if symbol != "nvmlErrorString":  # This function returns text, and says nothing about the node.
             function = _Function(self, symbol, function)
         setattr(self, symbol, function)
         return function
 
     def record(self, symbol: str, function: Any, arguments: tuple[Any, ...]) -> int:
+        """Makes the call, records its answer, and returns its return code."""
         call = Call(symbol, arguments, self._handles, self._scope)
         at, began = time.time(), time.perf_counter()
         self._unanswered[call] = began
@@ -69,11 +77,11 @@ class Recorder:
 
     def _write(self, at: float, seconds: float, answers: dict[str, Answer]) -> None:
         line = {"at": round(at, 6), "seconds": round(seconds, 6), "pid": os.getpid(), "answers": answers}
-        os.write(self._file, json.dumps(line).encode() + b"\n")  # one write, so that threads don't mix their lines
+        os.write(self._file, json.dumps(line).encode() + b"\n")  # A single write keeps threads from mixing their lines.
 
 
 class _Function:
-    """Callers set `argtypes` on what they take for a C function, and the real one must get those."""
+    """A recorded function. It passes attributes such as `argtypes` on to the real C function, which needs them."""
 
     def __init__(self, recorder: Recorder, symbol: str, function: Any) -> None:
         vars(self).update(recorder=recorder, symbol=symbol, function=function)

@@ -1,4 +1,4 @@
-"""The simulator's CUDA, with what the job needs beyond a probe: allocations that show in the GPU's memory."""
+"""Extends the simulator's CUDA for the kit's job, so that the job's allocations show in the GPU's used memory."""
 
 import ctypes
 import os
@@ -22,14 +22,14 @@ class JobLibrary(CudaLibrary):
         free[0] = max(0, total[0] - reserved - used)
 
     def _cuMemAlloc_v2(self, address: Any, size: int) -> int:
-        super()._cuMemAlloc_v2(address, min(size, MIB))  # the simulated kernel touches no more
+        super()._cuMemAlloc_v2(address, min(size, MIB))  # The simulated kernel uses at most 1 MiB.
         self._latest_mib = size // MIB
-        self._hold_more(self._latest_mib)
+        self._add_used_memory(self._latest_mib)
         return 0
 
     def _cuMemFree_v2(self, address: int) -> None:
-        """The job only ever frees its latest allocation."""
-        self._hold_more(-self._latest_mib)
+        """Frees the latest allocation, which is the only one that the job ever frees."""
+        self._add_used_memory(-self._latest_mib)
 
-    def _hold_more(self, mib: int) -> None:
+    def _add_used_memory(self, mib: int) -> None:
         os.ftruncate(self._context, os.fstat(self._context).st_size + mib)

@@ -1,7 +1,9 @@
-"""python -m tools.realcard.replay RECORDING SCENE [ARGUMENTS]: the exporter, on a driver's recorded answers.
+"""Runs the exporter on a driver's recorded answers.
 
-A call gets the answer that is recorded under its symbol and arguments, however often and in whatever order it
-comes. A call that was never recorded is "not supported".
+Usage: python -m tools.realcard.replay RECORDING SCENE [ARGUMENTS]
+
+Each call gets the answer that was recorded for its function and arguments. The order and the number of calls don't
+matter. A call that was never recorded gets the answer "not supported".
 """
 
 from __future__ import annotations
@@ -27,7 +29,7 @@ _ANSWERS_VARIABLE = "RECORDED_GPU_ANSWERS"
 
 
 class Replay:
-    """Stands in for either library."""
+    """A stand-in for NVML or CUDA that gives recorded answers."""
 
     def __init__(self, answers: Mapping[str, Answer], not_supported: int, scope: str = "") -> None:
         self._answers, self._not_supported, self._scope = answers, not_supported, scope
@@ -45,7 +47,7 @@ class Replay:
     def _answer(self, call: Call) -> int:
         code, *outputs = self._answers.get(call.key, [self._not_supported])
         if call.symbol.startswith("nvmlEventSetWait"):
-            time.sleep(0.5)  # as the real one waits
+            time.sleep(0.5)  # The real call waits too.
         while code == HANG:
             time.sleep(60)
         if code:
@@ -53,7 +55,7 @@ class Replay:
         too_small = False
         for target, recorded in zip(call.outputs, outputs, strict=False):
             room = target.value if isinstance(target, ctypes.c_uint) else 0
-            self._give(call, target, recorded)
+            self._write_output(call, target, recorded)
             too_small |= "RunningProcesses" in call.symbol and isinstance(target, ctypes.c_uint) and target.value > room
         for key, item, result in call.items:
             if key in self._answers:
@@ -66,7 +68,7 @@ class Replay:
         self._data.follow(call)
         return _NVML_INSUFFICIENT_SIZE if too_small else 0
 
-    def _give(self, call: Call, target: Any, recorded: str) -> None:
+    def _write_output(self, call: Call, target: Any, recorded: str) -> None:
         if recorded == HANDLE:
             # A device keeps its handle, and each allocation gets a new one.
             owner = f"{call.key} {id(target)}" if call.symbol.endswith("Alloc") else call.key
@@ -97,14 +99,14 @@ def probe() -> None:
 def load_scene(path: Path, name: str) -> dict[str, Any]:
     recording = json.loads(path.read_bytes())
     if not isinstance(recording, dict) or recording.get("format") != FORMAT:
-        raise ValueError(f"not a recording of format {FORMAT}")
+        raise ValueError(f"the file is not a recording of format {FORMAT}")
     if name not in recording["scenes"]:
-        raise ValueError(f"no scene {name!r}; it has {', '.join(recording['scenes']) or 'none'}")
+        raise ValueError(f"the recording has no scene {name!r}; it has {', '.join(recording['scenes']) or 'none'}")
     return dict(recording["scenes"][name])
 
 
 def lay_out(scene: Mapping[str, Any], folder: Path) -> tuple[list[str], Launcher]:
-    """Writes the scene's procfs and sysfs into a folder. Returns the flags and the launcher that use it."""
+    """Writes the scene's procfs and sysfs into a folder. Returns the flags and the launcher that replay the scene."""
 
     def place(name: str) -> Path:
         if not (path := (folder / name).resolve()).is_relative_to(folder.resolve()):

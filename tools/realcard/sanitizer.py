@@ -16,8 +16,8 @@ from tools.realcard.results import read_capped
 from tools.realcard.session import Failed, Session, Skipped
 from tools.realcard.stress_once import COMMANDS
 
-# The other two tools check shared memory and barriers, and the kernels use neither.
-# Without padding, a kernel that runs over the end of one allocation could land in the next, and not be caught.
+# The sanitizer's other two tools check shared memory and barriers, which the kernels don't use.
+# Without padding, a kernel could write past the end of one allocation into the next, and not be caught.
 TOOLS = {"memcheck": ["--padding", "1024"], "initcheck": []}
 _NAME = "compute-sanitizer"
 _CHILD = (sys.executable, "-m", "tools.realcard.stress_once")
@@ -33,7 +33,7 @@ def _program(session: Session) -> str:
         _NAME, path=f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"
     ):
         return found
-    raise Skipped(f"there is no {_NAME} on the PATH or in the CUDA toolkit's folder; --sanitizer names one")
+    raise Skipped(f"there is no {_NAME} on the PATH or in the CUDA toolkit's folder; use --sanitizer to name it")
 
 
 def _has_wrong_data(answer: dict[str, Any]) -> bool:
@@ -41,18 +41,23 @@ def _has_wrong_data(answer: dict[str, Any]) -> bool:
 
 
 def judge(log: str, output: str, exit_status: int) -> None:
-    """A pass needs the tool's own word, and an answer to each command: it can exit with 0 and have checked nothing."""
+    """Raises Failed or Skipped unless the sanitizer's run was clean.
+
+    The sanitizer can exit with 0 without checking anything. A clean run therefore needs a summary with no errors, and
+    an answer to each command.
+    """
     messages = [json.loads(line) for line in output.splitlines() if line.startswith('{"kind":')]
-    answers = [message["answer"] for message in messages if message["kind"] == "answered"][1:]  # the first is cuInit's
-    first_words = next((line.strip("= ") for line in log.splitlines() if re.search(r"[a-z]", line)), "it said nothing")
+    # The first answer only says that cuInit worked.
+    answers = [message["answer"] for message in messages if message["kind"] == "answered"][1:]
+    first_line = next((line.strip("= ") for line in log.splitlines() if re.search(r"[a-z]", line)), "its log is empty")
     if "Device not supported" in log:
         raise Skipped(f"{_NAME} doesn't support this device")
     if not messages:
-        raise Skipped(f"{_NAME} could not start a program here: {first_words}")
+        raise Skipped(f"{_NAME} could not start a program here: {first_line}")
     if not (summary := re.search(r"ERROR SUMMARY: (\d+) error", log)):
-        raise Failed(f"{_NAME} gave no summary: {first_words}")
+        raise Failed(f"{_NAME} gave no summary: {first_line}")
     if int(summary[1]):
-        raise Failed(f"{_NAME} counts {summary[1]} errors, and begins with: {first_words}")
+        raise Failed(f"{_NAME} counts {summary[1]} errors; its log begins with: {first_line}")
     if any(map(_has_wrong_data, answers)):
         raise Failed("a pass found wrong data")
     if exit_status or len(answers) != len(COMMANDS):

@@ -1,6 +1,7 @@
-"""How a process of the kit takes orders: a method's name and arguments on each line, and a JSON line in answer.
+"""The command loop of the kit's helper processes.
 
-It imports only the standard library, since the machine's own Python runs it too.
+Each command is a line of JSON with a method's name and arguments, and each answer is a line of JSON. This module
+imports only the standard library, because the machine's own Python runs it too.
 """
 
 from __future__ import annotations
@@ -11,21 +12,24 @@ from typing import Any
 
 
 class Refusal(Exception):
-    """Someone else has begun to use the GPU."""
+    """Raised by a helper when someone else has begun to use the GPU."""
 
 
 def has_next_command() -> bool:
-    """Also true once the standard input has closed."""
+    """Returns whether a command is waiting, or the standard input has closed."""
     return bool(select.select([0], [], [], 0)[0])
 
 
-def serve(servant: object, source: int | str = 0, destination: int | str = 1) -> None:
-    """Until the source closes. It is read unbuffered, so that `has_next_command` sees what is waiting."""
+def serve(helper: object, source: int | str = 0, destination: int | str = 1) -> None:
+    """Calls the helper's methods as commands arrive, until the source closes.
+
+    The source is read without a buffer, so that `has_next_command` can see a waiting command.
+    """
     with open(source, "rb", buffering=0) as commands, open(destination, "w", closefd=destination != 1) as answers:
         for line in commands:
             name, *arguments = json.loads(line)
             try:
-                answer: dict[str, Any] = {"result": getattr(servant, name)(*arguments)}
+                answer: dict[str, Any] = {"result": getattr(helper, name)(*arguments)}
             except Refusal as refusal:
                 answer = {"refusal": str(refusal)}
             except RuntimeError as error:

@@ -1,6 +1,7 @@
-"""What the steps share: how to start the exporter here, and the processes that they started.
+"""What all steps share: the command that starts the exporter, and the list of processes that a step has started.
 
-This process never loads the driver, and gives no child its own output, so nothing that hangs can hold it.
+The kit's main process never loads the driver, and no child inherits its standard output. A child that hangs therefore
+can't block the kit.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from gpu_health.simulator.world import FOLDER_VARIABLE
 from tools.realcard.results import Results, read_capped
 
 ROOT = Path(__file__).resolve().parents[2]
-GRACE = 2.0  # for a process to end by itself, and again after SIGKILL
+GRACE = 2.0  # the seconds to wait for a process to end by itself, and again after SIGKILL
 
 _PR_SET_PDEATHSIG = 1
 
@@ -32,27 +33,29 @@ T = TypeVar("T")
 
 
 class Skipped(Exception):
-    """The step can't or mustn't be done here."""
+    """Raised when a step can't or must not run on this machine."""
 
 
 class Failed(Exception):
-    """The step saw something other than it expected."""
+    """Raised when a step sees an unexpected result."""
 
 
 class Finished(NamedTuple):
+    """The exit status and the standard output of a command."""
+
     status: int
     output: str
 
 
 class Tools(NamedTuple):
-    """The machine's own programs, where the user has named them."""
+    """The paths of the machine's own programs, if the user has named them."""
 
-    python: str | None = None  # one that has PyTorch
+    python: str | None = None  # a Python that has PyTorch
     sanitizer: str | None = None
 
 
 def wait_for(read: Callable[[], T], seconds: float) -> T:
-    """The first true result of `read`, or its last."""
+    """Calls `read` until its result is true or the time is up, and returns the last result."""
     deadline = time.monotonic() + seconds
     while not (result := read()) and time.monotonic() < deadline:
         time.sleep(0.1)
@@ -60,24 +63,28 @@ def wait_for(read: Callable[[], T], seconds: float) -> T:
 
 
 def _stop_with_the_kit() -> None:
-    """Even if the kit is killed, no daemon of its own may go on probing."""
+    """Makes this child get SIGINT when the kit dies, so that no daemon goes on probing after the kit is killed."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGINT))
 
 
 class Session:
+    """One run of the kit: its options, its results, and the processes of the current step."""
+
     def __init__(
         self, results: Results, scratch: Path, simulated_node: Path | None, quick: bool, reserved: bool, tools: Tools
     ) -> None:
         self.results, self.scratch, self.quick = results, scratch, quick
         self.simulated_node, self.reserved, self.tools = simulated_node, reserved, tools
         self.launcher = launcher(simulated_node) if simulated_node else Launcher()
-        self.visible: list[str] | None = None  # what CUDA lists under our CUDA_VISIBLE_DEVICES, once it was asked
+        # The UUIDs that CUDA lists under the kit's CUDA_VISIBLE_DEVICES. This is None until a step needs them.
+        self.visible: list[str] | None = None
         self.procfs, self.sysfs = ((simulated_node or Path("/")) / name for name in ("proc", "sys"))
-        self.notes: dict[str, Any] = {}  # what the current step has found
-        self.lines: list[str] = []  # and what it has to say in the summary
+        self.notes: dict[str, Any] = {}  # the current step's figures, for results.json
+        self.lines: list[str] = []  # the current step's lines, for the summary
         self._numbers = itertools.count()
         self._started: list[tuple[subprocess.Popen[bytes], str, list[Path]]] = []
-        # A site's settings could allow probes on GPUs in use, and the JIT's cache would be left in the home folder.
+        # The site's settings are dropped, because they could allow probes on GPUs in use. CUDA's cache is turned off,
+        # because it would leave files in the home folder.
         dropped = ("GPU_HEALTH_", "NOTIFY_SOCKET", FOLDER_VARIABLE)
         self._environment = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
         self._environment |= {"CUDA_CACHE_DISABLE": "1", "PYTHONUNBUFFERED": "1", "TMPDIR": str(scratch)}
@@ -92,7 +99,10 @@ class Session:
         return self.results.call_files[-1]
 
     def program(self, calls: Path | None = None) -> list[str]:
-        """The exporter as users run it or, given a file, with the driver's answers recorded there."""
+        """Returns the command that starts the exporter.
+
+        If `calls` is given, the driver's answers are recorded there.
+        """
         node = self.simulated_node
         plain = ["gpu_health.simulator", str(node)] if node else ["gpu_health"]
         paths = [f"--path.procfs={self.procfs}", f"--path.sysfs={self.sysfs}", f"--kmsg.path={node}/kmsg"]
@@ -104,13 +114,13 @@ class Session:
         ]
 
     def exporter(self, *arguments: str, calls: Path | None = None) -> list[str]:
-        """With a state folder of its own, so that it leaves an installed daemon alone."""
+        """Returns a command of the exporter with a new state folder, so that an installed daemon is not disturbed."""
         return [*self.program(calls), f"--state.dir={self.new_path('state')}", *arguments]
 
     def start(
         self, command: Sequence[str], environment: Mapping[str, str] = {}, piped: bool = False
     ) -> tuple[subprocess.Popen[bytes], Path, Path]:
-        """Returns the process, and the files of its standard output and error. It is ended with the step."""
+        """Starts a process that is ended with the step. Returns it, and the files of its standard output and error."""
         output, errors = self.new_path("out"), self.new_path("err")
         with output.open("wb") as stdout, errors.open("wb") as stderr:
             process = subprocess.Popen(
@@ -121,7 +131,7 @@ class Session:
                 stdout=subprocess.PIPE if piped else stdout,
                 stderr=stderr,
                 start_new_session=True,
-                preexec_fn=None if piped else _stop_with_the_kit,  # the job stops when its pipe closes
+                preexec_fn=None if piped else _stop_with_the_kit,  # A helper stops by itself when its pipe closes.
             )
         self._started.append((process, shlex.join(command), [output, errors]))
         return process, output, errors
@@ -131,14 +141,14 @@ class Session:
         return Finished(process.wait(), read_capped(output))
 
     def end_processes(self) -> list[int]:
-        """Ends what the step left, and logs all that it ran. Returns the pids that outlived SIGKILL."""
+        """Ends the step's remaining processes, and logs every command. Returns the pids that survived SIGKILL."""
 
         def running() -> list[subprocess.Popen[bytes]]:
             return [process for process, _, _ in self._started if process.poll() is None]
 
         for process in running():
             with contextlib.suppress(OSError):
-                if process.stdin:  # the job, which then lets its kernel finish
+                if process.stdin:  # A helper stops when its input closes, and first lets its kernel finish.
                     process.stdin.close()
                 else:
                     os.killpg(process.pid, signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""Reads the exporter's status document."""
+"""Reads the exporter's status document, and decides from it which GPUs the kit may use."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ Document = dict[str, Any]
 
 _MIB = 2**20
 _IDLE_MEMORY = 64 * _MIB
-# A context could only get stuck on such a GPU, or an admin has said that it is to have none.
+# With these reasons, making a context would hang or fail, or an administrator has forbidden contexts.
 _TAKES_NO_CONTEXT = ("driver_hung", "driver_lockup", "gpu_lost", "compute_prohibited", "mig_no_instances")
 _REPAIRS = ("reset", "reboot", "replace")
 
 
-def verdict(holder: Document) -> str:
-    """Of a GPU or MIG instance: its state, then its reasons."""
-    return " ".join([holder["state"], *sorted(condition["reason"] for condition in holder["conditions"])])
+def verdict(part: Document) -> str:
+    """Returns the state of a GPU or MIG instance, followed by its reasons."""
+    return " ".join([part["state"], *sorted(condition["reason"] for condition in part["conditions"])])
 
 
 def verdicts(document: Document) -> str:
@@ -24,7 +24,7 @@ def verdicts(document: Document) -> str:
 
 
 def targets(document: Document) -> dict[str, Document]:
-    """What a job can run on, by UUID: each GPU, or its MIG instances."""
+    """Returns what a job can run on, keyed by UUID: each GPU, or its MIG instances if it has any."""
     found = (target for gpu in document["gpus"] for target in gpu["mig_instances"] or [gpu])
     return {target.get("mig_uuid") or target["uuid"]: target for target in found}
 
@@ -34,18 +34,21 @@ def in_use(target: Document) -> bool:
 
 
 def digits(uuid: str) -> str:
-    """As CUDA gives a UUID."""
+    """Returns only the hex digits of a UUID, which is the form that CUDA gives."""
     return uuid[4:].replace("-", "").lower()
 
 
 def gpu_of(document: Document, uuid: str) -> Document:
-    """The whole GPU that a target is, or is part of."""
+    """Returns the GPU with this UUID, or the GPU that contains the MIG instance with this UUID."""
     gpus: list[Document] = document["gpus"]
     return next(gpu for gpu in gpus if uuid in targets({"gpus": [gpu]}))
 
 
 def _why_not_idle(gpu: Document, reserved: bool = False) -> str:
-    """Empty only if there is evidence that nobody uses any part of it. `reserved` stands in for the memory's part."""
+    """Returns why the GPU may be in use, or "" if the document shows that nobody uses any part of it.
+
+    If `reserved` is true, used memory is ignored, and only processes and utilisation count.
+    """
     parts = gpu["mig_instances"] or [gpu]
     if any(part["processes"] for part in (gpu, *parts)) or gpu["telemetry"].get("gpu_utilization_ratio"):
         return "someone else is using it"
@@ -54,8 +57,8 @@ def _why_not_idle(gpu: Document, reserved: bool = False) -> str:
     if any(map(in_use, parts)):
         return "someone else is using it"
     if any(part["unexplained_memory_bytes"] is None or not part["memory"] for part in parts):
-        return "there is no telling whether someone is using it"
-    # A desktop is no compute process, but it would suffer when the memory is filled.
+        return "the exporter can't tell whether someone is using it"
+    # A desktop is not listed as a compute process, but filling the memory would harm it.
     memory = gpu["memory"]
     if not gpu["mig_instances"] and memory["reserved_bytes"] is not None and memory["used_bytes"] > _IDLE_MEMORY:
         return f"someone else holds {memory['used_bytes'] // _MIB} MiB of it"
@@ -67,14 +70,14 @@ def is_node_idle(document: Document, reserved: bool = False) -> bool:
 
 
 def why_not_free(document: Document, uuid: str) -> str:
-    """Empty only if that target's GPU is idle, and the verdict says that it works."""
+    """Returns why a job must not use the target, or "" if its GPU is idle and the verdict calls it available."""
     target = targets(document)[uuid]
     return _why_not_idle(gpu_of(document, uuid)) or ("" if target["available"] else f"it is {verdict(target)}")
 
 
 def _conditions(document: Document, uuid: str) -> list[Document]:
-    holders = document, gpu_of(document, uuid), targets(document)[uuid]
-    return [condition for holder in holders for condition in holder["conditions"]]
+    parts = document, gpu_of(document, uuid), targets(document)[uuid]
+    return [condition for part in parts for condition in part["conditions"]]
 
 
 def _why_no_context(document: Document, uuid: str, reserved: bool) -> str:
@@ -89,19 +92,26 @@ def _awaits_repair(document: Document, uuid: str) -> bool:
 
 
 def why_no_load(document: Document, uuid: str, reserved: bool) -> str:
-    """Empty if the kit may put work of its own on that target. The verdict may be wrong, so little of it counts."""
+    """Returns why the kit must not run its own work on the target, or "" if the kit may.
+
+    Most reasons of the verdict are ignored, because the verdict may be wrong.
+    """
     return _why_no_context(document, uuid, reserved) or ("it awaits a repair" if _awaits_repair(document, uuid) else "")
 
 
 def why_no_probe(document: Document, uuid: str, reserved: bool) -> str:
-    """As `why_no_load`, but one probe may go to a broken GPU where no job would suffer if the driver hung."""
+    """Returns why the kit must not probe the target, or "" if the kit may.
+
+    Unlike `why_no_load`, this allows a GPU that awaits a repair if the whole node is idle, because a hung driver would
+    then harm no job.
+    """
     is_a_risk = _awaits_repair(document, uuid) and not is_node_idle(document, reserved)
     risk = "it awaits a repair, and someone may be using another GPU" if is_a_risk else ""
     return _why_no_context(document, uuid, reserved) or risk
 
 
 def essentials(document: Document) -> Document:
-    """What a replay must arrive at again, flat: the verdicts, and the readings that don't depend on the clock."""
+    """Returns a flat mapping of what a replay must reproduce: verdicts, and readings that don't depend on time."""
     found = {
         "driver": document["driver"]["version"],
         "node": sorted(condition["reason"] for condition in document["conditions"]),

@@ -1,4 +1,4 @@
-"""What the kit does, in order. To try another command of the exporter, add a row to STEPS."""
+"""The list of the kit's steps, in order. To try another command of the exporter, add a row to STEPS."""
 
 from __future__ import annotations
 
@@ -24,15 +24,17 @@ from tools.realcard import (
 )
 from tools.realcard.session import Failed, Session, Skipped
 
-PROGRAM_VARIABLE = "REALCARD_PROGRAM"  # tells the tests marked `gpu` how to start the exporter
+PROGRAM_VARIABLE = "REALCARD_PROGRAM"  # This variable tells the tests marked `gpu` how to start the exporter.
 _SUMMARY_LINES = 12
 
 Action = Callable[[Session], None]
 
 
 class Step(NamedTuple):
+    """One row of the list of steps."""
+
     name: str
-    seconds: float  # its limit
+    seconds: float  # the step's time limit
     action: Action
 
 
@@ -48,7 +50,10 @@ def _run(session: Session, command: list[str], environment: dict[str, str] | Non
 
 
 def command(*arguments: str, recorded: bool = False) -> Action:
-    """One of the exporter's commands, which should exit with 0. `recorded` keeps the driver's answers to it."""
+    """Returns a step that runs a command of the exporter, and fails unless the exit status is 0.
+
+    If `recorded` is true, the driver's answers are kept in the results.
+    """
 
     def action(session: Session) -> None:
         _run(session, session.exporter(*arguments, calls=session.new_calls_file() if recorded else None))
@@ -57,7 +62,7 @@ def command(*arguments: str, recorded: bool = False) -> Action:
 
 
 def _probe(session: Session) -> None:
-    """It can't tell for a GPU that it must leave alone, which is as it should be."""
+    """Runs `probe`. The answer "can't tell" is correct for a GPU that is in use or in exclusive mode, so it passes."""
     try:
         command("probe", recorded=True)(session)
     except Failed:
@@ -80,19 +85,19 @@ def _bundle(session: Session) -> None:
 
 def _nvidia_smi(session: Session) -> None:
     if session.simulated_node or not shutil.which("nvidia-smi"):
-        raise Skipped("there is no nvidia-smi for this driver")
+        raise Skipped("nvidia-smi is not installed, or the GPU is simulated")
     if exit_status := session.run(["nvidia-smi", "--query"]).status:
         raise Failed(f"exit status {exit_status}")
 
 
 def _pytest(session: Session) -> None:
-    # The machine's own plugins and options are no part of the kit.
+    # The machine's own pytest plugins and options must not affect the kit's tests.
     environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
     environment[PROGRAM_VARIABLE] = json.dumps(session.program())
     _run(session, [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"], environment)
 
 
-# The limits add up to more than the whole run may take, so what matters most comes first.
+# The time limits add up to more than the whole run may take, so the most valuable steps come first.
 STEPS = (
     Step("check", 50, command("check")),
     Step("record", 45, partial(scenes.record, name="first")),

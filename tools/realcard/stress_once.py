@@ -1,6 +1,6 @@
-"""python -m tools.realcard.stress_once: the child of `qualify`, which runs each of its passes once on a little memory.
+"""Runs the stress process of `qualify` on a little memory, with one round each of the memory, host and compute passes.
 
-It brings its own commands and ends in the ordinary way, so that it needs nothing from the tool that starts it.
+The process supplies its own commands and exits normally, so compute-sanitizer can start it like any program.
 """
 
 import io

@@ -1,4 +1,4 @@
-"""The packed kit's `__main__`. Compiled modules can't be loaded from an archive, so it unpacks itself first."""
+"""The `__main__` of the packed kit. It unpacks the archive first, because compiled modules can't load from a zip."""
 
 import compileall
 import os
@@ -17,15 +17,16 @@ def main() -> int:
         return 2
     with tempfile.TemporaryDirectory(prefix="realcard-", ignore_cleanup_errors=True) as folder:
         if os.statvfs(folder).f_flag & os.ST_NOEXEC:
-            print(f"No library can be loaded from {folder}, which is mounted noexec. Set TMPDIR.", file=sys.stderr)
+            print(f"{folder} is mounted noexec, so no library can load. Set TMPDIR to another folder.", file=sys.stderr)
             return 2
         with archive:
             archive.extractall(folder)
-        # Ahead of whatever the machine has installed, here and in every child.
+        # The kit's packages must come before the machine's packages, in this process and in every child.
         sys.path[:1] = paths = [folder, f"{folder}/exporter", f"{folder}/packages"]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-        compileall.compile_dir(f"{folder}/exporter", quiet=2)  # as an installation does, or it would be timed
+        # Compile now, as an installation does, so that the timings don't include compiling.
+        compileall.compile_dir(f"{folder}/exporter", quiet=2)
         from tools.realcard.main import main as run_kit
 
         return run_kit()

@@ -1,4 +1,4 @@
-"""Finds the GPUs on which the kit may make contexts of its own, whatever the verdict says of their health."""
+"""Finds the GPUs on which the kit may make contexts. A bad verdict alone does not exclude a GPU."""
 
 from __future__ import annotations
 
@@ -11,16 +11,21 @@ from tools.realcard.probe_child import ProbeChild
 from tools.realcard.session import Session, Skipped, wait_for
 from tools.realcard.status import Document
 
-Rule = Callable[[Document, str, bool], str]  # given a target's UUID and --reserved: why not, or nothing
+# A rule takes the status document, a target's UUID and the value of --reserved. It returns why the target must not be
+# used, or "" if it may be used.
+Rule = Callable[[Document, str, bool], str]
 
 
-def look(session: Session) -> Document:
-    """The status document, from a fresh poll and no probe."""
+def read_status(session: Session) -> Document:
+    """Returns the status document from a new poll, without running a probe."""
     return dict(json.loads(session.run(session.exporter("check", "--probe.interval=0", "--format=json")).output))
 
 
-def _ours(session: Session) -> Callable[[str], bool]:
-    """Only CUDA can say which GPUs the numbers in CUDA_VISIBLE_DEVICES mean."""
+def _visibility_test(session: Session) -> Callable[[str], bool]:
+    """Returns a function that says whether CUDA_VISIBLE_DEVICES includes a UUID.
+
+    A probe process is asked, because only CUDA knows which GPUs the numbers in that variable mean.
+    """
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         return lambda uuid: True
     if session.visible is None:
@@ -32,21 +37,30 @@ def _ours(session: Session) -> Callable[[str], bool]:
 
 
 def obstacles(session: Session, document: Document, rule: Rule) -> dict[str, str]:
-    """For each target that is ours: why it is to be left alone, or nothing."""
-    return {uuid: rule(document, uuid, session.reserved) for uuid in filter(_ours(session), status.targets(document))}
+    """Returns, for each visible target, why the kit must not use it, or "" if the kit may."""
+    return {
+        uuid: rule(document, uuid, session.reserved)
+        for uuid in filter(_visibility_test(session), status.targets(document))
+    }
 
 
 def described(found: dict[str, str]) -> str:
-    return "; ".join(f"{uuid}: {why}" for uuid, why in found.items() if why) or "NVML lists no GPU that is ours"
+    return (
+        "; ".join(f"{uuid}: {why}" for uuid, why in found.items() if why)
+        or "NVML lists no GPU that is visible to the kit"
+    )
 
 
 def _wait(session: Session, rule: Rule, is_enough: Callable[[list[str]], bool]) -> tuple[Document, list[str]]:
-    """The driver goes on showing a process of ours for a moment after its end, so one look is not enough."""
+    """Reads the status until enough targets are free, and skips the step if that does not happen soon.
+
+    One reading is not enough, because the driver still lists a process of the kit for a moment after its end.
+    """
     found: dict[str, str] = {}
 
     def attempt() -> tuple[Document, list[str]] | None:
         nonlocal found
-        document = look(session)
+        document = read_status(session)
         found = obstacles(session, document, rule)
         vacant = [uuid for uuid, why in found.items() if not why]
         return (document, vacant) if is_enough(vacant) else None
@@ -57,10 +71,13 @@ def _wait(session: Session, rule: Rule, is_enough: Callable[[list[str]], bool]) 
 
 
 def find(session: Session, rule: Rule = status.why_no_load) -> tuple[Document, list[str]]:
-    """What was seen, and the UUIDs of the targets that may be used. Skips the step if there is none."""
+    """Returns the status document and the UUIDs of the targets that may be used. Skips the step if there are none."""
     return _wait(session, rule, bool)
 
 
 def confirm(session: Session, uuids: Sequence[str], rule: Rule = status.why_no_load) -> None:
-    """For just before a context, since CUDA takes seconds to start. Skips the step if someone has come meanwhile."""
+    """Skips the step if someone has begun to use these targets.
+
+    Call this just before making a context, because a job may have arrived in the seconds that CUDA takes to start.
+    """
     _wait(session, rule, lambda vacant: set(uuids) <= set(vacant))
