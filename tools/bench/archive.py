@@ -1,4 +1,4 @@
-"""Times the archive's start against the wheel's, on this Python. Exits 1 if the archive is over a tenth slower."""
+"""Compares the start time of the archive with that of the wheel. Exits 1 if the archive is over a tenth slower."""
 
 import argparse
 import os
@@ -15,15 +15,17 @@ from tests.support.daemon_process import ROOT
 
 NAME = "gpu-health-exporter"
 RUNS = 21
-ALLOWED = 1.1
-# A small command; all that the daemon imports before it listens; and a run with both kinds of child.
+MAX_RATIO = 1.1
+# The first command is small. The second imports everything that the daemon imports before it listens. The third starts
+# both the NVML worker and a probe.
 COMMANDS = (["explain", "79"], ["--config.check"], ["doctor", "--demo"])
 
 
 def _unpack(archive: str | None, folder: Path) -> Path:
+    """Unpacks the archive, which is built first if none is given. Returns the path of its command."""
     archive = archive or subprocess.check_output([ROOT / "packaging/archive/build", folder], text=True).strip()
     (top := folder / "archive").mkdir()
-    # With new times on the files, as `cp -r` leaves them, which ordinary bytecode would not survive.
+    # --touch gives the files new times, as `cp -r` does. That would make ordinary bytecode files invalid.
     subprocess.run(["tar", "-xf", archive, "-C", top, "--strip-components=1", "--touch"], check=True)
     print(f"The archive: {os.path.getsize(archive) / 2**20:.1f} MiB packed.")
     return top / NAME
@@ -42,19 +44,19 @@ def _cpu_seconds() -> float:
 
 
 def _milliseconds(program: Path, arguments: list[str]) -> tuple[float, float]:
-    """From start to exit, and of CPU."""
-    # doctor would also ask any Python on the PATH about PyTorch.
+    """Runs the program once. Returns the time from start to exit, and the CPU time."""
+    # The PATH is empty, because doctor would ask any Python on the PATH about PyTorch.
     environment = {"PATH": str(program.with_name("nothing")), "LANG": "C.UTF-8"}
     began, cpu = time.perf_counter(), _cpu_seconds()
     done = subprocess.run([program, *arguments], env=environment, capture_output=True)
-    if done.returncode not in (0, 1) or not done.stdout:  # the demo has a GPU that fails
+    if done.returncode not in (0, 1) or not done.stdout:  # Status 1 is normal, because the demo has a faulty GPU.
         raise RuntimeError(f"{program} {arguments} failed: {done.stderr.decode()}")
     return 1000 * (time.perf_counter() - began), 1000 * (_cpu_seconds() - cpu)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("archive", nargs="?", help="Default: one is built.")
+    parser.add_argument("archive", nargs="?", help="The archive to measure. By default a new archive is built.")
     given = parser.parse_args().archive
     missed = False
     with tempfile.TemporaryDirectory(prefix="archive-") as name:
@@ -66,9 +68,11 @@ def main() -> int:
         for arguments in COMMANDS:
             turns = [[_milliseconds(program, arguments) for program in programs] for _ in range(RUNS)]
             for column, what in enumerate(("time", "CPU")):
-                ours, wheel = (statistics.median(turn[which][column] for turn in turns) for which in (0, 1))
-                slower = ours > ALLOWED * wheel
-                print(f"{' '.join(arguments) + ': ' + what:28}{ours:8.0f}{wheel:8.0f}{'  missed' * slower}", flush=True)
+                archive, wheel = (statistics.median(turn[which][column] for turn in turns) for which in (0, 1))
+                slower = archive > MAX_RATIO * wheel
+                print(
+                    f"{' '.join(arguments) + ': ' + what:28}{archive:8.0f}{wheel:8.0f}{'  missed' * slower}", flush=True
+                )
                 missed |= slower
     return int(missed)
 

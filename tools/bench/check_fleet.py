@@ -1,4 +1,4 @@
-"""Times `check` on a fleet, and exits 1 if it is over its budget or wrong: python -m tools.bench.check_fleet
+"""Times `check` on a simulated fleet. Exits 1 if `check` is too slow or gives a wrong result.
 
 Each node is an address in 127.0.0.0/8 that serves the real daemon's status document for eight simulated GPUs.
 """
@@ -23,6 +23,7 @@ SICK_ONE_IN, SILENT_ONE_IN = 20, 100
 
 
 def status_document(folder: Path, sick: bool) -> bytes:
+    """Runs the daemon on a busy simulated node, and returns its status document."""
     node = SimulatedNode(folder)
     node.process(40001, "python", "0::/system.slice/slurmstepd.scope/job_77/step_0/user/task_0")
     for slot in range(8):
@@ -38,6 +39,8 @@ def status_document(folder: Path, sick: bool) -> bytes:
 
 
 class Node(asyncio.Protocol):
+    """Answers every HTTP request with one document. A node without a document never answers."""
+
     def __init__(self, document: bytes | None) -> None:
         self._document = document
 
@@ -52,6 +55,7 @@ class Node(asyncio.Protocol):
 
 
 async def measure(states: list[str], documents: dict[str, bytes], runs: int, nodes_file: Path) -> list[float]:
+    """Serves one node for each state, and returns the seconds that each run of `check` took."""
     servers = [
         await asyncio.get_running_loop().create_server(
             lambda state=state: Node(documents.get(state)),  # type: ignore[misc]
@@ -69,7 +73,7 @@ async def measure(states: list[str], documents: dict[str, bytes], runs: int, nod
         output, _ = await check.communicate()
         seconds.append(time.monotonic() - began)
         if (found := Counter(row["state"] for row in json.loads(output)["nodes"])) != Counter(states):
-            sys.exit(f"check found {dict(found)}, and the fleet has {dict(Counter(states))}")
+            sys.exit(f"check found {dict(found)}, but the fleet has {dict(Counter(states))}")
     for server in servers:
         server.close()
     return seconds
@@ -77,13 +81,15 @@ async def measure(states: list[str], documents: dict[str, bytes], runs: int, nod
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, default=1000, help=f"At most {MAX_NODES}. Default: 1000.")
+    parser.add_argument(
+        "--nodes", type=int, default=1000, help=f"The number of nodes, at most {MAX_NODES}. Default: 1000."
+    )
     parser.add_argument("--runs", type=int, choices=range(1, 10), default=3)
     arguments = parser.parse_args()
     if not 1 <= arguments.nodes <= MAX_NODES:
         parser.error(f"--nodes: expected 1 to {MAX_NODES}")
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each node has a listener
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each node needs a listening socket.
 
     answering = ["ready" if place % SICK_ONE_IN else "unavailable" for place in range(arguments.nodes)]
     some_silent = ["unreachable" if place % SILENT_ONE_IN == 99 else state for place, state in enumerate(answering)]

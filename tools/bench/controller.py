@@ -1,7 +1,8 @@
-"""Measures the Kubernetes controller, and exits 1 if it is over a budget: make bench-controller
+"""Measures the Kubernetes controller, and exits 1 if it exceeds a budget. `make bench-controller` runs this.
 
-It runs with the chart's arguments and RBAC against a real API server. Each node is an address in 127.0.0.0/8 that
-replays the real daemon's answers for eight simulated GPUs. It needs the programs of `make test-heavy`.
+The controller runs with the chart's arguments and RBAC against a real API server. Each node is an address in
+127.0.0.0/8 that replays the real daemon's answers for eight simulated GPUs. The benchmark needs the same programs as
+`make test-heavy`.
 """
 
 import argparse
@@ -24,13 +25,13 @@ from tests.support.processes import cpu_seconds, peak_rss_mib
 BUDGET_SECONDS, BUDGET_MIB = 20.0, 150.0
 MAX_NODES = 2000
 SILENT_ONE_IN, FAULTS, QUIET_FOR = 10, 20, 30
-_PATIENCE = 900.0
+_TIMEOUT = 900.0
 _WRITES = re.compile(r'(?m)^apiserver_request_total\{(?=.*verb="(?:POST|PUT|PATCH|APPLY|DELETE)")(.*)\} (\S+)$')
-_OURS = re.compile(r'resource="(nodes|events|configmaps)"')
+_CONTROLLER_RESOURCES = re.compile(r'resource="(nodes|events|configmaps)"')
 
 
-def bulk(place: int) -> dict[str, Any]:
-    """What makes a real GPU node large: feature labels, and the kubelet's list of 50 images."""
+def large_node_fields(place: int) -> dict[str, Any]:
+    """Returns the fields that make a real GPU's Node object large: feature labels, and a list of 50 images."""
     features = {f"feature.node.kubernetes.io/cpu-cpuid.FEATURE{each}": "true" for each in range(110)}
     gpus = {f"nvidia.com/gpu.property-{each}": "NVIDIA-H100-80GB-HBM3" for each in range(40)}
     images = [
@@ -45,13 +46,16 @@ def bulk(place: int) -> dict[str, Any]:
 
 
 def writes(site: Any) -> float:
-    """By the API server's own count, of the kinds that the controller may write."""
+    """Returns the API server's count of writes to the kinds of object that the controller may write."""
     found = _WRITES.findall(site.cluster.call("/metrics").decode())
-    return sum(float(count) for labels, count in found if _OURS.search(labels))
+    return sum(float(count) for labels, count in found if _CONTROLLER_RESOURCES.search(labels))
 
 
-def times_to_taint(site: Any, names: Sequence[str], fail: Callable[[str], None], is_ours: Any) -> list[float]:
-    """Two faults a second, so that they meet every moment of the controller's round."""
+def times_to_taint(site: Any, names: Sequence[str], fail: Callable[[str], None], taint: Any) -> list[float]:
+    """Makes each node fail, and returns the seconds until each was tainted.
+
+    Two nodes fail each second, so that faults begin at every point of the controller's cycle.
+    """
     began: dict[str, float] = {}
     took: dict[str, float] = {}
 
@@ -60,16 +64,19 @@ def times_to_taint(site: Any, names: Sequence[str], fail: Callable[[str], None],
             fail(name := names[len(began)])
             began[name] = time.monotonic()
         for name in began.keys() - took.keys():
-            if is_ours in site.taints(name):
+            if taint in site.taints(name):
                 took[name] = time.monotonic() - began[name]
         return len(took) == len(names)
 
-    until(are_all_tainted, "the taints", _PATIENCE, every=0.5)
+    until(are_all_tainted, "the taints", _TIMEOUT, every=0.5)
     return list(took.values())
 
 
 def populate(site: Any, count: int) -> None:
-    """It makes the DaemonSet's pods itself. Its controller would go through every node again for each new one."""
+    """Installs the chart, and adds the nodes with their exporter pods.
+
+    The pods are made here, because Kubernetes's DaemonSet controller would check every node again for each new node.
+    """
     site.install(taint={"enabled": True})
     (daemons,) = site.cluster.items(f"/apis/apps/v1/namespaces/{site.namespace}/daemonsets")
     owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "controller": True}
@@ -77,30 +84,30 @@ def populate(site: Any, count: int) -> None:
     template = daemons["spec"]["template"]
 
     def add(place: int) -> None:
-        site.add_node(name := f"gpu-{place}", **bulk(place))
+        site.add_node(name := f"gpu-{place}", **large_node_fields(place))
         metadata = template["metadata"] | {"ownerReferences": [owner], "name": name}
         site.cluster.call(site.pods, "POST", {"metadata": metadata, "spec": template["spec"] | {"nodeName": name}})
         site.run_pod(name, site.addresses[name])
 
     account = f"/api/v1/namespaces/{site.namespace}/serviceaccounts/default"
-    until(lambda: site.cluster.has(account), "the pods' account", _PATIENCE)
+    until(lambda: site.cluster.has(account), "the pods' service account", _TIMEOUT)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(add, range(count)))
 
 
 def measure(rig: Any, site: Any) -> bool:
-    """Returns whether it kept to its budgets."""
+    """Runs the controller and prints the measurements. Returns whether the controller stayed within its budgets."""
     names, count = list(site.addresses), len(site.addresses)
     answers = rig.recorded_answers(site.folder / "recorded", gpus=8)
     replayers = site.replay(answers)
     sizes = [len(json.dumps(each)) / 1024 for each in (site.node(names[0]), answers["well"]["/status.json"])]
     print(f"{count} nodes, each with a Node of {sizes[0]:.0f} KiB and a status of {sizes[1]:.0f} KiB")
 
-    def make(state: str, *names: str) -> None:
+    def set_state(state: str, *names: str) -> None:
         replayers.states.update({site.addresses[name]: state for name in names})
 
     def wait_for(number: int, metric: str, **labels: str) -> None:
-        until(lambda: rig.metric(controller, metric, **labels) == number, f"{number} of {metric}", _PATIENCE, every=1)
+        until(lambda: rig.metric(controller, metric, **labels) == number, f"{number} of {metric}", _TIMEOUT, every=1)
 
     began, controller = time.monotonic(), site.start_controller()
     pid = controller.process.pid
@@ -114,16 +121,16 @@ def measure(rig: Any, site: Any) -> bool:
 
     limit = max(1, count // 10)
     silent = names[SILENT_ONE_IN - 1 :: SILENT_ONE_IN]
-    make("silent", *silent)
+    set_state("silent", *silent)
     sick = [name for name in names if name not in silent][: min(FAULTS, limit)]
-    seconds = times_to_taint(site, sick, lambda name: make("sick", name), rig.OURS)
+    seconds = times_to_taint(site, sick, lambda name: set_state("sick", name), rig.OURS)
     median, worst = statistics.median(seconds), max(seconds)
     print(f"to a taint, {len(sick)} faults, {len(silent)} silent exporters: median {median:.1f} s, worst {worst:.1f} s")
     if writes(site) == writes_before + idle_writes:
-        sys.exit("the API server's count of writes missed the taints, so its 0 means nothing")
+        sys.exit("the API server did not count the taints as writes, so the count of idle writes can't be trusted")
 
     began = time.monotonic()
-    make("sick", *names)
+    set_state("sick", *names)
     wait_for(limit, "gpu_controller_tainted_nodes")
     filled = time.monotonic() - began
     wait_for(count - limit, "gpu_controller_node_taint", state="withheld")
@@ -136,13 +143,16 @@ def measure(rig: Any, site: Any) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, default=1000, help=f"At most {MAX_NODES}. Default: 1000.")
+    parser.add_argument(
+        "--nodes", type=int, default=1000, help=f"The number of nodes, at most {MAX_NODES}. Default: 1000."
+    )
     count = parser.parse_args().nodes
     if not 1 <= count <= MAX_NODES:
         parser.error(f"--nodes: expected 1 to {MAX_NODES}")
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each node has a listener
-    sys.path += [str(ROOT / "tests/deploy"), str(ROOT / "tests/support")]  # the control plane is the tests'
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each node needs a listening socket.
+    # The benchmark uses the tests' control plane.
+    sys.path += [str(ROOT / "tests/deploy"), str(ROOT / "tests/support")]
     cluster, rig = map(importlib.import_module, ("cluster", "controlled"))
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -1,6 +1,7 @@
-"""Times the rules and the fleet dashboard on a synthetic fleet in real Prometheus: python -m tools.bench.fleet
+"""Times the rules and the fleet dashboard on a synthetic fleet in a real Prometheus. `make bench-fleet` runs this.
 
-It exits 1 if they are over their budgets. docs/scale.md has the method and the latest figures.
+The exit status is 1 if the rules or the dashboard exceed their budgets. docs/scale.md has the method and the latest
+figures.
 """
 
 import argparse
@@ -26,14 +27,18 @@ from tools.bench.fleet_queries import LEAST_HISTORY, RANGE, STEP, Query
 RULES_BUDGET = 2.0  # seconds for all groups together
 PANEL_BUDGET = 1.0  # seconds for each query
 REPEATS = 5
-NODES_A_SECOND = 125  # sets the pace of the timed evaluations, so that each ends well before the next
+NODES_A_SECOND = 125  # This sets the evaluation interval, so that each timed evaluation ends well before the next.
 EVALUATION_INTERVAL = 30  # seconds, as in prometheus/prometheus.yml
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description="Time the rules and the fleet dashboard on a synthetic fleet.")
-    parser.add_argument("--nodes", type=int, default=1000, help="of 8 GPUs each (default: %(default)s)")
-    parser.add_argument("--prometheus", default="prometheus", help="the program, from .tools/bin or PATH")
+    parser.add_argument(
+        "--nodes", type=int, default=1000, help="the number of nodes, with 8 GPUs each (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--prometheus", default="prometheus", help="the Prometheus program, from .tools/bin or the PATH"
+    )
     arguments = parser.parse_args()
     places = os.pathsep.join([str(ROOT / ".tools/bin"), os.environ.get("PATH", "")])
     if not (program := shutil.which(arguments.prometheus, path=places)):
@@ -48,37 +53,39 @@ def main() -> int:
         rules = time_rules(server, Path(folder), math.ceil(arguments.nodes / NODES_A_SECOND))
         panels = time_panels(server, Path(folder))
         if time.time() > end:
-            raise SystemExit("the samples ran out before the end, so these times are too low")
+            raise SystemExit("the benchmark ran past the last sample's time, so the measured times are too low")
         [memory] = re.findall(r"(?m)^process_resident_memory_bytes (.*)", get(server.port, "/metrics")[1].decode())
-        print(f"\nPrometheus holds {float(memory) / 2**30:.1f} GiB; load average {os.getloadavg()[0]:.1f}")
+        print(f"\nPrometheus uses {float(memory) / 2**30:.1f} GiB; load average {os.getloadavg()[0]:.1f}")
     print(f"All rule groups: {rules:.2f} s of {RULES_BUDGET} s")
     print(f"Slowest panel: {panels:.2f} s of {PANEL_BUDGET} s")
     return int(rules > RULES_BUDGET or panels > PANEL_BUDGET)
 
 
 def load(server: Prometheus, folder: Path, nodes: int, end: int) -> None:
-    well, ill = fleet_nodes.healthy(folder / "healthy"), fleet_nodes.sick(folder / "sick")
-    for name, scrape in {"healthy": well, "sick": ill}.items():
+    """Fills Prometheus with the series of the whole fleet."""
+    healthy, sick = fleet_nodes.healthy(folder / "healthy"), fleet_nodes.sick(folder / "sick")
+    for name, scrape in {"healthy": healthy, "sick": sick}.items():
         print(f"A {name} node: {len(scrape.samples)} series, {scrape.size / 1024:.0f} KiB")
     history = fleet_queries.history()
-    samples = server.write(fleet_nodes.series(nodes, well, ill, history, end))
+    samples = server.write(fleet_nodes.series(nodes, healthy, sick, history, end))
     samples += backfill(server, history)
     version = server.api("status/buildinfo")["version"]
-    held = server.api("status/tsdb")["headStats"]["numSeries"]
-    print(f"Prometheus {version}: {nodes:,} nodes, {held:,} series, {samples:,} samples", flush=True)
+    series_count = server.api("status/tsdb")["headStats"]["numSeries"]
+    print(f"Prometheus {version}: {nodes:,} nodes, {series_count:,} series, {samples:,} samples", flush=True)
 
 
 def backfill(server: Prometheus, history: Mapping[str, int]) -> int:
-    """Give the recorded series that are read over a window the past that they would have.
+    """Writes past samples for the recording rules, and returns the number of samples.
 
-    The others get one sample, for the rules that build on them.
+    A recorded series that a query reads over a time window gets samples for that window. Any other recorded series gets
+    one sample, for the rules that depend on it.
     """
     samples, now = 0, int(time.time())
     for rule in fleet_queries.rules():
         if name := rule.get("record"):
             depth = history.get(name, 0)
             times = range(now - depth if depth > LEAST_HISTORY else now, now + 1, EVALUATION_INTERVAL)
-            if "onset" in name:  # it marks a moment
+            if "onset" in name:  # An onset series marks a single moment.
                 times = times[:1]
             labels = {"__name__": name, **rule.get("labels", {})}
             found = server.api("query", query=rule["expr"])["result"]
@@ -87,9 +94,9 @@ def backfill(server: Prometheus, history: Mapping[str, int]) -> int:
 
 
 def time_rules(server: Prometheus, folder: Path, interval: int) -> float:
-    """The median time for all rules, by Prometheus's own account, with templates and storage.
+    """Returns the median time to evaluate all rules, as Prometheus reports it, including templates and storage.
 
-    They run as one group: on few cores, groups that overlap would each count the others' time.
+    The rules run as one group. On a machine with few cores, groups that overlap would count each other's time.
     """
     members = [(name, rule) for name, rules in fleet_queries.groups().items() for rule in rules]
     path = folder / "all.rules.yml"
@@ -98,7 +105,7 @@ def time_rules(server: Prometheus, folder: Path, interval: int) -> float:
     runs: dict[str, Any] = {}
 
     def evaluated() -> bool:
-        time.sleep(interval / 8)  # listing the alerts is work too
+        time.sleep(interval / 8)  # Listing the rules costs Prometheus time too, so it is done rarely.
         for group in server.api("rules")["groups"]:
             if group["evaluationTime"]:
                 runs.setdefault(group["lastEvaluation"], group)
@@ -107,7 +114,8 @@ def time_rules(server: Prometheus, folder: Path, interval: int) -> float:
     until(evaluated, "the rules", within=120, every=0.2)
     by_group: dict[str, list[float]] = defaultdict(lambda: [0.0] * REPEATS)
     by_rule: dict[str, list[float]] = defaultdict(lambda: [0.0] * REPEATS)
-    measured = list(runs.values())[1:]  # the first run lacks the results that later rules record
+    # The first run is left out, because it lacks the results that later rules record.
+    measured = list(runs.values())[1:]
     for number, run in enumerate(measured):
         for (group, _), rule in zip(members, run["rules"], strict=True):
             if rule["health"] != "ok":
@@ -120,12 +128,12 @@ def time_rules(server: Prometheus, folder: Path, interval: int) -> float:
     report("Slowest rules", by_rule, most=10)
     shares = {name: EVALUATION_INTERVAL / seconds for name, seconds in fleet_queries.own_intervals().items()}
     usual = sum(statistics.median(times) * shares.get(name, 1) for name, times in by_group.items())
-    print(f"\nWith each group at its own pace, they take {usual:.2f} s of every {EVALUATION_INTERVAL} s")
+    print(f"\nWith each group at its own interval, the rules take {usual:.2f} s of every {EVALUATION_INTERVAL} s")
     return statistics.median(together)
 
 
 def time_panels(server: Prometheus, folder: Path) -> float:
-    """The slowest query's median time, as a client sees it, while the rules run at their usual pace."""
+    """Returns the median time of the slowest panel query, as a client sees it while the rules run as usual."""
     path = folder / "groups.rules.yml"
     groups = [{"name": name, "rules": rules} for name, rules in fleet_queries.groups().items()]
     path.write_text(json.dumps({"groups": groups}))
@@ -140,6 +148,7 @@ def time_panels(server: Prometheus, folder: Path) -> float:
 
 
 def ask(server: Prometheus, query: Query) -> int:
+    """Runs a panel's query, and returns the number of series in the answer."""
     now = int(time.time())
     span = {} if query.instant else {"start": now - RANGE, "end": now, "step": STEP}
     return len(server.api("query_range" if span else "query", query=query.expression, **span)["result"])

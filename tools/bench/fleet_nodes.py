@@ -1,4 +1,4 @@
-"""A synthetic fleet, copied from scrapes of the real exporter on a healthy and a sick simulated node."""
+"""Builds a synthetic fleet by copying scrapes of the real exporter on one healthy and one faulty simulated node."""
 
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -11,12 +11,12 @@ from tests.support.daemon_process import Daemon, get, paths_of, until
 from tools.bench.fleet_prometheus import Series
 
 SCRAPE_INTERVAL = 15  # seconds, as in prometheus/prometheus.yml
-# The samples run this many seconds past the start, so that they stay current while it measures.
+# The samples reach this many seconds into the future, so that they stay current during the benchmark.
 LEAD = 300
 SICK_ONE_IN = 20
 NAMESPACES = 40
 JOB = 40001
-# Prometheus adds these to each target's own.
+# Prometheus adds these series to the series of each target.
 SCRAPE_SERIES = (
     "up",
     "scrape_duration_seconds",
@@ -24,6 +24,7 @@ SCRAPE_SERIES = (
     "scrape_samples_scraped",
     "scrape_series_added",
 )
+# These metrics appear only some time after the daemon's start.
 LATE = (
     "gpu_probe_success",
     "gpu_inforom_valid",
@@ -34,12 +35,14 @@ CLOCKS = {"gpu_last_poll_timestamp_seconds", "gpu_exporter_snapshot_timestamp_se
 
 
 class Scrape(NamedTuple):
+    """The samples and the size of one scrape."""
+
     samples: list[tuple[dict[str, str], float]]
     size: int  # in bytes, uncompressed
 
 
 def healthy(folder: Path) -> Scrape:
-    """Eight probed GPUs, all running a Slurm job, and one application Xid."""
+    """Returns a scrape of eight probed GPUs that all run a Slurm job, with one application Xid."""
 
     def work(node: SimulatedNode) -> None:
         for slot in range(8):
@@ -51,7 +54,7 @@ def healthy(folder: Path) -> Scrape:
 
 
 def sick(folder: Path) -> Scrape:
-    """Five GPUs that raise an alert, one in MIG mode with seven instances, and two idle."""
+    """Returns a scrape of five GPUs that raise an alert, one GPU with seven MIG instances, and two idle GPUs."""
 
     def fail(node: SimulatedNode) -> None:
         node.set(0, mode="exclusive_process", processes=[(JOB, 1800, None)])
@@ -64,11 +67,16 @@ def sick(folder: Path) -> Scrape:
     return _scrape(folder, fail, {"gpu_condition": 7, "gpu_mig_sm_activity_ratio": 7})
 
 
-def series(nodes: int, well: Scrape, ill: Scrape, history: Mapping[str, int], end: int) -> Iterator[Series]:
-    """Each node's own copy. A metric that no query reads gets one sample, which still fills the index."""
+def series(
+    nodes: int, healthy_scrape: Scrape, sick_scrape: Scrape, history: Mapping[str, int], end: int
+) -> Iterator[Series]:
+    """Yields a copy of the series for each node.
+
+    A metric that no query reads gets only one sample, which is enough to take its place in Prometheus's index.
+    """
     for number in range(nodes):
         target = {"job": "gpu-health", "instance": f"node{number:04}:9723"}
-        scrape = well if number % SICK_ONE_IN else ill
+        scrape = healthy_scrape if number % SICK_ONE_IN else sick_scrape
         # The simulated nodes have no kubelet to name their pods.
         namespace = {"__name__": "gpu_node_namespace_gpus", "pod_namespace": f"team{number % NAMESPACES}"}
         for labels, value in [
@@ -87,12 +95,13 @@ def series(nodes: int, well: Scrape, ill: Scrape, history: Mapping[str, int], en
 
 
 def _scrape(folder: Path, change: Callable[[SimulatedNode], None], expected: Mapping[str, int]) -> Scrape:
+    """Starts a daemon, changes its node, and returns the first scrape that has the expected numbers of series."""
     node = SimulatedNode(folder)
     node.process(JOB, "python", "0::/system.slice/slurmstepd.scope/job_4711/step_0/user/task_0")
     pace = ["--poll.interval=500ms", "--probe.interval=2s", "--probe.settle=500ms"]
     daemon = Daemon(["gpu_health.simulator", str(folder), *paths_of(node), *pace], folder / "exporter.log")
 
-    def holding(counts: Mapping[str, int]) -> Scrape | None:
+    def scrape_with(counts: Mapping[str, int]) -> Scrape | None:
         text = get(daemon.port, "/metrics")[1].decode()
         samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
         if any(sum(each.name == name for each in samples) < count for name, count in counts.items()):
@@ -100,8 +109,8 @@ def _scrape(folder: Path, change: Callable[[SimulatedNode], None], expected: Map
         return Scrape([({"__name__": each.name, **each.labels}, each.value) for each in samples], len(text))
 
     try:
-        until(lambda: holding(dict.fromkeys(LATE, 8)), "the first probes and slow readings", every=0.2)
+        until(lambda: scrape_with(dict.fromkeys(LATE, 8)), "the first probes and slow readings", every=0.2)
         change(node)
-        return until(lambda: holding(expected), "the exporter to see the changes", every=0.2)
+        return until(lambda: scrape_with(expected), "the exporter to see the changes", every=0.2)
     finally:
         daemon.kill()

@@ -1,4 +1,4 @@
-"""A real Prometheus on loopback, filled through its remote-write receiver."""
+"""Runs a real Prometheus on loopback, and fills it through its remote-write receiver."""
 
 import contextlib
 import json
@@ -19,8 +19,10 @@ REQUEST_BYTES = 4 * 2**20
 
 
 class Series(NamedTuple):
-    labels: Mapping[str, str]  # with __name__
-    value: float | None  # None for a timestamp that keeps up with the clock
+    """One series to store, which has a sample at each of the given times."""
+
+    labels: Mapping[str, str]  # including __name__
+    value: float | None  # None means that each sample's value is its own time.
     times: range  # Unix seconds
 
 
@@ -35,7 +37,8 @@ class Prometheus:
             "config.file": self._config,
             "log.level": "error",
             "storage.tsdb.path": folder / "data",
-            # The head takes samples up to half a block old, so that each series can come whole.
+            # Prometheus accepts samples that are up to half a block old. With long blocks, each series can be sent
+            # whole.
             "storage.tsdb.min-block-duration": "1d",
             "storage.tsdb.max-block-duration": "1d",
             "web.listen-address": address,
@@ -66,7 +69,7 @@ class Prometheus:
         return json.loads(self._request(path, urllib.parse.urlencode(form).encode() or None, {}))["data"]
 
     def write(self, series: Iterable[Series]) -> int:
-        """Store them, and return the number of samples."""
+        """Stores the series, and returns the number of samples."""
         samples, batch = 0, bytearray()
         for each in series:
             samples += len(each.times)
@@ -80,7 +83,7 @@ class Prometheus:
         return samples
 
     def _send(self, message: bytearray) -> None:
-        # A Snappy block may be one uncompressed literal, which saves a dependency.
+        # A Snappy block may consist of one uncompressed literal, so no Snappy library is needed.
         block = _varint(len(message)) + struct.pack("<BI", 63 << 2, len(message) - 1) + message
         self._request("write", block, {"Content-Type": "application/x-protobuf", "Content-Encoding": "snappy"})
 
@@ -93,7 +96,8 @@ class Prometheus:
             raise SystemExit(f"Prometheus refused {path}: {error.read().decode()}") from None
 
 
-# The protobuf encoding of remote write 1.0. Most labels and sample lists recur on every node.
+# These functions encode the protobuf of remote write 1.0. Labels and sample lists are cached, because most are the same
+# on every node.
 
 
 def _varint(number: int) -> bytes:

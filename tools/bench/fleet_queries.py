@@ -1,4 +1,4 @@
-"""The shipped rules and fleet panels, and how much history they read."""
+"""Loads the project's rules and fleet panels, and works out how far back in time they read."""
 
 import json
 import re
@@ -11,9 +11,10 @@ from tests.support.daemon_process import ROOT
 
 RULE_FILES = sorted(ROOT.glob("prometheus/*.rules.yml"))
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-RANGE = 6 * 3600  # the dashboard's own
-STEP = 30  # as for a panel 720 pixels wide
-# An instant query decodes the series' open chunk, which is half full on average.
+RANGE = 6 * 3600  # the dashboard's default time range, in seconds
+STEP = 30  # the step that Grafana uses for a panel 720 pixels wide, in seconds
+# Even an instant query decodes the newest chunk of a series. On average that chunk is half full, with this many seconds
+# of samples.
 LEAST_HISTORY = 15 * 60
 VARIABLES = {"__range_s": RANGE, "__range": f"{RANGE}s", "__interval": f"{STEP}s", "job": ".*"}
 
@@ -31,7 +32,7 @@ def _shipped_groups() -> list[dict[str, Any]]:
 
 
 def groups() -> dict[str, list[Rule]]:
-    """The alerts have no waits, so that they fire within the run."""
+    """Returns the rules of each group. The alerts lose their `for`, so that they fire during the benchmark."""
     return {
         group["name"]: [{key: value for key, value in rule.items() if key != "for"} for rule in group["rules"]]
         for group in _shipped_groups()
@@ -39,7 +40,7 @@ def groups() -> dict[str, list[Rule]]:
 
 
 def own_intervals() -> dict[str, int]:
-    """In seconds, for the groups that set one."""
+    """Returns the evaluation interval in seconds of each group that sets its own."""
     return {
         group["name"]: int(group["interval"][:-1]) * SECONDS[group["interval"][-1]]
         for group in _shipped_groups()
@@ -62,13 +63,13 @@ def panels() -> list[Query]:
 
 
 def history() -> dict[str, int]:
-    """For each metric that a query names, the seconds of it that are read, up to the dashboard's range."""
+    """Returns how many seconds of each metric the queries read, at most the dashboard's time range."""
     depths: dict[str, int] = {}
     for query in [*panels(), *(Query("", rule["expr"], True) for rule in rules())]:
         for name, number, unit in re.findall(r"([\w:]+)(?=(?:\{[^}]*\})?(?:\[(\d+)(\w)\])?)", query.expression):
             window = int(number) * SECONDS[unit] if number else 0
             depth = min(RANGE, max(LEAST_HISTORY, window)) if query.instant else RANGE
-            if re.search(rf"{name}\{{[^}}]*\}}\)\[{RANGE}s:", query.expression):  # in a subquery
+            if re.search(rf"{name}\{{[^}}]*\}}\)\[{RANGE}s:", query.expression):  # The metric is read in a subquery.
                 depth = RANGE
             depths[name] = max(depth, depths.get(name, 0))
     return depths

@@ -1,4 +1,4 @@
-"""Measures a full history: queries, an Xid storm, and memory. Exits 1 if a target is missed."""
+"""Measures the daemon with a full history: query times, a storm of Xids, and memory. Exits 1 if a target is missed."""
 
 import os
 import random
@@ -25,12 +25,12 @@ from tools.bench.cost.measure import Row, Subject, quantile
 STORM, RUNS = 100_000, 5
 _BATCH, _DAYS = 5000, 90
 _QUERY_MS, _MEMORY_MIB = 300, 50
-_SCRAPE_MS = 50  # a slower one has waited for something
+_SCRAPE_MS = 50  # A scrape that takes longer than this was blocked by something.
 _QUERIES = {"by job": "job=7777", "by card": "gpus=3", "of everything": "limit=1000"}
 
 
 def _fill(simulator: SimulatedNode, path: Path) -> int:
-    """Until the default size makes it drop entries. Returns how many it holds."""
+    """Adds entries until the default size limit drops the oldest. Returns how many entries the history holds."""
     settings, pick, written = Settings(), random.Random(1), 0
     bounds = writer.HistoryLimits(settings.history_max_age, settings.history_max_size)
     cards = [Identity(gpu["address"], gpu["slot"], gpu["uuid"], serial=gpu["serial"]) for gpu in simulator.gpus]
@@ -51,7 +51,7 @@ def _fill(simulator: SimulatedNode, path: Path) -> int:
 
 def _median_ms(work: Callable[[], object]) -> float:
     def timed() -> float:
-        time.sleep(0.3)  # the daemon rests after each query
+        time.sleep(0.3)  # The daemon waits a moment after each query before it serves the next.
         began = time.perf_counter()
         work()
         return 1000 * (time.perf_counter() - began)
@@ -59,13 +59,15 @@ def _median_ms(work: Callable[[], object]) -> float:
     return statistics.median(timed() for _ in range(RUNS))
 
 
-def _ask(ours: Subject, parameters: str) -> None:
-    status, body = get(ours.port, f"/history.json?{parameters}")
+def _ask(exporter: Subject, parameters: str) -> None:
+    status, body = get(exporter.port, f"/history.json?{parameters}")
     if status != 200 or b'"xid": 13' not in body:
         raise RuntimeError(f"/history.json?{parameters} gave {status}: {body[:200]!r}")
 
 
-def _storm(simulator: SimulatedNode, ours: Subject, path: Path) -> Iterator[Row]:
+def _storm(simulator: SimulatedNode, exporter: Subject, path: Path) -> Iterator[Row]:
+    """Logs many identical Xids at once, and measures the scrapes while the daemon stores them."""
+
     def stored() -> list[int]:
         with database.reading(path) as db:
             document = reader.read(db, Query(since=began_unix), names=True, now_gap=None, unix=time.time())
@@ -74,13 +76,13 @@ def _storm(simulator: SimulatedNode, ours: Subject, path: Path) -> Iterator[Row]
     began_unix, scrapes = time.time() - 1, []
     simulator.log(*[simulator.xid_line(0, 31)] * STORM)
     began = time.monotonic()
-    while ours.values("gpu_xid_errors_total", xid="31") != [STORM]:
+    while exporter.values("gpu_xid_errors_total", xid="31") != [STORM]:
         for _ in range(20):
-            scrapes.append(ours.scrape_ms())
+            scrapes.append(exporter.scrape_ms())
             time.sleep(0.005)
     until(lambda: sum(stored()) == STORM, "the storm to be stored")
     yield Row(f"a storm of {STORM:,} Xids: until it is stored (s)", time.monotonic() - began)
-    yield Row("  rows that it takes", len(stored()), target=1)
+    yield Row("  database rows for the storm", len(stored()), target=1)
     yield Row("  scrape meanwhile, median (ms)", statistics.median(scrapes))
     yield Row("  scrape meanwhile, p99 (ms)", quantile(scrapes, 0.99))
     yield Row(f"  scrape meanwhile, worst of {len(scrapes)} (ms)", max(scrapes), target=_SCRAPE_MS)
@@ -91,14 +93,14 @@ def rows(folder: Path) -> Iterator[Row]:
     path = simulator.folder / "state" / database.FILE_NAME
     yield Row("a full history: entries", _fill(simulator, path))
     yield Row("  size (MiB)", path.stat().st_size / 2**20, target=50)
-    with nodes.on(simulator).exporter("--probe.interval=0") as ours:
-        yield Row("  scrape, median (ms)", statistics.median(ours.scrape_ms() for _ in range(200)))
-        yield Row("  memory (MiB PSS)", ours.pss_mib(), target=_MEMORY_MIB)
+    with nodes.on(simulator).exporter("--probe.interval=0") as exporter:
+        yield Row("  scrape, median (ms)", statistics.median(exporter.scrape_ms() for _ in range(200)))
+        yield Row("  memory (MiB PSS)", exporter.pss_mib(), target=_MEMORY_MIB)
         for name, parameters in _QUERIES.items():
-            took = _median_ms(lambda: _ask(ours, parameters))  # noqa: B023
+            took = _median_ms(lambda: _ask(exporter, parameters))  # noqa: B023
             yield Row(f"  a query {name}, over HTTP (ms)", took, target=_QUERY_MS)
-        yield from _storm(simulator, ours, path)
-        yield Row("  memory after all that (MiB PSS)", ours.pss_mib(), target=_MEMORY_MIB)
+        yield from _storm(simulator, exporter, path)
+        yield Row("  memory after the queries and the storm (MiB PSS)", exporter.pss_mib(), target=_MEMORY_MIB)
     command = [sys.executable, "-m", "gpu_health", "history", "--job=7777", *paths_of(simulator)]
     took = _median_ms(lambda: subprocess.run(command, check=True, capture_output=True))
     yield Row("history --job, from its start to its exit (ms)", took, target=_QUERY_MS)
@@ -110,7 +112,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="history-") as name:
         for row in rows(Path(name)):
             target = "" if row.target is None else f"  target {row.target:g}{', missed' * row.missed}"
-            print(f"{row.name:52}{round(row.ours, 2):>10g}{target}", flush=True)
+            print(f"{row.name:52}{round(row.value, 2):>10g}{target}", flush=True)
             missed += row.missed
     return 1 if missed else 0
 

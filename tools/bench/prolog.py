@@ -1,4 +1,4 @@
-"""Times Slurm's Prolog on a simulated node of eight exclusive GPUs. Exits 1 if a target is missed."""
+"""Times Slurm's Prolog on a simulated node with eight GPUs in exclusive mode. Exits 1 if a target is missed."""
 
 import asyncio
 import math
@@ -39,7 +39,7 @@ def _write_settings(node: SimulatedNode, url: str) -> Path:
 
 
 async def _simulator_ms(node: SimulatedNode) -> float:
-    """What one probe spends in the stand-in for the driver."""
+    """Returns the time that one probe spends inside the simulated driver."""
     launcher = node.launcher()._replace(probe="tools.bench.cost.timed_probe:main")
     probe = Probe(launcher, pinned_environment(node.gpus[0]["uuid"]), PATIENCE)
     passed = await probe.list_devices() and await probe.exercise(0)
@@ -50,13 +50,13 @@ async def _simulator_ms(node: SimulatedNode) -> float:
 
 
 def _cpu_seconds(daemon: Daemon | None) -> float:
-    """Of the hooks that have ended, and of the daemon with its children."""
+    """Returns the CPU time used so far by the hooks that have ended, and by the daemon and its children."""
     hooks = resource.getrusage(resource.RUSAGE_CHILDREN)
     return hooks.ru_utime + hooks.ru_stime + (Subject(daemon.pid, daemon.port).cpu_seconds() if daemon else 0)
 
 
 def _prolog_ms(node: SimulatedNode, gpus: int, daemon: Daemon | None) -> tuple[float, float]:
-    """The time from Slurm's call to the exit, and the CPU used meanwhile."""
+    """Runs the Prolog once. Returns the time from its start to its exit, and the CPU time used meanwhile."""
     settings = _write_settings(node, f"http://127.0.0.1:{daemon.port}" if daemon else "")
     job = {"SLURMD_NODENAME": "gpu1000", "SLURM_JOB_ID": "1", "SLURM_JOB_GPUS": ",".join(map(str, range(gpus)))}
     launches, cpu, began = len(node.journal("launch")), _cpu_seconds(daemon), time.monotonic()
@@ -71,11 +71,12 @@ def rows(folder: Path) -> Iterator[Row]:
     node = SimulatedNode(folder / "prolog", GPUS, journal=True)
     for slot in range(GPUS):
         node.set(slot, mode="exclusive_process")
-    simulator_ms = min(asyncio.run(_simulator_ms(node)) for _ in range(RUNS))  # the least, so as not to flatter us
+    # This time is subtracted below. The smallest value is taken, so that the Prolog does not look faster than it is.
+    simulator_ms = min(asyncio.run(_simulator_ms(node)) for _ in range(RUNS))
 
     def measure(name: str, gpus: int, target: float, daemon: Daemon | None = None) -> Iterator[Row]:
         times, cpu = zip(*(_prolog_ms(node, gpus, daemon) for _ in range(RUNS)), strict=True)
-        rounds = math.ceil(gpus / len(os.sched_getaffinity(0)))  # the simulator needs a core for each probe
+        rounds = math.ceil(gpus / len(os.sched_getaffinity(0)))  # The simulator needs one core for each probe.
         yield Row(f"Prolog *, {name}: time (ms)", statistics.median(times) - rounds * simulator_ms, target=target)
         yield Row(f"Prolog *, {name}: CPU (ms)", statistics.median(cpu) - gpus * simulator_ms)
 
@@ -96,7 +97,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="prolog-") as name:
         for row in rows(Path(name)):
             target = f"  target {row.target:.0f}{'  missed' * row.missed}" if row.target else ""
-            print(f"{row.name:52}{row.ours:8.0f}{target}", flush=True)
+            print(f"{row.name:52}{row.value:8.0f}{target}", flush=True)
             missed += row.missed
     return 1 if missed else 0
 

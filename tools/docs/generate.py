@@ -24,7 +24,7 @@ from gpu_health.verdict.cuda_causes import CUDA_CAUSES, Where
 ROOT = Path(__file__).resolve().parents[2]
 NOTICE = "<!-- Made by tools/docs/generate.py. Change its source, then run `make generate`. -->"
 
-# For settings that have no default to show.
+# The example config file shows these values for settings that have no default.
 EXAMPLES = {
     "web.config.file": "/etc/gpu-health-exporter/web-config.yml",
     "xid.severity": "{109: critical}",
@@ -47,10 +47,10 @@ UNITS: dict[str, dict[str, float]] = {
 SPELLINGS = {
     "a duration": "`500ms`, `5s`, `2m`, `1h30m`, `1d`, or plain seconds",
     "a switch": "`--probe.in-use`, `--no-probe.in-use`; or `true`, `false`, `yes`, `no`, `on`, `off`",
-    "a value that ends in `...`": "the flag again; commas in a variable; a list or a mapping in the file",
+    "a value that ends in `...`": "repeat the flag; commas in a variable; a list or a mapping in the file",
     "a key in the file": "the flag without its `--`: nested or dotted, with `-` or `_`, in any letter case",
     "a path in the file": "if relative, from the file's own folder",
-    "the file": "UTF-8; a BOM, CRLF, tabs and empty sections do no harm",
+    "the file": "UTF-8; a BOM, CRLF, tabs and empty sections are accepted",
 }
 WHERE: dict[Where, str] = {
     "wsl": "WSL2",
@@ -69,9 +69,10 @@ WHERE: dict[Where, str] = {
 }
 ADAPTATIONS = {
     "Several conditions hold": "The strongest remedy replaces the weaker ones: a reset, a bus reset, a reboot, "
-    "a power cycle, a replacement. A reboot stays beside a replacement, and each condition keeps its own action.",
+    "a power cycle, a replacement. A reboot is still shown with a replacement, and "
+    "each condition keeps its own action.",
     "`expect.*` is set": "Every fix leads to the expected compute mode and MIG mode.",
-    "A virtual machine": "A reset falls back on a reboot, and a power cycle is a stop and start. "
+    "A virtual machine": "If a reset fails, the fix is a reboot. A power cycle is a stop and start. "
     "Work on the hardware goes to the provider.",
     "A vGPU": "A reset is a reboot.",
     "WSL2": "A reset or reboot is a restart of Windows.",
@@ -98,19 +99,21 @@ def metrics() -> Iterator[str]:
     yield "# Metrics"
     yield (
         "A series about a GPU carries `gpu` (NVML's index), `uuid` and `pci_bus_id`, each empty where it can't be "
-        "known. Once learnt, they stay for the boot, so no label changes during a fault. A series about a MIG "
-        "instance adds `mig_uuid`; so do probe and allocation series while MIG is on."
+        "known. Once known, these labels are kept until the next boot, so "
+        "no label changes during a fault. A series about a MIG "
+        "instance adds `mig_uuid`. Probe and allocation series also have `mig_uuid` while MIG is on."
     )
     yield (
-        "Units are base units, and names that end in `_total` are counters. What is unsupported or stale is absent, "
-        "never zero. A reading is stale after `poll.interval` plus `poll.timeout`. Empty owner labels are left out, "
-        "and `user` and `process` need `--owners.names`. dcgm-exporter's names are in [their own table](dcgm.md)."
+        "Units are base units, and names that end in `_total` are counters. An unsupported or stale reading is "
+        "absent, never zero. A reading is stale after `poll.interval` plus `poll.timeout`. Empty owner labels are "
+        "left out, and `user` and `process` need `--owners.names`. "
+        "dcgm-exporter's names are in [their own table](dcgm.md)."
     )
     scraped = dict.fromkeys(row.metric for row in scheduled("scraped") if row.metric in catalogue.FAMILIES)
     seldom = dict.fromkeys(row.metric for row in scheduled("occasional", "slow") if row.metric in catalogue.FAMILIES)
-    yield f"These are read in the last poll before a scrape, and at least at every sixth poll: {code(scraped)}."
+    yield f"These metrics are read in the last poll before a scrape, and at least every sixth poll: {code(scraped)}."
     yield (
-        f"These are read at every sixth poll: {code(seldom)}. The rest are read at every poll. "
+        f"These metrics are read at every sixth poll: {code(seldom)}. All other metrics are read at every poll. "
         "[When readings are taken](../architecture.md#when-readings-are-taken) has the exceptions."
     )
     for title, families in catalogue.SECTIONS.items():
@@ -130,7 +133,7 @@ def reasons() -> Iterator[str]:
     for title, scopes in sections.items():
         yield f"## {title}"
         yield table(
-            ("Reason", "Effect", "Usual action", "It holds when"),
+            ("Reason", "Effect", "Usual action", "It is reported when"),
             (
                 (f"[`{name}`](../runbooks/{name}.md)", each.effect, each.action, each.meaning)
                 for name, each in REASONS.items()
@@ -140,6 +143,7 @@ def reasons() -> Iterator[str]:
 
 
 def fix(steps: Iterable[Step], last: str = "") -> str:
+    """Returns the steps of a fix as text for a table cell."""
     sentences = [f"{step.text} (`{step.command}`)." if step.command else f"{step.text}." for step in steps]
     text = " ".join([*sentences, last]).strip()
     return text.replace("|", "\\|").replace("{detail}", "N")
@@ -148,14 +152,14 @@ def fix(steps: Iterable[Step], last: str = "") -> str:
 def causes() -> Iterator[str]:
     yield "# Causes"
     yield (
-        "A condition's message names the cause where one of these tables has it. Otherwise it says that the cause "
-        "is not known, and gives the command that would find it. `configure` is the action wherever the card is fine "
+        "A condition's message names the cause if one of these tables lists it. Otherwise the message says that the "
+        "cause is not known, and gives a command for finding it. The action is `configure` if the card is fine "
         "and something only needs setting up."
     )
     yield "## Kernel log"
     yield (
-        "These explain `driver_not_loaded`, a `gpu_lost` that never came up, and some failures of `cuInit`. "
-        "They need the kernel log, and a line from before a GPU last worked doesn't count. "
+        "These causes explain `driver_not_loaded`, a `gpu_lost` that never came up, and some failures of `cuInit`. "
+        "The exporter needs the kernel log to find them, and ignores lines from before a GPU last worked. "
         "A card that another driver holds is recognised from the PCI bus alone. N stands for a version in the line."
     )
     rows = (
@@ -169,8 +173,8 @@ def causes() -> Iterator[str]:
     yield table(("Cause", "Action", "Fix on bare metal"), rows)
     yield "## CUDA errors"
     yield (
-        "The first row that matches is used. For an error that a sick GPU can cause, such as 999, a GPU that is lost, "
-        "awaits a reset or never started is named instead."
+        "The first row that matches is used. Some errors, such as 999, can be caused by a faulty GPU. If a GPU is "
+        "lost, awaits a reset or never started, the message for such an error names that GPU instead."
     )
     errors = (
         (
@@ -189,7 +193,10 @@ def causes() -> Iterator[str]:
 
 def settings() -> Iterator[str]:
     yield "# Settings"
-    yield "A flag wins over its variable, and that over the file. [Configuration](../configuration.md) has an example."
+    yield (
+        "A flag overrides its variable, and the variable overrides the file. "
+        "[Configuration](../configuration.md) has an example."
+    )
     yield table(
         ("Flag", "Variable", "Default", "Meaning"),
         (
@@ -207,14 +214,14 @@ def settings() -> Iterator[str]:
 
 
 def in_units(value: float, units: dict[str, float]) -> str:
-    """In the largest unit of which it is a whole number."""
+    """Formats the value in the largest unit that gives a whole number."""
     unit = next(unit for unit, size in units.items() if value >= size and round(value / size, 6).is_integer())
     number = round(value / units[unit])
     return f"{number} {unit}{'s' * (number > 1 and unit in ('day', 'hour', 'minute'))}"
 
 
 def limits() -> Iterator[str]:
-    """In the template, {module.CONSTANT:format} stands for a constant of the code."""
+    """Fills in the template of the page of limits, where {module.CONSTANT:format} stands for a constant of the code."""
 
     def constant(match: re.Match[str]) -> str:
         value, kind = getattr(importlib.import_module(f"gpu_health.{match[1]}"), match[2]), match[3] or ""
@@ -235,9 +242,9 @@ def xids() -> Iterator[str]:
     )
     yield (
         "Blame says who is at fault when a job fails with the Xid: the `hardware`, the `program`, `either` of them, "
-        "or `none` for an Xid that ends no job by itself. `doctor`, `history` and `explain` all answer by it. "
+        "or `none` for an Xid that ends no job by itself. `doctor`, `history` and `explain` all use this column. "
         "A few Xids are critical when their kernel record says so, and then the hardware is to blame. "
-        "`--xid.severity` outranks both the table and the record. Where it changes a severity, the blame follows: "
+        "`--xid.severity` overrides both the table and the record. If it changes a severity, the blame follows: "
         "`hardware` for critical, `either` for warning, `program` for application and `none` for info."
     )
     rows = (
@@ -264,13 +271,13 @@ def classic_names() -> Iterator[str]:
         "rate(gpu_nvlink_receive_bytes_total[1m])",
     }
     rows = ((f"`{each.name}`", each.unit, f"`{(labels | nearest).get(each.ours, each.ours)}`") for each in dcgm.CLASSIC)
-    yield table(("Classic name", "Its unit", "Ours, in base units"), rows)
+    yield table(("Classic name", "Its unit", "This exporter's name, in base units"), rows)
 
 
 def example_config() -> Iterator[str]:
     yield (
-        "## Settings of gpu-health-exporter. Take the # off a line to set it. Flags and GPU_HEALTH_* variables win\n"
-        "## over this file. Check it with: gpu-health-exporter --config.check --config.file=config.yml"
+        "## Settings of gpu-health-exporter. Remove the # from a line to use it. Flags and GPU_HEALTH_* variables\n"
+        "## override this file. Check the file with: gpu-health-exporter --config.check --config.file=config.yml"
     )
     for each in SETTINGS.values():
         value = EXAMPLES.get(each.flag) or str(each.default or "false")
@@ -281,13 +288,14 @@ def example_config() -> Iterator[str]:
 
 def status_schema() -> str:
     schema = TypeAdapter(Status).json_schema()
-    # A later release may add reasons, so the schema names today's only as examples.
+    # A later release may add reasons, so the schema lists the current reasons only as examples.
     reason = schema["$defs"]["ConditionStatus"]["properties"]["reason"]
     reason["examples"] = reason.pop("enum")
     return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}, indent=2)
 
 
 def files() -> dict[Path, str]:
+    """Returns the text of every generated file, keyed by its path."""
     pages = {
         "metrics": metrics,
         "reasons": reasons,

@@ -15,12 +15,16 @@ SOURCES = Path(__file__).resolve().parents[2] / "docs/runbooks"
 
 
 def plain(markup: str) -> str:
+    """Returns the text of some HTML, without the tags."""
     return html.unescape(re.sub(r"<[^>]*>", "", markup))
 
 
 def render(markdown: str, served: Collection[str]) -> str:
+    """Returns one runbook as HTML. A link to a page that the daemon does not serve becomes plain text."""
+
     def with_anchor(heading: re.Match[str]) -> str:
-        anchor = re.sub(r"[^\w -]", "", plain(heading[2]).lower()).replace(" ", "-")  # as GitHub makes them
+        # GitHub makes its anchors in the same way.
+        anchor = re.sub(r"[^\w -]", "", plain(heading[2]).lower()).replace(" ", "-")
         return f'<{heading[1]} id="{anchor}">{heading[2]}</{heading[1]}>'
 
     def only_if_served(link: re.Match[str]) -> str:
@@ -36,6 +40,7 @@ def render(markdown: str, served: Collection[str]) -> str:
 
 
 def rendered() -> str:
+    """Returns one line of JSON for each runbook, with its file name, its title and its HTML."""
     sources = {path.name: path.read_text(encoding="utf-8") for path in sorted(SOURCES.glob("*.md"))}
     headings = {name: text.partition("\n")[0].removeprefix("# ") for name, text in sources.items()}
     index = "".join(f"- [{heading}]({name})\n" for name, heading in headings.items() if name != "README.md")

@@ -1,1 +1,1 @@
-"""What the exporter costs, beside nvitop-exporter: python -m tools.bench.cost"""
+"""Compares the exporter's CPU, memory and response times with nvitop-exporter's. `make bench` runs this."""

@@ -1,4 +1,4 @@
-"""Measures the exporter beside nvitop-exporter, in about 6 minutes. Exits 1 if a target is missed."""
+"""Compares the exporter's costs with nvitop-exporter's, in about 6 minutes. Exits 1 if a target is missed."""
 
 import argparse
 import itertools
@@ -14,8 +14,8 @@ from tools.bench.cost.measure import Row
 
 _COLUMNS = "{:52}{:>9}{:>9}{:>9}  {}"
 _ON_THE_SIMULATOR = (
-    "The simulator is Python that runs inside each exporter, so its CPU and memory count against both,\n"
-    "by the calls that each makes. Only ours waits for NVML's events, which the simulator does by polling."
+    "The simulator is Python code that runs inside each exporter, so it adds CPU time and memory to both,\n"
+    "according to their calls. Only this exporter waits for NVML's events, which the simulator does by polling."
 )
 
 
@@ -26,13 +26,15 @@ def _line(row: Row) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.bench.cost", description=__doc__)
-    parser.add_argument("--simulator", action="store_true", help="use it even where NVML answers")
+    parser.add_argument("--simulator", action="store_true", help="use the simulator even if the machine has a GPU")
     simulated = parser.parse_args().simulator or not nodes.nvml_answers()
     peer.install()
 
-    print(f"Beside {peer.NAME} {peer.VERSION} on {'the simulator' if simulated else 'libnvidia-ml.so.1'}.")
+    print(
+        f"The peer is {peer.NAME} {peer.VERSION}. Both run on {'the simulator' if simulated else 'libnvidia-ml.so.1'}."
+    )
     print(f"Python {platform.python_version()}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}.")
-    print(_COLUMNS.format("", "ours", "peer", "target", "").rstrip(), flush=True)
+    print(_COLUMNS.format("", "exporter", "peer", "target", "").rstrip(), flush=True)
     missed = 0
     with tempfile.TemporaryDirectory(prefix="cost-") as name:
         folder = Path(name)
@@ -46,7 +48,7 @@ def main() -> int:
         ):
             print(_line(row), flush=True)
             missed += row.missed
-    print("* Always on the simulator. A hung scrape is held against the peer's with a healthy driver.")
+    print("* Always on the simulator. Scrapes with a hung driver are compared with the peer's on a healthy driver.")
     if simulated:
         print(_ON_THE_SIMULATOR)
     print(f"Targets missed: {missed}.")

@@ -1,4 +1,4 @@
-"""What is measured on the simulator whatever the machine has: a probe's own time, and larger nodes."""
+"""Measures the exporter without the peer, always on the simulator: the time of a probe, and the cost of large nodes."""
 
 import asyncio
 import statistics
@@ -14,11 +14,11 @@ from tools.bench.cost.measure import Row
 
 PROBES = 15
 POLL_INTERVAL, POLLS, SCRAPES = 2, 12, 200
-GROWTH = 8  # each larger node has eight times the GPUs, or the GPUs and instances together
+GROWTH = 8  # Each larger node has eight times as many GPUs, if MIG instances are counted as GPUs.
 
 
 async def _probe_ms(simulator: SimulatedNode) -> float:
-    """From starting the child to hearing that it passed."""
+    """Returns the time from starting a probe until it has passed, without the time spent in the simulated driver."""
     launcher = simulator.launcher()._replace(probe="tools.bench.cost.timed_probe:main")
     probe = Probe(launcher, pinned_environment(simulator.gpus[0]["uuid"]), PATIENCE)
     passed = await probe.list_devices() and await probe.exercise(0)
@@ -30,15 +30,15 @@ async def _probe_ms(simulator: SimulatedNode) -> float:
 
 
 def _costs(simulator: SimulatedNode) -> dict[str, float]:
-    with nodes.on(simulator).exporter(f"--poll.interval={POLL_INTERVAL}", "--probe.interval=0") as ours:
-        ours.scrape_ms()
-        time.sleep(1.5 * POLL_INTERVAL)  # past the costlier first polls
-        before = ours.cpu_seconds()
+    with nodes.on(simulator).exporter(f"--poll.interval={POLL_INTERVAL}", "--probe.interval=0") as exporter:
+        exporter.scrape_ms()
+        time.sleep(1.5 * POLL_INTERVAL)  # Skip the first polls, which cost more than later polls.
+        before = exporter.cpu_seconds()
         time.sleep(POLLS * POLL_INTERVAL)
         return {
-            "CPU a poll (ms)": 1000 * (ours.cpu_seconds() - before) / POLLS,
-            "scrape, median (ms)": statistics.median(ours.scrape_ms() for _ in range(SCRAPES)),
-            "memory (MiB PSS)": ours.pss_mib(),
+            "CPU a poll (ms)": 1000 * (exporter.cpu_seconds() - before) / POLLS,
+            "scrape, median (ms)": statistics.median(exporter.scrape_ms() for _ in range(SCRAPES)),
+            "memory (MiB PSS)": exporter.pss_mib(),
         }
 
 

@@ -1,4 +1,7 @@
-"""The simulator's NVML, which adds a byte to a file for each call about a GPU. The peer's interpreter uses it too."""
+"""Counts calls to the simulator's NVML, by adding one byte to a file for each call about a GPU.
+
+The peer's interpreter imports this module too.
+"""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""How each cost is read, the same way for both exporters."""
+"""Measures scrape time, CPU time and memory in the same way for both exporters."""
 
 import contextlib
 import http.client
@@ -15,14 +15,16 @@ from tests.support.daemon_process import PATIENCE, get
 
 
 class Row(NamedTuple):
+    """One line of the results."""
+
     name: str
-    ours: float
-    peer: float | None = None
-    target: float | None = None  # the most that ours may be
+    value: float  # the exporter's figure
+    peer: float | None = None  # nvitop-exporter's figure
+    target: float | None = None  # the highest acceptable value
 
     @property
     def missed(self) -> bool:
-        return self.target is not None and self.ours > self.target
+        return self.target is not None and self.value > self.target
 
 
 class Subject(NamedTuple):
@@ -32,7 +34,7 @@ class Subject(NamedTuple):
     port: int
 
     def _timed(self, path: str) -> tuple[float, http.client.HTTPResponse]:
-        """Milliseconds from connecting to the last byte."""
+        """Requests a page. Returns the milliseconds from connecting to the last byte, and the response."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
         began = time.perf_counter()
         with contextlib.closing(connection):
@@ -47,7 +49,9 @@ class Subject(NamedTuple):
     def scrape_ms(self) -> float:
         took, response = self._timed("/metrics")
         if (response.status, response.getheader("Content-Encoding")) != (200, "gzip"):
-            raise RuntimeError(f"port {self.port} gave no compressed page, with status {response.status}")
+            raise RuntimeError(
+                f"port {self.port} did not answer with a compressed page; the status was {response.status}"
+            )
         return took
 
     def samples(self) -> list[Sample]:
@@ -68,13 +72,14 @@ class Subject(NamedTuple):
 
 
 def quantile(values: Sequence[float], share: float) -> float:
-    """By nearest rank."""
+    """Returns the quantile by the nearest-rank method."""
     return sorted(values)[math.ceil(share * len(values)) - 1]
 
 
-def scrape_rows(name: str, ours: Sequence[float], peer: Sequence[float]) -> list[Row]:
-    tail = "p99" if len(ours) >= 100 else f"worst of {len(ours)}"
+def scrape_rows(name: str, exporter: Sequence[float], peer: Sequence[float]) -> list[Row]:
+    """Returns rows for the median and the slowest scrapes. The target is a tenth of the peer's time."""
+    tail = "p99" if len(exporter) >= 100 else f"worst of {len(exporter)}"
     return [
-        Row(f"{name}, {label} (ms)", quantile(ours, share), quantile(peer, share), quantile(peer, share) / 10)
+        Row(f"{name}, {label} (ms)", quantile(exporter, share), quantile(peer, share), quantile(peer, share) / 10)
         for label, share in (("median", 0.5), (tail, 0.99))
     ]

@@ -15,9 +15,11 @@ from tools.bench.cost.measure import Subject
 
 
 class Node(NamedTuple):
+    """A real or simulated node, and the way to start the exporter on it."""
+
     folder: Path
-    arguments: list[str]  # after `python -m`
-    environment: Mapping[str, str] = {}  # that puts another program on it
+    arguments: list[str]  # the arguments after `python -m` that start the exporter
+    environment: Mapping[str, str] = {}  # the variables that make another program use this node
 
     @property
     def kmsg(self) -> Path:
@@ -25,9 +27,9 @@ class Node(NamedTuple):
 
     @contextlib.contextmanager
     def exporter(self, *flags: str) -> Iterator[Subject]:
-        """Once it has a verdict."""
+        """Runs the exporter on this node, and yields it once it has a verdict."""
         with contextlib.suppress(FileNotFoundError):
-            (self.folder / "state/state.json").unlink()  # every start is the first of a boot
+            (self.folder / "state/state.json").unlink()  # Make every start look like the first start after a boot.
         daemon = Daemon([*self.arguments, *flags], self.folder / "exporter.log")
         try:
             daemon.wait_until_ready()
@@ -44,20 +46,22 @@ def nvml_answers() -> bool:
 
 
 def real(folder: Path) -> Node:
-    """Its kernel log is a file of our own, so that a made-up Xid reaches nobody else."""
+    """Returns this machine as a node. Its kernel log is a private file, so that nobody else sees the fake Xids."""
     folder.mkdir()
     (folder / "kmsg").touch()
     return Node(folder, ["gpu_health", f"--kmsg.path={folder / 'kmsg'}", f"--state.dir={folder / 'state'}"])
 
 
 def on(simulator: SimulatedNode) -> Node:
+    """Returns the node that runs the exporter on this simulator."""
     arguments = ["gpu_health.simulator", str(simulator.folder), *paths_of(simulator)]
     return Node(simulator.folder, arguments, simulator.launcher().environment)
 
 
 def busy(folder: Path, gpus: int) -> SimulatedNode:
+    """Returns a simulated node with a job on every GPU."""
     simulator = SimulatedNode(folder, gpus)
-    job = os.getpid()  # the peer looks processes up in the real /proc
+    job = os.getpid()  # The pid must exist, because the peer looks processes up in the real /proc.
     simulator.process(job, "python")
     for slot in range(gpus):
         simulator.set(slot, processes=[(job, 30000, None)], readings={"utilization": 90})
@@ -65,12 +69,12 @@ def busy(folder: Path, gpus: int) -> SimulatedNode:
 
 
 def partitioned(folder: Path, gpus: int, instances: int, jobs: int) -> SimulatedNode:
-    """With that many MIG instances on each GPU, and the jobs spread over them all."""
+    """Returns a simulated node with this many MIG instances on each GPU, and jobs spread over all instances."""
     simulator = SimulatedNode(folder, gpus)
     for slot in range(gpus):
         pids = range(50000 + slot, 50000 + jobs, gpus)
         for pid in pids:
             simulator.process(pid, "python", f"0::/system.slice/slurmstepd.scope/job_{pid}/step_0/user/task_0")
-        held = [(pid, 500, place % instances) for place, pid in enumerate(pids)]
-        simulator.set(slot, mig=True, instances=instances, processes=held)
+        job_processes = [(pid, 500, place % instances) for place, pid in enumerate(pids)]
+        simulator.set(slot, mig=True, instances=instances, processes=job_processes)
     return simulator

@@ -1,4 +1,4 @@
-"""Installs and runs the peer."""
+"""Installs and runs the peer: nvitop-exporter, with which this exporter is compared."""
 
 import contextlib
 import os

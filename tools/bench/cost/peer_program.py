@@ -1,4 +1,4 @@
-"""Starts nvitop-exporter. This runs in the peer's own virtual environment."""
+"""Starts nvitop-exporter. This module runs in nvitop-exporter's own virtual environment."""
 
 import importlib
 import os
@@ -15,6 +15,7 @@ if FOLDER_VARIABLE in os.environ:
     pynvml.nvmlLib = CountedLibrary() if TALLY_VARIABLE in os.environ else NvmlLibrary()
 
 cli = importlib.import_module("nvitop_exporter.cli")
-# Whatever its flags say, it works out a default host name by pointing a socket at an outside address.
+# nvitop-exporter finds its default host name by connecting a socket to an outside address, even if a flag gives the
+# name. This replacement prevents that connection.
 vars(cli)["get_ip_address"] = lambda: "127.0.0.1"
 sys.exit(cli.main())

@@ -1,4 +1,7 @@
-"""The real probe on the simulator, which prints how long it spent there. It imports nothing else."""
+"""Runs the real probe on the simulator, and prints how many seconds the probe spent in the simulator.
+
+This module imports nothing else, because other imports would add to the measured time.
+"""
 
 import os
 import time
@@ -21,7 +24,7 @@ def main() -> None:
                 entered = time.monotonic()
                 code = call(*arguments)
                 spent += time.monotonic() - entered
-                if symbol == "cuCtxDestroy_v2":  # a probe's last call
+                if symbol == "cuCtxDestroy_v2":  # This is the last call that a probe makes.
                     os.write(1, f"{spent}\n".encode())
                 return code
 

@@ -1,1 +1,1 @@
-"""The endurance soak: python -m tools.bench.soak --help"""
+"""The soak: a long test that causes faults on a simulated node and checks the daemon. `make soak` runs it."""

@@ -1,4 +1,4 @@
-"""Throws every fault at the daemon on a simulated node, in seeded order. Exits 1 if it breaks a promise."""
+"""Causes each kind of fault on a simulated node, in an order set by the seed. Exits 1 if the daemon misbehaves."""
 
 import argparse
 import shutil
@@ -13,17 +13,19 @@ from tools.bench.soak.run import soak
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.bench.soak", description=__doc__)
     length = parser.add_mutually_exclusive_group()
-    length.add_argument("--minutes", type=float, default=20, help="default: %(default)s")
-    length.add_argument("--steps", type=int, help="a fixed number of steps, the same on any machine")
-    parser.add_argument("--seed", type=int, default=1, help="default: %(default)s")
-    parser.add_argument("--gpus", type=int, default=4, choices=range(2, 9), help="default: %(default)s")
+    length.add_argument("--minutes", type=float, default=20, help="how long to run (default: %(default)s)")
+    length.add_argument("--steps", type=int, help="run this many steps, which are the same on any machine")
+    parser.add_argument("--seed", type=int, default=1, help="sets the order of the faults (default: %(default)s)")
     parser.add_argument(
-        "--patience", type=float, default=60, help="seconds for a verdict to be right (default: %(default)s)"
+        "--gpus", type=int, default=4, choices=range(2, 9), help="simulated GPUs (default: %(default)s)"
     )
-    parser.add_argument("--verbose", action="store_true", help="name each step as it begins")
+    parser.add_argument(
+        "--patience", type=float, default=60, help="seconds to wait for a correct verdict (default: %(default)s)"
+    )
+    parser.add_argument("--verbose", action="store_true", help="print each step as it begins")
     arguments = parser.parse_args()
     if arguments.minutes <= 0 or (arguments.steps is not None and arguments.steps <= 0):
-        parser.error("the run must be longer than 0")
+        parser.error("--minutes and --steps must be greater than 0")
 
     def progress(steps: int, seconds: float) -> float:
         return float(steps / arguments.steps if arguments.steps else seconds / 60 / arguments.minutes)

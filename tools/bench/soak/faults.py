@@ -1,4 +1,4 @@
-"""What goes wrong with the node, each with the verdict that the manual promises for it."""
+"""The faults that the soak causes on the node, each with the verdict that the manual promises for it."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -8,21 +8,24 @@ from gpu_health.simulator.node import Fault as CallFault
 from tools.bench.soak.page import Seen
 from tools.bench.soak.stage import JOB, Stage
 
-Act = Callable[[Stage, int], None]  # on the GPU in that slot
+Act = Callable[[Stage, int], None]  # a function that acts on the GPU in the given slot
 
 
 @dataclass(frozen=True)
 class Fault:
+    """One kind of fault: how to begin it, what the metrics must then show, and how to end it."""
+
     name: str
     begin: Act
-    seen: Seen | None  # None if the GPU is no longer ours
-    end: Act = lambda stage, slot: None  # besides repairing the GPU
+    seen: Seen | None  # None if the GPU must disappear from the metrics
+    end: Act = lambda stage, slot: None  # what to do at the end, in addition to repairing the GPU
     node_wide: bool = False
     bans_contexts: bool = False
-    on_instance: int | None = None  # the ban is for this MIG instance alone
-    passes: bool = False  # by itself, so the verdict on it can't be asked for again later
-    ends: str = ""  # the process that may not survive it
-    of_hardware: str = ""  # its reason, if it may count against the card
+    on_instance: int | None = None  # the only MIG instance on which contexts are banned
+    # Whether the fault ends by itself. The verdict on such a fault can't be checked a second time.
+    ends_by_itself: bool = False
+    kills: str = ""  # the process that may die of the fault
+    hardware_reason: str = ""  # the fault's reason, if the fault may count as a hardware fault of the card
 
 
 def _set(**changes: object) -> Act:
@@ -33,14 +36,15 @@ def _fail(**calls: CallFault) -> Act:
     return lambda stage, slot: stage.node.fail(slot, **calls)
 
 
-def _everywhere(name: str, calls: Mapping[str, CallFault], verdict: str, ends: str = "") -> Fault:
+def _everywhere(name: str, calls: Mapping[str, CallFault], verdict: str, kills: str = "") -> Fault:
+    """Returns a fault in which these calls fail on every GPU."""
     return Fault(
         name,
         lambda stage, _: stage.node.fail(None, **calls),
         Seen(verdict),
         lambda stage, _: stage.node.configure(faults={}),
         node_wide=True,
-        ends=ends,
+        kills=kills,
     )
 
 
@@ -62,9 +66,9 @@ def _junk_readings(stage: Stage, slot: int) -> None:
 
 
 def _recover(stage: Stage, slot: int) -> None:
-    """A fault outlasts its cause, until the driver is reloaded or its hold has passed."""
+    """Usually reloads the driver. Without a reload, the exporter keeps the fault until `fault.hold` has passed."""
     if stage.random.random() < 0.7:
-        # A probe that began before the repair may still bring a wrong result; that one waits out its hold.
+        # A probe that began before the repair may still report a wrong result. That fault lasts for `fault.hold`.
         stage.node.reload_driver()
 
 
@@ -76,24 +80,24 @@ _LOST = Seen("unavailable gpu_lost")
 # fmt: off
 FAULTS = (
     Fault("NVML hangs on a GPU", _fail(nvmlDeviceGetMemoryInfo="hang"), Seen("unavailable driver_hung")),
-    _everywhere("NVML hangs on every GPU", {"nvml": "hang"}, "unavailable driver_hung", ends="worker"),
-    Fault("NVML crashes", _fail(nvmlDeviceGetMemoryInfo="crash"), _QUERY_FAILED, ends="worker"),
-    Fault("NVML gives an unheard-of error", _fail(nvml=31337), _QUERY_FAILED),
-    Fault("a GPU only errs, in NVML and CUDA", _fail(nvml=999, cuda=999), _LOST, of_hardware="gpu_lost"),
+    _everywhere("NVML hangs on every GPU", {"nvml": "hang"}, "unavailable driver_hung", kills="worker"),
+    Fault("NVML crashes", _fail(nvmlDeviceGetMemoryInfo="crash"), _QUERY_FAILED, kills="worker"),
+    Fault("NVML gives an unknown error", _fail(nvml=31337), _QUERY_FAILED),
+    Fault("every NVML and CUDA call fails on a GPU", _fail(nvml=999, cuda=999), _LOST, hardware_reason="gpu_lost"),
     _everywhere("the libraries are upgraded", {"nvmlInitWithFlags": 18, "cuInit": 803}, "unavailable driver_mismatch",
-                ends="worker"),
+                kills="worker"),
     Fault("NVML gives junk readings", _junk_readings, Seen()),
     Fault("NVML prints junk", _fail(nvmlDeviceGetComputeMode="babble"), Seen()),
-    _everywhere("the driver is unloaded", {"nvml": 9}, "unavailable driver_not_loaded", ends="worker"),
+    _everywhere("the driver is unloaded", {"nvml": 9}, "unavailable driver_not_loaded", kills="worker"),
     Fault("CUDA hangs", _fail(cuCtxSynchronize="hang"), _PROBE_FAILED),
     Fault("CUDA crashes", _fail(cuCtxCreate="crash"), _PROBE_FAILED),
-    Fault("CUDA gives an unheard-of error", _fail(cuMemAlloc=31337), _PROBE_FAILED),
-    Fault("CUDA gives a wrong result", _set(flips_a_bit=True), _PROBE_FAILED, _recover, of_hardware="probe_failed"),
+    Fault("CUDA gives an unknown error", _fail(cuMemAlloc=31337), _PROBE_FAILED),
+    Fault("CUDA gives a wrong result", _set(flips_a_bit=True), _PROBE_FAILED, _recover, hardware_reason="probe_failed"),
     Fault("CUDA prints junk", _fail(cuda="babble"), Seen()),
     _everywhere("CUDA can't start", {"cuInit": 999}, "unavailable cuda_init_failed"),
-    Fault("a GPU is lost", _fail(nvml=15), _LOST, of_hardware="gpu_lost"),
-    Fault("a GPU leaves the bus", _set(listed=False, on_bus=False), _LOST, of_hardware="gpu_lost"),
-    Fault("a GPU goes to a guest", _set(listed=False, pci_driver="vfio-pci"), None),
+    Fault("a GPU is lost", _fail(nvml=15), _LOST, hardware_reason="gpu_lost"),
+    Fault("a GPU leaves the bus", _set(listed=False, on_bus=False), _LOST, hardware_reason="gpu_lost"),
+    Fault("a GPU is passed to a virtual machine", _set(listed=False, pci_driver="vfio-pci"), None),
     Fault("MIG without instances", _set(mig=True), Seen("unavailable mig_no_instances"), bans_contexts=True),
     Fault("MIG instances, one with a job", _set(mig=True, instances=3, processes=[(JOB, 2000, 1)]),
           Seen(processes=1, instances=3), bans_contexts=True, on_instance=1),
@@ -107,6 +111,6 @@ FAULTS = (
     Fault("prohibited mode", _set(mode="prohibited"), Seen("unavailable compute_prohibited"),
           bans_contexts=True),
     Fault("a critical Xid", lambda stage, slot: stage.xid(slot, 119), Seen("unavailable xid_fault"), _recover,
-          passes=True, of_hardware="xid_fault"),
+          ends_by_itself=True, hardware_reason="xid_fault"),
 )
 # fmt: on

@@ -1,4 +1,4 @@
-"""Whether memory, threads, descriptors and children stay flat over each process's life."""
+"""Checks that a process's memory, threads, file descriptors and children don't grow over its life."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,8 @@ from tools.bench.soak.page import Violation
 
 
 class Footprint(NamedTuple):
+    """The resources that one process uses at one moment."""
+
     heap_mib: float
     threads: int
     descriptors: int
@@ -22,13 +24,13 @@ class Footprint(NamedTuple):
         )
 
 
-# What a sample may catch in passing: a write of the state file, a scrape, two probes and their pipes.
-# The heap also keeps the 4 MiB that a full table of connections once took.
+# This much growth is allowed, because a sample may be taken during a write of the state file, a scrape, or two probes
+# with their pipes. The heap also keeps 4 MiB after the table of connections has once been full.
 _SLACK = Footprint(heap_mib=5, threads=1, descriptors=8, children=2)
 
 
 def check_flat(role: str, life: list[Footprint]) -> None:
-    """A leak lifts even the lowest of the late samples above the highest of the early ones."""
+    """Raises Violation on a leak: when even the lowest late sample is well above the highest early sample."""
     if not (third := len(life) // 3):
         return
     for name, slack, values in zip(Footprint._fields, _SLACK, zip(*life, strict=True), strict=True):

@@ -1,4 +1,4 @@
-"""Holds the history against the truth: whatever was thrown at the daemon, nothing is lost or doubled."""
+"""Compares the stored history with what the soak really did. No event may be lost or recorded twice."""
 
 import time
 from collections import Counter
@@ -28,13 +28,14 @@ def _differences(stage: Stage) -> list[str]:
         if xids[address, xid] != truth.xids[address, xid]
     ]
     return wrong + [
-        f"xid_fault on {address} {faults[address]} times, not {thrown}"
+        f"xid_fault on {address} {faults[address]} times, not {caused}"
         for address in stage.addresses
-        if faults[address] != (thrown := truth.xid_faults[address])
+        if faults[address] != (caused := truth.xid_faults[address])
     ]
 
 
 def check(stage: Stage) -> None:
+    """Raises Violation if the history is wrong or damaged, or if `fault_recurring` appears too early."""
     try:
         stage.wait(lambda: not _differences(stage), "the history")
     except Violation as violation:
@@ -42,6 +43,6 @@ def check(stage: Stage) -> None:
         raise Violation(f"the history has {wrong}") if wrong else violation from None
     if damaged := list(stage.node.folder.glob("state/history.damaged*")):
         raise Violation(f"the history was set aside as {damaged[0].name}")
-    for address in stage.page.words("gpu_condition", "pci_bus_id", reason="fault_recurring"):
-        if (thrown := stage.truth.hardware_faults[address]) < 3:
-            raise Violation(f"{address} is fault_recurring after {thrown} hardware faults")
+    for address in stage.page.label_values("gpu_condition", "pci_bus_id", reason="fault_recurring"):
+        if (caused := stage.truth.hardware_faults[address]) < 3:
+            raise Violation(f"{address} has fault_recurring after only {caused} hardware faults")

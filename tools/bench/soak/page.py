@@ -1,4 +1,4 @@
-"""A scrape, read as Prometheus would: nothing here knows how the exporter made it."""
+"""Parses a scrape as Prometheus would, without using any of the exporter's code."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -10,18 +10,20 @@ Series = tuple[str, tuple[tuple[str, str], ...]]
 
 
 class Violation(Exception):
-    """The exporter broke a promise."""
+    """Raised when the exporter does something that its manual rules out."""
 
 
 class Seen(NamedTuple):
-    """What a page says of one GPU."""
+    """What the metrics say about one GPU."""
 
-    verdict: str = "ready"  # its state, then its own and the node's reasons in alphabetical order
+    verdict: str = "ready"  # the GPU's state, then the reasons of the GPU and the node in alphabetical order
     processes: int = 0
     instances: int = 0
 
 
 class Page:
+    """The samples of one scrape of /metrics."""
+
     def __init__(self, text: str, is_openmetrics: bool) -> None:
         parse = (openmetrics if is_openmetrics else parser).text_string_to_metric_families
         self._samples: dict[str, list[tuple[dict[str, str], float]]] = {}
@@ -31,7 +33,7 @@ class Page:
             for name, labels, value, *_ in family.samples:
                 series = (name, tuple(sorted(labels.items())))
                 if series in known:
-                    raise ValueError(f"{series} is there twice")
+                    raise ValueError(f"{series} appears twice")
                 known.add(series)
                 self._samples.setdefault(name, []).append((labels, value))
                 if family.type == "counter":
@@ -43,8 +45,8 @@ class Page:
     def total(self, name: str, **labels: str) -> float:
         return sum(value for _, value in self._matching(name, labels))
 
-    def words(self, name: str, label: str, **labels: str) -> set[str]:
-        """That label's values on the matching series that are not 0."""
+    def label_values(self, name: str, label: str, **labels: str) -> set[str]:
+        """Returns the values of this label on the matching series whose value is not 0."""
         return {each.get(label, "") for each, value in self._matching(name, labels) if value}
 
     @property
@@ -52,18 +54,24 @@ class Page:
         return self.total("gpu_exporter_snapshot_timestamp_seconds")
 
     def reasons(self, address: str) -> set[str]:
-        """Less fault_recurring, which the soak makes a notice: it stays when a step's fault has been mended."""
-        own = self.words("gpu_condition", "reason", pci_bus_id=address) - {"fault_recurring"}
-        return own | self.words("gpu_node_condition", "reason")
+        """Returns the reasons of the GPU and the node.
+
+        `fault_recurring` is left out, because it remains after a step's fault is repaired. The soak configures it as a
+        notice.
+        """
+        own = self.label_values("gpu_condition", "reason", pci_bus_id=address) - {"fault_recurring"}
+        return own | self.label_values("gpu_node_condition", "reason")
 
     def gpus(self) -> dict[str, Seen]:
         return {
             address: Seen(
-                " ".join([*self.words("gpu_state", "state", pci_bus_id=address), *sorted(self.reasons(address))]),
+                " ".join(
+                    [*self.label_values("gpu_state", "state", pci_bus_id=address), *sorted(self.reasons(address))]
+                ),
                 int(self.total("gpu_processes", pci_bus_id=address)),
                 int(self.total("gpu_mig_instances", pci_bus_id=address)),
             )
-            for address in self.words("gpu_state", "pci_bus_id")
+            for address in self.label_values("gpu_state", "pci_bus_id")
         }
 
     def xids(self) -> Counter[tuple[str, int]]:

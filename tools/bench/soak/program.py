@@ -1,4 +1,7 @@
-"""python -m tools.bench.soak.program ARGUMENTS: the exporter on a simulated node whose wall clock can jump."""
+"""Runs the exporter on a simulated node whose wall clock the soak can move.
+
+Usage: python -m tools.bench.soak.program ARGUMENTS
+"""
 
 import mmap
 import os
@@ -10,7 +13,7 @@ import time
 from gpu_health.simulator import children
 from gpu_health.simulator.world import FOLDER_VARIABLE
 
-CLOCK_FILE = "clock"  # in the node's folder: seconds by which the wall clock is off
+CLOCK_FILE = "clock"  # a file in the node's folder that holds the wall clock's offset in seconds
 CLOCK = struct.Struct("d")
 
 
@@ -22,20 +25,21 @@ def _follow_the_nodes_clock() -> None:
     time.time_ns = lambda: int(time.time() * 1e9)
 
 
-def _become_a_child() -> None:
+def _set_up_child() -> None:
     _follow_the_nodes_clock()
-    # A full disk is the daemon's. The simulated driver must still keep its journal.
+    # The soak simulates a full disk with a file size limit that is meant only for the daemon. A child lifts the limit,
+    # because the simulated driver must still write its journal.
     _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
 
 
 def worker() -> None:
-    _become_a_child()
+    _set_up_child()
     children.worker()
 
 
 def probe() -> None:
-    _become_a_child()
+    _set_up_child()
     children.probe()
 
 

@@ -1,4 +1,4 @@
-"""Upsets that come through the state folder: probes on demand, pauses, and the folder's own removal."""
+"""The upsets that use the state folder or its socket, such as probes on demand, pauses, and removing the folder."""
 
 import contextlib
 import json
@@ -29,14 +29,14 @@ def _request(addresses: list[str], claim: Claim) -> Probe:
 
 
 def _free_slot(stage: Stage) -> int | None:
-    """A GPU that no fault is on, or has just been on."""
+    """Returns a GPU that has no fault now and had none a moment ago, or None."""
     banned = {ban.slot for ban in stage.truth.bans if ban.until > time.monotonic()}
     free = [slot for slot, name in enumerate(stage.addresses) if name not in stage.truth.touched and slot not in banned]
     return stage.random.choice(free) if free else None
 
 
 def probe_every_gpu(stage: Stage) -> None:
-    """With no claim, so every ban on contexts still holds."""
+    """Asks for a probe of every GPU. The request reserves no GPU, so every ban on contexts still applies."""
     with stage.probing_on_demand():
         answer = socket_client.ask_to_probe(_folder(stage), _request([], "none"))
     if answer and answer["held_by"]:
@@ -44,7 +44,7 @@ def probe_every_gpu(stage: Stage) -> None:
 
 
 def start_a_job(stage: Stage) -> str | None:
-    """As a Prolog does: a reserved probe, then a pause of that GPU's probes."""
+    """Does what Slurm's Prolog does: pauses the probes of one GPU, and asks for a reserved probe of that GPU."""
     if (slot := _free_slot(stage)) is None:
         return "(no free GPU to start a job on)"
     folder, address = _folder(stage), stage.addresses[slot]
@@ -56,7 +56,7 @@ def start_a_job(stage: Stage) -> str | None:
     if answer and "failed" in answer["outcomes"].values():
         raise Violation(f"a reserved probe failed on the healthy GPU {slot}")
     if answer and any(processes.alive(context["pid"]) for context in contexts[-2:]):
-        raise Violation(f"a context on GPU {slot} outlasted the reserved probe")
+        raise Violation(f"a context on GPU {slot} still existed after the reserved probe")
     time.sleep(1)
     if answer and len(stage.node.journal("context", gpu=slot)) != len(contexts):
         raise Violation(f"a probe made a context on GPU {slot} while its probes were paused")
@@ -65,23 +65,24 @@ def start_a_job(stage: Stage) -> str | None:
 
 
 def hang_up_on_a_probe(stage: Stage) -> None:
+    """Asks for a probe, and closes the connection without reading the answer."""
     with stage.probing_on_demand(), socket.socket(socket.AF_UNIX) as caller, _folder(stage).socket_path() as path:
-        with contextlib.suppress(ConnectionError):  # the socket of a daemon that was killed a moment ago
+        with contextlib.suppress(ConnectionError):  # The socket may belong to a daemon that was killed a moment ago.
             caller.connect(path)
             caller.sendall(json.dumps(_request([], "none")).encode() + b"\n")
         time.sleep(stage.random.random() / 2)
 
 
 def remove_the_state_folder(stage: Stage) -> None:
-    stage.truth.xid_faults.clear()  # the new history gets only the counts
+    stage.truth.xid_faults.clear()  # The new history gets the Xid counts, but not the earlier faults.
     folder = _folder(stage)
     removed = folder.path.rename(folder.path.with_name("removed"))
     shutil.rmtree(removed, ignore_errors=True)
-    stage.wait(lambda: folder.state_file.exists() and folder.has_daemon(), "the state folder to be taken back")
+    stage.wait(lambda: folder.state_file.exists() and folder.has_daemon(), "the daemon to make the state folder again")
 
 
 def stop_and_continue(stage: Stage) -> None:
-    """For longer than every timeout."""
+    """Stops the daemon with SIGSTOP for longer than any of its timeouts, and then lets it continue."""
     with stage.connecting:
         stage.daemon.process.send_signal(signal.SIGSTOP)
         time.sleep(FLAGS["probe.timeout"] + 1)

@@ -1,4 +1,4 @@
-"""The soak's course. Each step begins a fault, upsets the exporter while it holds, and mends it."""
+"""The soak's main loop. Each step causes a fault, upsets the exporter during the fault, and repairs the fault."""
 
 import contextlib
 import itertools
@@ -17,36 +17,41 @@ from tools.bench.soak.page import Seen, Violation
 from tools.bench.soak.stage import Stage
 from tools.bench.soak.upsets import UPSETS, Upset
 
-# A restart would hide a leak, so past this share of the run nothing is thrown that ends the process.
+# A restart would hide a leak. After this share of the run, no fault or upset is chosen that kills the process.
 SPARED_FROM = {"daemon": 0.4, "worker": 0.75, "": float("inf")}
 
-Card = TypeVar("Card", Fault, Upset)
-Progress = Callable[[int, float], float]  # from steps and seconds so far, the share of the run that is done
+Item = TypeVar("Item", Fault, Upset)
+# A function that takes the steps and the seconds so far, and returns the share of the run that is done.
+Progress = Callable[[int, float], float]
 
 
 @dataclass
 class Outcome:
+    """The counts, timings and violations of one run."""
+
     steps: int = 0
     seconds: float = 0
-    thrown: Counter[str] = field(default_factory=Counter)
+    caused: Counter[str] = field(default_factory=Counter)
     scrapes: int = 0
     slowest_scrape: float = 0
     xids: int = 0
     contexts: int = 0
-    delays: list[tuple[float, str]] = field(default_factory=list)  # until the page was right, and after what
-    lives: dict[tuple[str, int], list[Footprint]] = field(default_factory=dict)  # by role and pid
+    # the seconds until the metrics were correct, and the event that came before
+    delays: list[tuple[float, str]] = field(default_factory=list)
+    # each process's samples, keyed by role and pid
+    lives: dict[tuple[str, int], list[Footprint]] = field(default_factory=dict)
     violations: list[str] = field(default_factory=list)
 
 
-def _dealt(cards: Sequence[Card], seed: str) -> Iterator[Card]:
-    """Every card once before any comes again."""
+def _shuffled_forever(items: Sequence[Item], seed: str) -> Iterator[Item]:
+    """Yields the items in random order without end. Every item comes once before any item comes again."""
     shuffler = random.Random(seed)
     while True:
-        yield from shuffler.sample(cards, len(cards))
+        yield from shuffler.sample(items, len(items))
 
 
-def _draw(deck: Iterator[Card], done: float) -> Card:
-    return next(card for card in deck if done < SPARED_FROM[card.ends])
+def _next_allowed(items: Iterator[Item], done: float) -> Item:
+    return next(item for item in items if done < SPARED_FROM[item.kills])
 
 
 def _step(stage: Stage, fault: Fault, upset: Upset, slot: int, outcome: Outcome) -> None:
@@ -55,27 +60,27 @@ def _step(stage: Stage, fault: Fault, upset: Upset, slot: int, outcome: Outcome)
     truth.touched = set(addresses)
     stage.xids_in_log_only = fault.node_wide
 
-    def throw_upset() -> None:
-        outcome.thrown[upset.throw(stage) or upset.name] += 1
+    def cause_upset() -> None:
+        outcome.caused[upset.cause(stage) or upset.name] += 1
         outcome.delays.append((stage.wait_for_truth(), f"{upset.name}, while {fault.name}"))
 
-    if fault.passes:
-        throw_upset()
+    if fault.ends_by_itself:
+        cause_upset()
     fault.begin(stage, slot)
     if fault.bans_contexts:
         stage.ban(slot, fault.on_instance, fault.name)
-    outcome.thrown[fault.name] += 1
-    if fault.of_hardware:
+    outcome.caused[fault.name] += 1
+    if fault.hardware_reason:
         truth.hardware_faults[addresses[0]] += 1
-        truth.xid_faults[addresses[0]] += fault.of_hardware == "xid_fault"
+        truth.xid_faults[addresses[0]] += fault.hardware_reason == "xid_fault"
     for address in addresses:
         if fault.seen:
             truth.gpus[address] = fault.seen
         else:
             del truth.gpus[address]
     outcome.delays.append((stage.wait_for_truth(), fault.name))
-    if not fault.passes:
-        throw_upset()
+    if not fault.ends_by_itself:
+        cause_upset()
 
     stage.lift_bans()
     stage.node.repair(slot)
@@ -85,7 +90,7 @@ def _step(stage: Stage, fault: Fault, upset: Upset, slot: int, outcome: Outcome)
     history.check(stage)
 
 
-def _weigh(stage: Stage, outcome: Outcome) -> None:
+def _sample_footprints(stage: Stage, outcome: Outcome) -> None:
     for role, pid in (("daemon", stage.daemon.pid), ("worker", stage.child("worker"))):
         if pid and (footprint := Footprint.of(pid)).heap_mib:
             outcome.lives.setdefault((role, pid), []).append(footprint)
@@ -94,9 +99,9 @@ def _weigh(stage: Stage, outcome: Outcome) -> None:
 def soak(
     folder: Path, seed: int, gpus: int, patience: float, progress: Progress, say: Callable[[str], None]
 ) -> Outcome:
-    """Stops at the first violation, so that the folder shows how it came about."""
+    """Runs the soak. It stops at the first violation, so that the files in the folder show the cause."""
     outcome, began, doing = Outcome(), time.monotonic(), "the start"
-    faults, upsets = _dealt(FAULTS, f"faults {seed}"), _dealt(UPSETS, f"upsets {seed}")
+    faults, upsets = _shuffled_forever(FAULTS, f"faults {seed}"), _shuffled_forever(UPSETS, f"upsets {seed}")
 
     @contextlib.contextmanager
     def noting_violations() -> Iterator[None]:
@@ -107,15 +112,16 @@ def soak(
 
     with contextlib.closing(Stage(folder, gpus, patience)) as stage, noting_violations():
         stage.wait_for_truth()
-        _weigh(stage, outcome)
+        _sample_footprints(stage, outcome)
         for step in itertools.count(1):
             if (done := progress(outcome.steps, time.monotonic() - began)) >= 1:
                 break
-            stage.random.seed(f"step {step} of {seed}")  # so that timing can't change a later step
-            fault, upset, slot = _draw(faults, done), _draw(upsets, done), stage.random.randrange(gpus)
+            # Each step has its own seed, so that timing can't change a later step.
+            stage.random.seed(f"step {step} of {seed}")
+            fault, upset, slot = _next_allowed(faults, done), _next_allowed(upsets, done), stage.random.randrange(gpus)
             say(doing := f"step {step} (GPU {slot}: {fault.name}; {upset.name})")
             _step(stage, fault, upset, slot, outcome)
-            _weigh(stage, outcome)
+            _sample_footprints(stage, outcome)
             outcome.steps = step
         doing = "the end"
         stage.stop()

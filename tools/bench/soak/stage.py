@@ -1,4 +1,4 @@
-"""A simulated node, the daemon on it, and a scraper that holds every page against the truth."""
+"""A simulated node with the daemon running on it, and a thread that checks every scrape against the truth."""
 
 import contextlib
 import gzip
@@ -20,7 +20,7 @@ from tools.bench.soak.page import Page, Violation
 from tools.bench.soak.program import CLOCK, CLOCK_FILE
 from tools.bench.soak.truth import Ban, Truth
 
-SPEED = 50
+SPEED = 50  # how many times faster than usual the daemon polls and probes
 SETTLE = 60 / SPEED
 SCRAPE_INTERVAL, SCRAPE_TIMEOUT = 15 / SPEED, 10
 FLAGS = {
@@ -28,17 +28,20 @@ FLAGS = {
     "probe.interval": 300 / SPEED,
     "probe.settle": SETTLE,
     "fault.hold": 600 / SPEED,
-    "poll.timeout": 2,  # timeouts are no rates: at a fiftieth, a loaded machine would pass for a hung driver
+    # The timeouts are not divided by SPEED, because a busy machine would then look like a hung driver.
+    "poll.timeout": 2,
     "probe.timeout": 3,
 }
 _POLICY = "--condition.effect=fault_recurring=notice"
-MAX_CHILDREN = 6  # a worker and two probes, and as many on their way out
+MAX_CHILDREN = 6  # one worker and two probes, and as many again that are exiting
 JOB = 40001
 
 T = TypeVar("T")
 
 
 class Stage:
+    """The node, the daemon and the scraper, with the actions that faults and upsets use."""
+
     def __init__(self, folder: Path, gpus: int, patience: float) -> None:
         self.node = SimulatedNode(folder, gpus, journal=True)
         self.node.process(JOB, "python")
@@ -47,11 +50,13 @@ class Stage:
         self.random = random.Random()
         self.patience = patience
         self.log = folder / "exporter.log"
-        self.page = Page("", is_openmetrics=False)  # the latest
+        self.page = Page("", is_openmetrics=False)  # the latest scrape
         self.scrapes = 0
         self.slowest_scrape = 0.0
-        self.xids_in_log_only = False  # while NVML's events may come too late to be told from new errors
-        # A client that has connected and not yet asked is as stalled as any, and may be dropped for a flood.
+        # This is set while NVML's events may arrive so late that the daemon would count them as new Xids.
+        self.xids_in_log_only = False
+        # The scraper holds this lock from connecting until it has sent its request. Until then the scraper looks like a
+        # stalled client, which the daemon may drop during a flood of connections.
         self.connecting = threading.Lock()
         self._on_demand_until = 0.0
         self._killed: set[Daemon] = set()
@@ -68,9 +73,9 @@ class Stage:
         return Daemon(arguments, self.log, {FOLDER_VARIABLE: str(self.node.folder)})
 
     def kill(self) -> list[int]:
-        """Returns the children that it had."""
+        """Kills the daemon, and returns the pids of its children."""
         self._killed.add(self.daemon)
-        self.daemon.process.send_signal(signal.SIGSTOP)  # at once, and it starts no more children
+        self.daemon.process.send_signal(signal.SIGSTOP)  # SIGSTOP keeps the daemon from starting more children.
         children = processes.children(self.daemon.pid)
         self.daemon.kill()
         return children
@@ -79,7 +84,7 @@ class Stage:
         self.daemon = self._start()
 
     def stop(self) -> None:
-        """As an operator would."""
+        """Stops the daemon with SIGTERM, as an operator would, and checks that it ends cleanly."""
         self._stop_scraping()
         family = processes.family(self.daemon.pid)
         self.daemon.process.terminate()
@@ -92,13 +97,13 @@ class Stage:
         self.daemon.kill()
 
     def child(self, role: str) -> int | None:
-        """The pid of its worker, or of a probe."""
+        """Returns the pid of the daemon's child with this role, which is "worker" or "probe"."""
         children = processes.children(self.daemon.pid)
         return next((pid for pid in children if f"import {role};" in processes.command(pid)), None)
 
     @contextlib.contextmanager
     def probing_on_demand(self) -> Iterator[None]:
-        """Such probes run all at once, so there are more children until they have ended."""
+        """Allows more children for a while, because probes on demand all run at the same time."""
         self._on_demand_until = math.inf
         yield
         self._on_demand_until = time.monotonic() + FLAGS["probe.timeout"]
@@ -108,21 +113,23 @@ class Stage:
         return MAX_CHILDREN + (targets if time.monotonic() < self._on_demand_until else 0)
 
     def xid(self, slot: int, xid: int, times: int = 1) -> None:
+        """Causes an Xid on a GPU, and adds it to the truth."""
         self.truth.xids[self.addresses[slot], xid] += times
         for _ in range(0 if self.xids_in_log_only else times):
             self.node.xid_event(slot, xid)
         self.node.log(*[self.node.xid_line(slot, xid)] * times)
 
     def ban(self, slot: int, instance: int | None, why: str) -> None:
+        """Notes that no probe may make a context on this GPU or MIG instance from now on."""
         self.truth.bans.append(Ban(slot, instance, why, time.monotonic()))
 
     def lift_bans(self) -> None:
-        """Just before their cause goes, which starts the time to settle."""
+        """Makes all bans end after the settling time. Call this just before removing their cause."""
         for ban in self.truth.bans:
             ban.until = min(ban.until, time.monotonic() + SETTLE)
 
     def wait(self, read: Callable[[], T | None], what: str) -> T:
-        """For something that the exporter owes us."""
+        """Waits until `read` returns a true value. Raises Violation if the exporter takes too long."""
 
         def checked() -> T | None:
             if self._failure:
@@ -135,10 +142,10 @@ class Stage:
             raise Violation(str(error)) from None
 
     def wait_for_truth(self) -> float:
-        """Returns how long it took until a new page was right."""
+        """Waits for a new scrape that matches the truth, and returns the seconds that this took."""
         began, old = time.monotonic(), self.page.made_at
         try:
-            self.wait(lambda: self.page.made_at != old and not self.truth.differences(self.page), "the truth")
+            self.wait(lambda: self.page.made_at != old and not self.truth.differences(self.page), "a correct scrape")
         except Violation as violation:
             if violation is self._failure:
                 raise
@@ -154,7 +161,8 @@ class Stage:
         try:
             while not self._closing.is_set():
                 if (daemon := self.daemon) in self._killed:
-                    self._closing.wait(0.005)  # the next daemon's first page is the likeliest to be wrong
+                    # Check often, because a new daemon's first page is the most likely to be wrong.
+                    self._closing.wait(0.005)
                 elif page := self._scrape(daemon):
                     self.truth.check(page, daemon.pid)
                     if (children := len(processes.children(daemon.pid))) > self._max_children():
@@ -166,7 +174,7 @@ class Stage:
             self._failure = error
 
     def _scrape(self, daemon: Daemon) -> Page | None:
-        """In each format by turns. None if we killed the daemon meanwhile."""
+        """Scrapes the daemon, in a different format each time. Returns None if the soak killed the daemon meanwhile."""
         wants_openmetrics, wants_gzip = divmod(self.scrapes % 4, 2)
         headers = {
             "Accept": "application/openmetrics-text;version=1.0.0" if wants_openmetrics else "text/plain",

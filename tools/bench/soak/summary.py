@@ -1,4 +1,4 @@
-"""A soak's outcome, for a release note."""
+"""Formats the outcome of a soak as text that can go into a release note."""
 
 import statistics
 import textwrap
@@ -27,9 +27,9 @@ def lines(outcome: Outcome, seed: int, gpus: int) -> Iterator[str]:
         f"Soak, seed {seed}: {outcome.steps} steps in {outcome.seconds / 60:.1f} minutes, "
         f"on {gpus} simulated GPUs at {SPEED} times the usual rates."
     )
-    yield _paragraph("Thrown", [f"{name} x{count}" for name, count in sorted(outcome.thrown.items())])
+    yield _paragraph("Caused", [f"{name} x{count}" for name, count in sorted(outcome.caused.items())])
     names = [*(each.name for each in FAULTS), *(each.name for each in UPSETS)]
-    yield _paragraph("Not thrown", [name for name in names if not outcome.thrown[name]])
+    yield _paragraph("Not caused", [name for name in names if not outcome.caused[name]])
     yield f"Scrapes: {outcome.scrapes}, the slowest in {1000 * outcome.slowest_scrape:.0f} ms."
     yield f"Xids: {outcome.xids}. Contexts made by probes: {outcome.contexts}."
     if outcome.delays:

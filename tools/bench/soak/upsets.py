@@ -1,4 +1,4 @@
-"""What happens to the exporter itself while a fault holds. None of it may change a verdict."""
+"""The upsets: troubles that the soak causes for the exporter itself during a fault. No upset may change a verdict."""
 
 import contextlib
 import os
@@ -23,9 +23,12 @@ _REQUEST = b"GET /metrics HTTP/1.1\r\nHost: soak\r\n\r\n"
 
 
 class Upset(NamedTuple):
+    """One kind of trouble for the exporter, such as a killed process or a full disk."""
+
     name: str
-    throw: Callable[[Stage], str | None]  # returns what it came to instead, if it missed its moment
-    ends: str = ""  # the process that doesn't survive it
+    # This causes the upset. If it missed the right moment, it returns a name for what happened instead.
+    cause: Callable[[Stage], str | None]
+    kills: str = ""  # the process that dies of the upset
 
 
 def _harmless_xid(stage: Stage, times: int = 1) -> None:
@@ -33,24 +36,24 @@ def _harmless_xid(stage: Stage, times: int = 1) -> None:
 
 
 def _signal(role: str, number: signal.Signals) -> Callable[[Stage], str | None]:
-    def throw(stage: Stage) -> str | None:
+    def cause(stage: Stage) -> str | None:
         try:
             pid = until(lambda: stage.child(role), role, within=7, every=0.01)
             os.kill(pid, number)
-        except (TimeoutError, ProcessLookupError):  # no probe runs while the driver is down
+        except (TimeoutError, ProcessLookupError):  # No probe runs while the driver is down.
             return f"(no {role} to send {number.name} to)"
         stage.wait(lambda: pid not in processes.children(stage.daemon.pid), f"the {role} to be reaped")
         return None
 
-    return throw
+    return cause
 
 
 def _kill_in_mid_write(stage: Stage) -> str | None:
     draft = stage.node.folder / "state" / stage.random.choice((".state.json.draft", "history.db-journal"))
     slot = stage.random.randrange(len(stage.addresses))
     stage.xid(slot, _HARMLESS_XIDS[0])
-    stage.wait_for_truth()  # a count that has been shown, for the next daemon to keep
-    for _ in range(30):  # each Xid is a reason to write
+    stage.wait_for_truth()  # The daemon has now shown a count, which the next daemon must keep.
+    for _ in range(30):  # Each Xid makes the daemon write its files.
         stage.xid(slot, _HARMLESS_XIDS[0])
         deadline = time.monotonic() + 0.1
         while not (writing := draft.exists()) and time.monotonic() < deadline:
@@ -69,7 +72,7 @@ def _can_save(stage: Stage) -> bool:
 
 
 def _fill_disk(stage: Stage) -> None:
-    """With a file-size limit of 0 every write fails as on a full disk, and that needs no root."""
+    """Simulates a full disk with a file size limit of 0, which makes every write fail and needs no root."""
     stage.wait(lambda: _can_save(stage), "the state file to be written")
     resource.prlimit(stage.daemon.pid, resource.RLIMIT_FSIZE, (0, _FILE_SIZE_LIMITS[1]))
     stage.node.log(*_CHATTER)
@@ -84,7 +87,7 @@ def _fill_disk_and_free_it(stage: Stage) -> None:
 
 
 def _fill_disk_and_kill(stage: Stage) -> None:
-    """The next daemon has to find the last count in the kernel log."""
+    """Kills the daemon while it can't save, so that the next daemon must find the last Xid in the kernel log."""
     _fill_disk(stage)
     stage.wait_for_truth()
     stage.kill()
@@ -95,7 +98,8 @@ def _overrun_kernel_log(stage: Stage) -> None:
     def lost() -> float:
         return stage.page.total("gpu_exporter_kmsg_lost_records_total")
 
-    stage.node.log(*_CHATTER)  # a gap shows only after a record, and this daemon may not have read one yet
+    # The daemon notices lost records only after it has read one record, so log some records first.
+    stage.node.log(*_CHATTER)
     before, overwritten = lost(), stage.random.randint(1, 5000)
     stage.node.sequence += overwritten
     _harmless_xid(stage)
@@ -119,13 +123,14 @@ def _jump_clock(stage: Stage) -> None:
 def _connect(stage: Stage, data: bytes) -> socket.socket:
     with stage.connecting:
         client = socket.create_connection(("127.0.0.1", stage.daemon.port), stage.patience)
-    with contextlib.suppress(ConnectionError):  # we may have been dropped already
+    with contextlib.suppress(ConnectionError):  # The daemon may have dropped this client already.
         client.sendall(data)
     return client
 
 
 def _stall_clients(stage: Stage) -> None:
-    openings = (b"", _REQUEST[:20], _REQUEST * 4)  # silent, cut short, and never reading
+    # Clients send nothing, send half a request, or never read their answers.
+    openings = (b"", _REQUEST[:20], _REQUEST * 4)
     with contextlib.ExitStack() as clients:
         for _ in range(300):
             clients.enter_context(_connect(stage, stage.random.choice(openings)))
@@ -149,13 +154,13 @@ def _flood(stage: Stage) -> None:
 
 
 UPSETS = (
-    Upset("the worker is killed", _signal("worker", signal.SIGKILL), ends="worker"),
-    Upset("the worker is stopped", _signal("worker", signal.SIGSTOP), ends="worker"),
+    Upset("the worker is killed", _signal("worker", signal.SIGKILL), kills="worker"),
+    Upset("the worker is stopped", _signal("worker", signal.SIGSTOP), kills="worker"),
     Upset("a probe is killed", _signal("probe", signal.SIGKILL)),
     Upset("a probe is stopped", _signal("probe", signal.SIGSTOP)),
-    Upset("kill -9 of the daemon in mid-write", _kill_in_mid_write, ends="daemon"),
+    Upset("kill -9 of the daemon in mid-write", _kill_in_mid_write, kills="daemon"),
     Upset("the disk is full", _fill_disk_and_free_it),
-    Upset("kill -9 of the daemon on a full disk", _fill_disk_and_kill, ends="daemon"),
+    Upset("kill -9 of the daemon on a full disk", _fill_disk_and_kill, kills="daemon"),
     Upset("the kernel log overruns", _overrun_kernel_log),
     Upset("an Xid storm", _xid_storm),
     Upset("every GPU is probed on demand", requests.probe_every_gpu),
