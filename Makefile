@@ -1,11 +1,11 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The libraries' own plugins are not needed, and loading them takes each process seconds.
+# The tests need no other pytest plugins, and loading them would cost each process several seconds.
 PYTEST := $(BIN)/pytest -q --disable-plugin-autoload -p xdist
 
 .PHONY: run test test-slow test-heavy lint dev environment generate dist rpm deb lock realcard bench bench-archive bench-controller bench-fleet soak
 
-# ARGS go to the daemon: make run ARGS=--web.listen-address=127.0.0.1:9723
+# ARGS are passed to the daemon, for example: make run ARGS=--web.listen-address=127.0.0.1:9723
 run: $(VENV)/.installed
 	@if [ -e /proc/driver/nvidia ] || $(BIN)/python -c 'import ctypes; ctypes.CDLL("libnvidia-ml.so.1")' 2>/dev/null; then \
 		exec $(BIN)/gpu-health-exporter $(ARGS); \
@@ -65,11 +65,13 @@ bench-fleet: dev
 soak: dev
 	$(BIN)/python -m tools.bench.soak $(ARGS)
 
-# Where Python may not write its own cache, each child process of a test would compile the sources again.
+# The sources are compiled here. Otherwise, if Python may not write its cache, each child process of a test would
+# compile them again.
 dev: $(VENV)/.dev-installed
 	@$(BIN)/python -m compileall -q exporter
 
-# PYTHON=... chooses the interpreter of a new one. One that is there may be what a try with a system's python3 left.
+# PYTHON=... chooses the interpreter for a new virtual environment. An existing environment is checked, because a failed
+# attempt with an old system Python may have left it behind.
 environment:
 	@if [ ! -d $(BIN) ]; then \
 		python=$$(packaging/find-python $(PYTHON)) && echo "Making $(VENV) with $$python" && "$$python" -m venv $(VENV); \

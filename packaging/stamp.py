@@ -1,4 +1,4 @@
-"""Copies the version, the licence and the project's address into the files that can't read them for themselves."""
+"""Copies the version, the licence and the project's address into the chart, the Dockerfile and the docs."""
 
 import json
 import re
@@ -38,6 +38,7 @@ def _image_tags(text: str, licence: str, address: str) -> str:
 
 
 def files(root: Path = ROOT) -> dict[Path, str]:
+    """Returns the updated text of each file that holds such a copy, keyed by its path."""
     project = tomllib.loads((root / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     licence, address = project.get("license", ""), project.get("urls", {}).get("Homepage", "")
     stamps = {

@@ -1,4 +1,7 @@
-"""assemble.py WORK OUT: run by `build`, with the very Python that goes into the archive."""
+"""Assembles the archive. Usage: assemble.py WORK OUT
+
+The script `build` runs this with the same Python that goes into the archive.
+"""
 
 import gzip
 import importlib.metadata
@@ -19,7 +22,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 LARGEST = 40 * 2**20
 
-# What an admin without the clone needs, each at the same path as in the clone.
+# An administrator needs these files without cloning the repository. Each keeps its path in the archive.
 FILES = [
     "README.md",
     "LICEN[CS]E*",
@@ -37,20 +40,24 @@ FILES = [
 
 
 def add_exporter(packages: Path) -> None:
-    """With wheels for glibc 2.28 or older. Left alone, pip takes the newest that the builder can run."""
+    """Installs the exporter and its libraries, from wheels that need at most glibc 2.28.
+
+    Without the platform tags, pip would choose the newest wheels that the build machine can run.
+    """
     tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(28, 16, -1))]
     platforms = [f"--platform={tag}_{platform.machine()}" for tag in tags]
     subprocess.run([ROOT / "packaging/install-locked", sys.executable, "runtime", packages, *platforms], check=True)
 
 
 def add_command(top: Path) -> None:
-    """In bin/, which may go on the PATH, and where SELinux takes it for a program."""
+    """Builds the launcher into bin/, a folder that users can add to PATH and that SELinux labels as programs."""
     (command := top / "bin" / NAME).parent.mkdir()
     runtime.tool("gcc", "-Os", "-s", "-Wall", "-Wextra", "-Werror", "-o", command, HERE / "launcher.c")
     runtime.tool("patchelf", "--remove-rpath", command)
     shutil.copy(HERE / "start.py", top / f"runtime/{NAME}.py")
     (top / NAME).symlink_to(f"bin/{NAME}")
-    (top / "slurm" / NAME).symlink_to(f"../bin/{NAME}")  # slurm/run-hook looks beside itself first
+    # slurm/run-hook looks for the exporter in its own folder first.
+    (top / "slurm" / NAME).symlink_to(f"../bin/{NAME}")
 
 
 def add_files(top: Path) -> None:
@@ -60,7 +67,10 @@ def add_files(top: Path) -> None:
 
 
 def pack(top: Path, name: str, archive: Path) -> None:
-    """Nothing of the builder shows in it: with SOURCE_DATE_EPOCH set, the same sources give the same bytes."""
+    """Writes the tar file, with no trace of the build machine's users.
+
+    If SOURCE_DATE_EPOCH is set, the same sources give the same bytes.
+    """
     built = int(os.environ.get("SOURCE_DATE_EPOCH") or time.time())
 
     def anonymous(entry: tarfile.TarInfo) -> tarfile.TarInfo:
@@ -91,7 +101,7 @@ def main(work: Path, out: Path) -> None:
     archive = work / f"{NAME}-{ours.version}-linux-{platform.machine()}.tar.gz"
     pack(top, f"{NAME}-{ours.version}", archive)
     if (size := archive.stat().st_size) > LARGEST:
-        raise SystemExit(f"the archive has grown to {size / 2**20:.1f} MiB, and may have {LARGEST // 2**20}")
+        raise SystemExit(f"the archive has grown to {size / 2**20:.1f} MiB, but the limit is {LARGEST // 2**20} MiB")
     out.mkdir(parents=True, exist_ok=True)
     print(shutil.move(archive, out / archive.name))
 

@@ -1,7 +1,7 @@
-/* The archive's command: starts the Python that lies beside it.
+/* The archive's command: starts the exporter with the Python that is in the archive.
  *
- * It is no shell script, because a shell edits the environment that it passes on (dash drops exported functions such
- * as `module`), and may itself be broken by a job's LD_LIBRARY_PATH. */
+ * This is not a shell script, for two reasons. A shell changes the environment that it passes on (dash drops exported
+ * functions such as `module`), and a job's LD_LIBRARY_PATH may break the shell itself. */
 #define _GNU_SOURCE
 #include <err.h>
 #include <libgen.h>
@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* As in a shell. Never 1, which tells a scheduler that a GPU is bad. */
+/* A shell uses the same exit status. It must never be 1, which tells a scheduler that a GPU is bad. */
 enum { CANNOT_RUN = 126 };
 
 static char *under(const char *folder, const char *name)
@@ -31,11 +31,11 @@ int main(int count, char **given)
     if (!arguments)
         err(CANNOT_RUN, "can't start");
     arguments[0] = under(top, "runtime/python3");
-    arguments[1] = "-IB"; /* heed no PYTHON* variable, and write no bytecode */
+    arguments[1] = "-IB"; /* Ignore all PYTHON* variables, and write no bytecode. */
     arguments[2] = under(top, "runtime/gpu-health-exporter.py");
     for (int place = 1; place < count; place++)
         arguments[place + 2] = given[place];
 
     execv(arguments[0], arguments);
-    err(CANNOT_RUN, "can't run %s (link to this command, or move its whole folder)", arguments[0]);
+    err(CANNOT_RUN, "can't run %s (do not copy this command alone: link to it, or move its whole folder)", arguments[0]);
 }
