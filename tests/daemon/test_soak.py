@@ -27,6 +27,6 @@ def test_a_short_soak_breaks_no_promise():
     assert done.returncode == 0, done.stdout + done.stderr
 
     summary = " ".join(done.stdout.split())
-    thrown = summary.partition("Not thrown")[0]
+    thrown = summary.partition("Not caused")[0]
     assert [fault for fault in FAULTS if fault not in thrown] == []
     assert "Violations: 0." in summary

@@ -99,7 +99,7 @@ def idle_gpu(**changes):
         ({"processes": [{"pid": 7}]}, "someone else is using it"),
         ({"telemetry": {"gpu_utilization_ratio": 0.3}}, "someone else is using it"),
         ({"memory": {"used_bytes": 300 * MIB, "reserved_bytes": 0}}, "someone else holds 300 MiB of it"),
-        ({"unexplained_memory_bytes": None}, "there is no telling whether someone is using it"),
+        ({"unexplained_memory_bytes": None}, "the exporter can't tell whether someone is using it"),
         ({"state": "unknown", "available": None}, "it is unknown"),
         ({"mig_instances": [idle_gpu(mig_uuid="MIG-a"), idle_gpu(mig_uuid="MIG-b")]}, ""),
         (
@@ -117,7 +117,7 @@ def sick(reason, action):
     return {"available": False, "conditions": [{"reason": reason, "effect": "unavailable", "action": action}]}
 
 
-IN_USE, NO_TELLING = "someone else is using it", "there is no telling whether someone is using it"
+IN_USE, NO_TELLING = "someone else is using it", "the exporter can't tell whether someone is using it"
 
 
 @pytest.mark.parametrize(
