@@ -60,7 +60,7 @@ EXAMPLES: dict[str, dict[str, str]] = {
     "bundle": {"--gpus 3 --output gpu3.tar.gz": "write a file for a support ticket"},
     "slurm": {"check-settings": "check slurm-hooks.conf after a change"},
     "kubernetes": {
-        "--taint --dry-run": "log what it would do",
+        "--taint --dry-run": "log what the controller would do, and change nothing",
         "--clean-up --namespace gpu-health": "clean up after an uninstall",
     },
     "completion": {
@@ -155,7 +155,8 @@ class Parser(argparse.ArgumentParser):
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         for word in args:
-            if word.startswith("--") and word.partition("=")[2] == "--":  # argparse would drop the value unchecked.
+            # Given --flag=--, argparse would silently drop the value, and skip the check of the flag's type.
+            if word.startswith("--") and word.partition("=")[2] == "--":
                 self.error(f"{word.partition('=')[0]}: expected a value, not '--'")
         return super().parse_known_args(self._with_explicit_switch_values(args), namespace)
 

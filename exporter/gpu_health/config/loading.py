@@ -18,7 +18,8 @@ from gpu_health.common.text import printable, suggestion
 from gpu_health.config.settings import Settings
 
 PREFIX = "GPU_HEALTH_"
-# Kubernetes sets variables like these for every Service, and those of the exporter's Service begin with PREFIX.
+# Kubernetes sets variables like these for every Service. Those of the exporter's Service begin with PREFIX, but are
+# not settings, so they are ignored.
 _SERVICE_VARIABLE = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT\w*|PORT|PORT_\d+_(TCP|UDP|SCTP)\w*)")
 
 

@@ -131,11 +131,11 @@ class Settings(BaseModel):
         "How long a probe waits to create a context after a process leaves the GPU or a mode changes.")
     probe_exclusive: Switch = _setting(
         "probe.exclusive", False, "",
-        "Let probes create contexts on idle exclusive-mode GPUs too. A job that starts in that instant will fail.")
+        "Let probes create contexts on idle exclusive-mode GPUs too. A job that starts during a probe may fail.")
     probe_in_use: Switch = _setting(
         "probe.in-use", False, "", "Let probes create contexts on GPUs that are in use too, if 2 GiB are free.")
     fault_hold: Duration = _setting(
-        "fault.hold", "10m", "DURATION", "The shortest time that a fault lasts before it can clear.")
+        "fault.hold", "10m", "DURATION", "How long a fault stays, at least, after its last error.")
     xid_severity: ByXid = _setting(
         "xid.severity", {}, "XID=SEVERITY...", "Override an Xid's severity: critical, warning, application or info.")
     condition_effect: EffectByReason = _setting(
@@ -149,7 +149,7 @@ class Settings(BaseModel):
         "expect.gpus", None, "COUNT",
         "How many GPUs the node should have. Once that many are found, other GPUs on the PCI bus are ignored.")
     expect_nvlinks: Annotated[int, Field(ge=0, le=255)] | None = _setting(
-        "expect.nvlinks", None, "COUNT", "How many NVLinks each GPU should have up.")
+        "expect.nvlinks", None, "COUNT", "How many NVLinks each GPU should have active.")
     expect_compute_mode: Annotated[ComputeMode, ModeWord] | None = _setting(
         "expect.compute-mode", None, "MODE",
         "The compute mode that GPUs should have: default, exclusive_process or prohibited.")
@@ -169,7 +169,7 @@ class Settings(BaseModel):
     compat_dcgm: Switch = _setting(
         "compat.dcgm", False, "", "Also serve dcgm-exporter's classic names and labels.")
     kmsg_path: File = _setting(
-        "kmsg.path", "/dev/kmsg", "FILE", "The kernel log, or a plain file of its records. New records are read too.")
+        "kmsg.path", "/dev/kmsg", "FILE", "The kernel log, or a plain file of its records, read like tail -f.")
     path_procfs: File = _setting(
         "path.procfs", "/proc", "FOLDER", "The host's procfs.")
     path_sysfs: File = _setting(
@@ -180,7 +180,7 @@ class Settings(BaseModel):
         "or else /var/lib/gpu-health-exporter if it exists, or else the user's state folder.")
     history_max_age: Period = _setting(
         "history.max-age", "90d", "DURATION",
-        "How long the history keeps an entry. Only the time while the daemon runs counts.")
+        "How long the history keeps an entry. Time while the daemon is stopped does not count.")
     history_max_size: Size = _setting(
         "history.max-size", "50MiB", "SIZE", "How large the history may grow before its oldest entries are dropped.")
     log_level: Annotated[Literal["debug", "info", "warn", "error"], LevelWord] = _setting(

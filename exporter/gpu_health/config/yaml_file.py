@@ -1,4 +1,7 @@
-"""Reads a YAML file as people really save it. Every scalar stays text, so `off`, `010` and `1:30` stay as typed."""
+"""Reads a YAML file, and accepts a byte order mark, Windows line endings and tabs.
+
+Every scalar stays text, so `off`, `010` and `1:30` stay as typed.
+"""
 
 from __future__ import annotations
 
@@ -113,7 +116,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
         line = text.count("\n", 0, error.position) + 1
         raise BadSetting(f"{path}: line {line}: this line has a character that YAML doesn't allow") from None
     except (ValueError, OverflowError):
-        raise BadSetting(f"{path}: an escape or a directive in the file is out of range") from None
+        raise BadSetting(f"{path}: a number in a backslash escape or in a %YAML line is out of range") from None
     documents = [each for each in documents if each is not None]
     if len(documents) > 1:
         raise BadSetting(f"{path}: the file holds several documents; remove the --- between them")

@@ -115,7 +115,7 @@ def _for_cause(cause: PossibleCause, seen: Environment, xids: Sequence[RecentXid
         if (xid := recent_xids.likeliest(xids, recent_xids.SHOWN_FOR)) and xid.blame == "hardware":
             text += f" {xid}. {_BY_BLAME['hardware'][0]}"
     elif found.reason == "exclusive_held" and device:
-        steps = (Step("If the holder is a process of your own program, follow the advice above"), *steps)
+        steps = (Step("If your own program holds the GPU, follow the advice above"), *steps)
     return Explanation(text, steps, found.reason)
 
 
@@ -208,7 +208,7 @@ def _remarks(diagnosis: Diagnosis, seen: Environment, xids: Sequence[RecentXid])
         yield _for_xid(xid)
     for device in seen.asked_devices:
         if device.skipped == "other_probes":
-            cause = f"cuda:{device.cuda} was not tried, since other health probes kept it busy."
+            cause = f"cuda:{device.cuda} was not tried, since other GPU health probes kept the device busy."
             yield Explanation(cause, (Step("Run doctor again when no other probe or doctor is running"),))
         elif device.skipped == "qualifying":
             cause = f"cuda:{device.cuda} was not tried, since gpu-health-exporter qualify is testing it."
@@ -217,7 +217,7 @@ def _remarks(diagnosis: Diagnosis, seen: Environment, xids: Sequence[RecentXid])
             cause = f"cuda:{device.cuda} was not tried, since {_memory_in_use(usage_of(device, diagnosis.facts))}."
             yield Explanation(cause, (Step("Your job may run out of memory there. Use another GPU, or wait"),))
     if any(device.failure for device in seen.devices):
-        cause = "Contexts work, but the driver's JIT compiler doesn't, so only kernels built for this GPU model run."
+        cause = "CUDA works, but the driver's JIT compiler doesn't, so only kernels built for this GPU model can run."
         yield Explanation(cause, (Step("If your program fails, ask your admin to install libnvidia-ptxjitcompiler"),))
     yield from _for_reasons(("driver_lockup", "visible_devices_invalid", "exclusive_mode"), diagnosis, seen)
     if xid:
@@ -244,11 +244,11 @@ def _advice(
         yield from EXCLUSIVE_ADVICE
     answer_names_the_pipe = answer.reason == "cuda_init_failed" and start_rules.mps_has_failed(seen)
     if seen.mps_is_stale and not diagnosis.causes:
-        yield f"There is a stale MPS pipe in {seen.mps_pipe}. It did no harm just now."
+        yield f"An MPS daemon has ended and left a stale MPS pipe in {seen.mps_pipe}. CUDA worked in spite of the pipe."
     elif seen.mps_pipe and not seen.mps_is_stale and not answer_names_the_pipe:
         yield f"An MPS daemon has its pipe in {seen.mps_pipe}, so CUDA goes through MPS here."
     if not diagnosis.causes and (limit := start_rules.limit_behind(None, seen)) and limit != answer.limit:
-        yield f"{limit.message} It did no harm just now, but a larger program may reach the limit."
+        yield f"{limit.message} CUDA worked just now, but a larger program may reach the limit."
     if reported:
         yield from reported.gaps
         if reported.errors and diagnosis.causes and answer.reason not in reported.errors[0].reasons:
@@ -276,7 +276,7 @@ def _for_admin(diagnosis: Diagnosis, seen: Environment, xids: Sequence[RecentXid
     for found in () if any(cause.condition.reason == "gpu_lost" for cause in diagnosis.causes) else diagnosis.absent:
         yield from (found.message, f"  {found.fix}")
     if mask_rules.has_host_numbers(seen, diagnosis.facts):
-        yield f"The job may open only its own GPUs, but CUDA_VISIBLE_DEVICES={seen.mask} has the host's numbers."
+        yield f"The job may open only its own GPUs, but CUDA_VISIBLE_DEVICES={seen.mask} uses the host's numbers."
         if seen.scheduler.name == "Slurm":
             yield "  If Slurm set the variable, Slurm needs ConstrainDevices=yes in cgroup.conf to number GPUs from 0."
     yield from (f"{xid}." for xid in xids if xid.blame in ("hardware", "either"))

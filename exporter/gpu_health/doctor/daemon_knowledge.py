@@ -63,8 +63,9 @@ def lost_gpus(facts: Facts, known: Findings) -> list[Gpu]:
 def with_conditions(own_verdict: GpuVerdict, known: Findings, policy: Policy) -> GpuVerdict:
     """Adds the daemon's conditions to `doctor`'s own verdict on a GPU.
 
-    If the GPU answered `doctor`, that answer is newer, and the daemon adds only the degraded conditions, which take
-    time to detect. If not, the daemon's conditions are used when they make the GPU unavailable.
+    If the GPU answered `doctor`, that answer is newer than the daemon's. Then only the daemon's degraded conditions are
+    added, because `doctor` runs too briefly to detect them. If the GPU did not answer, the daemon's conditions replace
+    `doctor`'s, provided that one of them makes the GPU unavailable.
     """
     daemon_conditions = next(
         (gpu.conditions for gpu in known.gpus if gpu.identity.address == own_verdict.gpu.identity.address), ()
@@ -79,6 +80,8 @@ def with_conditions(own_verdict: GpuVerdict, known: Findings, policy: Policy) ->
     if not conditions:
         return own_verdict
     state, available = state_of(conditions)
-    if own_verdict.available is False:  # A condition of the node may have made the GPU unavailable.
+    # Keep `doctor`'s state for a GPU that can't be used. The cause may be a condition of the node, which `conditions`
+    # does not include.
+    if own_verdict.available is False:
         state, available = own_verdict.state, False
     return replace(own_verdict, conditions=conditions, state=state, available=available)

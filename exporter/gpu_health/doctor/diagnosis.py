@@ -1,4 +1,4 @@
-"""Makes `doctor`'s diagnosis: the usual verdict for one process's GPUs, plus the conditions of its environment."""
+"""Makes `doctor`'s diagnosis: judges one process's GPUs by the daemon's rules, and checks the process's environment."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Diagnosis(NamedTuple):
     verdict: Verdict
     policy: Policy
     causes: tuple[PossibleCause, ...]  # why CUDA work would fail, root cause first; empty if CUDA works
-    # Conditions of GPUs that failed to start. They stop only a program that asks for those GPUs.
+    # Conditions of GPUs that the driver could not initialise. They stop only a program that asks for those GPUs.
     absent: tuple[Condition, ...] = ()
 
 
@@ -96,7 +96,10 @@ def diagnose(facts: Facts, seen: Environment, known: Findings, policy: Policy, n
 
 
 def _for_a_job(policy: Policy) -> Policy:
-    """Adapts the policy for `doctor`. A job sees only its own GPUs, and `doctor` waits no longer for a first answer."""
+    """Adapts the policy for `doctor`, which must answer now and can't wait for periodic probes or a slow driver.
+
+    The expected number of GPUs is dropped, because a job sees only its own GPUs.
+    """
     return replace(policy, probe_interval=0, expect_gpus=None, out_of_time=True)
 
 
@@ -121,7 +124,7 @@ def _with_the_bus(facts: Facts, seen: Environment) -> Facts:
 
 
 def _with_tries(gpu: Gpu, devices: Sequence[VisibleDevice], seen: Environment, mask: Mask | None, now: float) -> Gpu:
-    """Returns the GPU with the results of `doctor`'s own tries as its probe records."""
+    """Returns a copy of the GPU whose probe records are the results of the kernels that `doctor` tried to run."""
     probes: dict[str, ProbeRecord] = {}
     faults = gpu.faults
     for device in (device for device in devices if device.gpu and device.gpu.address == gpu.identity.address):
@@ -168,7 +171,8 @@ def _start_conditions(
 ) -> Iterator[Condition]:
     """Yields why CUDA does not start or shows too few devices, unless the node or a faulty GPU explains that."""
     failure, effects = seen.failure, {found.effect for found in node}
-    # If CUDA shows more devices than predicted, CUDA accepted the entry that looked invalid.
+    # An entry of CUDA_VISIBLE_DEVICES may only look invalid. If CUDA shows more devices than the valid entries name,
+    # then CUDA has accepted that entry.
     is_invalid = bool(mask and mask.problem and len(seen.devices) <= len(mask.kept))
     if mask and is_invalid and (facts.driver.count != 0 or not facts.gpus):
         yield mask_rules.invalid(seen, mask, facts)

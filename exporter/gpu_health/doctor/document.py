@@ -98,7 +98,7 @@ def document(
 
 
 def _status_for_user(snapshot: Snapshot, seen: Environment, demo: bool) -> Status:
-    """Returns the status document without the daemon's sources, and without other users' GPUs and MIG instances."""
+    """Returns the status document without other users' GPUs and MIG instances, and with an empty `sources` key."""
     all_xids = changes.recent_xids(gpu.gpu for gpu in snapshot.verdict.gpus)
     events = tuple(event for event in all_xids if snapshot.unix - event.unix < recent_xids.SHOWN_FOR)
     facts = replace(snapshot.facts, sources={})

@@ -85,9 +85,9 @@ def device_file_problems(minors: Iterable[int], folder: Path = Path("/dev")) -> 
 
 
 def mps_pipe(variables: Mapping[str, str]) -> tuple[str, bool]:
-    """Returns the MPS pipe folder with its owner, and whether the MPS daemon is gone.
+    """Returns a text that names the MPS pipe folder and the pipe's owner, and whether the MPS daemon is gone.
 
-    The text is empty if there is no pipe.
+    Returns ("", False) if there is no pipe.
     """
     folder = variables.get("CUDA_MPS_PIPE_DIRECTORY", DEFAULT_MPS_PIPE)
     try:

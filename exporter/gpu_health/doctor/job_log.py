@@ -28,7 +28,7 @@ _COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9", b"PK\x03\
 _COLOUR = re.compile(rb"\x1b\[[0-9;]{0,30}[A-Za-z]")
 _NOT_WORDS = bytes(set(range(256)) - set((string.ascii_letters + string.digits + "_").encode()))
 _CODE = re.compile(r"[a-zA-Z _:=(\[#]{0,30}([0-9]{1,3})[)\]. ]{0,3}")
-# The next two patterns match text in lower case. The third matches the output of `_squeeze`.
+# _CODE_IN_A_LOG and _XID match text in lower case. _COMMON_WORDS_AFTER_CUDA matches the output of `_squeeze`.
 _CODE_IN_A_LOG = re.compile(
     rb"cu(?:da (?:runtime |driver )?(?:error|failure)|init|dagetdevicecount)(?:\(0?\))?"
     rb"(?:[ :=(#]{1,3}(?:failed|returned|with|error|code|result)){0,4}[ :=(#]{1,3}([0-9]{1,3})(?![0-9a-z%]|\.[0-9])"
@@ -140,12 +140,12 @@ def _read(descriptor: int) -> tuple[bytes, str]:
             while tail_size - len(tail[0]) >= EACH_END:
                 tail_size, gap = tail_size - len(tail.popleft()), middle
     except TimeoutError:
-        gap = f"only what came within {duration(STREAM_TIMEOUT)} was read"
+        gap = f"only the text that arrived within {duration(STREAM_TIMEOUT)} was read"
     return b"".join([head, *tail]), gap
 
 
 def _skim(descriptor: int, start: int, end: int) -> Iterator[bytes]:
-    """Yields the first obvious CUDA error in each chunk of the file, until the time runs out."""
+    """Quickly searches the middle of a long log until SKIM_TIMEOUT. Yields each chunk's first match of _PLAIN_ERROR."""
     deadline = time.monotonic() + SKIM_TIMEOUT
     for offset in range(start, end, _CHUNK):
         if time.monotonic() > deadline:

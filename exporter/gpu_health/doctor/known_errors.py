@@ -18,7 +18,8 @@ class KnownError(NamedTuple):
     codes: tuple[int, ...]
     meaning: str  # the explanation to give when `doctor` finds no cause on the node
     step: Step
-    # Conditions that can explain the error, likeliest first. A condition counts even if it does not stop CUDA work.
+    # The reasons of the conditions that can explain the error, likeliest first. `doctor` may give such a condition as
+    # the cause even when CUDA works now.
     reasons: tuple[ReasonName, ...] = ()
     after_xid: bool = False  # whether a GPU fault during a job can cause this error
     secondary: bool = False  # This error usually follows another one, so any other error in the log is explained first.
@@ -55,7 +56,7 @@ KNOWN_ERRORS = (
         "invalid device ordinal",
         ("invalid device ordinal", "CUDA_ERROR_INVALID_DEVICE", "AssertionError: Invalid device id",
          "but torch.cuda.device_count() is", "device < num_gpus INTERNAL ASSERT FAILED"), (101,),
-        "The program asked for a device number (cuda:N) that is higher than that of the last visible device.",
+        "The program asked for cuda:N, but N is too high: the visible devices are numbered from 0.",
         Step("Start no more ranks on a node than it has devices, and choose the device by the local rank, not the "
              "global one. Load checkpoints with map_location='cpu'"),
         ("device_out_of_range", "torch_miscounts", "visible_devices_invalid", "visible_devices_masks")),
@@ -74,7 +75,7 @@ KNOWN_ERRORS = (
     KnownError(
         "operation not supported",
         ("CUDA_ERROR_NOT_SUPPORTED", "cudaErrorNotSupported"), (801,),
-        "Contexts work here now, so the program used a feature that this GPU lacks, such as managed memory on a vGPU, "
+        "CUDA works here now, so the program used a feature that this GPU lacks, such as managed memory on a vGPU, "
         "or CUDA IPC or expandable segments where they are not supported.",
         Step("Turn that feature off; the traceback shows the call. If the first CUDA call failed, tell your admin"),
         ("probe_failed", "reset_required", "vgpu_unlicensed"), common_words="operation not supported"),
@@ -134,7 +135,8 @@ KNOWN_ERRORS = (
         ("MPS client failed to connect", "MPS server is not ready", "CUDA_ERROR_MPS_",
          "between the MPS server and the MPS client failed", "required to create MPS client have been exhausted",
          "MPS client has been terminated by the server"), (805, 806, 807, 808, 809, 810),
-        "An MPS daemon was stale, was full or belonged to another user. " + _NOT_NOW, _RUN_WHERE_IT_FAILED),
+        "The MPS daemon had ended, had too many clients, or belonged to another user. " + _NOT_NOW,
+        _RUN_WHERE_IT_FAILED),
     KnownError(
         "Failed to initialize NVML: Unknown Error", ("Failed to initialize NVML: Unknown Error",), (),
         "A container gets this error when it loses its GPUs, for example after systemctl daemon-reload on its host.",
@@ -208,7 +210,7 @@ KNOWN_ERRORS = (
         after_xid=True),
     KnownError(
         "a hung driver", ("BUG: soft lockup", "nvidia-smi hangs"), (),
-        "When nvidia-smi hangs and the kernel reports a soft lockup, the driver has hung. The driver answers now.",
+        "A hang of nvidia-smi with a soft lockup in the kernel log means that the driver hung. It is not hung now.",
         _TELL_ADMIN, ("driver_hung", "driver_lockup"), after_xid=True),
     KnownError(
         "Duplicate GPU detected", ("Duplicate GPU detected",), (),

@@ -53,7 +53,7 @@ def invalid(seen: Environment, mask: Mask, facts: Facts) -> Condition:
     """Returns the condition for a CUDA_VISIBLE_DEVICES with an entry that CUDA drops."""
     message = f"{_setting(seen)}: {mask.problem}"
     if has_host_numbers(seen, facts):
-        message += f" These are the host's numbers. If you didn't set them, {seen.scheduler.name} set them wrongly."
+        message += f" These are the host's numbers for the GPUs. If you didn't set them, {seen.scheduler.name} did."
         numbers = ",".join(map(str, range(facts.driver.count or 0)))
         step = Step("Number the job's own GPUs from 0", f"export CUDA_VISIBLE_DEVICES={numbers}")
     elif not seen.scheduler.name:
@@ -63,7 +63,7 @@ def invalid(seen: Environment, mask: Mask, facts: Facts) -> Condition:
         step = ask_for_a_gpu(seen)
     else:
         step = Step(
-            f"Leave the variable as {seen.scheduler.name} set it. If you already do, send your admin this report"
+            f"Keep the value that {seen.scheduler.name} set. If you did not change it, send your admin this report"
         )
     return condition("visible_devices_invalid", message, step)
 
@@ -84,7 +84,7 @@ def _how_to_number(seen: Environment, facts: Facts) -> tuple[Step, ...]:
 
 
 def out_of_range(seen: Environment, facts: Facts, number: int) -> Condition:
-    """Returns the condition for a device number that is higher than that of the last visible device."""
+    """Returns the condition for a --device number that is too high for the visible devices."""
     why = (
         f", because {_setting(seen)} hides the other GPUs, and numbering starts at 0" if hides_gpus(seen, facts) else ""
     )
@@ -102,7 +102,7 @@ def masks(seen: Environment, mask: Mask, facts: Facts) -> Condition | None:
     of_all = f" of the {counted(count, 'GPU')} that NVML lists" if count else ""
     sentences = [f"{_setting(seen)} shows {len(devices)}{of_all}, numbered from 0: {_mapping(seen)}.", *mask.remarks]
     if hides_gpus(seen, facts):
-        sentences.append(f"So cuda:{len(devices)} and up give 'invalid device ordinal'.")
+        sentences.append(f"So cuda:{len(devices)} and higher numbers give 'invalid device ordinal'.")
     by_number = bool(mask.kept) and isinstance(mask.kept[0], int)
     misleading = by_number and any(device.gpu and device.gpu.index not in mask.kept for device in devices)
     if misleading and seen.variables.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
@@ -110,5 +110,5 @@ def masks(seen: Environment, mask: Mask, facts: Facts) -> Condition | None:
     if len(devices) < len(mask.kept):
         sentences.append(f"The variable names {len(mask.kept)} devices, so CUDA has left some out.")
     if any(device.target for device in devices):
-        sentences.append("For a GPU with MIG on, CUDA shows its first instance, which may hide other devices.")
+        sentences.append("With MIG on, CUDA shows a GPU's first instance, and may then leave out other devices.")
     return condition("visible_devices_masks", " ".join(sentences), *_how_to_number(seen, facts))

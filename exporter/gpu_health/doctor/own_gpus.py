@@ -31,8 +31,8 @@ def read_mask(facts: Facts, seen: Environment) -> Mask | None:
 def absent_but_relevant(facts: Facts, seen: Environment, lost: Iterable[Gpu]) -> tuple[Gpu, ...]:
     """Returns the GPUs that NVML does not list, but that the daemon or the kernel log reports as faulty.
 
-    A job sees only its own GPUs. So an absent GPU counts only if CUDA_VISIBLE_DEVICES names it, if the user may be
-    asking for it, or if it explains why nothing works.
+    An absent GPU may belong to another job. So it is returned only if CUDA_VISIBLE_DEVICES names it, if the wanted
+    device number is too high for the visible devices, or if the GPU explains why CUDA shows no device.
     """
     bus = seen.bus.gpus if seen.bus else {}
     may_use_every_gpu = seen.mask is None and not (seen.scheduler.name or facts.machine.container)
@@ -42,7 +42,7 @@ def absent_but_relevant(facts: Facts, seen: Environment, lost: Iterable[Gpu]) ->
         failed = startup_causes.failed_start(gpu, facts)
         if facts.driver.count == 0:
             is_faulty = bool(failed or startup_causes.of_gpu(gpu, facts))
-        else:  # If other GPUs work, a card that the driver refused may only be an old display card.
+        else:  # Other GPUs work, so a card that the driver does not support may be a harmless old display card.
             is_faulty = bool((failed and may_use_every_gpu) or (failed_on_open and failed_on_open[0] == address))
         if is_faulty:
             absent[address] = gpu
@@ -57,20 +57,21 @@ def absent_but_relevant(facts: Facts, seen: Environment, lost: Iterable[Gpu]) ->
 
 
 def never_came_up(facts: Facts, seen: Environment) -> Iterator[Condition]:
-    """Yields a condition for each GPU that failed to start, while this process's other GPUs work.
+    """Yields a condition for each GPU that the driver could not initialise, while this process's other GPUs work.
 
     Yields nothing in a job or with CUDA_VISIBLE_DEVICES, because it is then unknown whether the process would have had
     that GPU.
     """
     if not (seen.bus and seen.devices) or seen.mask is not None or seen.scheduler.name:
         return
-    # A container may have only some of the GPUs. A GPU that failed while `doctor` opened NVML is one of them.
+    # A container may have only some of the host's GPUs. If a GPU failed just when `doctor` opened NVML, that GPU must
+    # belong to the container.
     failed_on_open, _ = startup_causes.of_unseen_gpu(facts) or ("", None)
     for address, card in sorted(seen.bus.gpus.items()):
         gpu = Gpu(Identity(address), trouble=Trouble("unlisted"), pci=card)
         is_own_gpu = not facts.gpu(address) and (address == failed_on_open or not facts.machine.container)
         if is_own_gpu and (cause := startup_causes.of_failed_gpu(gpu, facts)):
-            message = f"GPU {address} never came up, so CUDA doesn't show it. {cause.says}"
+            message = f"GPU {address} failed to start, so CUDA doesn't show it. {cause.says}"
             yield condition("gpu_lost", message, *cause.steps, action=cause.action)
 
 
@@ -93,7 +94,8 @@ def own_gpu_keys(facts: Facts, seen: Environment, mask: Mask | None) -> set[str]
     names = cuda_mask.device_names(facts)
     named = {names[entry] for entry in mask.kept if isinstance(entry, str) and entry in names}
     shows_too_few = len(seen.devices) < len(mask.kept) and not any(device.target for device in seen.devices)
-    # A number does not say which GPU is missing, so add every GPU whose state would explain the gap.
+    # When the variable has numbers and not UUIDs, it does not say which GPU is missing. So add every GPU that CUDA may
+    # have left out: one that has an error, has not answered, or has MIG on with no instance.
     if shows_too_few and isinstance(mask.kept[0], int):
         named |= {gpu.key for gpu in present if not (gpu.poll and gpu.poll.targets()) or gpu.trouble}
     if any(not device.gpu for device in seen.devices) or (shows_too_few and len(named) < len(mask.kept)):
@@ -103,7 +105,8 @@ def own_gpu_keys(facts: Facts, seen: Environment, mask: Mask | None) -> set[str]
 
 def should_be_shown(gpu: Gpu, seen: Environment, mask: Mask | None) -> bool:
     """Says whether CUDA should list this GPU, so that its absence counts as a failure of the GPU."""
-    if any(device.target or not device.gpu for device in seen.devices):  # A MIG instance hides other devices.
+    # When CUDA shows a MIG instance, it may leave out healthy GPUs. A device that NVML does not list may be this GPU.
+    if any(device.target or not device.gpu for device in seen.devices):
         return False
     if mask is None:
         return bool(seen.devices)

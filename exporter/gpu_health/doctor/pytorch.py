@@ -16,8 +16,8 @@ from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.sources.external_command import run_external
 
 _ANSWER_PREFIX = b"torch answers: "
-# This script creates no CUDA context. It removes the current folder, which -c adds to sys.path, because anyone may own
-# that folder.
+# This script creates no CUDA context. It removes the current folder, which -c adds to sys.path, because another user
+# could have put a harmful torch.py there.
 # The script imports only sys and torch, because the job's PYTHONPATH may replace any other module.
 _SCRIPT = f"""
 import sys
@@ -104,5 +104,9 @@ def _miscounts(torch: Torch, seen: Environment) -> Condition:
     # NVML numbers the GPUs that this process may open in bus order.
     numbers = f"export CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={','.join(map(str, indices))}"
     if seen.scheduler.name:  # In a job, the GPU indices may be the host's numbers, which could name another job's GPU.
-        return condition("torch_miscounts", message, Step(f"{upgrade.text}, or ask your admin to set plain numbers"))
+        return condition(
+            "torch_miscounts",
+            message,
+            Step(f"{upgrade.text}, or ask your admin to have the scheduler name the GPUs by number"),
+        )
     return condition("torch_miscounts", message, Step(f"{upgrade.text}. Until then, name the GPUs by number", numbers))

@@ -42,7 +42,10 @@ class LimitAdvice(NamedTuple):
 
 
 def limit_behind(code: int | None, seen: Environment) -> LimitAdvice | None:
-    """Returns advice on a low resource limit that could cause this CUDA error. With None, any low limit matches."""
+    """Returns advice on a low resource limit that could cause the CUDA error with this code.
+
+    If `code` is None, returns advice on the first low limit.
+    """
     for name, limit in seen.limits.items():
         flag, codes, is_size = _LIMIT_RULES[name]
         if code is None or code in codes:
@@ -79,14 +82,16 @@ def _explain_mps_failure(
     """Returns the message and the steps for a failure that MPS caused. `what` describes the failure."""
     pipe = seen.mps_pipe or printable(seen.variables.get("CUDA_MPS_PIPE_DIRECTORY", DEFAULT_MPS_PIPE))
     pipe_problem = (
-        "is stale: its daemon is gone" if seen.mps_is_stale else "leads to a daemon that refuses this process"
+        "is stale: its daemon is gone" if seen.mps_is_stale else "belongs to an MPS daemon that refuses this process"
     )
     message = f"{what}. The MPS pipe in {pipe} {pipe_problem}."
     if not server:
         return message + (" Without MPS, CUDA works, so the GPU is fine." if works_without else ""), (_BYPASS_MPS,)
     holder = describe_owner(vars(server.owner), server.pid)
     return f"{message} The MPS server, {holder}, holds the GPU in exclusive mode, so MPS can't be bypassed.", (
-        Step("Ask its owner to read server.log in /var/log/nvidia-mps or $CUDA_MPS_LOG_DIRECTORY, and restart MPS"),
+        Step(
+            "Ask the server's owner to see server.log in /var/log/nvidia-mps or $CUDA_MPS_LOG_DIRECTORY and restart MPS"
+        ),
         Step("See whether the MPS daemon answers", "echo get_server_list | timeout 10 nvidia-cuda-mps-control"),
     )
 
@@ -100,7 +105,7 @@ def probe_could_not_run(failure: ProbeFailure, seen: Environment) -> Condition:
     limit = limit_behind(None, seen)
     if failure.error == "not_started":
         check = Step("Check this job's limits on memory and processes, and run doctor again", "ulimit -a")
-        message = " ".join([found.message, *([limit.message] if limit else []), "That says nothing about the GPUs."])
+        message = " ".join([found.message, *([limit.message] if limit else []), "The GPUs may still be fine."])
         return replace(found, message=message, steps=(limit.step if limit else check,))
     if limit and "failed to map segment" in failure.detail:
         return replace(found, message=f"{found.message} {limit.message}", steps=(limit.step,))
@@ -146,7 +151,7 @@ def none_visible(seen: Environment, facts: Facts, policy: Policy) -> Condition:
         why = f"on WSL2 libcuda must come from /usr/lib/wsl/lib, but it was loaded from {printable(seen.library)}"
         steps = (fixes.USE_WSL_LIBRARIES,)
     elif not count and facts.gpus:
-        why, steps = "no GPU has come up", (Step("Read what this report says about each GPU"),)
+        why, steps = "every GPU failed to start", (Step("Read what this report says about each GPU"),)
     elif not count and seen.scheduler.name:
         why, steps = "this job was given no GPU", (mask_rules.ask_for_a_gpu(seen),)
     elif not count and seen.scheduler.launch_command:
@@ -182,7 +187,7 @@ def context_failure(device: VisibleDevice, usage: Usage | None, seen: Environmen
         return condition(
             "exclusive_held",
             f"{what}. The MPS server, {holder}, holds the GPU in exclusive mode, and doesn't serve this process.",
-            Step("Set CUDA_MPS_PIPE_DIRECTORY to that server's pipe folder, and mount the folder in a container"),
+            Step("Set CUDA_MPS_PIPE_DIRECTORY to that server's pipe folder. In a container, also mount that folder"),
             Step("If the server belongs to another user, wait or use another GPU"),
         )
     if _comes_from_mps(failure, device.works_without_mps):

@@ -20,7 +20,7 @@ from gpu_health.sources.cuda import NO_MPS, CudaDevice, Probe
 from gpu_health.state.daemon_findings import Findings
 from gpu_health.verdict import probe_safety
 
-_TRIES = 2  # A single error may come from a job that started and ended meanwhile.
+_TRIES = 2  # A failed try is repeated, because a short job may have held the GPU during the first try.
 _TRIES_AMONG_PROBES = 4  # the most tries when other probes keep the device busy
 
 
@@ -71,8 +71,8 @@ class DeviceCheck:
     def __init__(self, options: DeviceCheckOptions, seen: Environment) -> None:
         self._options, self._seen = options, seen
         self._at_once = asyncio.Semaphore(MAX_AT_ONCE)
-        # Each GPU as it was while `doctor` held its context lock. At any other time, another user's `doctor` could be
-        # mistaken for a job.
+        # The facts of each GPU, polled while `doctor` held the lock that lets only one probe at a time create a context
+        # there. A poll at any other time could see another user's `doctor` on the GPU, and mistake it for a job.
         self._gpus_while_locked: dict[str, Gpu] = {}
 
     async def list_devices(self, timeout: float) -> Environment:

@@ -1,4 +1,4 @@
-"""Writes the history document as text: the events, the periods that were not recorded, and then the answer."""
+"""Writes the history document as text: the events, the periods that were not recorded, and the conclusion."""
 
 from __future__ import annotations
 

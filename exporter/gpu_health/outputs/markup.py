@@ -15,8 +15,8 @@ class Markup(str):
 def tag(name: str, *content: object, key: str = "", **attributes: str) -> Markup:
     """Returns an HTML element. `name` may include classes, as in div.card.
 
-    The page's script must recognise each element from one update to the next. It uses the element's id, or else a `key`
-    that is unique among the siblings, or else the element's name, first class and position.
+    The page's script updates the page in place, so it must match each new element to an old one. It matches by the id,
+    or else by a `key` that is unique among the siblings, or else by the element's name, first class and position.
     """
     element, *classes = name.split(".")
     attributes |= {"class": " ".join(classes), "data-key": key}

@@ -37,7 +37,8 @@ def _event(event: EventStatus, status: Status, is_a_count: bool) -> Markup:
         tag("strong", event["summary"]),
         " ",
         tag("span.detail", event["detail"]),
-        # A row that counts repeats has no time in its key, so that it stays the same row when its time changes.
+        # The time of a repeated event changes with each repeat. Its key leaves the time out, so that the page's script
+        # updates the row and does not replace it.
         key=f"{'' if is_a_count else event['time']} {event['pci_bus_id']} {event['summary']}",
     )
 

@@ -40,7 +40,7 @@ def memory(device: DeviceStatus) -> str:
 
 
 def users(device: DeviceStatus, most: int = 4) -> str:
-    """Lists who uses the device: qualify, its processes, or else the jobs and pods that were given it."""
+    """Lists the device's users: a qualify run and the processes. With no process, lists the jobs and pods given it."""
     processes = [describe_process(process, process["pid"]) for process in device["processes"]]
     given = [f"given to {describe_owner(owner)}" for owner in device["allocations"]]
     unseen = ["a process that can't be seen"] if device["unexplained_memory_bytes"] else []
@@ -91,7 +91,10 @@ def qualified(device: DeviceStatus, status: Status) -> str:
 
 
 def gpu_proof(gpu: GpuStatus, status: Status) -> str:
-    """Describes a GPU's proof. A GPU with MIG instances and no proof of its own uses its first instance's text."""
+    """Says how long ago a new context last worked on the GPU, as `proof` does.
+
+    If only the GPU's MIG instances can show that, describes the first instance.
+    """
     return proof(gpu if gpu["proof"] or not gpu["mig_instances"] else gpu["mig_instances"][0], status)
 
 
@@ -122,5 +125,5 @@ def notes(status: Status) -> list[str]:
         "so a job may be running on it.": unprobed,
     }
     return [note for note, applies in applies_by_note.items() if applies] + [
-        f"The source {name} is down: {detail}" for name, detail in down.items()
+        f"The data source {name} is down: {detail}" for name, detail in down.items()
     ]

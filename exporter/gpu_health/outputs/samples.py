@@ -221,9 +221,10 @@ def _qualified(gpu: Gpu, target: str) -> Iterator[Sample]:
 
 
 def _speeds(speeds: Mapping[Speed, float]) -> Iterator[Sample]:
-    """Yields only two of the speeds that qualify measured.
+    """Yields the memory speed and the arithmetic speed that qualify measured.
 
-    The number of series for each GPU is limited, and a faulty GPU needs even these two for its errors and conditions.
+    The other speeds are left out, to limit the number of series for each GPU. For an unavailable GPU, the caller leaves
+    out these two as well, to make room for the series of the GPU's errors and conditions.
     """
     unit: Speed = "tensor" if "tensor" in speeds else "fp32"
     yield "gpu_qualify_memory_bytes_per_second", (), speeds.get("memory")

@@ -35,7 +35,7 @@ class Device(NamedTuple):
 
     def has_name(self, name: str) -> bool:
         gpu, instance = self
-        if instance:  # Drivers before 470 name an instance only in the old form.
+        if instance:  # Drivers before 470 name an instance only as MIG-<GPU UUID>/<GPU instance>/<compute instance>.
             old_form = f"MIG-{gpu['uuid']}/{instance['gpu_instance']}/{instance['compute_instance']}"
             return name.lower() in (instance["mig_uuid"].lower(), old_form.lower())
         return bool(name) and name.lower() in (gpu["uuid"].lower(), gpu["pci_bus_id"], f"/dev/nvidia{gpu['minor']}")

@@ -20,8 +20,8 @@ _ABOUT_ABSENT_GPUS = {name for name, reason in REASONS.items() if reason.about_a
 class Card:
     """The identity of a physical GPU.
 
-    Indices change when a card disappears. So the label is for people, and identifies the card only when neither the
-    UUID nor the PCI address is known.
+    `label` is the name that messages show, usually the GPU's index. Indices change when a card disappears, so `find`
+    compares labels only when it can compare neither UUIDs nor PCI addresses.
     """
 
     label: str
@@ -55,7 +55,7 @@ class Finding:
     job: str = ""
     pids: tuple[int, ...] = ()
     size: int = 0  # in bytes
-    baseline: int = 0  # the bytes that no process explained before the job
+    baseline: int = 0  # the bytes of GPU memory that were in use before the job, but belonged to no visible process
 
 
 def faults(status: Status, fail_on: Collection[str], devices: Sequence[Device] | None = None) -> list[Finding]:
@@ -91,7 +91,7 @@ def matching(status: Status, names: Collection[str], devices: Sequence[Device] |
 
 
 def conditions_of_every_gpu(status: Status) -> list[ConditionStatus]:
-    """Returns the node's conditions, without those about absent GPUs, which say nothing about the present ones."""
+    """Returns the node's conditions that apply to the GPUs that are present. Those about absent GPUs are left out."""
     return [condition for condition in status["conditions"] if condition["reason"] not in _ABOUT_ABSENT_GPUS]
 
 

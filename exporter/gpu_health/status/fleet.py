@@ -72,7 +72,7 @@ def node_row(name: str, url: str, status: Status, fail_on: Collection[str]) -> N
 def without_verdict(name: str, url: str, state: NodeState, cause: str, fail_on: Collection[str]) -> NodeRow:
     """Returns the row for a node that gave no status document.
 
-    That says nothing against the node's GPUs, so the node counts as failed only if `fail_on` has `unknown`.
+    The node's GPUs may still be fine, so the node counts as failed only if `fail_on` has `unknown`.
     """
     return {
         "node": name,

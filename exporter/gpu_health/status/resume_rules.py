@@ -16,7 +16,7 @@ from gpu_health.status.findings import Card, Finding, has_condition
 
 _AWAITS_RESET = {"mig_change_pending"}  # This reason needs a reset, although its action is "configure".
 _RECURRING = {"fault_recurring"}
-# Probe outcomes that may be different at the next health check.
+# Probe outcomes that need no admin, because the probe may pass at the next health check.
 _TEMPORARY_OUTCOMES = {"timeout", "killed", "paused", "settling", "failed"}
 
 

@@ -32,7 +32,7 @@ def conclude(status: Status, fail_on: Collection[str], complete: bool) -> tuple[
 
 
 def conclude_probes(status: Status, outcomes: Mapping[str, Outcome], held_by: Sequence[int]) -> tuple[int, str]:
-    """Returns the exit status and a summary line for probes on demand. Success needs every probe to have passed.
+    """Returns the exit status and a summary line for probes that a command asked for. FINE means that all passed.
 
     `held_by` has the pids of stuck processes that still hold a context.
     """

@@ -9,7 +9,7 @@ from gpu_health.common.text import counted
 from gpu_health.model.reasons import REASONS
 from gpu_health.model.status import ConditionStatus, DeviceStatus, GpuStatus, InstanceStatus, Status
 
-# The words for each pair of state and availability to a new process, worst first.
+# The words that describe a device, worst first. Each key is a state, and whether a new process can use the device.
 _WORDS = {
     ("unavailable", False): "Can't be used",
     ("unknown", False): "Not known to be usable",
