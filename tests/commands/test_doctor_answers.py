@@ -103,7 +103,7 @@ CASES = {
     "host's numbers, one of two left": (
         {"mask": "1,2", "shown": [1], "scheduler": SLURM}, True, "host's numbers.*DEVICES=0,1$", "unset"),
     "a guess could name another job's GPU": (
-        {"mask": "5", "failure": fails(100), "scheduler": SLURM}, False, "as Slurm set it", "export|unset"),
+        {"mask": "5", "failure": fails(100), "scheduler": SLURM}, False, "value that Slurm set", "export|unset"),
     "login node": (
         {"gpus": 0, "driver": NO_DRIVER, "bus": Bus({}), "scheduler": LOGIN}, False,
         "login node.*srun --gpus", "Install"),
@@ -134,7 +134,7 @@ CASES = {
         "This is a hard limit", "reset|ulimit -S"),
     "a probe that can't start": (
         {"device": {"failure": ProbeFailure("init", "not_started", detail="no memory")}}, False,
-        "nothing about the GPUs", "JIT|reset"),
+        "The GPUs may still be fine", "JIT|reset"),
     "other probes": ({"device": {"tried": False, "skipped": "other_probes"}}, True, "not tried.*probes", "admin"),
     "stale MPS pipe": ({"failure": fails(805), "mps_is_stale": True}, False, "stale.*mktemp", "admin"),
     "MPS holds exclusive GPUs": ({"failure": fails(807), "usage": MPS_SERVER}, False, "pid 42.*restart MPS", "mktemp"),
@@ -262,7 +262,7 @@ def test_which_scheduler(variables, in_cgroup, expected):
 def test_a_gpu_that_never_came_up_beside_one_that_works(kind, age, given, works, is_named):
     bus = Bus({identity.address: PciDevice(identity.address, "nvidia") for identity in IDS})
     found = answer(gpus=1, bus=bus, notes=[KernelRecord(kind, NOW - age, IDS[1].address)], **given)
-    assert (found.works, f"{IDS[1].address} never came up" in found.answer.cause) == (works, is_named)
+    assert (found.works, f"{IDS[1].address} failed to start" in found.answer.cause) == (works, is_named)
 
 
 def test_a_missing_pytorch_is_known_whatever_the_jobs_path_hides(tmp_path):

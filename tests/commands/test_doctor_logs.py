@@ -110,7 +110,7 @@ def test_a_stream_that_never_ends(tmp_path, monkeypatch):
     monkeypatch.setattr(job_log, "STREAM_TIMEOUT", 0.2)
     os.mkfifo(tmp_path / "pipe")
     for path in (str(tmp_path / "pipe"), "/dev/zero"):
-        assert "only what came within 200ms" in job_log.from_file(path).gaps[0]
+        assert "only the text that arrived within 200ms" in job_log.from_file(path).gaps[0]
 
 
 @pytest.mark.parametrize(("name", "words"), [("absent", "No such file"), (".", "directory"), ("log.gz", "compressed")])
