@@ -92,9 +92,12 @@ def in_file(data: bytes) -> Iterator[tuple[int, str]]:
         if column := _column_of_nodes(header):
             first = next(earlier for earlier in range(place + 1) if lines[earlier][1] == header)
             for number, above in lines[:first]:
-                # Skipping a node as if it were a title would hide the node's faults.
+                # Lines above the header are skipped as titles. A line that looks like a node's name is an error
+                # instead, because a skipped node would never be checked.
                 if re.fullmatch(r"\s*[^\s,;]*[0-9]\]?\s*", above):
-                    raise ValueError(f"line {number}: is it a node or a title? Put it below the heading, or after a #")
+                    raise ValueError(
+                        f"line {number}: is it a node or a title? Move a node below the heading; put a # before a title"
+                    )
             return _in_table([row for row in lines[first:] if row[1] != header], *column)
     return _in_list(lines)
 
@@ -120,7 +123,7 @@ def _in_list(lines: list[tuple[int, str]]) -> Iterator[tuple[int, str]]:
 
 
 def _require_one_list(number: int, text: str) -> str:
-    """Returns the text, or raises ValueError if it has words with only spaces between them.
+    """Returns the text. Raises ValueError if two of its words are separated by spaces instead of a comma.
 
     Such words may be a title or other columns, so they must not be contacted as nodes.
     """

@@ -1,4 +1,4 @@
-"""Holds off the garbage collector during start-up, where it frees nothing and would take a fifth of the time."""
+"""Delays garbage collection until start-up ends. Until then it would free nothing, and take a fifth of the time."""
 
 import gc
 

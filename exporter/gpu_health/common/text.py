@@ -24,7 +24,7 @@ def with_prefix(value: float, unit: str) -> str:
 
 
 def duration(seconds: float) -> str:
-    """Formats seconds as a setting is written, such as 2h59m. The result is rounded to at most two units."""
+    """Formats seconds in the syntax of the settings, such as 2h59m. The result is rounded to at most two units."""
     if 0 < seconds < 0.9995:
         return f"{1000 * seconds:.0f}ms"
     if seconds < 10:
@@ -75,7 +75,10 @@ def describe_owner(owner: Mapping[str, object], pid: int | None = None) -> str:
 
 
 def describe_process(owner: Mapping[str, object], pid: int | None) -> str:
-    """Describes a process that the driver lists. `pid` is None if the driver's pid may mean another process here."""
+    """Describes a process that the driver lists.
+
+    `pid` is None if the driver's pid can't be trusted, for example because it comes from another pid namespace.
+    """
     return "a process that can't be identified from here" if pid is None else describe_owner(owner, pid)
 
 

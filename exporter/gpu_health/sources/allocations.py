@@ -47,7 +47,7 @@ class AllocationSource:
         while True:
             reading = in_background(self._read)
             if not (await asyncio.wait([reading], timeout=self._timeout))[0]:
-                self._update({}, SourceStatus(False, "it does not answer"))
+                self._update({}, SourceStatus(False, "the source does not answer"))
             try:
                 self._update(await reading, SourceStatus(True))
             except OSError as error:

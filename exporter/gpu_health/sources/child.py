@@ -26,7 +26,9 @@ from gpu_health.children.channel import PARENT_VARIABLE
 from gpu_health.common.text import printable
 
 SLICES = 10
-_ALLOWED_DELAY = 0.1  # the seconds by which a busy event loop may make any slice late
+# `wait_while_running` splits a wait into slices. A slice that ends up to this many seconds late always counts, because
+# a busy event loop can cause such a delay.
+_ALLOWED_DELAY = 0.1
 
 M = TypeVar("M")
 
@@ -175,7 +177,7 @@ class Child:
         self.exited: asyncio.Future[int] = self._loop.create_future()
         self._on_message: Callable[[bytes], None] | None = on_message
         self._handler_failed: asyncio.Future[Exception] = self._loop.create_future()
-        # The start of an overlong message is passed on, and counts as a malformed message.
+        # If a message is too long, `on_message` gets only its first bytes, and so counts it as malformed.
         self._lines = Lines(LONGEST_MESSAGE, self._handle_line)
         self._reaping = False
         os.set_blocking(self._input.fileno(), False)
@@ -183,7 +185,7 @@ class Child:
         self._loop.add_reader(self._output.fileno(), self._read)
 
     def send(self, line: str) -> None:
-        # If the child has ended or is not reading, other checks notice that.
+        # The write fails if the child has ended or is not reading. The caller then sees the child's exit, or a timeout.
         with contextlib.suppress(OSError, ValueError):
             self._input.write(f"{line}\n".encode())
 
@@ -272,5 +274,5 @@ def describe_exit(status: int) -> str:
 
 
 def was_killed(status: int) -> bool:
-    """Returns whether the exit status shows a signal that people and schedulers send, and not a crash."""
+    """Returns whether the child was ended on purpose, by a signal such as SIGTERM or SIGKILL, and did not crash."""
     return -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)

@@ -22,7 +22,9 @@ NO_MPS = {"CUDA_MPS_PIPE_DIRECTORY": "/proc/no-mps-daemon"}
 
 _DECODER: Decoder[protocol.Message] = Decoder(protocol.Message)
 _ANSWERS = ("listed", "passed", "failed", "obstacle")
-_SHORTEST_WAIT = 0.1  # With fewer seconds left, the timeout counts as passed. This is one period of a CPU limit.
+# A probe times out once less than this many seconds of its timeout remain. The value is one period of a cgroup's CPU
+# limit.
+_SHORTEST_WAIT = 0.1
 _PYTHON_FAILED = ("Traceback (most recent call last)", "MemoryError")
 
 
@@ -149,7 +151,9 @@ class Probe:
         if isinstance(message, Malformed):
             # No other answer will follow. Waiting for the timeout would wrongly blame the GPU.
             if message.kind in _ANSWERS:
-                self._answer(time.monotonic(), ProbeFailure("init", "not_started", detail="its answer was malformed"))
+                self._answer(
+                    time.monotonic(), ProbeFailure("init", "not_started", detail="the probe's answer was malformed")
+                )
         elif message["kind"] == "phase":
             self._end_phase(message["at"])
             self._phase, self._phase_began = message["phase"], message["at"]

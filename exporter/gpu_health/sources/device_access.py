@@ -29,7 +29,8 @@ LONGEST_WAIT_FOR_ROOT = 100.0
 def helper_is_disarmed() -> bool:
     """Returns whether a sandbox keeps this process from using nvidia-modprobe, although jobs may use it.
 
-    The answer is False in the exporter's image, because no container can use the host's nvidia-modprobe.
+    The answer is False in the exporter's container image. The jobs are then containers too, and they can't use the
+    host's nvidia-modprobe either.
     """
     return not in_own_image() and "NoNewPrivs:\t1" in read_text("/proc/self/status")
 
@@ -73,7 +74,7 @@ def missing_for_nvml() -> str:
 def missing_for_cuda(procfs: Path, minor: int | None, instance: MigInstance | None) -> str:
     """Returns the path of a device file that cuInit needs and this process can't open or create, or an empty string.
 
-    A job would have that file, or could create it.
+    Such a file stops only the exporter's probes. A job would be able to open the file, or to create it.
     """
     # A working NVML does not prove that these files can be opened. NVML keeps using its open files after they are
     # removed, or after a container loses access to them.
@@ -112,16 +113,16 @@ def count_instances(procfs: Path, minor: int | None) -> int | None:
 
 
 class DeviceAccess:
-    """Reports what this process can access of the driver, and manages the request file for root."""
+    """Reports which device files this process can use, and manages the file that asks root to create missing ones."""
 
     def __init__(self, procfs: Path, sysfs: Path, may_ask_root: bool, root_has_tried: bool = False) -> None:
         self._procfs, self._sysfs = procfs, sysfs
         folder = os.environ.get("RUNTIME_DIRECTORY") if may_ask_root else None
         self._request = Path(folder, "needs-device-files") if folder and os.access(folder, os.W_OK) else None
-        self._asked_at: float | None = None  # when root was first asked since NVML last had all that it needs
+        self._asked_at: float | None = None  # when root was first asked since the last `withdraw_request`
         self._root_has_tried = root_has_tried
-        self._was_unloaded = False  # whether the module was seen unloaded since NVML last had all that it needs
-        # What has been accessible at every check since NVML was last opened.
+        self._was_unloaded = False  # whether the kernel module was seen unloaded since the last `withdraw_request`
+        # The GPUs' minor numbers, and the signs of a loaded driver, that every `read` has found since NVML was opened.
         self._always_accessible: frozenset[object] | None = None
         self.has_grown = False  # True if something new is accessible. NVML must be opened again to be sure to find it.
 
@@ -134,7 +135,8 @@ class DeviceAccess:
             helper_is_disarmed() or any_gpu_is_denied(),
             self._may_load(is_loaded, now),
         )
-        # A module is listed before it has finished loading, so the end of root's work also counts as a change.
+        # The kernel shows a module's version before the module has finished loading. So NVML must also be opened again
+        # when root's unit finishes, and the "root" sign causes that.
         self._was_unloaded |= not is_loaded
         signs = {"module": is_loaded, "root": is_loaded and self._was_unloaded and self._root_has_tried}
         signs["control file"] = is_loaded and not access.missing_control_file
@@ -162,7 +164,8 @@ class DeviceAccess:
     def ask_root(self, now: float) -> None:
         if not self._request:
             return
-        self._check_whether_root_has_tried()  # This comes first, because a new request file would hide the answer.
+        # Root answers by removing the request file, so check for that before the file is created again.
+        self._check_whether_root_has_tried()
         with contextlib.suppress(OSError):
             self._request.touch()
             self._asked_at = now if self._asked_at is None else self._asked_at

@@ -64,7 +64,7 @@ def replacement_version(procfs: Path) -> str:
     for source, place in re.findall(
         rf"(?m)^\d+ \d+ {re.escape(device)} (\S+) /(\S*) ", read_text(procfs / "1/mountinfo")
     ):
-        # The mount may hold another part of the device, or this process may not be allowed to read it.
+        # Skip a mount that does not contain the library's folder, or that this process is not allowed to read.
         with contextlib.suppress(OSError, ValueError):
             link = procfs / "1/root" / place / folder.relative_to(source) / "libnvidia-ml.so.1"
             if version := _VERSION.search(os.readlink(link)):
@@ -133,7 +133,7 @@ def sees_host_processes(procfs: Path) -> bool:
 def in_host_pid_namespace() -> bool:
     """Returns whether this process is in the host's pid namespace.
 
-    Only then does the driver certainly list this process's children under the pids that this process knows.
+    In any other namespace, the driver may list this process's children under different pids than this process sees.
     """
     try:
         return os.readlink("/proc/self/ns/pid") == "pid:[4026531836]"  # The host's namespace always has this number.
@@ -158,9 +158,10 @@ def lists_every_process(procfs: Path) -> bool:
 
 
 def is_of_an_outer_namespace(procfs: Path) -> bool:
-    """Returns whether this procfs belongs to an outer pid namespace, and so has other pids than this process uses.
+    """Returns whether this procfs belongs to a pid namespace that encloses this process's namespace.
 
-    One example is the host's procfs when it is mounted in a container.
+    Such a procfs shows each process under a different pid than this process sees. One example is the host's procfs when
+    it is mounted in a container.
     """
     return bool(re.search(r"^NSpid:\s+\d+\s+\d+", read_text(procfs / "self/status"), re.MULTILINE))
 

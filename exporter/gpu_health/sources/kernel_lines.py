@@ -44,8 +44,8 @@ _REPORT_LINES, _REPORT_SECONDS = 120, 5
 
 _ADDRESS = r"(?P<domain>[0-9a-fA-F]{4,8}):(?P<bus>[0-9a-fA-F]{2}):(?P<device>[0-9a-fA-F]{2})(?:\.(?P<function>[0-7]))?"
 _ANY_ADDRESS = re.compile(rf"(?<![0-9a-fA-F]){_ADDRESS}")
-# Matches a line that starts with a process's name, by the text that the kernel prints after the name. One example is
-# the line for a segfault, which also ends with a file name that a user can choose.
+# Matches a line that starts with a process's name. The pattern finds the text that the kernel prints after the name.
+# No part of such a line is trusted. For example, the line for a segfault ends with a file name that a user can choose.
 _STARTS_WITH_A_NAME = re.compile(
     r".{0,15}(\[\d+\]:? | \(\d+\)[: ]|/\d+: potentially| invoked oom-killer|: (page allocation|vmalloc))", re.DOTALL
 )
@@ -89,7 +89,7 @@ _LINES: dict[KernelEvent | NoteName | Literal["driver_loaded"], str] = {
 }
 _PATTERNS = {kind: re.compile(pattern, re.DOTALL) for kind, pattern in _LINES.items()}
 _CAUSES = {CauseName(name): re.compile(row.pattern, re.DOTALL) for name, row in KERNEL_CAUSES.items() if row.pattern}
-# Most lines match no cause. One combined search finds that out faster than one search for each cause.
+# Most lines match none of the patterns in KERNEL_CAUSES. One combined pattern rejects those lines faster.
 _ANY_CAUSE = re.compile("|".join(found.pattern.replace("?P<detail>", "") for found in _CAUSES.values()), re.DOTALL)
 _INIT_CODE = re.compile(r"RmInitAdapter failed! \((0x[0-9a-f]{1,8}:0x[0-9a-f]{1,8}:\d{1,6})\)")
 
@@ -122,7 +122,8 @@ class AddressSpaceTracker:
 class StallTracker:
     """Decides whether a stall (a soft lockup or a hung task) is in NVIDIA's code.
 
-    The stack in the kernel's report decides. If the report has no stack, the task's exact name decides.
+    A stall is in NVIDIA's code if the stack in the kernel's report has a frame from an NVIDIA module. If the report has
+    no stack, the task must have the exact name of one of NVIDIA's processes or threads.
     """
 
     def __init__(self) -> None:
@@ -172,7 +173,8 @@ def _address(match: re.Match[str] | None) -> str:
 def is_fatal(xid: int, text: str) -> bool:
     """Returns whether the text of an Xid's kernel message makes the Xid critical.
 
-    This is possible only for an Xid that has a `grade` in the table of Xids.
+    Some Xids are critical only if their message matches a pattern, which is the `grade` in the table of Xids. For every
+    other Xid, the answer is False.
     """
     if not (grade := xids.lookup(xid).grade):
         return False

@@ -22,8 +22,8 @@ LONGEST_RECORD = 8192  # The kernel's own limit is lower.
 _RECORD = re.compile(rb"(\d{1,4}),(\d{1,19}),(-?\d{1,19}),[^;]*;")
 _ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
 _CHUNK = 16384
-# The seconds of parsing after which other tasks may run. A scrape needs several turns of the event loop, and during a
-# flood of kernel messages it waits this long for each turn.
+# After parsing for this many seconds, the reader lets other tasks run. The value is small because, during a flood of
+# kernel messages, each of the several steps of a scrape is delayed by this long.
 _TIME_SLICE = 0.0004
 _REOPEN_INTERVAL = 0.8
 _WAIT_FOR_STACK = 0.5  # The kernel prints a stall's stack right after the stall's first line.
@@ -149,7 +149,7 @@ class KernelLog:
                 await asyncio.sleep(0)
                 continue
             if data is not None and not watch:
-                raise OSError(0, "reading reached the end of the file, so it is not the kernel log")
+                raise OSError(0, "this is not the kernel log, because reading it gave an end of file")
             if watch and self._was_replaced(descriptor):
                 return
             if self._parser.stalls.awaits_stack:

@@ -12,9 +12,9 @@ from gpu_health.model.facts import Machine, Pod
 _CONTAINER_FILES = (".dockerenv", "run/.containerenv", ".singularity.d")
 _CONTAINER_VARIABLES = ("container", "KUBERNETES_SERVICE_HOST", "APPTAINER_CONTAINER", "ENROOT_PID")
 _OWN_IMAGE = "gpu-health-exporter"  # The Dockerfile sets $container to this value.
-_PRIVILEGED_CAPABILITIES = (
-    1 << 21 | 1 << 16
-)  # SYS_ADMIN and SYS_MODULE. A pod that is not privileged may have only SYS_ADMIN.
+# A pod counts as privileged if it has both SYS_ADMIN and SYS_MODULE. SYS_ADMIN alone is not enough, because a pod that
+# is not privileged can have it too.
+_PRIVILEGED_CAPABILITIES = 1 << 21 | 1 << 16
 _CONFIDENTIAL_GUEST_FILES = ("dev/sev-guest", "dev/tdx_guest")
 # Arm CPUs have no hypervisor flag, so the firmware's vendor is checked too. Amazon is not in the list, because its
 # bare-metal machines have the same vendor as its virtual machines.

@@ -20,7 +20,7 @@ from gpu_health.sources.nvml_state import CrashIsolation, FreshPollWaiters, List
 
 MAX_STUCK_WORKERS = 2
 _LONGEST_RETRY = 6  # the longest wait before a failed worker is replaced, in poll intervals
-_MAX_FRESH_POLL_AGE = 1.0  # the greatest age, in seconds, at which a requested poll still counts as fresh
+_MAX_FRESH_POLL_AGE = 1.0  # `poll_now` asks again if the poll ended more than this many seconds ago.
 _FRESH_POLL_ATTEMPTS = 3
 
 log = logging.getLogger(__name__)
@@ -125,8 +125,9 @@ class NvmlSupervisor:
         `left_behind` returns the pids of dying workers that other processes started. They count towards
         MAX_STUCK_WORKERS.
 
-        `has_hung` returns whether an earlier hang is on record. The worker that hung may have numbered the GPUs
-        differently, so every GPU is then a suspect.
+        `has_hung` returns whether a hang from before this worker is still remembered. A new worker takes every reading
+        of a GPU that hung, even the slow ones, before the GPU counts as recovered. The worker that hung may have
+        numbered the GPUs differently, so this is then done for every GPU.
         """
         self._launcher, self._interval, self._timeout, self._listener = launcher, interval, timeout, listener
         self._left_behind, self._has_hung = left_behind, has_hung
@@ -188,8 +189,8 @@ class NvmlSupervisor:
     def _send_rate_limited(self, request: Request) -> None:
         """Sends the request, unless a request of the same kind was sent in the last half of a poll interval.
 
-        A flood of Xids or scrapes must not keep the worker busy. An alarm lasts long enough to cover the requests that
-        are skipped.
+        A flood of Xids or scrapes must not keep the worker busy. Skipping a request from `raise_alarm` is safe, because
+        the worker is still taking every reading for the previous request.
         """
         now = time.monotonic()
         if self._worker and now - self._sent_at.get(request["kind"], -math.inf) >= self._interval / 2:
@@ -228,7 +229,11 @@ class NvmlSupervisor:
         }
 
     async def _run_worker(self, failures: int) -> bool:
-        """Runs one worker until it ends. Returns whether the next worker may start without a longer delay."""
+        """Runs one worker until it ends.
+
+        Returns True if the worker polled for more than one interval, or if the cause of its crash was found. On False,
+        the caller doubles the delay before the next worker.
+        """
         state = self._state
         state.new_worker()
         self._isolation.new_worker(time.monotonic())
@@ -255,7 +260,8 @@ class NvmlSupervisor:
     def _record_death(self, child: Child, failures: int) -> bool:
         """Records that a worker died.
 
-        Returns whether one GPU or the Xid events caused the crash, in which case the next worker leaves that cause out.
+        Returns whether the crash was traced to the queries of one GPU, or to the wait for Xid events. The next worker
+        then skips those calls for a while.
         """
         status = child.exited.result()
         how = describe_exit(status)

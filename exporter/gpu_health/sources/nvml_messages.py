@@ -45,7 +45,7 @@ class RawPoll(NamedTuple):
     instances: tuple[RawInstance, ...]
     telemetry: Mapping[ReadingKey, float]
     erring: frozenset[ReadingKey] = frozenset()  # the readings whose calls gave an error
-    scraped_at: float = math.inf  # when the readings that are taken only for scrapes were taken
+    scraped_at: float = math.inf  # Some readings are refreshed only for a scrape. This is the time of their refresh.
 
 
 def _usage(usage: protocol.Usage) -> RawUsage:

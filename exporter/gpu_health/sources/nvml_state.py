@@ -20,12 +20,13 @@ from gpu_health.sources import nvml_messages
 from gpu_health.sources.child import Malformed, count_malformed, wait_while_running
 from gpu_health.sources.nvml_messages import RawPoll
 
-# The length of a period, in poll intervals. A subject that crashed a worker is first left out for one period. After a
-# crash, the new worker's threads also take turns for one period.
+# The length of CrashIsolation's period, in poll intervals. After a crash, the new worker's threads call NVML one at a
+# time for one period. A GPU that crashes a worker for the first time is also not queried for one period.
 _POLLS_PER_PERIOD = 12
 _SHORTEST_PERIOD = 5.0
 _MAX_DOUBLINGS = 4
-_SHORT_TURN, _LONG_TURN = 1.0, 5.0  # the seconds after which the next thread starts, even if a turn has not ended
+# While the threads call NVML one at a time, the next thread waits at most this many seconds for the previous thread.
+_SHORT_TURN, _LONG_TURN = 1.0, 5.0
 
 _MAX_LOGGED = 100
 # A worker does not repeat these messages, so a new worker is needed if one is lost.
@@ -94,7 +95,7 @@ class CrashIsolation:
         if self.take_turns_until > now:  # A slow start of the worker must not shorten the period of turns.
             self.take_turns_until = now + self._period
         for subject, until in self.left_out.items():
-            if now > until + 2 * self._period:  # The subject has worked for long enough to forget its crashes.
+            if now > until + 2 * self._period:  # The subject has worked for two periods, so reset its count of crashes.
                 self._crashes.pop(subject, None)
 
     def turn(self, subject: Subject, begins: bool) -> None:
@@ -232,7 +233,7 @@ class NvmlState:
     def _on_poll(self, message: protocol.Poll, now: float) -> None:
         index = message["index"]
         if index not in self.identities:
-            count_malformed(f"a poll of GPU {index}, which has not been identified")
+            count_malformed(f"the worker sent a poll of GPU {index} before it sent that GPU's identity")
             self._on_malformed(Malformed("poll", index))
             return
         poll = nvml_messages.poll(message)
@@ -250,7 +251,7 @@ class NvmlState:
         self._set_trouble(message["index"], Trouble("error", printable(message["call"]), message["code"]))
 
     def _on_malformed(self, message: Malformed) -> None:
-        """Handles a dropped message. The GPU is marked as in trouble, so that its old poll is not taken as current."""
+        """Handles a dropped message. Records a `Trouble` for its GPU, so that the GPU's old poll is not trusted."""
         if message.kind in _MESSAGES_SENT_ONCE:
             self.needs_new_worker = True
         if (index := message.gpu_index) is not None and index < (self.driver.count or 0):

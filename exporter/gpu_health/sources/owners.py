@@ -65,12 +65,15 @@ class ListedPids:
         """
         if self._is_gvisor or self._is_kernel_thread(pid):  # Under gVisor, one pid stands for the whole sandbox.
             return False
-        # Pid 1 is always in doubt. It may be a container's job, but an unknown sandbox may also report pid 1 for all of
-        # its processes.
+        # Pid 1 is accepted only if it has a GPU open. A container's job can really be pid 1, but an unknown sandbox may
+        # also report all of its processes as pid 1.
         return (self._pids_match_driver and pid != _INIT) or self._has_a_gpu_open(pid)
 
     def is_that_host_process(self, pid: int) -> bool:
-        """Does the same check for a pid from the kernel log, which always uses the host's pids."""
+        """Returns whether procfs shows, under this pid, the process that the kernel log means.
+
+        The kernel log always uses the host's pids.
+        """
         return self._sees_host_processes or self._has_a_gpu_open(pid)
 
     def _is_kernel_thread(self, pid: int) -> bool:

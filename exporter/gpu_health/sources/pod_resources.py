@@ -21,8 +21,8 @@ _METHOD = "/v1.PodResourcesLister/List"
 _TIMEOUT = 10
 _SHARE = re.compile(r"(::|/vgpu)\d+$")  # the suffix on the ID of a GPU that several pods share
 _DRA_DRIVER = "gpu.nvidia.com"
-# The DRA driver's name for a MIG instance ends in PROFILE-ID-START. Before release 25.12 of that driver, the name ends
-# in ID-START-SIZE.
+# The DRA driver names a MIG instance gpu-MINOR-mig-PROFILE-ID-START, where START is the first memory slice. Before
+# release 25.12 of that driver, the name is gpu-MINOR-mig-ID-START-SIZE.
 _DRA_INSTANCE = re.compile(r"(gpu-\d+-mig)-(?:\d+-(\d+)-\d+|.+-\d+-(\d+))")
 _DCGM_PODS = "nvidia-dcgm"
 _LARGEST_ANSWER = 16 * 2**20

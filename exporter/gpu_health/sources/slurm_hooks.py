@@ -1,8 +1,8 @@
 """Reads whether the Slurm hooks work.
 
-A hook exits with status 0 even when the hook itself has a problem, so Slurm does not show that the hook protects
-nothing. Each hook therefore keeps a file in the state folder. The file is empty after a good run. After a bad run it
-holds one line that says what went wrong.
+A hook exits with status 0 even when it could not check the GPUs, so a broken hook looks fine to Slurm. Each hook
+therefore keeps a file in the state folder. The file is empty after a good run. After a bad run it holds one line that
+says what went wrong.
 """
 
 from __future__ import annotations

@@ -67,8 +67,9 @@ class StuckChildren:
 
     def __init__(self, procfs: Path, daemon_uid: int, patience: float, longest_probe: float) -> None:
         self._procfs, now = procfs, time.monotonic()
-        # A probe is killed at the age of `longest_probe` at the latest, so its age shows for how long it has been
-        # dying. A worker can be killed at any age.
+        # A child counts as stuck after it has been dying for `patience` seconds. A probe is killed within
+        # `longest_probe` seconds of its start, so it has been dying for at least the rest of its age. Other children
+        # can be killed at any age, so their time is counted from now.
         self._stuck_from = {
             process: now + patience - (max(0, process.age - longest_probe) if process.name == PROBE_NAME else 0)
             for process in find(procfs, daemon_uid)

@@ -32,7 +32,7 @@ class GpuFindings:
 
 @dataclass(frozen=True)
 class Findings:
-    gpus: tuple[GpuFindings, ...] = ()  # all of the node's GPUs, or none if nothing is wrong
+    gpus: tuple[GpuFindings, ...] = ()  # Empty if nothing is wrong. Otherwise it lists healthy GPUs too.
     hang: Trouble | None = None  # a hang in a call that is not about one GPU
     driver_version: str = ""
 
@@ -111,7 +111,8 @@ class Publisher:
 
     def _on_write_done(self, writing: asyncio.Future[Findings]) -> None:
         self._is_writing, self._written = False, Findings()
-        # The next snapshot tries again. The writer of the state file reports a folder that can't be written.
+        # A failed write is tried again with the next snapshot. It is not logged here, because the code that saves
+        # state.json already reports a folder that can't be written.
         with contextlib.suppress(OSError):
             self._written = writing.result()
             self._write_if_changed()

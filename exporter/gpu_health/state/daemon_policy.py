@@ -32,7 +32,8 @@ def published(folder: StateFolder, settings: Settings) -> Iterator[None]:
     names = (*_POLICY, *_PATHS, *_ALLOCATIONS)
     policy = {name: value for name in names if (value := getattr(settings, name)) is not None}
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # The writer of the state file reports a folder that can't be written.
+        # An error is not logged here, because the code that saves state.json reports a folder that can't be written.
+        with contextlib.suppress(OSError):
             if not settings.demo:
                 stack.callback(
                     os.close, folder.write_and_lock(folder.path / _FILE, json.dumps(policy, default=str).encode())

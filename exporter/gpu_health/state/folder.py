@@ -13,8 +13,8 @@ from typing import Literal
 
 from gpu_health.common.locks import open_lock_file
 
-# A process that does not own the folder can announce that it has the driver open or holds a CUDA context. To do so, it
-# locks one byte of the folder itself. _BYTES gives the byte for each case.
+# A process that has not claimed the folder can announce that it has the driver open or holds a CUDA context. To do so,
+# it locks one byte of the folder itself. _BYTES gives the byte for each case.
 Holding = Literal["driver", "context"]
 _BYTES: dict[Holding, int] = {"driver": 0, "context": 1}
 _FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
@@ -51,16 +51,16 @@ class StateFolder:
         self._lock_file = path / "daemon.lock"
         self.problem = ""  # why the folder could not be claimed
         self.contested = False  # whether another daemon holds the folder's lock
-        self.lock: int | None = None  # the lock file's descriptor, while this process owns the folder
+        self.lock: int | None = None  # the lock file's descriptor, while this process has claimed the folder
 
     @property
     def claimed(self) -> bool:
         return self.lock is not None
 
     def claim(self) -> bool:
-        """Tries to lock the folder, and returns whether this process now owns it.
+        """Tries to lock the folder, and returns whether this process now holds the lock.
 
-        Only the owner may write the state file.
+        Only the process that holds the lock may write the state file.
         """
         if self.lock is not None:
             return True
@@ -89,7 +89,7 @@ class StateFolder:
     def release(self) -> None:
         if self.lock is not None:
             os.close(self.lock)
-        self.lock, self.problem = None, f"{self.path}: it was removed or emptied"
+        self.lock, self.problem = None, f"{self.path}: the folder was removed or emptied"
 
     def owner(self) -> int:
         """Returns the uid that owns the folder, which is usually the daemon's user. Returns 0 on an error."""
@@ -98,7 +98,7 @@ class StateFolder:
         return 0
 
     def share(self, file: int | str) -> None:
-        """Gives access to the file to the users who may write to the folder, and to nobody else."""
+        """Sets the file's owner and mode, so that only users who may write to the folder can read or write the file."""
         with contextlib.suppress(OSError):
             folder = self.path.stat()
             os.chmod(file, 0o600)

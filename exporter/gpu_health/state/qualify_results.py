@@ -1,7 +1,7 @@
-"""Stores the results of `qualify` in one file in the state folder. `qualify` adds to it, and every monitor reads it.
+"""Stores the results of `qualify` in one file in the state folder.
 
-A result is written to the disk before the daemon is notified, so a daemon that is not running finds the result when it
-starts.
+`qualify` adds to the file. The daemon reads it, and so do commands that check the GPUs themselves. A result is written
+to the disk before the daemon is notified, so a daemon that is not running finds the result when it starts.
 """
 
 from __future__ import annotations
@@ -89,7 +89,7 @@ def record(folder: StateFolder, results: Sequence[Qualification], procfs: Path =
         hint = " To record them, run qualify as root or as the daemon's user." * isinstance(error, PermissionError)
         return f"The results are not recorded, and the daemon won't know of them: {where}: {error.strerror}.{hint}"
     if not socket_client.notify_qualify_changed(folder, _WAIT_FOR_DAEMON):
-        note += f" No daemon took the results. They are kept in {where}, for `check` and for the next daemon to start."
+        note += f" No daemon answered. The results are kept in {where}, where `check` and the daemon will find them."
     return note.strip()
 
 

@@ -117,7 +117,7 @@ def announced(
                 raise _in_use_error(shared[0], other)
         announcement = Announcement(folder, path, descriptor)
         if announcement.why_stop():
-            raise CannotTell("the exporter is paused, so something else needs the GPUs; `resume` ends the pause")
+            raise CannotTell("the exporter is paused, so qualify may not use the GPUs; `resume` ends the pause")
         socket_client.notify_qualify_changed(folder, _WAIT_FOR_DAEMON)
         yield announcement
 
@@ -206,7 +206,7 @@ def _withdraw(folder: StateFolder, descriptor: int) -> None:
 def _in_use_error(target: AnnouncedTarget, run: AnnouncedRun | None) -> CannotTell:
     name = printable(target.instance or target.gpu)
     if run and run.left_behind:
-        return CannotTell(f"an earlier qualify still holds {name}: pid {run.left_behind[0]} is still there")
+        return CannotTell(f"an earlier qualify still holds {name}: pid {run.left_behind[0]} has not ended")
     return CannotTell(f"another qualify is running on {name}")
 
 

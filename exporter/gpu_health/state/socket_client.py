@@ -24,14 +24,13 @@ ACCEPTED = b"{}\n"
 _WAIT_FOR_START = 3.0  # A daemon locks the folder a moment before it starts to listen.
 _WAIT_FOR_ANSWER = 15.0
 _WAIT_FOR_ACCEPTANCE = 2.0
-_WAIT_FOR_PROBES_TO_END = (
-    3.0  # the extra seconds after a probe's deadline, for SIGTERM, SIGKILL and the wait after each
-)
+# The extra seconds after a probe's deadline, in which the daemon sends SIGTERM and SIGKILL and waits after each.
+_WAIT_FOR_PROBES_TO_END = 3.0
 
 
 class PausesChanged(TypedDict):
     do: Literal["heed_pauses"]
-    gpus: NotRequired[list[str]]  # the GPUs that the new pause names, for the daemon to check
+    gpus: NotRequired[list[str]]  # the GPUs that the new pause names; the daemon checks that they exist
 
 
 class Clear(TypedDict):

@@ -95,7 +95,8 @@ class ControlServer:
             except (OSError, ValueError, asyncio.TimeoutError):
                 return
             answering = asyncio.ensure_future(self._answer(request))
-            # The caller's claim on the GPUs ends with the caller, so the probe is cancelled if the caller disconnects.
+            # The caller may have promised that no job is using the GPUs. That promise holds only while the caller runs,
+            # so the probe is cancelled if the caller disconnects.
             if request["do"] == "probe":
                 writer.write(ACCEPTED)
                 disconnected = self._tasks.spawn(_until_closed(reader))

@@ -43,7 +43,7 @@ class _Section(BaseModel):
 def _auth_type(name: str) -> str:
     if name in ("RequestClientCert", "RequireAnyClientCert", "RequireClientCert"):
         raise ValueError(
-            f"{name} can't be honoured, since Python's TLS always verifies certificates; use RequireAndVerifyClientCert"
+            f"{name} is not supported, as Python's TLS always verifies certificates; use RequireAndVerifyClientCert"
         )
     if name not in ("NoClientCert", "VerifyClientCertIfGiven", "RequireAndVerifyClientCert"):
         raise ValueError("expected NoClientCert, VerifyClientCertIfGiven or RequireAndVerifyClientCert")
@@ -54,7 +54,7 @@ def _hashes(users: dict[str, Any]) -> dict[str, str]:
     for user, hashed in users.items():
         # The value may be a plain password, so the error does not show it.
         if not (isinstance(hashed, str) and _BCRYPT.fullmatch(hashed)):
-            raise ValueError(f"{user} needs a bcrypt hash of cost 4 to 16, such as htpasswd -nBC 10 prints")
+            raise ValueError(f"{user} needs a bcrypt hash of cost 4 to 16; make one with `htpasswd -nBC 10 USER`")
     return users
 
 
@@ -63,7 +63,7 @@ def _headers(given: dict[str, str]) -> dict[str, str]:
     headers = {}
     for typed, value in given.items():
         if not (name := names.get(typed.lower())):
-            raise ValueError(f"{typed} can't be set; only {', '.join(_HEADERS)} can")
+            raise ValueError(f"the header {typed} can't be set; the allowed headers are {', '.join(_HEADERS)}")
         value, allowed = value.strip(), _HEADERS[name]
         if not (value.isascii() and value.isprintable()) or (allowed and value.lower() not in allowed):
             raise ValueError(f"{name} must be {' or '.join(allowed or ['one line of ASCII'])}")
@@ -73,7 +73,7 @@ def _headers(given: dict[str, str]) -> dict[str, str]:
 
 def _no_http2(wanted: bool) -> bool:
     if wanted:
-        raise ValueError("it can't be honoured, since only HTTP/1.1 is served; remove the key or set it to false")
+        raise ValueError("HTTP/2 is not supported, only HTTP/1.1; remove the key or set it to false")
     return wanted
 
 
@@ -109,7 +109,7 @@ class Tls(_Section):
             (has_ca or not verifies, "client_auth_type needs a client_ca_file"),
             (verifies or not self.client_allowed_sans, "client_allowed_sans needs client_auth_type"),
             (self.min_version <= self.max_version, "min_version is above max_version"),
-            (len(self.curve_preferences) <= 1, "curve_preferences can be honoured only with one curve"),
+            (len(self.curve_preferences) <= 1, "curve_preferences may list only one curve"),
         )
         for holds, problem in rules:
             if not holds:

@@ -47,7 +47,7 @@ class GuardedAccess(Access):
         new, old = config.read(self._path), self._config
         # A file that is read while only partly written must not open the server to everyone.
         if (old.tls_server_config and not new.tls_server_config) or (old.basic_auth_users and not new.basic_auth_users):
-            raise BadSetting(f"{self._path}: turning TLS or logins off takes a restart")
+            raise BadSetting(f"{self._path}: TLS or logins can be turned off only by a restart")
         if new.tls_server_config:
             self._stamps |= {path: _stamp(path) for path in tls.files(new.tls_server_config, self._path.parent)}
             self._context = tls.context(new.tls_server_config, self._path)

@@ -56,7 +56,8 @@ class Logins:
         if not self._hasher or self._hasher.done():
             self._hasher = asyncio.create_task(self._hash_all())
         if not (right := await attempt.verdict) and self._waiting:
-            # Without the delay, a client that guesses passwords would be first in the queue again at once.
+            # The newest attempt of an address is checked first. Without this delay, a client that guesses passwords
+            # could always be ahead of a real client at the same address.
             await asyncio.sleep(_PENALTY)
         return right
 

@@ -14,7 +14,8 @@ from gpu_health.model.snapshot import Snapshot
 from gpu_health.outputs import catalogue, dcgm, samples
 from gpu_health.outputs.exposition import Exposition
 
-_KEEP_READY = 600.0  # A form that was requested within this many seconds is prepared in advance.
+# The page is prepared in advance in each content type and compression that was requested within this many seconds.
+_KEEP_READY = 600.0
 _USUAL_GAP = 15.0  # the assumed seconds between scrapes, until two scrapes have been seen
 _LEAD = 0.3  # The page is kept ready from this many seconds before a scrape is due.
 
@@ -48,7 +49,8 @@ class ScrapePredictor:
 class MetricsPage:
     """The /metrics page.
 
-    A scrape always gets the latest snapshot, so an early scrape waits while the page is rendered.
+    A scrape always gets the latest snapshot, so a scrape that comes earlier than predicted waits while the page is
+    rendered.
     """
 
     def __init__(self, demo: bool, with_dcgm: bool) -> None:

@@ -25,7 +25,9 @@ from gpu_health.web.messages import LARGEST_REQUEST, Access, Request, Response, 
 MAX_CONNECTIONS = 128
 REQUEST_DEADLINE = 10.0  # the seconds for the TLS handshake and the request, and again for the response
 IDLE_DEADLINE = 300.0  # the seconds for which a connection may be idle between requests
-_ACCEPTS_AT_ONCE = 8  # This is small, so that a real client is served before a flood of connections replaces it.
+# The most connections that are accepted before other tasks run. The number is small, so that during a flood of
+# connections a real client is served before its connection becomes the oldest and is closed.
+_ACCEPTS_AT_ONCE = 8
 _BACKLOG = 1024
 _LARGEST_COPIED_BODY = 32768
 _END_OF_HEAD = re.compile(rb"\n\r?\n")

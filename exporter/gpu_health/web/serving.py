@@ -19,7 +19,7 @@ log = logging.getLogger("gpu_health")
 
 
 def handle_signals_during_start() -> None:
-    """Makes SIGTERM exit with status 0 and SIGHUP do nothing, until `WebService.run` takes the signals over."""
+    """Makes SIGTERM exit with status 0 and SIGHUP do nothing, until `WebService.run` installs its own handlers."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     signal.signal(signal.SIGHUP, lambda *_: None)
 

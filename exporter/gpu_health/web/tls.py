@@ -29,7 +29,7 @@ def files(tls: Tls, folder: Path) -> list[Path]:
 
 def _openssl_name(suite: str) -> str:
     if not (match := _GO_SUITE.fullmatch(suite)):
-        raise ValueError(f"cipher_suites: {printable(suite)} can't be honoured; only ECDHE suites can")
+        raise ValueError(f"cipher_suites: {printable(suite)} is not supported; use ECDHE suites with AES or ChaCha20")
     signature, bits, mode, chacha = match.groups()
     return f"ECDHE-{signature}-{chacha or f'AES{bits}_' + mode.removeprefix('CBC_')}".replace("_", "-")
 
@@ -52,7 +52,10 @@ def _no_password() -> str:
 
 def context(tls: Tls, config_file: Path) -> ssl.SSLContext:
     def pem(inline: str, name: str) -> bytes:
-        """Returns the ASCII characters of the PEM text. PEM allows text in any encoding around its blocks."""
+        """Returns the PEM text, from the config or from the named file, without its non-ASCII characters.
+
+        Only comments outside the BEGIN and END lines can have such characters, so nothing is lost.
+        """
         text = inline or decode_text(read_small_file(config_file.parent / name), errors="replace")
         return text.encode("ascii", "ignore")
 
@@ -69,7 +72,7 @@ def context(tls: Tls, config_file: Path) -> ssl.SSLContext:
             step = f"{tls.client_ca_file or 'client_ca'} holds no PEM certificate"
             tls_context.verify_mode = _VERIFY[tls.client_auth_type]
             tls_context.load_verify_locations(cadata=pem(tls.client_ca, tls.client_ca_file).decode())
-        step = "this OpenSSL can't honour cipher_suites or curve_preferences"
+        step = "this OpenSSL does not support the given cipher_suites or curve_preferences"
         # As in Go, the cipher suites of TLS 1.3 are always enabled.
         if suites := [_openssl_name(each) for each in tls.cipher_suites if each not in _TLS13_SUITES]:
             tls_context.set_ciphers(":".join(suites))
