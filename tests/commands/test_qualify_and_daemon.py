@@ -25,7 +25,7 @@ def test_clear_ends_a_result_on_a_node_without_a_daemon(node):
 
 @pytest.mark.slow
 def test_results_wait_for_a_daemon_are_recorded_once_and_outlast_a_reboot(node, tmp_path):
-    assert "No daemon took the results" in record(node, 1, "failed", **BAD_BIT)
+    assert "No daemon answered. The results are kept" in record(node, 1, "failed", **BAD_BIT)
     exporter = node.start()
     assert record(node, 0, "passed", seconds=60, speeds=SPEEDS, setting=SpeedFactors(700, 16, 5)) == ""
     assert exporter.verdicts() == ["ready", "unavailable qualify_failed"]

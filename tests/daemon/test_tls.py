@@ -101,7 +101,7 @@ def test_renewal_needs_no_restart_and_a_bad_file_opens_nothing(node, site):
     assert site.get(exporter, login="prometheus:open") == 200
     site.file.write_text("")
     assert (site.get(exporter), site.get(exporter, login="prometheus:open")) == (401, 200)
-    becomes(lambda: "takes a restart" in exporter.log.read_text(), True)
+    becomes(lambda: "turned off only by a restart" in exporter.log.read_text(), True)
 
 
 @pytest.mark.slow
@@ -146,7 +146,7 @@ def test_the_example_and_inline_keys_and_chosen_suites_work(site):
         ({"tls_server_config": TLS | {"key_file": "client.key"}}, "its key"),
         ({"tls_server_config": TLS | {"key_file": "gone.key"}}, "gone.key"),
         ({"tls_server_config": TLS | {"client_ca_file": "ca.crt"}}, "would be ignored"),
-        ({"tls_server_config": TLS | {"client_auth_type": "RequireAnyClientCert"}}, "can't be honoured"),
+        ({"tls_server_config": TLS | {"client_auth_type": "RequireAnyClientCert"}}, "is not supported"),
         ({"tls_server_config": TLS | {"min_version": "TLS10"}}, "min_version"),
         ({"tls_server_config": TLS | {"cipher_suites": ["TLS_RSA_WITH_RC4_128_SHA"]}}, "RC4"),
         ({"http_server_config": {"http2": True}}, "http2"),

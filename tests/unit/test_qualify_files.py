@@ -107,7 +107,7 @@ def test_a_daemon_that_does_not_know_the_request_loses_nothing(folder):
         listener.listen()
         old_daemon = threading.Thread(target=lambda: listener.accept()[0].close())
         old_daemon.start()
-        assert "No daemon took the results. They are kept" in qualify_results.record(folder, [PASSED])
+        assert "No daemon answered. The results are kept" in qualify_results.record(folder, [PASSED])
         old_daemon.join()
     assert len(qualify_results.read(folder)) == 1
 
@@ -189,7 +189,7 @@ def test_a_child_that_outlives_its_run_is_waited_for_and_soon_counts_as_any_proc
             run.started(child.pid)
         assert qualify_runs.end(folder, [], "a job", 0) == [child.pid]
         with (
-            pytest.raises(CannotTell, match=f"pid {child.pid} is still"),
+            pytest.raises(CannotTell, match=f"pid {child.pid} has not ended"),
             announced(folder, [AnnouncedTarget(CARD)], 60),
         ):
             pass

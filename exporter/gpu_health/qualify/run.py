@@ -122,7 +122,7 @@ async def _claim(monitor: Monitor, request: QualifyRequest) -> DrainedNode | Ins
     """Checks that no pause, Slurm job or pod forbids the test, and returns the right to the GPUs that Slurm gives."""
     settings = request.settings
     if monitor.refresh().paused:
-        raise CannotTell("the exporter is paused, so something else needs the GPUs; `resume` ends the pause")
+        raise CannotTell("the exporter is paused, so qualify may not use the GPUs; `resume` ends the pause")
     if settings.demo:
         return None
     programs = host.running_programs(settings.path_procfs)
