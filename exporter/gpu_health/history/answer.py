@@ -1,4 +1,8 @@
-"""Answers "was it the hardware?": gives each history entry a finding, and puts the overall answer into words."""
+"""Answers the question "was it the hardware?" from the history.
+
+Each entry gets a finding, which says who is to blame: the hardware, the job's own code, nothing, or unclear. This
+module decides the findings, and puts the overall answer into words.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ _OF_QUALIFY: dict[QualifyOutcome, tuple[str, Finding]] = {
     "passed": ("Passed qualify", "nothing"),
     "slow": ("Slow in qualify", "unclear"),
     "failed": ("Failed qualify", "hardware"),
-    "cant_tell": ("Qualify could not tell", "nothing"),
+    "cant_tell": ("Qualify could not tell whether the card works", "nothing"),
 }
 
 
@@ -111,4 +115,5 @@ def warnings_for_empty_answer(query: Query, was_watched: bool, unknown_gpus: Seq
     if unknown_gpus:
         yield f"The history has no entry for GPU {listed(unknown_gpus)}."
     if re.match(r"[0-9]+[_+][0-9]", query.job):
+        yield "Array jobs and heterogeneous jobs are recorded under their raw id."
         yield f"Ask again with the job's raw id. This command prints the id: sacct -X -n -o JobIDRaw -j {query.job}"

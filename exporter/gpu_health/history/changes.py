@@ -35,7 +35,7 @@ class Change(NamedTuple):
 
     @property
     def serious(self) -> list[Condition]:
-        """Returns the new conditions, except notices, "busy" conditions and those that someone asked for."""
+        """Returns the new conditions, except notices, "busy" conditions and intended conditions such as a pause."""
         return [found for found in self.new if found.effect not in ("notice", "busy") and not found.traits.requested]
 
 

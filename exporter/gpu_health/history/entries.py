@@ -71,12 +71,13 @@ class WatchedPeriod(NamedTuple):
 
 @dataclass
 class BootProgress:
-    """How much of one boot the history has recorded.
+    """How far the history has got in recording the events of one boot.
 
-    The progress is written together with the entries, so that a restarted daemon can tell which events are new.
+    This is written in the same transaction as the entries, so that a restarted daemon can tell which events are new.
     """
 
-    xids: dict[str, int] = field(default_factory=dict)  # the recorded value of each Xid counter of the state file
+    # For each Xid counter in the state file, how many of the counted Xids the history already has.
+    xids: dict[str, int] = field(default_factory=dict)
     kmsg_position: int = -1
     states: dict[str, tuple[str, list[str]]] = field(default_factory=dict)  # each GPU's state and reasons
     faults: dict[str, float] = field(default_factory=dict)  # for each GPU and reason, when the last fault began

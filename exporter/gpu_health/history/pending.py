@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from gpu_health.history.entries import Entry, Gap, WatchedPeriod
 from gpu_health.model.facts import Identity
 
-MAX_PENDING = 2000  # this many entries wait only if the disk can't be written
+# The usual limit on the entries that wait to be written. It is reached only if the disk can't be written.
+MAX_PENDING = 2000
 _MAX_RUNS = 512  # the most entries that can still receive repeats
-# The seconds between two records that the daemon is still watching. A daemon that was killed appears to have stopped at
-# most this much earlier than it did.
+# Every this many seconds, the daemon records that it is still watching. So if the daemon is killed, the history shows
+# it as stopped at most this many seconds too early.
 HEARTBEAT = 60.0
 
 

@@ -11,7 +11,7 @@ from gpu_health.common.text import iso_time, parse_time, printable
 from gpu_health.config.values import parse_duration
 from gpu_health.model.selection import parse_names
 
-USUAL_LIMIT = 1000  # the default limit, and also the most events that the daemon serves
+USUAL_LIMIT = 1000  # the default limit, and also the most events in one HTTP answer
 _LARGEST_LIMIT, _MAX_GPUS = 1_000_000, 256
 
 

@@ -78,7 +78,10 @@ def _weight(row: sqlite3.Row) -> int:
 def _latest_stronger_event(
     db: sqlite3.Connection, where: str, values: dict[str, object], weight: int
 ) -> sqlite3.Row | None:
-    """Returns the latest event of the strongest finding, if any finding is stronger than `weight`."""
+    """Looks for events whose finding is stronger than `weight`, and returns the strongest, or None.
+
+    Among equally strong events, the latest is returned.
+    """
     for finding in reversed(FINDINGS_BY_WEIGHT[weight + 1 :]):
         latest = f"{_EVENTS} WHERE {where} AND finding = {FINDINGS.index(finding)} ORDER BY events.id DESC LIMIT 1"
         row: sqlite3.Row | None = db.execute(latest, values).fetchone()

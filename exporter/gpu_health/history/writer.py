@@ -128,7 +128,8 @@ def _drop_old(db: sqlite3.Connection, before: float) -> None:
 def _make_room(db: sqlite3.Connection) -> bool:
     """Deletes some of the oldest events, and returns whether there were any.
 
-    Any user can fill the history with Xids, so hardware faults are deleted only if they are half of all events.
+    Any user can fill the history with Xids, and that must not push out the hardware faults. So those faults are spared
+    as long as they are less than half of all events.
     """
     total, faults = db.execute("SELECT count(*), total(finding = ?) FROM events", [_HARDWARE]).fetchone()
     spared = _HARDWARE if faults < total / 2 else -1

@@ -46,8 +46,9 @@ def with_result(card: Card, result: Qualification) -> Card:
 def with_targets(card: Card, targets: Collection[str]) -> Card:
     """Returns the card without the results and faults that newer `qualify` runs have disproved.
 
-    `targets` is what the card consists of now: the whole GPU, or its MIG instances. Once every target has computed
-    correctly, older results for other targets are dropped. If every target passed, older faults are dropped too.
+    `targets` is what the card consists of now: the whole GPU, or its MIG instances. Once every target has a "passed" or
+    "slow" result, the older results of targets that no longer exist are dropped. If every result is "passed", the older
+    faults are dropped too.
     """
     correct = [result for result in card.qualified if result.target in targets and result.proves]
     if not correct or len(correct) < len(targets):
@@ -107,12 +108,14 @@ class Cards:
             return None
         known, before = self._cards.get(identity.uuid), self.in_slot(identity.address)
         replaced = None
-        # The earlier card failed before NVML gave its UUID, and may have been swapped since.
+        # The slot's record has no UUID, because its card failed before NVML identified it. That record is taken to be
+        # this card's, unless the failure was in an earlier boot: the card may have been swapped since then.
         if before and not before.identity.uuid:
             del self._cards[identity.address]
             known = known or (None if before.is_awaited else before)
         elif before and before is not known:
-            # When a card is gone, another known card may get its address. Only a new card counts as a replacement.
+            # PCI addresses can shift when a card is gone, so a known card at this address is not a replacement. Only a
+            # card that was never seen before counts as one.
             self._put(replace(before, is_seated=False, is_awaited=before.is_awaited and known is not None))
             replaced = None if known else before.identity
         self._put(replace(known or Card(identity), identity=identity, is_seated=True, is_awaited=False))
@@ -194,8 +197,8 @@ class Cards:
     def absent(self, unnamed: Collection[str]) -> tuple[Identity, ...]:
         """Returns the cards that had a fault in an earlier boot and have not been seen since.
 
-        `unnamed` lists the slots that hold a card of unknown UUID, which may be the missing card. An absent card has no
-        index and no device file.
+        A card is left out if its slot is in `unnamed`, the slots whose card has no known UUID, because the card may
+        still be there. The returned identities have no index and no device file, because other GPUs may have those now.
         """
         awaited = (card.identity for card in self._cards.values() if card.is_awaited)
         return tuple(replace(card, index=None, minor=None) for card in awaited if card.address not in unnamed)
@@ -222,6 +225,7 @@ def _key(card: Identity) -> str:
 def _was_given_to_this_process(gpu: Gpu) -> bool:
     """Says whether there is evidence that this process was given the GPU.
 
-    A container that was given only some GPUs sees the other GPUs as lost, but sees no other fault on them.
+    In a container that was given only some GPUs, NVML does not list the other GPUs, so they look lost. A UUID, a fault
+    or any other trouble shows that the GPU is not one of those.
     """
     return bool(gpu.identity.uuid or gpu.faults or (gpu.trouble and gpu.trouble.kind != "unlisted"))

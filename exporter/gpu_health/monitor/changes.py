@@ -25,8 +25,10 @@ _SLOW_TO_DETECT: tuple[ReasonName, ...] = (
     "driver_hung", "query_failed", "gpu_lost", "probe_failed", "cuda_invisible", "cuda_init_failed", "fabric_not_ready",
     "probes_unavailable", "thermal_slowdown", "pcie_degraded", "clocks_stuck", "memory_unaccounted",
 )  # fmt: skip
-_LONGEST_RUN_OF_POLLS = 14  # the most polls in a row that any of those conditions needs
-_LONGEST_WAIT = 70.0  # seconds; unexplained memory takes a minute to become a condition
+# The longest that a condition in `_SLOW_TO_DETECT` takes to be detected, in polls and in seconds. The slowest in
+# seconds is `memory_unaccounted`, which takes a minute.
+_LONGEST_RUN_OF_POLLS = 14
+_LONGEST_WAIT = 70.0
 MAX_XIDS, MAX_PROBES = 32, 16  # how many recent Xids and probes the status page lists
 _XID_LOG_LINES, _XID_LOG_PERIOD = 20, 60.0  # at most this many Xid lines are logged in this many seconds
 

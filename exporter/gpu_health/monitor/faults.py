@@ -28,7 +28,8 @@ from gpu_health.verdict import clearing
 
 # The most distinct Xids counted for one GPU. Further Xids are counted as "other", unless they are critical.
 MAX_XIDS = 32
-MAX_HITS = 48  # the most pairs of Xid and owner kept for one GPU
+# The most hits kept for one GPU. A hit is a pair of an Xid and a job or pod that the Xid affected.
+MAX_HITS = 48
 _MAX_NOTES = 8 * MAX_GPUS  # the most kernel records kept as evidence for the verdict
 _COUNTED: dict[str, KernelEvent] = {event: event for event in (*DRIVER_EVENTS, *INTERCONNECT_EVENTS)}
 
@@ -62,7 +63,7 @@ class ErrorCounts:
     xid_heard_at: float | None = None
     faults: dict[tuple[str, int, str], Fault] = field(default_factory=dict)
     hits: dict[tuple[int, Owner], XidHit] = field(default_factory=dict)  # which owners each Xid hit, oldest first
-    # The hits that the latest Xid overwrote, kept so that they can be restored.
+    # The hits that the latest NVML event overwrote. They are restored if the kernel's record of the same error arrives.
     _overwritten_hits: dict[tuple[int, Owner], XidHit | None] = field(default_factory=dict)
 
     def count(self, xid: int, severity: Severity, unix: float, times: int = 1) -> XidCount:

@@ -40,7 +40,8 @@ class GpuState:
         self.identity = saved.identity
         self.numbered_at = saved.numbered_at
         self.best = dict(saved.best)  # the most PCIe lanes and NVLinks that the GPU has had
-        self.proofs = dict(saved.proofs)  # by target
+        # For each target, when a new CUDA context was last known to work.
+        self.proofs = dict(saved.proofs)
         self.poll: Poll | None = None
         # Since when the GPU has answered every poll without asking for a recovery action.
         self.trouble_free_since: float | None = None
@@ -80,7 +81,8 @@ class GpuState:
     def drop_stale_readings(self, stale_before: float) -> None:
         """Drops the readings that are taken only for scrapes, if they are stale.
 
-        Those readings may be older than the poll that carries them, so they go stale before the poll does.
+        Those readings are not taken at every poll. A fresh poll may carry old values of them, so their age is checked
+        separately.
         """
         if (poll := self.poll) and self._scraped_at < stale_before:
             instances = tuple(replace(mig, telemetry={}) for mig in poll.instances)
@@ -109,7 +111,8 @@ class GpuState:
         targets = [mig.uuid for mig in raw.instances] if raw.mig else [WHOLE_GPU]
         self._modes = f"{raw.usage.mode} {raw.mig} {raw.mig_pending} {len(targets)}"
         self._update_trackers(targets, (raw.mig, raw.mig_pending), helpers.host, now)
-        # After a gap between polls, a newly seen process may have started long ago, and so proves nothing.
+        # A new job proves that a context can be made now. But after a gap between polls, a job that looks new may have
+        # started long ago, so it does not count as a proof.
         has_no_gap = self.poll is not None and at - self.poll.at <= helpers.policy.stale_after
 
         def usage_of(instance: RawInstance | None, usage: RawUsage) -> Usage:

@@ -22,12 +22,14 @@ class HangTracker:
         earlier = self._hangs.get(address)
         if not reported:
             return earlier and replace(earlier, is_remembered=True)
-        # Stuck workers confirm an earlier hang, but they do not show which call hangs.
+        # This report says only that old workers can't be killed. The remembered hang is preferred, because it also says
+        # which call hung.
         if reported.pids:
             return earlier or reported
         if reported.kind != "hung":
             self._hangs.pop(address, None)
-        # A worker's first call gets no extra time if the previous worker hung here.
+        # A new worker's first call normally has a longer timeout. If the previous worker hung here, the hang is
+        # reported without waiting for that timeout.
         elif earlier and reported.starting:
             return earlier
         elif driver.established(reported, self._policy, now):

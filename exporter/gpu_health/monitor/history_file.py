@@ -1,4 +1,4 @@
-"""Reads and writes the history file for the daemon, on other threads so that the main loop never waits.
+"""Reads and writes the history file for the daemon, on other threads so that the main loop is never blocked.
 
 A problem with the file is reported, and the daemon keeps running.
 """
@@ -141,7 +141,8 @@ class HistoryFile:
                     raise database.Damaged(damage)
                 await self._write()
             except database.Damaged as error:
-                # If even the new file is damaged, the disk is at fault, and more files must not pile up.
+                # If even the new file is damaged, the disk is at fault. That file is not set aside too, or damaged
+                # files would fill the folder.
                 if self._is_new:
                     raise
                 await self._set_aside(error)
@@ -215,7 +216,7 @@ class HistoryFile:
                     extra={"path": aside, "error": printable(error)})  # fmt: skip
 
     def _fail(self, problem: str) -> None:
-        # If the folder is not claimed, `StateFile` has already counted that error.
+        # If this daemon could not lock the state folder, `StateFile` has already counted that error.
         self.errors += self.status.up and self._folder.claimed
         self._set_status(SourceStatus(False, f"the history can't be written: {printable(problem)}"))
 

@@ -58,10 +58,10 @@ def bus_order(address: str) -> tuple[int, str]:
 def match_indices(
     count: int, named: Mapping[int, str], addresses: Collection[str], remembered: Mapping[int, str]
 ) -> dict[int, str]:
-    """Finds the PCI addresses of the indices that NVML refuses to describe.
+    """Finds the PCI addresses of the indices for which NVML gives an error and no address.
 
-    These are the indices below `count` that are not in `named`. They can be matched because NVML numbers GPUs in bus
-    order. Where several addresses fit, the `remembered` address of the index is preferred.
+    These are the indices below `count` that are not in `named`. They can be matched to `addresses` because NVML numbers
+    GPUs in bus order. Where several addresses fit, the `remembered` address of the index is preferred.
     """
     matched: dict[int, str] = {}
     spare = sorted(set(addresses) - set(named.values()), key=bus_order)
@@ -168,7 +168,8 @@ class Inventory:
                 self.to_report.append((gpu, _UNLISTED if complete else None))
         self._allow_for_renumbering(seen, now)
         self._wait_for_indices(all_have_answered, now)
-        # Until every index has answered, an index that NVML refuses may still turn out to be a known GPU.
+        # Until every index has answered, a failing index may still turn out to be a GPU that is already reported. Such
+        # an index is not added yet, or the GPU would be reported twice.
         may_be_known = not complete and any(gpu.identity.address not in self.indices for gpu, _ in self.to_report)
         for index in range(count):
             # The index has no address, because there is no PCI bus to find the address on.
@@ -196,8 +197,8 @@ class Inventory:
     def _wait_for_indices(self, all_have_answered: bool, now: float) -> None:
         """Briefly hides the polls of the GPUs that NVML lists but that have no index label yet.
 
-        A GPU that appears at another GPU's index is a sign of a driver reload. The kernel's record of the reload, which
-        allows new indices, may arrive late.
+        A GPU has no label if another GPU still holds its index, which usually means that the driver was reloaded. The
+        labels may change only once the kernel log shows the reload, and that record may arrive late.
         """
         without = {address for address in self.indices if self.known[address].identity.index is None}
         self._without_index_since = {

@@ -42,10 +42,11 @@ from gpu_health.verdict.judge import judge
 # Faults expire and readings go stale even when no source reports anything, so snapshots never stop.
 _LONGEST_TIME_WITHOUT_SNAPSHOT = 5.0
 _WAIT_FOR_DISK = 0.2  # the seconds that a snapshot waits for each file to be written
-# At start-up, the history is read to learn which kernel log records it already has.
+# The seconds that start-up waits for the history file, which shows the kernel log records that are already recorded.
 _WAIT_FOR_HISTORY = 2.0
 _READ_PAUSES_EVERY = 0.25  # the seconds between two readings of the pauses
-# A GPU's links are compared with those of the other GPUs, but a hung GPU must not delay a Slurm Prolog.
+# The seconds that a command for some GPUs waits for the other GPUs. It needs them to compare the GPUs' links. The wait
+# is short, because another GPU that hangs must not delay a Slurm Prolog.
 _WAIT_FOR_NEIGHBOURS = 1.0
 
 log = logging.getLogger(__name__)
@@ -153,7 +154,8 @@ class Monitor:
             for target, record in gpu.probes.items()
             if record.stuck_pid and probe_safety.is_paused(gpu, target, facts, "none")
         )
-        # If no child of this process is stuck, the `pause` command itself waits for the leftover processes.
+        # The processes that earlier daemons left behind are listed only if a child of this process is stuck too.
+        # Otherwise the `pause` command itself waits for them.
         if held_by and facts.paused:
             held_by.update(self._observer.left_behind.alive())
         return sorted(held_by.union(of_earlier_daemons))
@@ -181,7 +183,7 @@ class Monitor:
         return answer, await self.publish()
 
     async def last_word(self) -> Snapshot:
-        """Returns the final snapshot of a command that can wait no longer."""
+        """Publishes and returns the last snapshot of a command whose time is up, judged on what is known so far."""
         self.policy = replace(self.policy, out_of_time=True)
         return await self.publish()
 
@@ -340,7 +342,7 @@ class Monitor:
                 "gpu_exporter_dropped_log_lines_total": logs.dropped_lines(),
             },
         )
-        # Before the monitor runs, it is not known which changes the history already has.
+        # Changes are recorded only after `run` has read the history file, so that no change is recorded twice.
         if self._has_begun:
             self._recording.judged(snapshot)
         changes = tuple(self._recording.changes)

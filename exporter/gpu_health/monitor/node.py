@@ -28,7 +28,8 @@ from gpu_health.monitor.tenants import Tenants
 from gpu_health.sources.nvml_messages import RawPoll
 from gpu_health.verdict import clearing, cuda_rules, fault_rules, memory
 
-# The most unpaired Xid reports in the state file, which must stay small during a flood of Xids.
+# The most unpaired Xid reports to save, so that the state file stays small during a flood of Xids. A report is unpaired
+# while only NVML or only the kernel log has reported the error.
 _MAX_UNPAIRED = 2000
 # The pid in a kernel record that is older than this may now belong to another process.
 _PID_IS_FRESH = 60.0
@@ -102,7 +103,8 @@ class NodeState:
     def kernel_record(self, record: KernelRecord, live: bool, moment: Moment, times: int = 1) -> ReceivedXid | None:
         """Records a line of the kernel log. If the line is an Xid, returns the Xid with its owners.
 
-        `times` may be more than 1 only for an Xid that has no unpaired NVML event.
+        `times` is how often the line was repeated. It must be 1 while an NVML event for this Xid still waits for its
+        kernel record.
         """
         if record.kind == "driver_loaded":
             self.records.request_probes(lambda key: (self.records.get(key).began or math.inf) < record.at)
@@ -126,7 +128,7 @@ class NodeState:
         return tenants.hit_by(record.at, culprit, hits_everyone=is_critical)
 
     def probed(self, key: TargetKey, result: ProbeResult, now: float) -> None:
-        """Records a fault if the probe computed a wrong result, or a proof if the probe passed."""
+        """Records a fault if the probe computed a wrong result. If the probe passed, records that a context worked."""
         if result.failure and result.failure.error == "wrong_result":
             fault = Fault("wrong_result", 0, now, now, detail=result.failure.detail, target=key.target)
             self._faults.of(key.address).add_fault(fault)
@@ -314,7 +316,10 @@ class NodeState:
         return replace(gpu, probes_paused=frozenset(selection.targets(gpu, names))) if names else gpu
 
     def _proofs(self, state: GpuState, results: Iterable[Qualification]) -> dict[str, Proof]:
-        """Returns each target's latest proof. A `qualify` result counts as a proof only in the boot in which it ran."""
+        """Returns each target's latest proof that a new context worked.
+
+        A `qualify` result counts as a proof only in the boot in which it ran.
+        """
         proofs = dict(state.proofs)
         for result in results:
             is_current = result.boot_id == self._saved.boot_id and state.poll and result.target in state.poll.targets()

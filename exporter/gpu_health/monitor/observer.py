@@ -42,7 +42,8 @@ from gpu_health.state.folder import StateFolder
 
 # The PATH of sudo on Red Hat systems, which does not even include /usr/local/bin.
 _SUDOS_PATH = "/sbin:/bin:/usr/sbin:/usr/bin"
-# The seconds that one GPU's poll waits for the other GPUs, so that a round of polls is published once.
+# After one GPU's poll, the next snapshot waits up to this many seconds for the other GPUs, so that a round of polls is
+# published once.
 _REST_OF_THE_ROUND = 0.3
 
 
@@ -87,7 +88,8 @@ class Observer:
         self._sees_host = host.sees_host_processes(procfs)
         command = own_command(folder, for_a_job=not role.sees_whole_node)
         self._machine = replace(read_machine(procfs, settings.path_sysfs), own_command=command)
-        # Inside a job, the pod is the job's pod, so the exporter's Helm chart is not to blame for what the pod lacks.
+        # Inside a job, this process runs in the job's pod. The pod is left out of the facts, so that no message advises
+        # changing the exporter's Helm chart.
         if not role.sees_whole_node:
             self._machine = replace(self._machine, pod=None)
         elif role.keeps_watch and (pod := self._machine.pod):
@@ -114,7 +116,8 @@ class Observer:
             settings.kmsg_path, saved.kmsg_position, saved.kmsg_stamp, self._on_kernel_record, self.changed
         )
         self._pci = PciScanner(settings.path_sysfs) if role.sees_whole_node else None
-        # If the previous daemon already found no driver, root is assumed to have failed to load the driver.
+        # The daemon can ask a service that runs as root to load the driver. If the previous daemon already found no
+        # driver, that service is assumed to have tried and failed.
         root_has_failed = "driver_not_loaded" in saved.began.get(NODE, {})
         self.access = DeviceAccess(procfs, settings.path_sysfs, role.keeps_watch, root_has_failed)
         # The demo's GPUs have no device files, whatever the real machine has.
@@ -260,7 +263,8 @@ class Observer:
         if self.access.has_grown and lacks_something and "hung" not in troubles:
             self._close_nvml()
             self.changed()
-        # This process is the job, so the job can't reach anything that this process can't reach.
+        # The daemon's sandbox may hide a driver or device files that jobs can use. A command inside a job has the same
+        # access as the job, so what it can't reach is really missing for the job.
         if not self._role.sees_whole_node:
             access = replace(access, is_confined=False, driver_may_load=False)
         return access if self._has_device_files else replace(access, gpu_minors=None)

@@ -74,7 +74,8 @@ class Ownership:
     def _only_pod(self, gpu: Identity, instance: RawInstance | None) -> Owner | None:
         """Returns the pod to which the device is allocated, if there is exactly one and its uid is unknown.
 
-        Without the uid, a process can't be matched to a pod, so the process is assumed to belong to this pod.
+        A process's cgroup gives only a pod's uid, and an allocation may give only a pod's name. The two can't be
+        matched then, so the processes on the device are assumed to belong to this pod.
         """
         pods = {replace(each, container="") for each in self._allocated_to(gpu, instance) if each.pod_name}
         return next((pod for pod in pods if not pod.pod_uid), None) if len(pods) == 1 else None

@@ -8,7 +8,7 @@ import time
 AT_ONCE = 0.005
 # The limits of the time between snapshots. Between these limits, the time grows with the cost of a snapshot.
 _SHORTEST_GAP, _LONGEST_GAP = 0.05, 0.5
-# An alarm that is this many seconds late means that the process was stopped for a while.
+# If a snapshot is overdue by this many seconds, this process must have been stopped for a while, as by SIGSTOP.
 _STOPPED = 2.0
 
 

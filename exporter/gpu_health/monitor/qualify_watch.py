@@ -14,8 +14,8 @@ from gpu_health.state import qualify_results, qualify_runs
 from gpu_health.state.folder import StateFolder
 from gpu_health.state.qualify_runs import AnnouncedRun
 
-# A run is ignored this many seconds after its deadline, or after its end. Its children then count as ordinary
-# processes, so that a stuck child is noticed and raises an alert.
+# A run is ignored `_OVERDUE_AFTER` seconds after its deadline, or `_CHILDREN_END_WITHIN` seconds after its end. Its
+# children then count as ordinary processes, so that a stuck child is noticed and raises an alert.
 _OVERDUE_AFTER = 300.0
 _CHILDREN_END_WITHIN = 10.0
 
@@ -31,7 +31,8 @@ class QualifyWatch:
         self._folder, self._poll_timeout = folder, poll_timeout
         self._runs: dict[Path, AnnouncedRun] = {}
         self._ended_at: dict[Path, float] = {}  # when each run was first seen to be over
-        # The runs that stopped counting recently, each with the time at which that was noticed.
+        # The runs that recently ended or became overdue, each with the time at which that was noticed. A slow poll may
+        # still have seen them.
         self._recently_ended: list[tuple[AnnouncedRun, float]] = []
         self._read_at = -math.inf
         self._version: object = None

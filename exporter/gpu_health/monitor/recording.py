@@ -34,9 +34,10 @@ from gpu_health.verdict import cuda_rules, history_rules
 from gpu_health.verdict.hardware_rules import MEMORY_FLAGS
 
 MAX_CHANGES = 200
-# Repeats that are at most this many seconds apart become one entry: Xids and kernel records, and failed probes.
+# Repeats that are at most this many seconds apart become one entry. The first number is for Xids and kernel records,
+# and the second is for failed probes.
 _STORM_GAP, _PROBE_GAP = 60.0, 3600.0
-# A reading whose key contains one of these words is stored with a fault.
+# The entry for a fault also stores the GPU's readings whose keys contain one of these words.
 _COUNTERS = ("ecc", "remap", "retired", "sram", "replays", "link_width", "nvlink_errors", "temperature_celsius")
 _COUNTED_WITHOUT_HISTORY = (
     "This Xid was counted while no history was kept, so only the time of its last occurrence is known"
@@ -63,7 +64,8 @@ class HistoryRecorder:
         # The entries for NVML events whose kernel records may still arrive.
         self._unmatched: dict[tuple[str, int], RepeatedEntry] = {}
         self._named: set[tuple[str, str]] = set()  # the address and UUID of each card that was identified
-        self._read_before: set[tuple[str, str]] = set()  # the memory readings of each GPU that were seen before
+        # Pairs of a GPU and one of its memory health readings, for the readings that an earlier snapshot has shown.
+        self._read_before: set[tuple[str, str]] = set()
         # One change more than the limit is kept, to show that older changes exist.
         self.changes: deque[Event] = deque(maxlen=MAX_CHANGES + 1)
 
@@ -92,7 +94,10 @@ class HistoryRecorder:
                 self.pending.add(entry, key=f"{self.boot_id} {card.address} reboot")
 
     def start_over(self) -> None:
-        """Prepares to fill a new history file with this boot's counts and the current states, if the file is gone."""
+        """Starts the recording again after the history file was removed or emptied.
+
+        The new file gets this boot's Xid counts and the current states.
+        """
         waiting = {name: self.pending.count(functools.partial(_counts_towards, name)) for name in self._progress.xids}
         self._progress = BootProgress(waiting, self._progress.kmsg_position)
         self._add_missing_counts(self._node.saved(-1, None), self._progress)
@@ -186,7 +191,8 @@ class HistoryRecorder:
     def _has_own_row(xid: ReceivedXid) -> bool:
         """Says whether the Xid gets an entry under its own number, and not under "Other Xids".
 
-        Only garbage in the log has more unknown Xid numbers than the counters have room for.
+        "Other Xids" is used only for an unknown number on a GPU that already has `MAX_XIDS` different Xids. That
+        happens only if the log holds garbage.
         """
         return xid.record.code in xids.XIDS or not xid.counted or xid.counted.xid != "other"
 
@@ -225,7 +231,7 @@ class HistoryRecorder:
             self.pending.add(Entry("repair", unix, "Faults were cleared on request", card, is_guess, reason="clear"))
 
     def judged(self, snapshot: Snapshot) -> None:
-        """Records what has changed since the last verdict, and whether the daemon is able to watch."""
+        """Records what has changed since the last verdict, and whether the daemon would notice an Xid now."""
         for change in find_changes(snapshot.verdict, self._progress.states, snapshot.ready):
             entry = self._change_entry(change, snapshot)
             self.pending.add(entry)

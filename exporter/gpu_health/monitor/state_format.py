@@ -1,6 +1,6 @@
 """Defines the format of the state file.
 
-Every later release must be able to open a file, so give each new field a default value.
+A release must be able to open the files of all earlier releases, so give each new field a default value.
 """
 
 from __future__ import annotations
@@ -109,7 +109,7 @@ class Saved:
     # When each condition began. The first key is the GPU, MIG instance or node, and the second key is the reason.
     began: dict[str, dict[str, float]] = field(default_factory=dict)
     hangs: dict[str, Trouble] = field(default_factory=dict)  # by PCI address; "" is the node
-    # These fields are saved along with any other change, but a change in them alone does not cause a write.
+    # The fields below are saved along with any other change, but a change in them alone does not cause a write.
     saved_at: float = field(default=0, compare=False)
     kmsg_position: int = field(default=-1, compare=False)
     kmsg_stamp: float | None = field(default=None, compare=False)

@@ -86,7 +86,8 @@ class Tenants:
 
     def at(self, when: float) -> tuple[Owner, ...]:
         """Returns the tenants at the given time. If there were none, returns the tenants that had just left."""
-        # A GPU that has stopped answering does not show who leaves, so its tenants are assumed to stay only briefly.
+        # If the GPU stops answering, nothing shows when a tenant leaves. So the current tenants count as present only
+        # until `stale_after` seconds after the last poll.
         known_until = (self._seen_at or 0) + self._stale_after
         ends = {
             owner: known_until if stay.until is None else stay.until
@@ -100,7 +101,8 @@ class Tenants:
         """Returns the tenants that an Xid hit. `culprit` owns the process that the kernel's record names, if any."""
         if culprit is None:
             return self.at(when)
-        # If the process's cgroup shows no job, an allocation may still show the job.
+        # Only the culprit is hit. If the culprit's cgroup shows no job or pod, the Xid is tied to the tenants that were
+        # allocated the GPU and have no known process.
         if not hits_everyone:
             given = (owner for owner in self.at(when) if not self._stays[owner].pids)
             return tuple(given) if culprit == NOBODY else (culprit,)

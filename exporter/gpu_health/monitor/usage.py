@@ -62,7 +62,8 @@ class UsageTracker:
         unexplained = self._unexplained(raw, desktop)
         own_pids = {context.pid for context in own}
         self._qualifying &= jobs.keys()
-        # `qualify` allocates and frees memory between the reading of the process list and the reading of the total.
+        # `qualify` allocates and frees memory between NVML's reading of the process list and of the used memory. So
+        # unexplained memory is ignored during a run, except by the run itself, which must notice any job.
         if qualify:
             children = _children_of(qualify, {*jobs, *raw.siblings})
             own_pids |= children
@@ -112,7 +113,8 @@ class UsageTracker:
         """Returns the bytes of used memory that no listed process explains, or None if that is unknown."""
         list_is_complete = raw.processes is not None and self._host.lists_every_process
         if list_is_complete and (raw.os_managed or raw.memory is None):
-            # Here the memory figure is meaningless or missing, and the process list is complete.
+            # The used memory is unknown, or means nothing because the operating system manages the GPU's memory. But
+            # the process list is complete, so no process can be hidden.
             return 0
         reserve = 0
         if raw.memory and raw.memory.reserved is None:
@@ -138,7 +140,10 @@ def _small_newcomers(sizes: memory.Sizes, last_pids: set[int]) -> list[int]:
 
 
 def _remove_own_probe(own: OwnContext, sizes: dict[int, int | None], last_pids: set[int]) -> int | None:
-    """Removes the exporter's own probe from `sizes`. Returns the probe's memory, if the driver listed that."""
+    """Removes the exporter's own probe from `sizes`, which gives the GPU memory of each pid.
+
+    Returns the probe's memory, or None if the driver did not list the probe or its memory.
+    """
     if own.pid in sizes:
         return sizes.pop(own.pid)
     newcomers = [] if own.pid_is_listed else _small_newcomers(sizes, last_pids)

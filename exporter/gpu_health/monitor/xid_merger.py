@@ -13,7 +13,8 @@ _RUN = 0.05
 _MAX_RUNS = 256
 
 Channel = Literal["nvml", "kernel"]
-# An event can wait in the driver's queue for as long as the worker is delayed, so kernel records are kept longer.
+# The seconds for which an unpaired report is kept. Kernel records are kept longer than NVML events, because the
+# matching event can wait in the driver's queue for as long as the worker is delayed.
 _KEPT_FOR: dict[Channel, float] = {"nvml": 2 * MERGE_WINDOW, "kernel": 600}
 
 
@@ -29,7 +30,7 @@ class Sighting(NamedTuple):
 
 
 class XidMerger:
-    """Pairs each report of an Xid with at most one report from the other channel."""
+    """Pairs each report of an Xid with at most one report from the other channel: NVML or the kernel log."""
 
     def __init__(self) -> None:
         self._unpaired: dict[tuple[str, int, Channel], deque[Sighting]] = {}

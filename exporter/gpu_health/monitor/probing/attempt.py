@@ -136,12 +136,13 @@ class Attempt:
         return ProbeResult(failure, durations=self.probe.durations, for_context=self._for_context)
 
     async def _take_turn(self) -> None:
-        """Waits for the device's lock, and announces that a context may be made."""
+        """Waits for the device's lock, and shows the `pause` command that this process may soon have a context."""
         setup = self._setup
         timeout = min(_LONGEST_WAIT_FOR_A_TURN, setup.policy.probe_timeout)
         uuid = self._target or self._gpu.identity.uuid
         await self.held.enter_async_context(context_lock.turn_on(uuid, setup.folder.path, timeout))
-        # The announcement comes before the pauses are read again, so that `pause` can't miss this probe.
+        # This comes before the pauses are read again. So either this probe sees a new pause, or `pause` sees this
+        # probe.
         if self._claim == "none":
             self.held.enter_context(setup.folder.announce("context"))
 
@@ -167,7 +168,8 @@ class Attempt:
             return None
         if mode == "exclusive_process" and probe_safety.may_open_exclusive(self._setup.policy, self._claim):
             return None
-        # Only CUDA knows the compute mode here, so no poll will show when a context is allowed again.
+        # NVML did not report the compute mode, so no poll will show when a context is allowed again. The probe
+        # therefore owes nothing, and is tried again at its usual time.
         return replace(self._skipped("exclusive" if mode == "exclusive_process" else "unavailable"), owes=None)
 
     async def _exercise(self, ordinal: int) -> None:

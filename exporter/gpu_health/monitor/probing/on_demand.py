@@ -100,7 +100,8 @@ async def _until_decided(runner: Runner, key: TargetKey, claim: Claim) -> Outcom
         result = await _attempt(runner, key, claim)
         failure = result.failure
         is_decided = not failure or failure.error == "wrong_result" or probe_safety.is_obstacle(failure)
-        # The fresh poll can be lost while the worker is being replaced, so "unavailable" gets a second try too.
+        # The poll before the context gets no answer while the NVML worker is being replaced. The probe is then skipped
+        # as "unavailable", so that result gets a second try too.
         if (is_decided or cuda_rules.is_confirmed(records.get(key), runner.setup.policy)) and not (
             result.skip == "unavailable" and result.cuda_started
         ):
@@ -147,7 +148,8 @@ async def _attempt(runner: Runner, key: TargetKey, claim: Claim, may_make_contex
         )
         runner.cancel([key])
         await asyncio.wait([task])
-        # The cancelled probe is recorded, so that no routine probe starts just as the job does.
+        # The cancelled probe is recorded. Otherwise a routine probe would be due at once, just as the caller's job
+        # starts.
         if task.cancelled():
             runner.cut_short(gpu, key.target, phase, seconds)
         raise

@@ -23,7 +23,8 @@ class RunnerLoad(NamedTuple):
 
     running: Collection[TargetKey] = ()
     is_stuck: bool = False  # whether so many probes have survived SIGKILL that no more may start
-    # The targets whose last probe has not exited. Trying such a target again starts no new process.
+    # The targets whose last probe has not exited. They are probed even if `is_stuck`, because such a probe only waits
+    # for the old process and starts no new one.
     still_alive: Collection[TargetKey] = ()
     repeats: bool = True  # if false, each target is probed only until there is a verdict on it
 
@@ -153,7 +154,8 @@ def _due_after_event(gpu: Gpu, target: str, facts: Facts, policy: Policy, now: f
     reasons = [math.inf]
     if awaits_xid_probe(gpu, record):
         reasons.append(now if record.after_xid_at is None else record.after_xid_at + AFTER_XID)
-    # If a poll has worked since the last probe, NVML's errors are newer than that probe, so a probe is due now.
+    # NVML has no answer for the GPU. If the last good poll is newer than the last probe, the GPU has not been probed
+    # since its trouble began, so a probe is due now.
     if gpu.trouble or not gpu.poll:
         return now if gpu.poll and gpu.poll.at > began else min(reasons)
     changed_at = gpu.poll.targets()[target].changed_at or -math.inf

@@ -52,7 +52,7 @@ class ProbeRecords:
     def __init__(self) -> None:
         self._records: dict[str, dict[str, ProbeRecord]] = {}  # by address, then by target
         self._contexts: dict[TargetKey, OwnContext] = {}
-        # The GPUs that have a condition which explains a failed probe, each with the time since when.
+        # For each GPU that has a condition which explains a failed probe: when that condition was first seen.
         self._explained_since: dict[str, float] = {}
 
     def of(self, address: str) -> dict[str, ProbeRecord]:
@@ -123,7 +123,8 @@ class ProbeRecords:
         else:
             after = replace(after, cut_short_seconds=0)
         self._put(key, after)
-        # All targets must be tried at about the same time, to show whether cuInit fails on one GPU or on all.
+        # The result of cuInit has changed for this target. All other targets are probed now, to show whether cuInit
+        # fails on one GPU or on all.
         if _how_cuinit_went(before) != _how_cuinit_went(after):
             self.request_probes(lambda other: other != key)
 
@@ -216,7 +217,10 @@ def _without_failure(record: ProbeRecord) -> ProbeRecord:
 
 
 def _started_cuda(record: ProbeRecord, result: ProbeResult, began: float) -> ProbeRecord:
-    """Returns the record after CUDA has started. That disproves only failures and obstacles of the "init" phase."""
+    """Returns the record after a probe that started CUDA but made no context.
+
+    Only earlier problems with starting CUDA are removed from the record, because the probe tested nothing else.
+    """
     if cuda_rules.init_error(record):
         record = _without_failure(record)
     obstacle = None if record.obstacle and record.obstacle.phase == "init" else record.obstacle
