@@ -104,6 +104,7 @@ def test_the_answer_whatever_the_limit(path, entries, finding, words):
         ({"gpus": ("9", "GPU-typo")}, " The history has no entry for GPU 9 and GPU-typo."),
         (
             {"job": "7_2"},
+            " Array jobs and heterogeneous jobs are recorded under their raw id."
             " Ask again with the job's raw id. This command prints the id: sacct -X -n -o JobIDRaw -j 7_2",
         ),
     ],
