@@ -52,6 +52,13 @@ def test_a_command_cannot_tell_from_such_an_answer(command, answer):
     assert OLDER in done.stderr
 
 
+def test_an_unreadable_time_is_refused_in_one_line():
+    with http_daemon(READY | {"gpus": [GPU | {"proof": {"time": "yesterday", "by": "probe"}}]}) as url:
+        done = run("check", f"--url={url}")
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (3, "", 1)
+    assert "yesterday" in done.stderr
+
+
 def test_an_older_daemon_in_a_fleet_gets_a_row_that_says_so():
     with http_daemon(READY) as current, http_daemon(older_status(READY)) as older:
         done = run("check", f"--url={current}", f"--url={older}", "--format=json")

@@ -223,7 +223,7 @@ def test_a_job_is_told_that_its_gpu_failed_and_a_card_that_keeps_failing_stays_o
         becomes(reasons, left)
         if not left:
             becomes(cluster.check_health, "idle none")
-    assert "not resumed: GPU 1 keeps failing (fault_recurring)" in cluster.check_health()
+    assert "GPU 1: fault_recurring" in cluster.check_health()
     assert node.command("clear", "--gpus=1").returncode == 0
     becomes(cluster.check_health, "idle none")
 

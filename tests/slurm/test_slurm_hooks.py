@@ -164,6 +164,28 @@ def test_a_node_without_any_gpu_drains_only_if_slurm_gives_it_some(tmp_path, mak
 
 
 @pytest.mark.slow
+def test_a_broken_nvidia_driver_stops_no_job_where_slurm_has_no_nvidia_gpu(tmp_path, make_node):
+    site = Site(tmp_path, make_node(gpus=0))
+    site.node.fail(None, nvmlInitWithFlags=18)
+    assert site.start_daemon().node_reasons() == {"driver_mismatch"}
+    site.configure(gres_conf="AutoDetect=rsmi")
+    assert site.run("prolog") == []
+    site.configure()
+    assert site.run("prolog", status=1) == drain("driver_mismatch")
+
+
+@pytest.mark.slow
+def test_a_gpu_that_needs_a_reset_takes_no_job_until_it_has_been_reset(site, node):
+    node.set(1, readings={"remap_pending": 1})
+    exporter = site.start_daemon()
+    becomes(lambda: exporter.verdict(1), "degraded row_remap_pending")
+    assert site.run("prolog", status=1) == drain("GPU 1: row_remap_pending")
+    assert site.run("healthcheck") == []
+    node.set(1, readings={"remap_pending": 0})
+    becomes(lambda: site.run("healthcheck"), RESUME)
+
+
+@pytest.mark.slow
 def test_cant_tell_neither_drains_nor_resumes(site, node):
     for slot in (0, 1):
         node.fail(slot, nvml=999)

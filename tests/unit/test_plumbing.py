@@ -48,7 +48,7 @@ def test_utf_8_is_decoded_with_or_without_a_bom(encoding):
     assert decode_text("caf\xe9\r\n".encode(encoding)) == "caf\xe9\r\n"
 
 
-@pytest.mark.parametrize(("encoding", "line"), [("utf-16", 1), ("utf-32", 1), ("latin-1", 2)])
+@pytest.mark.parametrize(("encoding", "line"), [("utf-16", 1), ("utf-16-le", 1), ("utf-32", 1), ("latin-1", 2)])
 def test_another_encoding_is_refused_with_its_line(encoding, line):
     with pytest.raises(ValueError, match=f"^line {line}: it is not UTF-8 .* save the file as UTF-8$"):
         decode_text("a\r\n\xe9\r\n".encode(encoding))

@@ -11,6 +11,7 @@ from gpu_health.doctor.conclusion import conclude
 from gpu_health.doctor.diagnosis import diagnose
 from gpu_health.doctor.observations import Environment, VisibleDevice
 from gpu_health.history.answer import xid_entry
+from gpu_health.history.entries import FINDINGS_BY_WEIGHT
 from gpu_health.model import xids
 from gpu_health.model.facts import Driver, Facts, Gpu, Identity, Owner, Poll, Severity, Usage, XidHit
 from gpu_health.model.policy import Policy
@@ -62,6 +63,16 @@ def agreed_answer(line, policy):
     without_blame = "unclear" if severity == "warning" else "nothing"
     assert finding == {"hardware": "hardware", "either": "unclear", "program": "own_code", "none": without_blame}[blame]
     return blame, finding
+
+
+@pytest.mark.parametrize(("other", "blame", "finding"), [(63, "either", "unclear"), (45, "program", "own_code")])
+def test_a_warning_beside_a_programs_xid_leaves_both_commands_in_doubt(other, blame, finding):
+    hits = tuple(XidHit(xid, xids.XIDS[xid].severity, NOW - 5, JOB) for xid in (other, 13))
+    findings = [xid_entry(hit.xid, hit.severity, NOW, CARD, False, (JOB,)).finding for hit in hits]
+    assert (blamed_in(doctor(Policy(), hits), DOCTORS_WORDS), max(findings, key=FINDINGS_BY_WEIGHT.index)) == (
+        blame,
+        finding,
+    )
 
 
 def test_every_command_follows_the_table():

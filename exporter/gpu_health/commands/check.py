@@ -12,6 +12,8 @@ from gpu_health.children.launcher import Launcher
 from gpu_health.client import remote
 from gpu_health.client import targets as check_targets
 from gpu_health.client.fleet import ask_fleet
+from gpu_health.common.errors import CannotTell
+from gpu_health.common.text import printable
 from gpu_health.config import loading
 from gpu_health.config.arguments import Parser, checked
 from gpu_health.model.reasons import REASONS
@@ -71,7 +73,10 @@ def run(argv: list[str], launcher: Launcher) -> int:
         rows = ask_fleet(targets, credentials, arguments.gpus, arguments.fail_on, arguments.node_timeout, deadline)
         return _report_fleet(rows, arguments)
     status = remote.fetch_status(remote.Endpoint(targets[0].url, credentials), deadline - time.monotonic())
-    return _report(status, True, arguments)
+    try:
+        return _report(status, True, arguments)
+    except ValueError as error:  # the client checks keys and types, but not the format of times
+        raise CannotTell(f"the daemon's answer has a value that can't be read: {printable(error)}") from None
 
 
 def _report_fleet(rows: list[NodeRow], arguments: argparse.Namespace) -> int:

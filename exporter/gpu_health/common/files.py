@@ -14,6 +14,8 @@ def decode_text(data: bytes, errors: Literal["strict", "replace"] = "strict") ->
     With `errors="replace"`, a bad byte becomes U+FFFD. Use this for a file that must work even if its comments are in
     another encoding.
     """
+    if errors == "strict" and b"\0" in data:  # UTF-16 without a BOM would otherwise pass for UTF-8
+        raise ValueError(f"line {len(data[: data.index(0) + 1].splitlines())}: {NOT_UTF8}")
     try:
         return data.decode("utf-8", errors).removeprefix("\ufeff")
     except UnicodeDecodeError as error:

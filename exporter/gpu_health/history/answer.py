@@ -35,8 +35,7 @@ def of_xid(xid: int, severity: Severity, owners: int) -> Finding:
     blame = xids.blame(xid, severity)
     if blame == "program" and owners > 1:  # any of the jobs may have caused the Xid
         return "unclear"
-    # A warning that does not end a job may still have slowed or disturbed the job.
-    return _OF_BLAME.get(blame, "unclear" if severity == "warning" else "nothing")
+    return _OF_BLAME.get(blame, "unclear" if xids.casts_doubt(severity) else "nothing")
 
 
 def xid_entry(

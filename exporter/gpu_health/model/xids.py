@@ -110,6 +110,11 @@ def blame(xid: int, counted_as: Severity) -> Blame:
     return row.blame if counted_as == row.severity else _BLAME_BY_SEVERITY[counted_as]
 
 
+def casts_doubt(counted_as: Severity) -> bool:
+    """Says whether an Xid may have disturbed a job, so that the job's own program can't be blamed with confidence."""
+    return counted_as == "warning"
+
+
 def advice(xid: int, counted_as: Severity) -> str:
     """Returns the table's advice. A critical Xid takes the GPU out of service, so it needs at least a reset."""
     usual = lookup(xid).advice

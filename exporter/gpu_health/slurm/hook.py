@@ -83,6 +83,11 @@ class Hook:
             return False
         return slurm_conf.count_gpus(self.conf.resources) > 0 and not self.conf.has_other_vendor
 
+    def has_no_nvidia_gpu_in_slurm(self) -> bool:
+        """Says whether Slurm is known to give this node no GPU, or only the GPUs of another vendor."""
+        resources = self.conf.resources
+        return self.conf.has_other_vendor or (resources is not None and not slurm_conf.count_gpus(resources))
+
     def drain_by_hooks(self, node_state: SlurmNodeState) -> Drain | None:
         """Returns the drain that the hooks made, or None if the node has no such drain.
 

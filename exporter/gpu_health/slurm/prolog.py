@@ -75,7 +75,8 @@ def _check_gpus(
         # Inside a job's cgroup, GPUs are visible only if the driver works, so a fault of the whole node stops the job.
         # A driver that is not loaded does not stop the job, because the job may not need an NVIDIA GPU.
         node_wide = findings.faults(status, hook.settings.fail_on, [])
-        if node_wide and not findings.has_condition(status, "driver_not_loaded"):
+        may_have_gpus = status["gpus"] or not hook.has_no_nvidia_gpu_in_slurm()
+        if node_wide and may_have_gpus and not findings.has_condition(status, "driver_not_loaded"):
             return status, node_wide
         hook.log.warning(f"job {job.id} starts without a GPU check: none of its GPUs is a known NVIDIA GPU")
         return status, []

@@ -9,13 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpu_health.model.reasons import REPAIR_ACTIONS
 from gpu_health.model.status import GpuStatus, Status
 from gpu_health.status.devices import Device, all_parts
 from gpu_health.status.findings import Card, Finding, has_condition
 
 _AWAITS_RESET = {"mig_change_pending"}  # This reason needs a reset, although its action is "configure".
-_RECURRING = {"fault_recurring"}
 # Probe outcomes that need no admin, because the probe may pass at the next health check.
 _TEMPORARY_OUTCOMES = {"timeout", "killed", "paused", "settling", "failed"}
 
@@ -83,20 +81,19 @@ def _absent(drain: Drain, gpus: list[GpuStatus], expected_gpus: int) -> ResumeOb
                 f"the card {card.uuid or card.address or card.label} is gone, so an admin must decide"
             )
     lacks_exact_cards = drain.is_node_wide or not all(card.uuid for card in drain.suspects)
-    if lacks_exact_cards and (count := len(all_parts(gpus))) < max(expected_gpus, 1):
-        return ResumeObstacle(f"the node shows {count} of its {expected_gpus} GPUs, so an admin must decide")
+    if lacks_exact_cards and (count := len(all_parts(gpus))) < (wanted := max(expected_gpus, 1)):
+        return ResumeObstacle(f"the node shows {count} of its {wanted} GPUs, so an admin must decide")
     return None
 
 
 def _unrepaired(drain: Drain, gpus: list[GpuStatus]) -> ResumeObstacle | None:
-    """Returns an obstacle if any GPU keeps failing, or if a suspect GPU still needs a reset or repair."""
+    """Returns an obstacle if any GPU is unfit, or if a suspect GPU still needs a reset."""
     suspects = to_probe(drain, gpus)
     for gpu in gpus:
         for condition in gpu["conditions"]:
             reason, label = condition["reason"], Card.of(gpu).label
-            if reason in _RECURRING:
-                return ResumeObstacle(f"GPU {label} keeps failing ({reason}), so an admin must decide")
-            if gpu in suspects and (condition["action"] in REPAIR_ACTIONS or reason in _AWAITS_RESET):
+            awaits_reset = gpu in suspects and reason in _AWAITS_RESET and condition["effect"] != "notice"
+            if condition["makes_unfit"] or awaits_reset:
                 return ResumeObstacle(f"GPU {label} needs a reset or repair ({reason})")
     return None
 
