@@ -48,7 +48,10 @@ def explain(error: Exception) -> str:
 
 
 def _parse_record(text: str | None) -> Record | None:
-    """Returns None for a missing or damaged record. The controller then writes a new one, and keeps its taint."""
+    """Parses a node's record, or returns None if the record is missing or damaged.
+
+    The controller then writes a new record. A taint that the controller had set stays on the node.
+    """
     with contextlib.suppress(msgspec.DecodeError):
         return msgspec.json.decode(text, type=Record) if text else None
     return None
@@ -160,7 +163,8 @@ class Api:
     ) -> Node:
         """Writes the condition and the record.
 
-        A patch of the node's status may change annotations too. So only tainting needs the right to patch nodes.
+        A patch of nodes/status may change annotations too, so the record goes into the same patch. The controller
+        therefore needs permission to patch the nodes themselves only for tainting.
         """
         patch: dict[str, object] = {"metadata": _metadata(node, record)}
         if condition != node.condition:
@@ -203,13 +207,16 @@ class Api:
                 raise
 
     async def claims(self) -> tuple[dict[str, int], str]:
-        """Returns the ledger's claims, as the claimed version of each node by its name, and the ledger's version."""
+        """Returns the claims in the ledger, and the ledger's resourceVersion.
+
+        A claim maps a node's name to the resourceVersion that the node had when a replica decided to taint it.
+        """
         ledger: Any = await self.client.get(core_v1.ConfigMap, self._ledger, namespace=self._namespace)
         claims = {name: int(text) if text.isdecimal() else 0 for name, text in (ledger.data or {}).items()}
         return claims, ledger.metadata.resourceVersion
 
     async def change_claims(self, changes: Mapping[str, int | None], version: str) -> None:
-        """Sets the given claims, and deletes those given as None. It fails if the ledger has another version."""
+        """Sets the given claims, and deletes those given as None. Fails if the ledger has changed since `version`."""
         data = {name: None if claim is None else str(claim) for name, claim in changes.items()}
         patch = {"metadata": {"resourceVersion": version}, "data": data}
         request = self.client.patch(

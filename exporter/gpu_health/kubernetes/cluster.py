@@ -21,7 +21,7 @@ from gpu_health.kubernetes.objects import DaemonSet, Node, Pod
 
 _EXPORTER_LABELS = {"app.kubernetes.io/name": "gpu-health-exporter"}
 _CONDITION_WRITES_AT_ONCE = 4
-_WATCH_SECONDS = 60  # a watch is then opened again, because a connection can die without any error
+_WATCH_SECONDS = 60  # each watch is reopened after this long, because a connection can die without any error
 _FIRST_RETRY, _LONGEST_RETRY = 0.5, 8.0
 _VERSION_EXPIRED = 410
 
@@ -34,13 +34,13 @@ class Options(NamedTuple):
     daemon_set: str  # the name of the exporters' DaemonSet
     taint_policy: TaintPolicy
     repairers: re.Pattern[str]  # matches the names of the DaemonSets that repair a node, such as the driver's
-    interval: float  # between two polls of an exporter
+    interval: float  # seconds between two polls of an exporter
     silence: float  # after this long without an answer, the condition is Unknown
     dry_run: bool
 
     @property
     def owner(self) -> str:
-        """Returns the name by which records say which release of the chart manages their node."""
+        """Returns the name that this release of the chart writes into the record of each node that it manages."""
         return f"{self.namespace}/{self.daemon_set}"
 
 
@@ -130,7 +130,8 @@ class Cluster:
         self.daemon_sets: dict[str, DaemonSet] = {}  # by namespace/name
         self.intolerant_repairers: list[DaemonSet] = []  # the repairing DaemonSets that don't tolerate the taint
         self.exporter_pods: dict[str, Pod] = {}  # by the node's name
-        # There are two queues, so that a new taint never waits behind a thousand conditions.
+        # New taints and conditions have separate queues, so that a new taint never waits for the condition writes of a
+        # thousand other nodes.
         self.new_taint_queue = asyncio.Lock()
         self.condition_queue = asyncio.Semaphore(_CONDITION_WRITES_AT_ONCE)
         self.polling_began_at = time.monotonic()
@@ -172,5 +173,8 @@ class Cluster:
 
     @property
     def is_still_counting(self) -> bool:
-        """Says whether the limit may still be too low. After the first start, it rises as the exporters answer."""
+        """Says whether the controller has only just started, so that the limit on tainted nodes may still be too low.
+
+        The limit is a share of the GPU nodes, and a new node counts as a GPU node only once its exporter has answered.
+        """
         return time.monotonic() - self.polling_began_at < 2 * self.options.interval

@@ -59,14 +59,14 @@ _FLAGS = {
     ],
     "tainting": [
         ("taint.limit", "SHARE", _share, "10%",
-         "The largest share of the GPU nodes to taint. One node may always be tainted."),
+         "The largest share of the GPU nodes to taint. The limit is never less than one node."),
         ("taint.key", "KEY", _key, "gpu-health-exporter/unavailable", "The taint is KEY=auto:NoSchedule."),
         ("taint.setup-grace", "DURATION", parse_duration, "10m",
          "How long a node may lack its driver or its MIG instances before it is tainted."),
         ("taint.patience", "DURATION", parse_duration, "30m",
          "How long to wait for a passed probe after a fault has ended, before asking for an admin."),
         ("taint.repairers", "REGEX", _pattern, "nvidia|(gpu|node)-feature-discovery",
-         "Matches the names of the DaemonSets that repair a node. The taint never keeps their pods off."),
+         "Matches the names of the DaemonSets that repair a node. The taint is suspended if it blocks their pods."),
         ("taint.ledger", "NAME", _name, None,
          "The ConfigMap in which replicas count taints. Default: the DaemonSet's name followed by -taints."),
     ],
@@ -74,13 +74,20 @@ _FLAGS = {
 
 
 def _parser() -> Parser:
-    parser = Parser("kubernetes", epilog="Exit status: 0; 1 if it can't listen or clean up; 2 for bad settings.")
+    parser = Parser(
+        "kubernetes",
+        epilog="Exit status: 0 after SIGTERM or a clean-up; 1 if it can't listen or clean up; 2 for bad settings.",
+    )
     parser.add_argument("--taint", action="store_true", help="Keep new pods off a node while it is unfit for jobs.")
     parser.add_argument("--dry-run", action="store_true", help="Log and count the changes, but write nothing.")
     parser.add_argument(
         "--clean-up", action="store_true", help="Remove the controller's taints, conditions and annotations, and exit."
     )
-    parser.add_argument("--kubeconfig", metavar="FILE", help="Default: the pod's account, $KUBECONFIG, ~/.kube/config.")
+    parser.add_argument(
+        "--kubeconfig",
+        metavar="FILE",
+        help="How to reach the cluster. Default: the pod's service account, else $KUBECONFIG, else ~/.kube/config.",
+    )
     for title, flags in _FLAGS.items():
         group = parser.add_argument_group(title)
         for flag, kind, parse, default, help in flags:

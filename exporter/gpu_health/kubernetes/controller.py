@@ -69,7 +69,10 @@ class Controller:
         if options.owner not in cluster.daemon_sets:
             warnings.add(("the exporters' DaemonSet doesn't exist", "daemonset", options.owner))
         if (policy := options.taint_policy).enabled:
-            text = f"a DaemonSet doesn't tolerate {policy.key}, so the taint will be suspended when it needs a new pod"
+            text = (
+                f"a DaemonSet doesn't tolerate {policy.key}, so a node's taint will be suspended whenever that "
+                "DaemonSet needs a new pod there"
+            )
             warnings |= {(text, "daemonset", str(each)) for each in cluster.intolerant_repairers}
         for text, kind, name in sorted(warnings - self._warnings):
             log.warning(text, extra={kind: name})

@@ -20,7 +20,7 @@ from gpu_health.status import findings, resume_rules
 from gpu_health.status.devices import all_parts
 from gpu_health.status.findings import Card
 
-_TAINT_VALUE = "auto"  # an admin who changes this value takes the taint over
+_TAINT_VALUE = "auto"  # if an admin changes this value, the controller no longer treats the taint as its own
 # Every new node and every MIG change shows these reasons for a while. Pods can't be given such a GPU anyway.
 _SETUP_REASONS = ("driver_not_loaded", "mig_no_instances")
 _MAX_PENDING_EVENTS = 40  # all annotations of a node together can have at most 256 KiB
@@ -98,7 +98,10 @@ def node_condition(record: Record) -> NodeCondition | None:
     if not verdict:
         return None
     if taint and taint.suspended_for:
-        cordon = {"ours": " The controller has cordoned the node instead.", "removed": " Someone has uncordoned it."}
+        cordon = {
+            "ours": " The controller has cordoned the node instead.",
+            "removed": " Someone has uncordoned the node.",
+        }
         remark = f"The taint is off until {taint.suspended_for} has a pod on this node.{cordon.get(record.cordon, '')}"
     elif taint and verdict.status == "False":
         reason = "NeedsAdmin" if taint.needs_admin else "AwaitingEvidence"
@@ -134,7 +137,8 @@ def _apply_reading(previous: Record, reading: Reading) -> tuple[Record, list[Pen
     """Returns the record with the reading's verdict and faults, and the Events for faults that began or ended."""
     record, events = incidents.new_fault_events(previous, reading)
     faults, unknowns = faults_in(reading.status), unknowns_in(reading.status)
-    shown, unseen_cards = _keys(faults), {each.card_id for each in unknowns}  # an empty id means the whole node
+    # The card id "" means that the exporter can see no GPU of the node.
+    shown, unseen_cards = _keys(faults), {each.card_id for each in unknowns}
     # A fault has not ended just because the exporter can't see its GPU.
     hidden = [
         fault
@@ -170,7 +174,7 @@ def _decide_taint(
 ) -> tuple[Record, tuple[Taint, ...], list[PendingEvent]]:
     """Returns the new record, all taints that the node should have, and the Events about the controller's taint.
 
-    `reading` is None if the exporter gave no verdict. Then the node is neither taken out of service nor let back.
+    `reading` is None if the exporter gave no verdict. Then no fault can cause a new taint, and no probe can lift one.
     """
     taint, events = record.taint, []
     other_taints = without_own_taints(taints, [policy.key, taint.key if taint else policy.key])
@@ -280,7 +284,7 @@ def _probe_outcome(probe: ProbeStatus | None, fault_at: float) -> str:
         return "failed"
     if probe and probe["last_success"] and parse_time(probe["last_success"]) > fault_at:
         return "passed"
-    # A probe that was skipped as "unavailable" was skipped because of the fault itself, so it is not a later one.
+    # The skip reason "unavailable" dates from the fault itself, so it says nothing about the time after the fault.
     if probe and probe["skipped"] and probe["skipped"] != "unavailable":
         return probe["skipped"]
     return "none since the fault"
@@ -296,7 +300,8 @@ def _decide_cordon(record: Record, is_cordoned: bool) -> tuple[Record, bool]:
         return replace(record, cordon=""), is_cordoned and not record.owns_cordon
     if is_cordoned:
         return record, True
-    # The GPU Operator uncordons nodes too, so a removed cordon does not mean that an admin has overruled the taint.
+    # Someone removed the controller's cordon. That may have been the GPU Operator and not an admin, so the taint does
+    # not count as overruled.
     if record.cordon:
         return replace(record, cordon="removed"), False
     return replace(record, cordon="ours"), True

@@ -67,8 +67,9 @@ class ExporterClient:
     async def _get(self, pod: Pod, target: str, parse: Callable[[bytes], T]) -> T:
         if not pod.address:
             raise NoAnswer("the exporter's pod is not running")
-        # Requests start only as fast as the event loop turns, so a controller that is short of CPU polls less often.
-        # If all requests started at once, each would miss its deadline, and healthy exporters would look silent.
+        # Each request waits for a few iterations of the event loop before the next one may start. So a controller that
+        # is short of CPU polls less often. If all requests started at once, each would miss its deadline, and healthy
+        # exporters would look silent.
         async with self._start_queue:
             for _ in range(_LOOP_TURNS_BETWEEN_REQUESTS):
                 await asyncio.sleep(0)
@@ -127,7 +128,7 @@ class ExporterPoller:
         self._silent_since: float | None = None
         self._history_stamp: tuple[str, int] | None = None
         self._history_changed_at = self._history_fetched_at = 0.0
-        self._history_stored_until = 0.0  # when the history that the node's record reflects was fetched
+        self._history_stored_until = 0.0  # the fetch time of the latest history that the record reflects
 
     @property
     def is_silent(self) -> bool:
@@ -162,9 +163,10 @@ class ExporterPoller:
         self._history_stored_until = self._history_fetched_at
 
     def note_write_by_another_replica(self) -> None:
-        """Waits longer before reporting a silence again, because another replica can evidently read the exporter.
+        """Notes that another replica wrote to the node, and lengthens the time before a silence is reported again.
 
-        Otherwise the two replicas would overwrite each other's condition at every poll.
+        The other replica can probably read the exporter although this replica can't. Without the longer wait, the two
+        replicas would overwrite each other's condition at every poll.
         """
         if self._is_silent_for_too_long():
             self._silent_since = time.monotonic()

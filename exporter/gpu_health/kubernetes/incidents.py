@@ -51,7 +51,8 @@ def _from_status(reading: Reading) -> Iterator[_Incident]:
     def incident(condition: ConditionStatus, card: Card | None, affected: Iterable[Device]) -> _Incident:
         owners = (owner for each in affected for owner in (*each.status["processes"], *each.status["allocations"]))
         fault, text = Fault(condition["reason"], card), f"{condition['message']} {condition['fix']}"
-        if len(text) > _LONGEST_TEXT:  # a command that is cut short may do something else, so leave the fix out
+        # The fix may contain a shell command, which is dangerous if cut short, so the whole fix is left out.
+        if len(text) > _LONGEST_TEXT:
             text = f"{condition['message']} The fix is on the status page of the node's exporter."
         return _Incident(fault, parse_time(condition["since"]), reading.time, text, _pods(owners))
 
@@ -80,7 +81,10 @@ def _from_history(entry: Entry) -> _Incident | None:
 
 
 def _subject(card_id: str, reason_or_pod: str) -> str:
-    """Returns a checksum that says what an Event was about. It is short, and keeps pods' names out of the Node."""
+    """Returns a checksum of what an Event was about.
+
+    The record stores the checksum because it is short, and because it keeps pods' names out of the Node object.
+    """
     return f"{zlib.crc32(f'{card_id} {reason_or_pod}'.encode()):08x}"
 
 
@@ -102,7 +106,10 @@ def _event(incident: _Incident, on_node: bool, pods: tuple[PodName, ...]) -> Pen
 
 
 def new_fault_events(record: Record, reading: Reading) -> tuple[Record, list[PendingEvent]]:
-    """Returns the record with the new Events noted, and those Events. `record.faults` must be of the previous poll."""
+    """Returns the updated record, and the GPUFault Events that have not been created yet.
+
+    `record.faults` must still have the faults of the previous poll.
+    """
     sent, events = list(record.sent_events), []
     cutoff = reading.time - _FIRST_LOOK_BACK if record.history_cutoff is None else record.history_cutoff
     cutoff = min(cutoff, reading.time)  # the node's clock may have been set back

@@ -84,7 +84,7 @@ class _StatusOfAnyRelease(msgspec.Struct):
 
 
 class Entry(_Names):
-    """Of the exporter's history."""
+    """One entry of the exporter's history."""
 
     time: _Time
     kind: str
@@ -107,7 +107,7 @@ class Reading(NamedTuple):
     time: float  # by the node's clock
     node: str  # the node's name, or empty if the exporter doesn't know it
     history_stamp: int  # changes whenever the exporter's history may have new entries
-    history: tuple[Entry, ...] = ()  # empty unless the stamp has changed lately
+    history: tuple[Entry, ...] = ()  # fetched only for a short time after `history_stamp` changes, else empty
 
 
 class ExporterTooOld(Exception):
@@ -159,7 +159,10 @@ def faults_in(status: Status) -> list[Fault]:
 
 
 def unknowns_in(status: Status) -> list[Fault]:
-    """Returns the reasons for which the exporter can't see the whole node, or else single GPUs."""
+    """Returns the reasons why the exporter can't see the GPUs.
+
+    If there are reasons for the whole node, only those are returned. Otherwise there is one for each unknown GPU.
+    """
     if node_wide := [Fault(each["reason"]) for each in status["conditions"] if each["effect"] == "unknown"]:
         return node_wide
     unknowns = []

@@ -23,9 +23,9 @@ from gpu_health.kubernetes.record import PendingEvent, PodName
 
 # These are in seconds.
 _SHORT_INTERVAL = 1.0  # between polls after a conflict, and while the taint is suspended
-_OLDEST_USABLE_POLL = 30.0  # a write that has waited longer in a queue is dropped, and decided again
+_OLDEST_USABLE_POLL = 30.0  # a queued write is dropped if its poll gets older than this; the node is polled again
 _REPAIRER_CHECK_INTERVAL = 60.0
-_CLOCK_TOLERANCE = 5.0  # between a node and the API server
+_CLOCK_TOLERANCE = 5.0  # how far the clocks of a node and the API server may differ
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +40,11 @@ class NodeReconciler:
         self.poller = ExporterPoller(cluster.exporter_client, cluster.options.silence)
         self.error = ""  # why the last update failed, or empty
         self._wake = asyncio.Event()
-        self._last_inputs: object = None  # None during an update
+        self._last_inputs: object = None  # the result of `_inputs` after the last update; None during an update
         self._last_node: Node | None = None  # as this reconciler last read or wrote it
         self._polled_at = 0.0
-        self._placed_repairers: list[DaemonSet] | None = None  # each had a pod on this node at the last check
+        # The blocked repairers, if each had a pod on this node at the last check.
+        self._placed_repairers: list[DaemonSet] | None = None
         self._repairers_checked_at = 0.0
 
     def wake_if_changed(self, node: Node) -> None:
@@ -143,9 +144,10 @@ class NodeReconciler:
 
     @contextlib.asynccontextmanager
     async def _turn_in(self, queue: asyncio.Lock | asyncio.Semaphore) -> AsyncIterator[None]:
-        """Waits for a turn in the queue, and raises _PollTooOld if that took too long.
+        """Waits for a turn in the queue, and raises _PollTooOld if the poll has become too old meanwhile.
 
-        The age is checked only once. With a long queue, a deadline would interrupt every request that got its turn.
+        The poll's age is checked only when the turn begins. With a long queue, a deadline for the whole write would
+        interrupt each request just after it got its turn.
         """
         async with queue:
             if time.monotonic() - self._polled_at > _OLDEST_USABLE_POLL:
@@ -169,7 +171,8 @@ class NodeReconciler:
     async def _repairer_without_pod(self, node: Node) -> str:
         """Returns a repairing DaemonSet that needs a pod on the node and that the taint would block, or else ""."""
         blocked = self._cluster.blocked_repairers(node)
-        # A DaemonSet gets a new version when it loses a pod. So while the list is the same, the pods are still there.
+        # A DaemonSet's resourceVersion changes when it loses a pod, and `blocked` includes the versions. So while
+        # `blocked` is unchanged, the pods are still there.
         is_recent = time.monotonic() - self._repairers_checked_at < _REPAIRER_CHECK_INTERVAL
         if blocked == self._placed_repairers and is_recent:
             return ""
@@ -200,13 +203,14 @@ def _is_same_pod(name: PodName, pod: Pod, fault_at: float) -> bool:
 
 
 async def claim_taint(api: Api, node: Node, tainted: Collection[str], limit: int) -> bool:
-    """Claims a place under the limit for this version of the node, and says whether the node may be tainted.
+    """Reserves one of the `limit` taints for this node, and says whether that succeeded.
 
     `tainted` has the names of the nodes that this replica knows to be tainted.
 
-    The claims keep the limit across replicas without a leader. The node's name and version go into one ConfigMap, the
-    ledger, by a write that fails if another replica wrote first. The taint is then written against that same version
-    of the node. So once a node has a later version and no taint, not even a stalled replica can use its claim.
+    The replicas have no leader, so they keep to the limit through one ConfigMap, the ledger. A replica first writes a
+    claim there: the node's name and resourceVersion. That write fails if another replica wrote first. The replica then
+    writes the taint, which fails unless the node still has the claimed version. So a claim can safely be deleted once
+    its node has a later version and no taint: not even a stalled replica can still use that claim.
     """
     claims, ledger_version = await api.claims()
     expired = [

@@ -2,8 +2,8 @@
 
 The controller remembers nothing else about a node, so a restart or a change of replica loses nothing.
 
-Releases read each other's records. A key may be added with a default, but no key may be removed or changed. Where a
-field has another name than its key, `field(name=...)` gives the key.
+Older and newer versions of the controller read each other's records. So a JSON key may be added with a default, but no
+key may be removed or changed. Where a field's name differs from its key, `field(name=...)` gives the key.
 
 Times are Unix seconds by the node's clock, except the time of a PendingEvent.
 """
@@ -61,7 +61,7 @@ class TaintRecord(_Stored, frozen=True):
     # When the latest fault was first seen. Only a later probe can lift the taint. None until the exporter has answered.
     last_fault_at: float | None = field(default=None, name="since")
     faults_ended_at: float | None = field(default=None, name="mended_at")
-    obstacle: str = ""  # why the taint has stayed since the faults ended
+    obstacle: str = ""  # why the taint can't be lifted yet, although the faults have ended
     needs_admin: bool = False
     suspended_for: str = ""  # the DaemonSet whose new pod the taint would keep off the node
 
@@ -96,7 +96,7 @@ class PendingEvent(_Stored, frozen=True):
 class SentEvent(_Stored, frozen=True, array_like=True):
     """Notes that a node or a pod got an Event about a fault, which began between `earliest` and `latest`."""
 
-    subject: str  # a checksum of the card, and of the reason (for a node) or the pod's name
+    subject: str  # a checksum of the card with the reason (for a node's Event) or with the pod (for a pod's Event)
     earliest: float
     latest: float
 

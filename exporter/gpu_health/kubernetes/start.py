@@ -108,7 +108,8 @@ def start(arguments: argparse.Namespace, settings: Settings) -> int:
     service = WebService(settings)
     service.listen()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each silent exporter keeps a socket open
+    # Allow as many open files as possible, because each request to a silent exporter keeps a socket open.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     logs.set_up(settings.log_level, settings.log_format)
     for library in ("httpx2", "httpcore2"):  # these libraries would log every request
         logging.getLogger(library).setLevel(logging.WARNING)

@@ -25,8 +25,9 @@ from gpu_health.verdict import cuda_mask, probe_safety
 LARGEST_CONTEXT = 1024 * MIB  # the most memory that the test's CUDA context takes, with its kernels
 _HOST_SHARE = 0.5  # the share of the host's spare memory to test, where the GPU uses the host's memory
 _TESTED_SHARE = 0.92  # the share of the free memory to test, where several MIG instances share that memory
-_MIN_SHARE_OF_CAP = 0.5  # with unified memory, a pass must cover this share of the memory cap
-_MIN_SHARE_OF_HOST = 0.1  # the share of the host's memory to cover, if the GPU has no memory of its own
+_MIN_SHARE_OF_CAP = 0.5  # with unified memory, the least share of the memory cap that must be tested
+# The least share of the host's memory that must be tested, if the GPU has no memory of its own.
+_MIN_SHARE_OF_HOST = 0.1
 _KUBELETS = {"kubelet", "kubelite", "k3s-agent", "k3s-server"}
 _USUAL_SOCKET = "/var/lib/kubelet/pod-resources/kubelet.sock"
 _RETRY_INTERVAL = 0.05
@@ -67,7 +68,8 @@ async def learn_allocations(monitor: Monitor, settings: Settings) -> None:
 async def between_probes(monitor: Monitor) -> Snapshot:
     """Waits until no probe is running, and returns a snapshot from that moment.
 
-    The daemon's probe is not a job, and its memory must not be counted as what an idle GPU uses.
+    The exporter's daemon may be probing a GPU right now. That probe must not be mistaken for a job, and the probe's
+    memory must not be counted as memory that the idle GPU uses.
     """
     deadline = time.monotonic() + _PROBE_ENDS_WITHIN
     while True:
@@ -121,7 +123,7 @@ def _new_target(gpu: Gpu, instance: str) -> QualifyTarget:
 
 
 def refuse_outside_job(targets: Sequence[QualifyTarget], own: Collection[str], job: str) -> list[QualifyTarget]:
-    """Returns the targets, with a refusal on each one that Slurm has not given to the job."""
+    """Returns all the targets, and sets `refusal` on each target that Slurm has not given to the job."""
     refusal = Refusal("not_ours", f"Slurm has not given this GPU to job {job}.")
     return [target if target.uuid in own else replace(target, refusal=refusal) for target in targets]
 
@@ -129,7 +131,7 @@ def refuse_outside_job(targets: Sequence[QualifyTarget], own: Collection[str], j
 def refuse_unless_free(
     targets: Sequence[QualifyTarget], snapshot: Snapshot, policy: Policy, own_job: str
 ) -> list[QualifyTarget]:
-    """Returns the targets, with a refusal on each one that is not free."""
+    """Returns all the targets, and sets `refusal` on each target that is not free."""
 
     def refusal_of(target: QualifyTarget) -> Refusal | None:
         for found in snapshot.verdict.gpus:
@@ -170,7 +172,7 @@ def why_refuse(
         return Refusal(blocking[0].reason, blocking[0].message)
     if usage and usage.unexplained is None:
         return Refusal("blind", "The driver doesn't show who uses this GPU's memory, so a job can't be ruled out.")
-    return Refusal("unavailable", "The GPU accepts no new CUDA context now. `check` says why.")
+    return Refusal("unavailable", "The GPU accepts no new CUDA context now. Run `check` to see why.")
 
 
 def given_to_others(gpu: Gpu, instance: str, own_job: str) -> str:
@@ -184,7 +186,7 @@ def _users(usage: Usage) -> str:
         return describe_processes(usage.processes)
     if usage.unexplained:
         return f"a process that can't be seen, and that holds {size(usage.unexplained)}"
-    return "a process on an instance that shares its memory" if usage.sibling_in_use else "a desktop or a probe"
+    return "a process on a MIG instance that shares its memory" if usage.sibling_in_use else "a desktop or a probe"
 
 
 def describe_processes(processes: Iterable[Process]) -> str:
@@ -200,8 +202,8 @@ def sharing_memory(poll: Poll, instance: str) -> list[str]:
 def memory_cap(usage: Usage, sharers: int, host_spare: int | None, device_count: int) -> int | None:
     """Returns the most bytes that one target may test, or None if there is no limit.
 
-    `sharers` is the number of targets that test this same memory at once, and `device_count` the number on the whole
-    node. `host_spare` is the host's spare memory, and is given only if the GPU uses the host's memory.
+    `sharers` is the number of targets that test this same memory at once. `device_count` is the number of targets in
+    the whole run. `host_spare` is the host's spare memory, and is given only if the GPU uses the host's memory.
     """
     caps = [] if host_spare is None else [host_spare * _HOST_SHARE / device_count]
     if sharers > 1 and usage.memory:
@@ -210,9 +212,9 @@ def memory_cap(usage: Usage, sharers: int, host_spare: int | None, device_count:
 
 
 def least_of_unified_memory(usage: Usage, cap: int, host_total: int) -> int:
-    """Returns the fewest bytes that a pass must cover on a GPU that uses the host's memory.
+    """Returns the fewest bytes that must be tested on a GPU that uses the host's memory.
 
-    CUDA may not count the page cache as free, and a pass on the little memory that is left would prove nothing.
+    CUDA may not count the page cache as free, and testing only the little memory that is left would prove nothing.
     """
     if usage.memory:
         return int(min(cap, usage.memory.total) * _MIN_SHARE_OF_CAP)

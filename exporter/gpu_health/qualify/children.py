@@ -41,7 +41,8 @@ from gpu_health.sources.cuda import pinned_environment
 OwnPass = Literal["memory", "host", "compute"]
 
 _DECODER: Decoder[Message] = Decoder(Message)
-# A pass reports five times a second. So once the pass is overdue, a much shorter silence than the timeout is a hang.
+# A child sends its progress five times a second. So once a pass is overdue, the child counts as hung after a shorter
+# silence: this share of the timeout, but at least this many seconds.
 _OVERDUE_SHARE, _OVERDUE_AT_LEAST = 0.2, 5.0
 LONGEST_ROUND = 600.0  # seconds
 # These are shares of a round's time. The compute pass gets the time that is left.
@@ -71,7 +72,8 @@ class Round:
     seconds: float
     end: float  # by the monotonic clock
     peers: int  # the number of GPUs that take part in the peer transfers
-    slowest_start: float = 0.0  # the slowest start of a child so far; the peer child will hardly start faster
+    # Seconds that the slowest child took to start; the peer child is expected to need as long.
+    slowest_start: float = 0.0
 
     @property
     def peers_begin(self) -> float:
@@ -88,7 +90,8 @@ def patience(timeout: float, time_left: float) -> float:
 class StressChild:
     """The connection to one child process that runs the passes.
 
-    Call `started` and then `ask`, and always call `child.ended` at the end. The child can't be used after NoAnswer.
+    Call `started` first and then `ask`. At the end, always await `ended` on the attribute `child`. The child can't be
+    used after a method has raised NoAnswer.
     """
 
     def __init__(self, launcher: Launcher, uuids: Sequence[str], timeout: float, stage: Stage) -> None:
@@ -136,7 +139,7 @@ class StressChild:
         self.child.end()
         await self.child.wait(timeout=self._timeout)
         if not self.child.exited.done():
-            raise NoAnswer(PassFailure(self._stage, "timeout", f"its context did not end in {self._timeout:g} s"))
+            raise NoAnswer(PassFailure(self._stage, "timeout", f"the child did not exit in {self._timeout:g} s"))
 
     async def _answer(self, due: float) -> Answer:
         while self._outcome is None:
@@ -399,8 +402,9 @@ class StressRun:
         return set()
 
     def _link_went_wrong(self, source: str, destination: str) -> bool:
-        """Says whether the link has already failed. It is not tested again, since a later result could hide the
-        failure.
+        """Says whether the link has already failed.
+
+        Such a link is not tested again, because a later result could hide the failure.
         """
         known = (link for link in self.results[source].peers if link.destination == destination)
         return any(link.failure or (link.transfer and link.transfer.wrong) for link in known)

@@ -26,7 +26,7 @@ from gpu_health.sources.host import process_started
 
 _SECONDS, _DEMO_SECONDS = 60.0, 5.0
 _DEMO = "This is a demo: the GPUs are simulated, and so are their speeds."
-_POLL_INTERVAL = 0.5  # the longest interval in seconds, so that a new job is seen in time to stop the test
+_POLL_INTERVAL = 0.5  # the most seconds between two polls, so that a new job is seen in time to stop the test
 
 
 def run(argv: list[str], launcher: Launcher) -> int:
@@ -35,7 +35,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
         epilog="qualify tests memory, transfers and arithmetic. It skips a GPU that is in use or allocated.\n"
         "Under Slurm, it runs only on a node that is drained and empty, or inside the job that has the GPUs.\n"
         "No real card has run it yet: its kernels have only run on a simulator.\n"
-        "Exit status: 0 if every GPU passed, even slowly; 1 if a GPU failed; 2 for bad flags; 3 if it can't tell.",
+        "Exit status: 0 if every GPU passed or is only slow; 1 if a GPU failed; 2 for bad flags; 3 if it can't tell.",
     )
     parser.add_gpus("Only these GPUs.", instances=True)
     parser.add_argument("--for", dest="seconds", type=checked(parse_timeout), metavar="DURATION",
@@ -45,7 +45,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
                         "that the node is drained. A GPU that is in use is still skipped.")  # fmt: skip
     parser.add_format()
     parser.add_argument("--slurm.config", dest="slurm_file", type=Path, metavar="FILE",
-                        help="The Slurm hooks' settings file, read for path, slurm-conf and numbering. "
+                        help="The Slurm hooks' settings file. Only path, slurm-conf and numbering are used. "
                         f"Default: {hook_settings.usual_file()}.")  # fmt: skip
     loading.add_flags(parser, shown=False)
     arguments = parser.parse_args(argv)
@@ -103,5 +103,5 @@ def _overrun_note(outcome: RunResult, request: QualifyRequest) -> str:
         has_hung = took > request.settings.poll_timeout
     if took <= request.seconds or not (outcome.seconds or has_hung):
         return ""
-    why = "it waited for a driver that did not answer" if has_hung else "each pass must run at least once"
+    why = "it waited for a driver that did not answer" if has_hung else "each part of the test must run at least once"
     return f"The run took {duration(took)} instead of {duration(request.seconds)}, because {why}."

@@ -19,7 +19,7 @@ from gpu_health.qualify.model import JudgedTarget, QualifyTarget, RunResult
 from gpu_health.status.summary import CANNOT_TELL, FAILED, FINE
 from gpu_health.verdict import probe_safety
 
-LEAST_TESTED = 0.9  # the share of the free memory that a pass must cover
+LEAST_TESTED = 0.9  # the least share of the free memory that must be tested
 _WHEN: dict[Stage, str] = {
     "start": "At the start",
     "memory": "In the memory pass",
@@ -42,13 +42,13 @@ _NOT_THE_GPU = {
 _UNTRIED_LINKS = (
     "This GPU last failed in copies with its peers, so it must be tested with them. Run qualify without --gpus."
 )
-_OTHERS_CATCH_UP = 15.0  # seconds within which a fault of the test itself would show on the other cards too
+_OTHERS_CATCH_UP = 15.0  # if the test itself is at fault, the other cards show the same error within this many seconds
 
 Finding = tuple[QualifyOutcome, str, str]  # the outcome, the cause and the message
 
 
 class Evidence(NamedTuple):
-    """A sign of a fault. The GPU fails because of it, unless the other GPUs did no better."""
+    """A sign of a fault. It fails the GPU, unless the cause may be common to all GPUs or lie elsewhere on the node."""
 
     cause: str
     message: str
@@ -135,7 +135,10 @@ def conclude(run: RunResult, judged: Sequence[JudgedTarget]) -> tuple[int, str]:
 
 
 def _judge_alone(target: QualifyTarget, tested: Sequence[QualifyTarget], run: RunResult) -> Finding | None:
-    """Returns why the target fails or can't be judged, apart from its links and speed. Returns None if nothing does."""
+    """Judges the target without its links and its speed.
+
+    Returns a "failed" or "cant_tell" finding, or None if there is no reason for either.
+    """
     evidence = list(find_evidence(target))
     said = " ".join(found.message for found in evidence)
     unexplained = [found for found in evidence if not (found.spreads and target.readings.fault_elsewhere)]
@@ -143,7 +146,7 @@ def _judge_alone(target: QualifyTarget, tested: Sequence[QualifyTarget], run: Ru
         return "failed", against_this_gpu[0].cause, said
     if evidence and not unexplained:
         elsewhere = target.readings.fault_elsewhere
-        explanation = f"A healthy GPU can show this too, since {elsewhere}. Repair that, then test this GPU again."
+        explanation = f"A healthy GPU can show this too, since {elsewhere}. Fix that first, then test this GPU again."
         return "cant_tell", "node_fault", f"{said} {explanation}"
     if run.interruption:
         advice = f"{_cut_short(run)} {said} Run qualify again to confirm this."
@@ -162,7 +165,10 @@ def _cut_short(run: RunResult) -> str:
 def _may_be_common_cause(
     evidence: Evidence, target: QualifyTarget, tested: Sequence[QualifyTarget], run: RunResult
 ) -> bool:
-    """Says whether the cause may be common to all cards: several failed alike, or still might, and none did better.
+    """Says whether the cause of the evidence may be common to all cards, such as a bug in the test or the driver.
+
+    That is so if no target completed the same test without this sign, and several cards showed the sign. In an
+    unfinished run, it is also so while the other cards have not had time to show the sign.
 
     Cards are counted, not MIG instances, because one bad card can make all of its instances fail.
     """
@@ -171,8 +177,8 @@ def _may_be_common_cause(
     alike = {other.gpu.uuid for other in tested if any(found.cause == evidence.cause for found in find_evidence(other))}
     unfinished = [other for other in tested if other.gpu.uuid not in alike and not other.measured.ended_early]
     if run.interruption and unfinished:
-        # In a burn-in, a healthy card needs minutes to finish a pass, while a faulty card stops at the first wrong
-        # word.
+        # Don't wait for the other cards to finish. In a burn-in, a healthy card needs minutes for a pass, while a
+        # faulty card stops as soon as it reads wrong data.
         return target.faulty_for < _OTHERS_CATCH_UP or not any(other.is_at_work for other in unfinished)
     return len(alike) > 1
 
@@ -279,13 +285,13 @@ def find_doubt(target: QualifyTarget) -> Doubt | None:
         return Doubt("cannot_run" if failure.kind == "ours" else failure.kind, describe_failure(failure))
     memory, compute = measured.memory, measured.compute
     if not (memory and compute and measured.to_gpu and measured.from_gpu):
-        return Doubt("incomplete", "Not every pass ran.")
+        return Doubt("incomplete", "Not every part of the test ran.")
     if not memory.tested or (memory.tested < LEAST_TESTED * memory.free and not memory.capped):
-        return Doubt("incomplete", f"Only {size(memory.tested)} of {size(memory.free)} free could be tested.")
+        return Doubt("incomplete", f"Only {size(memory.tested)} of {size(memory.free)} of free memory could be tested.")
     if memory.tested < target.least_memory:
-        advice = "The host uses the rest. Free some memory, or drop the page cache with `sysctl vm.drop_caches=3`."
-        needs = f"a pass needs {size(target.least_memory)}"
-        return Doubt("incomplete", f"Only {size(memory.tested)} could be tested, and {needs}. {advice}")
+        advice = "Free some of the host's memory, or drop the page cache with `sysctl vm.drop_caches=3`."
+        needs = f"at least {size(target.least_memory)} must be tested"
+        return Doubt("incomplete", f"Only {size(memory.tested)} could be tested, but {needs}. {advice}")
     if not 0 < compute.multiprocessors <= compute.covered:
         return Doubt("incomplete", f"Only {compute.covered} of {compute.multiprocessors} multiprocessors took part.")
     if target.readings.why_no_final_reading:
@@ -324,7 +330,7 @@ def blame_links(targets: Sequence[QualifyTarget], already_failed: Collection[str
         cleared = [peer for peer in names if wrong[peer] == {end} and tried[peer] - {end}]
         if len(cleared) > 1:
             peers = listed((names[peer] for peer in cleared), most=8)
-            failed[end] = f"Copies between this GPU and {peers} gave wrong data. Their other links are good."
+            failed[end] = f"Copies between this GPU and {peers} gave wrong data. Those peers' other links are good."
     doubts: dict[str, Doubt] = {}
     for one, other, message in troubles:
         if not {one, other} & {*failed, *already_failed}:
@@ -358,7 +364,7 @@ def _describe_odd(compute: ComputeResult) -> str:
     numbers = sorted({odd.number for odd in compute.odd})
     units = listed(dict.fromkeys(_UNIT_NAMES[odd.unit] for odd in compute.odd))
     if len(numbers) >= compute.multiprocessors:
-        return f"Its multiprocessors agreed on no result in {units} arithmetic."
+        return f"The GPU's multiprocessors did not agree on a result in {units} arithmetic."
     unsteady = ", and the results changed from one try to the next" if any(odd.unsteady for odd in compute.odd) else ""
     who = f"Multiprocessor{'s' * (len(numbers) > 1)} {listed(numbers, most=8)} of {compute.multiprocessors}"
     return f"{who} differed from the others in {units} arithmetic{unsteady}."

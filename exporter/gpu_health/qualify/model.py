@@ -31,7 +31,7 @@ class HealthReadings:
     power: float | None = None  # watts, as the median over the compute pass
     clock: float | None = None  # the multiprocessors' clock in hertz, as the median over the compute pass
     slowdowns: tuple[str, ...] = ()  # what lowered the clocks, apart from the power limit
-    corrected: int | None = None  # new ECC errors
+    corrected: int | None = None  # the ECC errors that were corrected during the run
     uncorrected: int | None = None
     xids: tuple[SeenXid, ...] = ()
     lost: str = ""  # how the driver reported that the GPU is lost
@@ -52,11 +52,12 @@ class QualifyTarget:
     refusal: Refusal | None = None
     measured: Measurements = field(default_factory=lambda: Measurements(""))
     readings: HealthReadings = HealthReadings()
-    earlier_passes: tuple[Qualification, ...] = ()
-    uncleared_results: tuple[Qualification, ...] = ()  # the earlier failures and slow runs that a pass would clear
-    least_memory: int = 0  # bytes that a pass must cover, where the GPU uses the host's memory
+    earlier_passes: tuple[Qualification, ...] = ()  # the results of earlier runs that this target passed
+    # Earlier "failed" and "slow" results, which are cleared if the target passes now.
+    uncleared_results: tuple[Qualification, ...] = ()
+    least_memory: int = 0  # the fewest bytes that must be tested, where the GPU uses the host's memory
     is_vgpu: bool = False
-    # False if a job on another MIG instance, or another guest, may have slowed the card.
+    # False if a job on another MIG instance, or another virtual machine, may have slowed the card.
     has_card_to_itself: bool = True
     # The PCIe links from the card to the CPU; None if its host copies can't be compared.
     way_to_host: tuple[str, ...] | None = ()

@@ -13,8 +13,10 @@ from gpu_health.model.reading_keys import ReadingKey
 from gpu_health.qualify.model import HealthReadings, SeenXid
 from gpu_health.verdict import driver, fault_rules
 
-_KEPT = 2400  # readings under load: about the last twenty minutes, when the card is warmest
-_SAME_LIMIT = 0.98  # A smaller drop of the power limit is ignored: it varies where firmware shares out power.
+_KEPT = 2400  # how many readings under load are kept: about the last twenty minutes, when the card is warmest
+# The power limit counts as unchanged down to this share of its first value, because some firmware moves power between
+# parts all the time.
+_SAME_LIMIT = 0.98
 _SLOWDOWNS: dict[ReadingKey, str] = {
     "gpu_clock_event_active:sw_thermal": "heat",
     "gpu_clock_event_active:hw_thermal": "heat",
@@ -65,7 +67,7 @@ class HealthReadingsLog:
         earlier = {(count.xid, count.severity): count.count for count in self._before.xids}
         trouble = gpu.trouble
         why_no_final_reading = (
-            driver.describe(trouble) if trouble and trouble.kind == "error" else "NVML doesn't answer for it"
+            driver.describe(trouble) if trouble and trouble.kind == "error" else "NVML doesn't answer for this GPU"
         )
         return HealthReadings(
             highest.get("gpu_temperature_celsius"),
@@ -135,7 +137,7 @@ def fault_elsewhere(address: str, before: Facts, facts: Facts, began: float) -> 
 def _requests(gpu: Gpu, began: float) -> dict[str, str]:
     """Returns the recovery actions that the driver asks for, each with its description.
 
-    All of them are new, because a GPU that had such a request before the run is not tested.
+    The driver made each of these requests during the run, because a GPU that already had one is not tested.
     """
     codes: list[float | None] = [driver.recovery_action(gpu.poll) if gpu.poll else None]
     codes += [fault.code for fault in gpu.faults if fault.kind == "recovery_action" and fault.last_at >= began]

@@ -38,7 +38,8 @@ _CAUSE_SHOWS_WITHIN = 2.0  # seconds; a GPU's links go down before the driver fi
 _TICK = 0.1
 _JOB_CHECK_INTERVAL = 0.5
 _FAILURE_CHECK_INTERVAL = 1.0
-# The number of queries to Slurm's controller, which a burn-in of a whole cluster must not overload.
+# Slurm's controller is asked this many times in a run, so that a burn-in of a whole cluster does not overload it. But
+# the time between two queries is at least a second, and at most the poll interval.
 _QUERIES_PER_RUN = 60
 _LAST_POLL_TIMEOUT = 10.0
 _LATE_XIDS = 0.2  # seconds by which the driver may report an Xid later than the call that failed
@@ -119,7 +120,10 @@ async def qualify(monitor: Monitor, request: QualifyRequest) -> tuple[RunResult,
 
 
 async def _claim(monitor: Monitor, request: QualifyRequest) -> DrainedNode | InsideJob | None:
-    """Checks that no pause, Slurm job or pod forbids the test, and returns the right to the GPUs that Slurm gives."""
+    """Checks that no pause, Slurm job or pod forbids the test, and raises CannotTell if one does.
+
+    Returns Slurm's permission to test the GPUs, or None if this is not a Slurm node.
+    """
     settings = request.settings
     if monitor.refresh().paused:
         raise CannotTell("the exporter is paused, so something else needs the GPUs; `resume` ends the pause")
@@ -146,7 +150,7 @@ def _requested_targets(
     facts, names = snapshot.facts, request.names
     if not any(gpu.poll for gpu in facts.gpus):
         conditions = (*snapshot.verdict.conditions, *(each for gpu in snapshot.verdict.gpus for each in gpu.conditions))
-        raise CannotTell(next((f"{each.reason}: {each.message}" for each in conditions), "NVML answers for no GPU"))
+        raise CannotTell(next((f"{each.reason}: {each.message}" for each in conditions), "NVML can't read any GPU"))
     if isinstance(claim, InsideJob):
         own = claim.own_devices(status_document.document(snapshot, request.launcher.simulated)["gpus"])
         return admission.refuse_outside_job(admission.named_targets(facts, names or own), own, claim.job.id)
@@ -158,7 +162,10 @@ def _requested_targets(
 def _with_memory_limits(
     targets: Sequence[QualifyTarget], facts: Facts, settings: Settings
 ) -> tuple[list[QualifyTarget], list[DeviceUnderTest]]:
-    """Returns the targets with the least memory to test, and the devices with the most memory to take."""
+    """Works out how much memory each target must test at least, and how much it may take at most.
+
+    Returns the targets with `least_memory` set, and a DeviceUnderTest with the memory cap for each target.
+    """
     is_unified = _memory_is_the_hosts(facts, settings.path_procfs)
     spare = host.spare_memory(settings.path_procfs) if is_unified else None
     if is_unified and spare is None:
@@ -181,7 +188,8 @@ def _with_memory_limits(
 def _memory_is_the_hosts(facts: Facts, procfs: Path) -> bool:
     """Says whether the GPUs share their memory with the host.
 
-    On Grace they do, unless every GPU has its own memory and the driver is set to hide it from the operating system.
+    On NVIDIA Grace machines they do. The exception is a machine where every GPU has its own memory, and the driver is
+    set to hide that memory from the operating system.
     """
     is_kept = 'CoherentGPUMemoryMode: "driver"' in read_text(procfs / "driver/nvidia/params")
     usages = [usage for gpu in facts.gpus if gpu.poll for usage in gpu.poll.targets().values()]
@@ -238,8 +246,8 @@ class PassRunner:
 
     async def _outcome(self, began: float, ended: float) -> RunResult:
         interruption = self._stop.result() if self._stop.done() else ""
-        # After an interruption there is no time to wait: the job or command that caused it needs the driver to be
-        # released.
+        # After an interruption, don't wait for late Xids. The job or command that interrupted the run is waiting for
+        # this process to release the driver.
         await asyncio.sleep(0 if interruption else _LATE_XIDS)
         patience = min(_LAST_POLL_TIMEOUT, self._setup.settings.poll_timeout)
         readings = await self._setup.watch.last_readings(0 if interruption else patience)
@@ -279,8 +287,8 @@ class PassRunner:
             self._announced.add(pid)
         why = await self._setup.watch.why_no_context(uuid, lambda: self._stress.open_contexts)
         self._interrupt(why or "")
-        # Record the context now. If it fails at once, it is gone before the next tick, but a poll may still have seen
-        # it.
+        # Record the new context at once. A context that fails immediately is gone before `_watch_gpus` looks again, but
+        # a poll may have seen that context and would take it for a job.
         asyncio.get_running_loop().call_soon(lambda: self._setup.watch.note(self._stress.open_contexts))
         return why is not None and not self._stop.done()
 
@@ -327,7 +335,7 @@ class EarlyFailures:
         self._folder, self._procfs = folder, procfs
         self._stored: dict[str, Qualification] = {}
         self._storing: asyncio.Future[None] | None = None
-        self.note = ""  # a remark about the storing, to show to the user
+        self.note = ""  # a note for the user from the code that stores the results, or empty
 
     def store_certain(self, so_far: RunResult) -> None:
         """Stores the failures that have become certain.
@@ -351,7 +359,10 @@ class EarlyFailures:
             self._stored = self._stored | results
 
     async def merge(self, judged: Sequence[JudgedTarget]) -> tuple[list[JudgedTarget], list[Qualification]]:
-        """Returns the final results, and those among them that are not stored yet. A stored failure stays a failure."""
+        """Returns the final results, and those among them that are not stored yet.
+
+        If a failure was stored during the run, the target's final result is a failure too.
+        """
         if self._storing:
             await asyncio.wait([self._storing])
         merged, unstored = [], []

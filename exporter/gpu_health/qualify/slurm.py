@@ -28,12 +28,15 @@ class _Refused(CannotTell):
 
 @dataclass(frozen=True)
 class DrainedNode:
-    """The right to test all GPUs, because the Slurm node is drained and empty."""
+    """Permission to test all GPUs, because the Slurm node is drained and empty."""
 
     node: SlurmNode
 
     def new_job(self) -> str:
-        """Names any job on the node, or returns "". This asks only the node, so it can be called often."""
+        """Returns a clause that names the jobs on the node, or "" if there are none.
+
+        This does not ask Slurm's controller, so it can be called often.
+        """
         with contextlib.suppress(UserError):
             if jobs := self.node.jobs_with_steps():
                 return f"Slurm job {listed(sorted(jobs))} is on the node"
@@ -52,7 +55,7 @@ class DrainedNode:
 
 @dataclass(frozen=True)
 class InsideJob:
-    """The right to test the GPUs of the Slurm job in which `qualify` runs."""
+    """Permission to test the GPUs of the Slurm job in which `qualify` runs."""
 
     job: Job
     conf: slurm_conf.SlurmConf
@@ -63,7 +66,7 @@ class InsideJob:
         job, conf = self.job, self.conf
         allotment = find_gpus_inside_job(job, visible, conf) or find_job_gpus(job, visible, self.numbering, conf)
         if not allotment.is_certain:
-            why = allotment.doubt or "the node doesn't show them all"
+            why = allotment.doubt or "not all of them can be identified on this node"
             raise CannotTell(f"it is not certain which GPUs belong to job {job.id}: {why}")
         return allotment.names
 
@@ -71,7 +74,7 @@ class InsideJob:
 def claim(
     settings: HookSettings, variables: Mapping[str, str], cgroup_job: str, programs: Collection[str] | None
 ) -> DrainedNode | InsideJob | None:
-    """Returns the right that Slurm gives to test the GPUs, or None if this is not a Slurm node.
+    """Returns Slurm's permission to test the GPUs, or None if this is not a Slurm node.
 
     `programs` are the programs that run on the host, or None if they are hidden. Raises CannotTell if Slurm forbids the
     test or does not answer.
@@ -95,7 +98,7 @@ def claim(
             raise CannotTell(str(error)) from None
         if not is_node and programs is not None:
             return None  # The host has Slurm's commands, as a login node does, but no daemon that starts jobs.
-        hint = "SLURMD_NODENAME gives the node's name, and --slurm.config the path to Slurm's commands"
+        hint = "Set SLURMD_NODENAME to the node's name, or set the path to Slurm's commands in the --slurm.config file"
         raise CannotTell(f"Slurm doesn't say whether this node is drained: {error}. {hint}") from None
     if why := _why_not_drained(state) or (jobs and f"still has job {listed(sorted(jobs))}"):
         raise CannotTell(
@@ -133,5 +136,7 @@ def _inside(job: Job, node: SlurmNode, settings: HookSettings, variables: Mappin
     if conf.resources is None:
         conf = replace(conf, resources=node.read_state().resources)
     if job.uses_mps or variables.get("SLURM_SHARDS_ON_NODE") or conf.shares_gpus:
-        raise _Refused("this node shares its GPUs by shards or MPS, so other jobs may get them too. Drain the node")
+        raise _Refused(
+            "this node shares its GPUs by shards or MPS, so other jobs may use the same GPUs. Drain the node"
+        )
     return InsideJob(job, conf, settings.numbering)

@@ -1,4 +1,4 @@
-"""Decides whether a GPU is slow, by comparing it with identical GPUs in this run and with its own earlier passes."""
+"""Decides whether a GPU is slow, compared with identical GPUs in this run and with earlier runs that it passed."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from gpu_health.model.qualification import ARITHMETIC, TRANSFERS, Speed
 from gpu_health.qualify.model import QualifyTarget, RunResult
 
 SLOW = 0.8  # A GPU is slow at this share of the speed that it is compared with, or below.
-_FASTER = 1.1  # A slow GPU must get faster by this factor, which is more than the usual change between runs.
+# A GPU that was found slow counts as faster only if its speed rose by this factor, which is more than the usual change
+# between runs.
+_FASTER = 1.1
 _WARMS_UP_IN = 150.0  # seconds; a card that has run for less may still have the clocks of a cold one
 _WITH_HOST: tuple[Speed, ...] = ("host_to_gpu", "gpu_to_host")
 NAMES: dict[Speed, str] = {
@@ -49,8 +51,9 @@ def speeds(target: QualifyTarget, run: RunResult) -> Speeds:
         "memory": measured.memory.rate if measured.memory else None,
         "host_to_gpu": measured.to_gpu.rate if measured.to_gpu else None,
         "gpu_to_host": measured.from_gpu.rate if measured.from_gpu else None,
-        # The peer speed needs every GPU, or the nearest peer may be missing. It also needs several peers, because with
-        # one peer either GPU may be the slow one.
+        # The peer speed is that of the fastest link. It is judged only if every GPU took part, because otherwise the
+        # nearest peer may be missing. It also needs several peers, because with one peer either GPU may be the slow
+        # one.
         "peer": max(peers) if all_peers_were_tested(run) and len(peers) > 1 else None,
         "fp32": rates.get("fp32"),
         "tensor": rates.get("tensor"),
@@ -61,7 +64,8 @@ def speeds(target: QualifyTarget, run: RunResult) -> Speeds:
 def all_peers_were_tested(run: RunResult) -> bool:
     """Says whether every GPU of the node was tested with all of its peers.
 
-    A GPU that has stopped is left out of the copies. After a failed copy, so are the other links of both GPUs.
+    That is not so if a GPU's test ended early, because that GPU is left out of the peer copies. Nor is it so after a
+    failed copy, because the remaining links of both GPUs are then skipped.
     """
     measured = [other.measured for other in run.targets]
     has_stopped = any(each.ended_early or any(link.failure for link in each.peers) for each in measured)
@@ -89,7 +93,7 @@ def why_not_judged(target: QualifyTarget, healthy: Sequence[QualifyTarget], run:
     """Returns a clause that says why the target's speed can't be judged, or "" if it can be."""
     if _has_reference(target, healthy, run):
         return ""
-    return _why_not_comparable(target) or "there is no identical GPU or earlier pass to compare with"
+    return _why_not_comparable(target) or "there is no identical GPU or earlier good run to compare with"
 
 
 def _why_not_comparable(target: QualifyTarget) -> str:
@@ -121,7 +125,10 @@ def _is_as_slow_as_before(target: QualifyTarget, healthy: Sequence[QualifyTarget
 
 
 def _comparable(target: QualifyTarget, run: RunResult) -> Speeds:
-    """Returns the target's speeds, without those that something other than the card may have lowered."""
+    """Returns the target's speeds that can be compared.
+
+    A speed is left out if other work or a lower power limit may have reduced it.
+    """
     if _why_not_comparable(target):
         return {}
     return _without(speeds(target, run), _WITH_HOST if target.way_to_host is None else ())
@@ -144,12 +151,14 @@ def _references(target: QualifyTarget, healthy: Sequence[QualifyTarget], run: Ru
             if not target.nvlinks or target.nvlinks != other.nvlinks:
                 other_speeds.pop("peer", None)
             neighbours.append(other_speeds)
-    # Of two neighbours, the faster one counts, because it shows what the model can do.
+    # The median of the neighbours counts. With two middle values the faster is taken, because it shows what the model
+    # can do.
     yield _Reference("its neighbours of the same model", neighbours, statistics.median_high)
     earlier = [
         _without(dict(past.speeds), ARITHMETIC if past.seconds < min(run.seconds / 2, _WARMS_UP_IN) else ())
         for past in target.earlier_passes
         if (past.setting, past.address) == (target.setting, target.gpu.address)
     ]
-    # Of two earlier passes, the slower one counts, because a card's best result is not a fair standard.
-    yield _Reference("in its own earlier passes", earlier, statistics.median_low)
+    # The median of the earlier runs counts. With two middle values the slower is taken, because a card's best result is
+    # not a fair standard.
+    yield _Reference("in its own earlier runs", earlier, statistics.median_low)

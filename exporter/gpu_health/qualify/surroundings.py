@@ -24,8 +24,9 @@ def with_speed_factors(
 ) -> list[QualifyTarget]:
     """Returns the targets with the factors that their speeds depend on. `targets` must be all that will be tested."""
     tested_uuids = {target.uuid for target in targets}
-    # Host copies can't be compared inside a job, because jobs share the PCIe switches and the host's memory. Nor can
-    # they in a virtual machine, which does not know where its memory is.
+    # The speed of host copies can't be compared inside a job, because jobs share the PCIe switches and the host's
+    # memory. It can't be compared in a virtual machine either, because the machine does not know which CPU socket has
+    # its memory.
     host_is_steady = not (in_job or facts.machine.guest)
     result = []
     for target in targets:
@@ -62,7 +63,10 @@ def busy_cards(facts: Facts, tested_uuids: Collection[str]) -> set[str]:
 
 
 def with_busy_cards(target: QualifyTarget, busy: Collection[str]) -> QualifyTarget:
-    """Returns the target, marked so that no speed is compared that the work on the busy cards may have lowered."""
+    """Returns the target, with marks on the speeds that other work may have lowered, so that they are not compared.
+
+    Work on any card affects the target's host copies. Work on the target's own card affects all of its speeds.
+    """
     if not busy:
         return target
     is_alone = target.has_card_to_itself and target.gpu.address not in busy

@@ -17,13 +17,14 @@ from gpu_health.qualify.model import HealthReadings, QualifyTarget
 from gpu_health.qualify.readings import HealthReadingsLog
 from gpu_health.sources import host
 
-# Memory in use may grow by this much without meaning a job. It is less than a job's context, and more than the test's
-# context grows by when it launches kernels.
+# The memory in use may grow by this much before the growth counts as a job. A job's context takes more than this. The
+# test's own context grows by less than this when it launches kernels.
 _DRIFT = 128 * MIB
-# The same allowance where the process list shows every job, so that memory is only a second check.
+# This replaces _DRIFT where the process list shows every job, because the memory is then only a second check.
 _DRIFT_WITH_FULL_LIST = 448 * MIB
 _PAGE_TABLES = 1 / 512  # the share of allocated memory that page tables add, with the smallest pages
-# Records of the test's own contexts: one minute of them, which is longer than any poll stays valid.
+# How many records of the test's own contexts are kept. They cover one minute, which is longer than any poll stays
+# valid.
 _HISTORY_LENGTH = 600
 _LINGERING = 0.5  # seconds for which the driver may still list a child that has ended
 _UNLISTED_WITHIN = 3.0  # seconds after which the driver has certainly stopped listing that child
@@ -44,7 +45,7 @@ class OwnUsage(NamedTuple):
 
     pids: frozenset[int] = frozenset()
     contexts: int = 0
-    held: int | None = 0  # bytes besides the contexts themselves; None while the amount is changing
+    held: int | None = 0  # bytes that the children allocated, without the contexts' own memory; None while changing
 
     @classmethod
     def of(cls, open_contexts: Sequence[OpenContext]) -> OwnUsage:
@@ -53,7 +54,7 @@ class OwnUsage(NamedTuple):
 
     @classmethod
     def over(cls, moments: Sequence[OwnUsage]) -> OwnUsage:
-        """Returns the most that a poll could have seen, if the poll was made at any of those moments."""
+        """Combines the usage at several moments into the most that a poll at any of these moments could have seen."""
         return cls(
             frozenset().union(*(moment.pids for moment in moments)),
             max(moment.contexts for moment in moments),
@@ -63,7 +64,7 @@ class OwnUsage(NamedTuple):
 
 class _ReasonToStop(NamedTuple):
     message: str
-    # Seconds within which the reason ends, if the test's last child caused it.
+    # The cause may be a child of the test that has just ended. If so, the reason goes away within this many seconds.
     ends_within: float = _UNLISTED_WITHIN
 
 
@@ -81,17 +82,17 @@ class _Watched(NamedTuple):
 
 
 class JobDetector:
-    """Detects a job on a GPU under test, and does not mistake the test's own children for one.
+    """Detects a job on a GPU under test, and does not mistake the test's own children for a job.
 
-    The detector reads the process list. That list can hide processes, so it also checks the memory in use. The `usages`
-    that its methods take are those of the instances that share one memory.
+    The detector reads the process list. That list can hide processes, so the detector also checks the memory in use. In
+    the methods, `usages` has the usage of the GPU, or of each MIG instance that shares the target's memory.
     """
 
     def __init__(self, idle: Usage, visibility: Visibility, shared_overheads: dict[int, int] | None = None) -> None:
         """Takes the usage of the idle GPU as the baseline.
 
-        The detectors of identical GPUs share `shared_overheads`. It maps a number of contexts to the least memory that
-        so many contexts took on any of those GPUs, in any round.
+        An overhead is the memory that the test's contexts take by themselves. The detectors of identical GPUs share
+        `shared_overheads`. For each number of contexts, it has the smallest overhead seen on any of those GPUs.
         """
         self._shared_overheads = {} if shared_overheads is None or idle.other_probe else shared_overheads
         list_says_all = visibility.lists_every_process and idle.processes is not None
@@ -102,7 +103,7 @@ class JobDetector:
         )
         self._drift = _DRIFT_WITH_FULL_LIST if list_says_all else _DRIFT
         self._pids_are_the_drivers = visibility.pids_are_the_drivers
-        # The least memory that the contexts of each set of children took.
+        # The smallest overhead seen so far, by the pids of the children that had the contexts.
         self._overheads: dict[frozenset[int], int] = {}
 
     def listed_newcomer(self, usages: Sequence[Usage], own: OwnUsage) -> str:
@@ -118,8 +119,9 @@ class JobDetector:
     def has_unseen_newcomer(self, usages: Sequence[Usage], own: OwnUsage, is_usual: bool = False) -> bool:
         """Says whether more memory is in use than the test explains, which means that a hidden job has started.
 
-        A job that started while the test allocated memory looks like a part of the test's context. It shows only by
-        comparison with the same context on an identical GPU or in an earlier round, which `is_usual` allows.
+        If a job starts while the test allocates memory, the job's memory looks like a part of the test's context. Such
+        a job shows only when the context is compared with one on an identical GPU, or in an earlier round. That
+        comparison is made only if `is_usual` is true, which means that the contexts are those of the single-GPU passes.
         """
         memory = usages[0].memory
         if self._idle_used is None or own.held is None or not memory or any(usage.other_probe for usage in usages):
@@ -129,7 +131,7 @@ class JobDetector:
             return False
         expected = max(0, min(overhead, self._overheads.get(own.pids, own.contexts * admission.LARGEST_CONTEXT)))
         least = min(expected, self._shared_overheads.get(own.contexts, expected)) if is_usual else expected
-        # A later reading may show a context that is half freed.
+        # Share only the first reading of these children. A later one may show a half-freed context, which is too small.
         if is_usual and own.pids not in self._overheads:
             self._shared_overheads[own.contexts] = least
         self._overheads[own.pids] = expected = least
@@ -234,7 +236,8 @@ class GpuWatcher:
         if not poll:
             return None
         if now - poll.at > self._monitor.policy.poll_timeout:
-            # No job can start on a GPU that has failed, so its silence must not end the test of the other GPUs.
+            # The polls of this GPU have stopped. If the GPU has failed, no job can start on it, so the test of the
+            # other GPUs continues.
             is_blind = by_memory_too and not watched.log.has_seen_it_fail
             return _ReasonToStop(f"NVML no longer says who uses {target}") if is_blind else None
         if not (usages := watched.usages(poll)):
