@@ -143,7 +143,7 @@ def test_a_faulty_gpu_fails_a_sound_one_passes_and_one_in_use_is_left_alone(make
     assert qualify.gpus[1]["memory"]["wrong"]["first"][0]["bits"] == [3]
     assert f"pid {JOB} (python" in qualify.gpus[2]["message"]
     assert qualify.contexts() == {(0, None), (1, None)}
-    assert any("each pass must run at least once" in note for note in qualify.document["notes"])
+    assert any("each part of the test must run at least once" in note for note in qualify.document["notes"])
 
 
 @pytest.mark.slow
@@ -177,7 +177,7 @@ def test_a_failure_holds_until_a_later_pass_and_a_card_is_held_to_its_own_past(l
     assert (lone(), lone.status, reasons()) == (["passed"], 0, [])
     lone.node.set(0, link_speed=0.5)
     assert (lone(), lone.status, reasons()) == (["slow speed"], 0, ["qualify_slow"])
-    assert "its own earlier passes" in lone.gpus[0]["message"]
+    assert "its own earlier runs" in lone.gpus[0]["message"]
 
 
 @pytest.mark.slow
