@@ -23,7 +23,8 @@ from gpu_health.state import qualify_runs, socket_client
 from gpu_health.state.folder import StateFolder
 
 _TIME_TO_STOP_PROBES = 1.0  # seconds before the deadline that are kept for stopping unfinished probes
-# The share of the time that `qualify` gets to stop. The rest is needed to report the status if `qualify` does not stop.
+# The share of the remaining time to spend waiting for a running `qualify` to stop. The rest is kept for getting the
+# status, even if `qualify` does not stop.
 _SHARE_FOR_QUALIFY = 0.75
 
 
@@ -47,7 +48,9 @@ class _DaemonProbeAnswer(TypedDict):
 def daemon_folder(settings: Settings) -> StateFolder:
     """Returns the state folder of the daemon that the settings describe."""
     if settings.is_demo_without_folder:
-        raise BadSetting("--demo: also give the demo's --state.dir, which the commands on its status page show")
+        raise BadSetting(
+            "--demo: also give the demo's --state.dir; you can copy it from a command on the demo's status page"
+        )
     return StateFolder(settings.state_path)
 
 
@@ -86,7 +89,7 @@ def probe_now(
     if folder and claim != "none":
         requester = "a job that is about to start" if claim == "before_job" else "a probe that reserves the GPUs"
         until = now + (probe_deadline - now) * _SHARE_FOR_QUALIFY
-        # With "before_job" the GPU may be shared with another job. A `qualify` that runs inside a job is then not
+        # The claim "before_job" means that another job may share the GPU. So a `qualify` that runs inside a job is not
         # stopped.
         qualifying = qualify_runs.end(folder, names, requester, until, spare_jobs=claim == "before_job")
     if folder and (answer := _ask_to_probe(folder, names, claim, probe_deadline)):

@@ -32,7 +32,7 @@ def ask_fleet(
 ) -> list[NodeRow]:
     """Returns a row for each target, even if the target gave no answer.
 
-    `gpus` and `fail_on` are the flags of `check`.
+    `gpus` and `fail_on` are the values of the flags --gpus and --fail-on of `check`.
     """
     client, shape = remote.Client(credentials, [target.url for target in targets]), Shape(Status)
     # Use only half of the file descriptors, because a request that has timed out may keep its socket open for a while.

@@ -29,7 +29,7 @@ async def watching(node_setup: NodeSetup, timeout: float, names: Sequence[str] =
     settings = node_setup.settings
     if "log_level" in settings.model_fields_set:
         logs.set_up(settings.log_level, settings.log_format)
-    else:  # The command's output already reports everything that the log would.
+    else:  # The log is switched off, because it would only repeat the command's output.
         logging.disable()
     settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 

@@ -105,7 +105,7 @@ class NodeClient:
     def _add_daemons_conditions(self, status: Status) -> None:
         """Adds the conditions that the daemon reported to the status.
 
-        A probe in this process does not know the daemon's faults if the daemon uses another state folder.
+        If the daemon uses another state folder, a status that was made in this process lacks the daemon's faults.
         """
         if self._from_daemon:
             status["conditions"] += self._from_daemon["conditions"]

@@ -162,7 +162,7 @@ class Client:
         return http.client.HTTPSConnection(url.hostname or "", url.port or 443, timeout=timeout, context=self._tls)
 
     def get(self, url: SplitResult, shape: Shape[T], socket_timeout: float | None = None) -> T:
-        """Returns the JSON document at that address, if it has that shape. Raises NoStatus."""
+        """Returns the JSON document at `url`. Raises NoStatus if there is none, or if it does not match `shape`."""
         where = describe(url)
         try:
             with contextlib.closing(self._connection(url, socket_timeout)) as connection:

@@ -1,4 +1,4 @@
-"""Chooses the node that a command works on, which is the real node or the demo's, and the settings for that node."""
+"""Chooses whether a command works on the real node or on a simulated node, and prepares the settings for that node."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ class NodeSetup(NamedTuple):
 def set_up_node(settings: Settings, launcher: Launcher, role: Role = CHECK) -> Iterator[NodeSetup]:
     """Prepares the real node, or the simulated node with --demo, for the length of a `with` block.
 
-    Inside a Slurm job, the role is changed to expect only that job's GPUs. A command other than the daemon also
-    inherits the daemon's policy.
+    `role` says how the monitor behaves. Inside a Slurm job, it is changed so that the monitor expects only that job's
+    GPUs. A command other than the daemon also takes the running daemon's settings for judging GPUs.
     """
     if not settings.demo:
         if job := host.own_slurm_job(settings.path_procfs):

@@ -21,7 +21,7 @@ class WrongShape(Exception):
 
     def __init__(self, problem: str) -> None:
         super().__init__(
-            f"the daemon is older than this command ({__version__}), or it is another program: {problem}. "
+            f"the daemon is older than this command ({__version__}), or another program has this address: {problem}. "
             "Upgrade and restart the daemon, or check its address"
         )
 

@@ -74,7 +74,7 @@ def targets(arguments: argparse.Namespace) -> list[DaemonTarget]:
         except ValueError as error:
             raise BadSetting(f"{source}: {error}") from None
         if not count:  # An empty list, as from a script's unset variable, must not look like a healthy fleet.
-            raise BadSetting(f"{source}: it names no node")
+            raise BadSetting(f"{source}: the list names no node")
 
     for text in arguments.urls:
         add("--url", _of_url(text, pattern))

@@ -169,7 +169,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
         "bundle",
         epilog="The bundle contains serial numbers and the ids of jobs and pods.\n"
         "It contains no command lines, user names or process names.\n"
-        "Exit status: 0; 1 if it can't write the file, or there is no such GPU.",
+        "Exit status: 0 on success; 1 if it can't write the file, or there is no such GPU.",
     )
     parser.add_gpus("Only these cards. You can name a card that is no longer in the node.")
     parser.add_argument(
@@ -213,7 +213,7 @@ async def _gather(node_setup: NodeSetup, names: list[str], timeout: float) -> Bu
     snapshot = await _take_snapshot(node_setup, timeout / 2)
     document = status_document.document(snapshot, node_setup.launcher.simulated)
     missing_parts = (
-        [] if snapshot.ready else ["some of the driver's readings: the driver did not answer in time; see --timeout"]
+        [] if snapshot.ready else ["some GPU readings: the driver did not answer in time; try a longer --timeout"]
     )
     cards = _pick_cards(snapshot, _known_cards(StateFolder(settings.state_path)), names)
     histories, node_history = _histories(settings.state_path, cards, missing_parts)

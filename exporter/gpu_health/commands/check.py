@@ -56,7 +56,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     arguments = _parser().parse_args(argv)
     deadline = process_started() + arguments.timeout - min(_CLEANUP_TIME, arguments.timeout / 4)
     targets = check_targets.targets(arguments)
-    # A daemon has its own settings, so a mistake in this machine's environment variables must not prevent asking it.
+    # A daemon has its own settings, so this machine's environment variables are ignored when a daemon is asked.
     settings = loading.load(arguments, environment={} if targets else os.environ)
     if not targets:
         from gpu_health.client.local import (
@@ -65,7 +65,10 @@ def run(argv: list[str], launcher: Launcher) -> int:
 
         return _report(*check_without_daemon(settings, launcher, arguments.gpus, deadline), arguments)
     if any(getattr(arguments, name) is not None for name in loading.SETTINGS):
-        print("With --url the daemon's own settings apply, so the settings given here are ignored.", file=sys.stderr)
+        print(
+            "With --url or --nodes the daemon's own settings apply, so the settings given here are ignored.",
+            file=sys.stderr,
+        )
     credentials = remote.credential_files(arguments)
     if check_targets.is_fleet(arguments):
         rows = ask_fleet(targets, credentials, arguments.gpus, arguments.fail_on, arguments.node_timeout, deadline)

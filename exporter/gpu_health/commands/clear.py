@@ -56,7 +56,7 @@ async def _read_facts(node_setup: NodeSetup, names: Sequence[str]) -> Facts:
 
 
 def run(argv: list[str], launcher: Launcher) -> int:
-    parser = Parser("clear", epilog="Exit status: 0; 1 if the faults could not be cleared.")
+    parser = Parser("clear", epilog="Exit status: 0 on success; 1 if the faults could not be cleared.")
     parser.add_gpus("Clear only the faults of these GPUs, and keep the node's faults.")
     loading.add_flags(parser, shown=False)
     arguments = parser.parse_args(argv)
@@ -66,7 +66,8 @@ def run(argv: list[str], launcher: Launcher) -> int:
     with control.plain_errors(folder):
         if answer is None and not settings.demo and (count := forget_results(settings, launcher, arguments.gpus)):
             print(
-                f"Forgot {counted(count, 'result')} of qualify. Other faults can be cleared only while a daemon runs."
+                f"Forgot {counted(count, 'result')} in which qualify found a GPU faulty or slow. "
+                "Other faults can be cleared only while a daemon runs."
             )
             return 0
     if answer is None:
@@ -79,7 +80,8 @@ def run(argv: list[str], launcher: Launcher) -> int:
             qualify_results.clear(folder, results)
         except (OSError, ValueError) as error:
             print(
-                f"qualify will still compare the card with its earlier speeds: {printable(error, 1024)}",
+                "The results of qualify could not be cleared, so qualify will still compare the card with its "
+                f"earlier speeds: {printable(error, 1024)}",
                 file=sys.stderr,
             )
     return 0

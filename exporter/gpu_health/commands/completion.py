@@ -26,8 +26,8 @@ _FOLDER = shtab.DIRECTORY | {"fish": f"(__fish_complete_directories {_FISH_VALUE
 _PATHS = {"FILE": _FILE, "PATH": _FILE, "SOCKET": _FILE, "FOLDER": _FOLDER}
 
 # Bash splits words at = and :, as in --format=json or --url gpu1:9723, and shtab would treat the pieces as separate
-# arguments. This wrapper joins the pieces again. Only a value that follows its flag's = stays a separate word, so that
-# it can be completed.
+# arguments. This wrapper joins the pieces again. The exception is --flag=value, which becomes the two words --flag and
+# value, so that shtab can complete the value.
 _BASH_JOINING = """
 _gpu_health_exporter() {
   local word words=() joins=
@@ -50,7 +50,9 @@ complete -o bashdefault -F _gpu_health_exporter gpu-health-exporter
 
 
 def run(argv: list[str], launcher: Launcher) -> int:
-    parser = Parser("completion", usage="{bash,zsh,fish}", epilog="The packages already install these scripts.")
+    parser = Parser(
+        "completion", usage="{bash,zsh,fish}", epilog="The deb and rpm packages already install these scripts."
+    )
     parser.add_argument("shell", choices=("bash", "zsh", "fish"), help="The shell that will use the script.")
     loading.add_flags(parser, shown=False)  # Every command accepts the daemon's flags.
     arguments = parser.parse_args(argv)
@@ -81,7 +83,10 @@ def parser_of(command: str) -> Parser:
 
 
 def _copy_arguments(real: Parser, outline: argparse.ArgumentParser, shell: str) -> None:
-    """Copies the arguments that the help shows from `real` to `outline`, with the values to offer for each."""
+    """Copies a command's arguments from its parser, `real`, to the parser that shtab reads, `outline`.
+
+    Arguments that the help hides are skipped. Each copy gets the values that the shell should offer.
+    """
     for action in real.arguments():
         if action.help == argparse.SUPPRESS:
             continue

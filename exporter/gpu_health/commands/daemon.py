@@ -45,8 +45,8 @@ async def answer_request(monitor: Monitor, demo: bool, request: Request) -> Answ
         return {"held_by": await monitor.let_go(_CHILDREN_END_WITHIN)}
     facts, names = monitor.refresh(), request.get("gpus", [])
     try:
-        # The names in a pause are checked only after every GPU has answered, because a name may belong to a GPU that
-        # has not answered yet.
+        # The GPU names in a pause request are checked only after every GPU has answered. Until then, an unknown name
+        # may belong to a GPU that has not answered yet.
         all_known = bool(facts.gpus) and all(gpu.poll for gpu in facts.gpus)
         addresses = _addresses(facts, names) if request["do"] == "clear" or all_known else []
     except LookupError as error:
@@ -77,7 +77,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     commands = "\n".join(f"  {name:12}{summary}" for name, summary in COMMANDS.items())
     parser = Parser(
         description="Says whether a new process can use each NVIDIA GPU, and if not, why not and how to fix it.",
-        epilog="Exit status: 0; 1 if it can't listen; 2 for bad settings.",
+        epilog="Exit status: 0 after a normal stop; 1 if it can't listen on its address; 2 for bad settings.",
         usage="[COMMAND] [flags | --help | --version]",
     )
     parser.description = f"{parser.description}\n\ncommands (without a command, the daemon runs):\n{commands}"

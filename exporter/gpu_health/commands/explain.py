@@ -40,7 +40,7 @@ _ADVICE = {
 def run(argv: list[str], launcher: Launcher) -> int:
     parser = Parser(
         "explain",
-        epilog="Without a name, it lists the runbooks. Exit status: 0; 2 for an unknown name.",
+        epilog="Without a name, it lists the runbooks. Exit status: 0 on success; 2 for an unknown name.",
         usage="[REASON | XID]",
     )
     parser.add_argument(

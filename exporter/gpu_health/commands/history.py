@@ -17,7 +17,7 @@ def _parser() -> Parser:
     parser = Parser(
         "history",
         epilog="If you may not read the history file, the command asks this node's daemon over HTTP.\n"
-        "Exit status: 0; 2 for bad flags; 3 if the history can't be read.",
+        "Exit status: 0 on success; 2 for bad flags; 3 if the history can't be read.",
     )
     parser.add_argument("--job", type=checked(parse_job), metavar="ID", help="Only this Slurm job's events.")
     parser.add_argument("--pod", type=checked(parse_owner), metavar="POD",

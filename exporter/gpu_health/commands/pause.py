@@ -30,11 +30,11 @@ def run(argv: list[str], launcher: Launcher) -> int:
     parser = Parser(
         "pause",
         usage="[flags] [-- COMMAND]",
-        epilog="With a command, the pause lasts until the command ends. A running qualify is stopped first.\n"
-        "Exit status: 0, or the command's; 1 if the driver is still held, and then the command is not run.",
+        epilog="With -- COMMAND, the pause lasts until COMMAND ends. A running qualify is stopped first.\n"
+        "Exit status: 0 on success, or the exit status of COMMAND; 1 if the driver is still held (COMMAND is not run).",
     )
     parser.add_argument("--for", dest="seconds", type=checked(parse_timeout), metavar="DURATION",
-                        help="The longest time to pause. Default without a command: 10m.")  # fmt: skip
+                        help="The longest time to pause. Default without COMMAND: 10m.")  # fmt: skip
     parser.add_argument("--probes", action="store_true", help="Pause only the probes. No GPU's state changes.")
     parser.add_gpus("With --probes: only these GPUs' probes.", instances=True)
     loading.add_flags(parser, shown=False)
@@ -70,24 +70,28 @@ def run(argv: list[str], launcher: Launcher) -> int:
 
 
 def _release_driver(folder: StateFolder, probes_only: bool, gpus: list[str]) -> bool:
-    """Tells the daemon about the pause, stops `qualify`, and waits until they have released the driver or the GPUs.
+    """Tells the daemon about the pause, stops `qualify`, and waits until both have released the driver.
+
+    With `probes_only`, it waits only until their CUDA contexts are gone.
 
     Returns whether a daemon is running. Raises UserError if a process still holds the driver.
     """
     answer = control.ask(folder, {"do": "heed_pauses", "gpus": gpus})
     if answer is None:
         _print_notice(
-            f"No daemon uses {printable(folder.path, 4096)}. A daemon that starts there will obey this pause."
+            f"No daemon uses {printable(folder.path, 4096)}. "
+            "A daemon that starts with this folder will obey this pause."
         )
     elif answer["held_by"]:
         raise _stuck_error(answer["held_by"])
-    # A pause of only the probes does not stop a `qualify` that runs inside a job. Prologs make such pauses, and one
-    # job's Prolog must not stop another job's `qualify`.
+    # A pause of only the probes does not stop a `qualify` that runs inside a job. A site's own Prolog may make such
+    # a pause, and one job's Prolog must not stop another job's `qualify`.
     if held_by := qualify_runs.end(folder, gpus, "a pause", time.monotonic() + _QUALIFY_ENDS_WITHIN, probes_only):
         raise UserError(f"the driver is still held by a qualify that did not stop: pid {listed(held_by)}")
     deadline = time.monotonic() + _RELEASE_TIMEOUT
     while folder.is_announced("context" if probes_only else "driver"):
-        if time.monotonic() > deadline and gpus:  # A context that remains is on a GPU that was not named.
+        # If only some GPUs are paused, a CUDA context that still exists is assumed to be on one of the other GPUs.
+        if time.monotonic() > deadline and gpus:
             break
         if time.monotonic() > deadline:
             raise UserError("the driver is still held by a second daemon, a `check` or a `qualify`")

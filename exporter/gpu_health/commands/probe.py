@@ -26,8 +26,8 @@ def run(argv: list[str], launcher: Launcher) -> int:
                         "mode, just after a job, or while probes are paused. "
                         "A qualify on them is stopped first.")  # fmt: skip
     claims.add_argument("--before-job", dest="claim", action="store_const", const="before_job",
-                        help="Like --reserved, but for GPUs that other jobs may share. "
-                        "GPUs in exclusive mode are not probed.")  # fmt: skip
+                        help="Use this before a job starts on GPUs that other jobs may share. It works like "
+                        "--reserved, but GPUs in exclusive mode are not probed.")  # fmt: skip
     parser.add_timeout()
     parser.add_format()
     loading.add_flags(parser, shown=False)

@@ -91,7 +91,7 @@ async def _gather(node_setup: NodeSetup) -> Document:
     document = status_document.document(snapshot, node_setup.launcher.simulated)
     try:
         if snapshot.facts.paused or node_setup.demo:
-            raise OSError("the real driver must not be used during a pause or a demo")
+            raise OSError("it uses the real driver, which is not allowed during a pause or a demo")
         smi_readings, problem = await in_background(lambda: nvidia_smi.ask(node_setup.settings.poll_timeout)), ""
     except OSError as error:
         smi_readings, problem = {}, printable(error.strerror or error)

@@ -9,7 +9,7 @@ from gpu_health.state import pauses
 
 
 def run(argv: list[str], launcher: Launcher) -> int:
-    parser = Parser("resume", epilog="Exit status: 0; 1 if the pauses could not be ended.")
+    parser = Parser("resume", epilog="Exit status: 0 on success; 1 if the pauses could not be ended.")
     loading.add_flags(parser, shown=False)
     folder = control.daemon_folder(loading.load(parser.parse_args(argv)))
     with control.plain_errors(folder):

@@ -21,9 +21,11 @@ from types import FrameType
 
 from gpu_health.children import channel
 
-# The two time limits below are counted in ticks, so time during which the container was frozen does not count.
+# The length of one wait, in seconds. The two time limits below count such waits and do not read a clock, so time
+# during which the container was frozen does not count.
 _TICK = 1.0
-WATCHDOG = 45  # This is shorter than the minute after which the Helm chart's liveness probe gives up.
+# A daemon that sends no notice for this long is killed. The Helm chart's liveness probe waits longer: one minute.
+WATCHDOG = 45
 _CHILDREN_END_WITHIN = 3
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 

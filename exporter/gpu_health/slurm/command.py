@@ -32,9 +32,9 @@ def run(argv: list[str], launcher: Launcher) -> int:
         "slurm",
         usage=f"{{{','.join((*HOOKS, CHECK))}}} [FILE] [flags]",
         epilog="Configure Slurm to run the scripts in slurm/, which call this command.\n"
-        "It accepts the daemon's flags, and reads them before those of the setting daemon-flags.\n"
+        "It accepts the daemon's flags. The flags in the setting daemon-flags are added after them.\n"
         f"Exit status: 0, even if the hook itself has a problem; {STOP_JOB} if the job may not start.\n"
-        f"For {CHECK}: 0; 2 if a setting is bad.",
+        f"For {CHECK}, the exit status is 0 if the settings are valid, and 2 if they are not.",
     )
     parser.add_argument("hook", choices=(*HOOKS, CHECK), help=f"The hook to run, or {CHECK}.")
     parser.add_argument("file", nargs="?", type=Path, help=f"The settings file. Default: {hook_settings.usual_file()}.")
@@ -88,8 +88,8 @@ def _load_settings(name: str, file: Path | None, flags: list[str]) -> tuple[Hook
 def _run_hook(name: str, hook: Hook, troubles: list[str]) -> bool:
     """Runs the hook, and returns whether the job may start.
 
-    Slurm drains a node whose Prolog or Epilog fails. So an error in the hook itself is only logged or added to
-    `troubles`, and the job may start.
+    Slurm drains a node whose Prolog or Epilog fails. So an error in the hook itself does not stop the job. The error is
+    logged, or added to `troubles`, the list of problems that the caller logs and reports to the daemon.
     """
     job = Job.from_environment(os.environ)
     for variable in [variable for variable in os.environ if variable.startswith("CUDA_")]:

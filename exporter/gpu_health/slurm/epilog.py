@@ -48,8 +48,8 @@ def _comment_on_failure(hook: Hook, job: Job) -> None:
 def _comment_text(evidence: HistoryEvent, node: str) -> str:
     """Returns the note for a job's AdminComment.
 
-    The note is in lower case, because sacctmgr would change it to lower case. It has no comma and no "|", because
-    commas separate notes and "|" separates the columns of sacct.
+    sacctmgr stores comments in lower case, so the note is in lower case from the start. The note has no comma and no
+    "|", because commas separate notes and "|" separates the columns of sacct.
     """
     gpu = gpu_label(evidence)
     cause = f"Xid {evidence['xid']}" if evidence["xid"] else evidence["reason"]

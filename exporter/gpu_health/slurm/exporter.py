@@ -1,4 +1,4 @@
-"""How the Slurm hooks reach the exporter: the daemon's settings, its address, and a client for this node."""
+"""Loads the daemon's settings and address for the Slurm hooks, and gives the hooks a client that asks about GPUs."""
 
 from __future__ import annotations
 
@@ -62,7 +62,10 @@ def load_daemon_settings(flags: Sequence[str]) -> DaemonSettings:
 
 
 def daemon_endpoint(settings: HookSettings) -> remote.Endpoint | None:
-    """Returns the daemon that `url` and `url-flags` name, or None if `url` is empty. Raises BadSetting."""
+    """Returns the daemon's address and credentials from the settings `url` and `url-flags`.
+
+    Returns None if `url` is empty. Raises BadSetting if either setting has a mistake.
+    """
     if not settings.url:
         return None
     remote.add_flags(parser := Parser("slurm"))
@@ -97,7 +100,9 @@ class Exporter(NodeClient):
     def get_status(self, deadline: float, probes: bool = False) -> Status:
         status = self._refuse_demo(super().get_status(deadline, probes))
         if self.daemon_has_answered and not self._daemon.has_daemon():
-            self.trouble = "probes and pauses do not reach the daemon; daemon-flags must name its state folder"
+            self.trouble = (
+                "the hooks can't send probes or pauses to the daemon; daemon-flags must name its state folder"
+            )
         return status
 
     def get_local_status(self, deadline: float) -> Status:

@@ -38,7 +38,8 @@ def run(hook: Hook) -> None:
     is_being_tested = bool(drain) and _is_being_tested(hook, before)
     may_probe &= not is_being_tested  # A probe that reserves the GPUs would stop the test.
     if drain and may_probe and before.may_resume and not hook.why_not_drain(status, apply_boot_grace=False):
-        # Probe even if the status shows a fault. On an exclusive-mode GPU, only this probe can clear a failed probe.
+        # Probe even if the status shows a fault. Routine probes skip a GPU in exclusive mode, so only this probe can
+        # clear the fault that a failed probe has left on such a GPU.
         probed, has_jobs = _probe(hook, drain, status, deadline)
     status = probed.status
     remaining = [finding for finding in drain.findings if _remains(finding, status)] if drain else []
@@ -94,9 +95,10 @@ def _probe(hook: Hook, drain: Drain, status: Status, deadline: float) -> tuple[P
 
 
 def _remains(finding: Finding, status: Status) -> bool:
-    """Says whether a cause of the drain that does not make a GPU unavailable is still present.
+    """Says whether the finding is about a process or memory that is still on the GPU.
 
-    Such a cause is a process or memory that a job left behind, or a process that occupied the GPU during a Prolog.
+    A job may have left the process or memory behind, or a Prolog may have found the GPU occupied. Neither makes the GPU
+    unavailable, so the status does not list them as faults.
     """
     gpu = finding.card and finding.card.find(status["gpus"])
     conditions = [condition for part in Device(gpu).parts for condition in part.status["conditions"]] if gpu else []

@@ -113,8 +113,8 @@ class Hook:
     ) -> None:
         """Drains the node with a reason that names only these findings.
 
-        Nothing changes if another hook has changed the reason since `before` was read, because that hook knows more
-        than `status` does.
+        `before` is the node's state when this hook started. Nothing changes if another hook has changed the reason
+        since then, because that hook's information is newer than `status`.
         """
         with self.records.lock("drain", _LOCK_WAIT):
             node_state = self.node.read_state()
@@ -147,7 +147,7 @@ class Hook:
             self.log.warning(f"drained {self.node.name}: {reason}")
 
     def resume(self, before: SlurmNodeState) -> None:
-        """Resumes the node, unless its state forbids that or its drain reason has changed since `before` was read."""
+        """Resumes the node, if its state allows that and its drain reason is still the same as in `before`."""
         with self.records.lock("drain", _LOCK_WAIT):
             node_state = self.node.read_state()
             if node_state.may_resume and node_state.reason == before.reason:

@@ -71,7 +71,7 @@ class JobGpus:
     names: tuple[str, ...] = ()  # the names of the devices
     is_certain: bool = False  # True if `names` has all of the job's devices and no others
     is_short: bool = False  # True if Slurm gave the job a GPU that the node does not show
-    doubt: str = ""  # why Slurm's order is unknown, if the setting `numbering` would help
+    doubt: str = ""  # why the order of Slurm's list is unknown, for the warning about `numbering`; or ""
 
 
 def find_job_gpus(job: Job, gpus: list[GpuStatus], numbering: Sequence[str], conf: SlurmConf) -> JobGpus:
@@ -117,9 +117,9 @@ def find_gpus_inside_job(job: Job, visible: list[GpuStatus], conf: SlurmConf) ->
 
 
 def possible_orders(gpus: list[GpuStatus], numbering: Sequence[str], conf: SlurmConf) -> tuple[list[Order], str]:
-    """Returns the orders that Slurm's list of GPUs may have, and a doubt.
+    """Returns the orders that Slurm's list of GPUs may have, and a text that says why all of them may be wrong.
 
-    The doubt says why the real order may be none of these. It is "" if one of the orders must be right.
+    The text is "" if one of the orders must be right.
     """
     kind = numbering[0]
     if kind in ("auto", "either") and (configured := _from_configuration(gpus, conf)):
@@ -184,7 +184,8 @@ def _by_bus(gpus: list[GpuStatus]) -> Order:
 def _devices_in_order(job: Job, order: Order, gpus: list[GpuStatus]) -> list[Device]:
     """Returns the devices that the job's numbers mean if Slurm's list has this order."""
     names = [order[number] for number in job.numbers if number < len(order)]
-    # The device file of a GPU that never answered is unknown, so a name that matches no GPU may mean that GPU.
+    # The device file of a GPU that never answered NVML is unknown. So if a name matches no GPU, every such GPU is
+    # included, because the name may belong to one of them.
     is_unmatched = not all(named(gpus, [name]) for name in names)
     return named(gpus, names) + [Device(gpu) for gpu in gpus if is_unmatched and gpu["minor"] is None]
 

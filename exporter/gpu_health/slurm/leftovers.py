@@ -24,7 +24,7 @@ _NOISE = 64 * MIB  # The used memory of an idle GPU varies by less than this, an
 class Baseline:
     """The memory and the processes that were on the GPUs before a job started."""
 
-    unexplained: dict[str, int] = field(default_factory=dict)  # bytes that no process explains, by device name
+    unexplained: dict[str, int] = field(default_factory=dict)  # bytes used by no listed process, by device name
     pids: tuple[int, ...] = ()
 
     @classmethod
@@ -42,8 +42,8 @@ def find(
 ) -> list[Finding]:
     """Returns a finding for each GPU on which the job has left processes or memory.
 
-    Some processes, and all unexplained memory, carry no job id. They are blamed on this job only if they are on the
-    job's own GPUs and no other job is on the node.
+    The job id of some processes is unknown, and memory that belongs to no process never has a job id. Such processes
+    and memory are blamed on this job only if they are on the job's own GPUs and no other job is on the node.
     """
     job_device_names = {part.name for device in job_devices for part in device.parts}
 
@@ -101,7 +101,7 @@ def _ownerless_bytes(part: Device) -> int:
 
 
 def _growth(part: Device, job: Job, before: Baseline) -> int:
-    """Returns by how many bytes the ownerless memory grew during the job, or 0 if the growth is too small to count."""
+    """Returns by how many bytes the memory that belongs to no process grew during the job. Small growth counts as 0."""
     if part.name not in before.unexplained and _memory_predates_job(part, job):
         return 0
     growth = _ownerless_bytes(part) - before.unexplained.get(part.name, 0)
@@ -109,7 +109,7 @@ def _growth(part: Device, job: Job, before: Baseline) -> int:
 
 
 def _memory_predates_job(part: Device, job: Job) -> bool:
-    """Says whether the daemon saw the unexplained memory before the job started.
+    """Says whether the daemon saw memory that belongs to no process before the job started.
 
     This is needed when no Prolog has saved a baseline.
     """

@@ -24,8 +24,8 @@ _OPENING, _CLOSING = "gpu-health: ", " (auto)"
 _NOTE = "not resumed: "
 _LEFTOVER_TEXT = re.compile(r"job (\S+) left (?:pid ([0-9 ]+)|([0-9]{1,9}) MiB)")
 _IN_SERVICE = {"IDLE", "MIXED", "ALLOCATED", "COMPLETING", "RESERVED", "PLANNED", "CLOUD", "DYNAMIC_NORM"}
-# The share of check-timeout that one Slurm command may take. Three commands and a 45 s check fit into Slurm's limit of
-# 60 s.
+# The share of check-timeout that one Slurm command may take. With the default of 45 s, the check of the GPUs and three
+# Slurm commands together stay within the 60 s that Slurm allows a health check.
 _COMMAND_TIME_SHARE = 1 / 12
 _SINFO_FIELDS = "StateComplete:0|,Gres:0|,Reason:0"  # With a width of 0, sinfo does not shorten a field.
 
@@ -162,7 +162,7 @@ class SlurmNode:
         if not earlier:
             raise CannotTell("Slurm's accounting has no record of the job")
         if re.search(r"[\"'\\\n]", earlier[1]) or earlier[1] != earlier[1].lower():
-            raise CannotTell("sacctmgr would change the capitals, quotes or line breaks in the existing comment")
+            raise CannotTell("sacctmgr would change the capital letters, quotes or line breaks in the existing comment")
         if note not in earlier[1]:
             comment = ",".join(filter(None, [earlier[1], note]))
             self._output_of(

@@ -55,7 +55,8 @@ def _warn_about_numbering(hook: Hook, job_gpus: JobGpus) -> None:
     if job_gpus.doubt and job_gpus.names and hook.records.is_new_advice(job_gpus.doubt):
         hook.log.warning(
             f"it is unclear which GPUs Slurm's numbers mean, because {job_gpus.doubt}. "
-            "Set `numbering` in the hooks' settings to device-files, pci, or the devices in the order of slurmd -G. "
+            "Set `numbering` in the hooks' settings to device-files, to pci, "
+            "or to a list of the GPUs in the order that slurmd -G prints. "
             "Until then, no exclusive-mode GPU is probed before a job"
         )
 
@@ -72,8 +73,8 @@ def _check_gpus(
     if job_gpus.is_short and findings.has_condition(status, "gpu_missing") and status["gpus"]:
         return status, findings.faults(status, hook.settings.fail_on)
     if not job_gpus.names:
-        # Inside a job's cgroup, GPUs are visible only if the driver works, so a fault of the whole node stops the job.
-        # A driver that is not loaded does not stop the job, because the job may not need an NVIDIA GPU.
+        # None of the job's GPUs was found. A broken driver can cause that inside a job's cgroup, so a fault of the
+        # whole node stops the job. A driver that is not loaded is the exception: the job may not need an NVIDIA GPU.
         node_wide = findings.faults(status, hook.settings.fail_on, [])
         if node_wide and not findings.has_condition(status, "driver_not_loaded"):
             return status, node_wide
@@ -110,8 +111,8 @@ def _probe_until_free(
             return status, [Finding("qualifying", Card.of(device.gpu)) for device in tested]
         if not is_reserved or not probed or probed.held_by:
             return status, []
-        # After a probe that timed out, the reading may be old. Such a GPU counts as occupied only if the previous
-        # status showed that too.
+        # If a GPU's probe timed out, the GPU's status may be out of date. That GPU counts as occupied only if it was
+        # also occupied in the previous status.
         held_before = {device.name for device in named(earlier["gpus"], names) if why_held(device, job)}
         held = [
             device
@@ -128,7 +129,7 @@ def _probe_until_free(
 def _probe(hook: Hook, job: Job, names: list[str], is_reserved: bool, deadline: float) -> ProbeAnswer | None:
     """Probes the named devices once. Returns None if the probe could not be run."""
     try:
-        # The lock waits for a health check that is still probing, as it may be just after someone has resumed the node.
+        # Wait for a health check that is still probing. That can happen just after someone has resumed the node.
         with hook.records.lock("probe", deadline - time.monotonic(), shared=True):
             probed = hook.exporter.probe(names, "reserved" if is_reserved else "before_job", deadline)
     except CannotTell as error:
@@ -147,7 +148,7 @@ def _is_qualifying(device: Device) -> bool:
 
 
 def why_held(device: Device, job: Job) -> str:
-    """Returns the reason why another process on the device would keep the job from using it, or "" if there is none."""
+    """Returns "exclusive_held" or "memory_full" if another process keeps the job from using the device, or else ""."""
     if any(process["mps_server"] or job.is_named(process.get("slurm_job")) for process in device.processes):
         return ""
     reasons = (condition["reason"] for condition in device.status["conditions"] if condition["effect"] == "busy")

@@ -59,7 +59,10 @@ class Records:
         self._remove(_DRAIN)
 
     def note_fault(self) -> float:
-        """Saves the current time as the time of the last fault, and returns it. Only a later test counts as a pass."""
+        """Saves the current time as the time of the last fault, and returns it.
+
+        `require-pass` accepts only a test that passed after this time.
+        """
         if error := self._write(_FAULT_SEEN, str(now := time.time())):
             self._on_error(f"can't write {self._path(_FAULT_SEEN)}: {error}")
         return now
@@ -88,15 +91,16 @@ class Records:
                     self._remove(path.name)
 
     def is_new_advice(self, advice: str) -> bool:
-        """Saves the advice, and says whether it differs from the last advice that was saved in this boot."""
+        """Saves the text of a warning, and says whether it differs from the last text that was saved in this boot."""
         return self._write_if_changed("slurm-advice", f"{self.boot_id} {advice}")
 
     def report(self, hook: str, trouble: str, solved_prefixes: tuple[str, ...] = ()) -> None:
-        """Writes the hook's problem to its trouble file for the daemon, or empties the file if there is no problem.
+        """Reports the hook's problem to the daemon, by writing it to the hook's `.trouble` file.
 
-        It also empties the trouble files of other hooks whose text starts with one of `solved_prefixes`.
+        The file is emptied if there is no problem. Another hook's file is emptied too if its text starts with one of
+        `solved_prefixes`.
 
-        The start of a trouble file is a stored format, which `slurm/run-hook` writes too. The text starts with
+        Do not change how these texts start, because `slurm/run-hook` writes them too. A text starts with
         `slurm_hooks.NOT_STARTED` if the exporter did not run, and with the path of the settings file if that file has a
         mistake.
         """
@@ -136,7 +140,7 @@ class Records:
             self._on_error(f"can't write {self._path(name)}: {error}")
 
     def _write_if_changed(self, name: str, text: str) -> bool:
-        """Writes the file only if its text would change, and returns whether it would."""
+        """Writes the file only if it is missing or has a different text. Returns whether a write was needed."""
         if is_new := (not os.path.exists(self._path(name)) or read_text(self._path(name)) != text):
             self._write(name, text)
         return is_new

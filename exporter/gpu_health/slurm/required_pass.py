@@ -20,8 +20,8 @@ from gpu_health.status.findings import LEFTOVER
 from gpu_health.status.resume_rules import Drain
 
 QUALIFY = "qualify"
-# The most runs of the test in one drain and one boot. A limit is needed because the test itself may cause a fault,
-# which then clears.
+# The most runs of the test in one drain and one boot. Without a limit, a test that causes a short-lived fault would
+# be started again for ever.
 MAX_TRIES = 3
 # These findings only mean that the GPU was in use.
 _NO_FAULT = {LEFTOVER, "exclusive_held", "memory_full", "qualifying"}
@@ -32,8 +32,8 @@ _KILLED = (None, 128 + 9, 128 + 15)
 class NextStep(NamedTuple):
     """What the health check must do next about the required test."""
 
-    # Why the node stays drained, or "" if it may be resumed. The note goes into the drain reason, so it must stay true
-    # for a long time.
+    # Why the node stays drained, or "" if it may be resumed. The note goes into the drain reason, which may not be
+    # updated soon, so the note must not contain anything that changes quickly.
     note: str = ""
     start: RequiredTest | None = None  # the test to start now
 
@@ -58,8 +58,8 @@ def reason_to_stay_drained(hook: Hook, drain: Drain, gpus: list[GpuStatus], has_
 def decide(wanted: RequiredTest, last: RequiredTest | None, has_jobs: bool, is_free: bool = True) -> NextStep:
     """Decides whether the node may be resumed, must wait, or must start the test now.
 
-    `wanted` describes the test as a first try, and `last` is the latest run. `is_free` is False if another test is
-    using the GPUs.
+    `wanted` is the run that would start now, with `tries` set to 1. `last` is the latest run. `is_free` is False if
+    another test is using the GPUs.
     """
     name = _test_name(wanted)
     if last and last.is_running:
@@ -73,8 +73,8 @@ def decide(wanted: RequiredTest, last: RequiredTest | None, has_jobs: bool, is_f
                 return NextStep(f"{note}, so an admin must decide")
             wanted = wanted._replace(tries=last.tries + 1)
     if has_jobs:
-        return NextStep(f"it must pass {name}, once its jobs have ended")
-    return NextStep(_running_note(wanted), wanted) if is_free else NextStep(f"it must pass {name}")
+        return NextStep(f"the node must pass {name}, once its jobs have ended")
+    return NextStep(_running_note(wanted), wanted) if is_free else NextStep(f"the node must pass {name}")
 
 
 def _why_not_retry(last: RequiredTest, is_current: bool) -> str:
@@ -98,7 +98,7 @@ def _test_name(run: RequiredTest) -> str:
 
 
 def _running_note(run: RequiredTest) -> str:
-    return f"it must pass {_test_name(run)}, which began at {iso_time(run.began)}"
+    return f"the node must pass {_test_name(run)}, which began at {iso_time(run.began)}"
 
 
 def has_passed_since(part: Device, fault: float) -> bool:
@@ -115,8 +115,8 @@ def _command(hook: Hook, suspects: Sequence[Device], gpus: list[GpuStatus]) -> t
     environment, names = {**hook.node.environment, "SLURMD_NODENAME": hook.node.name}, [part.name for part in suspects]
     if program != QUALIFY:
         return [program, *arguments], environment | {"CUDA_VISIBLE_DEVICES": ",".join(names)}
-    # Idle GPUs are tested too, which takes no extra time. The suspect GPUs can then copy data to them, and be compared
-    # with them for speed.
+    # Idle GPUs are tested too, which takes no extra time. `qualify` can then test copies between a suspect GPU and
+    # the idle GPUs, and compare their speeds.
     idle = [part.name for part in all_parts(gpus) if _is_idle(part)]
     return [*hook.exporter.qualify_command(list(dict.fromkeys(names + idle))), *arguments], environment
 

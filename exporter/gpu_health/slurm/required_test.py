@@ -2,8 +2,9 @@
 
 The test runs in its own session, because Slurm kills the health check's process group after 60 s.
 
-One file describes the latest run. The hook writes the first line. A shell waits for the test, and adds the test's pid
-and then its exit status. That shell holds a lock on the file, so the lock shows whether the test is still running.
+One file describes the latest run. The hook writes the first line. The shell that starts the test adds a line with the
+test's pid, and a line with the exit status when the test ends. That shell holds a lock on the file, so the lock shows
+whether the test is still running.
 """
 
 from __future__ import annotations

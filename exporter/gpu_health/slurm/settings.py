@@ -34,7 +34,7 @@ _SWITCH = dict.fromkeys(("yes", "true", "on", "1"), True) | dict.fromkeys(("no",
 
 
 def _packaged_flags() -> tuple[str, ...]:
-    """Returns the flag that names the packages' config file, if that file exists."""
+    """Returns the --config.file flag for the file that the deb and rpm packages install, if that file exists."""
     config = FOLDER / "config.yml"
     return (f"--config.file={config}",) if config.exists() else ()
 
@@ -229,7 +229,7 @@ def missing_files(settings: HookSettings) -> Iterator[str]:
         yield f"exporter: there is no program {settings.exporter[0]!r} on the hooks' path"
     for program in ("scontrol", "sinfo"):
         if not shutil.which(program, path=settings.path):
-            yield f"path: none of its folders has {program}"
+            yield f"path: there is no program {program} in any of these folders"
     for test in settings.require_pass[:1]:
         if test != "qualify" and not shutil.which(test, path=settings.path):
             yield f"require-pass: there is no program {test!r} on the hooks' path"
