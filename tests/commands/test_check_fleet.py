@@ -79,7 +79,7 @@ def test_files_as_people_save_them(saved, tmp_path):
 @pytest.mark.parametrize(
     ("saved", "complaint"),
     [
-        (b"# nothing yet\n", "it names no node"),
+        (b"# nothing yet\n", "the list names no node"),
         ("n1\r\n".encode("utf-16"), "line 1: it is not UTF-8"),
         (b"n1\nn2 rack4\n", "line 2: it has several words"),
         (b"n1,8\n", "line 1: expected a node's name, host:port or a URL, not '8'"),

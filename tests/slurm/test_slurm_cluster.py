@@ -236,7 +236,7 @@ def test_a_required_test_outlives_the_health_check_that_began_it_and_runs_once(c
     node.set(0, mode="prohibited")
     becomes(cluster.standing, f"drained {PROHIBITED}")
     node.repair(0)
-    soon(lambda: "it must pass the site's test, which began at" in cluster.standing())
+    soon(lambda: "the node must pass the site's test, which began at" in cluster.standing())
     cluster.after_health_checks()
     assert cluster.standing().startswith("drained")
     (cluster.folder / "enough").touch()
@@ -266,7 +266,7 @@ def require_qualify(cluster, node, seconds):
     node.set(0, mode="prohibited")
     becomes(cluster.check_health, f"drained {PROHIBITED}")
     node.set(0, mode="default")
-    soon(lambda: "it must pass qualify, which began at" in cluster.check_health())
+    soon(lambda: "the node must pass qualify, which began at" in cluster.check_health())
 
 
 def test_a_node_comes_back_only_once_qualify_passes(cluster, node):

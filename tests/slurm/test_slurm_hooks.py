@@ -611,7 +611,7 @@ def test_a_sites_test_waits_for_the_jobs_runs_once_and_is_not_repeated_when_it_f
     os.mkfifo(verdict)
     site.settings["require_pass"] = "burn"
     site.stands("mixed+drain", ours("GPU 1: xid_fault"))
-    waits = "GPU 1: xid_fault; not resumed: it must pass the site's test, "
+    waits = "GPU 1: xid_fault; not resumed: the node must pass the site's test, "
     assert site.run("healthcheck") == drain(f"{waits}once its jobs have ended")
     (site.folder / "state").write_text("idle+drain\n")
     assert f"{waits}which began at 2" in site.run("healthcheck")[0]

@@ -15,7 +15,7 @@ from rig import PATIENCE, becomes, soon
 from status_documents import gpu
 
 WANTED = RequiredTest("qualify --for 5m", fault=100, boot_id="b", began=600, tries=1)
-BEGAN = "it must pass qualify, which began at 1970-01-01T00:10:00Z"
+BEGAN = "the node must pass qualify, which began at 1970-01-01T00:10:00Z"
 ADMIN = ", so an admin must decide"
 
 
@@ -60,8 +60,8 @@ def test_only_a_pass_after_the_fault_counts(outcome, seconds_after_the_fault, co
 
 
 def test_nothing_is_started_beside_a_job_or_another_test():
-    assert decide(WANTED, None, has_jobs=True) == ("it must pass qualify, once its jobs have ended", None)
-    assert decide(WANTED, None, has_jobs=False, is_free=False) == ("it must pass qualify", None)
+    assert decide(WANTED, None, has_jobs=True) == ("the node must pass qualify, once its jobs have ended", None)
+    assert decide(WANTED, None, has_jobs=False, is_free=False) == ("the node must pass qualify", None)
 
 
 @pytest.mark.parametrize(
