@@ -1,4 +1,4 @@
-"""Finds what the exporter can't reach although a job may: a module that is not loaded yet, or a device file.
+"""Finds the cases in which the exporter can't load the kernel module or open a device file, although a job could.
 
 In these cases NVML gives the same errors as for a broken driver or a dead GPU, and the two must not be confused.
 """
@@ -34,15 +34,15 @@ def of_gpu(gpu: Gpu, facts: Facts) -> Condition | None:
     """Returns `no_permission` if a missing device file explains why NVML doesn't list the GPU, or gives errors."""
     if not (file := missing_file(gpu, facts)):
         return None
-    message = f"The exporter can't see this GPU, because {file} is missing or may not be opened. Jobs may still work."
+    message = f"The exporter can't see this GPU, because {file} is missing or access is denied. Jobs may still work."
     in_a_container = [fixes.expect_fewer(facts.driver.count)] if facts.machine.container and facts.driver.count else []
     return condition("no_permission", message, *in_a_container, _MAKE_FILES, fixes.ALLOW_THE_FILE)
 
 
 def missing_file(gpu: Gpu, facts: Facts) -> str:
-    """Names the GPU's device file, if the exporter lacks the file although a job may get it.
+    """Returns the name of the GPU's device file, if the exporter can't use that file although a job might.
 
-    Returns an empty string otherwise, and also if the kernel module does not have the GPU.
+    Returns an empty string otherwise, and also if the GPU is not bound to the nvidia kernel module.
     """
     minors = facts.access.gpu_minors
     is_bound = gpu.pci.driver == "nvidia" if gpu.pci else facts.pci_count is None

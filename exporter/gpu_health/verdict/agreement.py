@@ -40,7 +40,7 @@ def _remedies(conditions: Iterable[Condition]) -> list[_Remedy]:
     """
     remedies = []
     for found in conditions:
-        if found.effect == "notice":  # the site has chosen to accept this condition
+        if found.effect == "notice":  # the site has lowered this condition to a notice, so no repair is needed
             continue
         if found.action == "replace":
             remedies.append(_Remedy(_REPLACE, found.steps[:1]))
@@ -77,7 +77,7 @@ def on_a_gpu(conditions: Sequence[Condition], others: Iterable[Condition]) -> tu
     """
     if not conditions:
         return ()
-    # If a node's condition asks for a reset, that is for one GPU, which keeps CUDA from starting on the others.
+    # A reset in a node's condition is meant only for the one broken GPU that stops CUDA, so it is not counted here.
     wider = (found for found in others if found.traits.scope != "node" or found.action == "reboot")
     return _with_stronger_steps(conditions, _remedies((*conditions, *wider)))
 

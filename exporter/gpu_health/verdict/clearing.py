@@ -60,13 +60,13 @@ def has_expired(fault: Fault, policy: Policy, now: float) -> bool:
     return fault.kind == "lockup" and now - fault.last_at >= policy.fault_hold
 
 
-def ripe_at(fault: Fault, gpu: Gpu, facts: Facts, policy: Policy, now: float) -> float | None:
+def clearable_from(fault: Fault, gpu: Gpu, facts: Facts, policy: Policy, now: float) -> float | None:
     """Returns the time from which a passed probe would clear the fault, or None while nothing can clear it."""
     poll = driver.trusted_poll(gpu, facts, policy, now)
     if not poll or gpu.calm_since is None:
         return None
-    # Some drivers can't say whether the GPU has recovered. Then a fault clears by itself only if it is from before the
-    # daemon's first start.
+    # Some drivers can't say whether the GPU has recovered. With such a driver, a fault clears by itself only if it
+    # happened before the daemon's first start in this boot.
     if driver.recovery_action(poll) is None and fault.last_at >= facts.first_start:
         return None
     return max(fault.last_at + policy.fault_hold, gpu.calm_since)
@@ -74,7 +74,7 @@ def ripe_at(fault: Fault, gpu: Gpu, facts: Facts, policy: Policy, now: float) ->
 
 def has_cleared(fault: Fault, gpu: Gpu, facts: Facts, policy: Policy, now: float) -> bool:
     """Says whether a GPU's fault is over: enough time has passed, and the probes that can run have passed."""
-    clearable_at = ripe_at(fault, gpu, facts, policy, now)
+    clearable_at = clearable_from(fault, gpu, facts, policy, now)
     # A probe follows each run of `qualify`, so the fault waits for that probe.
     if clearable_at is None or not gpu.poll or gpu.poll.at < clearable_at or gpu.qualifying:
         return False
@@ -88,7 +88,7 @@ def has_cleared(fault: Fault, gpu: Gpu, facts: Facts, policy: Policy, now: float
         probe_will_come = probe_safety.why_no_context(gpu, target, facts, policy, now) in (None, "settling", "paused")
         if probe_will_come and not (_has_passed(record, clearable_at) or record.obstacle):
             return False
-        if record.failure and record.failure.phase == "init":  # cuInit is tried even where no context may be made
+        if record.failure and record.failure.phase == "init":  # even a probe without a context tries cuInit
             return False
     return True
 

@@ -56,22 +56,22 @@ _START_FABRIC_MANAGER = (
     ),
     _FABRIC_LOG.with_text("If Fabric Manager doesn't start, read its log"),
 )
-_WHAT_TO_ASK = "your provider or admin to check Fabric Manager on the host, and this guest's partition"
+_WHAT_TO_ASK = "your provider or admin to check Fabric Manager on the host, and this virtual machine's fabric partition"
 _ASK_THE_HOST = Step(f"Ask {_WHAT_TO_ASK}")
 _READY_STATE = Step(
-    "If this is a confidential GPU, see whether it was set ready", "nvidia-smi conf-compute -grs", "gpu"
+    "If this is a confidential GPU, see whether its state is ready", "nvidia-smi conf-compute -grs", "gpu"
 )
 _LIST_LIBCUDA = Step("List the copies of libcuda", "ldconfig -p | grep libcuda", "beside_exporter", needs_shell=True)
 _DROP_COMPAT = Step("Remove the compat folder from LD_LIBRARY_PATH and from /etc/ld.so.conf.d, or upgrade the driver")
 _SET_READY = Step(
-    "Attest the GPU. Only if the attestation passes, set the GPU ready",
+    "Attest the GPU. Only if the attestation passes, set the GPU's state to ready",
     "nvidia-smi conf-compute -srs 1",
     "gpu",
     needs_root=True,
 )
 # Only the second half of this command runs as root, so `rendered` puts sudo there.
 _KEEP_HMM_OFF = Step(
-    "If that helps, keep the option",
+    "If that helps, make the option permanent",
     "echo 'options nvidia_uvm uvm_disable_hmm=1' | tee /etc/modprobe.d/nvidia-uvm-hmm.conf",
     rendered="echo 'options nvidia_uvm uvm_disable_hmm=1' | sudo tee /etc/modprobe.d/nvidia-uvm-hmm.conf",
     needs_root=True,
@@ -93,15 +93,15 @@ CUDA_CAUSES = (
               (_FABRIC_STATE, Step("Ask the rack's admin to check the switch trays, and this node's NVLink partition")),
               "investigate"),
     CudaCause(_FABRIC, ("others_registered", "guest", "no_nvswitch"),
-              "The fabric works for other GPUs, and the host manages it.",
+              "The fabric works for other GPUs. Fabric Manager runs on this virtual machine's host.",
               (_ASK_THE_HOST,), "investigate"),
     CudaCause(_FABRIC, ("others_registered",),
               "The fabric works for other GPUs, so Fabric Manager is running. Restarting it could end their jobs.",
               (_FABRIC_LOG,), "investigate", reset=True),
     CudaCause(_FABRIC, ("confidential",),
-              "A confidential GPU accepts no work until it has been attested and set ready.",
+              "A confidential GPU accepts no work until it has been attested and its state is set to ready.",
               (_SET_READY,
-               Step("If the GPU is already ready, check Fabric Manager on the machine that has the NVSwitches"))),
+               Step("If the state is ready, check Fabric Manager on the machine that has the NVSwitches"))),
     CudaCause(_FABRIC, ("nvswitch",),
               "On an NVSwitch system, CUDA waits for Fabric Manager.",
               _START_FABRIC_MANAGER),
@@ -111,13 +111,14 @@ CUDA_CAUSES = (
     CudaCause(_FABRIC, ("no_nvswitch",),
               "There is no NVSwitch on this machine's PCI bus, so starting Fabric Manager here can't help.",
               (Step(f"If this is a virtual machine, ask {_WHAT_TO_ASK}"), _READY_STATE,
-               Step("If the board should have NVSwitches, look for them", "lspci -k -d 10de:")),
+               Step("If the board should have NVSwitches, look for them on the PCI bus", "lspci -k -d 10de:")),
               "investigate"),
     CudaCause(_FABRIC, (),
               "CUDA waits for Fabric Manager, which runs on the machine that has the NVSwitches.",
               (Step("See whether this machine has NVSwitches", "lspci -d 10de::0680"),
-               Step(f"If this is a virtual machine without any, ask {_WHAT_TO_ASK}"),
-               _START_FABRIC_MANAGER[0].with_text("Otherwise start Fabric Manager, in the driver's version"))),
+               Step(f"If this is a virtual machine without NVSwitches, ask {_WHAT_TO_ASK}"),
+               _START_FABRIC_MANAGER[0].with_text(
+                   "Otherwise start Fabric Manager, in the same version as the driver"))),
 
     CudaCause((2,), ("unified_memory",),
               "There is no memory for a new process, and a reset would not free any.",
@@ -132,7 +133,7 @@ CUDA_CAUSES = (
                     "fuser -v /dev/nvidia*", needs_root=True, needs_shell=True),),
               "investigate"),
     CudaCause((100, 803, 804), ("wsl", "cuinit"),
-              "Under WSL2, libcuda must come from /usr/lib/wsl/lib. A copy from a Linux driver hides that one.",
+              "Under WSL2, libcuda must come from /usr/lib/wsl/lib. A Linux driver's copy may be loaded instead.",
               (fixes.USE_WSL_LIBRARIES,)),
     CudaCause((3, _UNKNOWN_ERROR), ("wsl", "cuinit"),
               "Under WSL2, the link to the Windows driver breaks after a driver update, or after Windows sleeps.",
@@ -169,7 +170,7 @@ CUDA_CAUSES = (
               "A tiny CUDA kernel failed, although it runs on any healthy GPU.",
               (fixes.READ_KERNEL_LOG,), "investigate", reset=True),
     CudaCause((801,), ("vgpu",),
-              "This vGPU's profile doesn't allow CUDA. No profile of the A or B series does.",
+              "This vGPU's profile doesn't allow CUDA. Profiles of the A and B series never allow CUDA.",
               (Step("On the hypervisor, give this virtual machine a C or Q series profile"),)),
     CudaCause((803,), ("compat_library",),
               "This libcuda is a forward-compatibility library that doesn't work with this driver. The GPUs are fine.",
@@ -186,7 +187,8 @@ CUDA_CAUSES = (
                Step("Restart the MPS daemon, or remove the pipe folder that a dead daemon left behind. The folder "
                     "is CUDA_MPS_PIPE_DIRECTORY, or else /tmp/nvidia-mps"))),
     CudaCause((_UNKNOWN_ERROR,), ("container", "cuinit"),
-              "Usually the nvidia_uvm module is missing, not given to this container, or broken by a suspend.",
+              "Usually this container lacks /dev/nvidia-uvm, or the nvidia_uvm module is missing or was broken by "
+              "a suspend.",
               (fixes.CHECK_CONTAINERS_UVM,
                _reload_uvm("Otherwise end every CUDA process, then reload the module")),
               "investigate", is_guess=True),
@@ -214,7 +216,7 @@ def explain(failure: ProbeFailure, facts: Facts, gpu: Identity | None = None) ->
     return Cause(row.says, tuple(steps), "reboot" if row.action == "reset" and not gpu else row.action)
 
 
-def may_come_from_a_sick_gpu(failure: ProbeFailure, facts: Facts) -> bool:
+def may_come_from_a_broken_gpu(failure: ProbeFailure, facts: Facts) -> bool:
     """Says whether a GPU that is lost or needs a reset could be the cause of this error."""
     row = _matching_row(failure, facts, None)
     return not row or row.is_guess

@@ -36,7 +36,7 @@ class _Dropped(Exception):
 def read(text: str, facts: Facts) -> Mask:
     """Parses the variable's value against the GPUs and MIG instances of this node."""
     mask = parse(text, facts.driver.count, device_names(facts))
-    if mask.problem and text.startswith("GPU-") and nameless(facts):  # the UUID may belong to such a GPU
+    if mask.problem and text.startswith("GPU-") and without_uuid(facts):  # the UUID may be that of an unidentified GPU
         return parse(text, None, ())
     return mask
 
@@ -115,7 +115,7 @@ def is_unlisted(gpu: Gpu) -> bool:
     return gpu.trouble is not None and gpu.trouble.kind == "unlisted"
 
 
-def nameless(facts: Facts) -> set[str]:
+def without_uuid(facts: Facts) -> set[str]:
     """Returns the keys of the GPUs that NVML lists, but that fail before they give their UUIDs."""
     return {gpu.key for gpu in facts.gpus if gpu.trouble and not is_unlisted(gpu) and not gpu.identity.uuid}
 
@@ -132,7 +132,7 @@ def device_names(facts: Facts) -> dict[str, str]:
     return names
 
 
-def numbers_them_all(mask: Mask, facts: Facts) -> bool:
+def lists_all_in_order(mask: Mask, facts: Facts) -> bool:
     """Says whether the mask lists every GPU in order, and so hides none.
 
     Slurm sets such a mask for a job that may open only its own GPUs.

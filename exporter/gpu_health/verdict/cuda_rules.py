@@ -18,7 +18,7 @@ _UNAVAILABLE = 46  # CUDA's error "busy or unavailable"
 _NODE_WIDE_ERRORS = (802, 803, 804)  # the fabric is not ready, or libcuda is the wrong one
 
 
-class SickGpu(NamedTuple):
+class BrokenGpu(NamedTuple):
     """A GPU that is lost or needs a reset, with the condition that says so."""
 
     gpu: Gpu
@@ -38,19 +38,19 @@ class CudaInitSummary(NamedTuple):
     """The results of cuInit on all GPUs of the node."""
 
     shared: ProbeRecord | None = None  # the failure that every GPU gives
-    undecided: bool = False  # some GPUs fail, and the others have not been probed since
+    undecided: bool = False  # some GPUs fail, and the others have not been probed since the failures began
     visible: int | None = None  # how many GPUs CUDA lists; None unless that is known for every GPU
 
 
 def describe(failure: ProbeFailure) -> str:
     """Describes a probe's failure, as a part of a sentence."""
     if failure.error == "timeout":
-        return f"the probe timed out in phase {failure.phase}"
+        return f"the probe timed out in the {failure.phase} phase"
     if failure.error == "crash":
-        return f"the probe crashed in phase {failure.phase} with {failure.detail}"
+        return f"the probe crashed in the {failure.phase} phase with {failure.detail}"
     if not failure.code:
         return failure.detail
-    return f"{failure.detail} gives {failure.error} ({failure.code}) in phase {failure.phase}"
+    return f"{failure.detail} gives {failure.error} ({failure.code}) in the {failure.phase} phase"
 
 
 def init_error(record: ProbeRecord) -> str | None:
@@ -116,11 +116,11 @@ def summarise_cuda_init(facts: Facts, explained: Collection[str], policy: Policy
     )
 
 
-def node_conditions(cuda_init: CudaInitSummary, sick: SickGpu | None, facts: Facts) -> Iterator[Condition]:
+def node_conditions(cuda_init: CudaInitSummary, broken: BrokenGpu | None, facts: Facts) -> Iterator[Condition]:
     """Yields the node's conditions that come from probes: CUDA can't start anywhere, or probes can't run."""
     if cuda_init.shared and cuda_init.shared.failure:
         stuck = _stuck_probes((record for gpu in facts.gpus for record in gpu.probes.values()), facts)
-        yield _init_failed(cuda_init.shared.failure, sick, facts, "on every GPU", stuck)
+        yield _init_failed(cuda_init.shared.failure, broken, facts, "on every GPU", stuck)
     obstacles = (record.obstacle for gpu in facts.gpus for record in gpu.probes.values())
     if (obstacle := next(filter(None, obstacles), None)) and not (facts.paused or facts.driver.trouble):
         yield probes_unavailable(obstacle)
@@ -143,16 +143,16 @@ def _stuck_probes(records: Iterable[ProbeRecord], facts: Facts) -> Cause | None:
         return None
     save_stack = Step("Save the kernel stack of the probe", f"cat /proc/{pids[0]}/stack", needs_root=True)
     says = f"The probe (pid {listed(pids)}) is stuck in the driver and can't be killed. A GPU reset can't fix that."
-    is_hosts_pid = facts.sees_host_processes  # otherwise that pid means another process on the host
+    is_hosts_pid = facts.sees_host_processes  # a pid from inside a container means another process on the host
     return Cause(says, (save_stack, fixes.REBOOT) if is_hosts_pid else (fixes.REBOOT,), "reboot")
 
 
 def _init_failed(
-    failure: ProbeFailure, sick: SickGpu | None, facts: Facts, where: str, stuck: Cause | None = None
+    failure: ProbeFailure, broken: BrokenGpu | None, facts: Facts, where: str, stuck: Cause | None = None
 ) -> Condition:
     if misinstalled := install_rules.of_cuda(failure, describe(failure), facts):
         return misinstalled
-    cause = _from_a_sick_gpu(sick, facts) if cuda_causes.may_come_from_a_sick_gpu(failure, facts) else None
+    cause = _from_a_broken_gpu(broken, facts) if cuda_causes.may_come_from_a_broken_gpu(failure, facts) else None
     cause = stuck or cause
     says, steps, action = cause or cuda_causes.explain(failure, facts)
     if failure.code == probe_safety.SYSTEM_NOT_READY:
@@ -165,20 +165,20 @@ def _init_failed(
     return condition("cuda_init_failed", message, *steps, action=action)
 
 
-def _from_a_sick_gpu(sick: SickGpu | None, facts: Facts) -> Cause | None:
+def _from_a_broken_gpu(broken: BrokenGpu | None, facts: Facts) -> Cause | None:
     """Returns the cause "one broken GPU stops the others", if there is such a GPU.
 
     cuInit opens every GPU, even those that it will hide. So one GPU that can't start makes cuInit fail for all.
     """
-    if sick:
-        name, cause = fixes.name(sick.gpu.identity), Cause(sick.why.message, sick.why.steps, sick.why.action)
+    if broken:
+        name, cause = fixes.name(broken.gpu.identity), Cause(broken.why.message, broken.why.steps, broken.why.action)
     elif unseen := startup_causes.of_unseen_gpu(facts):
         name, cause = unseen
     else:
         return None
     steps = cause.steps
-    if cause.action == "configure" and sick and sick.gpu.pci and sick.gpu.pci.driver == "nvidia":
-        text = "To use the other GPUs in the meantime, stop nvidia-persistenced and hide the broken card"
+    if cause.action == "configure" and broken and broken.gpu.pci and broken.gpu.pci.driver == "nvidia":
+        text = "To use the other GPUs in the meantime, stop nvidia-persistenced and hide the broken card from CUDA"
         steps += (fixes.paused(Step(text, f"nvidia-smi drain -p {name} -m 1", "gpu")),)
     return Cause(
         f"One broken GPU can stop CUDA on all the others, and GPU {name} is broken. {cause.says}", steps, cause.action
@@ -212,13 +212,16 @@ def probes_unavailable(obstacle: ProbeFailure) -> Condition:
 
 
 def failed_probe(gpu: Gpu, target: str, cuda_init: CudaInitSummary, facts: Facts, policy: Policy) -> Condition | None:
-    """Returns the condition for a GPU or MIG instance whose probes keep failing, unless the node's covers it."""
+    """Returns the condition for a GPU or MIG instance whose probes keep failing.
+
+    Returns None if a condition of the node already reports the failure.
+    """
     record = gpu.probes.get(target)
     if not (record and record.failure and is_confirmed(record, policy)):
         return None
-    # The condition that explained this failure has ended, so the failure counts only if it happens again. The exception
-    # is when cuInit still works on no GPU: then the node's condition has ended only because too few GPUs are left to
-    # compare.
+    # Another condition explained this failure, and has now ended. So the failure counts only if it happens again.
+    # There is one exception. A node-wide cuInit failure also ends when too few GPUs are left to compare. If CUDA then
+    # still lists no GPU, nothing has recovered, and the failure counts at once.
     if record.excuse and not (record.excuse == "node_cuinit" and cuda_init.visible == 0):
         return None
     failure, identity = record.failure, gpu.identity
@@ -249,7 +252,7 @@ def _invisible(gpu: Gpu, target: str, failure: ProbeFailure, facts: Facts) -> Co
         return condition("cuda_invisible", f"{message} {says}", *steps, action=action)
     device = f"/dev/nvidia{'*' if gpu.identity.minor is None else gpu.identity.minor}"
     check = Step(
-        "Check that the GPU's device file exists and may be opened here",
+        "Check that the GPU's device file exists, and that this user is allowed to open it",
         f"ls -l {device}",
         "beside_exporter",
         needs_shell=gpu.identity.minor is None,

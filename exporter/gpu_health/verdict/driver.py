@@ -50,7 +50,7 @@ BUS_RESET = 6  # the recovery action that needs more than a plain `nvidia-smi -r
 RECOVERY_ACTIONS: dict[float | None, tuple[Action, str]] = {
     1: ("reset", "a GPU reset"),
     2: ("reboot", "a reboot of the node"),
-    4: ("reset", "a drain, then a GPU reset"),
+    4: ("reset", "a GPU reset after the GPU's work is drained"),
     BUS_RESET: ("reset", "a bus reset"),
     7: ("reboot", "a reboot of the system"),
 }
@@ -63,7 +63,10 @@ def describe(trouble: Trouble) -> str:
 
 
 def established(trouble: Trouble | None, policy: Policy, now: float) -> Trouble | None:
-    """Returns the trouble, or None if it is only a first call that is slow and still within its longer timeout."""
+    """Returns the trouble if it counts already, and otherwise None.
+
+    NVML's first calls get a longer timeout, so a slow first call does not count until that timeout has passed.
+    """
     if trouble and trouble.starting and now - trouble.since < policy.first_call_timeout:
         return None
     return trouble

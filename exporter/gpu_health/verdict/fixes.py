@@ -32,15 +32,16 @@ DROP_STUBS = Step("Remove the CUDA toolkit's stubs folder from LD_LIBRARY_PATH")
 RAISE_LIMITS = Step("Check the exporter's limits on memory and processes")
 DROP_EXPECT_MIG = Step("This GPU does not support MIG, so remove expect.mig from this node's settings")
 LIST_GPUS_ON_THE_HOST = Step("See whether nvidia-smi works on the host", "nvidia-smi -L", "driver")
-RESTART_OURSELVES = Step("If it works, the GPUs are fine, so restart the exporter's container or service")
+RESTART_EXPORTER = Step("If nvidia-smi works, the GPUs are fine, so restart the exporter's container or service")
 CHECK_DEVICE_FILES = Step(
-    "Check that the device files exist and may be opened here",
+    "Check that the device files exist, and that this user is allowed to open them",
     "ls -l /dev/nvidia*",
     "beside_exporter",
     needs_shell=True,
 )
 ALLOW_DEVICES = CHECK_DEVICE_FILES.with_text(
-    "Add this user to the group of the device files, or allow the files in the systemd unit or container. To list them"
+    "Add this user to the group of the device files, or allow the files in the systemd unit or container. To list "
+    "the files"
 )
 GIVE_ACCESS = Step(
     "Give the exporter's user or container access to this GPU's device file, and for MIG to /dev/nvidia-caps"
@@ -107,7 +108,7 @@ def paused(step: Step) -> Step:
 def reset(gpu: Identity, then_clear: bool = False, bus: bool = False) -> Step:
     """Returns the step that resets a GPU, or its bus, while the exporter is paused."""
     if bus:
-        step = smi("Once the GPU's jobs have ended, reset its bus", gpu, "-r bus")
+        step = smi("Once the GPU's jobs have ended, reset the GPU's PCIe bus", gpu, "-r bus")
     else:
         step = smi("Once the GPU's jobs have ended, reset it", gpu, "-r")
     return paused(step)._replace(repair="bus_reset" if bus else "reset", then_clear=then_clear, gpus=name(gpu))
@@ -119,6 +120,9 @@ def recover(action: Action, gpu: Identity, then_clear: bool, bus: bool = False) 
 
 
 def pause_and_resume(step: Step, program: str, state_flag: str) -> tuple[str, str]:
-    """Returns the lines to run before and after a step that needs a pause, but can't run where the exporter does."""
+    """Returns the command lines that pause and resume the exporter around a step.
+
+    They are for a step that runs outside the exporter's container, and so can't be wrapped in the `pause` command.
+    """
     pause = f"{exporter_line(program, 'pause', state_flag)} --for 10m"
     return pause, exporter_line(program, "resume", state_flag) + step.clear_suffix(program, state_flag)

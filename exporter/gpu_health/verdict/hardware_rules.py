@@ -53,7 +53,7 @@ def conditions(gpu: Gpu, poll: Poll) -> Iterator[Condition]:
     if poll.telemetry.get("gpu_persistence_enabled") == 0:
         yield condition(
             "persistence_off",
-            "Persistence mode is off, so the driver has to set the GPU up again after each time that it was unused.",
+            "Persistence mode is off, so a program that starts on the idle GPU must wait for the driver to set it up.",
             fixes.smi(
                 "Enable nvidia-persistenced, or turn the mode on until the next boot",
                 gpu.identity,
@@ -81,7 +81,7 @@ def _clocks(gpu: Gpu, poll: Poll) -> Iterator[Condition]:
     if readings.get("gpu_clock_event_active:power_brake"):
         yield condition(
             "power_brake",
-            "The power supply's brake signal is slowing the GPU down.",
+            "The power supply has told the GPU to use less power (the power brake), so the GPU runs slowly.",
             Step("Check the power supplies and the GPU's power cables", repair="hands_on"),
             Step("Read the BMC's log", "ipmitool sel elist", needs_root=True, repair="hands_on"),
         )
@@ -89,8 +89,8 @@ def _clocks(gpu: Gpu, poll: Poll) -> Iterator[Condition]:
     if poll.trend.low_clock >= trends.LASTING and clock is not None and top:
         yield condition(
             "clocks_stuck",
-            f"Under load the GPU's clock stays at {clock / 1e6:.0f} of {top / 1e6:.0f} MHz, and the driver gives "
-            "no reason.",
+            f"Under load the GPU's clock stays at {clock / 1e6:.0f} MHz, far below its maximum of {top / 1e6:.0f} MHz. "
+            "The driver gives no reason.",
             fixes.smi("Unless the clocks are locked on purpose, unlock them", identity, "-rgc", needs_root=True),
             Step(
                 "If the clocks stay low, shut the machine down and disconnect its power for a minute", repair="hands_on"

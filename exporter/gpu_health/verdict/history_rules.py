@@ -51,12 +51,14 @@ def recurring(gpu: Gpu, now: float) -> Iterator[Condition]:
     name = fixes.name(gpu.identity)
     yield condition(
         "fault_recurring",
-        f"This card has had {len(faults)} hardware faults in 7 days, with a repair or reboot between each.",
+        f"This card has had {len(faults)} hardware faults in 7 days, despite repairs or reboots in between.",
         fixes.exporter(
             "Keep the card out of service, and collect the evidence for the vendor's ticket", "bundle", name
         ),
-        fixes.exporter("After a repair, test the card. A pass sets the count back to zero", "qualify", name),
-        fixes.exporter("If you trust the card without a test, set the count back to zero", "clear", name),
+        fixes.exporter(
+            "After a repair, test the card. If it passes, its fault count goes back to zero", "qualify", name
+        ),
+        fixes.exporter("If you trust the card without a test, set its fault count back to zero", "clear", name),
         since=faults[FAULTS_TO_RECUR - 1],
     )
 

@@ -20,19 +20,19 @@ _BY_PLATFORM = (
     Step("On another platform, set the class of the NVIDIA runtime, such as --set runtimeClassName=nvidia"),
     Step("If that runtime gives GPUs only to privileged pods, as on Bottlerocket, add --set privileged=true"),
 )
-_RESTART = pod_fixes.RESTART_OURSELVES.with_text("If this pod has worked before, restart it")
+_RESTART = pod_fixes.RESTART_EXPORTER.with_text("If this pod has worked before, restart it")
 _OWN_LIBRARIES = Step(
     "If the problem stays, build the image on a base that has no NVIDIA libraries, and check the chart's hostDriverPath"
 )
 # NVIDIA's DRA driver offers a GPU in MIG mode only as its instances. A claim gets its devices only once.
 _UNDER_DRA = (
-    Step("Under DRA, if the GPU is in MIG mode, add a claim on its instances to the chart's resourceClaims"),
-    pod_fixes.RESTART_OURSELVES.with_text("Under DRA without MIG, restart the exporter's pod to get a new claim"),
+    Step("Under DRA, if the GPU is in MIG mode, add a claim for its MIG instances to the chart's resourceClaims"),
+    pod_fixes.RESTART_EXPORTER.with_text("Under DRA without MIG, restart the exporter's pod to get a new claim"),
 )
 # A pod does not get a device that appeared after the pod started.
 IF_THE_NODE_LISTS_IT = (
     fixes.LIST_GPUS_ON_THE_HOST.with_text("See whether the node itself lists the GPU"),
-    pod_fixes.RESTART_OURSELVES.with_text(
+    pod_fixes.RESTART_EXPORTER.with_text(
         "If the node lists the GPU, restart the exporter's pod and skip the other steps"
     ),
 )
@@ -59,8 +59,8 @@ def of_nvml(trouble: Trouble, facts: Facts, policy: Policy) -> Condition | None:
 def of_unlisted_gpu(facts: Facts) -> Condition | None:
     """Returns `misinstalled` if NVML doesn't list a GPU that the pod may simply not have been given.
 
-    The GPU counts as lost only if the pod asked for every GPU, or if the pod's device files and NVML's GPUs differ in
-    number.
+    Returns None if the GPU is probably lost. That is so if the pod asked for every GPU, or if the number of GPUs that
+    NVML lists differs from the number of GPU device files in the pod.
     """
     pod, given = facts.machine.pod, len(facts.access.gpu_minors or ())
     if not pod or pod.asks_for_every_gpu or given != facts.driver.count:
@@ -108,7 +108,7 @@ def _no_gpus(facts: Facts) -> Condition:
     return _misinstalled(
         what,
         Step("Keep the pod off such nodes with the chart's gpuOperatorLabel, nodeSelector or affinity"),
-        Step("If this node should have GPUs, look for them", "lspci -k -d 10de:"),
+        Step("If this node should have GPUs, look for them on the PCI bus", "lspci -k -d 10de:"),
     )
 
 
@@ -130,7 +130,7 @@ def _stale_libraries(pod: Pod, facts: Facts) -> Condition | None:
         f"The pod's NVML is {library or 'of an unknown version'}, "
         f"but the node's driver is {module or 'of another version'}"
     )
-    return _misinstalled(what, pod_fixes.RESTART_OURSELVES, _OWN_LIBRARIES)
+    return _misinstalled(what, pod_fixes.RESTART_EXPORTER, _OWN_LIBRARIES)
 
 
 def _as_numbers(version: str) -> list[int]:
@@ -138,5 +138,5 @@ def _as_numbers(version: str) -> list[int]:
 
 
 def _misinstalled(what: str, *steps: Step) -> Condition:
-    message = f"{what}. The exporter is installed wrongly, and no GPU is known to be at fault."
+    message = f"{what}. The exporter is not installed correctly, and no GPU is known to be at fault."
     return condition("misinstalled", message, *steps)

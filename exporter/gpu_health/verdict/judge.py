@@ -73,10 +73,10 @@ def judge(facts: Facts, policy: Policy, now: float) -> Verdict:
     explained = [key for key, conditions in own.items() if any(map(_stops_cuda, conditions))]
     cuda_init = cuda_rules.summarise_cuda_init(facts, explained, policy, now)
     of_driver = list(node_rules.conditions(facts, trouble, policy, now))
-    sick = _sick_gpus(facts, own)
-    if sick and len(sick) == len(facts.gpus):  # the GPUs' own conditions then say why NVML fails
+    broken = _broken_gpus(facts, own)
+    if broken and len(broken) == len(facts.gpus):  # the GPUs' own conditions then say why NVML fails
         of_driver = [found for found in of_driver if not found.traits.last_resort]
-    of_cuda = cuda_rules.node_conditions(cuda_init, sick[0] if sick else None, facts)
+    of_cuda = cuda_rules.node_conditions(cuda_init, broken[0] if broken else None, facts)
     conditions = with_policy((*of_driver, *of_cuda), policy)
 
     excuse: Excuse | None = "condition" if any(map(_stops_cuda, of_driver)) else None
@@ -97,14 +97,14 @@ def judge(facts: Facts, policy: Policy, now: float) -> Verdict:
     return Verdict(conditions, gpus, up, seen_by, expects_gpus)
 
 
-def _sick_gpus(facts: Facts, own: Mapping[str, Sequence[Condition]]) -> list[cuda_rules.SickGpu]:
+def _broken_gpus(facts: Facts, own: Mapping[str, Sequence[Condition]]) -> list[cuda_rules.BrokenGpu]:
     """Returns the GPUs that can make CUDA fail on the whole node, with the most serious case first."""
-    sick = []
+    broken = []
     for gpu in facts.gpus:
         why = next((found for found in own[gpu.key] if cuda_rules.stops_others(gpu, found)), None)
-        if why and startup_causes.is_known_to_be_sick(gpu, facts):
-            sick.append(cuda_rules.SickGpu(gpu, why))
-    return sorted(sick, key=lambda found: _rank(found.why))
+        if why and startup_causes.is_known_to_be_broken(gpu, facts):
+            broken.append(cuda_rules.BrokenGpu(gpu, why))
+    return sorted(broken, key=lambda found: _rank(found.why))
 
 
 def _own_conditions(
@@ -131,7 +131,8 @@ def _own_conditions(
         own += link_rules.conditions(gpu, poll, neighbours, facts, policy)
     of_qualify = list(qualify_rules.results(gpu, WHOLE_GPU))
     own += [found for found in of_qualify if found.reason == "qualify_failed"]
-    if poll or own:  # alone, these two would make a GPU that has not answered look usable
+    # Alone, `qualify_slow` or `fault_recurring` would make a GPU that has not answered look usable.
+    if poll or own:
         own += [found for found in of_qualify if found.reason == "qualify_slow"]
         own += history_rules.recurring(gpu, now)
     if any(cuda_rules.is_confirmed(record, policy) for record in gpu.probes.values()):
@@ -158,8 +159,8 @@ class _Node:
         instances: list[InstanceVerdict] = []
         if poll and poll.mig:
             # `no_permission` is about hidden instances, so it does not apply to the visible ones.
-            of_all = (found for found in own if found.reason != "no_permission")
-            shared = (*self.conditions, *with_policy(of_all, self.policy))
+            for_instances = (found for found in own if found.reason != "no_permission")
+            shared = (*self.conditions, *with_policy(for_instances, self.policy))
             for instance in poll.instances:
                 found = with_policy(self._of_target(gpu, instance.uuid, instance.usage, own), self.policy)
                 instances.append(InstanceVerdict(instance, *state_of((*shared, *found)), found))
@@ -195,7 +196,7 @@ class _Node:
         return [one for one in own if one.reason not in node_wide and present.isdisjoint(one.traits.explained_by)]
 
     def _of_target(self, gpu: Gpu, target: str, usage: Usage, own: list[Condition]) -> list[Condition]:
-        """Returns the further conditions of the whole GPU or one MIG instance: from its users, probes and `qualify`."""
+        """Returns the conditions that the whole GPU or one MIG instance gets from processes, probes and `qualify`."""
         if any(found.traits.gpu_is_gone for found in own):
             return []
         reasons = {found.reason for found in own}

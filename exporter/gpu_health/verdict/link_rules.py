@@ -125,19 +125,19 @@ def _too_few_nvlinks(gpu: Gpu, poll: Poll, neighbours: Sequence[Poll], facts: Fa
         return None
     start = f"The GPU has {counted(up, 'NVLink')} up, but"
     if up < (policy.expect_nvlinks or 0):
-        return f"{start} {policy.expect_nvlinks} are expected."
+        return f"{start} {policy.expect_nvlinks} {'is' if policy.expect_nvlinks == 1 else 'are'} expected."
     if up < (best := gpu.best.get(BEST_LINKS, 0)):
         return f"{start} it had {best:.0f} earlier."
     on_fabric = "gpu_fabric_state" in poll.telemetry or (facts.has_nvswitch and "PCIe" not in gpu.identity.name)
-    if not (up or on_fabric):  # a card without a bridge
+    if not (up or on_fabric):  # a card that has no NVLink bridge fitted has no links up
         return None
     if up < (
         neighbours_best := max((neighbour.telemetry.get("gpu_nvlinks:up", 0) for neighbour in neighbours), default=0)
     ):
         return f"{start} a GPU of the same model has {neighbours_best:.0f}."
-    # A guest that is given one GPU of a board has its links turned off.
+    # A virtual machine that is given only one GPU of a board has no links up, so a GPU without neighbours is fine.
     return (
-        f"{start} a GPU on an NVSwitch board should have some."
+        f"{start} a GPU on an NVSwitch board should have working links."
         if not up and neighbours and policy.expect_nvlinks != 0
         else None
     )

@@ -33,7 +33,7 @@ class Users(NamedTuple):
 
     sizes: Collection[int | None]
     is_instance: bool
-    is_working: bool  # they include a compute process, or a desktop that hides no job
+    is_working: bool  # a job is listed, or a desktop is listed and the list is complete; more noise is then allowed
 
 
 def os_manages_memory(gpu_name: str) -> bool:

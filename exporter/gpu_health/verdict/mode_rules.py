@@ -99,7 +99,7 @@ def _why_instances_are_hidden(gpu: Gpu, poll: Poll, machine: Machine) -> str:
     """
     if gpu.hidden_instances:
         instances = counted(len(poll.instances) + gpu.hidden_instances, "MIG instance")
-        return f"The GPU has {instances}, but the exporter is allowed to see {len(poll.instances) or 'none'}"
+        return f"The GPU has {instances}, but the exporter is allowed to see {len(poll.instances) or 'none'} of them"
     # NVML shows the whole GPU's memory only to a process that may monitor MIG.
     lacks_privilege = machine.masks_mig or poll.usage.memory is None
     if gpu.hidden_instances is None and not poll.instances and lacks_privilege:
@@ -167,7 +167,7 @@ def _no_instances(gpu: Identity, change_mig: tuple[Step, ...], policy: Policy) -
 def occupancy(gpu: Identity, usage: Usage, sees_host: bool, now: float) -> Iterator[Condition]:
     """Yields the conditions that come from the processes on a whole GPU, or on one MIG instance."""
     if probe_safety.is_held(usage):
-        message = f"The GPU is held in exclusive-process mode by {_holders(usage)}."
+        message = f"The GPU is in exclusive-process mode, and is held by {_holders(usage)}."
         yield condition("exclusive_held", message, _wait_or_find_holder(gpu, usage))
     if usage.memory and probe_safety.is_full(usage):
         message = (

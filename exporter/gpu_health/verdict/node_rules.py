@@ -32,8 +32,8 @@ _BUILD_MODULE = Step(
     operator_task="restart_driver",
 )
 _COMPARE_VERSIONS = Step(
-    "If the module on disk and the library differ in version, first install all of the driver in one version. To "
-    "see the module's version",
+    "If the module on disk and the library differ in version, first install the same version of every driver "
+    "package. To see the module's version",
     "modinfo -F version nvidia",
     "driver",
 )
@@ -67,7 +67,8 @@ def conditions(facts: Facts, trouble: Trouble | None, policy: Policy, now: float
     if counted_once and policy.expect_gpus and present < policy.expect_gpus:
         yield condition(
             "gpu_missing",
-            f"The node has {counted(present, 'GPU')}, but {policy.expect_gpus} are expected.",
+            f"The node has {counted(present, 'GPU')}, but {policy.expect_gpus} "
+            f"{'is' if policy.expect_gpus == 1 else 'are'} expected.",
             Step("List the cards", "lspci -d 10de:"),
             Step("Power-cycle the node. If a card is still missing, reseat or replace the card", repair="hands_on"),
         )
@@ -107,7 +108,7 @@ def _too_many_stuck(children: str, pids: tuple[int, ...]) -> Condition:
     """
     message = (
         f"The exporter's {children} (pids {listed(pids)}) are stuck in the driver and can't be killed. "
-        "The exporter starts no more of them, so it can't tell which GPUs still work."
+        f"The exporter starts no more {children}, so it can't tell which GPUs still work."
     )
     return condition("query_failed", message, fixes.REBOOT, action="reboot")
 
@@ -130,10 +131,10 @@ def _of_driver_trouble(facts: Facts, trouble: Trouble, policy: Policy) -> Condit
             fixes.ALLOW_DEVICES,
         )
     if trouble.code in driver.GRAVE:
-        message = f"{driver.describe(trouble)}, but doesn't say for which GPU."
+        message = f"{driver.describe(trouble)}, but NVML doesn't say which GPU is affected."
         return condition("query_failed", message, fixes.REBOOT, action="reboot")
     if trouble.code in driver.OF_THE_HARDWARE:
-        message = f"{driver.describe(trouble)}, but doesn't say for which GPU."
+        message = f"{driver.describe(trouble)}, but NVML doesn't say which GPU is affected."
         power = (fixes.CONNECT_POWER,) if trouble.code == driver.NO_POWER else ()
         return condition("query_failed", message, fixes.READ_KERNEL_LOG, *power)
     what = f"The NVML worker keeps exiting ({trouble.detail})" if trouble.kind == "crash" else driver.describe(trouble)
@@ -146,13 +147,13 @@ def _of_driver_trouble(facts: Facts, trouble: Trouble, policy: Policy) -> Condit
         "query_failed",
         f"{what}.{'' if trouble.kind == 'crash' else in_a_container}",
         fixes.LIST_GPUS_ON_THE_HOST,
-        fixes.RESTART_OURSELVES,
+        fixes.RESTART_EXPORTER,
         fixes.READ_KERNEL_LOG.with_text("If nvidia-smi fails too, look for the cause in the kernel log"),
     )
 
 
 def _not_loaded(facts: Facts, trouble: Trouble) -> Condition:
-    # In a pod, this code is reached only if the kernel module has no GPU. That is then the cause, and not the library.
+    # In a pod, this line is reached only if no GPU is bound to the kernel module. So the library is not the cause.
     no_library = trouble.code == driver.LIBRARY_NOT_FOUND and not facts.machine.pod
     if facts.machine.wsl:
         message = f"Under WSL2 the driver belongs to Windows, and NVML can't reach it: {driver.describe(trouble)}."

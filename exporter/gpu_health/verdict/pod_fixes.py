@@ -9,7 +9,7 @@ from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import PROGRAM, OperatorTask, Step
 from gpu_health.verdict import fixes
 
-RESTART_OURSELVES = Step("Restart the exporter's pod", "{delete_own_pod}", "kubectl")
+RESTART_EXPORTER = Step("Restart the exporter's pod", "{delete_own_pod}", "kubectl")
 _PRIVILEGED = Step("Upgrade the Helm release with --set privileged=true")
 _IF_IT_STAYS = Step("If the problem stays, upgrade the Helm release with --set privileged=true")
 _LIBRARIES = Step(
@@ -23,14 +23,14 @@ _REPLACEMENTS = {
         fixes.REBOOT.with_text("Reboot the node"),
         Step("When the node is back, uncordon it", "kubectl uncordon {node}", "kubectl"),
     ),
-    fixes.RESTART_OURSELVES: (Step("If it works, restart the exporter's pod", "{delete_own_pod}", "kubectl"),),
+    fixes.RESTART_EXPORTER: (Step("If nvidia-smi works, restart the exporter's pod", "{delete_own_pod}", "kubectl"),),
     fixes.ALLOW_DEVICES: (_PRIVILEGED,),
     fixes.GIVE_ACCESS: (_PRIVILEGED,),
     fixes.SHOW_INSTANCES: (
         _PRIVILEGED,
-        Step("If that is set already, restart the exporter's pod", "{delete_own_pod}", "kubectl"),
+        Step("If the pod is privileged already, restart the exporter's pod", "{delete_own_pod}", "kubectl"),
     ),
-    fixes.CHECK_CONTAINERS_DEVICES: (RESTART_OURSELVES,),
+    fixes.CHECK_CONTAINERS_DEVICES: (RESTART_EXPORTER,),
     fixes.CHECK_CONTAINERS_UVM: (Step("If jobs work, restart the exporter's pod", "{delete_own_pod}", "kubectl"),),
     fixes.LIFT_ADDRESS_LIMIT: (
         fixes.LIFT_ADDRESS_LIMIT.with_text(
@@ -53,13 +53,13 @@ _OF_A_DRIVER_POD: dict[OperatorTask | None, Step] = {
         "Read Fabric Manager's log", "kubectl exec {driver_pod} -- tail -n 30 /var/log/fabricmanager.log", "kubectl"
     ),
     "read_driver_log": Step("Read the driver's log", "kubectl logs {driver_pod} --tail=50", "kubectl"),
-    "keep_module_option": Step("If that helps, keep the option in the GPU Operator's driver.kernelModuleConfig"),
+    "keep_module_option": Step("If that helps, add the option to the GPU Operator's driver.kernelModuleConfig"),
 }
 # The steps for a node with the GPU Operator's MIG manager, which would undo a change made with nvidia-smi.
 _OF_THE_MIG_MANAGER: dict[OperatorTask | None, Step] = {
     "mig_off": Step("Turn MIG off with the node's label", "{label_mig}=all-disabled", "kubectl"),
     "mig_on": Step(
-        "Turn MIG on with the node's label, which can also name your site's layout",
+        "Turn MIG on with the node's label. If your site has its own MIG layout, use its name instead of all-enabled",
         "{label_mig}=all-enabled",
         "kubectl",
     ),

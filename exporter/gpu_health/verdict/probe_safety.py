@@ -43,7 +43,7 @@ def has_room(usage: Usage) -> bool:
 
 
 def crowded_out(failure: ProbeFailure, usage: Usage) -> bool:
-    """Says whether a job, the compute mode or another command's probe explains the failure."""
+    """Says whether the probe failed only because of a job, the compute mode, or a probe of another exporter process."""
     mode_forbids = usage.mode == "prohibited" or (usage.mode == "exclusive_process" and usage.in_use)
     return failure.code in _CROWDED_ERRORS and (mode_forbids or is_full(usage) or _is_taken_by_a_probe(usage))
 

@@ -21,7 +21,7 @@ def running(gpu: Gpu, target: str, now: float) -> Iterator[Condition]:
         yield condition(
             "qualifying",
             f"gpu-health-exporter qualify is testing this GPU at full load, with nearly all of its memory. {left}",
-            Step("Wait. The test stops by itself when a job, probe --reserved or pause needs the GPU"),
+            Step("Wait. The test stops by itself if a job needs the GPU, or if someone runs pause or probe --reserved"),
         )
 
 
@@ -32,8 +32,8 @@ def results(gpu: Gpu, target: str) -> Iterator[Condition]:
     if failed := next((result for result in findings if result.outcome == "failed"), None):
         yield condition(
             "qualify_failed",
-            f"{_describe(failed, 'The GPU failed qualify')} This condition lasts until the GPU passes, even after "
-            "a reset or a reboot.",
+            f"{_describe(failed, 'The GPU failed qualify')} This condition lasts until the GPU passes qualify. "
+            "A reset or a reboot does not end it.",
             fixes.exporter(
                 "Keep the card out of service, and collect the evidence for the vendor's ticket", "bundle", name
             ),
@@ -46,7 +46,7 @@ def results(gpu: Gpu, target: str) -> Iterator[Condition]:
     elif findings:
         yield condition(
             "qualify_slow",
-            _describe(findings[0], "The GPU was slow in qualify"),
+            _describe(findings[0], "The GPU was slow in the qualify test"),
             Step("Check the card's cooling and power cables, and that it sits firmly in its slot", repair="hands_on"),
             fixes.exporter("Then test the card again, together with the node's other idle GPUs", "qualify"),
             fixes.exporter("If the card is meant to be slower, clear the result", "clear", name),

@@ -107,7 +107,7 @@ def of_failed_gpu(gpu: Gpu, facts: Facts) -> Cause | None:
     return of_gpu(gpu, facts) or Cause("The kernel log doesn't say why.", (fixes.READ_KERNEL_LOG,), "investigate")
 
 
-def is_known_to_be_sick(gpu: Gpu, facts: Facts) -> bool:
+def is_known_to_be_broken(gpu: Gpu, facts: Facts) -> bool:
     """Says whether a GPU that has a problem is known to be broken, and not just hidden.
 
     A GPU that NVML merely doesn't list may belong to another container.
@@ -178,7 +178,8 @@ def _likeliest_cause(evidence: Iterable[_Evidence], machine: Machine) -> Cause |
 def _likeliest(evidence: Iterable[_Evidence]) -> _Evidence | None:
     """Returns the first evidence from the latest attempt.
 
-    The cause of an earlier attempt may have been fixed since. It still counts if the kernel logs that cause only once.
+    Evidence from an earlier attempt is ignored, because its cause may have been fixed since. The exception is a cause
+    that the kernel logs only once.
     """
     evidence = list(evidence)
     newest = max((found.note.at for found in evidence), default=0)

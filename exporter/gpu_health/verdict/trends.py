@@ -9,7 +9,7 @@ from gpu_health.model.readings import Readings, has_stepped_down, is_loaded, sho
 
 LASTING = 12  # the polls in a row after which a reading counts as lasting
 _LOW_CLOCK = 1 / 3  # a share of the highest clock speed
-_SLOWEST_WORKING_STATE = 2  # P2
+_SLOWEST_WORKING_STATE = 2  # the P-state P2; a GPU in a slower P-state (a higher number) is idle
 
 
 def _has_unexplained_low_clock(readings: Readings) -> bool:
