@@ -15,7 +15,7 @@ from gpu_health.model.reading_keys import ReadingKey
 MIB = 2**20
 STARTUP_FACTOR = 4  # the first NVML calls set the GPUs up, so they may take this many times poll.timeout
 MAX_GPUS = 256
-# A target is what a process can open: a MIG instance, named by its UUID, or else the whole GPU.
+# A "target" is a device that a process can use: a MIG instance, named by its UUID, or a whole GPU, named by this value.
 WHOLE_GPU = ""
 NODE = ""  # used in place of a GPU's address, for what belongs to the whole node
 
@@ -31,7 +31,8 @@ KernelEvent = Literal[DriverEvent, InterconnectEvent]  # the kernel events that 
 # Kernel lines that are not counted, but are remembered because they say something about a GPU.
 NoteName = Literal["lost", "pcie_unrecovered", "reboot_required"]
 CauseName = NewType("CauseName", str)  # the name of a row in `kernel_causes`; also remembered and not counted
-# Why a probe's failure raises no condition: another condition explains it, or it is part of a node-wide cuInit failure.
+# Why a failed probe raises no condition of its own. "condition" means that another condition explains the failure.
+# "node_cuinit" means that cuInit fails on the whole node.
 Excuse = Literal["condition", "node_cuinit"]
 # What the caller of `probe` promises: nothing, that a job is about to start, or that it has reserved the GPU.
 Claim = Literal["none", "before_job", "reserved"]
@@ -193,7 +194,7 @@ class Trouble:
     detail: str = ""
     # For a hang: the workers that can't be killed, if they are the reason that no new worker is started.
     pids: tuple[int, ...] = ()
-    # For a hang: an earlier worker found the hang, and the current worker has no answer yet.
+    # For a hang: true if an earlier worker found the hang, and the current worker has not confirmed or ended it yet.
     is_remembered: bool = False
 
 
@@ -232,7 +233,8 @@ class Machine:
     container: bool = False  # this process runs in a container
     own_image: bool = False  # the container runs the exporter's image, so the host has no exporter command
     pod: Pod | None = None  # set if Kubernetes runs the container
-    # The command by which root runs the exporter. It is empty if root has no such command and no daemon to pause.
+    # The command that fixes tell root to use for the exporter. It is empty inside a job on a node without a
+    # daemon: there is nothing to pause, and root must not run a user's copy of the program.
     own_command: str = "gpu-health-exporter"
     masks_mig: bool = False  # the container is not shown which MIG instances the kernel module has
     rack_scale: bool = False  # the NVLink switches are in other trays, as on a GB200 NVL72
@@ -259,7 +261,7 @@ class KernelLine(NamedTuple):
     text: str
     sequence: int
     is_live: bool  # the line was written just now, and not before the exporter began to read
-    times: int = 1  # in a flood of lines, the line also stands for the similar records right after it
+    times: int = 1  # how many lines this one stands for; in a flood, similar lines in a row are joined
 
 
 @dataclass(frozen=True)
@@ -295,9 +297,11 @@ class ProbeRecord:
     # The fields below decide when the next probe is due.
     began: float | None = None  # when the last probe began, even if it was skipped
     ended: float | None = None
-    owes: Literal["start", "context"] | None = None  # what the last probe was not allowed to do
+    # What the last probe had to skip, so that a later probe must do it: starting at all, or creating a context.
+    owes: Literal["start", "context"] | None = None
     wanted: bool = False  # something has happened that calls for a new probe
-    cut_short_seconds: float = 0  # the time that successive probes had spent on a context when their callers gave up
+    # The total time that cancelled probes in a row have waited for a context. At `probe.timeout` it counts as a hang.
+    cut_short_seconds: float = 0
     after_xid_at: float | None = None  # the start of the last probe that an Xid triggered
 
     @property
@@ -360,7 +364,7 @@ class Gpu:
 
     identity: Identity
     poll: Poll | None = None  # the last poll, however old
-    trouble: Trouble | None = None  # the trouble since that poll
+    trouble: Trouble | None = None  # why NVML has given no answer since the last poll
     calm_since: float | None = None  # since when the GPU has answered without asking for a reset or reboot
     pci: PciDevice | None = None
     faults: tuple[Fault, ...] = ()
@@ -404,19 +408,24 @@ class Driver:
     cuda_version: str = ""
     module_version: str = ""  # the version of the loaded kernel module
     library_version: str = ""  # the version of the NVML library
-    hosts_library: str = ""  # the host's NVML version, if it has replaced the one in the exporter's container
+    # The host's new NVML version, if the host was upgraded while the exporter's container kept the old library.
+    hosts_library: str = ""
     opened_at: float | None = None  # when the running worker opened NVML
 
 
 @dataclass(frozen=True)
 class Access:
-    """Which parts of the driver this process can reach. This is read only in a pod, and while NVML lacks something."""
+    """Which parts of the driver this process can reach.
+
+    In a pod, these facts are always read. Elsewhere they are read only while NVML has not answered yet, gives errors,
+    or lists fewer GPUs than the PCI bus.
+    """
 
     # /dev/nvidiactl, if the module is loaded but the exporter's sandbox prevents the file from being created.
     missing_control_file: str = ""
     # Each N for which the exporter may open /dev/nvidiaN. This is None without /dev/nvidiactl.
     gpu_minors: frozenset[int] | None = None
-    is_confined: bool = False  # a job may have device files that the exporter can neither create nor open
+    is_confined: bool = False  # the exporter can't create or open some device files, although a job might
     driver_may_load: bool = False  # the exporter's sandbox can't load the module, but a job may still be able to
 
 
@@ -448,7 +457,8 @@ class Facts:
     sees_host_processes: bool = False
     first_start: float = 0  # when the daemon first started in this boot
     driver_loaded_at: float = 0  # when the driver last loaded, according to the kernel log
-    notes: tuple[KernelRecord, ...] = ()  # the latest record of each kind, for each address and without an address
+    # The latest kernel record of each kind for each PCI address. Records that have no address form one more group.
+    notes: tuple[KernelRecord, ...] = ()
     has_nvswitch: bool = False  # there is an NVSwitch on the PCI bus
     access: Access = Access()
     # The pids of the probes that survived SIGKILL, once there are so many that no more probes are started.
@@ -464,7 +474,7 @@ class Facts:
 
     @property
     def troubles(self) -> list[Trouble]:
-        """Returns the trouble of the driver and of each GPU, where there is any."""
+        """Returns all current NVML troubles: the driver's, and those of single GPUs."""
         return [trouble for trouble in (self.driver.trouble, *(gpu.trouble for gpu in self.gpus)) if trouble]
 
     @property

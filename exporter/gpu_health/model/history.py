@@ -9,7 +9,10 @@ from gpu_health.model.status import GpuNames, OwnerStatus
 
 
 class HistoryEvent(GpuNames):
-    """One event. Unknown values are null or empty. The job and pod are those asked for, or the first of `owners`."""
+    """One event. Unknown values are null or empty.
+
+    The job and the pod are those that the query named. If the query named none, they come from the first of `owners`.
+    """
 
     time: str
     last_time: str
@@ -19,7 +22,7 @@ class HistoryEvent(GpuNames):
     xid: int | None
     severity: str
     reason: str
-    makes_unfit: bool  # the event began the condition `reason`, which made its GPU or the node unfit
+    makes_unfit: bool  # whether a condition began with this event, and made the GPU or the node unfit
     pid: int | None
     summary: str
     detail: str
@@ -44,7 +47,7 @@ class Unwatched(TypedDict):
 class HistoryDocument(TypedDict):
     finding: str
     answer: str
-    evidence: HistoryEvent | None  # the event that the answer is based on, even if the limit left it out
+    evidence: HistoryEvent | None  # the event that `answer` is based on, even if `events` was cut short before it
     cut_short: bool  # older events match too, but were left out
     events: list[HistoryEvent]  # oldest first
     unwatched: list[Unwatched]

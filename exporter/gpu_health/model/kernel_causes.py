@@ -16,7 +16,7 @@ from gpu_health.model.verdicts import Step
 Stage = Literal[
     "boot",  # the kernel sets up the PCI bus
     "module",  # the kernel loads the nvidia module; the line names no GPU
-    "probe",  # the module takes each card, before its "loading" line
+    "probe",  # the module binds to each card; it prints its "loading" line only after this stage
     "start",  # the driver starts a GPU, and tries again each time that a process opens the GPU
     "uvm",  # the kernel loads nvidia_uvm, which only CUDA needs
     "fabric",  # Fabric Manager opens the NVSwitches
@@ -33,7 +33,7 @@ class KernelCause(NamedTuple):
     steps: tuple[Step, ...] = ()
     action: Action = "configure"  # for `reboot`, a power cycle is added after the steps
     guest_steps: tuple[Step, ...] = ()  # the steps for a virtual machine, if they differ
-    init_code: str = ""  # other evidence: the start of the code in "RmInitAdapter failed! (code)"
+    init_code: str = ""  # the row also matches "RmInitAdapter failed! (CODE)" if CODE starts with this pattern
     declines: bool = False  # the driver ignores the card on purpose
     logged_once: bool = False  # the line appears only once, so it also explains attempts that fail much later
 
@@ -172,7 +172,7 @@ _TABLE = (
     KernelCause(
         "bar_resize_failed", "probe",
         r"NVRM: (FATAL: Failed to re-allocate BAR1|Fatal Error while attempting to resize PCIe BARs)",
-        "The driver tried to enlarge the GPU's BAR1 address range, and lost the range.",
+        "The driver tried to enlarge the GPU's BAR1 address range and failed, so the GPU now has no BAR1 range.",
         (Step("Set the module's option NVreg_EnableResizableBar=0, then rebuild the initramfs and reboot"),)),
     KernelCause(
         "bar_unassigned", "boot", "",
@@ -207,7 +207,7 @@ _TABLE = (
         action="reboot", init_code="0x62:"),
     KernelCause(
         "other_driver", "module", r"NVRM: The NVIDIA probe routine was not called for",
-        "Another driver had taken the GPUs first.",
+        "Another driver had taken the GPUs before the nvidia module loaded.",
         (Step("See which driver that is", "lspci -k -d 10de:"),
          Step("Unless that is intended, blacklist that driver, then rebuild the initramfs and reboot"))),
     KernelCause(

@@ -25,7 +25,7 @@ class Policy:
     expect_nvlinks: int | None = None
     expect_compute_mode: ComputeMode | None = None
     expect_mig: Literal["enabled", "disabled"] | None = None
-    state_flag: str = ""  # the flag that `pause` and `clear` need in a fix to find this daemon
+    state_flag: str = ""  # the --state.dir flag that a fix's commands need to find this daemon; empty for the default
 
     out_of_time: bool = False  # a command must answer now, and can't wait for a hang to be confirmed
 

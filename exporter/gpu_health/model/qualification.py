@@ -72,4 +72,4 @@ class QualifyRun:
     until: float  # when the run plans to end
     children: frozenset[int] = frozenset()
     pids_are_listed: bool = True  # false where the driver may list the children under other pids, as in a container
-    is_ours: bool = False  # this process is the one that runs the test, so it must see everything that may be a job
+    is_ours: bool = False  # whether this process runs the test; only then does unexplained memory count as a job

@@ -249,8 +249,8 @@ READINGS: tuple[Reading, ...] = (
          gpu_max=Number("nvmlDeviceGetTemperatureThreshold", (3,))),
     *_one("gpu_fan_speed_ratio", "Fan speed, as a share of its nominal maximum.", FAN_PERCENT,
           Number("nvmlDeviceGetFanSpeed"), schedule="scraped"),
-    # On a card that has the field, the call gives the same average. After an error here, all other sensors are read
-    # too.
+    # On a card that has the field POWER_AVERAGE, nvmlDeviceGetPowerUsage gives the same average. Power is read at every
+    # poll, and an error in reading it makes the worker read all other sensors too.
     *_one("gpu_power_watts", "Power drawn by the board.", MILLIWATTS,
           Field("POWER_AVERAGE", first_driver=(535,)), Number("nvmlDeviceGetPowerUsage")),
     *_one("gpu_power_limit_watts", "The power limit in force.", MILLIWATTS,
@@ -272,7 +272,7 @@ READINGS: tuple[Reading, ...] = (
           Number("nvmlDeviceGetPerformanceState"), schedule="scraped", urgent=has_stepped_down),
     *(Reading("gpu_clock_event_active", "1 while the clocks are lowered for this reason.", WIDE_COUNT,
               _CLOCK_EVENTS, ("reason", reason), mask=bit) for reason, bit in CLOCK_EVENT_BITS.items()),
-    Reading("any_clock_event", "1 while the driver gives any reason for lower clocks, even one that is not served.",
+    Reading("any_clock_event", "1 while the driver gives any reason for lower clocks, even a reason without a metric.",
             WIDE_COUNT, _CLOCK_EVENTS, mask=2**56 - 1),
     *_by("reason", "gpu_clock_event_seconds_total", "Time for which the clocks were lowered.", NANOSECONDS,
          schedule="scraped",
@@ -295,10 +295,10 @@ READINGS: tuple[Reading, ...] = (
           Number("nvmlDeviceGetPcieThroughput", (0,)), schedule="slow"),
     *_one("gpu_pcie_receive_bytes_per_second", "PCIe traffic to the GPU, sampled for 20 ms.", KB_PER_SECOND,
           Number("nvmlDeviceGetPcieThroughput", (1,)), schedule="slow"),
-    *_one("gpm_pcie_transmit", "PCIe traffic, used only for dcgm-exporter's names.",
+    *_one("gpm_pcie_transmit", "PCIe traffic, served only under dcgm-exporter's metric names.",
                                MIB_PER_SECOND, Gpm("PCIE_TX_PER_SEC"),
           schedule="scraped"),
-    *_one("gpm_pcie_receive", "PCIe traffic, used only for dcgm-exporter's names.",
+    *_one("gpm_pcie_receive", "PCIe traffic, served only under dcgm-exporter's metric names.",
                               MIB_PER_SECOND, Gpm("PCIE_RX_PER_SEC"),
           schedule="scraped"),
 
@@ -390,7 +390,7 @@ def scheduled(*schedules: Schedule) -> list[Reading]:
 
 
 def without_scraped(readings: Readings) -> Readings:
-    """Returns the readings without those that are read only for scrapes, for when these have become stale.
+    """Returns the readings, except those that are taken only for scrapes. Use it when those have become stale.
 
     Urgent readings are kept, because they are read at every poll.
     """

@@ -40,7 +40,7 @@ class Reason:
     # The traits below say what is special about a reason. Code tests a trait, and not the reason's name.
     spares_gpus: bool = False  # the condition belongs to the node, and changes no GPU's state
     about_absent_gpus: bool = False  # the condition makes the node unfit, but not the GPUs that are present
-    requested: bool = False  # someone asked for this condition, so it is not a problem to report
+    requested: bool = False  # a command such as `pause` caused the condition, so it is not a problem to report
     found_by_probes: bool = False  # the condition ends only when a probe has passed
     gpu_is_gone: bool = False  # the GPU's other readings have no meaning
     stops_others: bool = False  # the condition can make NVML and cuInit fail for the whole node
@@ -89,26 +89,27 @@ REASONS: dict[ReasonName, Reason] = {
     "driver_hung": Reason(
         "both", "unavailable", "reboot",
         "An NVML call has not returned within poll.timeout (four times as long at start-up). If no GPU has answered "
-        "yet, the condition is the node's.",
+        "yet, the condition applies to the whole node.",
         "Drain the node and reboot it."),
     "gpu_lost": Reason(
         "gpu", "unavailable", "reboot",
         "The GPU fell off the bus or lost its PCIe link, or NVML has lost it or doesn't list it.",
-        "If the action is configure, the card is fine and check names the cause. Otherwise drain the node and "
-        "power-cycle it. If the fault comes back, reseat or replace the card.",
+        "If the condition's action is configure, the card is fine, and the check command names the cause. Otherwise "
+        "drain the node and power-cycle it. If the fault comes back, reseat or replace the card.",
         gpu_is_gone=True, stops_others=True),
     "reset_required": Reason(
         "gpu", "unavailable", "reset", "The driver asks for a GPU reset or a reboot.",
-        "End the GPU's jobs and reset it, or reboot if the action says so.",
+        "End the GPU's jobs and reset the GPU. If the condition's action is reboot, reboot the node instead.",
         stops_others=True),
     "xid_fault": Reason(
         "gpu", "unavailable", "reset", "The GPU has had a critical Xid, and is not yet known to have recovered.",
-        "End the GPU's jobs and reset it, or reboot if the action says so."),
+        "End the GPU's jobs and reset the GPU. If the condition's action is reboot, reboot the node instead."),
     "fabric_not_ready": Reason(
         "both", "unavailable", "configure",
-        "The NVSwitch fabric is not ready. If cuInit gives error 802 on every GPU, the condition is the node's.",
+        "The NVSwitch fabric is not ready. If cuInit gives error 802 on every GPU, the condition applies to the "
+        "whole node.",
         "Start Fabric Manager where the NVSwitches are: on this node, its hypervisor or the rack's switch trays. "
-        "A confidential GPU must be set ready."),
+        "The state of a confidential GPU must be set to ready."),
     "row_remap_failed": Reason(
         "gpu", "unavailable", "replace", "A faulty memory row could not be replaced by a spare.",
         "Take the GPU out of service, and send it back to the vendor."),
@@ -126,16 +127,18 @@ REASONS: dict[ReasonName, Reason] = {
         "gpu", "degraded", "investigate", "The GPU has lowered its clocks because of heat.",
         "Check fans, airflow and the inlet temperature."),
     "power_brake": Reason(
-        "gpu", "degraded", "investigate", "The power supply's brake signal is slowing the GPU down.",
+        "gpu", "degraded", "investigate",
+        "The power supply has told the GPU to use less power (the power brake), so the GPU runs slowly.",
         "Check the power supplies and the GPU's power cables."),
     "pcie_degraded": Reason(
         "gpu", "degraded", "investigate",
-        "The PCIe link has fewer lanes than before, or is narrower or slower than both its slot and other GPUs of "
-        "the same model.",
+        "The PCIe link has fewer lanes than before. Or it is narrower or slower than the links of other GPUs of the "
+        "same model, although its slot allows more.",
         "Power-cycle the node. If lanes are still missing, reseat the card and its riser."),
     "nvlink_down": Reason(
         "gpu", "degraded", "investigate",
-        "Fewer NVLinks are up than before, than expect.nvlinks asks for, or than on other GPUs of the same model.",
+        "Too few NVLinks are up, compared with the GPU's earlier number, with expect.nvlinks, or with other GPUs of "
+        "the same model.",
         "Reset the GPU. If the links stay down, check the bridge or the baseboard.",
         explained_by=("fabric_not_ready",)),
     "fabric_degraded": Reason(
@@ -147,12 +150,11 @@ REASONS: dict[ReasonName, Reason] = {
         "Remove any lock on the clocks. If that doesn't help, disconnect the machine's power for a minute."),
     "fault_recurring": Reason(
         "gpu", "degraded", "investigate",
-        "This card had three hardware faults in 7 days, with a repair or reboot between each.",
-        "Take the GPU out of service. After a repair, a pass of gpu-health-exporter qualify sets the count back to "
-        "zero."),
+        "This card had at least three hardware faults in 7 days, despite repairs or reboots in between.",
+        "Take the GPU out of service. After a repair, run gpu-health-exporter qualify. A pass clears the fault count."),
     "qualifying": Reason(
         "gpu", "busy", "none", "The qualify command is testing the GPU.",
-        "Wait. The test stops by itself when a job, probe --reserved or pause needs the GPU.",
+        "Wait. The test stops by itself if a job needs the GPU, or if someone runs pause or probe --reserved.",
         requested=True, users_own=True),
     "qualify_failed": Reason(
         "gpu", "unavailable", "investigate",
@@ -161,7 +163,8 @@ REASONS: dict[ReasonName, Reason] = {
         "Keep the GPU out of service until it is repaired and passes gpu-health-exporter qualify, or send it back."),
     "qualify_slow": Reason(
         "gpu", "degraded", "investigate",
-        "In its last qualify test, the card was 20% slower than other GPUs of the same model, or than it used to be.",
+        "In its last qualify test, the card was at least 20% slower than other GPUs of the same model, or than it "
+        "used to be.",
         "Check the card's cooling, power and slot, then run gpu-health-exporter qualify again."),
     "vgpu_unlicensed": Reason(
         "gpu", "degraded", "configure",
@@ -170,8 +173,8 @@ REASONS: dict[ReasonName, Reason] = {
         refuses_work=True),
     "memory_unaccounted": Reason(
         "gpu", "degraded", "investigate",
-        "For at least a minute, GPU memory has been in use that no process explains, although the exporter can see "
-        "the host's processes.",
+        "GPU memory has been in use for at least a minute, but no listed process explains it. This is reported only "
+        "if the exporter can see the host's processes.",
         "End the process that still has the device file open, or reset the GPU."),
     "persistence_off": Reason(
         "gpu", "notice", "configure", "Persistence mode is off, so a program's first CUDA call can take seconds.",
@@ -201,7 +204,7 @@ REASONS: dict[ReasonName, Reason] = {
         "Drain the node and reboot it."),
     "no_permission": Reason(
         "both", "unknown", "configure",
-        "The exporter may not open the NVIDIA device files, or has too little privilege to see a GPU's MIG instances.",
+        "The exporter is not allowed to open the NVIDIA device files, or to see a GPU's MIG instances.",
         "Give the exporter's user, unit or container access to /dev/nvidia*. In the chart, set privileged to true."),
     "misinstalled": Reason(
         "both", "unknown", "configure",
@@ -224,7 +227,7 @@ REASONS: dict[ReasonName, Reason] = {
         spares_gpus=True, users_own=True),
     "visible_devices_masks": Reason(
         "doctor", "notice", "none", "CUDA_VISIBLE_DEVICES hides or renumbers GPUs.",
-        "Number the devices from cuda:0 upwards, and do not use nvidia-smi's numbers."),
+        "In your program, count the visible devices from cuda:0 upwards. Do not use nvidia-smi's numbers."),
     "visible_devices_invalid": Reason(
         "doctor", "degraded", "configure", "CUDA ignores an entry of CUDA_VISIBLE_DEVICES, and all entries after it.",
         "Correct the variable.",

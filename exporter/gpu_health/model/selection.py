@@ -72,6 +72,6 @@ def pick(gpus: Sequence[Identity], names: Iterable[str]) -> list[Identity]:
             raise LookupError(f"{printable(name)!r} matches {listed(found)}")
         if not found:
             known = listed((gpu.number_or_address for gpu in gpus), most=16) or "none"
-            raise LookupError(f"no GPU here is {printable(name)!r}; this node has {known}")
+            raise LookupError(f"no GPU here matches {printable(name)!r}; this node has {known}")
         picked += found
     return picked

@@ -105,7 +105,10 @@ class Condition:
 
     @property
     def final_action(self) -> Action:
-        """Returns the action that users see and that decides fitness. Rules use `action`, which matches the fix."""
+        """Returns the action that users see and that decides fitness: the site's action if one is set.
+
+        The rules use `action` instead, because the steps of the fix were written for that action.
+        """
         return self.site_action or self.action
 
     @property

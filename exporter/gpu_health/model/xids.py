@@ -92,7 +92,11 @@ def summary(xid: int) -> str:
 
 
 def severity(xid: int, fatal: bool, policy: Policy) -> Severity:
-    """Returns the site's severity for the Xid. If none is set, a fatal record is critical; else the table decides."""
+    """Returns the severity of an Xid.
+
+    The site's setting comes first. Without one, the Xid is critical if its kernel record marks it as fatal (see
+    `Grade`). Otherwise the table decides.
+    """
     return policy.xid_severity.get(xid) or ("critical" if fatal else lookup(xid).severity)
 
 
