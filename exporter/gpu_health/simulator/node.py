@@ -41,7 +41,7 @@ def new_gpu(slot: int) -> Gpu:
         "mig": False,
         "mig_pending": None,
         "instances": 0,
-        "empty_mig_is_listed": False,  # whether CUDA lists a MIG GPU without instances, as driver 450 does
+        "empty_mig_is_listed": False,  # true imitates driver 450: CUDA lists a GPU in MIG mode that has no instances
         "memory_mib": 81920,
         "leaked_mib": 0,
         "processes": [],  # each is (PID, MiB, MIG instance or None)

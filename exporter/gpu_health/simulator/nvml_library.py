@@ -18,7 +18,7 @@ from gpu_health.simulator.world import MIB, Gpu, World
 
 _MIG_SLOTS = 7
 _MODES = {"default": 0, "prohibited": 2, "exclusive_process": 3}
-# For each part of a function name, the first driver version that has functions with such a name.
+# A function whose name contains one of these keys exists only from the given driver version onwards.
 _FIRST_DRIVER = {
     "Mig": 450,
     "RemappedRows": 450,
@@ -38,7 +38,7 @@ _FIRST_DRIVER = {
     "Unrepairable": 580,
     "RepairStatus": 580,
 }
-# Functions whose names start like this take a device handle first, unless the name starts as in `_TAKE_NONE`.
+# The name prefixes of the functions whose first argument is a device handle. `_TAKE_NONE` lists the exceptions.
 _TAKE_A_DEVICE = ("nvmlDevice", "nvmlGpmQueryDevice", "nvmlGpmSampleGet", "nvmlGpmMigSampleGet")
 _TAKE_NONE = ("nvmlDeviceGetCount", "nvmlDeviceGetHandleBy")
 

@@ -68,7 +68,7 @@ class World:
         return int(fault or 0)
 
     def note(self, event: str, **details: object) -> None:
-        """Adds an event to the journal in which tests can see what was done with the driver."""
+        """Adds an event to the journal. Tests read the journal to see how the exporter used the simulated driver."""
         if self.node["journal"]:
             line = json.dumps({"event": event, "pid": os.getpid(), "at": time.monotonic(), **details})
             with open(f"{self.folder}/journal", "a") as file:

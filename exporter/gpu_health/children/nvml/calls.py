@@ -36,8 +36,8 @@ CallInProgress = tuple[str, float]  # the call's name and its start time
 class Watchdog:
     """Finds the NVML calls that have run for longer than the timeout.
 
-    Only the planned sleeps between two checks count towards a call's age. If a sleep took longer than planned, the
-    worker was frozen or stopped by SIGSTOP, and that time is not the driver's fault.
+    The main thread sleeps between two checks, and a call ages only by the time that the thread meant to sleep. If a
+    sleep took longer, the worker was frozen or stopped by SIGSTOP, and the extra time is not the driver's fault.
     """
 
     def __init__(self, timeout: float, now: float) -> None:

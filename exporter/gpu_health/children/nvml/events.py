@@ -12,8 +12,9 @@ import pynvml
 from gpu_health.children.nvml.calls import NvmlCaller, NvmlDevice, NvmlRefused
 from gpu_health.children.nvml.messages import QueryTurns, send, send_bug
 
-# The timeouts of one wait for events, in seconds. The worker can't notice being stopped during a wait. So the long wait
-# must be shorter than the window in which the daemon treats an event and a kernel log record as the same error.
+# The timeouts of one wait for events, in seconds. If the worker is stopped during a wait, an event's time can be wrong
+# by the length of that wait. The daemon treats an event and a kernel log record as the same error only if their times
+# are close, so the long wait must be shorter than the difference that the daemon allows.
 _LONG_WAIT, _SHORT_WAIT = 4.0, 0.001
 _MAX_DELAY = 0.5  # seconds; a thread that is later than this must have been stopped or blocked
 _PAUSE_WHEN_QUIET = 0.4  # the fewest seconds between waits that find nothing, in case a wait returns early
@@ -82,7 +83,8 @@ class XidEventListener:
         finally:
             if not registered:
                 del self._addresses[handle]
-            if not self._watching.is_set():  # once one GPU is watched, each wait reports the status
+            # Once any GPU is registered, the listening thread reports whether events can be received.
+            if not self._watching.is_set():
                 self.report("" if registered else "no GPU could be registered for Xid events")
             if registered:
                 self._watching.set()

@@ -114,7 +114,7 @@ class Worker:
         next_round = time.monotonic() + interval
         while True:
             stuck = self._stuck_calls(watchdog)
-            with batch():  # a heartbeat that reports no stuck call is sent together with the polls
+            with batch():  # unless a call is stuck, the heartbeat waits and is sent with the polls' results
                 send({"kind": "heartbeat", "stuck": stuck}, may_wait=not stuck)
                 if time.monotonic() >= next_round:
                     next_round = max(next_round + interval, time.monotonic() + interval / 2)

@@ -106,7 +106,7 @@ class Poller:
         identity = self._identify()
         optional(self._events.watch, gpu, identity["address"])
         # This GPU hung or crashed an earlier worker, perhaps in a slow call. The slow calls are therefore made first,
-        # so that a result is not mistaken for a recovery.
+        # so that the daemon gets no result, which would look like a recovery, until those calls have returned.
         if self._suspect:
             self.slow.read_all_now(gpu.handle)
             self._suspect = False

@@ -37,7 +37,7 @@ class Options(TypedDict):
 
 
 class Look(TypedDict):
-    """Asks the worker to poll one GPU at once, outside the regular rounds, and to take all the readings of a poll."""
+    """Asks the worker for an extra poll of one GPU right now. The poll takes all readings except the slow ones."""
 
     kind: Literal["look"]
     index: int

@@ -32,7 +32,7 @@ class DaemonRequests:
     """
 
     def __init__(self) -> None:
-        self.scrapes = 0  # the number of rounds of polls that were the last round before a scrape
+        self.scrapes = 0  # rises by one whenever the coming round of polls is the last before a scrape
         self.alarms = 0
 
 

@@ -31,7 +31,7 @@ class _Query:
 
     def __init__(self, name: object, fetch: Callable[[], Any]) -> None:
         self.name, self.fetch = name, fetch
-        # Each row has a reading's key, its source, the function that picks its value from the answer, and the reading.
+        # Each row is (key, source, the function that picks the value from the answer, the `Reading` with that key).
         self.rows: list[tuple[ReadingKey, Source, Callable[[Any], Any], Reading]] = []
         self.answer: object = _NOT_YET  # the previous answer, if its type can be compared
         self.values: dict[ReadingKey, float] = {}  # the values taken from the previous answer

@@ -24,7 +24,7 @@ _THREADS, _BLOCKS_PER_MULTIPROCESSOR = 128, 4
 # How many seconds one launch should take. That is long enough to make the gaps between launches unimportant, and far
 # below the limit of a display's watchdog. The tensor cores draw the most power, so their launch is the longest.
 _LAUNCH_SECONDS: dict[Unit, float] = {"fp32": 0.03, "fp64": 0.03, "tensor": 0.04}
-_READING_SHARE = 0.95  # how long reading memory should take, as a share of the time that the arithmetic takes
+_READING_SHARE = 0.95  # in a combined launch, the memory reads should last this share of the arithmetic's time
 _MOST_ROUNDS, _MOST_GROWTH = 2**26, 16
 _TOGETHER = 25  # the units are timed alone once in this many combined launches
 

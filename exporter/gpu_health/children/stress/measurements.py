@@ -117,8 +117,8 @@ class ComputeResult:
 class Measurements:
     """The latest result of each pass on one device. A result is None if its pass never ran.
 
-    Testing of a device stops at a failure, or at wrong data other than in a copy between GPUs. So the transfer passes
-    only use memory that has just passed its test.
+    Testing of a device stops at the first failure or wrong data, so the transfer passes only use memory that has just
+    passed its test. Wrong data in a copy between two GPUs is the exception, and does not stop the testing.
     """
 
     uuid: str
