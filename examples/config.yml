@@ -1,5 +1,5 @@
-## Settings of gpu-health-exporter. Take the # off a line to set it. Flags and GPU_HEALTH_* variables win
-## over this file. Check it with: gpu-health-exporter --config.check --config.file=config.yml
+## Settings of gpu-health-exporter. Remove the # from a line to use it. Flags and GPU_HEALTH_* variables
+## override this file. Check the file with: gpu-health-exporter --config.check --config.file=config.yml
 
 ## Where to serve HTTP. With no host, listen on all addresses.
 # web.listen-address: ':9723'
@@ -24,13 +24,13 @@
 ## How long a probe waits to create a context after a process leaves the GPU or a mode changes.
 # probe.settle: 60s
 
-## Let probes create contexts on idle exclusive-mode GPUs too. A job that starts in that instant will fail.
+## Let probes create contexts on idle exclusive-mode GPUs too. A job that starts during a probe may fail.
 # probe.exclusive: false
 
 ## Let probes create contexts on GPUs that are in use too, if 2 GiB are free.
 # probe.in-use: false
 
-## The shortest time that a fault lasts before it can clear.
+## How long a fault stays, at least, after its last error.
 # fault.hold: 10m
 
 ## Override an Xid's severity: critical, warning, application or info. The value below is an example.
@@ -47,7 +47,7 @@
 ## value below is an example.
 # expect.gpus: 8
 
-## How many NVLinks each GPU should have up. The value below is an example.
+## How many NVLinks each GPU should have active. The value below is an example.
 # expect.nvlinks: 18
 
 ## The compute mode that GPUs should have: default, exclusive_process or prohibited. The value below is an
@@ -75,7 +75,7 @@
 ## Also serve dcgm-exporter's classic names and labels.
 # compat.dcgm: false
 
-## The kernel log, or a plain file of its records. New records are read too.
+## The kernel log, or a plain file of its records, read like tail -f.
 # kmsg.path: /dev/kmsg
 
 ## The host's procfs.
@@ -89,7 +89,7 @@
 ## example.
 # state.dir: /var/lib/gpu-health-exporter
 
-## How long the history keeps an entry. Only the time while the daemon runs counts.
+## How long the history keeps an entry. Time while the daemon is stopped does not count.
 # history.max-age: 90d
 
 ## How large the history may grow before its oldest entries are dropped.

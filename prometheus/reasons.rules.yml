@@ -51,13 +51,13 @@ groups:
     labels:
       reason: reset_required
       cause: The driver has met an error that it can't recover from without a reset or a reboot.
-      fix: End the GPU's jobs and reset it, or reboot if the action says so.
+      fix: End the GPU's jobs and reset the GPU. If the condition's action is reboot, reboot the node instead.
   - record: gpu:reason:rank
     expr: vector(46)
     labels:
       reason: xid_fault
       cause: The driver reported a critical error, and the GPU has not recovered from it.
-      fix: End the GPU's jobs and reset it, or reboot if the action says so.
+      fix: End the GPU's jobs and reset the GPU. If the condition's action is reboot, reboot the node instead.
   - record: gpu:reason:rank
     expr: vector(45)
     labels:
@@ -81,7 +81,7 @@ groups:
     labels:
       reason: fabric_not_ready
       cause: The NVSwitch fabric is not up, so CUDA programs can't start.
-      fix: Start Fabric Manager where the NVSwitches are. A confidential GPU must be set ready.
+      fix: Start Fabric Manager where the NVSwitches are. Set a confidential GPU's state to ready.
   - record: gpu:reason:rank
     expr: vector(41)
     labels:
@@ -231,7 +231,7 @@ groups:
     labels:
       reason: qualifying
       cause: Someone is testing it at full load with gpu-health-exporter qualify.
-      fix: Wait. The test stops by itself when a job, probe --reserved or pause needs the GPU.
+      fix: Wait. The test stops by itself if a job needs the GPU, or if someone runs pause or probe --reserved.
   - record: gpu:reason:rank
     expr: vector(16)
     labels:
@@ -287,7 +287,7 @@ groups:
     labels:
       reason: fault_recurring
       cause: This card has had at least three faults in 7 days. Resets and reboots have not cured it.
-      fix: Take the GPU out of service. After a repair, a pass of gpu-health-exporter qualify sets the count back to zero.
+      fix: Take the GPU out of service. After a repair, run gpu-health-exporter qualify. A pass clears the fault count.
   - record: gpu:reason:rank
     expr: vector(4)
     labels:

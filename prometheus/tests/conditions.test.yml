@@ -74,7 +74,7 @@ tests:
               description: >-
                 GPU 3 at 0000:23:00.0 on a can't be used. The driver reported a critical error, and the GPU has not
                 recovered from it. Xid 119: GSP firmware did not answer in time.
-              fix: End the GPU's jobs and reset it, or reboot if the action says so.
+              fix: End the GPU's jobs and reset the GPU. If the condition's action is reboot, reboot the node instead.
               runbook_url: https://git.example.org/gpus/docs/runbooks/xid_fault.md
       - eval_time: 15m
         alertname: GpuDegraded

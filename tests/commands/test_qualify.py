@@ -359,7 +359,7 @@ def test_it_refuses_a_gpu_whose_job_cannot_be_seen_or_has_not_opened_it(qualify,
 
 @pytest.mark.slow
 def test_it_refuses_during_a_full_pause_and_names_that_mean_nothing(lone):
-    assert lone.is_refused("no GPU here is '7'", "--gpus=7")
+    assert lone.is_refused("no GPU here matches '7'", "--gpus=7")
     assert lone.is_refused("no MIG instance", "--gpus=MIG-1234")
     assert lone.is_refused("CUDA_VISIBLE_DEVICES", env={"CUDA_VISIBLE_DEVICES": ""})
     lone.node.command("pause", "--for=10m")

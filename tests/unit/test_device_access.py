@@ -102,7 +102,7 @@ class Sandbox:
 def sandbox(tmp_path, monkeypatch):
     monkeypatch.setattr(device_access, "_DEV", tmp_path)
     monkeypatch.setattr(device_access, "_HELPER", tmp_path / "nvidia-modprobe")
-    monkeypatch.setattr(device_access, "helper_is_disarmed", lambda: True)
+    monkeypatch.setattr(device_access, "is_modprobe_blocked", lambda: True)
     monkeypatch.setenv("RUNTIME_DIRECTORY", str(tmp_path))
     return Sandbox(tmp_path)
 
@@ -135,7 +135,7 @@ def test_each_step_of_a_load_is_news_once(sandbox):
         step()
         access.read(1)
         assert access.has_grown
-        access.start_afresh()
+        access.reset_growth()
         access.read(1)
         access.read(1)
         assert not access.has_grown

@@ -46,7 +46,7 @@ async def _simulator_ms(node: SimulatedNode) -> float:
     await probe.child.ended()
     if not passed:
         raise RuntimeError(f"the probe failed: {probe.failure}")
-    return 1000 * float(probe.child.last_words[-1])
+    return 1000 * float(probe.child.stderr_tail[-1])
 
 
 def _cpu_seconds(daemon: Daemon | None) -> float:

@@ -158,7 +158,7 @@ def causes() -> Iterator[str]:
     )
     yield "## Kernel log"
     yield (
-        "These causes explain `driver_not_loaded`, a `gpu_lost` that never came up, and some failures of `cuInit`. "
+        "These causes explain `driver_not_loaded`, a `gpu_lost` that failed to start, and some failures of `cuInit`. "
         "The exporter needs the kernel log to find them, and ignores lines from before a GPU last worked. "
         "A card that another driver holds is recognised from the PCI bus alone. N stands for a version in the line."
     )

@@ -56,7 +56,7 @@ WHAT_HAPPENED = {
 WHAT_TO_DO = {str(name): reason.remedy for name, reason in REASONS.items() if reason.scope != "doctor"} | {
     "gpu_lost": "Drain and power-cycle the node. If the action is configure, run gpu-health-exporter check instead.",
     "driver_not_loaded": "Run gpu-health-exporter check on the node; else modprobe nvidia says why it won't load.",
-    "fabric_not_ready": "Start Fabric Manager where the NVSwitches are. A confidential GPU must be set ready.",
+    "fabric_not_ready": "Start Fabric Manager where the NVSwitches are. Set a confidential GPU's state to ready.",
     "cuda_init_failed": "Run gpu-health-exporter check on the node: each CUDA error has its own fix.",
     "probe_failed": "Run gpu-health-exporter check on the node for this error's fix, and read the kernel log.",
 }

@@ -34,7 +34,7 @@ async def watching(node_setup: NodeSetup, timeout: float, names: Sequence[str] =
     settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def on_snapshot(_: object) -> None:
-        if monitor.settled and not settled.done():
+        if monitor.is_complete and not settled.done():
             settled.set_result(None)
 
     monitor = Monitor(
@@ -60,7 +60,7 @@ def check_without_daemon(
 
     async def check(node_setup: NodeSetup) -> tuple[Status, bool]:
         async with watching(node_setup, deadline - time.monotonic(), names) as monitor:
-            snapshot = await monitor.last_word()
+            snapshot = await monitor.final_snapshot()
             complete = monitor.has_probed and "kmsg" in snapshot.facts.sources
             return status_document.document(snapshot, node_setup.launcher.simulated), complete
 
@@ -77,7 +77,7 @@ def probe_without_daemon(
     async def probe(node_setup: NodeSetup) -> tuple[Status, dict[str, Outcome], list[int]]:
         async with watching(node_setup, deadline - time.monotonic(), names) as monitor:
             answer, _ = await monitor.probe(names, claim, deadline)
-            return status_document.document(await monitor.last_word(), node_setup.launcher.simulated), *answer
+            return status_document.document(await monitor.final_snapshot(), node_setup.launcher.simulated), *answer
 
     with set_up_node(settings.model_copy(update={"owners_names": True}), launcher, PROBE) as node_setup:
         return asyncio.run(probe(node_setup))

@@ -36,7 +36,7 @@ def set_up_node(settings: Settings, launcher: Launcher, role: Role = CHECK) -> I
     if not settings.demo:
         if job := host.own_slurm_job(settings.path_procfs):
             role = role._replace(sees_whole_node=False)
-        if not role.keeps_watch:
+        if not role.is_daemon:
             settings = daemon_policy.inherit(settings, not role.sees_whole_node, role.needs_allocations)
         yield NodeSetup(settings, launcher, role, slurm_job=job)
         return

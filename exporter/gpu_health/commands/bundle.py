@@ -249,7 +249,7 @@ async def _take_snapshot(node_setup: NodeSetup, timeout: float) -> Snapshot:
             polls = (monitor.poll_now(gpu.identity.address) for gpu in monitor.refresh().gpus if gpu.poll)
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(asyncio.gather(*polls), time_left)
-        return await monitor.last_word()
+        return await monitor.final_snapshot()
 
 
 def _known_cards(folder: StateFolder) -> list[Identity]:

@@ -42,7 +42,7 @@ async def answer_request(monitor: Monitor, demo: bool, request: Request) -> Answ
             "status": status_document.document(snapshot, demo),
         }
     if request["do"] == "heed_qualify":
-        return {"held_by": await monitor.let_go(_CHILDREN_END_WITHIN)}
+        return {"held_by": await monitor.release_driver(_CHILDREN_END_WITHIN)}
     facts, names = monitor.refresh(), request.get("gpus", [])
     try:
         # The GPU names in a pause request are checked only after every GPU has answered. Until then, an unknown name
@@ -52,7 +52,7 @@ async def answer_request(monitor: Monitor, demo: bool, request: Request) -> Answ
     except LookupError as error:
         return {"error": str(error)}
     if request["do"] == "heed_pauses":
-        return {"held_by": await monitor.let_go(_CHILDREN_END_WITHIN)}
+        return {"held_by": await monitor.release_driver(_CHILDREN_END_WITHIN)}
     cleared, saved = await monitor.clear(addresses if names else None)
     gpus = (gpu for gpu in facts.gpus if not names or gpu.identity.address in addresses)
     results = [result.number for gpu in gpus for result in gpu.qualify_findings]

@@ -13,7 +13,7 @@ from gpu_health.model.policy import Policy
 from gpu_health.model.verdicts import Condition, GpuVerdict, Step, Verdict, condition
 from gpu_health.state.daemon_findings import Findings
 from gpu_health.verdict import cuda_rules, machine_fixes, probe_safety
-from gpu_health.verdict.cuda_mask import Mask, numbers_them_all
+from gpu_health.verdict.cuda_mask import Mask, lists_all_in_order
 from gpu_health.verdict.judge import judge, with_policy
 
 _BLOCKING_EFFECTS = ("unavailable", "busy")
@@ -63,7 +63,7 @@ def diagnose(facts: Facts, seen: Environment, known: Findings, policy: Policy, n
     never_up = tuple(machine_fixes.adapt(found, facts.machine, policy) for found in own_gpus.never_came_up(facts, seen))
     facts = _with_the_bus(replace(facts, gpus=(*facts.gpus, *absent)), seen)
     mask = own_gpus.read_mask(facts, seen)
-    limiting_mask = None if mask and numbers_them_all(mask, facts) and mask.kept else mask
+    limiting_mask = None if mask and lists_all_in_order(mask, facts) and mask.kept else mask
     # A context that fails because of the user's environment is not evidence against the GPU.
     environment_failures = {
         device: start_rules.context_failure(device, usage_of(device, facts), seen) for device in seen.devices

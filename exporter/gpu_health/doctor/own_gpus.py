@@ -22,7 +22,7 @@ def read_mask(facts: Facts, seen: Environment) -> Mask | None:
         all(gpu.poll and not (gpu.trouble or gpu.poll.mig) for gpu in facts.gpus),
     )
     shows_too_few = 0 < shown < len(mask.kept) and isinstance(mask.kept[0], int)
-    if are_plain_and_working and shows_too_few and not cuda_mask.numbers_them_all(mask, facts):
+    if are_plain_and_working and shows_too_few and not cuda_mask.lists_all_in_order(mask, facts):
         problem = f"CUDA drops the entry {mask.kept[shown]} and all after it: CUDA can use fewer GPUs than NVML lists."
         return mask._replace(kept=mask.kept[:shown], problem=problem)
     return mask
@@ -82,7 +82,7 @@ def may_come_from_a_faulty_gpu(failure: ProbeFailure, facts: Facts) -> bool:
     many likelier causes in a job.
     """
     has_likelier_cause = failure.code == probe_safety.NO_DEVICE or probe_safety.is_obstacle(failure)
-    return not has_likelier_cause and cuda_causes.may_come_from_a_sick_gpu(failure, facts)
+    return not has_likelier_cause and cuda_causes.may_come_from_a_broken_gpu(failure, facts)
 
 
 def own_gpu_keys(facts: Facts, seen: Environment, mask: Mask | None) -> set[str]:
@@ -99,7 +99,7 @@ def own_gpu_keys(facts: Facts, seen: Environment, mask: Mask | None) -> set[str]
     if shows_too_few and isinstance(mask.kept[0], int):
         named |= {gpu.key for gpu in present if not (gpu.poll and gpu.poll.targets()) or gpu.trouble}
     if any(not device.gpu for device in seen.devices) or (shows_too_few and len(named) < len(mask.kept)):
-        named |= cuda_mask.nameless(facts)
+        named |= cuda_mask.without_uuid(facts)
     return shown | named
 
 

@@ -44,8 +44,10 @@ def _identify(ordinal: int, device: CudaDevice, facts: Facts, mask: str) -> Visi
     """Matches a device that CUDA lists to a GPU or MIG instance that NVML lists."""
     for gpu in facts.gpus:
         instances = [instance.uuid for instance in gpu.poll.instances] if gpu.poll else []
-        target = next(filter(device.is_, instances), None)
-        if target is None and device.is_(gpu.identity.uuid):  # Old drivers give a MIG instance the UUID of its GPU.
+        target = next(filter(device.has_uuid, instances), None)
+        if target is None and device.has_uuid(
+            gpu.identity.uuid
+        ):  # Old drivers give a MIG instance the UUID of its GPU.
             target = next((uuid for uuid in instances if uuid in mask), instances[0] if instances else "")
         if target is not None:
             return VisibleDevice(ordinal, target or gpu.identity.uuid, gpu.identity, target)

@@ -365,7 +365,7 @@ class Gpu:
     identity: Identity
     poll: Poll | None = None  # the last poll, however old
     trouble: Trouble | None = None  # why NVML has given no answer since the last poll
-    calm_since: float | None = None  # since when the GPU has answered without asking for a reset or reboot
+    trouble_free_since: float | None = None  # since when the GPU has answered without asking for a reset or reboot
     pci: PciDevice | None = None
     faults: tuple[Fault, ...] = ()
     xids: tuple[XidCount, ...] = ()

@@ -71,7 +71,7 @@ class Monitor:
         self.policy = settings.policy()
         self.tasks = Tasks()
         self._folder, self._on_snapshot, self._role, self._names = folder, on_snapshot, role, names
-        self._state_file = StateFile(folder, writable=role.keeps_watch)
+        self._state_file = StateFile(folder, writable=role.is_daemon)
         last_state = self._state_file.load()
         saved = _for_this_boot(last_state, host.boot_id(settings.path_procfs))
         self._changes, self._timer = ChangeLog(), SnapshotTimer()
@@ -87,7 +87,7 @@ class Monitor:
         setup = ProbeOptions(
             observer, observer.node.records, self.policy, launcher, folder, procfs, sysfs, observer.left_behind
         )
-        self._probes = Runner(setup, self.tasks, self._has_routine_probes, role.keeps_watch, self._probe_ended)
+        self._probes = Runner(setup, self.tasks, self._has_routine_probes, role.is_daemon, self._probe_ended)
         self.refresh, self.poll_now = observer.refresh, observer.poll_now
         self.expect_scrape = observer.nvml.expect_scrape
         self._slurm_hooks = SlurmHooks(folder.path)
@@ -100,7 +100,7 @@ class Monitor:
 
     async def run(self) -> None:
         """Runs the monitor until it is cancelled. If any of its tasks fails, that task's exception is raised."""
-        if self._role.keeps_watch:
+        if self._role.is_daemon:
             self.history.start(self.tasks)
             await self.history.save(_WAIT_FOR_HISTORY)
         self._has_begun = True
@@ -127,7 +127,7 @@ class Monitor:
             await asyncio.wait([child.exited for child in children], timeout=timeout / 2)
 
     @property
-    def settled(self) -> bool:
+    def is_complete(self) -> bool:
         """Says whether the latest snapshot is complete, so that more polling and probing would add nothing."""
         polled = self._ready or (self.snapshot.at >= self._neighbours_due and "kmsg" in self.snapshot.facts.sources)
         return polled and self.has_probed and self._timer.is_quiet
@@ -139,7 +139,7 @@ class Monitor:
 
     # Requests from commands
 
-    async def let_go(self, timeout: float) -> list[int]:
+    async def release_driver(self, timeout: float) -> list[int]:
         """Ends the children that the pauses forbid, and returns the pids of those still alive after the timeout."""
         facts = self.refresh()
         stopped = self._apply_pauses(facts)
@@ -177,12 +177,12 @@ class Monitor:
     ) -> tuple[on_demand.OnDemandResult, Snapshot]:
         """Probes the named GPUs now, and returns the outcomes and a new snapshot. No names means every GPU."""
         # If the daemon has only just started, the first polls must finish first.
-        while not (self._ready or self.settled) and time.monotonic() < deadline:
+        while not (self._ready or self.is_complete) and time.monotonic() < deadline:
             await asyncio.sleep(AT_ONCE * 10)
         answer = await on_demand.probe(self._probes, names, claim, deadline)
         return answer, await self.publish()
 
-    async def last_word(self) -> Snapshot:
+    async def final_snapshot(self) -> Snapshot:
         """Publishes and returns the last snapshot of a command whose time is up, judged on what is known so far."""
         self.policy = replace(self.policy, out_of_time=True)
         return await self.publish()

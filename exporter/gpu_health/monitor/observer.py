@@ -92,7 +92,7 @@ class Observer:
         # changing the exporter's Helm chart.
         if not role.sees_whole_node:
             self._machine = replace(self._machine, pod=None)
-        elif role.keeps_watch and (pod := self._machine.pod):
+        elif role.is_daemon and (pod := self._machine.pod):
             pod = replace(pod, first_driver=host.module_version(procfs, settings.path_sysfs))
             self._machine = replace(self._machine, pod=pod)
         self._hidden_instances: dict[str, int | None] = {}
@@ -110,7 +110,7 @@ class Observer:
         self.left_behind = StuckChildren(procfs, daemon_uid, settings.poll_timeout, settings.probe_timeout)
         interval, timeout = settings.poll_interval, settings.poll_timeout
         self.nvml = NvmlSupervisor(
-            launcher, interval, timeout, self, self._workers_left_behind, self.node.hangs.any, role.keeps_watch
+            launcher, interval, timeout, self, self._workers_left_behind, self.node.hangs.any, role.is_daemon
         )
         self.kernel_log = KernelLog(
             settings.kmsg_path, saved.kmsg_position, saved.kmsg_stamp, self._on_kernel_record, self.changed
@@ -119,7 +119,7 @@ class Observer:
         # The daemon can ask a service that runs as root to load the driver. If the previous daemon already found no
         # driver, that service is assumed to have tried and failed.
         root_has_failed = "driver_not_loaded" in saved.began.get(NODE, {})
-        self.access = DeviceAccess(procfs, settings.path_sysfs, role.keeps_watch, root_has_failed)
+        self.access = DeviceAccess(procfs, settings.path_sysfs, role.is_daemon, root_has_failed)
         # The demo's GPUs have no device files, whatever the real machine has.
         self._has_device_files = not launcher.simulated
         self._nvml_task: asyncio.Task[None] | None = None
@@ -152,7 +152,7 @@ class Observer:
         for worker in self.nvml.children:
             worker.end()
         self.nvml.forget()
-        self.access.start_afresh()
+        self.access.reset_growth()
 
     def _workers_left_behind(self) -> list[int]:
         """Returns the pids of the workers that earlier processes left behind.
@@ -257,7 +257,7 @@ class Observer:
         troubles = [trouble.kind for trouble in (driver.trouble, *self.nvml.troubles.values()) if trouble]
         lacks_something = "error" in troubles or (bus and driver.count is not None and driver.count < len(bus.gpus))
         if not (lacks_something or driver.opened_at is None or driver.count is None or self._machine.pod):
-            self.access.start_afresh()
+            self.access.reset_growth()
             return Access()
         access = self.access.read(time.monotonic())
         if self.access.has_grown and lacks_something and "hung" not in troubles:

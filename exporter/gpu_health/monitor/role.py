@@ -7,7 +7,7 @@ class Role(NamedTuple):
     """The monitor's behaviour in one kind of process."""
 
     # True for the daemon. If false, the monitor probes only until it has a verdict, and saves nothing.
-    keeps_watch: bool = False
+    is_daemon: bool = False
     obeys_pauses: bool = True
     # If false, the monitor sees only a job's GPUs, and does not report the other GPUs as lost.
     sees_whole_node: bool = True
@@ -16,7 +16,7 @@ class Role(NamedTuple):
     needs_allocations: bool = False
 
 
-DAEMON, CHECK = Role(keeps_watch=True), Role()
+DAEMON, CHECK = Role(is_daemon=True), Role()
 PROBE = Role(has_routine_probes=False)
 QUALIFY = Role(has_routine_probes=False, needs_allocations=True)
 DOCTOR = Role(obeys_pauses=False, sees_whole_node=False, has_routine_probes=False)

@@ -88,7 +88,7 @@ def names_in_mask(facts: Facts, variables: Mapping[str, str]) -> list[str]:
     if "CUDA_VISIBLE_DEVICES" not in variables:
         return []
     mask = cuda_mask.read(variables["CUDA_VISIBLE_DEVICES"], facts)
-    if cuda_mask.numbers_them_all(mask, facts):
+    if cuda_mask.lists_all_in_order(mask, facts):
         return []
     if not mask.kept or not all(isinstance(entry, str) for entry in mask.kept):
         raise CannotTell("CUDA_VISIBLE_DEVICES hides some GPUs without using UUIDs. Name the GPUs to test with --gpus")

@@ -163,7 +163,7 @@ class StressChild:
             return "killed", describe_exit(status)
         if self._has_sent_message and status < 0:
             return "crash", describe_exit(status)
-        return "ours", ": ".join([describe_exit(status), *map(printable, list(self.child.last_words)[-1:])])
+        return "ours", ": ".join([describe_exit(status), *map(printable, list(self.child.stderr_tail)[-1:])])
 
     def _on_message(self, line: bytes) -> None:
         self._has_sent_message = True

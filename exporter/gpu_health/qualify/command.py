@@ -87,8 +87,8 @@ async def _qualify(node: NodeSetup, request: QualifyRequest) -> tuple[RunResult,
     async with watching(node._replace(settings=fast_polling), for_nvml, request.names) as monitor:
         start_up.end()
         try:
-            if not monitor.settled:
-                await monitor.last_word()
+            if not monitor.is_complete:
+                await monitor.final_snapshot()
             return await qualify(monitor, request)
         except CannotTell as refusal:
             return RunResult(refusal=str(refusal)), []

@@ -171,7 +171,7 @@ class Child:
         assert self._process.stdin and self._process.stdout
         self._input, self._output = self._process.stdin, self._process.stdout
         self.pid = self._process.pid
-        self.last_words: deque[str] = deque(maxlen=30)  # the child's latest output, other than messages
+        self.stderr_tail: deque[str] = deque(maxlen=30)  # the child's latest output, other than messages
         self.stuck = False  # whether the child is still alive after SIGKILL
         self._loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[int] = self._loop.create_future()
@@ -236,8 +236,8 @@ class Child:
 
     def _handle_line(self, line: bytes) -> None:
         if not line.startswith(_MESSAGE_START):
-            self.last_words.append(line[:_EXCERPT].decode(errors="replace"))
-            log.debug("output from a child process", extra={"pid": self.pid, "text": self.last_words[-1]})
+            self.stderr_tail.append(line[:_EXCERPT].decode(errors="replace"))
+            log.debug("output from a child process", extra={"pid": self.pid, "text": self.stderr_tail[-1]})
         elif self._on_message and not self._handler_failed.done():
             try:
                 self._on_message(line)

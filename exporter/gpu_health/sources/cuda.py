@@ -37,7 +37,7 @@ class CudaDevice(NamedTuple):
         digits = self.uuid
         return f"GPU-{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
 
-    def is_(self, uuid: str) -> bool:
+    def has_uuid(self, uuid: str) -> bool:
         """Returns whether this device has that UUID, which starts with "GPU-" or "MIG-"."""
         return uuid[4:].replace("-", "").lower() == self.uuid
 
@@ -125,7 +125,7 @@ class Probe:
 
         `status` is the child's exit status, or None while the child is alive.
         """
-        output = self.child.last_words
+        output = self.child.stderr_tail
         python_failed = status is not None and any(line.startswith(_PYTHON_FAILED) for line in output)
         if self._has_sent_a_message and not python_failed:
             return ""

@@ -26,7 +26,7 @@ _HELPER = Path("/usr/bin/nvidia-modprobe")  # NVIDIA's libraries use only this p
 LONGEST_WAIT_FOR_ROOT = 100.0
 
 
-def helper_is_disarmed() -> bool:
+def is_modprobe_blocked() -> bool:
     """Returns whether a sandbox keeps this process from using nvidia-modprobe, although jobs may use it.
 
     The answer is False in the exporter's container image. The jobs are then containers too, and they can't use the
@@ -50,7 +50,7 @@ def _cannot_be_made(file: Path) -> bool:
     is_there = file.exists() and (not devices or "nvidia-uvm" in devices)
     if is_there or (_DEV / "dxg").exists():  # WSL2 has /dev/dxg instead of all the other device files.
         return False
-    return in_own_image() or helper_is_disarmed()  # The exporter's image has no nvidia-modprobe.
+    return in_own_image() or is_modprobe_blocked()  # The exporter's image has no nvidia-modprobe.
 
 
 def _may_open(file: Path) -> bool:
@@ -132,7 +132,7 @@ class DeviceAccess:
         access = Access(
             missing_for_nvml() if is_loaded else "",
             gpu_minors(),
-            helper_is_disarmed() or any_gpu_is_denied(),
+            is_modprobe_blocked() or any_gpu_is_denied(),
             self._may_load(is_loaded, now),
         )
         # The kernel shows a module's version before the module has finished loading. So NVML must also be opened again
@@ -149,7 +149,7 @@ class DeviceAccess:
 
     def _may_load(self, is_loaded: bool, now: float) -> bool:
         """Returns whether root or a job may still load the driver, so that NVML's failure is not final."""
-        if not helper_is_disarmed():  # NVML could use nvidia-modprobe, so it has already tried all that a job could.
+        if not is_modprobe_blocked():  # NVML could use nvidia-modprobe, so it has already tried all that a job could.
             return False
         if self._root_has_tried:
             return False
@@ -157,7 +157,7 @@ class DeviceAccess:
             return self._asked_at is not None or not is_loaded
         return not is_loaded and jobs_have_the_helper()  # Root can't be asked, or did not answer in time.
 
-    def start_afresh(self) -> None:
+    def reset_growth(self) -> None:
         """Resets `has_grown`. Call this when NVML is opened again, because NVML then finds all that is accessible."""
         self._always_accessible, self.has_grown = None, False
 

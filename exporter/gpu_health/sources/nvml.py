@@ -273,6 +273,6 @@ class NvmlSupervisor:
         if culprit is not None:
             self._state.set_driver_trouble(None)
         elif failures >= 2 and self._state.polled_at is None:
-            errors = [printable(line) for line in child.last_words if "Error" in line and status > 0]
+            errors = [printable(line) for line in child.stderr_tail if "Error" in line and status > 0]
             self._state.set_driver_trouble(Trouble("crash", detail=": ".join([how, *errors[-1:]])))
         return culprit is not None

@@ -63,13 +63,13 @@ def has_expired(fault: Fault, policy: Policy, now: float) -> bool:
 def clearable_from(fault: Fault, gpu: Gpu, facts: Facts, policy: Policy, now: float) -> float | None:
     """Returns the time from which a passed probe would clear the fault, or None while nothing can clear it."""
     poll = driver.trusted_poll(gpu, facts, policy, now)
-    if not poll or gpu.calm_since is None:
+    if not poll or gpu.trouble_free_since is None:
         return None
     # Some drivers can't say whether the GPU has recovered. With such a driver, a fault clears by itself only if it
     # happened before the daemon's first start in this boot.
     if driver.recovery_action(poll) is None and fault.last_at >= facts.first_start:
         return None
-    return max(fault.last_at + policy.fault_hold, gpu.calm_since)
+    return max(fault.last_at + policy.fault_hold, gpu.trouble_free_since)
 
 
 def has_cleared(fault: Fault, gpu: Gpu, facts: Facts, policy: Policy, now: float) -> bool:

@@ -25,8 +25,8 @@ async def _probe_ms(simulator: SimulatedNode) -> float:
     took = time.monotonic() - probe.began
     await probe.child.ended()
     if not passed:
-        raise RuntimeError(f"the probe failed: {probe.failure} {list(probe.child.last_words)}")
-    return 1000 * (took - float(probe.child.last_words[-1]))
+        raise RuntimeError(f"the probe failed: {probe.failure} {list(probe.child.stderr_tail)}")
+    return 1000 * (took - float(probe.child.stderr_tail[-1]))
 
 
 def _costs(simulator: SimulatedNode) -> dict[str, float]:

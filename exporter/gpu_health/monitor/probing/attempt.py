@@ -114,7 +114,7 @@ class Attempt:
         # Old drivers report a MIG instance under the UUID of its GPU.
         for name in filter(None, (self._target, self._gpu.identity.uuid)):
             for ordinal, device in enumerate(self.probe.devices):
-                if device.is_(name) or (len(self.probe.devices) == 1 and "/" in self._target):
+                if device.has_uuid(name) or (len(self.probe.devices) == 1 and "/" in self._target):
                     return ordinal
         return None
 

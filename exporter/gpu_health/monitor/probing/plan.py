@@ -165,6 +165,6 @@ def _due_after_event(gpu: Gpu, target: str, facts: Facts, policy: Policy, now: f
     elif skip is None:
         if record.owes == "context" or changed_at > began:
             reasons.append(now)
-        ripe = (clearing.ripe_at(fault, gpu, facts, policy, now) for fault in gpu.faults)
-        reasons += [at for at in ripe if at is not None and at > began]
+        clearable = (clearing.clearable_from(fault, gpu, facts, policy, now) for fault in gpu.faults)
+        reasons += [at for at in clearable if at is not None and at > began]
     return min(reasons)
