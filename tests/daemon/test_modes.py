@@ -49,7 +49,7 @@ def test_one_cause_gives_one_reason(make_node):
     assert exporter.value("gpu_node_gpus_available") == exporter.value("gpu_available")
     assert exporter.value("gpu_node_gpus", state="busy") == 2
     for gpu in exporter.status()["gpus"]:
-        assert all(all(condition.values()) for condition in gpu["conditions"])
+        assert all(value or key == "makes_unfit" for each in gpu["conditions"] for key, value in each.items())
 
 
 def test_holder_of_an_exclusive_gpu_is_named_unless_it_is_an_mps_server(node):

@@ -93,7 +93,7 @@ def test_restarts_and_commands_add_no_workers_past_the_limit(node, unkillable):
         unkillable.hold(last_worker(node), node)
         exporter.stop()
     done = node.command("check", "--poll.timeout=1s")
-    assert (done.returncode, "sudo reboot" in done.stdout) == (3, True)
+    assert (done.returncode, "sudo reboot" in done.stdout) == (1, True)  # a node that needs a reboot is unfit
     exporter = node.start("--probe.interval=0", "--poll.timeout=1s")
     assert str(last_worker(node)) in exporter.condition("query_failed")["message"]
     assert exporter.verdicts() == ["unknown"] * 2
