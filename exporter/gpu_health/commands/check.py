@@ -9,8 +9,7 @@ import sys
 import time
 
 from gpu_health.children.launcher import Launcher
-from gpu_health.client import remote
-from gpu_health.client import targets as check_targets
+from gpu_health.client import remote, targets
 from gpu_health.client.fleet import ask_fleet
 from gpu_health.common.errors import CannotTell
 from gpu_health.common.text import printable
@@ -49,7 +48,7 @@ def _parser() -> Parser:
     parser.add_timeout()
     parser.add_format()
     remote.add_flags(parser, many=True)
-    check_targets.add_flags(parser)
+    targets.add_flags(parser)
     loading.add_flags(parser, shown=False)
     return parser
 
@@ -57,13 +56,12 @@ def _parser() -> Parser:
 def run(argv: list[str], launcher: Launcher) -> int:
     arguments = _parser().parse_args(argv)
     deadline = process_started() + arguments.timeout - min(_CLEANUP_TIME, arguments.timeout / 4)
-    targets = check_targets.targets(arguments)
+    daemons = targets.targets(arguments)
     # A daemon has its own settings, so this machine's environment variables are ignored when a daemon is asked.
-    settings = loading.load(arguments, environment={} if targets else os.environ)
-    if not targets:
-        from gpu_health.client.local import (
-            check_without_daemon,  # It is slow to import, and asking a daemon does not need it.
-        )
+    settings = loading.load(arguments, environment={} if daemons else os.environ)
+    if not daemons:
+        # This module is slow to import, and asking a daemon does not need it.
+        from gpu_health.client.local import check_without_daemon
 
         return _report(*check_without_daemon(settings, launcher, arguments.gpus, deadline), arguments)
     if any(getattr(arguments, name) is not None for name in loading.SETTINGS):
@@ -72,10 +70,10 @@ def run(argv: list[str], launcher: Launcher) -> int:
             file=sys.stderr,
         )
     credentials = remote.credential_files(arguments)
-    if check_targets.is_fleet(arguments):
-        rows = ask_fleet(targets, credentials, arguments.gpus, arguments.fail_on, arguments.node_timeout, deadline)
+    if targets.is_fleet(arguments):
+        rows = ask_fleet(daemons, credentials, arguments.gpus, arguments.fail_on, arguments.node_timeout, deadline)
         return _report_fleet(rows, arguments)
-    status = remote.fetch_status(remote.Endpoint(targets[0].url, credentials), deadline - time.monotonic())
+    status = remote.fetch_status(remote.Endpoint(daemons[0].url, credentials), deadline - time.monotonic())
     try:
         return _report(status, True, arguments)
     except ValueError as error:  # the client checks keys and types, but not the format of times

@@ -31,9 +31,8 @@ from gpu_health.monitor.recording import MAX_CHANGES
 from gpu_health.monitor.role import DAEMON, Role
 from gpu_health.monitor.state_file import StateFile
 from gpu_health.monitor.state_format import Saved
-from gpu_health.sources import child as child_messages
 from gpu_health.sources import host
-from gpu_health.sources.child import Child
+from gpu_health.sources.child import Child, malformed_messages
 from gpu_health.sources.slurm_hooks import SlurmHooks
 from gpu_health.state.folder import StateFolder
 from gpu_health.verdict import access_rules, probe_safety
@@ -338,7 +337,7 @@ class Monitor:
                 "gpu_exporter_stuck_children": self._count_stuck_children(),
                 "gpu_exporter_kmsg_lost_records_total": self._observer.kernel_log.lost,
                 "gpu_exporter_state_errors_total": self._state_file.errors + self.history.errors,
-                "gpu_exporter_malformed_messages_total": child_messages.malformed_messages(),
+                "gpu_exporter_malformed_messages_total": malformed_messages(),
                 "gpu_exporter_dropped_log_lines_total": logs.dropped_lines(),
             },
         )
