@@ -5,7 +5,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpu_health.config.values import LONGEST_DURATION, parse_duration
@@ -219,6 +219,7 @@ NODES = st.builds(
 
 @settings(max_examples=300)
 @given(NODES)
+@example(Facts((facts.Gpu(Identity("a", 0, "GPU-0"), facts.Poll(NOW, facts.Usage(), None, False)),), facts.Driver()))
 def test_every_verdict_is_consistent_and_can_be_shown(node):
     verdict = judge(node, Policy(), NOW)
     shared = [each for each in verdict.conditions if each.reason not in ("gpu_missing", "probes_unavailable")]

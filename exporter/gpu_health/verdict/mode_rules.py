@@ -68,7 +68,7 @@ def configuration(gpu: Gpu, poll: Poll, machine: Machine, policy: Policy) -> Ite
         yield _exclusive(identity, poll.usage, policy)
     if mode == "prohibited":
         yield prohibited(identity, policy)
-    is_pending = poll.mig_pending is not None and poll.mig != poll.mig_pending
+    is_pending = None not in (poll.mig, poll.mig_pending) and poll.mig != poll.mig_pending
     wants_mig = {"enabled": True, "disabled": False, None: bool(poll.mig_pending if is_pending else poll.mig)}[
         policy.expect_mig
     ]
