@@ -123,6 +123,11 @@ def read_login(path: str) -> bytes:
         raise CannotTell(f"--url.login-file: {printable(path)}: {error}") from None
 
 
+def basic_authorization(login: bytes) -> str:
+    """Returns the value of the Authorization header for a login of the form user:password."""
+    return f"Basic {base64.b64encode(login).decode()}"
+
+
 def _host_ca_file() -> str | None:
     """Returns the path of the host's CA certificates, or None if OpenSSL finds them by itself.
 
@@ -154,7 +159,7 @@ class Client:
     def _headers(self, url: SplitResult) -> dict[str, str]:
         in_url = f"{unquote(url.username)}:{unquote(url.password or '')}".encode() if url.username else b""
         login = in_url if self._login is None else self._login
-        return {"Authorization": f"Basic {base64.b64encode(login).decode()}"} if login else {}
+        return {"Authorization": basic_authorization(login)} if login else {}
 
     def _connection(self, url: SplitResult, timeout: float | None) -> http.client.HTTPConnection:
         if url.scheme == "http":

@@ -11,8 +11,9 @@ import shtab
 from gpu_health.children.launcher import Launcher
 from gpu_health.commands import runbooks
 from gpu_health.commands.dispatch import load_command
+from gpu_health.common.text import PROGRAM
 from gpu_health.config import loading
-from gpu_health.config.arguments import COMMANDS, PROGRAM, HelpWanted, Parser
+from gpu_health.config.arguments import COMMANDS, HelpWanted, Parser
 from gpu_health.config.settings import Settings
 from gpu_health.model.reasons import REASONS
 from gpu_health.model.verdicts import STATES

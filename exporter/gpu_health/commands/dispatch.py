@@ -16,7 +16,8 @@ from typing import TextIO
 from gpu_health.children.launcher import Launcher
 from gpu_health.common import start_up
 from gpu_health.common.errors import CannotTell, UserError
-from gpu_health.config.arguments import COMMANDS, PROGRAM, VERSION, HelpWanted
+from gpu_health.common.text import PROGRAM
+from gpu_health.config.arguments import COMMANDS, VERSION, HelpWanted
 
 _FEATURES = ("doctor", "kubernetes", "qualify", "slurm")  # the commands that have their own package
 

@@ -9,9 +9,9 @@ from gpu_health.children.launcher import Launcher
 from gpu_health.client.setup import set_up_node
 from gpu_health.commands import runbooks
 from gpu_health.common.errors import BadSetting
-from gpu_health.common.text import printable, suggestion
+from gpu_health.common.text import PROGRAM, printable, suggestion
 from gpu_health.config import loading
-from gpu_health.config.arguments import PROGRAM, Parser
+from gpu_health.config.arguments import Parser
 from gpu_health.model import xids
 from gpu_health.model.policy import Policy
 from gpu_health.outputs import terminal

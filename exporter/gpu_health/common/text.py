@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timezone
 
+PROGRAM = "gpu-health-exporter"
 LONGEST_NAME = 256
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 from gpu_health import __version__
 from gpu_health.common.errors import BadSetting
-from gpu_health.common.text import printable, suggestion
+from gpu_health.common.text import PROGRAM, printable, suggestion
 from gpu_health.config.values import parse_timeout
 from gpu_health.model.selection import parse_names
 
@@ -71,7 +71,6 @@ EXAMPLES: dict[str, dict[str, str]] = {
 }
 
 
-PROGRAM = "gpu-health-exporter"
 VERSION = f"{PROGRAM} {__version__}"
 COMMANDS = {  # --help lists the commands in this order, with the most used first.
     "doctor": "Explain why CUDA work fails, or would fail, in the current environment.",

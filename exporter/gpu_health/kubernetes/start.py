@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import base64
 import functools
 import logging
 import resource
@@ -48,7 +47,7 @@ class _RenewedCredentials:
 
     def _read(self) -> Credentials:
         path = self._arguments.login_file
-        login = f"Basic {base64.b64encode(remote.read_login(path)).decode()}" if path else ""
+        login = remote.basic_authorization(remote.read_login(path)) if path else ""
         return Credentials(remote.tls_context(remote.credential_files(self._arguments)), login)
 
     def __call__(self) -> Credentials:

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
+from gpu_health.common.text import PROGRAM
 from gpu_health.model.facts import Excuse, Gpu, MigInstance, Poll
 from gpu_health.model.reasons import REASONS, Action, Effect, Reason, ReasonName
 
 State = Literal["unavailable", "unknown", "degraded", "busy", "ready"]
 STATES: tuple[State, ...] = get_args(State)  # worst first
 
-PROGRAM = "gpu-health-exporter"
 
 # Where a step's command must run. On bare metal these are all the same place, but in a container or pod they differ.
 Place = Literal[

@@ -15,9 +15,9 @@ from dataclasses import replace
 from gpu_health.children.channel import WORKER_NAME
 from gpu_health.children.launcher import Launcher
 from gpu_health.common.tasks import Tasks
+from gpu_health.common.text import PROGRAM
 from gpu_health.config.settings import Settings
 from gpu_health.model.facts import NODE, Access, Facts, Gpu, Identity, KernelLine, KernelRecord, Pause
-from gpu_health.model.verdicts import PROGRAM
 from gpu_health.monitor.faults import Moment, ReceivedXid
 from gpu_health.monitor.gpu_state import PollHelpers
 from gpu_health.monitor.inventory import SourceData

@@ -81,7 +81,7 @@ class Hook:
         """
         if status["gpus"] or status["fit"] is not False:
             return False
-        return slurm_conf.count_gpus(self.conf.resources) > 0 and not self.conf.has_other_vendor
+        return self.conf.resources is not None and not self.has_no_nvidia_gpu_in_slurm()
 
     def has_no_nvidia_gpu_in_slurm(self) -> bool:
         """Says whether Slurm is known to give this node no GPU, or only the GPUs of another vendor."""

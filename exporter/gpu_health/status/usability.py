@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpu_health.common.text import counted
-from gpu_health.model.reasons import REASONS
+from gpu_health.model.reasons import REASONS, REPAIR_ACTIONS
 from gpu_health.model.status import ConditionStatus, DeviceStatus, GpuStatus, InstanceStatus, Status
 
 # The words that describe a device, worst first. Each key is a state, and whether a new process can use the device.
@@ -18,7 +18,7 @@ _WORDS = {
     ("degraded", True): "Can be used, but degraded",
     ("ready", True): "Can be used",
 }
-_ACTIONS = ("replace", "reboot", "reset", "investigate", "configure", "none")  # The most serious comes first.
+_ACTIONS = (*REPAIR_ACTIONS, "investigate", "configure", "none")  # The most serious comes first.
 
 
 class LeadingCondition(NamedTuple):

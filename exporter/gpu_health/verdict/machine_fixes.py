@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gpu_health.common.text import PROGRAM
 from gpu_health.model.facts import Machine
 from gpu_health.model.policy import Policy
-from gpu_health.model.verdicts import PROGRAM, Condition, Step
+from gpu_health.model.verdicts import Condition, Step
 from gpu_health.verdict import fixes, pod_fixes
 
 _RESTART_WINDOWS = Step("Restart Windows, because the Windows driver controls the GPU")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import shlex
 
+from gpu_health.common.text import PROGRAM
 from gpu_health.model.facts import Pod
 from gpu_health.model.policy import Policy
-from gpu_health.model.verdicts import PROGRAM, OperatorTask, Step
+from gpu_health.model.verdicts import OperatorTask, Step
 from gpu_health.verdict import fixes
 
 RESTART_EXPORTER = Step("Restart the exporter's pod", "{delete_own_pod}", "kubectl")
