@@ -34,7 +34,7 @@ esac
 shift 2; echo "$*" >>"$here/updates"
 """
 FOREVER = 9_000_000_000
-RESUME = ["State=RESUME"]
+RESUME = ["State=RESUME Reason=resumed"]
 both_ways = pytest.mark.parametrize("has_daemon", [True, False], ids=["daemon", "no daemon"])
 
 
@@ -62,7 +62,8 @@ class Site:
         (self.folder / name).chmod(0o755)
 
     def configure(self, gres="gpu:2", gres_conf="Name=gpu File=/dev/nvidia[0-1]"):
-        (self.folder / "slurm.conf").write_text(f"NodeName=n[1-4] Gres={gres}\n")
+        (self.folder / "slurm.conf").write_text(f"TaskPlugin=task/cgroup\nNodeName=n[1-4] Gres={gres}\n")
+        (self.folder / "cgroup.conf").write_text("ConstrainDevices=yes\n")
         (self.folder / "gres.conf").write_text(gres_conf)
         (self.folder / "gres").write_text(gres or "(null)")
 

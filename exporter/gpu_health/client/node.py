@@ -20,6 +20,7 @@ from gpu_health.sources import host
 from gpu_health.state.folder import StateFolder
 
 _DAEMON_SHARE = 0.25  # The daemon's share of the time. The rest is kept for a check without the daemon.
+_LONGEST_WAIT_FOR_DAEMON = 10.0
 _CLEANUP_TIME = 0.3  # seconds that are kept for stopping the child processes of a check without the daemon
 
 
@@ -54,7 +55,8 @@ class NodeClient:
         """
         if self._endpoint:
             try:
-                self._from_daemon = remote.fetch_status(self._endpoint, (deadline - time.monotonic()) * _DAEMON_SHARE)
+                timeout = min((deadline - time.monotonic()) * _DAEMON_SHARE, _LONGEST_WAIT_FOR_DAEMON)
+                self._from_daemon = remote.fetch_status(self._endpoint, timeout)
                 return self._from_daemon
             except CannotTell as error:
                 self._warn(f"checking without the daemon: {error}")

@@ -83,9 +83,13 @@ def describe_process(owner: Mapping[str, object], pid: int | None) -> str:
     return "a process that can't be identified from here" if pid is None else describe_owner(owner, pid)
 
 
+def closest(word: str, known: Iterable[str]) -> str:
+    """Returns the known word that is closest to `word`, or an empty string if none is close."""
+    import difflib  # This is imported late, because only a mistake needs it.
+
+    return next(iter(difflib.get_close_matches(word, list(known), n=1)), "")
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Returns "; did you mean X?" if a known word is close to `word`, and otherwise an empty string."""
-    import difflib  # This is imported late, because only error messages need it.
-
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f"; did you mean {close[0]}?" if close else ""
+    return f"; did you mean {close}?" if (close := closest(word, known)) else ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
 import os
 import re
@@ -80,13 +81,9 @@ def add_flags(parser: argparse.ArgumentParser, shown: bool = True) -> argparse._
 
 def load(arguments: argparse.Namespace, environment: Mapping[str, str] = os.environ) -> Settings:
     """Returns the settings from the flags, the variables and the config file. Raises BadSetting for a bad value."""
-    flags = {
-        name: (value, f"--{SETTINGS[name].flag}")
-        for name in SETTINGS
-        if (value := getattr(arguments, name)) is not None
-    }
     file = arguments.config_file or environment.get(f"{PREFIX}CONFIG_FILE")
-    layers = [_from_file(Path(file)) if file else {}, dict(_from_variables(environment)), flags]
+    from_file = _from_mapping(_read_file(Path(file)), Path(file)) if file else {}
+    layers = [from_file, dict(_from_variables(environment)), _from_flags(arguments)]
     for layer in layers:  # A bad value is an error even if another layer overrides it.
         _validate(layer)
     settings = _validate(layers[0] | layers[1] | layers[2])
@@ -96,6 +93,29 @@ def load(arguments: argparse.Namespace, environment: Mapping[str, str] = os.envi
             "In a clone of the source, run: pip install '.[kubernetes]'"
         )
     return settings
+
+
+def load_readable(arguments: argparse.Namespace) -> Settings:
+    """Returns the flags and the keys of the config file that have no mistake, and the defaults for the rest."""
+    given: Given = {}
+    with contextlib.suppress(BadSetting):
+        for key, value in _read_file(Path(arguments.config_file)).items() if arguments.config_file else ():
+            with contextlib.suppress(BadSetting):
+                given |= _from_mapping({key: value}, Path(arguments.config_file))
+    readable: Given = {}
+    for name, value in [*given.items(), *_from_flags(arguments).items()]:
+        with contextlib.suppress(BadSetting):
+            _validate(readable | {name: value})
+            readable[name] = value
+    return _validate(readable)
+
+
+def _from_flags(arguments: argparse.Namespace) -> Given:
+    return {
+        name: (value, f"--{SETTINGS[name].flag}")
+        for name in SETTINGS
+        if (value := getattr(arguments, name)) is not None
+    }
 
 
 def _validate(given: Given) -> Settings:
@@ -126,11 +146,16 @@ def _from_variables(environment: Mapping[str, str]) -> Iterator[tuple[str, tuple
             yield name, (value, f"{variable} ({SETTINGS[name].flag})")
 
 
-def _from_file(path: Path) -> Given:
+def _read_file(path: Path) -> dict[str, Any]:
     from gpu_health.config.yaml_file import read_mapping  # PyYAML is loaded only if there is a file.
 
+    return read_mapping(path)
+
+
+def _from_mapping(mapping: dict[str, Any], path: Path) -> Given:
+    """Returns the settings in a mapping that was read from the config file at `path`."""
     given: Given = {}
-    for name, value in _flatten(read_mapping(path), "", path):
+    for name, value in _flatten(mapping, "", path):
         where = f"{path}: {SETTINGS[name].flag}"
         if name in given and isinstance(value, dict) and isinstance(earlier := given[name][0], dict):
             value = earlier | value

@@ -45,6 +45,12 @@ def parse_timeout(text: str) -> float:
     return seconds
 
 
+def parse_share(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,3})?%", text) or not 0 < float(text[:-1]) <= 100:
+        raise ValueError("expected a share above 0% and up to 100%, such as 10%")
+    return float(text[:-1]) / 100
+
+
 def parse_size(text: str) -> int:
     """Returns the bytes in a size such as 50MiB."""
     match = re.fullmatch(rf"({_NUMBER}) *(?:([kmg])(i?))?b?", text.strip().lower())

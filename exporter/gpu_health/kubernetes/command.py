@@ -11,7 +11,7 @@ from gpu_health.client import remote
 from gpu_health.common.errors import BadSetting
 from gpu_health.config import loading
 from gpu_health.config.arguments import Parser, checked
-from gpu_health.config.values import parse_duration, parse_timeout
+from gpu_health.config.values import parse_duration, parse_share, parse_timeout
 
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _NAME = rf"(?=[^/]{{1,253}}(/|$)){_LABEL}(\.{_LABEL})*"
@@ -30,12 +30,6 @@ def _key(text: str) -> str:
     if text.startswith(("nvidia.com/", "node.kubernetes.io/")):
         raise ValueError("expected a key of your own, because pods often tolerate keys with this prefix automatically")
     return text
-
-
-def _share(text: str) -> float:
-    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,3})?%", text) or not 0 < float(text[:-1]) <= 100:
-        raise ValueError("expected a share above 0% and up to 100%, such as 10%")
-    return float(text[:-1]) / 100
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -58,7 +52,7 @@ _FLAGS = {
          "How long an exporter may be silent before its node's condition becomes Unknown."),
     ],
     "tainting": [
-        ("taint.limit", "SHARE", _share, "10%",
+        ("taint.limit", "SHARE", parse_share, "10%",
          "The largest share of the GPU nodes to taint. The limit is never less than one node."),
         ("taint.key", "KEY", _key, "gpu-health-exporter/unavailable", "The taint is KEY=auto:NoSchedule."),
         ("taint.setup-grace", "DURATION", parse_duration, "10m",

@@ -15,6 +15,7 @@ from gpu_health.kubernetes import incidents
 from gpu_health.kubernetes.objects import Node, Taint
 from gpu_health.kubernetes.reading import Reading, faults_in, unknowns_in, why_no_verdict
 from gpu_health.kubernetes.record import Fault, NodeCondition, PendingEvent, Record, TaintRecord
+from gpu_health.model import fitness
 from gpu_health.model.status import ProbeStatus
 from gpu_health.status import findings, resume_rules
 from gpu_health.status.devices import all_parts
@@ -44,7 +45,7 @@ class TaintPolicy(NamedTuple):
 
     def limit(self, gpu_nodes: int) -> int:
         """Returns how many nodes may be tainted."""
-        return max(1, int(gpu_nodes * self.share + 1e-9))
+        return fitness.most_nodes_to_take_out(gpu_nodes, self.share)
 
 
 class TaintBudget(NamedTuple):

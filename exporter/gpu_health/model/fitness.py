@@ -55,3 +55,8 @@ def of_all(answers: Iterable[bool | None], are_complete: bool) -> bool | None:
     if False in distinct:
         return False
     return True if distinct == {True} and are_complete else None
+
+
+def most_nodes_to_take_out(gpu_nodes: int, share: float) -> int:
+    """Returns how many unfit nodes a site lets us take out of service. That is always at least one."""
+    return max(1, int(gpu_nodes * share + 1e-9))

@@ -15,8 +15,10 @@ from gpu_health.common.errors import CannotTell, UserError
 from gpu_health.common.text import listed, printable
 from gpu_health.model.status import GpuStatus
 from gpu_health.slurm import slurm_conf
+from gpu_health.slurm.conf_files import find_slurm_conf
 from gpu_health.slurm.job import Job, find_gpus_inside_job, find_job_gpus
-from gpu_health.slurm.node import SlurmNode, SlurmNodeState
+from gpu_health.slurm.node import SlurmNode
+from gpu_health.slurm.node_state import SlurmNodeState
 from gpu_health.slurm.settings import HookSettings
 
 _DAEMONS = {"slurmd", "slurmstepd"}
@@ -81,8 +83,7 @@ def claim(
     """
     name = variables.get("SLURMD_NODENAME", "")
     is_node = bool(name or cgroup_job or _DAEMONS.intersection(programs or ()))
-    usual = (f"{folder}/slurm.conf" for folder in slurm_conf.USUAL_FOLDERS)
-    if not (is_node or settings.slurm_conf or variables.get("SLURM_CONF") or any(map(os.path.exists, usual))):
+    if not (is_node or settings.slurm_conf or variables.get("SLURM_CONF") or find_slurm_conf("")):
         return None
     if settings.path == HookSettings.path:  # Unlike a hook, this command can use the caller's PATH too.
         settings = replace(settings, path=os.pathsep.join(filter(None, [settings.path, variables.get("PATH")])))
@@ -92,7 +93,8 @@ def claim(
         job = _own_job(variables)
         if cgroup_job or (name and job.id and job.id in node.jobs_with_steps()):
             return _inside(replace(job, id=job.id or cgroup_job), node, settings, variables)
-        state, jobs = node.read_state(), node.jobs_with_steps()
+        state = node.read_state()
+        jobs = node.jobs(state)
     except UserError as error:
         if cgroup_job or isinstance(error, _Refused):
             raise CannotTell(str(error)) from None

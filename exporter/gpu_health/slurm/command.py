@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 from gpu_health.children.launcher import Launcher
@@ -11,7 +12,7 @@ from gpu_health.common.errors import BadSetting, CannotTell, UserError
 from gpu_health.common.text import printable
 from gpu_health.config import loading
 from gpu_health.config.arguments import Parser
-from gpu_health.slurm import epilog, healthcheck, prolog
+from gpu_health.slurm import epilog, healthcheck, prolog, slurm_conf, time_limits
 from gpu_health.slurm import settings as hook_settings
 from gpu_health.slurm.exporter import DaemonSettings, Exporter, daemon_endpoint, load_daemon_settings
 from gpu_health.slurm.hook import Hook
@@ -43,46 +44,43 @@ def run(argv: list[str], launcher: Launcher) -> int:
     flags = [word for word in argv if word != arguments.hook and Path(word) != arguments.file]
     file = arguments.file and arguments.file.absolute()
 
-    settings, daemon, mistakes = _load_settings(arguments.hook, file, flags)
+    settings, daemon, mistakes = _load_settings(file, flags)
+    shown_file = file or hook_settings.usual_file()
     if arguments.hook == CHECK:
-        return _check_settings(file, settings, mistakes)
-    name = os.environ.get("SLURMD_NODENAME")
-    if not name:
+        return _check_settings(shown_file, mistakes)
+    if not (name := os.environ.get("SLURMD_NODENAME")):
         raise BadSetting("SLURMD_NODENAME is not set; slurmd sets it to the node's name")
 
-    log, shown_file = Log(arguments.hook), file or hook_settings.usual_file()
-    troubles: list[str] = []
+    log, node = Log(arguments.hook), SlurmNode(name, settings)
+    troubles = [f"{mistake}; the hook runs without this setting" for mistake in mistakes]
     records = Records(daemon.folder, boot_id(daemon.settings.path_procfs), troubles.append)
-    may_start = True
-    if mistakes:
-        troubles += [f"{mistake}; the hook does nothing until this is corrected" for mistake in mistakes]
-    else:
-        exporter = Exporter(settings, file, daemon, launcher, log)
-        hook = Hook(settings, SlurmNode(name, settings), exporter, records, log, process_started())
-        may_start = _run_hook(arguments.hook, hook, troubles)
-        troubles += filter(None, [exporter.trouble])
-        if daemon.mistake:
-            troubles.append(f"{shown_file}: {daemon.mistake}; the Prolog used the running daemon's settings")
+    exporter = Exporter(settings, file, daemon, launcher, log)
+    conf = slurm_conf.read(node.slurm_conf, name)
+    limits, started = time_limits.of_hook(arguments.hook, settings, conf.options), process_started()
+    node.deadline = started + limits.for_all
+    hook = Hook(settings, conf, node, exporter, records, log, started + limits.for_gpus)
+    may_start = _run_hook(arguments.hook, hook, troubles)
+    troubles += filter(None, [exporter.trouble])
     for trouble in troubles:
         log.warning(trouble)
-    is_valid = not (mistakes or daemon.mistake)
-    solved_prefixes = (NOT_STARTED, f"{shown_file}:") if is_valid else (NOT_STARTED,)
-    records.report(arguments.hook, troubles[0] if troubles else "", solved_prefixes)
+    solved_prefixes = (NOT_STARTED,) if mistakes else (NOT_STARTED, f"{shown_file}:")
+    records.report_trouble(arguments.hook, troubles[0] if troubles else "", solved_prefixes)
     return 0 if may_start else STOP_JOB
 
 
-def _load_settings(name: str, file: Path | None, flags: list[str]) -> tuple[HookSettings, DaemonSettings, list[str]]:
-    """Returns the hooks' settings, the daemon's settings, and the mistakes that keep the hook from running."""
+def _load_settings(file: Path | None, flags: list[str]) -> tuple[HookSettings, DaemonSettings, list[str]]:
+    """Returns the hooks' settings, the daemon's settings, and the mistakes in both. The settings are always usable."""
     settings, mistakes = hook_settings.load(file)
-    daemon, shown_file = load_daemon_settings([*flags, *settings.daemon_flags]), file or hook_settings.usual_file()
-    # A running daemon keeps the settings that it started with, so the Prolog can work despite a bad config file.
-    if daemon.mistake and not (name == "prolog" and daemon.has_daemon()):
-        mistakes.append(f"{shown_file}: {daemon.mistake}")
+    settings, others = hook_settings.with_files_checked(settings)
+    if (daemon := load_daemon_settings([*flags, *settings.daemon_flags])).mistake:
+        others.append(daemon.mistake)
+        settings = replace(settings, knows_when_to_resume=False)  # The mistake may hide one of the site's own faults.
     try:
         daemon_endpoint(settings)
     except BadSetting as error:
-        mistakes.append(f"{shown_file}: {error}")
-    return settings, daemon, mistakes
+        others.append(str(error))
+        settings = replace(settings, url=HookSettings.url, url_flags=())
+    return settings, daemon, mistakes + [f"{file or hook_settings.usual_file()}: {mistake}" for mistake in others]
 
 
 def _run_hook(name: str, hook: Hook, troubles: list[str]) -> bool:
@@ -113,10 +111,8 @@ def _run_hook(name: str, hook: Hook, troubles: list[str]) -> bool:
     return True
 
 
-def _check_settings(file: Path | None, settings: HookSettings, mistakes: list[str]) -> int:
+def _check_settings(shown_file: Path, mistakes: list[str]) -> int:
     """Prints that the settings are valid, or raises BadSetting with every mistake."""
-    shown_file = file or hook_settings.usual_file()
-    mistakes += (f"{shown_file}: {mistake}" for mistake in hook_settings.missing_files(settings))
     if mistakes:
         raise BadSetting("\n".join(printable(mistake, 1024) for mistake in mistakes))
     print(

@@ -14,10 +14,9 @@ from gpu_health.common.errors import CannotTell, UserError
 from gpu_health.history.query import Query
 from gpu_health.model.history import HistoryEvent
 from gpu_health.model.status import gpu_label
-from gpu_health.slurm import leftovers
+from gpu_health.slurm import drains, leftovers
 from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.job import Job
-from gpu_health.status import findings
 from gpu_health.status.devices import named
 from gpu_health.status.findings import Card
 
@@ -25,6 +24,12 @@ _HISTORY_TIMEOUT = 5.0
 # How far back to search the history if Slurm gives no start time. Slurm reuses job ids, so a limit is needed.
 _LONGEST_JOB = 30 * 86400
 _MAX_CHECKS = 30  # the most status checks during `leftover-wait`
+_TIME_FOR_LAST_CHECK = 1.0
+
+
+def _within(hook: Hook, seconds: float) -> float:
+    """Returns the deadline for a step that may take this long, if Slurm's limit allows that."""
+    return min(time.monotonic() + seconds, hook.deadline)
 
 
 def _comment_on_failure(hook: Hook, job: Job) -> None:
@@ -35,11 +40,14 @@ def _comment_on_failure(hook: Hook, job: Job) -> None:
     since = job.started or time.time() - _LONGEST_JOB
     try:
         for name in filter(None, (job.id, job.sluid)):
-            history = hook.exporter.history(Query(job=name, since=since, limit=1), time.monotonic() + _HISTORY_TIMEOUT)
+            history = hook.exporter.history(Query(job=name, since=since, limit=1), _within(hook, _HISTORY_TIMEOUT))
             if history["finding"] == "hardware" and history["evidence"]:
                 comment = _comment_text(history["evidence"], hook.node.name)
-                hook.log.info(f"adding to the AdminComment of job {job.id}: {comment}")
-                hook.node.add_admin_comment(job.id, comment)
+                if hook.settings.dry_run:
+                    hook.log.warning(f"dry run: would add to the AdminComment of job {job.id}: {comment}")
+                else:
+                    hook.log.info(f"adding to the AdminComment of job {job.id}: {comment}")
+                    hook.node.add_admin_comment(job.id, comment)
                 return
     except UserError as error:
         hook.log.warning(f"the AdminComment of job {job.id} was not changed: {error}")
@@ -73,38 +81,54 @@ def _drain_if_needed(hook: Hook, job: Job) -> None:
     be old and the driver needs time to free memory.
     """
     settings = hook.settings
-    wait_until = time.monotonic() + settings.leftover_wait
-    if start := hook.records.take_job(job.id):
-        status, job_gpus = hook.exporter.get_status(time.monotonic() + settings.check_timeout), start.allotment
-    else:
-        status, job_gpus = hook.find_status_and_gpus(job, time.monotonic() + settings.check_timeout)
+    status = hook.exporter.get_status(_within(hook, settings.check_timeout))
+    start = hook.records.take_job(job.id)
+    job_gpus = start.allotment if start else hook.find_gpus(job, status, _within(hook, settings.check_timeout))
+    wait = _leftover_wait(hook)
+    wait_until = time.monotonic() + wait
     baseline = start.baseline if start else leftovers.Baseline()
     is_alone = functools.cache(lambda: _is_alone(hook, job))  # Slurm is asked only if the answer is needed.
     sizes: list[dict[Card | None, int]] = []
-    is_last_check = not settings.leftover_wait
+    is_last_check = not wait
 
     while True:
         if hook.why_not_drain(status):
             return
         job_devices = named(status["gpus"], job_gpus.names)
-        left = leftovers.find(job, status["gpus"], job_devices, baseline, is_alone) if settings.leftover_wait else []
+        left = leftovers.find(job, status["gpus"], job_devices, baseline, is_alone) if wait else []
         sizes.append({finding.card: finding.size for finding in left})
         if is_last_check or not left:
             break
-        time.sleep(settings.leftover_wait / _MAX_CHECKS)
+        time.sleep(max(0, min(wait / _MAX_CHECKS, wait_until - time.monotonic())))
         if is_last_check := time.monotonic() >= wait_until:
             is_alone.cache_clear()  # Another job may have started during the wait.
-        status = hook.exporter.get_status(time.monotonic() + settings.check_timeout)
+        latest = hook.exporter.get_status(_within(hook, settings.check_timeout))
+        if is_last_check and not latest["ready"]:  # Slurm's limit cut a check without the daemon short.
+            break
+        status = latest
 
     stuck = [finding for finding in left if not leftovers.is_being_freed([each.get(finding.card, 0) for each in sizes])]
-    if found := [*findings.faults(status, settings.fail_on), *stuck]:
-        hook.add_findings(found, status)
+    if found := [*hook.faults(status), *stuck]:
+        drains.add_findings(hook, found, status)
+
+
+def _leftover_wait(hook: Hook) -> float:
+    """Returns for how many seconds to watch a leftover, or 0 if the Epilog must not look for leftovers."""
+    allowed = hook.deadline - time.monotonic() - _TIME_FOR_LAST_CHECK
+    if allowed >= hook.settings.leftover_wait:
+        return hook.settings.leftover_wait
+    # In a shorter time the daemon may not poll again, and would still show a process that has ended.
+    if allowed > hook.exporter.settings.poll_interval + _TIME_FOR_LAST_CHECK:
+        return allowed
+    hook.log.info("not looking for what the job has left behind, because Slurm gives the Epilog too little time")
+    return 0
 
 
 def _is_alone(hook: Hook, job: Job) -> bool:
     """Says whether no other job is on the node. The answer is False if Slurm does not answer."""
     try:
-        return not hook.node.read_state().runs_jobs and hook.node.jobs_with_steps() <= {job.id}
+        node_state = hook.node.read_state()
+        return not node_state.runs_jobs and hook.node.jobs(node_state) <= {job.id}
     except CannotTell as error:
         hook.log.warning(f"assuming that other jobs run on this node, because Slurm could not be asked: {error}")
         return False

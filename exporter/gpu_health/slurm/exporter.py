@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,20 +18,22 @@ from gpu_health.config.arguments import Parser
 from gpu_health.config.settings import Settings
 from gpu_health.model.facts import Claim
 from gpu_health.model.status import Status
+from gpu_health.slurm.job import Trial
 from gpu_health.slurm.log import Log
 from gpu_health.slurm.settings import HookSettings, exporter_command
 from gpu_health.state import pauses, qualify_runs
 from gpu_health.state.folder import StateFolder
+from gpu_health.status.findings import Finding
 
 _NOT_SETTINGS = ("-h", "--help", "--version")  # With these flags, argparse would exit with 0 as if the hook had run.
-_SETTINGS_THAT_LOCATE_DAEMON = ("state_dir", "path_procfs", "demo")
+_SIMULATED = "the answer is about simulated GPUs; see the setting accept-demo"
 
 
 class DaemonSettings(NamedTuple):
     """The daemon's settings as a hook has loaded them, and the mistake in them if there is one."""
 
     flags: Sequence[str]
-    settings: Settings  # If there is a mistake, only the settings that locate the daemon are filled in.
+    settings: Settings  # A setting with a mistake has its default.
     mistake: str = ""
 
     @property
@@ -45,20 +48,24 @@ class DaemonSettings(NamedTuple):
 
 
 def load_daemon_settings(flags: Sequence[str]) -> DaemonSettings:
-    """Loads the daemon's settings from its flags.
-
-    A mistake is returned instead of raised, because the hook still needs the state folder to report the mistake there.
-    """
+    """Loads the daemon's settings from its flags. A mistake is returned instead of raised, so that the hook can run."""
     loading.add_flags(parser := Parser("slurm"), shown=False)
     try:
         return DaemonSettings(flags, loading.load(parser.parse_args(_refuse_help_flags(flags))))
     except BadSetting as error:
         mistake = f"daemon-flags: {error}"
-    settings = Settings()
-    with contextlib.suppress(BadSetting, ValueError):
-        given = vars(parser.parse_known_args([flag for flag in flags if flag not in _NOT_SETTINGS])[0])
-        settings = Settings.model_validate({name: given[name] for name in _SETTINGS_THAT_LOCATE_DAEMON if given[name]})
-    return DaemonSettings(flags, settings, mistake)
+    readable: list[str] = []
+    for flag in _with_their_values([word for word in flags if word not in _NOT_SETTINGS]):
+        with contextlib.suppress(BadSetting):
+            parser.parse_known_args(flag)
+            readable += flag
+    return DaemonSettings(flags, loading.load_readable(parser.parse_known_args(readable)[0]), mistake)
+
+
+def _with_their_values(words: Sequence[str]) -> list[list[str]]:
+    """Splits a command line into its flags, each with the words that follow it."""
+    starts = [index for index, word in enumerate(words) if word.startswith("--")]
+    return [list(words[start:end]) for start, end in itertools.pairwise([*starts, len(words)])]
 
 
 def daemon_endpoint(settings: HookSettings) -> remote.Endpoint | None:
@@ -113,6 +120,14 @@ class Exporter(NodeClient):
         self._refuse_demo(answer.status)
         return answer
 
+    def try_cuda(self, trials: Sequence[Trial], deadline: float) -> list[Finding]:
+        """Starts CUDA from this process, without NVML or the daemon. Returns the failures that would end a job."""
+        from gpu_health.slurm import cuda_trial  # It is slow to import, and a Prolog seldom needs it.
+
+        if self._launcher.simulated and not self._hook_settings.accept_demo:
+            raise BadSetting(_SIMULATED)
+        return cuda_trial.run(trials, self._launcher, self._settings.probe_timeout, deadline, self._warn)
+
     def pause_probes(self, names: Sequence[str], seconds: float | None) -> None:
         """Pauses the probes of the named GPUs, or of all GPUs if none is named.
 
@@ -123,6 +138,15 @@ class Exporter(NodeClient):
             pauses.add(self.folder, True, seconds, while_alive=seconds is None, gpus=names)
         except OSError as error:
             self.trouble = f"can't write a pause to {self.folder.path}: {error.strerror}"
+
+    @property
+    def settings(self) -> Settings:
+        """Returns the daemon's settings, as the hook has loaded them."""
+        return self._settings
+
+    def is_paused(self) -> bool:
+        """Says whether a full pause is in force, without asking the daemon."""
+        return any(not pause.probes_only for pause in pauses.current(self.folder))
 
     def is_qualifying(self) -> bool:
         """Says whether `qualify` is running on this node."""
@@ -136,5 +160,5 @@ class Exporter(NodeClient):
 
     def _refuse_demo(self, status: Status) -> Status:
         if status["demo"] and not self._hook_settings.accept_demo:
-            raise BadSetting("the answer is about simulated GPUs; see the setting accept-demo")
+            raise BadSetting(_SIMULATED)
         return status

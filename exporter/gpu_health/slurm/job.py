@@ -1,20 +1,24 @@
 """The job that a Prolog or Epilog runs for, and the rules that find the job's GPUs.
 
 Slurm names a job's GPUs by numbers, which are positions in Slurm's own list of the node's GPUs. The order of that list
-is not always known. In that case the hooks check every GPU that the numbers could mean, and treat none of these GPUs as
-certainly the job's.
+is not always known. And unless Slurm confines the job to those GPUs, the job gives the numbers to CUDA, which counts in
+an order of the job's choice. In both cases the hooks check every GPU that the numbers could mean, and treat none of
+these GPUs as certainly the job's.
 """
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from gpu_health.model.facts import MAX_GPUS
 from gpu_health.model.status import GpuStatus
-from gpu_health.slurm.slurm_conf import SlurmConf, count_gpus
+from gpu_health.slurm.settings import UNKNOWN_NUMBERING
+from gpu_health.slurm.slurm_conf import SlurmConf, count_gpus, is_nvidia_file
 from gpu_health.status.devices import Device, all_parts, named
+from gpu_health.status.findings import Card
 
 Order = Sequence[str]  # a device name for each GPU, in the order of Slurm's list
 _BY_DEVICE_FILE = [f"/dev/nvidia{minor}" for minor in range(MAX_GPUS)]
@@ -74,27 +78,37 @@ class JobGpus:
     doubt: str = ""  # why the order of Slurm's list is unknown, for the warning about `numbering`; or ""
 
 
+class Trial(NamedTuple):
+    """One start of CUDA that the Prolog makes itself."""
+
+    uuid: str = ""  # the only device that CUDA may see; with "", CUDA sees every device
+    card: Card | None = None  # the card that a failure is blamed on; None blames the node
+    makes_context: bool = False
+
+
 def find_job_gpus(job: Job, gpus: list[GpuStatus], numbering: Sequence[str], conf: SlurmConf) -> JobGpus:
     """Returns the job's GPUs. They are found by UUID if possible, and otherwise by Slurm's numbers."""
     if job.uuids and len(found := named(gpus, job.uuids)) == len(set(job.uuids)):
         return JobGpus(_names(found), is_certain=all(device.parts == [device] for device in found))
-    if job.counts_device_files and numbering[0] == "auto":
+    if job.counts_device_files and numbering[0] == "auto" and conf.constrains_devices:
         numbering = ["device-files"]
     orders, doubt = possible_orders(gpus, numbering, conf)
     if not orders:
-        return JobGpus(_names([Device(gpu) for gpu in gpus]), doubt=doubt)
+        every_gpu = [Device(gpu) for gpu in gpus]
+        has_every_gpu = len(set(job.numbers)) == len(gpus) == count_gpus(conf.resources)
+        if has_every_gpu and _are_known_and_unshared(every_gpu):
+            return JobGpus(_names(every_gpu), is_certain=True)
+        return JobGpus(_names(every_gpu), doubt=doubt)
 
     candidates = [_devices_in_order(job, order, gpus) for order in orders]
     devices = [device for candidate in candidates for device in candidate]
     orders_agree = all(_names(candidate) == _names(candidates[0]) for candidate in candidates)
     found_every_number = all(len(candidate) == len(set(job.numbers)) for candidate in candidates)
     has_every_gpu = len(set(job.numbers)) == len(gpus) == len(_names(devices))
-    # A GPU with MIG instances may have other jobs on it. A GPU that never answered NVML is matched only by a guess.
-    are_known_and_unshared = all(device.parts == [device] and device.gpu["uuid"] for device in devices)
     is_unambiguous = orders_agree and (not doubt or has_every_gpu)
     return JobGpus(
         _names(devices),
-        is_certain=is_unambiguous and found_every_number and are_known_and_unshared,
+        is_certain=is_unambiguous and found_every_number and _are_known_and_unshared(devices),
         is_short=any(
             not _devices_in_order(Job(job.id, numbers=(number,)), order, gpus)
             for order in orders
@@ -104,13 +118,18 @@ def find_job_gpus(job: Job, gpus: list[GpuStatus], numbering: Sequence[str], con
     )
 
 
+def _are_known_and_unshared(devices: list[Device]) -> bool:
+    # A GPU with MIG instances may have other jobs on it. A GPU that never answered NVML is matched only by a guess.
+    return all(device.parts == [device] and device.gpu["uuid"] for device in devices)
+
+
 def find_gpus_inside_job(job: Job, visible: list[GpuStatus], conf: SlurmConf) -> JobGpus | None:
     """Returns the job's GPUs, given the GPUs that NVML shows inside the job's cgroup.
 
     Returns None if Slurm gave UUIDs, or if the cgroup may show other GPUs than the job's.
     """
     parts = all_parts(gpu for gpu in visible if gpu["uuid"])
-    if job.uuids or conf.leaves_devices_open or not 0 < len(parts) <= len(job.numbers):
+    if job.uuids or conf.constrains_devices is False or not 0 < len(parts) <= len(job.numbers):
         return None
     is_short = len(parts) < len(job.numbers)
     return JobGpus(_names(parts), is_certain=not is_short, is_short=is_short)
@@ -119,9 +138,15 @@ def find_gpus_inside_job(job: Job, visible: list[GpuStatus], conf: SlurmConf) ->
 def possible_orders(gpus: list[GpuStatus], numbering: Sequence[str], conf: SlurmConf) -> tuple[list[Order], str]:
     """Returns the orders that Slurm's list of GPUs may have, and a text that says why all of them may be wrong.
 
-    The text is "" if one of the orders must be right.
+    The text is "" if one of the orders must be right. If there is no order, a number may mean any GPU.
     """
     kind = numbering[0]
+    if kind == UNKNOWN_NUMBERING:
+        return [], "the setting `numbering` has a mistake"
+    if kind in ("auto", "either") and conf.constrains_devices is None:
+        return [], "slurm.conf was not found"
+    if kind in ("auto", "either") and not conf.constrains_devices:
+        return [], "Slurm does not confine a job to its GPUs (ConstrainDevices), so the job chooses CUDA's order"
     if kind in ("auto", "either") and (configured := _from_configuration(gpus, conf)):
         return configured, ""
     by_bus = _by_bus(gpus)
@@ -141,6 +166,9 @@ def _from_configuration(gpus: list[GpuStatus], conf: SlurmConf) -> list[Order]:
     files = _configured_files(conf)
     if conf.autodetect in ("", "off"):
         return [files] if files else []
+    if conf.autodetect == "full":  # slurmd uses NVML if it was built with NVML, and otherwise the driver's files.
+        ways = [_from_configuration(gpus, replace(conf, autodetect=way)) for way in ("nvml", "nvidia")]
+        return [order for orders in ways for order in orders] if all(ways) else []
     if conf.autodetect not in ("nvml", "nvidia"):
         return []
     chosen = [gpu for gpu in gpus if not files or any(map(Device(gpu).has_name, files))]
@@ -172,8 +200,8 @@ def _configured_files(conf: SlurmConf) -> list[str]:
             for pair in matching:
                 unused.remove(pair)
             chosen += matching
-    names = [file.rpartition("/")[2] for _, file in chosen]
-    return [f"/dev/{name}" for name in names] if all(re.fullmatch(r"nvidia[0-9]+", name) for name in names) else []
+    files = [file for _, file in chosen]
+    return files if all(map(is_nvidia_file, files)) else []
 
 
 def _by_bus(gpus: list[GpuStatus]) -> Order:

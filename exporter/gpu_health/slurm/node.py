@@ -1,112 +1,36 @@
-"""Reads and changes this node's state in Slurm, and writes and parses the drain reason.
+"""Runs Slurm's commands, to read and change the state of this node.
 
-Every query asks only about this node, because all nodes of a cluster run their health checks at the same time.
+All nodes of a cluster may run their health checks at the same time. So only `list_nodes` asks about other nodes, and
+the hooks seldom need it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import subprocess
-from collections.abc import Iterable
-from dataclasses import dataclass
+import time
+from typing import NamedTuple
 
 from gpu_health.common.errors import BadSetting, CannotTell
 from gpu_health.common.text import printable
+from gpu_health.slurm.node_state import SINFO_FIELDS, SlurmNodeState
 from gpu_health.slurm.settings import HookSettings
-from gpu_health.slurm.slurm_conf import Resource, parse_resources
-from gpu_health.status.findings import LEFTOVER, SEPARATOR, Card, Finding, describe
 
-# The hooks mark both ends of a drain reason. If an admin adds text at either end, the drain becomes the admin's, and
-# the hooks leave it alone.
-_OPENING, _CLOSING = "gpu-health: ", " (auto)"
-_NOTE = "not resumed: "
-_LEFTOVER_TEXT = re.compile(r"job (\S+) left (?:pid ([0-9 ]+)|([0-9]{1,9}) MiB)")
-_IN_SERVICE = {"IDLE", "MIXED", "ALLOCATED", "COMPLETING", "RESERVED", "PLANNED", "CLOUD", "DYNAMIC_NORM"}
 # The share of check-timeout that one Slurm command may take. With the default of 45 s, the check of the GPUs and three
 # Slurm commands together stay within the 60 s that Slurm allows a health check.
 _COMMAND_TIME_SHARE = 1 / 12
-_SINFO_FIELDS = "StateComplete:0|,Gres:0|,Reason:0"  # With a width of 0, sinfo does not shorten a field.
+_SINFO = ("sinfo", "--all", "--noheader", "--Node")
 
 
-def drain_reason(findings: Iterable[Finding], note: str = "") -> str:
-    """Returns the drain reason that names these findings. `note` says why the node is not resumed."""
-    return _OPENING + SEPARATOR.join(filter(None, [describe(findings), note and _NOTE + note])) + _CLOSING
+class ListedNode(NamedTuple):
+    """One node of the cluster."""
 
-
-def is_reason_from_hooks(reason: str) -> bool:
-    return reason.startswith(_OPENING) and reason.endswith(_CLOSING)
-
-
-def from_reason(reason: str) -> list[Finding]:
-    """Parses a drain reason that the hooks wrote, and returns its findings.
-
-    This is needed when the node has no saved record of the drain. A part of the reason that names no GPU, or that does
-    not list all of its GPUs, becomes a finding about the whole node.
-    """
-    found = []
-    for part in reason[len(_OPENING) : -len(_CLOSING)].partition(SEPARATOR + _NOTE)[0].split(SEPARATOR):
-        named, _, what = part.rpartition(": ")
-        labels = re.split(r", | and ", named.removeprefix("GPU "))
-        if not named.startswith("GPU ") or labels[-1].endswith(" more"):
-            found.append(Finding(what))
-        elif left := _LEFTOVER_TEXT.fullmatch(what):
-            pids = tuple(int(pid[:9]) for pid in (left[2] or "").split())
-            found.append(Finding(LEFTOVER, Card(labels[0]), left[1], pids, int(left[3] or 0) << 20))
-        else:
-            found += [Finding(name, Card(label)) for label in labels for name in what.split(", ")]
-    return found
-
-
-@dataclass(frozen=True)
-class SlurmNodeState:
-    """What Slurm reports about a node: its state flags, the reason why it is out of service, and its Gres."""
-
-    states: frozenset[str]
-    reason: str = ""
-    resources: tuple[Resource, ...] = ()
-
-    @classmethod
-    def from_sinfo(cls, output: str) -> SlurmNodeState | None:
-        if not (row := re.match(r"([\w+]+)\|([^|\n]*)\|(.*)", output)):
-            return None
-        reason = row[3].strip()
-        return cls(frozenset(row[1].upper().split("+")), "" if reason == "none" else reason, parse_resources(row[2]))
-
-    @classmethod
-    def from_scontrol(cls, output: str) -> SlurmNodeState:
-        if not (state := re.search(r"^ +State=(\S+)", output, re.MULTILINE)):
-            raise CannotTell("scontrol shows no state for this node")
-        reason = re.search(r"^ +Reason=(.*?)(?: \[[^\[\]]*@[^\[\]]*\])?$", output, re.MULTILINE)
-        gres = re.search(r"^ +Gres=(\S+)", output, re.MULTILINE)
-        return cls(
-            frozenset(state[1].split("+")), reason[1] if reason else "", parse_resources(gres[1] if gres else "")
-        )
-
-    @property
-    def is_drained_by_hooks(self) -> bool:
-        """Says whether the hooks drained the node, and the reason still has their marks at both ends."""
-        return "DRAIN" in self.states and is_reason_from_hooks(self.reason)
-
-    @property
-    def is_taken(self) -> bool:
-        """Says whether someone other than the hooks has taken the node out of service."""
-        return not self.is_drained_by_hooks and bool(self.reason or self.states & {"DRAIN", "DOWN", "FAIL"})
-
-    @property
-    def may_resume(self) -> bool:
-        """Says whether the hooks may resume the node.
-
-        The hooks' own drain must be all that keeps the node out of service, because RESUME would also clear a DOWN
-        state or cancel a reboot.
-        """
-        return self.is_drained_by_hooks and self.states - {"DRAIN"} <= _IN_SERVICE
-
-    @property
-    def runs_jobs(self) -> bool:
-        """Says whether jobs are running on the node. Jobs that are completing or suspended do not count."""
-        return bool(self.states & {"MIXED", "ALLOCATED"})
+    name: str
+    state: SlurmNodeState
+    reason_time: int  # the Unix time at which the node got its reason, or 0
 
 
 class SlurmNode:
@@ -115,8 +39,10 @@ class SlurmNode:
     def __init__(self, name: str, settings: HookSettings) -> None:
         self.name = name
         self.slurm_conf = settings.slurm_conf or os.environ.get("SLURM_CONF", "")
+        self.deadline = math.inf  # No command runs past this time on the monotonic clock.
         self._timeout = settings.check_timeout * _COMMAND_TIME_SHARE
-        self.environment = {"PATH": settings.path} | ({"SLURM_CONF": self.slurm_conf} if self.slurm_conf else {})
+        self.environment = {"PATH": settings.path, "SLURMD_NODENAME": name}
+        self.environment |= {"SLURM_CONF": self.slurm_conf} if self.slurm_conf else {}
 
     def read_state(self, timeout: float | None = None) -> SlurmNodeState:
         """Asks Slurm for the state of this node.
@@ -124,17 +50,39 @@ class SlurmNode:
         sinfo is tried first, because `scontrol show node` loads the data of the whole cluster. scontrol is needed for a
         node that is in no partition, and for Slurm before 21.08.
         """
-        flags = ("--all", "--noheader", "--Node", f"--nodes={self.name}", f"--Format={_SINFO_FIELDS}")
         with contextlib.suppress(BadSetting):
-            if node_state := SlurmNodeState.from_sinfo(self._run("sinfo", *flags, timeout=timeout).stdout):
+            done = self._run(*_SINFO, f"--nodes={self.name}", f"--Format={SINFO_FIELDS}", timeout=timeout)
+            if node_state := SlurmNodeState.from_sinfo(done.stdout):
                 return node_state
         return SlurmNodeState.from_scontrol(self._output_of("scontrol", "show", "node", self.name, timeout=timeout))
 
-    def jobs_with_steps(self) -> set[str]:
-        """Returns the ids of the jobs that have steps on this node, by asking the node's slurmstepd processes.
+    def list_nodes(self) -> list[ListedNode]:
+        """Returns every node that is in a partition."""
+        output = self._output_of(*_SINFO, f"--Format=NodeList:0|,TimeStamp:0|,{SINFO_FIELDS}")
+        nodes = {}
+        for name, reason_time, rest in re.findall(r"^([^|\n]+)\|([^|\n]*)\|(.*)", output, re.MULTILINE):
+            if state := SlurmNodeState.from_sinfo(rest):
+                nodes[name] = ListedNode(name, state, int(reason_time) if reason_time.isdecimal() else 0)
+        return list(nodes.values())
 
-        The result includes suspended jobs, which the node's state does not show.
+    def has_booted_since_reason(self) -> bool:
+        """Says whether, by Slurm's own records, the node booted after it got its reason."""
+        output = self._output_of("scontrol", "show", "node", self.name)
+        booted = re.search(r"\bBootTime=([0-9]+)", output)
+        reason_set = re.search(r"^ +Reason=.*@([0-9]+)\]$", output, re.MULTILINE)
+        return bool(booted and reason_set and int(booted[1]) > int(reason_set[1]))
+
+    def jobs(self, state: SlurmNodeState) -> set[str]:
+        """Returns the ids of the jobs on this node, including suspended jobs, which the node's state does not show.
+
+        Before Slurm 23.11, `scontrol listpids` finds nothing on a dynamic node. The controller is asked there.
         """
+        if not state.is_dynamic:
+            return self.jobs_with_steps()
+        return set(self._output_of("squeue", "--all", "--noheader", f"--nodelist={self.name}", "--format=%A").split())
+
+    def jobs_with_steps(self) -> set[str]:
+        """Returns the ids of the jobs that have steps on this node, by asking the node's slurmstepd processes."""
         listing = self._run("scontrol", "listpids").stdout  # The command fails if there is no job step.
         return set(re.findall(r"^-?[0-9]+ +([0-9]+) ", listing, re.MULTILINE))
 
@@ -182,12 +130,12 @@ class SlurmNode:
         try:
             return subprocess.run(
                 command,
-                env=self.environment,
+                env=self.environment | {"SLURM_TIME_FORMAT": "%s"},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 encoding="utf-8",
                 errors="replace",
-                timeout=min(timeout or self._timeout, 86400),
+                timeout=max(0, min(timeout or self._timeout, self.deadline - time.monotonic(), 86400)),
             )
         except subprocess.TimeoutExpired as error:
             raise CannotTell(f"{command[0]} did not end within {error.timeout:.0f} s") from None

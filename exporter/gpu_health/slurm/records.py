@@ -10,7 +10,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from pydantic import TypeAdapter
 
 from gpu_health.common import locks
 from gpu_health.common.files import read_text
+from gpu_health.model.slurm_report import SlurmReport
 from gpu_health.slurm.job import JobGpus
 from gpu_health.slurm.leftovers import Baseline
 from gpu_health.slurm.required_test import RequiredTestRunner
@@ -58,6 +59,17 @@ class Records:
     def forget_drain(self) -> None:
         self._remove(_DRAIN)
 
+    def report(self) -> SlurmReport:
+        """Returns the hooks' last report to the daemon about the node."""
+        return slurm_hooks.read_report(self._folder.path) or SlurmReport()
+
+    def save_report(self, report: SlurmReport) -> None:
+        """Saves the report. An empty report is saved by deleting the file, so a healthy node's disk is left alone."""
+        if (report := replace(report, written_at=0)) == SlurmReport():
+            self._remove(slurm_hooks.REPORT_FILE)
+        else:
+            self._save(slurm_hooks.REPORT_FILE, replace(report, written_at=time.time()))
+
     def note_fault(self) -> float:
         """Saves the current time as the time of the last fault, and returns it.
 
@@ -94,7 +106,7 @@ class Records:
         """Saves the text of a warning, and says whether it differs from the last text that was saved in this boot."""
         return self._write_if_changed("slurm-advice", f"{self.boot_id} {advice}")
 
-    def report(self, hook: str, trouble: str, solved_prefixes: tuple[str, ...] = ()) -> None:
+    def report_trouble(self, hook: str, trouble: str, solved_prefixes: tuple[str, ...] = ()) -> None:
         """Reports the hook's problem to the daemon, by writing it to the hook's `.trouble` file.
 
         The file is emptied if there is no problem. Another hook's file is emptied too if its text starts with one of
@@ -135,7 +147,7 @@ class Records:
         except (ValueError, LookupError, TypeError, RecursionError):
             return None
 
-    def _save(self, name: str, record: Drain | JobStart) -> None:
+    def _save(self, name: str, record: Drain | JobStart | SlurmReport) -> None:
         if error := self._write(name, json.dumps({"version": _VERSION, **asdict(record)}, indent=1)):
             self._on_error(f"can't write {self._path(name)}: {error}")
 

@@ -49,7 +49,9 @@ def reason_to_stay_drained(hook: Hook, drain: Drain, gpus: list[GpuStatus], has_
             return ""
         wanted = RequiredTest(shlex.join(test), fault, hook.records.boot_id, time.time(), tries=1)
         note, start = decide(wanted, runner.last(), has_jobs, is_free=has_lock and not hook.exporter.is_qualifying())
-        if start:
+        if start and hook.settings.dry_run:
+            hook.log.warning(f"dry run: would start {start.test}")
+        elif start:
             runner.start(start, *_command(hook, suspects, gpus), hook.settings.require_pass_timeout)
             hook.log.warning(f"started {start.test}; its output goes to {runner.log}")
         return note
@@ -97,6 +99,12 @@ def _test_name(run: RequiredTest) -> str:
     return QUALIFY if run.test.partition(" ")[0] == QUALIFY else "the site's test"
 
 
+def running_note(hook: Hook) -> str:
+    """Returns the note for a node on which the required test or an admin's `qualify` is running."""
+    run = hook.records.required_test.last()
+    return _running_note(run) if run and run.is_running else "qualify is testing the GPUs"
+
+
 def _running_note(run: RequiredTest) -> str:
     return f"the node must pass {_test_name(run)}, which began at {iso_time(run.began)}"
 
@@ -112,7 +120,7 @@ def has_passed_since(part: Device, fault: float) -> bool:
 def _command(hook: Hook, suspects: Sequence[Device], gpus: list[GpuStatus]) -> tuple[list[str], dict[str, str]]:
     """Returns the command line of the required test, and its environment variables."""
     program, *arguments = hook.settings.require_pass
-    environment, names = {**hook.node.environment, "SLURMD_NODENAME": hook.node.name}, [part.name for part in suspects]
+    environment, names = hook.node.environment, [part.name for part in suspects]
     if program != QUALIFY:
         return [program, *arguments], environment | {"CUDA_VISIBLE_DEVICES": ",".join(names)}
     # Idle GPUs are tested too, which takes no extra time. `qualify` can then test copies between a suspect GPU and

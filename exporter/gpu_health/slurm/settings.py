@@ -10,20 +10,21 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from gpu_health.common import host_list
 from gpu_health.common.files import NOT_UTF8, decode_text
-from gpu_health.common.text import printable, suggestion
-from gpu_health.config.values import parse_duration
+from gpu_health.common.text import closest, printable, suggestion
+from gpu_health.config.values import parse_duration, parse_share
 from gpu_health.model.reasons import REASONS
 from gpu_health.model.verdicts import STATES
 
 FOLDER = Path("/etc/gpu-health-exporter")
 NUMBERINGS = ("auto", "either", "device-files", "pci")
+UNKNOWN_NUMBERING = "unknown"  # the value of `numbering` if its line has a mistake
 MAX_FILE_SIZE = 65536
 
 _LINE = re.compile(r"([\w-]+)\s*[=:](.*)")
@@ -51,19 +52,32 @@ class HookSettings:
     daemon_flags: tuple[str, ...] = field(default_factory=_packaged_flags)
     fail_on: tuple[str, ...] = ()
     numbering: tuple[str, ...] = ("auto",)
+    drain_limit: float = 0.1
+    dry_run: bool = False
     resume: bool = True
     require_pass: tuple[str, ...] = ()  # "qualify" and its flags, or a site's own command
     require_pass_timeout: float = 3600.0
     boot_grace: float = 300.0
     # The default is longer than poll.timeout, so that a hung driver is recognised. Slurm allows a health check 60 s.
     check_timeout: float = 45.0
-    # The default leaves time to write the pause within Slurm's default BatchStartTimeout of 10 s.
-    prolog_timeout: float = 7.0
+    prolog_timeout: float | None = None  # With None, the Prolog takes as long as Slurm's limits allow.
     held_wait: float = 3.0
     probe_pause: float = 60.0
     leftover_wait: float = 60.0
     admin_comment: bool = False
     accept_demo: bool = False
+    # This is not a key of the file. It is False if a mistake may hide a setting that keeps a node drained.
+    knows_when_to_resume: bool = True
+
+
+# A key with a mistake has its default, except for the keys below. For them the default might do what the site wanted
+# to prevent, so the hooks assume the most careful value.
+_NO_RESUME: dict[str, Any] = {"knows_when_to_resume": False}
+_AFTER_A_MISTAKE: dict[str, dict[str, Any]] = {
+    "numbering": {"numbering": (UNKNOWN_NUMBERING,)},
+    "dry-run": {"dry_run": True},
+    **dict.fromkeys(("resume", "require-pass", "require-pass-timeout", "fail-on", "daemon-flags"), _NO_RESUME),
+}
 
 
 def _text(words: list[str]) -> str:
@@ -149,6 +163,8 @@ _PARSERS: dict[str, Callable[[list[str]], Any]] = {
     "daemon-flags": _flags,
     "fail-on": _fail_on,
     "numbering": _numbering,
+    "drain-limit": lambda words: parse_share("".join(words)),
+    "dry-run": _switch,
     "resume": _switch,
     "require-pass": _test_command,
     "require-pass-timeout": _seconds,
@@ -170,26 +186,33 @@ def usual_file() -> Path:
 def load(given: Path | None) -> tuple[HookSettings, list[str]]:
     """Reads the given settings file, or the default file. Returns the settings and every mistake.
 
-    The valid lines apply even if other lines have mistakes, because the valid lines say where to report the mistakes.
+    The valid lines apply even if other lines have mistakes, so that a mistake does not switch the hooks off.
     """
     file = given or usual_file()
     if not given and not os.path.lexists(file):
         return HookSettings(), []
     try:
-        with open(file, "rb") as opened:
-            data = opened.read(MAX_FILE_SIZE + 1)
-    except OSError as error:
-        return HookSettings(), [f"{file}: {error.strerror}"]
-    if len(data) > MAX_FILE_SIZE:
-        return HookSettings(), [f"{file}: larger than {MAX_FILE_SIZE // 1024} KiB"]
-    # Any mistake switches the hooks off, so bytes that are not UTF-8 are tolerated inside comments.
-    settings, mistakes = parse(decode_text(data, errors="replace"))
+        settings, mistakes = parse(_read(file))
+    except (OSError, ValueError) as error:
+        return HookSettings(**_NO_RESUME), [f"{file}: {error.strerror if isinstance(error, OSError) else error}"]
     return settings, [f"{file}:{mistake}" for mistake in mistakes]
+
+
+def _read(file: Path) -> str:
+    """Returns the file's text. Bytes that are not UTF-8 become U+FFFD, because they do no harm inside a comment."""
+    with open(file, "rb") as opened:
+        data = opened.read(MAX_FILE_SIZE + 1)
+    if len(data) > MAX_FILE_SIZE:
+        raise ValueError(f"larger than {MAX_FILE_SIZE // 1024} KiB")
+    if b"\0" in data:
+        raise ValueError(NOT_UTF8)
+    return decode_text(data, errors="replace")
 
 
 def parse(text: str) -> tuple[HookSettings, list[str]]:
     """Returns the settings in the text, and the mistakes. Each mistake starts with its line number."""
     values, mistakes = {}, []
+    careful_values: dict[str, Any] = {}
     for number, line in enumerate(map(str.strip, text.splitlines()), 1):
         if not line or line.startswith("#"):
             continue
@@ -197,17 +220,31 @@ def parse(text: str) -> tuple[HookSettings, list[str]]:
         typed = printable(match[1] if match else line.split()[0], 40)
         key = typed.lower().replace("_", "-")
         try:
-            words = shlex.split(match[2], comments=True) if match else [line]
-            if "\ufffd" in _text(words):
-                raise ValueError(NOT_UTF8)
-            if not match or "\0" in line:
+            if not match:
                 raise ValueError("expected KEY = VALUE")
             if key not in _PARSERS:
                 raise ValueError(f"not a setting{suggestion(key, _PARSERS)}")
-            values[key.replace("-", "_")] = _PARSERS[key](words)
+            values[key.replace("-", "_")] = _value(key, match[2])
         except ValueError as error:
             mistakes.append(f"{number}: {typed}: {error}")
-    return HookSettings(**values), mistakes
+            if (meant := closest(key, _PARSERS)) and not (match and _is_default(meant, match[2])):
+                careful_values |= _AFTER_A_MISTAKE.get(meant, {})
+    return HookSettings(**values | careful_values), mistakes
+
+
+def _value(key: str, text: str) -> Any:
+    words = shlex.split(text, comments=True)
+    if "\ufffd" in _text(words):
+        raise ValueError(NOT_UTF8)
+    return _PARSERS[key](words)
+
+
+def _is_default(key: str, text: str) -> bool:
+    """Says whether the text gives the key's default value. A misspelt key with such a value hides nothing."""
+    try:
+        return bool(_value(key, text) == getattr(HookSettings(), key.replace("-", "_")))
+    except ValueError:
+        return False
 
 
 def exporter_command(settings: HookSettings) -> list[str] | None:
@@ -223,15 +260,20 @@ def exporter_command(settings: HookSettings) -> list[str] | None:
     return None
 
 
-def missing_files(settings: HookSettings) -> Iterator[str]:
-    """Yields a message for each program or file that the settings need and this node does not have."""
+def with_files_checked(settings: HookSettings) -> tuple[HookSettings, list[str]]:
+    """Treats each program or file that this node does not have as a mistake. Returns the settings and the mistakes."""
+    mistakes = []
     if not exporter_command(settings):
-        yield f"exporter: there is no program {settings.exporter[0]!r} on the hooks' path"
-    for program in ("scontrol", "sinfo"):
-        if not shutil.which(program, path=settings.path):
-            yield f"path: there is no program {program} in any of these folders"
+        mistakes.append(f"exporter: there is no program {settings.exporter[0]!r} on the hooks' path")
+        settings = replace(settings, exporter=HookSettings.exporter)
+    if absent := [program for program in ("scontrol", "sinfo") if not shutil.which(program, path=settings.path)]:
+        mistakes += [f"path: there is no program {program} in any of these folders" for program in absent]
+        settings = replace(settings, path=f"{settings.path}:{HookSettings.path}")
     for test in settings.require_pass[:1]:
         if test != "qualify" and not shutil.which(test, path=settings.path):
-            yield f"require-pass: there is no program {test!r} on the hooks' path"
+            mistakes.append(f"require-pass: there is no program {test!r} on the hooks' path")
+            settings = replace(settings, **_NO_RESUME)
     if settings.slurm_conf and not os.path.isfile(settings.slurm_conf):
-        yield f"slurm-conf: there is no file {settings.slurm_conf!r}"
+        mistakes.append(f"slurm-conf: there is no file {settings.slurm_conf!r}")
+        settings = replace(settings, slurm_conf="")
+    return settings, mistakes

@@ -1,29 +1,23 @@
-"""Reads what slurm.conf, gres.conf and cgroup.conf say about this node's GPUs.
-
-Reading the files puts no load on the Slurm controller.
-"""
+"""Reads what slurm.conf, gres.conf and cgroup.conf say about this node's GPUs and about the hooks."""
 
 from __future__ import annotations
 
-import glob
+import contextlib
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from gpu_health.common import host_list
-from gpu_health.common.files import read_text
+from gpu_health.slurm.conf_files import Line, find_slurm_conf, last_values, read_lines
 
-# The last folder is the one that Slurm uses in its "configless" mode.
-USUAL_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc", "/run/slurm/conf")
-_MAX_FILE_SIZE = 16 * 2**20
-_MAX_INCLUDE_DEPTH = 8
-_PAIR = re.compile(r'(?<![^\s])(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
 _SHARING = {"shard", "mps"}
-
-Line = dict[str, str]  # the KEY=VALUE pairs of one line, with the keys in lower case
+_YES = ("yes", "true", "up", "1")
+_NOT_GLOBAL = {"nodename", "nodeset", "partitionname", "downnodes"}  # A line with such a key is about some nodes only.
+_NVIDIA_FILE = re.compile(r"nvidia[0-9]+")
+_NVIDIA_MAJOR = 195  # the major device number of /dev/nvidiaN
+_MAX_LINKS = 8
 
 
 class Resource(NamedTuple):
@@ -38,19 +32,27 @@ class GpuLine(NamedTuple):
     """A Name=gpu line of gres.conf."""
 
     type: str
-    files: tuple[str, ...]  # a device file for each GPU that Slurm counts; a MIG instance has its GPU's file
+    # A device file for each GPU that Slurm counts. A MIG instance has its GPU's file. A link to an NVIDIA GPU, or any
+    # other name for it, is replaced by /dev/nvidiaN.
+    files: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class SlurmConf:
-    """Slurm's configuration of this node's GPUs."""
+    """Slurm's configuration, as far as it matters to the hooks on this node."""
 
     # The node's Gres. It is None if slurm.conf does not list the node, as with dynamic nodes.
     resources: tuple[Resource, ...] | None = None
     gpu_lines: tuple[GpuLine, ...] = ()
     autodetect: str = ""
     lists_sharing: bool = False  # True if gres.conf lists shards or MPS
-    leaves_devices_open: bool = False  # True if cgroup.conf does not restrict a job to its own GPUs
+    # Whether Slurm lets a job open only its own GPUs. It is None if slurm.conf was not found.
+    constrains_devices: bool | None = None
+    options: Mapping[str, str] = field(default_factory=dict)  # the settings of the whole cluster, in lower case
+
+    @property
+    def files(self) -> list[str]:
+        return [file for line in self.gpu_lines for file in line.files]
 
     @property
     def shares_gpus(self) -> bool:
@@ -61,9 +63,15 @@ class SlurmConf:
         return self.lists_sharing or self.resources is None or any(entry.name in _SHARING for entry in self.resources)
 
     @property
-    def has_other_vendor(self) -> bool:
-        files = [file for line in self.gpu_lines for file in line.files]
-        return self.autodetect in ("rsmi", "oneapi", "nrt") or any(file.startswith("/dev/dri/") for file in files)
+    def has_nvidia_gpus(self) -> bool | None:
+        """Says whether Slurm gives this node NVIDIA GPUs. Returns None if the configuration does not show that."""
+        has_other_vendor = self.autodetect in ("rsmi", "oneapi", "nrt") or any(
+            file.startswith("/dev/dri/") for file in self.files
+        )
+        if has_other_vendor or (self.resources is not None and not count_gpus(self.resources)):
+            return False
+        names_nvidia = self.autodetect in ("nvml", "nvidia") or any(map(is_nvidia_file, self.files))
+        return True if names_nvidia and self.resources is not None else None
 
 
 def parse_resources(gres: str) -> tuple[Resource, ...]:
@@ -80,45 +88,33 @@ def count_gpus(resources: tuple[Resource, ...] | None) -> int:
     return sum(entry.amount for entry in resources or () if entry.name == "gpu")
 
 
+def is_nvidia_file(path: str) -> bool:
+    return bool(_NVIDIA_FILE.fullmatch(os.path.basename(path)))
+
+
 def read(slurm_conf: str, node: str) -> SlurmConf:
     """Reads the node's configuration. Anything that can't be read or parsed keeps the default of its field."""
-    usual = (f"{folder}/slurm.conf" for folder in USUAL_FOLDERS)
-    if not (found := slurm_conf or next(filter(os.path.exists, usual), "")):
+    if not (path := find_slurm_conf(slurm_conf)):
         return SlurmConf()
-    path = Path(found)
-    cgroup = path.with_name("cgroup.conf")
-    constrains = _last(list(_lines(cgroup, "constraindevices")), "constraindevices") in ("yes", "true", "up", "1")
-    leaves_open = os.path.exists(cgroup) and not constrains
+    lines = list(read_lines(path))
+    options = last_values(line for line in lines if _NOT_GLOBAL.isdisjoint(line))
+    cgroup = last_values(read_lines(path.with_name("cgroup.conf")))
+    # ConstrainDevices has no effect without the task plugin for cgroups.
+    constrains = "cgroup" in options.get("taskplugin", "") and cgroup.get("constraindevices") in _YES
+    conf = SlurmConf(constrains_devices=constrains, options=options)
     try:
-        gres = [line for line in _lines(path.with_name("gres.conf"), "") if _applies(line, node)]
-        own = [line for line in gres if "nodename" in line]
-        return SlurmConf(
-            _resources(list(_lines(path, "nodename")), node),
-            tuple(_gpu_line(line) for line in gres if line.get("name", "").lower() == "gpu"),
-            _last(own, "autodetect") or _last([line for line in gres if "name" not in line], "autodetect"),
-            any(line.get("name", "").lower() in _SHARING for line in gres),
-            leaves_open,
+        gres = [line for line in read_lines(path.with_name("gres.conf")) if _applies(line, node)]
+        for_every_node = last_values(line for line in gres if "name" not in line)
+        for_this_node = last_values(line for line in gres if "nodename" in line)
+        return replace(
+            conf,
+            resources=_resources(lines, node),
+            gpu_lines=tuple(_gpu_line(line) for line in gres if line.get("name", "").lower() == "gpu"),
+            autodetect=(for_every_node | for_this_node).get("autodetect", ""),
+            lists_sharing=any(line.get("name", "").lower() in _SHARING for line in gres),
         )
-    except ValueError:
-        return SlurmConf(leaves_devices_open=leaves_open)
-
-
-def _lines(path: Path, wanted: str, depth: int = 0) -> Iterator[Line]:
-    """Yields the parsed lines of a file that match the pattern `wanted`, and follows Include lines."""
-    text = re.sub(r"(?<!\\)#.*", "", read_text(path, _MAX_FILE_SIZE))
-    is_wanted = re.compile(wanted, re.IGNORECASE).search
-    for line in map(str.strip, re.sub(r"\\[ \t\r]*\n", "", text).splitlines()):
-        if line[:8].lower() in ("include ", "include\t") and depth < _MAX_INCLUDE_DEPTH:
-            name = line[8:].strip().replace("%c", os.environ.get("SLURM_CLUSTER_NAME", "%c"))
-            for included in sorted(glob.glob(str(path.parent / name))):
-                yield from _lines(Path(included), wanted, depth + 1)
-        elif line and is_wanted(line):
-            yield {key.lower(): quoted or bare for key, quoted, bare in _PAIR.findall(line)}
-
-
-def _last(lines: list[Line], key: str) -> str:
-    """Returns the last value of a key in lower case, or "" if no line has the key."""
-    return next((line[key].lower() for line in reversed(lines) if key in line), "")
+    except ValueError:  # A list of hosts or files is malformed.
+        return conf
 
 
 def _applies(line: Line, node: str) -> bool:
@@ -138,4 +134,19 @@ def _resources(lines: list[Line], node: str) -> tuple[Resource, ...] | None:
 def _gpu_line(line: Line) -> GpuLine:
     files = tuple(host_list.expand(line.get("file", line.get("files", ""))))
     files = files or tuple(host_list.expand(line.get("multiplefiles", "")))[:1]
-    return GpuLine(line.get("type", "").lower(), files)
+    return GpuLine(line.get("type", "").lower(), tuple(map(_standard_name, files)))
+
+
+def _standard_name(path: str) -> str:
+    """Returns /dev/nvidiaN if the path leads to that GPU's device file. Otherwise it returns the path unchanged.
+
+    Slurm goes by the file's device number, so that number comes first. The names along a chain of links still identify
+    a GPU whose device file is missing.
+    """
+    with contextlib.suppress(OSError, ValueError):
+        if os.major(device := os.stat(path).st_rdev) == _NVIDIA_MAJOR:
+            return f"/dev/nvidia{os.minor(device)}"
+    chain = [path]
+    while len(chain) <= _MAX_LINKS and os.path.islink(chain[-1]):
+        chain.append(os.path.join(os.path.dirname(chain[-1]), os.readlink(chain[-1])))
+    return next((f"/dev/{os.path.basename(name)}" for name in reversed(chain) if is_nvidia_file(name)), path)

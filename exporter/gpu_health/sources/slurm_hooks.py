@@ -1,8 +1,9 @@
-"""Reads whether the Slurm hooks work.
+"""Reads what the Slurm hooks report to the daemon, through files in the state folder.
 
 A hook exits with status 0 even when it could not check the GPUs, so a broken hook looks fine to Slurm. Each hook
-therefore keeps a file in the state folder. The file is empty after a good run. After a bad run it holds one line that
-says what went wrong.
+therefore keeps a file that is empty after a good run. After a bad run it holds one line that says what went wrong.
+
+One more file says what the hooks have done with the node.
 """
 
 from __future__ import annotations
@@ -10,15 +11,20 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
+
+import msgspec
 
 from gpu_health.common.files import read_text
 from gpu_health.common.text import printable
 from gpu_health.model.facts import SourceStatus
+from gpu_health.model.slurm_report import SlurmReport
 
 HOOKS = ("healthcheck", "prolog", "epilog")
 NOT_STARTED = "the exporter did not start"  # the first words of the line that slurm/run-hook writes
-_PROBLEM_MAX_AGE = 3600.0  # An older problem is ignored, because Slurm may no longer call that hook.
+REPORT_FILE = "slurm-report.json"
+_MAX_AGE = 3600.0  # After this many seconds without news, Slurm may no longer call the hook.
 _READ_INTERVAL = 2.0
 
 
@@ -37,13 +43,34 @@ def read_status(folder: Path, unix_now: float) -> SourceStatus | None:
             file = os.lstat(path := folder / file_name(hook))
             if not file.st_size:
                 status = SourceStatus(True)
-            elif unix_now - file.st_mtime < _PROBLEM_MAX_AGE:
+            elif unix_now - file.st_mtime < _MAX_AGE:
                 return SourceStatus(False, printable(f"{hook}: {read_text(path, 1024).strip()}", 400))
     return status
 
 
+def read_report(folder: Path) -> SlurmReport | None:
+    """Returns the hooks' last report about the node, or None if there is no readable report."""
+    try:
+        return msgspec.json.decode(read_text(folder / REPORT_FILE), type=SlurmReport)
+    except msgspec.DecodeError:
+        return None
+
+
+def as_of(report: SlurmReport | None, unix_now: float) -> SlurmReport | None:
+    """Returns what a report still means at this time.
+
+    Slurm runs no health check on a node that it can't reach or whose registration is invalid. If the hooks have left
+    such a node drained, only an admin can bring it back.
+    """
+    if not report or unix_now - report.written_at < _MAX_AGE:
+        return report
+    if report.drained_since is None:
+        return None
+    return replace(report, waiting_since=report.waiting_since or report.written_at)
+
+
 class SlurmHooks:
-    """Caches the status of the hooks, so that their files are not read for every snapshot."""
+    """Caches what the hooks report, so that their files are not read for every snapshot."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -64,13 +64,13 @@ def obstacle(
     """
     gpus = status["gpus"]
     return (
-        _absent(drain, gpus, expected_gpus)
+        absent(drain, gpus, expected_gpus)
         or _unrepaired(drain, gpus)
         or _unproven(to_probe(drain, gpus), status, outcomes, has_jobs)
     )
 
 
-def _absent(drain: Drain, gpus: list[GpuStatus], expected_gpus: int) -> ResumeObstacle | None:
+def absent(drain: Drain, gpus: list[GpuStatus], expected_gpus: int) -> ResumeObstacle | None:
     """Returns an obstacle if a suspect card is gone, or if the node has fewer GPUs than expected."""
     known_uuids = {card.uuid for card in drain.cards}
     for card in drain.suspects:

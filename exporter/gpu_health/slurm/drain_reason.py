@@ -1,0 +1,57 @@
+"""Writes the drain reason that the hooks give to Slurm, and recognises and parses such a reason."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from gpu_health.status.findings import LEFTOVER, SEPARATOR, Card, Finding, describe
+
+# The hooks mark both ends of a drain reason. If an admin adds text at either end, the drain becomes the admin's, and
+# the hooks leave it alone.
+_OPENING, _CLOSING = "gpu-health: ", " (auto)"
+_NOTE = "not resumed: "
+_MORE = "and more"
+# What Slurm itself appends to a reason. " : reboot complete" is not here, because it means that an admin asked for the
+# node to stay DOWN after the reboot.
+_SLURMS_SUFFIXES = re.compile(r"( : (reboot issued|reboot timed out|Not responding|ResumeTimeout reached))+$")
+_LONGEST = 220  # Slurm's database keeps 255 bytes of a reason, and Slurm may append to the reason.
+_LEFTOVER_TEXT = re.compile(r"job (\S+) left (?:pid ([0-9 ]+)|([0-9]{1,9}) MiB)")
+
+
+def write(findings: Iterable[Finding], note: str = "") -> str:
+    """Returns the drain reason that names these findings. `note` says why the node is not resumed."""
+    causes, ending = describe(findings), (f"{SEPARATOR}{_NOTE}{note}" if note else "") + _CLOSING
+    if len(causes) > (room := max(_LONGEST - len(_OPENING + ending), 40)):
+        shortened = causes[: room - len(SEPARATOR + _MORE)]
+        causes = (shortened.rpartition(SEPARATOR)[0] or shortened) + SEPARATOR + _MORE
+    return _OPENING + causes + ending
+
+
+def without_suffixes(reason: str) -> str:
+    """Returns the reason as it was before Slurm appended anything to it."""
+    return _SLURMS_SUFFIXES.sub("", reason)
+
+
+def is_from_hooks(reason: str) -> bool:
+    return reason.startswith(_OPENING) and reason.endswith(_CLOSING)
+
+
+def parse(reason: str) -> list[Finding]:
+    """Returns the findings in a drain reason that the hooks wrote.
+
+    This is needed for other nodes, and when this node has no saved record of its drain. A part of the reason that names
+    no GPU, or that does not list all of its GPUs, gives findings about the whole node.
+    """
+    found = []
+    for part in reason[len(_OPENING) : -len(_CLOSING)].partition(SEPARATOR + _NOTE)[0].split(SEPARATOR):
+        named, _, what = part.rpartition(": ")
+        labels = re.split(r", | and ", named.removeprefix("GPU "))
+        if not named.startswith("GPU ") or labels[-1].endswith(" more"):
+            found += [Finding(name) for name in what.split(", ")]
+        elif left := _LEFTOVER_TEXT.fullmatch(what):
+            pids = tuple(int(pid[:9]) for pid in (left[2] or "").split())
+            found.append(Finding(LEFTOVER, Card(labels[0]), left[1], pids, int(left[3] or 0) << 20))
+        else:
+            found += [Finding(name, Card(label)) for label in labels for name in what.split(", ")]
+    return found
