@@ -11,7 +11,9 @@ def worker() -> None:
 def probe() -> None:
     from gpu_health.children.probe.main import main
     from gpu_health.simulator.cuda_library import CudaLibrary
+    from gpu_health.simulator.world import World
 
+    World().delay_exit()
     main(CudaLibrary())
 
 

@@ -116,7 +116,7 @@ class SimulatedNode:
         """Sets faults for one GPU, or for the whole node if `slot` is None. A value of None removes a fault.
 
         Each keyword is a function's name without a suffix such as _v2, or `nvml` or `cuda` for all calls of that
-        library.
+        library. The keyword `exit` makes each probe of the node take that many seconds to exit.
         """
         holder = self._node if slot is None else self.gpus[slot]
         holder["faults"] = {call: fault for call, fault in (holder["faults"] | faults).items() if fault is not None}

@@ -8,7 +8,7 @@ import json
 import os
 import signal
 import time
-from typing import Any
+from typing import Any, NoReturn
 
 FOLDER_VARIABLE = "SIMULATED_GPU_NODE"
 MIB = 2**20
@@ -66,6 +66,21 @@ class World:
             time.sleep(fault)
             return 0
         return int(fault or 0)
+
+    def delay_exit(self) -> None:
+        """Simulates the node's fault `exit`, which is the number of seconds that this process takes to exit.
+
+        A real process that has started CUDA outlives its last message, while the driver frees what the process held.
+        """
+        if seconds := self.node["faults"].get("exit"):
+            exit_at_once = os._exit
+
+            def exit_slowly(status: int) -> NoReturn:
+                time.sleep(seconds)
+                exit_at_once(status)
+
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            os._exit = exit_slowly
 
     def note(self, event: str, **details: object) -> None:
         """Adds an event to the journal. Tests read the journal to see how the exporter used the simulated driver."""
