@@ -86,7 +86,9 @@ class Monitor:
         setup = ProbeOptions(
             observer, observer.node.records, self.policy, launcher, folder, procfs, sysfs, observer.left_behind
         )
-        self._probes = Runner(setup, self.tasks, self._has_routine_probes, role.is_daemon, self._probe_ended)
+        self._probes = Runner(
+            setup, self.tasks, self._has_routine_probes, role.is_daemon, self._probe_ended, observer.changed
+        )
         self.refresh, self.poll_now = observer.refresh, observer.poll_now
         self.expect_scrape = observer.nvml.expect_scrape
         self._slurm_hooks = SlurmHooks(folder.path)

@@ -38,10 +38,15 @@ class Runner:
         is_routine: Callable[[Gpu], bool],
         repeats: bool,
         on_result: Callable[[Gpu, str, ProbeResult], None],
+        on_complete: Callable[[], None],
     ) -> None:
-        """`is_routine` says which GPUs get routine probes, which no caller has asked for."""
+        """`is_routine` says which GPUs get routine probes, which no caller has asked for.
+
+        `on_complete` is called when the verdict stops waiting for probes between two snapshots. That is the usual
+        case, because a probe's process exits some time after its result.
+        """
         self.setup, self._tasks, self._is_routine, self._repeats = setup, tasks, is_routine, repeats
-        self._on_result = on_result
+        self._on_result, self._on_complete = on_result, on_complete
         self._running: dict[TargetKey, _Running] = {}
         # The latest attempt on each target. It is kept for as long as its child process lives.
         self._attempts: dict[TargetKey, Attempt] = {}
@@ -102,7 +107,10 @@ class Runner:
         self._timer = self._tasks.call_at(wake_at, self._plan_again) if wake_at < math.inf else None
 
     def _plan_again(self) -> None:
+        was_incomplete = self.is_incomplete
         self.start_due_probes(self.setup.node.refresh())
+        if was_incomplete and not self.is_incomplete:
+            self._on_complete()
 
     def stop(self, facts: Facts) -> set[TargetKey]:
         """Cancels the probes that a pause or `qualify` forbids. Returns the targets whose probe processes must exit."""
