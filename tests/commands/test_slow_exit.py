@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from gpu_health.config import loading
 from gpu_health.config.arguments import Parser
 from gpu_health.monitor import monitor
@@ -10,6 +12,7 @@ from gpu_health.state.folder import StateFolder
 from rig import PATIENCE
 
 
+@pytest.mark.slow
 def test_a_snapshot_follows_the_exit_of_the_last_probe(make_node, monkeypatch):
     node = make_node(1)
     node.fail(None, exit=0.2)

@@ -68,6 +68,12 @@ def test_look_alikes():
         "NVRM: RmInitAdapter: Cannot initialize GSP firmware RM",
         "nvidia-modeset: Loading NVIDIA UNIX Open Kernel Mode Setting Driver",
         LOCKUP.format("my-nvidia-tool"),
+        # A healthy H200 wrote these at boot.
+        "nvidia: loading out-of-tree module taints kernel.",
+        "nvidia-nvlink: Nvlink Core is being initialized, major device number 241",
+        "NVRM: gpuClearFbhubPoisonIntrForBug2924523_GA100: FBHUB Interrupt detected. Clearing it.",
+        "NVRM: Persistence mode is deprecated and will be removed in a future release. Please use nvidia-persistenced "
+        "instead.",
     )
 
 
