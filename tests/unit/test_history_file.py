@@ -18,6 +18,7 @@ from gpu_health.history.entries import Batch, Entry, WatchedPeriod
 from gpu_health.history.query import Query
 from gpu_health.model.facts import Identity, Owner
 from gpu_health.model.xids import XIDS
+from gpu_health.outputs import history_text
 
 VERSION_1 = Path(__file__).parents[1] / "data/history-1.sql"
 DAY, ROOMY = 86400, writer.HistoryLimits(90 * 86400, 2**24)
@@ -100,7 +101,6 @@ def test_the_answer_whatever_the_limit(path, entries, finding, words):
     [
         ({"job": "7"}, ""),
         ({"gpus": ("0",), "since": 1500}, ""),
-        ({"since": 2500}, " But the daemon was not watching at any time in that period."),
         ({"gpus": ("9", "GPU-typo")}, " The history has no entry for GPU 9 and GPU-typo."),
         (
             {"job": "7_2"},
@@ -110,9 +110,17 @@ def test_the_answer_whatever_the_limit(path, entries, finding, words):
     ],
 )
 def test_finding_nothing_is_doubted_where_nothing_could_be_found(path, asked, doubt):
-    assert read(path)["answer"].endswith("the daemon was not watching at any time.")
     write(path, xid(79, A), watches=[WatchedPeriod("a", 60, 2000, "stopped")])
     assert read(path, **asked)["answer"].partition("while the daemon was watching.")[2] == doubt
+
+
+def test_the_answer_is_cant_tell_where_the_daemon_never_watched(path):
+    assert list(history_text.report(read(path))) == [
+        *("Not watching:", "  the whole time: no history was kept", ""),
+        "Can't tell: the daemon was not watching at any time.",
+    ]
+    write(path, xid(79, A), watches=[WatchedPeriod("a", 60, 2000, "stopped")])
+    assert read(path, since=2500)["answer"] == "Can't tell: the daemon was not watching at any time in that period."
 
 
 @pytest.mark.parametrize(

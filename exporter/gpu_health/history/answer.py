@@ -84,8 +84,10 @@ def of_condition(found: Condition, owners: int) -> Finding:
     return "unclear" if is_about_the_gpu and not found.traits.spares_gpus else "nothing"
 
 
-def in_words(query: Query, finding: Finding, evidence: HistoryEvent | None) -> str:
+def in_words(query: Query, finding: Finding, evidence: HistoryEvent | None, was_watched: bool) -> str:
     """Returns the answer to a query in one or two sentences. `evidence` is the event behind the finding."""
+    if finding == "nothing" and not was_watched:
+        return f"Can't tell: the daemon was not watching at any time{' in that period' if query.since else ''}."
     who = f"job {query.job}" if query.job else f"pod {query.pod}" if query.pod else ""
     if finding == "nothing" or not evidence:
         about = f" for {who}" if who else ""
@@ -107,10 +109,8 @@ def in_words(query: Query, finding: Finding, evidence: HistoryEvent | None) -> s
     return f"No hardware failure was recorded for {who}, but {fact} may have affected it."
 
 
-def warnings_for_empty_answer(query: Query, was_watched: bool, unknown_gpus: Sequence[str]) -> Iterator[str]:
+def warnings_for_empty_answer(query: Query, unknown_gpus: Sequence[str]) -> Iterator[str]:
     """Yields warnings for an answer that found nothing, when the query could not have found anything."""
-    if not was_watched:
-        yield f"But the daemon was not watching at any time{' in that period' if query.since else ''}."
     if unknown_gpus:
         yield f"The history has no entry for GPU {listed(unknown_gpus)}."
     if re.match(r"[0-9]+[_+][0-9]", query.job):

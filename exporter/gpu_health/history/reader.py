@@ -54,10 +54,10 @@ def read(db: sqlite3.Connection, query: Query, names: bool, now_gap: Gap | None,
         finding, strongest = "hardware", fault
     unwatched = [gap for gap, until in _gaps(db, now_gap, unix) if until >= query.since]
     evidence = _events(db, [strongest], query, names)[0] if strongest else None
-    sentences = [answer.in_words(query, finding, evidence)]
+    sentences = [answer.in_words(query, finding, evidence, _was_watched(unwatched, query.since))]
     if finding == "nothing":
         unknown = [] if rows else [name for name in dict.fromkeys(query.gpus) if not _is_known(db, name)]
-        sentences += answer.warnings_for_empty_answer(query, _was_watched(unwatched, query.since), unknown)
+        sentences += answer.warnings_for_empty_answer(query, unknown)
     if query.gpus and finding != "hardware" and (reason := _last_fault_of_the_node(db, query)):
         sentences.append(f"The node as a whole had the fault {reason}. Ask again without --gpus to see that fault.")
     return {

@@ -60,5 +60,5 @@ def gaps(unwatched: Sequence[Unwatched]) -> Iterator[str]:
         yield f"  {counted(earlier, 'earlier period')}, which --format json lists"
     for gap in unwatched[-_GAPS_SHOWN:]:
         since, until = gap["since"], gap["until"]
-        when = f"{since} to {until or 'now'}" if since else f"before {until}" if until else "at any time"
+        when = f"{since} to {until or 'now'}" if since else f"before {until}" if until else "the whole time"
         yield terminal.line(f"  {when}: {_GAP_REASONS.get(gap['reason'], gap['reason'])}")
