@@ -95,6 +95,20 @@ def test_bundle_with_a_hung_driver_and_a_card_that_is_gone(node, tmp_path):
     assert "secret" not in "".join(texts)
 
 
+@pytest.mark.slow
+def test_bundle_names_the_machine_or_says_why_it_cannot(node, tmp_path):
+    def summary():
+        return node.command("bundle", f"--output={tmp_path / 'ticket.tar.gz'}").stdout
+
+    without_firmware_data = summary()
+    assert "class/dmi/id, as on some virtual machines" in without_firmware_data
+    assert "Machine:" not in without_firmware_data
+    assert "gpu_memory_unrepairable" in without_firmware_data
+    (dmi := node.folder / "sys/class/dmi/id").mkdir(parents=True)
+    (dmi / "product_name").write_text("DGX H100\n")
+    assert "Machine:          DGX H100" in summary()
+
+
 def test_version_1_gives_back_the_cards_that_the_state_file_has_lost(node):
     node.state.mkdir()
     with closing(sqlite3.connect(node.state / "history.db")) as db:

@@ -45,7 +45,10 @@ from gpu_health.sources import host, kmsg, nvidia_smi
 from gpu_health.state.folder import StateFolder
 
 _EVENTS_IN_SUMMARY = 30
-_COUNTERS = ("ecc", "remap", "retired", "sram", "pcie_link", "pcie_replays", "nvlink", "temperature_celsius", "inforom")
+_COUNTERS = (
+    *("ecc", "remap", "retired", "sram", "unrepairable", "recovery_action", "inforom"),
+    *("pcie_link", "pcie_replays", "nvlink", "temperature_celsius"),
+)
 _TIMEOUT = 15.0
 _MAX_EVENTS, _MAX_LINES = 10_000, 5000
 _DMI = ("sys_vendor", "product_name", "product_serial", "bios_version")
@@ -236,7 +239,7 @@ async def _gather(node_setup: NodeSetup, names: list[str], timeout: float) -> Bu
     # These lists would cover only the few seconds of this command.
     document["history"], document["recent_xids"], document["recent_probes"] = [], [], []
     card_reports = list(map(CardReport, cards, statuses, histories, reports))
-    about_host = _host_details(settings, snapshot)
+    about_host = _host_details(settings, snapshot, missing_parts)
     return Bundle(time.time(), about_host, document, card_reports, node_history, kernel_log, missing_parts)
 
 
@@ -337,14 +340,27 @@ async def _nvidia_smi(card: Identity, why_not: str, timeout: float, missing_part
     return ""
 
 
-def _host_details(settings: Settings, snapshot: Snapshot) -> dict[str, str]:
-    driver = snapshot.facts.driver
-    dmi = {name: read_text(settings.path_sysfs / "class/dmi/id" / name).strip() for name in _DMI}
-    known = {
-        "Host": node_name(),
+def _machine_details(sysfs: Path, missing_parts: list[str]) -> dict[str, str]:
+    """Returns what the firmware says about the machine. What can't be read is added to `missing_parts`."""
+    folder = sysfs / "class/dmi/id"
+    if not os.path.isdir(folder):
+        missing_parts.append(f"the machine's model, serial and BIOS: there is no {folder}, as on some virtual machines")
+        return {}
+    if os.path.exists(serial := folder / "product_serial") and not os.access(serial, os.R_OK):
+        missing_parts.append("the machine's serial: Permission denied; run this as root")
+    dmi = {name: read_text(folder / name).strip() for name in _DMI}
+    return {
         "Machine": f"{dmi['sys_vendor']} {dmi['product_name']}".strip(),
         "Machine's serial": dmi["product_serial"],
         "BIOS": dmi["bios_version"],
+    }
+
+
+def _host_details(settings: Settings, snapshot: Snapshot, missing_parts: list[str]) -> dict[str, str]:
+    driver = snapshot.facts.driver
+    known = {
+        "Host": node_name(),
+        **_machine_details(settings.path_sysfs, missing_parts),
         "Kernel": f"{platform.release()} {platform.machine()}",
         "Driver": driver.version
         or host.module_version(settings.path_procfs, settings.path_sysfs)
