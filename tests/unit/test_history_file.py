@@ -89,7 +89,8 @@ def test_narrowing(path, asked, found):
     ],
 )
 def test_the_answer_whatever_the_limit(path, entries, finding, words):
-    write(path, *entries, *[Entry("state", 1, "", owners=(A,))] * 3 * (finding != "nothing"))
+    later = [Entry("state", 1, "", owners=(A,))] * 3 * (finding != "nothing")
+    write(path, *entries, *later, watches=[WatchedPeriod("a", 60, 2000, "stopped")])
     document = read(path, job="1", limit=1)
     assert document["finding"] == finding
     assert words in document["answer"]
