@@ -13,7 +13,9 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from tools.realcard import status
+from gpu_health.children.channel import WORKER_NAME
+from gpu_health.model.facts import MIB
+from tools.realcard import process_memory, status
 from tools.realcard.results import read_capped
 from tools.realcard.session import Failed, Session, wait_for
 
@@ -50,6 +52,12 @@ class Daemon:
 
     def status(self) -> status.Document:
         return dict(json.loads(self.get("/status.json")[1]))
+
+    def memory(self) -> dict[str, int]:
+        """Returns the bytes (PSS) that the serving process and its NVML worker use."""
+        sizes = {"serving": process_memory.size(self._process.pid, "Pss")}
+        workers = process_memory.children(self._process.pid, WORKER_NAME)
+        return sizes | {"worker": sum(process_memory.size(pid, "Pss") for pid in workers)}
 
     def stop(self) -> float:
         """Stops the daemon, and returns the seconds that stopping took."""
@@ -94,6 +102,8 @@ def try_daemon(session: Session) -> None:
     for phase in probes[0] if probes else ():
         times = [1000 * probe[phase] for probe in probes]
         lines.append(f"  {phase:8} median {statistics.median(times):7.1f} ms, longest {max(times):7.1f} ms")
+    notes["memory_bytes"] = memory = daemon.memory()
+    lines.append("memory (PSS): " + ", ".join(f"{name} {size / MIB:.1f} MiB" for name, size in memory.items()))
     notes["seconds_to_stop"] = daemon.stop()
     lines.append(
         f"ready in {daemon.seconds_to_ready:.1f} s, a scrape in {1000 * notes['scrape_seconds']:.1f} ms, "

@@ -14,7 +14,7 @@ from tools.realcard.session import ROOT
 
 MAX_BYTES = 40 * 2**20
 _MACHINE = "x86_64"
-_SOURCES = ("exporter", "docs/runbooks", "tools/realcard", "tests/support")
+_SOURCES = ("exporter", "docs/runbooks", "slurm", "tools/realcard", "tests/support")
 _FOR_THE_TESTS = ("pytest", "hypothesis")
 _PLATFORMS = ("manylinux2014", "manylinux_2_28")
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from gpu_health.children.channel import PARENT_VARIABLE
 from gpu_health.sources.cuda import NO_MPS
+from tools.realcard import process_memory
 from tools.realcard.asking import pinned_to
 from tools.realcard.session import Session
 
@@ -49,6 +50,7 @@ class ProbeChild:
     def finish(self) -> None:
         self._read_until("passed")
         self.end()
+        self.result["seconds_to_exit"] = time.monotonic() - self.answered_at
 
     def end(self) -> None:
         assert self._process.stdin
@@ -67,6 +69,8 @@ class ProbeChild:
 
     def _note(self, message: dict[str, Any]) -> None:
         """Updates the result after each message, so that the result shows the phase in which a probe hung."""
+        peak = process_memory.size(self._process.pid, "VmHWM")  # This is 0 once the probe has exited.
+        self.result["peak_resident_bytes"] = max(peak, self.result.get("peak_resident_bytes", 0))
         if "phase" in message:
             is_releasing = self.result["phase"] == "verify"
             self.result |= {"phase": "release" if is_releasing else message["phase"], "outcome": "no answer"}

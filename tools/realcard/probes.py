@@ -39,6 +39,9 @@ def probe_raw(session: Session) -> None:
             child.begin_context()
             child.finish()
         session.lines.append(f"{uuid}: the verdict is {status.verdict(target)}; the probe: {_described(child.result)}")
+        if child.result["outcome"] == "passed":
+            peak, seconds = child.result["peak_resident_bytes"], child.result["seconds_to_exit"]
+            session.lines.append(f"  it held {peak // MIB} MiB of the host's memory, and took {seconds:.2f} s to exit")
     if failed := [result for result in results if result["outcome"] != "passed"]:
         raise Failed(f"{failed[0]['uuid']}: {_described(failed[0])}")
     if misjudged := [result for result in results if result["available"] is False]:

@@ -91,6 +91,10 @@ class Session:
         if simulated_node:
             self._environment[FOLDER_VARIABLE] = str(simulated_node)
 
+    def variables(self, *names: str) -> dict[str, str]:
+        """Returns those of the named environment variables that the kit's processes get."""
+        return {name: self._environment[name] for name in names if name in self._environment}
+
     def new_path(self, suffix: str) -> Path:
         return self.scratch / f"{next(self._numbers)}.{suffix}"
 
@@ -98,20 +102,22 @@ class Session:
         self.results.call_files.append(self.new_path("calls"))
         return self.results.call_files[-1]
 
-    def program(self, calls: Path | None = None) -> list[str]:
-        """Returns the command that starts the exporter.
+    def python_command(self, calls: Path | None = None) -> list[str]:
+        """Returns the command that starts the exporter, without any flags.
 
         If `calls` is given, the driver's answers are recorded there.
         """
+        plain = ["gpu_health.simulator", str(self.simulated_node)] if self.simulated_node else ["gpu_health"]
+        return [sys.executable, "-m", *(["tools.realcard.recorded", str(calls)] if calls else plain)]
+
+    def path_flags(self) -> list[str]:
+        """Returns the flags that make the exporter read the simulated node's files, if the node is simulated."""
         node = self.simulated_node
-        plain = ["gpu_health.simulator", str(node)] if node else ["gpu_health"]
         paths = [f"--path.procfs={self.procfs}", f"--path.sysfs={self.sysfs}", f"--kmsg.path={node}/kmsg"]
-        return [
-            sys.executable,
-            "-m",
-            *(["tools.realcard.recorded", str(calls)] if calls else plain),
-            *(paths if node else []),
-        ]
+        return paths if node else []
+
+    def program(self, calls: Path | None = None) -> list[str]:
+        return [*self.python_command(calls), *self.path_flags()]
 
     def exporter(self, *arguments: str, calls: Path | None = None) -> list[str]:
         """Returns a command of the exporter with a new state folder, so that an installed daemon is not disturbed."""

@@ -21,6 +21,7 @@ from tools.realcard import (
     qualify,
     sanitizer,
     scenes,
+    slurm_hooks,
 )
 from tools.realcard.session import Failed, Session, Skipped
 
@@ -105,6 +106,7 @@ STEPS = (
     Step("raw-probe", 45, probes.probe_raw),
     Step("report", 45, _report),
     Step("bundle", 30, _bundle),
+    Step("prolog", 60, slurm_hooks.try_hooks),
     Step("fields", 20, fields.compare_fields),
     Step("contexts", 60, probes.time_contexts),
     Step("nvml-calls", 75, nvml_calls.time_calls),
