@@ -78,8 +78,8 @@ def test_the_pure_parts_have_no_clock_and_no_way_out(pattern):
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        ("commands.daemon", {"pynvml", "grpc", "yaml", "bcrypt", "lightkube", "gpu_health.simulator"}),
-        ("slurm.command", {"asyncio", "pynvml", "sqlite3", "gpu_health.monitor"}),
+        ("commands.daemon", {"pynvml", "grpc", "yaml", "bcrypt", "lightkube", "msgspec", "gpu_health.simulator"}),
+        ("slurm.command", {"asyncio", "msgspec", "pynvml", "sqlite3", "gpu_health.monitor"}),
         ("commands.check", {"asyncio", "pynvml", "sqlite3", "gpu_health.monitor"}),
         ("commands.history", {"asyncio", "pynvml", "gpu_health.monitor"}),
         ("children.nvml.main", {"pydantic", "asyncio", "dataclasses", "gpu_health.simulator"}),

@@ -14,7 +14,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
+from pydantic import TypeAdapter, ValidationError
 
 from gpu_health.common.files import read_text
 from gpu_health.common.text import printable
@@ -51,8 +51,9 @@ def read_status(folder: Path, unix_now: float) -> SourceStatus | None:
 def read_report(folder: Path) -> SlurmReport | None:
     """Returns the hooks' last report about the node, or None if there is no readable report."""
     try:
-        return msgspec.json.decode(read_text(folder / REPORT_FILE), type=SlurmReport)
-    except msgspec.DecodeError:
+        text = read_text(folder / REPORT_FILE)
+        return TypeAdapter(SlurmReport).validate_json(text, strict=True) if text else None
+    except ValidationError:
         return None
 
 
