@@ -34,7 +34,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
         "qualify",
         epilog="qualify tests memory, transfers and arithmetic. It skips a GPU that is in use or allocated.\n"
         "Under Slurm, it runs only on a node that is drained and empty, or inside the job that has the GPUs.\n"
-        "No real card has run it yet: its kernels have only run on a simulator.\n"
+        "It has run on one real card, a healthy H200. It has found only simulated faults.\n"
         "Exit status: 0 if every GPU passed or is only slow; 1 if a GPU failed; 2 for bad flags; 3 if it can't tell.",
     )
     parser.add_gpus("Only these GPUs.", instances=True)
