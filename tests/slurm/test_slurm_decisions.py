@@ -3,11 +3,14 @@
 import os
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from gpu_health.slurm import leftovers, prolog
+from gpu_health.slurm import drain_limit, drain_reason, leftovers, prolog
 from gpu_health.slurm.job import Job
 from gpu_health.slurm.leftovers import Baseline
-from gpu_health.slurm.node import SlurmNodeState, drain_reason, from_reason
+from gpu_health.slurm.node import ListedNode
+from gpu_health.slurm.node_state import SlurmNodeState
 from gpu_health.sources import slurm_hooks
 from gpu_health.status import findings, resume_rules
 from gpu_health.status.devices import Device, named
@@ -43,12 +46,12 @@ def test_a_failing_mig_instance_stops_only_its_own_job():
 )
 def test_a_released_reason_is_understood(text):
     reason = f"gpu-health: {text} (auto)"
-    assert drain_reason(from_reason(reason)) == reason
-    assert drain_reason(from_reason(drain_reason(from_reason(reason), "x: y"))) == reason
+    assert drain_reason.write(drain_reason.parse(reason)) == reason
+    assert drain_reason.write(drain_reason.parse(drain_reason.write(drain_reason.parse(reason), "x: y"))) == reason
 
 
 def test_a_reason_that_names_only_some_gpus_is_the_whole_nodes():
-    assert from_reason("gpu-health: GPU 0, 1 and 9 more: gpu_lost (auto)") == [Finding("gpu_lost")]
+    assert drain_reason.parse("gpu-health: GPU 0, 1 and 9 more: gpu_lost (auto)") == [Finding("gpu_lost")]
 
 
 def drained_for(card, cards=(0, 1)):
@@ -164,25 +167,114 @@ def test_who_shuts_a_job_out(holder, held, expected):
 LOST = "gpu-health: GPU 1: gpu_lost (auto)"
 
 
+def node_state(state, reason="none", gres="gpu:h100:2(S:0,1),shard:8"):
+    return SlurmNodeState.from_sinfo(f"{state}|{gres}|{reason}\n" * 2)
+
+
 @pytest.mark.parametrize(
-    ("state", "reason", "may_resume", "is_taken"),
+    ("state", "reason", "is_ours"),
     [
-        ("idle+drain", LOST, True, False),
-        ("mixed+drain", LOST, True, False),
-        ("idle", "none", False, False),
-        ("idle+drain", "Prolog error", False, True),
-        ("idle+drain", f"{LOST}, card | on order", False, True),
-        ("idle+drain", f"keep: {LOST}", False, True),
-        ("down+drain", LOST, False, False),
-        ("mixed+drain+reboot_requested", LOST, False, False),
+        ("idle+drain", LOST, True),
+        ("idle+drain", f"{LOST} : reboot issued", True),
+        ("down+drain", f"{LOST} : reboot issued : Not responding", True),
+        ("idle", LOST, False),
+        ("idle", "none", False),
+        ("idle+drain", "Prolog error", False),
+        ("idle+drain", f"{LOST}, card | on order", False),
+        ("idle+drain", f"{LOST} : card on order : reboot issued", False),
+        ("down+drain", f"{LOST} : reboot issued : reboot complete", False),
+        ("idle+drain", f"keep: {LOST}", False),
     ],
 )
-def test_only_our_own_untouched_drain_may_be_resumed(state, reason, may_resume, is_taken):
-    standing = SlurmNodeState.from_sinfo(f"{state}|gpu:h100:2(S:0,1),shard:8|{reason}\n" * 2)
-    assert (standing.may_resume, standing.is_taken) == (may_resume, is_taken)
+def test_a_drain_is_ours_only_if_nobody_but_slurm_has_added_to_the_reason(state, reason, is_ours):
+    assert node_state(state, reason).is_drained_by_hooks == is_ours
     last = "" if reason == "none" else f"   Reason={reason} [root@2025-01-01T03:00:00]\n"
     shown = f"NodeName=n1\n   Gres=gpu:h100:2(S:0,1),shard:8\n   State={state.upper()} ThreadsPerCore=1\n{last}"
-    assert SlurmNodeState.from_scontrol(shown) == standing
+    assert SlurmNodeState.from_scontrol(shown) == node_state(state, reason)
+
+
+@pytest.mark.parametrize(
+    ("state", "has_booted_anew", "said"),
+    [
+        ("mixed+drain", False, ""),
+        ("idle+drain+maintenance+reserved", False, ""),
+        ("idle+drain+dynamic_future+blocked", False, ""),
+        ("down+drain", True, ""),
+        ("down+drain", False, "has not booted since"),
+        ("down+drain+invalid_reg", True, "registration"),
+        ("mixed+drain+reboot_requested", True, "cancel the reboot"),
+        ("idle+drain+power_down", True, "power the node down"),
+        ("idle+drain+fail", True, "the state FAIL"),
+        ("idle+drain+state_of_a_later_release", True, "the state STATE_OF_A_LATER_RELEASE"),
+    ],
+)
+def test_a_resume_never_ends_a_state_that_is_not_ours_to_end(state, has_booted_anew, said):
+    why_not = node_state(state, LOST).why_not_resume(has_booted_anew)
+    assert said in why_not if said else not why_not
+
+
+FINDINGS = st.builds(
+    Finding,
+    st.sampled_from(["gpu_lost", "row_remap_pending", "memory_unrepairable", "ecc_uncorrectable"]),
+    st.none() | st.integers(0, 15).map(lambda number: Card(str(number))),
+)
+
+
+@given(st.lists(FINDINGS, min_size=1, max_size=40), st.sampled_from(["", "x" * 120]))
+def test_a_reason_fits_slurms_database_and_never_hides_a_suspect_card(found, note):
+    reason = drain_reason.write(found, note)
+    assert len(f"{reason} : reboot issued : Not responding") <= 255
+    assert drain_reason.is_from_hooks(reason) and note in reason
+    read = Drain(tuple(drain_reason.parse(reason)))
+    assert read.is_node_wide or set(read.findings) == set(found)
+
+
+EFFECTS = drain_limit.usual_effects([("xid_fault", "degraded")])
+
+
+@pytest.mark.parametrize(
+    ("causes", "applies"),
+    [
+        ("GPU 0: row_remap_pending, ecc_uncorrectable; GPU 1: fault_recurring", True),
+        ("GPU 0: pcie_degraded; not resumed: GPU 0 can't be probed (in_use)", True),
+        ("GPU 0: xid_fault", True),  # the site has softened it
+        ("GPU 0: row_remap_pending; GPU 1: gpu_lost", False),
+        ("GPU 0, 1 and 9 more: row_remap_pending, gpu_lost", False),
+        ("nvswitch_fault", False),
+        ("GPU 0: exclusive_held", False),
+        ("GPU 1: job 77 left pid 12", False),
+    ],
+)
+def test_the_limit_applies_only_to_a_node_on_which_jobs_still_run(causes, applies):
+    assert drain_limit.applies(drain_reason.parse(f"gpu-health: {causes} (auto)"), EFFECTS) == applies
+
+
+def test_the_effect_that_the_node_shows_outranks_the_usual_one():
+    node = status(gpu(0, conditions=["xid_fault"]), gpu(1, conditions=[condition("xid_fault", "degraded")]))
+    assert not drain_limit.applies([Finding("xid_fault")], drain_limit.effects_here(EFFECTS, node))
+
+
+WORN = "gpu-health: GPU 1: row_remap_pending (auto)"
+
+
+def places(gpu_nodes, *drained):
+    """`drained` has the name and the time of each node that the hooks have drained for a worn GPU."""
+    nodes = [ListedNode(name, node_state("idle+drain", WORN), time) for name, time in drained]
+    nodes += [ListedNode("lost", node_state("idle+drain", LOST), 1), ListedNode("stale", node_state("idle", WORN), 1)]
+    nodes += [ListedNode("well", node_state("idle"), 0)] * (gpu_nodes - len(nodes))
+    return drain_limit.places([*nodes, *[ListedNode("cpu", node_state("idle", gres="(null)"), 0)] * 50], 0.1, EFFECTS)
+
+
+@pytest.mark.parametrize(("gpu_nodes", "limit"), [(3, 1), (19, 1), (20, 2), (300, 30)])
+def test_the_limit_is_a_share_of_the_gpu_nodes_and_counts_only_such_drains(gpu_nodes, limit):
+    counted = places(gpu_nodes, ("a", 5))
+    assert (counted.limit, [node.name for node in counted.taken_by]) == (limit, ["a"])
+
+
+def test_nodes_that_take_the_last_places_together_agree_on_which_stay_drained():
+    before = places(30, ("z", 1))
+    after = places(30, ("z", 9), ("a", 6), ("d", 5), ("c", 5), ("e", 5))  # z has only rewritten its reason
+    assert [name for name in "acde" if drain_limit.keeps_its_place(name, before, after)] == ["c", "d"]
 
 
 def test_a_hook_that_is_no_longer_called_stops_complaining(tmp_path):

@@ -15,100 +15,10 @@ import trustme
 from other_daemons import http_daemon, older_status, socket_daemon
 from qualifying import announced_run, record
 from rig import JOB, PATIENCE, Node, becomes, soon
-from slurm_site import HOOKS, in_job, write_settings
+from slurm_site import HOOKS, in_job
+from slurm_stand_ins import RESUME, SINFO, Site, both_ways, drain, ours
 
-SINFO = """\
-#!/bin/sh
-here=${0%/*}
-echo "$(cat "$here/state")|$(cat "$here/gres")|$(cat "$here/reason")"
-"""
-SCONTROL = """\
-#!/bin/sh
-here=${0%/*}
-case $1:$3 in
-listpids:) cat "$here/steps"; exit ;;
-update:State=DRAIN) sed -i 's/+drain//; s/$/+drain/' "$here/state"; printf %s "${4#Reason=}" >"$here/reason" ;;
-update:State=RESUME) sed -i 's/+drain//' "$here/state"; printf none >"$here/reason" ;;
-*) exit 1 ;;
-esac
-shift 2; echo "$*" >>"$here/updates"
-"""
 FOREVER = 9_000_000_000
-RESUME = ["State=RESUME Reason=resumed"]
-both_ways = pytest.mark.parametrize("has_daemon", [True, False], ids=["daemon", "no daemon"])
-
-
-def ours(findings):
-    return f"gpu-health: {findings} (auto)"
-
-
-def drain(findings):
-    return [f"State=DRAIN Reason={ours(findings)}"]
-
-
-class Site:
-    """Job 77 has Slurm's GPU 0: /dev/nvidia0, which is the simulated node's GPU 1."""
-
-    def __init__(self, folder, node):
-        self.folder, self.node, self.settings = folder, node, {}
-        self.program("scontrol", SCONTROL)
-        self.program("sinfo", SINFO)
-        self.configure()
-        self.has_steps()
-        self.stands("idle")
-
-    def program(self, name, text):
-        (self.folder / name).write_text(text)
-        (self.folder / name).chmod(0o755)
-
-    def configure(self, gres="gpu:2", gres_conf="Name=gpu File=/dev/nvidia[0-1]"):
-        (self.folder / "slurm.conf").write_text(f"TaskPlugin=task/cgroup\nNodeName=n[1-4] Gres={gres}\n")
-        (self.folder / "cgroup.conf").write_text("ConstrainDevices=yes\n")
-        (self.folder / "gres.conf").write_text(gres_conf)
-        (self.folder / "gres").write_text(gres or "(null)")
-
-    def has_steps(self, *jobs):
-        rows = "".join(f"4242     {job}       batch    0       0\n" for job in jobs)
-        (self.folder / "steps").write_text(f"PID      JOBID    STEPID   LOCALID GLOBALID\n{rows}")
-
-    def stands(self, state, reason="none"):
-        (self.folder / "state").write_text(f"{state}\n")
-        (self.folder / "reason").write_text(reason)
-
-    def start_daemon(self, *flags):
-        exporter = self.node.start("--probe.interval=1h", *flags)
-        self.settings["url"] = exporter.url
-        return exporter
-
-    def set_exclusive(self):
-        for slot in range(len(self.node.gpus)):
-            self.node.set(slot, mode="exclusive_process")
-
-    def run(self, hook, status=0, gpus="0", env=None, hooks=HOOKS, **settings):
-        """What the hook told Slurm to change."""
-        file, updates = self.folder / "settings", self.folder / "updates"
-        path = shlex.quote(f"{self.folder}:/usr/bin:/bin")
-        write_settings(file, self.node, path=path, slurm_conf=self.folder / "slurm.conf", **self.settings | settings)
-        updates.write_text("")
-        job = {"SLURM_JOB_ID": "77", "SLURM_JOB_UID": str(os.getuid())}
-        given = {"SLURM_JOB_GPUS": gpus, "CUDA_VISIBLE_DEVICES": gpus} if gpus else {}
-        environment = {"SLURMD_NODENAME": "n1"} | ({} if hook == "healthcheck" else job | given) | (env or {})
-        done = subprocess.run(
-            [hooks / hook, file], env=environment, capture_output=True, text=True, timeout=4 * PATIENCE
-        )
-        self.log = done.stderr
-        assert (done.returncode, "Traceback" in self.log) == (status, False), self.log
-        return updates.read_text().splitlines()
-
-    def assert_no_hook_drains(self, hooks=("healthcheck", "prolog", "epilog"), **settings):
-        for hook in hooks:
-            assert self.run(hook, **settings) == [], hook
-
-    def probed(self):
-        return {entry["gpu"] for entry in self.node.journal("context")}
-
-    def trouble(self, hook):
-        return (self.node.state / f"slurm-{hook}.trouble").read_text()
 
 
 @pytest.fixture
@@ -172,7 +82,7 @@ def test_a_broken_nvidia_driver_stops_no_job_where_slurm_has_no_nvidia_gpu(tmp_p
     site.configure(gres_conf="AutoDetect=rsmi")
     assert site.run("prolog") == []
     site.configure()
-    assert site.run("prolog", status=1) == drain("driver_mismatch")
+    assert site.run("prolog", status=1) == drain("driver_mismatch; gpu_missing")
 
 
 @pytest.mark.slow
@@ -194,7 +104,9 @@ def test_cant_tell_neither_drains_nor_resumes(site, node):
     becomes(lambda: exporter.status()["gpus"][1]["state"], "unknown")
     site.assert_no_hook_drains()
     site.stands("idle+drain", ours("GPU 1: gpu_lost"))
-    assert site.run("healthcheck") == []
+    assert site.run("healthcheck") == drain(
+        "GPU 1: gpu_lost; not resumed: the exporter can't tell whether the GPUs work"
+    )
 
 
 @pytest.mark.slow
@@ -242,9 +154,7 @@ def test_a_daemon_with_tls_and_a_login_is_asked(site, node):
         ({"exporter": "no-such-program"}, "it was not found"),
         ({"exporter": "false"}, "it exited with 1"),
         ({"exporter": "sh -c 'kill -SEGV $$'"}, "it exited with 139"),
-        ({"fail_on": "nonsense"}, "fail-on: 'nonsense' is not"),
         ({"accept_demo": "no"}, "simulated"),
-        ({"url": "ftp://127.0.0.1"}, "--url: expected"),
     ],
 )
 def test_trouble_of_our_own_is_reported_and_stops_no_job(site, node, settings, said):
@@ -252,6 +162,33 @@ def test_trouble_of_our_own_is_reported_and_stops_no_job(site, node, settings, s
     node.set(1, mode="prohibited")
     assert site.run("prolog", **settings) == []
     assert said in site.log and said in site.trouble("prolog")
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"fail_on": "nonsense"}, "fail-on: 'nonsense' is not"),
+        ({"url": "ftp://127.0.0.1"}, "--url: expected"),
+        ({"numbering": "nvml"}, "numbering: expected"),
+        ({"colour": "blue"}, "colour: not a setting"),
+        ({"daemon_flags": "--poll.interval=often"}, "daemon-flags: --poll.interval: expected"),
+    ],
+)
+@pytest.mark.parametrize("hook", ["prolog", "healthcheck"])
+def test_a_mistake_in_the_settings_is_reported_and_the_hooks_still_protect(site, node, settings, said, hook):
+    if flag := settings.get("daemon_flags"):
+        settings = {"daemon_flags": shlex.join([flag, *node.paths()])}
+    node.set(1, mode="prohibited")
+    assert site.run(hook, status=int(hook == "prolog"), **settings) == drain("GPU 1: compute_prohibited")
+    assert said in site.trouble(hook)
+
+
+@pytest.mark.slow
+def test_an_exporter_setting_that_names_no_program_gives_the_default(site, node):
+    site.program("gpu-health-exporter", f'#!/bin/sh\nexec {shlex.join(node.program)} "$@"\n')
+    node.set(1, mode="prohibited")
+    assert site.run("prolog", status=1, exporter="gpu-helth-exporter") == drain("GPU 1: compute_prohibited")
+    assert "there is no program 'gpu-helth-exporter'" in site.trouble("prolog")
 
 
 def test_bad_daemon_flags_are_reported_in_the_state_folder_that_they_name(site, node):
@@ -280,7 +217,8 @@ def test_an_older_daemon_is_not_believed_and_the_hooks_check_without_it(site, no
             assert site.run(hook, status, url=url) == drain("GPU 1: compute_prohibited")
             assert "the daemon is older than this command" in site.log
         node.set(1, mode="default")
-        assert site.run("healthcheck", url=url) == [], "its probes are no reason to resume the node"
+        (update,) = site.run("healthcheck", url=url)
+        assert "has not passed a probe yet" in update, "its probes are no reason to resume the node"
 
 
 @pytest.mark.slow
@@ -353,10 +291,10 @@ def test_the_prolog_finds_failing_contexts_on_an_exclusive_gpu_and_a_passed_prob
     node.fail(1, cuCtxCreate=None)
     tried = len(node.journal("context"))
     site.stands("mixed+drain", ours("GPU 1: probe_failed"))
-    assert site.run("healthcheck") == []
+    assert site.run("healthcheck") != RESUME
     site.stands("idle+drain", ours("GPU 1: probe_failed"))
     site.has_steps(78)  # suspended
-    assert site.run("healthcheck") == []
+    assert site.run("healthcheck") != RESUME
     assert len(node.journal("context")) == tried
     site.has_steps()
     assert site.run("healthcheck") == RESUME
@@ -492,15 +430,19 @@ def test_a_card_that_is_gone_after_the_reboot_is_left_to_an_admin(site, node):
     node.set(0, listed=False, on_bus=False)
     node.reboot()
     gone = f"the card {node.gpus[0]['uuid']} is gone, so an admin must decide"
-    assert site.run("healthcheck") == drain(f"GPU 0: gpu_lost; not resumed: {gone}")
+    assert site.run("healthcheck") == drain(f"gpu_missing; not resumed: {gone}")
+    assert site.report().waiting_since
 
+    site.configure(gres="gpu:1")  # Slurm no longer misses the card
     node.set(1, mode="prohibited")  # another fault takes its place in the reason, but not in the record
     assert site.run("healthcheck") == drain("GPU 0: compute_prohibited")
     node.set(1, mode="default")
     assert site.run("healthcheck") == drain(f"GPU 0: compute_prohibited; not resumed: {gone}")
     node.repair(0)
-    assert site.run("healthcheck", resume="false") == []
+    assert "the setting resume is off" in site.run("healthcheck", resume="false")[0]
+    assert "the hooks' settings have a mistake" in site.run("healthcheck", resume="perhaps")[0]
     assert site.run("healthcheck") == RESUME
+    assert site.report().drained_since is None
 
 
 @pytest.mark.slow
@@ -596,7 +538,8 @@ def test_an_admins_qualify_is_left_to_run_and_its_pass_counts(site, node):
     assert site.run("healthcheck") == drain("GPU 1: qualify_failed")
     assert node.command("clear").returncode == 0
     with announced_run(node, 1) as run:
-        assert (site.run("healthcheck"), run.poll()) == ([], None)
+        being_tested = drain("GPU 1: qualify_failed; not resumed: qualify is testing the GPUs")
+        assert (site.run("healthcheck"), run.poll(), site.report().waiting_since) == (being_tested, None, None)
         seen = float((node.state / "slurm-fault-seen").read_text())
         soon(lambda: time.time() > seen + 1)  # the status document counts in seconds
         record(node, 1, "passed")

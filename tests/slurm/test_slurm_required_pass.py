@@ -81,7 +81,7 @@ def test_the_setting_is_read_as_it_was_meant(value, words):
 def test_a_setting_that_names_no_test_is_a_mistake():
     assert settings.parse("require-pass = yes")[1] == ["1: require-pass: expected qualify, or a command"]
     read, _ = settings.parse("require-pass = no-such-test")
-    assert "require-pass: there is no program 'no-such-test' on the hooks' path" in settings.missing_files(read)
+    assert "require-pass: there is no program 'no-such-test' on the hooks' path" in settings.with_files_checked(read)[1]
 
 
 def start(tmp_path, script, timeout=600):

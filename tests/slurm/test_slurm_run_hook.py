@@ -7,7 +7,7 @@ import pytest
 
 from gpu_health.config import loading
 from gpu_health.config.arguments import Parser
-from gpu_health.slurm import settings
+from gpu_health.slurm import settings, time_limits
 from gpu_health.sources import slurm_hooks
 from rig import PATIENCE
 from slurm_site import HOOKS
@@ -24,12 +24,10 @@ from slurm_site import HOOKS
         ('"--state.dir={here}/my state"', ""),
     ],
 )
-def test_a_missing_exporter_is_reported_in_the_folder_that_the_daemon_uses(tmp_path, flags, config):
+def test_an_exporter_that_fails_is_reported_in_the_folder_that_the_daemon_uses(tmp_path, flags, config):
     (folder := tmp_path / "my state").mkdir()
     (tmp_path / "config.yml").write_text(config.format(here=tmp_path), encoding="utf-8")
-    (file := tmp_path / "hooks").write_text(
-        f"exporter = {tmp_path}/missing\ndaemon-flags = {flags.format(here=tmp_path)}"
-    )
+    (file := tmp_path / "hooks").write_text(f"exporter = false\ndaemon-flags = {flags.format(here=tmp_path)}")
     loading.add_flags(parser := Parser("slurm"), shown=False)
     assert loading.load(parser.parse_args(settings.load(file)[0].daemon_flags)).state_path == folder
 
@@ -40,5 +38,6 @@ def test_a_missing_exporter_is_reported_in_the_folder_that_the_daemon_uses(tmp_p
 def test_the_script_has_the_same_defaults_as_the_exporter():
     script, defaults = (HOOKS / "run-hook").read_text(), settings.HookSettings()
     times = {("_".join(name), float(value)) for *name, value in re.findall(r"seconds '(\w+)\[-_](\w+)' (\d+)", script)}
-    assert times == {(name, getattr(defaults, name)) for name in ("prolog_timeout", "leftover_wait", "check_timeout")}
-    assert f"${{path:-{defaults.path}}}" in script
+    same = {(name, getattr(defaults, name)) for name in ("leftover_wait", "check_timeout")}
+    assert times == same | {("prolog_timeout", time_limits.LONGEST_PROLOG)}
+    assert f"default_path={defaults.path}\n" in script

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_health.slurm import settings
+from gpu_health.slurm.exporter import load_daemon_settings
 from rig import run
 from slurm_site import HOOKS
 
@@ -18,7 +19,7 @@ def test_the_example_file_shows_every_default(tmp_path, monkeypatch):
     lines = re.findall(r"^#(\S.*)", example, re.MULTILINE)
     (tmp_path / "slurm-hooks.conf").write_text("\n".join(lines))
     assert settings.load(None) == (settings.HookSettings(), [])
-    assert len(lines) == len(vars(settings.HookSettings()))
+    assert len(lines) == len(vars(settings.HookSettings()).keys() - {"knows_when_to_resume"})
 
 
 @pytest.mark.parametrize(
@@ -41,6 +42,8 @@ def test_the_example_file_shows_every_default(tmp_path, monkeypatch):
         ('daemon-flags = ""', "daemon_flags", ()),
         ("boot-grace = 5m", "boot_grace", 300),
         ("boot-grace = 9000000000", "boot_grace", 9e9),
+        ("drain-limit = 2.5 %", "drain_limit", 0.025),
+        ("prolog-timeout = auto", "prolog_timeout", None),
         ("url = none", "url", ""),
         ("url = https://localhost:9723", "url", "https://localhost:9723"),
     ],
@@ -60,6 +63,7 @@ def test_a_line_is_read_as_it_was_meant(line, name, value):
         ("numbring = pci", "numbring: not a setting; did you mean numbering?"),
         ("fail-on = degarded", "fail-on: 'degarded' is not a state or a reason; did you mean degraded?"),
         ("boot-grace = soon", "boot-grace: expected a number of seconds"),
+        ("drain-limit = 3", "drain-limit: expected a share above 0%"),
         ("exporter =", "exporter: expected a value"),
         ("url = 'open", "url: No closing quotation"),
         ("some words", "some: expected KEY = VALUE"),
@@ -69,6 +73,47 @@ def test_a_mistake_is_named_with_its_line_and_the_other_lines_count(line, said):
     read, (mistake,) = settings.parse(f"# a comment\n{line}\nheld-wait = 1\n")
     assert mistake.startswith(f"2: {said}")
     assert read.held_wait == 1
+
+
+NO_RESUME = {"knows_when_to_resume": False}
+
+
+@pytest.mark.parametrize(
+    ("line", "assumed"),
+    [
+        ("boot-grace = soon", {}),
+        ("colour = blue", {}),
+        ("drain-limit = most", {}),
+        ("numbering = nvml", {"numbering": (settings.UNKNOWN_NUMBERING,)}),
+        ("dry-run = ye", {"dry_run": True}),
+        ("dryrun = yes", {"dry_run": True}),
+        ("dry-run yes", {"dry_run": True}),
+        ("dryrun = no", {}),
+        ("resum = no", NO_RESUME),
+        ("resum = yes", {}),
+        ("require-pass = 'qualify", NO_RESUME),
+        ("fail-on = degarded", NO_RESUME),
+    ],
+)
+def test_a_key_with_a_mistake_has_its_default_only_where_that_is_safe(line, assumed):
+    assert settings.parse(line)[0] == settings.HookSettings(**assumed)
+
+
+def test_a_file_that_cannot_be_read_gives_the_defaults_but_no_resume(tmp_path):
+    file = tmp_path / "absent"
+    assert settings.load(file) == (settings.HookSettings(**NO_RESUME), [f"{file}: No such file or directory"])
+
+
+def test_a_mistake_in_the_daemons_settings_leaves_its_other_settings_in_force(tmp_path):
+    (file := tmp_path / "config.yml").write_text("state.dir: /srv/gpu\npol.interval: 1s\nexpect: {gpus: many}\n")
+    flags = ["--no-such-flag", "x", "--probe.timeout", "--fault.hold", "1m", "--help", f"--config.file={file}"]
+    loaded = load_daemon_settings(flags)
+    assert (str(loaded.settings.state_path), loaded.settings.fault_hold, loaded.settings.expect_gpus) == (
+        "/srv/gpu",
+        60,
+        None,
+    )
+    assert loaded.mistake.startswith("daemon-flags: ")
 
 
 def test_a_file_from_windows_works_and_a_huge_one_is_refused(tmp_path):
@@ -82,7 +127,7 @@ def test_a_file_from_windows_works_and_a_huge_one_is_refused(tmp_path):
 def test_a_value_that_is_not_utf_8_is_a_mistake_that_says_so(tmp_path, encoding):
     (file := tmp_path / "file").write_text("slurm-conf = /caf\xe9/slurm.conf\n", encoding=encoding)
     first = settings.load(file)[1][0]
-    assert first.startswith(f"{file}:1: ") and first.endswith("save the file as UTF-8")
+    assert first.startswith(f"{file}:") and first.endswith("save the file as UTF-8")
 
 
 @given(st.sampled_from(sorted(vars(settings.HookSettings()))), st.text("ab01 ,-[]'\"\\#:./é\0", max_size=12))

@@ -52,7 +52,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
         raise BadSetting("SLURMD_NODENAME is not set; slurmd sets it to the node's name")
 
     log, node = Log(arguments.hook), SlurmNode(name, settings)
-    troubles = [f"{mistake}; the hook runs without this setting" for mistake in mistakes]
+    troubles = [f"{mistake}; the hook uses a safe value instead" for mistake in mistakes]
     records = Records(daemon.folder, boot_id(daemon.settings.path_procfs), troubles.append)
     exporter = Exporter(settings, file, daemon, launcher, log)
     conf = slurm_conf.read(node.slurm_conf, name)

@@ -15,7 +15,8 @@ def has_lost_all(status: Status, conf: SlurmConf) -> bool:
     the daemon's expect.gpus. Nodes of several vendors may share a config file that sets expect.gpus. So that setting
     does not count where Slurm has no GPUs, another vendor's, or those of whichever vendor slurmd finds.
     """
-    if not status["ready"] or findings.is_paused(status):
+    is_blind = not status["ready"] or any(condition["effect"] == "unknown" for condition in status["conditions"])
+    if is_blind and not findings.has_condition(status, "gpu_missing"):
         return False
     if conf.has_nvidia_gpus is not None:
         return conf.has_nvidia_gpus

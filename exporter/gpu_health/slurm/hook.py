@@ -66,7 +66,8 @@ class Hook:
     def faults(self, status: Status, devices: Sequence[Device] | None = None) -> list[Finding]:
         """Returns what makes the node unfit, or only what makes these devices unfit."""
         found = findings.faults(status, self.settings.fail_on, devices)
-        if devices is None and self.misses_gpus(status):
+        # Inside a job's cgroup a broken driver shows no GPU at all, and then that fault is the only cause.
+        if devices is None and (self._sees_every_gpu or not found) and self.misses_gpus(status):
             found.append(Finding("gpu_missing"))
         return list(dict.fromkeys(found))
 
@@ -76,9 +77,12 @@ class Hook:
             return gpu_count.has_lost_all(status, self.conf)
         if findings.has_condition(status, "gpu_missing"):
             return True
-        # Inside a job's cgroup, only the daemon sees the GPUs of the other jobs.
-        sees_every_gpu = self.exporter.daemon_has_answered or not self.exporter.is_inside_job
-        return sees_every_gpu and gpu_count.is_short(status, self.conf)
+        return self._sees_every_gpu and gpu_count.is_short(status, self.conf)
+
+    @property
+    def _sees_every_gpu(self) -> bool:
+        """Says whether the status covers the whole node. Inside a job's cgroup, only the daemon's status does."""
+        return self.exporter.daemon_has_answered or not self.exporter.is_inside_job
 
     def why_not_drain(self, status: Status, apply_boot_grace: bool = True) -> str:
         """Returns why the node must not be drained for the problems in this status, or "" if it may be drained."""

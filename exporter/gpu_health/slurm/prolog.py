@@ -51,8 +51,8 @@ def run(hook: Hook, job: Job) -> bool:
     # The record is saved even if the job is stopped, because Slurm still runs the job's Epilog.
     hook.records.save_job(job.id, job_gpus, Baseline.of(status["gpus"]))
     if found and drains.add_findings(hook, found, status, stops_job=True):
-        verb = "dry run: would stop job {}" if hook.settings.dry_run else "job {} may not start"
-        hook.log.warning(f"{verb.format(job.id)}: {findings.describe(found)}")
+        outcome = f"dry run: would stop job {job.id}" if hook.settings.dry_run else f"job {job.id} may not start"
+        hook.log.warning(f"{outcome}: {findings.describe(found)}")
         return hook.settings.dry_run
     _pause_probes(hook, job_gpus, hook.settings.probe_pause)
     return True
@@ -132,7 +132,8 @@ def _trial(hook: Hook, part: Device, status: Status, job_gpus: JobGpus, is_reser
     # If Slurm counts more GPUs than the status shows, this GPU may have MIG instances that other jobs use.
     is_whole = count_gpus(hook.conf.resources) <= len(all_parts(status["gpus"]))
     is_unused = not part.processes and not part.status["unexplained_memory_bytes"]
-    return Trial(part.name, Card.of(part.gpu), makes_context=is_reserved and is_whole and is_unused)
+    is_allowed = is_reserved and part.status["compute_mode"] != "prohibited"
+    return Trial(part.name, Card.of(part.gpu), makes_context=is_allowed and is_whole and is_unused)
 
 
 def _try_cuda(hook: Hook, job: Job, trials: list[Trial]) -> list[Finding]:

@@ -170,7 +170,7 @@ _PARSERS: dict[str, Callable[[list[str]], Any]] = {
     "require-pass-timeout": _seconds,
     "boot-grace": _seconds,
     "check-timeout": _seconds,
-    "prolog-timeout": _seconds,
+    "prolog-timeout": lambda words: None if _text(words).lower() in ("", "auto") else _seconds(words),
     "held-wait": _seconds,
     "probe-pause": _seconds,
     "leftover-wait": _seconds,
