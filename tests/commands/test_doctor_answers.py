@@ -1,5 +1,6 @@
 """`doctor`'s last words for each set of findings, with no process and no clock."""
 
+import asyncio
 import re
 import subprocess
 import sys
@@ -268,7 +269,7 @@ def test_a_gpu_that_never_came_up_beside_one_that_works(kind, age, given, works,
 def test_a_missing_pytorch_is_known_whatever_the_jobs_path_hides(tmp_path):
     (tmp_path / "json.py").write_text("raise ImportError('the job has its own')")
     (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(\"No module named 'torch'\")")
-    assert pytorch.ask(sys.executable, False, {"PYTHONPATH": str(tmp_path)}, 60).is_missing
+    assert asyncio.run(pytorch.ask(sys.executable, False, {"PYTHONPATH": str(tmp_path)}, 60)).is_missing
 
 
 def test_the_active_python_is_in_the_first_folder_that_has_one(tmp_path):

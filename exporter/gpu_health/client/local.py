@@ -6,9 +6,10 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 from gpu_health.children.launcher import Launcher
+from gpu_health.client import suspension
 from gpu_health.client.setup import NodeSetup, set_up_node
 from gpu_health.common import logs
 from gpu_health.config.settings import Settings
@@ -53,31 +54,45 @@ async def watching(node_setup: NodeSetup, timeout: float, names: Sequence[str] =
         await monitor.close(timeout=0.2)
 
 
+def _deadlines(first: float) -> Iterator[float]:
+    """Yields the deadline of each try. A command that starts again after a suspension gets its whole time again."""
+    seconds = first - time.monotonic()
+    yield first
+    while True:
+        yield time.monotonic() + seconds
+
+
 def check_without_daemon(
     settings: Settings, launcher: Launcher, names: list[str], deadline: float
 ) -> tuple[Status, bool]:
     """Checks the node once. Returns the status document, and whether the check was complete by the deadline."""
+    deadlines = _deadlines(deadline)
 
     async def check(node_setup: NodeSetup) -> tuple[Status, bool]:
-        async with watching(node_setup, deadline - time.monotonic(), names) as monitor:
+        async with watching(node_setup, next(deadlines) - time.monotonic(), names) as monitor:
             snapshot = await monitor.final_snapshot()
             complete = monitor.has_probed and "kmsg" in snapshot.facts.sources
             return status_document.document(snapshot, node_setup.launcher.simulated), complete
 
     # The report is not sent over the network, so it may name users and processes.
     with set_up_node(settings.model_copy(update={"owners_names": True}), launcher) as node_setup:
-        return asyncio.run(check(node_setup))
+        return suspension.run(lambda: check(node_setup))
 
 
 def probe_without_daemon(
     settings: Settings, launcher: Launcher, names: Sequence[str], claim: Claim, deadline: float
 ) -> tuple[Status, dict[str, Outcome], list[int]]:
-    """Probes GPUs without a daemon. Returns the status document, each probe's outcome, and the pids of stuck probes."""
+    """Probes GPUs without a daemon. Returns the status document, each probe's outcome, and the pids of stuck probes.
+
+    A caller's claim may no longer be true after a suspension, so such a probe is not repeated, and raises CannotTell.
+    """
+    deadlines = _deadlines(deadline)
 
     async def probe(node_setup: NodeSetup) -> tuple[Status, dict[str, Outcome], list[int]]:
-        async with watching(node_setup, deadline - time.monotonic(), names) as monitor:
-            answer, _ = await monitor.probe(names, claim, deadline)
+        until = next(deadlines)
+        async with watching(node_setup, until - time.monotonic(), names) as monitor:
+            answer, _ = await monitor.probe(names, claim, until)
             return status_document.document(await monitor.final_snapshot(), node_setup.launcher.simulated), *answer
 
     with set_up_node(settings.model_copy(update={"owners_names": True}), launcher, PROBE) as node_setup:
-        return asyncio.run(probe(node_setup))
+        return suspension.run(lambda: probe(node_setup), may_repeat=claim == "none")

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from gpu_health.children.channel import FOLLOW_VARIABLE
 from gpu_health.children.launcher import Launcher
 from gpu_health.config.settings import Settings
 from gpu_health.monitor.role import CHECK, Role
@@ -38,9 +39,14 @@ def set_up_node(settings: Settings, launcher: Launcher, role: Role = CHECK) -> I
             role = role._replace(sees_whole_node=False)
         if not role.is_daemon:
             settings = daemon_policy.inherit(settings, not role.sees_whole_node, role.needs_allocations)
-        yield NodeSetup(settings, launcher, role, slurm_job=job)
+        yield NodeSetup(settings, _for_role(launcher, role), role, slurm_job=job)
         return
     from gpu_health.simulator.demo import open_demo
 
     with open_demo() as demo:
-        yield NodeSetup(demo.adapt(settings), demo.node.launcher(), role, demo)
+        yield NodeSetup(demo.adapt(settings), _for_role(demo.node.launcher(), role), role, demo)
+
+
+def _for_role(launcher: Launcher, role: Role) -> Launcher:
+    """Makes the children of a command end when the command is suspended."""
+    return launcher if role.is_daemon else launcher._replace(environment={**launcher.environment, FOLLOW_VARIABLE: "1"})

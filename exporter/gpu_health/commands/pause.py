@@ -10,19 +10,25 @@ import sys
 import time
 from pathlib import Path
 
+from gpu_health.children.channel import PROBE_NAME
 from gpu_health.children.launcher import Launcher
 from gpu_health.client import control
 from gpu_health.common.errors import BadSetting, UserError
 from gpu_health.common.text import duration, listed, printable
 from gpu_health.config import loading
-from gpu_health.config.arguments import Parser, checked
+from gpu_health.config.arguments import COMMANDS, Parser, checked
 from gpu_health.config.values import parse_timeout
-from gpu_health.sources import stuck_processes
+from gpu_health.sources import driver_holders, stuck_processes
+from gpu_health.sources.driver_holders import DriverHolder
+from gpu_health.sources.owners import UserNames
 from gpu_health.state import pauses, qualify_runs
-from gpu_health.state.folder import StateFolder
+from gpu_health.state.folder import Holding, StateFolder
+from gpu_health.state.socket_client import PausesChanged
 
 DEFAULT_DURATION = 600.0  # seconds
 _RELEASE_TIMEOUT = 5.0
+# The seconds in which a running command notices a new pause. Until then, it may still start a child.
+_NOTICED_WITHIN = 2.0
 _QUALIFY_ENDS_WITHIN = 10.0
 
 
@@ -53,7 +59,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
         pause = pauses.add(folder, arguments.probes, seconds, bool(command), arguments.gpus)
     keep_pause = False
     try:
-        has_daemon = _release_driver(folder, arguments.probes, arguments.gpus)
+        has_daemon = _release_driver(folder, pause, arguments.probes, arguments.gpus)
         if not arguments.probes:
             _wait_for_dying_children(settings.path_procfs, folder)
         if command:
@@ -69,14 +75,17 @@ def run(argv: list[str], launcher: Launcher) -> int:
                 pause.unlink()  # The daemon watches the pause files, so it needs no request.
 
 
-def _release_driver(folder: StateFolder, probes_only: bool, gpus: list[str]) -> bool:
-    """Tells the daemon about the pause, stops `qualify`, and waits until both have released the driver.
+def _release_driver(folder: StateFolder, pause: Path, probes_only: bool, gpus: list[str]) -> bool:
+    """Tells the daemon about the pause, stops `qualify`, and waits until all have released the driver.
 
     With `probes_only`, it waits only until their CUDA contexts are gone.
 
     Returns whether a daemon is running. Raises UserError if a process still holds the driver.
     """
-    answer = control.ask(folder, {"do": "heed_pauses", "gpus": gpus})
+    request: PausesChanged = {"do": "heed_pauses", "gpus": gpus}
+    if pause.parent != folder.path:
+        request["spare"] = str(pause.parent)
+    answer = control.ask(folder, request)
     if answer is None:
         _print_notice(
             f"No daemon uses {printable(folder.path, 4096)}. "
@@ -88,31 +97,60 @@ def _release_driver(folder: StateFolder, probes_only: bool, gpus: list[str]) -> 
     # a pause, and one job's Prolog must not stop another job's `qualify`.
     if held_by := qualify_runs.end(folder, gpus, "a pause", time.monotonic() + _QUALIFY_ENDS_WITHIN, probes_only):
         raise UserError(f"the driver is still held by a qualify that did not stop: pid {listed(held_by)}")
-    deadline = time.monotonic() + _RELEASE_TIMEOUT
-    while folder.is_announced("context" if probes_only else "driver"):
-        # If only some GPUs are paused, a CUDA context that still exists is assumed to be on one of the other GPUs.
-        if time.monotonic() > deadline and gpus:
-            break
-        if time.monotonic() > deadline:
-            raise UserError("the driver is still held by a second daemon, a `check` or a `qualify`")
-        time.sleep(0.02)
+    holders = _wait_for_other_commands(folder, "context" if probes_only else "driver")
+    # If only some GPUs are paused, a CUDA context that still exists is assumed to be on one of the other GPUs.
+    if holders and not gpus:
+        named = "; ".join(map(_describe, holders))
+        if any(holder.is_certain for holder in holders):
+            raise UserError(f"the driver is still held by {named}. End each with `kill -9`, and try again")
+        _print_notice(f"The driver may still be held by {named}. Only root can tell.")
     return answer is not None
+
+
+def _wait_for_other_commands(folder: StateFolder, holding: Holding) -> list[DriverHolder]:
+    """Waits for other commands and a second daemon to obey the pause. Returns their children that have not ended.
+
+    An announcement alone delays the pause only for a moment, because a suspended command keeps its announcement, and
+    any user can make one.
+    """
+    began, names = time.monotonic(), (PROBE_NAME,) if holding == "context" else stuck_processes.CHILD_NAMES
+    while folder.is_announced(holding):
+        if (waited := time.monotonic() - began) > _NOTICED_WITHIN:
+            holders = driver_holders.find(names, lambda pid: folder.is_announced(holding, pid), folder.owner())
+            if not holders or waited > _RELEASE_TIMEOUT:
+                return holders
+        time.sleep(0.02 if waited < _NOTICED_WITHIN else 0.2)
+    return []
+
+
+def _describe(holder: DriverHolder) -> str:
+    command = driver_holders.command_of(holder.parent, COMMANDS)
+    user = UserNames()(holder.uid) or holder.uid
+    parent = f"`{command}` with pid {holder.parent}" if command else f"pid {holder.parent}"
+    state = ", suspended" if holder.is_suspended else ""
+    return f"pid {holder.pid} ({holder.name}{state}, user {user}, started by {parent})"
 
 
 def _wait_for_dying_children(procfs: Path, folder: StateFolder) -> None:
     """Waits for killed child processes of an earlier daemon or command to end. Raises UserError if one stays.
 
-    Such a child may be stuck in the driver, and no running process keeps track of it.
+    Such a child may be stuck in the driver, and no running process keeps track of it. A child of an untrusted user is
+    only named, because it can't be shown to hold the driver.
     """
     deadline = time.monotonic() + _RELEASE_TIMEOUT
-    while dying := stuck_processes.find(procfs, folder.owner()):
-        if time.monotonic() > deadline:
-            raise _stuck_error([process.pid for process in dying])
+    while (dying := stuck_processes.find(procfs, None)) and time.monotonic() < deadline:
         time.sleep(0.1)
+    if dying and (trusted := stuck_processes.find(procfs, folder.owner())):
+        raise _stuck_error([process.pid for process in trusted])
+    if dying:
+        pids = listed([process.pid for process in dying])
+        _print_notice(f"The driver may still be held by pid {pids}, which a user's command has left behind.")
 
 
 def _print_notice(text: str) -> None:
-    print(text, file=sys.stderr)  # Standard output belongs to the user's command.
+    # Standard output belongs to the user's command. Standard error may be a file on a full disk.
+    with contextlib.suppress(OSError):
+        print(text, file=sys.stderr)
 
 
 def _stuck_error(pids: list[int]) -> UserError:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from gpu_health.children.launcher import Launcher
+from gpu_health.client import suspension
 from gpu_health.client.local import watching
 from gpu_health.client.setup import NodeSetup, set_up_node
 from gpu_health.common.errors import UserError
@@ -71,7 +72,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     loading.add_flags(parser, shown=False)
     arguments = parser.parse_args(argv)
     with set_up_node(loading.load(arguments), launcher) as node_setup:
-        report = asyncio.run(_gather(node_setup))
+        report = suspension.run(lambda: _gather(node_setup))
     try:
         arguments.output.write_text(json.dumps(report, indent=2) + "\n")
     except OSError as error:

@@ -13,7 +13,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     loading.add_flags(parser, shown=False)
     folder = control.daemon_folder(loading.load(parser.parse_args(argv)))
     with control.plain_errors(folder):
-        ended = pauses.end_all(folder) if folder.path.exists() else 0
+        ended = pauses.end_all(folder)
     running = control.ask(folder, {"do": "heed_pauses"}) is not None
     done = f"Ended {counted(ended, 'pause')}." if ended else "There was no pause."
     print(done if running else f"{done} No daemon uses {printable(folder.path, 4096)}.")

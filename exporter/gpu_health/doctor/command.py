@@ -13,9 +13,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gpu_health.children.launcher import Launcher
+from gpu_health.client import suspension
 from gpu_health.client.local import watching
 from gpu_health.client.setup import NodeSetup, set_up_node
-from gpu_health.common.errors import UserError
+from gpu_health.common.errors import CannotTell, UserError
 from gpu_health.common.node_name import node_name
 from gpu_health.config import loading
 from gpu_health.config.arguments import Parser, checked
@@ -25,14 +26,14 @@ from gpu_health.doctor.diagnosis import Diagnosis
 from gpu_health.doctor.document import document, report
 from gpu_health.doctor.observations import Environment
 from gpu_health.model.facts import Facts
-from gpu_health.model.policy import Policy
 from gpu_health.model.snapshot import Snapshot
 from gpu_health.monitor.role import DOCTOR
-from gpu_health.state import daemon_findings
+from gpu_health.state import daemon_findings, pauses
 from gpu_health.state.daemon_findings import Findings
 from gpu_health.state.folder import StateFolder
 
 _WORKER_START = 2.0
+_READ_PAUSES_EVERY = 0.1  # seconds
 # Shorter timeouts, in seconds, for when the daemon knows of a hung GPU. `doctor` then waits only long enough to learn
 # whether this process uses that GPU.
 _NVML_TIMEOUT_AFTER_HANG, _CUDA_TIMEOUT_AFTER_HANG = 2.0, 8.0
@@ -54,7 +55,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser = Parser(
         "doctor",
         epilog="Run doctor where your program fails: in the same job, container and shell. It needs no root.\n"
-        "The daemon's settings apply. Exit status: 0 if CUDA works here, 1 if CUDA work would fail, 2 for bad flags.",
+        "The daemon's settings apply. Exit status: 0 if CUDA works here, 1 if CUDA work would fail, 2 for bad flags,\n"
+        "3 if it can't tell, as while the exporter is paused.",
     )
     parser.add_argument("--device", type=checked(_device), metavar="N", help="Check only cuda:N.")
     parser.add_argument("--error", action="append", default=[], metavar="TEXT", help="Explain this error message.")
@@ -84,7 +86,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
     reported = job_log.combined(reports) if reports else None
     with set_up_node(settings, launcher, DOCTOR) as node:
         try:
-            found, seen = _examine(node, node.settings.policy(), arguments)
+            found, seen = suspension.run(lambda: _examine_unless_paused(node, arguments))
         except OSError as error:
             raise UserError(f"no process can be started here: {error.strerror}; see ulimit -a") from None
     snapshot = Snapshot(found.facts, found.verdict, time.monotonic(), time.time())
@@ -93,26 +95,50 @@ def run(argv: list[str], launcher: Launcher) -> int:
     host = "the demo node" if is_demo else node_name()
     status = document(snapshot, seen, reported, conclusion, host, is_demo)
     print(json.dumps(status, indent=2) if arguments.format == "json" else "\n".join(report(status)))
-    return 0 if conclusion.works else 1
+    return CannotTell.status if found.facts.paused else 0 if conclusion.works else 1
 
 
-def _examine(node: NodeSetup, policy: Policy, arguments: argparse.Namespace) -> tuple[Diagnosis, Environment]:
-    """Reads the environment, tries CUDA and PyTorch, and returns the diagnosis with what was observed."""
-    settings, demo = node.settings, node.demo
-    variables = {**(demo.job_environment if demo else {}), **os.environ}
+async def _examine_unless_paused(node: NodeSetup, arguments: argparse.Namespace) -> tuple[Diagnosis, Environment]:
+    """Returns the diagnosis with what was observed. If a full pause stands or begins, the pause is the diagnosis.
+
+    A pause of only the probes does not stop `doctor`. The Prolog makes one for every job, to keep other processes off
+    the job's GPUs, and `doctor` is the job's own process.
+    """
+    settings, folder = node.settings, StateFolder(node.settings.state_path)
+    variables = {**(node.demo.job_environment if node.demo else {}), **os.environ}
     seen = environment.read(variables, settings.path_procfs, settings.path_sysfs, arguments.device)
+    # This comes before the pauses are read. So either `doctor` sees a new pause, or `pause` sees `doctor`.
+    with folder.announce("driver"):
+        work = asyncio.create_task(_examine(node, arguments, variables, seen))
+        try:
+            while not (pause := pauses.full(folder)):
+                if work.done():
+                    return work.result()
+                await asyncio.wait([work], timeout=_READ_PAUSES_EVERY)
+        finally:
+            work.cancel()
+            await asyncio.wait([work])
+    return diagnosis.without_the_driver(Facts(pause=pause), settings.policy(), time.monotonic()), seen
+
+
+async def _examine(
+    node: NodeSetup, arguments: argparse.Namespace, variables: Mapping[str, str], seen: Environment
+) -> tuple[Diagnosis, Environment]:
+    """Tries CUDA and PyTorch, and returns the diagnosis with what was observed."""
+    settings, policy, demo = node.settings, node.settings.policy(), node.demo
     known = daemon_findings.read(StateFolder(settings.state_path))
     # Another driver call would only leave another stuck process.
     if hang := daemon_knowledge.certain_hang(known, seen):
-        return diagnosis.of_a_hang(hang, policy, time.monotonic()), seen
-    facts, seen, now = asyncio.run(_try_cuda(node, variables, seen, known))
+        return diagnosis.without_the_driver(hang, policy, time.monotonic()), seen
+    facts, seen, now = await _try_cuda(node, variables, seen, known)
     found = diagnosis.diagnose(facts, seen, known, policy, now)
 
     # Without --python, skip PyTorch if it could hang in a faulty driver, or would only repeat CUDA's error.
     is_worth_asking = seen.devices and not any(cause.needs_admin for cause in found.causes)
     by_default = is_worth_asking and not (arguments.no_python or demo)  # A real PyTorch can't see the demo's GPUs.
     if python := arguments.python or (by_default and pytorch.active_python(variables)):
-        seen = replace(seen, torch=pytorch.ask(python, bool(arguments.python), variables, settings.probe_timeout))
+        torch = await pytorch.ask(python, bool(arguments.python), variables, settings.probe_timeout)
+        seen = replace(seen, torch=torch)
         found = diagnosis.diagnose(facts, seen, known, policy, now)
     return found, seen
 

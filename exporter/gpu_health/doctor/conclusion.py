@@ -73,6 +73,8 @@ def conclude(diagnosis: Diagnosis, seen: Environment, reported: ReportedErrors |
     """Draws the conclusion from the diagnosis, the recent Xids, and the errors that the user gave."""
     xids = recent_xids.of((gpu.gpu for gpu in diagnosis.verdict.gpus), unix)
     error = known_errors.explained(reported.errors[0], diagnosis.policy) if reported and reported.errors else None
+    if diagnosis.facts.paused:
+        return _during_a_pause(diagnosis, error)
     if diagnosis.causes:
         cause = _best_cause(diagnosis.causes, error)
         if cause.condition.reason == "device_out_of_range" and diagnosis.absent:
@@ -89,6 +91,15 @@ def conclude(diagnosis: Diagnosis, seen: Environment, reported: ReportedErrors |
         tuple(_advice(diagnosis, seen, reported, answer)),
         tuple(_for_admin(diagnosis, seen, xids)),
     )
+
+
+def _during_a_pause(diagnosis: Diagnosis, error: KnownError | None) -> Conclusion:
+    paused = next(found for found in diagnosis.verdict.conditions if found.reason == "paused")
+    cause = f"{paused.message} An admin may be resetting a GPU, which fails while any process has the driver open."
+    wait = Step("Run doctor again when the pause has ended, or use another node. If the pause stays, ask your admin")
+    admin_steps = (step.with_text(f"For the admin: {step.text}") for step in paused.steps)
+    advice = (f"About '{error.name}': {error.meaning}",) if error else ()
+    return Conclusion(False, False, Explanation(cause, (wait, *admin_steps), "paused"), advice, ())
 
 
 # Explanations for when CUDA work would fail

@@ -49,8 +49,8 @@ def usage_of(device: VisibleDevice, facts: Facts) -> Usage | None:
     return gpu.poll.targets().get(device.target) if gpu and gpu.poll else None
 
 
-def of_a_hang(facts: Facts, policy: Policy, now: float) -> Diagnosis:
-    """Returns the diagnosis for a hang that the daemon already knows of (see `daemon_knowledge.certain_hang`)."""
+def without_the_driver(facts: Facts, policy: Policy, now: float) -> Diagnosis:
+    """Returns the diagnosis for a pause, or for a hang that the daemon knows of (`daemon_knowledge.certain_hang`)."""
     verdict = judge(facts, _for_a_job(policy), now)
     causes = (*map(PossibleCause, verdict.conditions), *(cause for gpu in verdict.gpus for cause in _unusable(gpu)))
     return Diagnosis(facts, verdict, policy, causes)

@@ -176,7 +176,9 @@ def _devices(status: DoctorStatus) -> Iterator[str]:
 
 
 def _conclusion(diagnosis: DiagnosisStatus) -> Iterator[str]:
-    if not diagnosis["works"]:
+    if diagnosis["reason"] == "paused":
+        yield terminal.paint("doctor can't tell now whether CUDA works here.", "unknown")
+    elif not diagnosis["works"]:
         yield terminal.paint("CUDA work would fail here.", "unavailable")
     elif diagnosis["proven"]:
         yield terminal.paint("CUDA works here.", "ready")

@@ -3,26 +3,51 @@
 from __future__ import annotations
 
 import ast
+import asyncio
 import contextlib
+import math
+import os
 import re
 import shutil
+import signal
+import subprocess
 from collections.abc import Mapping
 from dataclasses import replace
 
+from gpu_health.children.channel import PROBE_NAME
+from gpu_health.common.files import memory_file
 from gpu_health.common.text import counted, duration, printable
 from gpu_health.doctor.observations import Environment, Torch
 from gpu_health.model.facts import Facts
 from gpu_health.model.verdicts import Condition, Step, condition
-from gpu_health.sources.external_command import run_external
+from gpu_health.sources.child import GRACE
 
 _ANSWER_PREFIX = b"torch answers: "
+_LONGEST_OUTPUT = 2**18
+_CHECK_EVERY = 0.02  # the seconds between two checks for whether Python has ended
 # This script creates no CUDA context. It removes the current folder, which -c adds to sys.path, because another user
 # could have put a harmful torch.py there.
-# The script imports only sys and torch, because the job's PYTHONPATH may replace any other module.
+# The script imports only torch and built-in modules, because the job's PYTHONPATH may replace any other module.
+# PyTorch opens the driver. So, like a probe, the script takes a name that `pause` looks for, and ends when `doctor`
+# ends or is suspended.
 _SCRIPT = f"""
 import sys
 if sys.path[:1] == [""]:
     del sys.path[0]
+try:
+    import _thread, posix, time
+    def stat(pid):
+        with open("/proc/%s/stat" % pid, "rb") as file:
+            return file.read().rpartition(b") ")[2].split()
+    def follow(parent):
+        while int(stat("self")[1]) == parent and stat(parent)[0] != b"T":
+            time.sleep(0.1)
+        posix._exit(1)
+    _thread.start_new_thread(follow, (int(stat("self")[1]),))
+    with open("/proc/self/comm", "w") as file:
+        file.write({PROBE_NAME!r})
+except Exception:
+    pass
 try:
     import torch
     count = int(torch.cuda.device_count())
@@ -40,14 +65,40 @@ def active_python(variables: Mapping[str, str]) -> str | None:
     return next(filter(None, found), None)
 
 
-def ask(python: str, requested: bool, variables: Mapping[str, str], timeout: float) -> Torch:
+async def ask(python: str, requested: bool, variables: Mapping[str, str], timeout: float) -> Torch:
     """Asks this Python what its PyTorch sees. The job's variables are passed on unchanged, PYTHONPATH included."""
-    return replace(_answer(python, variables, timeout), python=printable(python), requested=requested)
+    return replace(await _answer(python, variables, timeout), python=printable(python), requested=requested)
 
 
-def _answer(python: str, variables: Mapping[str, str], timeout: float) -> Torch:
+async def _run_script(python: str, variables: Mapping[str, str], timeout: float) -> tuple[int | None, bytes]:
+    """Returns the script's exit status, or None if it timed out, and the end of its output. Cancelling kills it."""
+    with memory_file("output") as output:  # A stuck child would keep a pipe open, so a file is used.
+        nothing = subprocess.DEVNULL
+        child = subprocess.Popen(
+            [python, "-c", _SCRIPT], env=variables, stdin=nothing, stdout=output, stderr=nothing, start_new_session=True
+        )
+        try:
+            status = await _status_within(child, timeout)
+        finally:
+            if child.poll() is None:
+                with contextlib.suppress(OSError):
+                    os.killpg(child.pid, signal.SIGKILL)
+                await _status_within(child, GRACE)
+        output.seek(max(0, output.seek(0, os.SEEK_END) - _LONGEST_OUTPUT))
+        return status, output.read(_LONGEST_OUTPUT)
+
+
+async def _status_within(child: subprocess.Popen[bytes], timeout: float) -> int | None:
+    for _ in range(math.ceil(timeout / _CHECK_EVERY)):
+        if child.poll() is not None:
+            break
+        await asyncio.sleep(_CHECK_EVERY)
+    return child.poll()
+
+
+async def _answer(python: str, variables: Mapping[str, str], timeout: float) -> Torch:
     try:
-        status, output = run_external([python, "-c", _SCRIPT], variables, timeout)
+        status, output = await _run_script(python, variables, timeout)
     except OSError as error:
         return Torch(problem=f"Python can't be run: {error.strerror}")
     _, marked, answer = output.rpartition(_ANSWER_PREFIX)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
 import shlex
 import shutil
@@ -100,6 +99,7 @@ class Observer:
             host.lists_every_process(procfs),
             lambda pid: owners.is_probe(pid, daemon_uid),
             lambda pid: os.path.exists(f"{procfs}/{pid}"),
+            lambda pid: owners.is_named_like_ours(procfs, pid),
         )
         self._ownership = Ownership(settings, self.changed)
         helpers = PollHelpers(settings.policy(), processes, self._ownership.describe, self._ownership.owner_of)
@@ -163,7 +163,7 @@ class Observer:
         return self.left_behind.alive(WORKER_NAME) if self._role.sees_whole_node else []
 
     async def _run_nvml(self) -> None:
-        with self._folder.announce("driver") if self._role.obeys_pauses else contextlib.nullcontext():
+        with self._folder.announce("driver"):
             try:
                 await self.nvml.run()
             finally:
@@ -225,7 +225,7 @@ class Observer:
         self._polled_in_round.clear()
 
     def read_pauses(self) -> tuple[Pause, ...]:
-        found = pauses.current(self._folder, tidy=self._folder.claimed) if self._role.obeys_pauses else ()
+        found = pauses.current(self._folder, tidy=self._folder.claimed)
         if found != self._pauses:
             self._pauses = found
             self.changed()

@@ -8,7 +8,6 @@ class Role(NamedTuple):
 
     # True for the daemon. If false, the monitor probes only until it has a verdict, and saves nothing.
     is_daemon: bool = False
-    obeys_pauses: bool = True
     # If false, the monitor sees only a job's GPUs, and does not report the other GPUs as lost.
     sees_whole_node: bool = True
     has_routine_probes: bool = True
@@ -19,4 +18,4 @@ class Role(NamedTuple):
 DAEMON, CHECK = Role(is_daemon=True), Role()
 PROBE = Role(has_routine_probes=False)
 QUALIFY = Role(has_routine_probes=False, needs_allocations=True)
-DOCTOR = Role(obeys_pauses=False, sees_whole_node=False, has_routine_probes=False)
+DOCTOR = Role(sees_whole_node=False, has_routine_probes=False)

@@ -20,6 +20,9 @@ class HostProcesses(NamedTuple):
     lists_every_process: bool
     is_probe: Callable[[int], bool]  # whether a pid is a probe of the daemon or of another command
     exists: Callable[[int], bool]
+    # Whether a pid has the name of one of our children, as that of any user's `doctor` has. A name is easy to fake, so
+    # such a process is still shown, and still counts as a use of the GPU. But it is no proof, and it stops no Prolog.
+    is_named_like_ours: Callable[[int], bool] = lambda pid: False
 
 
 class UsageTracker:
@@ -34,6 +37,9 @@ class UsageTracker:
         self._last: Usage | None = None
         # New pids that had already ended when they were checked, so they may have been probes.
         self._possible_probes: set[int] = set()
+        # The listed pids that are probes of other commands, and those that have the name of one of our children.
+        self._other_probes: set[int] = set()
+        self._named_like_ours: set[int] = set()
         self._qualifying: set[int] = set()  # the children of `qualify` that the driver still lists
         self.changed_at = changed_at  # when a process last left the target, or a mode last changed
         self.job_appeared = False  # whether the last poll found a new job
@@ -77,15 +83,17 @@ class UsageTracker:
                 growth = (unexplained or 0) - (last.unexplained or 0)
                 if (unexplained is None and not jobs) or 0 < growth <= OWN_CONTEXT * len(own):
                     unexplained = last.unexplained
-        other_probes = list(filter(self._host.is_probe, _small_newcomers(jobs, last_pids)))
-        for pid in other_probes:
+        self._note_other_probes(jobs, last_pids)
+        for pid in self._other_probes:
             del jobs[pid]
         sibling_in_use = any(pid not in own_pids and not self._host.is_probe(pid) for pid in raw.siblings)
 
         in_use = bool(jobs or unexplained or sibling_in_use)
+        has_work = unexplained or sibling_in_use or jobs.keys() - self._named_like_ours.intersection(_small(jobs))
         if qualify or last_pids - jobs.keys() or raw.mode != last.mode or (self.in_use and not in_use):
             self.changed_at = now
-        self._note_newcomers(jobs.keys() - last_pids - self._qualifying if last.processes is not None else set(), jobs)
+        newcomers = jobs.keys() - last_pids - self._qualifying - self._named_like_ours
+        self._note_newcomers(newcomers if last.processes is not None else set(), jobs)
         provably_unowned = unexplained and raw.processes is not None and not (raw.os_managed or desktop)
         self._last = Usage(
             raw.mode,
@@ -96,9 +104,19 @@ class UsageTracker:
             self.changed_at,
             sibling_in_use,
             desktop,
-            bool(other_probes),
+            bool(self._other_probes or jobs) and not has_work,
         )
         return self._last
+
+    def _note_other_probes(self, jobs: memory.Sizes, last_pids: set[int]) -> None:
+        """Finds the probes of other commands. One that has ended since the driver listed it is still recognised."""
+        host, known = self._host, self._named_like_ours & jobs.keys()
+        self._named_like_ours = known | set(filter(host.is_named_like_ours, jobs.keys() - last_pids - known))
+        self._other_probes = {
+            pid
+            for pid in _small_newcomers(jobs, last_pids)
+            if host.is_probe(pid) or (pid in self._other_probes and not host.exists(pid))
+        }
 
     def _note_newcomers(self, newcomers: set[int], jobs: Collection[int]) -> None:
         """Decides whether a new job has appeared, which proves that a context can be made.
@@ -134,9 +152,13 @@ def _children_of(run: QualifyRun, listed: set[int]) -> set[int]:
     return listed & run.children or (set() if run.is_ours or run.pids_are_listed else listed)
 
 
+def _small(sizes: memory.Sizes) -> list[int]:
+    """Returns the pids that use so little memory that they could be probes."""
+    return [pid for pid, size in sizes.items() if (size or 0) <= OWN_CONTEXT]
+
+
 def _small_newcomers(sizes: memory.Sizes, last_pids: set[int]) -> list[int]:
-    """Returns the new pids that use so little memory that they could be probes."""
-    return [pid for pid, size in sizes.items() if pid not in last_pids and (size or 0) <= OWN_CONTEXT]
+    return [pid for pid in _small(sizes) if pid not in last_pids]
 
 
 def _remove_own_probe(own: OwnContext, sizes: dict[int, int | None], last_pids: set[int]) -> int | None:

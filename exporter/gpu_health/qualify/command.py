@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import time
 from dataclasses import replace
 from pathlib import Path
 
 from gpu_health.children.launcher import Launcher
+from gpu_health.client import suspension
 from gpu_health.client.local import watching
 from gpu_health.client.setup import NodeSetup, set_up_node
 from gpu_health.common import start_up
@@ -68,7 +68,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
             seconds,
             arguments.reserved,
         )
-        outcome, judged = asyncio.run(_qualify(node, request))
+        outcome, judged = suspension.run(lambda: _qualify(node, request), may_repeat=False)
     if note := _DEMO if settings.demo else _overrun_note(outcome, request):
         outcome = replace(outcome, notes=(*outcome.notes, note))
     exit_status, headline = judge.conclude(outcome, judged)

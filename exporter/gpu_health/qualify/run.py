@@ -43,8 +43,9 @@ _FAILURE_CHECK_INTERVAL = 1.0
 _QUERIES_PER_RUN = 60
 _LAST_POLL_TIMEOUT = 10.0
 _LATE_XIDS = 0.2  # seconds by which the driver may report an Xid later than the call that failed
-# Ctrl-Z (SIGTSTP) ends the run too, because the children would otherwise continue with nobody to stop them.
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)
+# Ctrl-Z (SIGTSTP) ends the run too, because the children would otherwise continue with nobody to stop them. SIGCONT
+# shows that the run was suspended by SIGSTOP, and its children have then ended by themselves.
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP, signal.SIGCONT)
 # This part of --for is reserved for freeing the children's memory, taking the last readings and storing the results.
 _WINDING_UP, _WINDING_UP_SHARE = 3.0, 0.25
 _NO_XIDS = "Xids could not be detected, because neither NVML's events nor the kernel log can be read."
@@ -221,7 +222,7 @@ class PassRunner:
 
     async def run(self) -> RunResult:
         began, setup = time.monotonic(), self._setup
-        with _signals_call(lambda number: self._interrupt(f"it was stopped by {signal.Signals(number).name}")):
+        with _signals_call(self._on_signal):
             guards = [self._watch_gpus(), self._store_early_failures(began)]
             if setup.drained:
                 slurm_interval = min(setup.settings.poll_interval, max(1, setup.seconds / _QUERIES_PER_RUN))
@@ -272,6 +273,10 @@ class PassRunner:
             now = time.monotonic()
             targets = self._targets_so_far(self._setup.watch.readings(), now)
             self._setup.early.store_certain(RunResult(targets, now - began, interruption="it is still running"))
+
+    def _on_signal(self, number: int) -> None:
+        name = signal.Signals(number).name
+        self._interrupt("it was suspended" if number == signal.SIGCONT else f"it was stopped by {name}")
 
     def _interrupt(self, why: str) -> None:
         if why and not self._stop.done():

@@ -1,6 +1,6 @@
 """Finds the Slurm job, pod and user of each process that the driver lists.
 
-Command lines are never read, because they can hold secrets and reading one can hang.
+Command lines are never read here, because they can hold secrets and reading one can hang.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu_health.children.channel import PROBE_NAME
+from gpu_health.children.channel import PROBE_NAME, STRESS_NAME
 from gpu_health.common.files import read_text
 from gpu_health.common.text import printable
 from gpu_health.common.threads import start_thread
@@ -67,37 +67,53 @@ class ListedPids:
             return False
         # Pid 1 is accepted only if it has a GPU open. A container's job can really be pid 1, but an unknown sandbox may
         # also report all of its processes as pid 1.
-        return (self._pids_match_driver and pid != _INIT) or self._has_a_gpu_open(pid)
+        return (self._pids_match_driver and pid != _INIT) or has_a_gpu_open(self._procfs, pid)
 
     def is_that_host_process(self, pid: int) -> bool:
         """Returns whether procfs shows, under this pid, the process that the kernel log means.
 
         The kernel log always uses the host's pids.
         """
-        return self._sees_host_processes or self._has_a_gpu_open(pid)
+        return self._sees_host_processes or has_a_gpu_open(self._procfs, pid)
 
     def _is_kernel_thread(self, pid: int) -> bool:
         status = f"{self._procfs}/{pid}/status"
         return self._sees_host_processes and (pid == _KTHREADD or bool(_CHILD_OF_KTHREADD.search(read_text(status))))
 
-    def _has_a_gpu_open(self, pid: int) -> bool:
-        """Returns whether the process has a GPU's device file open.
 
-        Only the links in /proc/PID/fd are read, so this never waits for the driver. The links of another user's process
-        can't be read, and then the answer is False.
-        """
-        with contextlib.suppress(OSError), os.scandir(f"{self._procfs}/{pid}/fd") as links:
-            for link in itertools.islice(links, _MAX_OPEN_FILES):
-                with contextlib.suppress(OSError):  # The process may have just closed the file.
-                    if os.readlink(link).startswith(_GPU_FILES):
-                        return True
-        return False
+def has_a_gpu_open(procfs: Path, pid: int) -> bool:
+    """Returns whether the process has a GPU's device file open.
+
+    Only the links in /proc/PID/fd are read, so this never waits for the driver. The links of another user's process
+    can't be read, and then the answer is False.
+    """
+    with contextlib.suppress(OSError), os.scandir(f"{procfs}/{pid}/fd") as links:
+        for link in itertools.islice(links, _MAX_OPEN_FILES):
+            with contextlib.suppress(OSError):  # The process may have just closed the file.
+                if os.readlink(link).startswith(_GPU_FILES):
+                    return True
+    return False
+
+
+def is_suspended(pid: int) -> bool:
+    return "\nState:\tT" in read_text(f"/proc/{pid}/status")
 
 
 def is_probe(pid: int, daemon_uid: int = 0) -> bool:
-    """Returns whether the process is a probe that a daemon or a command of the exporter started."""
+    """Returns whether the process is a probe that a daemon or a command of the exporter started.
+
+    A suspended probe doesn't count. It will not leave by itself, so it must be shown like any other process.
+    """
     status = read_text(f"/proc/{pid}/status")
-    return status.startswith(f"Name:\t{PROBE_NAME}\n") and has_trusted_user(status, daemon_uid)
+    return (
+        status.startswith(f"Name:\t{PROBE_NAME}\n") and has_trusted_user(status, daemon_uid) and not is_suspended(pid)
+    )
+
+
+def is_named_like_ours(procfs: Path, pid: int) -> bool:
+    """Returns whether the process has the name of a child that makes CUDA contexts. Any user can take such a name."""
+    names = (read_text(f"{place}/{pid}/comm").removesuffix("\n") for place in {procfs, Path("/proc")})
+    return any(name in (PROBE_NAME, STRESS_NAME) for name in names)
 
 
 def has_trusted_user(status: str, daemon_uid: int) -> bool:

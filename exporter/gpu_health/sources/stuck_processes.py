@@ -18,7 +18,7 @@ from gpu_health.children.channel import PROBE_NAME, STRESS_NAME, WORKER_NAME
 from gpu_health.common.files import read_text
 from gpu_health.sources import host, owners
 
-_NAMES = (WORKER_NAME, PROBE_NAME, STRESS_NAME)
+CHILD_NAMES = (WORKER_NAME, PROBE_NAME, STRESS_NAME)
 _PF_EXITING, _PF_SIGNALED = 0x4, 0x400  # a thread's flags in the kernel
 _KILL_IS_PENDING = 1 << (signal.SIGKILL - 1)
 
@@ -48,13 +48,17 @@ class DyingProcess(NamedTuple):
         return host.process_age(self.started)
 
 
-def find(procfs: Path, daemon_uid: int) -> list[DyingProcess]:
-    """Returns the exporter's child processes that are dying, whichever daemon or command started them."""
+def find(procfs: Path, daemon_uid: int | None) -> list[DyingProcess]:
+    """Returns the exporter's child processes that are dying, whichever daemon or command started them.
+
+    If `daemon_uid` is None, the processes of every user are returned, although their names prove nothing.
+    """
     found = []
-    for pid in _numbers_in(procfs):
-        if read_text(f"{procfs}/{pid}/comm").removesuffix("\n") in _NAMES:
+    for pid in numbers_in(procfs):
+        if read_text(f"{procfs}/{pid}/comm").removesuffix("\n") in CHILD_NAMES:
             status = read_text(f"{procfs}/{pid}/status")
-            if owners.has_trusted_user(status, daemon_uid) and (process := _if_dying(procfs, pid)):
+            is_wanted = daemon_uid is None or owners.has_trusted_user(status, daemon_uid)
+            if is_wanted and (process := if_dying(procfs, pid)):
                 found.append(process)
     return found
 
@@ -77,7 +81,7 @@ class StuckChildren:
 
     def alive(self, *names: str) -> list[int]:
         """Returns the pids of the remaining children with one of these names, or of all if no name is given."""
-        return [process.pid for process in self._remaining() if process.name in (names or _NAMES)]
+        return [process.pid for process in self._remaining() if process.name in (names or CHILD_NAMES)]
 
     def stuck(self, name: str) -> list[int]:
         """Returns the pids of the children with this name that have been dying for too long."""
@@ -86,18 +90,18 @@ class StuckChildren:
 
     def _remaining(self) -> dict[DyingProcess, float]:
         self._stuck_from = {
-            process: at for process, at in self._stuck_from.items() if _if_dying(self._procfs, process.pid) == process
+            process: at for process, at in self._stuck_from.items() if if_dying(self._procfs, process.pid) == process
         }
         return self._stuck_from
 
 
-def _if_dying(procfs: Path, pid: int) -> DyingProcess | None:
+def if_dying(procfs: Path, pid: int) -> DyingProcess | None:
     """Returns the process if any of its threads is dying.
 
     The main thread is often a zombie already, while another thread is still in the driver.
     """
     folder = procfs / str(pid)
-    threads = {number: _read_thread(folder / f"task/{number}/stat") for number in _numbers_in(folder / "task")}
+    threads = {number: _read_thread(folder / f"task/{number}/stat") for number in numbers_in(folder / "task")}
     if (main := threads.get(pid)) and any(thread and thread.is_dying for thread in threads.values()):
         return DyingProcess(pid, read_text(folder / "comm").removesuffix("\n"), main.started)
     return None
@@ -110,7 +114,7 @@ def _read_thread(stat: Path) -> _Thread | None:
     return None
 
 
-def _numbers_in(folder: Path) -> list[int]:
+def numbers_in(folder: Path) -> list[int]:
     try:
         return sorted(int(name) for name in os.listdir(folder) if name.isdecimal())
     except OSError:

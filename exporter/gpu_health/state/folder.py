@@ -7,6 +7,7 @@ import fcntl
 import os
 import stat
 import struct
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -14,11 +15,14 @@ from typing import Literal
 from gpu_health.common.locks import open_lock_file
 
 # A process that has not claimed the folder can announce that it has the driver open or holds a CUDA context. To do so,
-# it locks one byte of the folder itself. _BYTES gives the byte for each case.
+# it locks one byte of the folder itself. Each case has a range of bytes, and the process's pid is the place in it.
 Holding = Literal["driver", "context"]
-_BYTES: dict[Holding, int] = {"driver": 0, "context": 1}
+_PIDS = 2**22  # Linux has no larger pid.
+_FIRST_BYTE: dict[Holding, int] = {"driver": 0, "context": _PIDS}
 _FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
 _LARGEST_FILE = 65536
+# The file systems in memory that can hold a spare folder. Only root may write to the first.
+_IN_MEMORY = ("/run", "/dev/shm")
 
 
 def _without_following(path: str, flags: int) -> int:
@@ -49,6 +53,8 @@ class StateFolder:
         self.path = path
         self.state_file = path / "state.json"
         self._lock_file = path / "daemon.lock"
+        spare_name = f"gpu-health-spare-{zlib.crc32(os.fsencode(os.path.realpath(path))):08x}"
+        self._spare_paths = [Path(place, spare_name) for place in _IN_MEMORY]
         self.problem = ""  # why the folder could not be claimed
         self.contested = False  # whether another daemon holds the folder's lock
         self.lock: int | None = None  # the lock file's descriptor, while this process has claimed the folder
@@ -97,6 +103,34 @@ class StateFolder:
             return self.path.stat().st_uid
         return 0
 
+    def spares(self) -> list[Path]:
+        """Returns the folders in memory that hold the pauses which this folder could not take. Usually there are none.
+
+        Any user can make a folder in /dev/shm, so one counts only if root or this folder's owner alone controls it.
+        """
+        found = []
+        for path in self._spare_paths:
+            with contextlib.suppress(OSError):
+                seen = path.lstat()
+                if stat.S_ISDIR(seen.st_mode) and seen.st_uid in (0, self.owner()) and not seen.st_mode & 0o022:
+                    found.append(path)
+        return found
+
+    def make_spare(self) -> Path | None:
+        """Returns a spare folder that this process may write to, or None if it can have none."""
+        for path in self._spare_paths if os.geteuid() in (0, self.owner()) else ():
+            with contextlib.suppress(OSError):
+                path.mkdir(0o700)
+                descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+                try:
+                    os.fchmod(descriptor, 0o755)  # Every user's commands must see the pauses, whatever the umask is.
+                    os.fchown(descriptor, self.owner(), -1)
+                finally:
+                    os.close(descriptor)
+            if path in self.spares() and os.access(path, os.W_OK, effective_ids=True):
+                return path
+        return None
+
     def share(self, file: int | str) -> None:
         """Sets the file's owner and mode, so that only users who may write to the folder can read or write the file."""
         with contextlib.suppress(OSError):
@@ -119,18 +153,21 @@ class StateFolder:
         """Shows other processes, during the `with` block, that this process holds the driver or a CUDA context.
 
         This is for processes that `pause` can't contact, such as `check` or a second daemon. The lock needs no
-        permission to write.
+        permission to write, so it is a hint where to look, and proves nothing.
         """
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 if not self.claimed:
                     descriptor = stack.enter_context(self._opened(os.O_RDONLY))
-                    fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, _BYTES[holding], 1, 0))
+                    byte = _FIRST_BYTE[holding] + os.getpid()
+                    fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, byte, 1, 0))
             yield
 
-    def is_announced(self, holding: Holding) -> bool:
+    def is_announced(self, holding: Holding, pid: int | None = None) -> bool:
+        """Says whether the process with this pid has announced that, or without a pid, whether any process has."""
+        first, length = _FIRST_BYTE[holding] + (pid or 0), _PIDS if pid is None else 1
         with contextlib.suppress(OSError), self._opened(os.O_RDONLY) as descriptor:
-            found = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, _BYTES[holding], 1, 0))
+            found = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, first, length, 0))
             return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
         return False
 

@@ -22,7 +22,7 @@ from gpu_health.common.text import printable
 from gpu_health.model import selection
 from gpu_health.model.facts import WHOLE_GPU, Identity
 from gpu_health.model.qualification import QualifyRun
-from gpu_health.sources import host
+from gpu_health.sources import host, owners
 from gpu_health.state import pauses, socket_client
 from gpu_health.state.folder import StateFolder, read_with_lock
 
@@ -81,7 +81,7 @@ class Announcement:
 
         Call this ten times a second.
         """
-        if any(not pause.probes_only for pause in pauses.current(self._folder)):
+        if pauses.full(self._folder):
             return "a pause"
         try:
             return printable(read_with_lock(_stop_file(self._path))[0].decode()) or "another command"
@@ -157,7 +157,7 @@ def end(folder: StateFolder, names: Sequence[str], who: str, deadline: float, sp
         for run in runs:
             try:
                 if run.is_running and not _stop_file(run.path).exists():
-                    folder.write(_stop_file(run.path), who.encode())
+                    _ask_to_stop(folder, run, who)
             except PermissionError:  # This user may not stop the run, so the GPUs will show as busy.
                 return []
             except OSError:
@@ -166,6 +166,13 @@ def end(folder: StateFolder, names: Sequence[str], who: str, deadline: float, sp
             return [pid for run in runs for pid in run.left_behind or [run.pid]]
         time.sleep(_CHECK_INTERVAL)
     return []
+
+
+def _ask_to_stop(folder: StateFolder, run: AnnouncedRun, who: str) -> None:
+    try:
+        folder.write(_stop_file(run.path), who.encode())
+    except OSError:  # A full disk may still take an empty file.
+        folder.write(_stop_file(run.path), b"")
 
 
 def _first_line(targets: Sequence[AnnouncedTarget], seconds: float, in_job: bool) -> bytes:
@@ -180,6 +187,8 @@ def _read(path: Path) -> AnnouncedRun | None:
         data, is_running = read_with_lock(path, 2**20)
         run, *children = map(json.loads, data.split(b"\n")[:-1])
         same_pid_space = run["pids_of"] == _pid_space()
+        # The children of a suspended run end by themselves, and the run ends as soon as it is continued.
+        is_running = is_running and not (same_pid_space and owners.is_suspended(int(run["pid"])))
         left = [
             pid for pid, began in children if same_pid_space and not is_running and began and _start_time(pid) == began
         ]

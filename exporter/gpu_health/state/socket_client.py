@@ -31,6 +31,7 @@ _WAIT_FOR_PROBES_TO_END = 3.0
 class PausesChanged(TypedDict):
     do: Literal["heed_pauses"]
     gpus: NotRequired[list[str]]  # the GPUs that the new pause names; the daemon checks that they exist
+    spare: NotRequired[str]  # the spare folder that holds the new pause; the daemon checks that it sees that folder
 
 
 class Clear(TypedDict):

@@ -88,13 +88,22 @@ class ControlServer:
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._tasks.spawn(self._handle_connection(reader, writer))
 
+    async def _check_and_answer(self, request: Request) -> Answer:
+        spare = request.get("spare") if request["do"] == "heed_pauses" else None
+        if spare and spare not in map(str, self._folder.spares()):
+            return {
+                "error": f"the state folder takes no new file, and the daemon can't see the pause in {spare}; "
+                "if the daemon runs in a container, run pause in that container"
+            }
+        return await self._answer(request)
+
     async def _handle_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer):
             try:
                 request = _REQUEST.validate_json(await asyncio.wait_for(reader.readline(), _REQUEST_DEADLINE))
             except (OSError, ValueError, asyncio.TimeoutError):
                 return
-            answering = asyncio.ensure_future(self._answer(request))
+            answering = asyncio.ensure_future(self._check_and_answer(request))
             # The caller may have promised that no job is using the GPUs. That promise holds only while the caller runs,
             # so the probe is cancelled if the caller disconnects.
             if request["do"] == "probe":

@@ -45,10 +45,11 @@ def has_room(usage: Usage) -> bool:
 def crowded_out(failure: ProbeFailure, usage: Usage) -> bool:
     """Says whether the probe failed only because of a job, the compute mode, or a probe of another exporter process."""
     mode_forbids = usage.mode == "prohibited" or (usage.mode == "exclusive_process" and usage.in_use)
-    return failure.code in _CROWDED_ERRORS and (mode_forbids or is_full(usage) or _is_taken_by_a_probe(usage))
+    return failure.code in _CROWDED_ERRORS and (mode_forbids or is_full(usage) or is_taken_by_a_probe(usage))
 
 
-def _is_taken_by_a_probe(usage: Usage) -> bool:
+def is_taken_by_a_probe(usage: Usage) -> bool:
+    """Says whether the probe of another command leaves no place for a second context."""
     return usage.other_probe and (usage.mode == "exclusive_process" or not has_room(usage))
 
 
@@ -84,9 +85,11 @@ def why_no_context(
     exclusive = usage.mode == "exclusive_process"
     if exclusive and not may_open_exclusive(policy, claim):
         return "exclusive"
-    if usage.in_use and not (policy.probe_in_use and has_room(usage) and not exclusive):
+    # Any user can leave a probe on a GPU, for example with a slow `doctor`. That must not keep a Prolog from probing.
+    may_share = policy.probe_in_use or (claim != "none" and usage.other_probe)
+    if usage.in_use and not (may_share and has_room(usage) and not exclusive):
         return "in_use"
-    if is_full(usage) or _is_taken_by_a_probe(usage):
+    if is_full(usage) or is_taken_by_a_probe(usage):
         return "in_use"
     if not usage.in_use and usage.unexplained is None:  # there may be a job that the exporter can't see
         return "unavailable"

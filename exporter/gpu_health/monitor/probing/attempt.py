@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import time
 from dataclasses import replace
@@ -21,6 +22,10 @@ from gpu_health.state.folder import StateFolder
 from gpu_health.verdict import probe_safety
 
 _LONGEST_WAIT_FOR_A_TURN = 10.0
+# Any process can hold a device's lock, so a probe with a claim does not wait for it. On a GPU that takes only one
+# context, it waits just long enough for the context of the lock's holder to show in a poll.
+_CONTEXT_SHOWS_WITHIN = 0.5
+_LOOK_AGAIN_AFTER = 0.1  # the seconds between two polls while another probe's context is in the way
 # The errors that cuInit returns when a device file is missing: not initialised, no device, a refused system call, and
 # unknown.
 _WITHOUT_DEVICE_FILE = (3, 100, 304, 999)
@@ -75,6 +80,10 @@ class Attempt:
         """Returns the seconds since the probe began to make its context, not counting time lost to a CPU limit."""
         return 0 if self._context_began is None else self._running_time() - self._context_began
 
+    @property
+    def _longest_wait(self) -> float:
+        return min(_LONGEST_WAIT_FOR_A_TURN, self._setup.policy.probe_timeout)
+
     def _running_time(self) -> float:
         return time.monotonic() - self._cpu_limit.seconds_lost()
 
@@ -92,7 +101,7 @@ class Attempt:
             return await self._without_device(probe.failure or probe_safety.NOT_LISTED)
         if not may_make_context:
             return self._skipped("unavailable")
-        await self._take_turn()
+        await self._take_turn(ordinal)
         if skipped := await self._check_before_context(ordinal):
             return skipped
         await self._exercise(ordinal)
@@ -135,10 +144,12 @@ class Attempt:
                 return ProbeResult(skip=skip, owes="context")
         return ProbeResult(failure, durations=self.probe.durations, for_context=self._for_context)
 
-    async def _take_turn(self) -> None:
+    async def _take_turn(self, ordinal: int) -> None:
         """Waits for the device's lock, and shows the `pause` command that this process may soon have a context."""
         setup = self._setup
-        timeout = min(_LONGEST_WAIT_FOR_A_TURN, setup.policy.probe_timeout)
+        timeout = self._longest_wait
+        if self._claim != "none":
+            timeout = 0 if self.probe.devices[ordinal].mode == "default" else _CONTEXT_SHOWS_WITHIN
         uuid = self._target or self._gpu.identity.uuid
         await self.held.enter_async_context(context_lock.turn_on(uuid, setup.folder.path, timeout))
         # This comes before the pauses are read again. So either this probe sees a new pause, or `pause` sees this
@@ -158,7 +169,11 @@ class Attempt:
 
         The check is needed because cuInit takes seconds, in which a job may have started or the mode may have changed.
         """
+        give_up_at = time.monotonic() + self._longest_wait
         answered, gpu, facts = await self._poll_now()
+        while answered and gpu and self._must_wait_for_a_probe(gpu, facts) and time.monotonic() < give_up_at:
+            await asyncio.sleep(_LOOK_AGAIN_AFTER)
+            answered, gpu, facts = await self._poll_now()
         if not (answered and gpu and gpu.poll):
             return self._skipped("unavailable")
         if skip := self._why_no_context(gpu, facts):
@@ -172,6 +187,12 @@ class Attempt:
         # therefore owes nothing, and is tried again at its usual time.
         return replace(self._skipped("exclusive" if mode == "exclusive_process" else "unavailable"), owes=None)
 
+    def _must_wait_for_a_probe(self, gpu: Gpu, facts: Facts) -> bool:
+        """Says whether this probe has a claim, and only the context of another command's probe is in its way."""
+        usage = gpu.poll.targets().get(self._target) if gpu.poll else None
+        is_taken = usage is not None and probe_safety.is_taken_by_a_probe(usage)
+        return self._claim != "none" and is_taken and self._why_no_context(gpu, facts) == "in_use"
+
     async def _exercise(self, ordinal: int) -> None:
         """Has the child make a context and run its kernel, and records for how long the context exists."""
         records, child = self._setup.records, self.probe.child
@@ -183,7 +204,9 @@ class Attempt:
     async def _skip_if_job_came_first(self, failure: ProbeFailure) -> Skip | None:
         """Polls the GPU again after a failure. Returns a reason to skip if a job took the GPU before the probe did."""
         answered, gpu, facts = await self._poll_now()
-        return self._skip_that_explains(failure, gpu, facts) if answered and gpu else None
+        skip = self._skip_that_explains(failure, gpu, facts) if answered and gpu else None
+        # A caller's probe gets a second try after "unavailable", and that try waits for the other probe to leave.
+        return "unavailable" if skip and gpu and self._must_wait_for_a_probe(gpu, facts) else skip
 
     def _skip_that_explains(self, failure: ProbeFailure, gpu: Gpu, facts: Facts) -> Skip | None:
         usage = gpu.poll.targets().get(self._target) if gpu.poll else None
