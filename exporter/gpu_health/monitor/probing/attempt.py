@@ -169,11 +169,7 @@ class Attempt:
 
         The check is needed because cuInit takes seconds, in which a job may have started or the mode may have changed.
         """
-        give_up_at = time.monotonic() + self._longest_wait
-        answered, gpu, facts = await self._poll_now()
-        while answered and gpu and self._must_wait_for_a_probe(gpu, facts) and time.monotonic() < give_up_at:
-            await asyncio.sleep(_LOOK_AGAIN_AFTER)
-            answered, gpu, facts = await self._poll_now()
+        answered, gpu, facts = await self._poll_when_probes_have_left()
         if not (answered and gpu and gpu.poll):
             return self._skipped("unavailable")
         if skip := self._why_no_context(gpu, facts):
@@ -187,11 +183,23 @@ class Attempt:
         # therefore owes nothing, and is tried again at its usual time.
         return replace(self._skipped("exclusive" if mode == "exclusive_process" else "unavailable"), owes=None)
 
-    def _must_wait_for_a_probe(self, gpu: Gpu, facts: Facts) -> bool:
+    async def _poll_when_probes_have_left(self) -> tuple[bool, Gpu | None, Facts]:
+        """Polls as `_poll_now` does, and polls again for as long as this probe must wait for another probe."""
+        give_up_at, has_waited = time.monotonic() + self._longest_wait, False
+        while True:
+            answered, gpu, facts = await self._poll_now()
+            if not (answered and gpu and self._must_wait(gpu, facts, has_waited)) or time.monotonic() > give_up_at:
+                return answered, gpu, facts
+            has_waited = True
+            await asyncio.sleep(_LOOK_AGAIN_AFTER)
+
+    def _must_wait(self, gpu: Gpu, facts: Facts, has_waited: bool = False) -> bool:
         """Says whether this probe has a claim, and only the context of another command's probe is in its way."""
         usage = gpu.poll.targets().get(self._target) if gpu.poll else None
-        is_taken = usage is not None and probe_safety.is_taken_by_a_probe(usage)
-        return self._claim != "none" and is_taken and self._why_no_context(gpu, facts) == "in_use"
+        if self._claim == "none" or not usage or self._why_no_context(gpu, facts) != "in_use":
+            return False
+        # A probe's memory can still show for a moment after its process has left the list.
+        return probe_safety.is_taken_by_a_probe(usage) or (has_waited and not usage.processes)
 
     async def _exercise(self, ordinal: int) -> None:
         """Has the child make a context and run its kernel, and records for how long the context exists."""
@@ -206,7 +214,7 @@ class Attempt:
         answered, gpu, facts = await self._poll_now()
         skip = self._skip_that_explains(failure, gpu, facts) if answered and gpu else None
         # A caller's probe gets a second try after "unavailable", and that try waits for the other probe to leave.
-        return "unavailable" if skip and gpu and self._must_wait_for_a_probe(gpu, facts) else skip
+        return "unavailable" if skip and gpu and self._must_wait(gpu, facts) else skip
 
     def _skip_that_explains(self, failure: ProbeFailure, gpu: Gpu, facts: Facts) -> Skip | None:
         usage = gpu.poll.targets().get(self._target) if gpu.poll else None
