@@ -161,23 +161,6 @@ groups:
           fix: The exporter's log says why the source failed.
           runbook_url: *source
 
-      - alert: GpuSlurmHooksBroken
-        expr: gpu_node:source:down{source="slurm_hooks"}
-        for: 15m
-        keep_firing_for: 2m
-        labels: {severity: warning}
-        annotations:
-          summary: >-
-            {{ if printf "gpu_node:simulated{instance=%q}" $labels.instance | query }}Simulated: {{ end -}}
-            The Slurm hooks on {{ $labels.instance }} don't work
-          description: The hooks have a bad setting or an error of their own, so jobs may start on a broken GPU.
-          fix: Run gpu-health-exporter slurm check-settings on the node, and read journalctl -t gpu-health-slurm.
-          runbook_url: >-
-            {{ with $externalLabels.runbook_base }}{{ . }}{{ else }}
-            {{- range printf "topk(1, gpu:runbook_base or on () gpu:runbook_server unless on () gpu_exporter_build_info{instance=%q})" $labels.instance | query }}
-            {{- reReplaceAll "/+$" "" .Labels.url }}/{{ else }}{{ with $labels.instance }}http://{{ . }}/{{ end }}{{ end }}
-            {{- end }}docs/runbooks/slurm_hooks_broken.md
-
       # Child processes get stuck on a GPU that is hung or fails its probes, and such a GPU has its own alert.
       - alert: GpuExporterChildrenStuck
         expr: |

@@ -1,6 +1,6 @@
 # The exporter's own alerts.
 rule_files: ["../*.rules.yml"]
-group_eval_order: [gpu-health-reasons, gpu-health-symptoms, gpu-health-slow-symptoms, gpu-health-exporter, gpu-health-problems, gpu-health-fleet]
+group_eval_order: [gpu-health-reasons, gpu-health-symptoms, gpu-health-slow-symptoms, gpu-health-exporter, gpu-health-problems, gpu-health-fleet, gpu-health-slurm]
 evaluation_interval: 1m
 
 tests:

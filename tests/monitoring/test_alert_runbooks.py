@@ -39,7 +39,7 @@ def test_a_page_says_when_to_send_the_card_back_where_that_can_come_of_it():
 
 
 def test_a_page_with_a_hosts_commands_leads_to_the_kubernetes_way():
-    texts = {page.stem: page.read_text() for page in PAGES if page.stem not in ("README", "slurm_hooks_broken")}
+    texts = {page.stem: page.read_text() for page in PAGES if not page.stem.startswith(("README", "slurm_"))}
     for_a_host = {name for name, text in texts.items() if re.search("sudo |systemctl|journalctl", text)}
     assert "fabric_not_ready" in for_a_host
     assert [name for name in for_a_host if "README.md#on-kubernetes" not in texts[name]] == []

@@ -20,5 +20,7 @@ def test_the_benchmark_gives_its_rules_and_panels_data_to_work_on():
     assert set(answers) == {each["title"] for each in panels("fleet")}
     assert {title for title, count in answers.items() if count == "0"} <= {
         "Sources that don't work",
+        "Drained by the Slurm hooks",
+        "Over the drain limit",
         "Firing alerts",  # from the reload of the rules until their next evaluation
     }

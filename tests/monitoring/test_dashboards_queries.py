@@ -11,6 +11,7 @@ import pytest
 from dashboards import DASHBOARDS, column, in_grafana, panel, panels, settings
 from gpu_health.model import xids
 from gpu_health.outputs.catalogue import FAMILIES
+from gpu_health.sources.slurm_hooks import REPORT_FILE
 from qualifying import record
 from rig import JOB, Node, becomes
 from servers import RULES, prometheus
@@ -40,6 +41,11 @@ def act_out(node):
     record(node, 5, "passed", speeds={"memory": 2e12, "fp32": 5e13})
     (node.folder / "jobs").mkdir()
     (node.folder / "jobs/5").write_text("78\n")
+
+
+def leave_slurm_report(node, **report):
+    node.state.mkdir(exist_ok=True)
+    (node.state / REPORT_FILE).write_text(json.dumps({"written_at": time.time(), **report}))
 
 
 class Fleet:
@@ -95,6 +101,8 @@ def fleet_on(program, folder):
             stack.callback(node.close)
         act_out(sick)
         driverless.fail(None, nvml=9)
+        leave_slurm_report(sick, drained_since=time.time() - 9000, waiting_since=time.time() - 7200)
+        leave_slurm_report(driverless, over_limit_at=time.time(), is_dry_run=True)
         exporters = {
             "sick": sick.start("--probe.interval=1h", f"--owners.job-mapping-dir={sick.folder / 'jobs'}"),
             "driverless": driverless.start(),
@@ -172,6 +180,10 @@ def the_fleet_adds_up(fleet):
     becomes(lambda: fleet.shown("fleet", "Firing alerts", "instance", "gpu", "reason").items() >= alerts.items(), True)
     lost_to = {"probe_failed", "gpu_lost", "driver_not_loaded"}
     becomes(lambda: set(fleet.shown("fleet", "GPU-hours lost", "reason")), lost_to)  # it takes a sample every 15 s
+    waited = fleet.shown("fleet", "Drained by the Slurm hooks", "instance")
+    assert {node: float(seconds) // 3600 for node, seconds in waited.items()} == {sick: 2}
+    assert set(fleet.shown("fleet", "Over the drain limit", "instance")) == {driverless}
+    assert fleet.shown("fleet", "In a dry run") == {"": "1"}
     assert fleet.shown("fleet", "GPUs by namespace", "pod_namespace") == {"ml": "3"}
     assert "0" not in fleet.shown("fleet", "Sources that don't work", "source").values()
     # These came before the first scrape, so no counter ever rose. GPU 5 had Xid 13 twice.

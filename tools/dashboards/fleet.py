@@ -8,7 +8,7 @@ from tools.dashboards import board, tables
 from tools.dashboards.board import Panel, Row
 from tools.dashboards.panels import Line, chart, figure, fixed_colour, state_counts, tally
 from tools.dashboards.promql import JOB, copied, exporters_down, firing, mig_mode, ranked_problems, recent_xids, seen
-from tools.dashboards.states import COLOURS, EFFECTS, MIG_MODES, PROBLEMS, ranks
+from tools.dashboards.states import COLOURS, EFFECTS, MIG_MODES, PROBLEMS, Look, ranks
 from tools.dashboards.tables import VALUE, Column, table
 
 MAX_PROBLEMS = 500
@@ -23,6 +23,7 @@ def dashboard() -> Dashboard:
     frame.with_variable(board.runbook_base(JOB))
     rows = [
         Row("Now", [*_counts(), _problems(), _alerts()]),
+        Row("Slurm", _slurm(), collapsed=True),
         Row("Over time", [*_history(), _hours_lost(), _reasons()]),
         Row("Use", _use()),
         Row("Xids", _xids()),
@@ -78,6 +79,40 @@ def _alerts() -> Panel:
         width=24,
         order=[tables.URGENCY, tables.NODE, tables.GPU],
     )
+
+
+def _slurm() -> list[Panel]:
+    drained, waiting = (f"gpu_slurm_{name}_since_timestamp_seconds{{{JOB}}}" for name in ("drained", "waiting"))
+    return [
+        table(
+            "Drained by the Slurm hooks",
+            f"The {MAX_PROBLEMS} nodes that have waited longest for an admin. A node does not wait yet while it runs "
+            "its last jobs or a test. Run sinfo -R to see the reasons.",
+            f"topk({MAX_PROBLEMS}, time() - {waiting} or 0 * {drained})",
+            tables.NODE,
+            Column(VALUE, "Waiting for", 150, units.DurationSeconds, looks={0: Look("not waiting yet")}),
+            empty="No node is drained by the hooks",
+            width=12,
+            height=6,
+        ),
+        table(
+            "Over the drain limit",
+            f"Up to {MAX_PROBLEMS} unfit nodes that the Slurm hooks leave in service, because drain-limit is reached.",
+            f"topk({MAX_PROBLEMS}, gpu_slurm_over_drain_limit{{{JOB}}})",
+            tables.NODE,
+            empty="No node is over the limit",
+            width=8,
+            height=6,
+            order=[tables.NODE],
+        ),
+        figure(
+            "In a dry run",
+            "Nodes on which the Slurm hooks only log what they would do.",
+            f"count(gpu_slurm_dry_run{{{JOB}}}) or 0 * count(gpu_exporter_build_info{{{JOB}}})",
+            width=4,
+            colour=COLOURS["degraded"],
+        ).height(6),
+    ]
 
 
 def _reasons() -> Panel:

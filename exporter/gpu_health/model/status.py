@@ -168,6 +168,15 @@ class SourceState(TypedDict):
     detail: str
 
 
+class SlurmStatus(TypedDict):
+    """What the Slurm hooks have done with the node. The entry is absent while they have nothing to report."""
+
+    drained_since: str | None
+    waiting_since: str | None  # since when the drained node has waited for an admin
+    over_drain_limit: bool  # whether the node is unfit, and `drain-limit` keeps it in service
+    dry_run: bool
+
+
 class Status(TypedDict):
     """What /status.json serves, and what `check` and `doctor` print with --format json. Times are ISO 8601, in UTC."""
 
@@ -188,6 +197,7 @@ class Status(TypedDict):
     history: list[EventStatus]
     recent_xids: list[XidEventStatus]
     recent_probes: list[EventStatus]
+    slurm: NotRequired[SlurmStatus]
 
 
 # How a probe on demand ended; "timeout" means that the caller's time ran out first.

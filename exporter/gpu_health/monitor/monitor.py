@@ -313,7 +313,7 @@ class Monitor:
         if abs(time.time() - now - self._unix_offset) > 0.25:
             self._unix_offset = time.time() - now
         own = {"state": self._disk_status(), "cuda": None if facts.paused else self._probes.status(facts)}
-        own["slurm_hooks"] = self._slurm_hooks.read(now)
+        own["slurm_hooks"], slurm_report = self._slurm_hooks.read(now)
         facts = replace(
             facts,
             stuck_probes=tuple(self._probes.stuck_pids()) if self._probes.is_stuck else (),
@@ -340,6 +340,7 @@ class Monitor:
                 "gpu_exporter_malformed_messages_total": malformed_messages(),
                 "gpu_exporter_dropped_log_lines_total": logs.dropped_lines(),
             },
+            slurm=slurm_report,
         )
         # Changes are recorded only after `run` has read the history file, so that no change is recorded twice.
         if self._has_begun:

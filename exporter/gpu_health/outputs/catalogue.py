@@ -125,6 +125,17 @@ NODE = _table(
      "Kernel log records since boot about communication between GPUs: nccl_segfault, peermem_invalid_context, "
      "nic_power or nic_overheat. They do not change any GPU's state."),
 )
+SLURM = _table(
+    "node",
+    ("gpu_slurm_drained_since_timestamp_seconds", "",
+     "When the Slurm hooks drained the node; absent unless the node has their drain now."),
+    ("gpu_slurm_waiting_since_timestamp_seconds", "",
+     "Since when the node that the Slurm hooks drained has waited for an admin: it has no job and no test left, "
+     "or it can't come back by itself. Absent otherwise."),
+    ("gpu_slurm_over_drain_limit", "",
+     "1 while the node is unfit, and the Slurm hooks leave it in service because of drain-limit; absent otherwise."),
+    ("gpu_slurm_dry_run", "", "1 while the Slurm hooks only log what they would do; absent otherwise."),
+)
 EXPORTER = _table(
     "node",
     ("gpu_exporter_build_info", "version python_version demo",
@@ -159,6 +170,7 @@ SECTIONS = {
     "Telemetry": TELEMETRY,
     "MIG instances": MIG,
     "Node": NODE,
+    "The Slurm hooks": SLURM,
     "The exporter itself": EXPORTER,
 }
 FAMILIES = {family.name: family for section in SECTIONS.values() for family in section}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 
 from gpu_health.common.text import counted, describe_owner, describe_process, duration, listed, parse_time, size
 from gpu_health.model.facts import Skip
@@ -110,6 +111,20 @@ def _hides_its_jobs(gpu: GpuStatus) -> bool:
     return is_skipped and bool(gpu["available"]) and not gpu["mig_enabled"] and gpu["unexplained_memory_bytes"] is None
 
 
+def _slurm_notes(status: Status) -> Iterator[str]:
+    """Yields what the Slurm hooks have done with the node."""
+    if not (slurm := status.get("slurm")):
+        return
+    if drained := slurm["drained_since"]:
+        since = slurm["waiting_since"]
+        waiting = f", and it has waited for an admin for {age(since, status)}" if since else ""
+        yield f"The Slurm hooks drained this node {age(drained, status)} ago{waiting}. Run sinfo -R to see why."
+    if slurm["over_drain_limit"]:
+        yield "The Slurm hooks have not drained this node, because their drain-limit is reached. Jobs still start here."
+    if slurm["dry_run"]:
+        yield "The Slurm hooks are in a dry run, so they drain no node and stop no job."
+
+
 def notes(status: Status) -> list[str]:
     """Returns the notes that a reader needs before trusting the rest of the report."""
     down = {name: source["detail"] for name, source in status["sources"].items() if not source["up"]}
@@ -124,6 +139,8 @@ def notes(status: Status) -> list[str]:
         f"GPU {listed(unprobed, most=8)} can't be probed: the driver doesn't show who uses its memory, as on WSL2, "
         "so a job may be running on it.": unprobed,
     }
-    return [note for note, applies in applies_by_note.items() if applies] + [
-        f"The data source {name} is down: {detail}" for name, detail in down.items()
+    return [
+        *(note for note, applies in applies_by_note.items() if applies),
+        *_slurm_notes(status),
+        *(f"The data source {name} is down: {detail}" for name, detail in down.items()),
     ]

@@ -27,6 +27,7 @@ from gpu_health.model.facts import (
 from gpu_health.model.qualification import Speed
 from gpu_health.model.reading_keys import ReadingKey
 from gpu_health.model.readings import READINGS
+from gpu_health.model.slurm_report import SlurmReport
 from gpu_health.model.snapshot import Snapshot
 from gpu_health.model.verdicts import STATES, Condition, GpuVerdict, InstanceVerdict
 from gpu_health.outputs.catalogue import FAMILIES, for_instance
@@ -267,6 +268,13 @@ def _namespaces(verdict: GpuVerdict) -> list[str]:
     return sorted({owner.pod_namespace for owner in owners if owner.pod_namespace})[:MAX_OWNERS]
 
 
+def _slurm(report: SlurmReport) -> Iterator[Sample]:
+    yield "gpu_slurm_drained_since_timestamp_seconds", (), report.drained_since and round(report.drained_since, 3)
+    yield "gpu_slurm_waiting_since_timestamp_seconds", (), report.waiting_since and round(report.waiting_since, 3)
+    yield "gpu_slurm_over_drain_limit", (), None if report.over_limit_at is None else 1
+    yield "gpu_slurm_dry_run", (), 1 if report.is_dry_run else None
+
+
 def _node(snapshot: Snapshot, demo: bool) -> Iterator[Sample]:
     facts, verdict, driver = snapshot.facts, snapshot.verdict, snapshot.facts.driver
     yield "gpu_node_fit", (), fitness.of_node(snapshot)
@@ -283,6 +291,8 @@ def _node(snapshot: Snapshot, demo: bool) -> Iterator[Sample]:
     if "kmsg" in facts.sources:
         for metric, events in _KERNEL_EVENTS.items():
             yield from _samples_by_label(metric, "event", {each: facts.kernel_events.get(each, 0) for each in events})
+    if snapshot.slurm:
+        yield from _slurm(snapshot.slurm)
     build = (
         ("version", __version__),
         ("python_version", platform.python_version()),

@@ -11,6 +11,7 @@ from gpu_health.common.text import iso_time
 from gpu_health.model import fitness
 from gpu_health.model.facts import WHOLE_GPU, Gpu, Identity, Memory, Owner, ProbeRecord, Process, Usage
 from gpu_health.model.qualification import Qualification
+from gpu_health.model.slurm_report import SlurmReport
 from gpu_health.model.snapshot import Event, Snapshot
 from gpu_health.model.status import (
     ConditionStatus,
@@ -24,6 +25,7 @@ from gpu_health.model.status import (
     ProbeStatus,
     ProcessStatus,
     QualifyStatus,
+    SlurmStatus,
     Status,
     StepStatus,
     XidEventStatus,
@@ -33,7 +35,7 @@ from gpu_health.model.verdicts import Condition, GpuVerdict, InstanceVerdict, St
 
 def document(snapshot: Snapshot, demo: bool) -> Status:
     facts, verdict = snapshot.facts, snapshot.verdict
-    return {
+    status: Status = {
         "node": given_node_name(),
         "version": __version__,
         "demo": demo,
@@ -51,6 +53,18 @@ def document(snapshot: Snapshot, demo: bool) -> Status:
         "history_cut_short": snapshot.changes_cut_short,
         "recent_xids": [_xid_event(event) for event in reversed(snapshot.recent_xids)],
         "recent_probes": _events(snapshot.recent_probes),
+    }
+    if snapshot.slurm:
+        status["slurm"] = _slurm(snapshot.slurm)
+    return status
+
+
+def _slurm(report: SlurmReport) -> SlurmStatus:
+    return {
+        "drained_since": None if report.drained_since is None else iso_time(report.drained_since),
+        "waiting_since": None if report.waiting_since is None else iso_time(report.waiting_since),
+        "over_drain_limit": report.over_limit_at is not None,
+        "dry_run": report.is_dry_run,
     }
 
 

@@ -26,6 +26,7 @@ NOT_STARTED = "the exporter did not start"  # the first words of the line that s
 REPORT_FILE = "slurm-report.json"
 _MAX_AGE = 3600.0  # After this many seconds without news, Slurm may no longer call the hook.
 _READ_INTERVAL = 2.0
+_LATEST_TIME = 2**35  # This Unix time is in the year 3058. A report with a later time is damaged.
 
 
 def file_name(hook: str) -> str:
@@ -51,18 +52,21 @@ def read_status(folder: Path, unix_now: float) -> SourceStatus | None:
 def read_report(folder: Path) -> SlurmReport | None:
     """Returns the hooks' last report about the node, or None if there is no readable report."""
     try:
-        return msgspec.json.decode(read_text(folder / REPORT_FILE), type=SlurmReport)
-    except msgspec.DecodeError:
+        report = msgspec.json.decode(read_text(folder / REPORT_FILE), type=SlurmReport)
+    except (msgspec.DecodeError, RecursionError):
         return None
+    times = (report.written_at, report.drained_since, report.waiting_since, report.over_limit_at)
+    return report if all(0 <= (each or 0) < _LATEST_TIME for each in times) else None
 
 
 def as_of(report: SlurmReport | None, unix_now: float) -> SlurmReport | None:
     """Returns what a report still means at this time.
 
     Slurm runs no health check on a node that it can't reach or whose registration is invalid. If the hooks have left
-    such a node drained, only an admin can bring it back.
+    such a node drained, only an admin can bring it back. A report from the future counts as old too, because the clock
+    may have been set back.
     """
-    if not report or unix_now - report.written_at < _MAX_AGE:
+    if not report or abs(unix_now - report.written_at) < _MAX_AGE:
         return report
     if report.drained_since is None:
         return None
@@ -76,8 +80,12 @@ class SlurmHooks:
         self._folder = folder
         self._next_read_at = 0.0
         self._status: SourceStatus | None = None
+        self._report: SlurmReport | None = None
 
-    def read(self, now: float) -> SourceStatus | None:
+    def read(self, now: float) -> tuple[SourceStatus | None, SlurmReport | None]:
+        """Returns whether the hooks work, and what they have done with the node."""
         if now >= self._next_read_at:
-            self._status, self._next_read_at = read_status(self._folder, time.time()), now + _READ_INTERVAL
-        return self._status
+            unix_now, self._next_read_at = time.time(), now + _READ_INTERVAL
+            self._status = read_status(self._folder, unix_now)
+            self._report = as_of(read_report(self._folder), unix_now)
+        return self._status, self._report
