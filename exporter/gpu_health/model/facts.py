@@ -128,7 +128,7 @@ class Usage:
     changed_at: float | None = None  # when a process last left or a mode last changed
     sibling_in_use: bool = False  # another compute instance that shares this instance's memory is in use
     drives_desktop: bool = False
-    other_probe: bool = False  # another command of the exporter has a context on the device
+    other_probe: bool = False  # only probes of other commands, of any user, have a context on the device
 
     @property
     def is_open(self) -> bool:
