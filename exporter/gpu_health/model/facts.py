@@ -300,7 +300,8 @@ class ProbeRecord:
     # What the last probe had to skip, so that a later probe must do it: starting at all, or creating a context.
     owes: Literal["start", "context"] | None = None
     wanted: bool = False  # something has happened that calls for a new probe
-    # The total time that cancelled probes in a row have waited for a context. At `probe.timeout` it counts as a hang.
+    is_on_demand: bool = False  # whether a caller asked for the last probe
+    # The total time that cancelled probes have waited for a context, since a probe last answered or a job last worked.
     cut_short_seconds: float = 0
     after_xid_at: float | None = None  # the start of the last probe that an Xid triggered
 

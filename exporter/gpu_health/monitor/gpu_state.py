@@ -12,6 +12,7 @@ from gpu_health.model.facts import WHOLE_GPU, Identity, MigInstance, Owner, Poll
 from gpu_health.model.policy import Policy
 from gpu_health.model.qualification import QualifyRun
 from gpu_health.model.readings import without_scraped
+from gpu_health.monitor.job_starts import JobStarts
 from gpu_health.monitor.probing.records import OwnContext
 from gpu_health.monitor.state_format import SavedGpu
 from gpu_health.monitor.usage import HostProcesses, UsageTracker
@@ -49,6 +50,7 @@ class GpuState:
         self._saved = saved
         self._modes = ""
         self._trackers: dict[str, UsageTracker] = {}
+        self._job_starts: dict[str, JobStarts] = {}
         self._mig_modes: tuple[bool | None, bool | None] | None = None
 
     def update_identity(self, seen: Identity) -> None:
@@ -151,6 +153,16 @@ class GpuState:
             if count and count > self.best.get(key, 0):
                 self.best[key] = count
         return self.poll
+
+    def follow_job_starts(self, poll: Poll, policy: Policy) -> list[str]:
+        """Returns the targets on which this poll is the first to show that a new job has worked."""
+        usages, utilisation = poll.targets(), None if poll.mig else poll.telemetry.get("gpu_utilization_ratio")
+        self._job_starts = {
+            target: self._job_starts.get(target) or JobStarts(policy.probe_timeout) for target in usages
+        }
+        return [
+            target for target, usage in usages.items() if self._job_starts[target].update(usage, utilisation, poll.at)
+        ]
 
     def _update_trackers(
         self, targets: list[str], mig_modes: tuple[bool | None, bool | None], host: HostProcesses, now: float

@@ -89,6 +89,8 @@ class NodeState:
         self.hangs.answered(address)
         contexts, runs = self.records.contexts(address, raw.began), qualifying.get(gpu.identity.uuid, {})
         poll = gpu.update(raw, contexts, runs, self._helpers, now)
+        for target in gpu.follow_job_starts(poll, self._policy):
+            self.records.job_worked(TargetKey(address, target))
         if address not in self._tenants:
             self._tenants[address] = Tenants((), self._policy.stale_after)
         given = [owner for owners in self._allocations(gpu.identity, poll).values() for owner in owners]

@@ -62,7 +62,20 @@ def is_confirmed(record: ProbeRecord, policy: Policy) -> bool:
     """Says whether the probes have failed often enough to raise a condition."""
     if not record.failure:
         return False
-    return record.streak >= FAILURES_FOR_A_VERDICT or (policy.out_of_time and record.has_timed_out)
+    # Probes on demand all start at once and slow each other down, so one timeout among them proves nothing.
+    one_is_enough = policy.out_of_time and record.has_timed_out and not record.is_on_demand
+    return record.streak >= FAILURES_FOR_A_VERDICT or one_is_enough
+
+
+def awaits_second_try(record: ProbeRecord, policy: Policy) -> bool:
+    """Says whether the target has timed out once, and no job has worked on it since.
+
+    Under Slurm's default limits, a Prolog never waits as long as `probe.timeout`. So probes that were cut short count
+    as one timeout once their time adds up to that.
+    """
+    if record.streak >= FAILURES_FOR_A_VERDICT:
+        return False
+    return (record.has_timed_out and record.streak > 0) or record.cut_short_seconds >= policy.probe_timeout
 
 
 def summarise_cuda_init(facts: Facts, explained: Collection[str], policy: Policy, now: float) -> CudaInitSummary:
@@ -225,7 +238,8 @@ def failed_probe(gpu: Gpu, target: str, cuda_init: CudaInitSummary, facts: Facts
     if record.excuse and not (record.excuse == "node_cuinit" and cuda_init.visible == 0):
         return None
     failure, identity = record.failure, gpu.identity
-    if failure.phase == "init" and (cuda_init.shared or cuda_init.undecided):
+    # A hang does not wait for the other GPUs' answers. They may take as long, and a job may be about to start.
+    if failure.phase == "init" and (cuda_init.shared or (cuda_init.undecided and not record.has_timed_out)):
         return None
     if failure.phase == "init" and failure.code == probe_safety.NO_DEVICE:
         return _invisible(gpu, target, failure, facts)

@@ -27,6 +27,7 @@ class RunnerLoad(NamedTuple):
     # for the old process and starts no new one.
     still_alive: Collection[TargetKey] = ()
     repeats: bool = True  # if false, each target is probed only until there is a verdict on it
+    has_lone_probe: bool = False  # whether a probe on demand must run alone, so that no other may start
 
 
 class Plan(NamedTuple):
@@ -117,8 +118,9 @@ def plan(gpus: Iterable[Gpu], facts: Facts, policy: Policy, load: RunnerLoad, no
                 is_retry = record.streak == 1 and not cuda_rules.init_error(record)
                 due.append((-math.inf if is_retry else at, key))
     start: list[TargetKey] = []
+    room = 0 if load.has_lone_probe else MAX_AT_ONCE - len(load.running)
     for _, key in sorted(due, key=lambda waiting: waiting[0]):
-        if key.address not in busy and len(load.running) + len(start) < MAX_AT_ONCE:
+        if key.address not in busy and len(start) < room:
             busy.add(key.address)
             start.append(key)
     return Plan(start, skip, wake_at, is_incomplete)

@@ -101,10 +101,11 @@ class ProbeRecords:
 
     # The steps of a probe
 
-    def began(self, key: TargetKey, now: float, after_xid: bool = False) -> None:
+    def began(self, key: TargetKey, now: float, after_xid: bool = False, is_on_demand: bool = False) -> None:
         record = self.get(key)
         after_xid_at = now if after_xid else record.after_xid_at
-        self._put(key, replace(record, began=now, owes=None, wanted=False, after_xid_at=after_xid_at))
+        record = replace(record, began=now, owes=None, wanted=False)
+        self._put(key, replace(record, after_xid_at=after_xid_at, is_on_demand=is_on_demand))
 
     def context_began(self, key: TargetKey, context: OwnContext) -> None:
         self._contexts[key] = context
@@ -127,6 +128,11 @@ class ProbeRecords:
         # fails on one GPU or on all.
         if _how_cuinit_went(before) != _how_cuinit_went(after):
             self.request_probes(lambda other: other != key)
+
+    def confirm(self, key: TargetKey) -> None:
+        """Makes the target's failure count as confirmed, because it was the failure of a second try."""
+        if (record := self.get(key)).failure:
+            self._put(key, replace(record, streak=max(record.streak, cuda_rules.FAILURES_FOR_A_VERDICT)))
 
     def cancelled(self, key: TargetKey, now: float) -> None:
         if (record := self.get(key)).began is not None:
@@ -157,7 +163,14 @@ class ProbeRecords:
                     records[target] = replace(record, wanted=True)
 
     def clear_failure(self, key: TargetKey) -> None:
-        self._put(key, _without_failure(self.get(key)))
+        self._put(key, replace(_without_failure(self.get(key)), cut_short_seconds=0))
+
+    def job_worked(self, key: TargetKey) -> None:
+        """Forgets the probes that were cut short, and lets a single timeout no longer count towards a verdict."""
+        record = self.get(key)
+        is_single_timeout = record.has_timed_out and record.streak == 1
+        if is_single_timeout or record.cut_short_seconds:
+            self._put(key, replace(record, cut_short_seconds=0, streak=0 if is_single_timeout else record.streak))
 
     def note_explained_failures(self, verdict: Verdict, policy: Policy, now: float) -> bool:
         """Marks the probe failures that a condition in the verdict explains.

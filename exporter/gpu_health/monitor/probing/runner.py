@@ -15,6 +15,7 @@ from gpu_health.model.facts import Claim, Facts, Gpu, Phase, ProbeFailure, Skip,
 from gpu_health.monitor.probing import plan
 from gpu_health.monitor.probing.attempt import Attempt, ProbeOptions
 from gpu_health.monitor.probing.records import ProbeResult, TargetKey
+from gpu_health.monitor.probing.turns import Turns
 from gpu_health.sources.child import Child, wait_while_running
 from gpu_health.verdict import cuda_rules, probe_safety
 
@@ -26,6 +27,7 @@ _SUSPECT_AFTER = 3.0
 class _Running(NamedTuple):
     task: asyncio.Task[ProbeResult]
     claim: Claim
+    is_on_demand: bool
 
 
 class Runner:
@@ -48,6 +50,7 @@ class Runner:
         self._timer: asyncio.TimerHandle | None = None
         # The number of callers that wait for each target. The plan starts no probe on these targets.
         self.on_demand: Counter[TargetKey] = Counter()
+        self.turns = Turns()
         self.is_incomplete = True  # whether the verdict still waits for a probe
 
     def children(self, is_wanted: Callable[[TargetKey], bool] = lambda _: True) -> list[Child]:
@@ -63,6 +66,9 @@ class Runner:
 
     def running(self, key: TargetKey) -> asyncio.Task[ProbeResult] | None:
         return self._running[key].task if key in self._running else None
+
+    def running_targets(self) -> set[TargetKey]:
+        return set(self._running)
 
     def status(self, facts: Facts) -> SourceStatus | None:
         """Returns whether probes are able to run, as the status of the source "cuda", or None if that is not known."""
@@ -91,7 +97,8 @@ class Runner:
             return
         now = time.monotonic()
         gpus = {gpu.identity.address: gpu for gpu in facts.gpus if gpu.identity.address and self._is_routine(gpu)}
-        load = plan.RunnerLoad({*self._running, *+self.on_demand}, self.is_stuck, self.still_alive(), self._repeats)
+        taken = {*self._running, *+self.on_demand}
+        load = plan.RunnerLoad(taken, self.is_stuck, self.still_alive(), self._repeats, self.turns.has_lone_probe)
         start, skip, wake_at, self.is_incomplete = plan.plan(gpus.values(), facts, self.setup.policy, load, now)
         for key, reason in skip.items():
             self.skip(gpus[key.address], key.target, reason)
@@ -124,38 +131,48 @@ class Runner:
             if attempt:
                 attempt.probe.child.end()
 
+    def cancel_routine(self, keys: Iterable[TargetKey]) -> None:
+        """Cancels those of the targets' running probes that no caller waits for."""
+        self.cancel([key for key in keys if key in self._running and not self._running[key].is_on_demand])
+
     def skip(self, gpu: Gpu, target: str, reason: Skip) -> None:
         self._begin(gpu, target)
         self._end(gpu, target, ProbeResult(skip=reason, owes="start"))
 
-    def cut_short(self, gpu: Gpu, target: str, phase: Phase, seconds: float) -> None:
-        """Records a probe that was cancelled because its caller ran out of time.
+    def cut_short(self, gpu: Gpu, target: str, phase: Phase, seconds: float) -> ProbeResult:
+        """Records a probe that was cancelled after `seconds` on its context, and returns its result.
 
-        A Slurm Prolog never waits as long as `probe.timeout`. So the seconds that cancelled probes have hung on a
-        context are added up, and the target fails when the sum reaches that timeout.
+        The probe has failed only if it seems hung, and the target had already timed out.
         """
-        record = self.setup.records.get(TargetKey(gpu.identity.address, target))
-        self._begin(gpu, target)
-        if seconds < _SUSPECT_AFTER:
-            self._end(gpu, target, ProbeResult(skip="killed"))
-        elif record.has_timed_out or record.cut_short_seconds + seconds >= self.setup.policy.probe_timeout:
-            self._end(gpu, target, ProbeResult(ProbeFailure(phase, "timeout"), for_context=True))
-        else:
-            self._end(gpu, target, ProbeResult(skip="killed", cut_short_after=seconds))
+        record, policy = self.setup.records.get(TargetKey(gpu.identity.address, target)), self.setup.policy
+        is_known_to_hang = record.has_timed_out and cuda_rules.is_confirmed(record, policy)
+        seems_hung = seconds >= _SUSPECT_AFTER
+        if seems_hung and (is_known_to_hang or cuda_rules.awaits_second_try(record, policy)):
+            return self.time_out_again(gpu, target, ProbeResult(ProbeFailure(phase, "timeout"), for_context=True))
+        self._begin(gpu, target, is_on_demand=True)
+        return self._end(gpu, target, ProbeResult(skip="killed", cut_short_after=seconds if seems_hung else 0))
+
+    def time_out_again(self, gpu: Gpu, target: str, timeout: ProbeResult) -> ProbeResult:
+        """Records that a second try did not end in its caller's time, which makes the target fail."""
+        self._begin(gpu, target, is_on_demand=True)
+        self._end(gpu, target, timeout)
+        self.setup.records.confirm(TargetKey(gpu.identity.address, target))
+        return timeout
 
     def start(
-        self, gpu: Gpu, target: str, facts: Facts, claim: Claim = "none", may_make_context: bool = True
+        self, gpu: Gpu, target: str, facts: Facts, claim: Claim | None = None, may_make_context: bool = True
     ) -> asyncio.Task[ProbeResult]:
+        """Starts a probe. It is a routine probe if there is no caller's `claim`."""
         key = TargetKey(gpu.identity.address, target)
-        self._begin(gpu, target)
-        task = self._tasks.spawn(self._run(gpu, target, facts, claim, may_make_context))
-        self._running[key] = _Running(task, claim)
+        self._begin(gpu, target, is_on_demand=claim is not None)
+        task = self._tasks.spawn(self._run(gpu, target, facts, claim or "none", may_make_context))
+        self._running[key] = _Running(task, claim or "none", claim is not None)
         task.add_done_callback(self._tasks.guarded(lambda _: self._finished(key, task)))
         return task
 
-    def _begin(self, gpu: Gpu, target: str) -> None:
-        key = TargetKey(gpu.identity.address, target)
-        self.setup.records.began(key, time.monotonic(), plan.awaits_xid_probe(gpu, self.setup.records.get(key)))
+    def _begin(self, gpu: Gpu, target: str, is_on_demand: bool = False) -> None:
+        key, records = TargetKey(gpu.identity.address, target), self.setup.records
+        records.began(key, time.monotonic(), plan.awaits_xid_probe(gpu, records.get(key)), is_on_demand)
 
     def _end(self, gpu: Gpu, target: str, result: ProbeResult) -> ProbeResult:
         self.setup.records.ended(TargetKey(gpu.identity.address, target), result, time.monotonic())
