@@ -287,7 +287,7 @@ groups:
     labels:
       reason: fault_recurring
       cause: This card has had at least three faults in 7 days. Resets and reboots have not cured it.
-      fix: Take the GPU out of service. After a repair, run gpu-health-exporter qualify. A pass clears the fault count.
+      fix: Take the GPU out of service. After a repair, run gpu-health-exporter qualify. Only a pass, or clear --recurring, starts the fault count again.
   - record: gpu:reason:rank
     expr: vector(4)
     labels:

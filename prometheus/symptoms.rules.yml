@@ -110,7 +110,7 @@ groups:
 
       # Faults are counted by UUID, so the history follows the card, and a replacement starts at zero. This rule is
       # silent once the exporter has raised the condition fault_recurring, because only the exporter's count starts
-      # again after clear or qualify. The rule is also silent for a week after the card has passed qualify.
+      # again after clear --recurring or qualify. The rule is also silent for a week after the card has passed qualify.
       - record: gpu:symptom
         labels: {reason: fault_recurring, action: investigate}
         expr: |

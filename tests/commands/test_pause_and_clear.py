@@ -91,6 +91,28 @@ def test_clear_forgets_faults_for_good_and_keeps_counts(node):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("daemon", [True, False])
+def test_only_clear_recurring_starts_the_fault_count_again(node, daemon):
+    exporter = node.start("--probe.interval=0")
+    for count in (1, 2, 3):
+        node.log(node.xid_line(0, 95), node.xid_line(1, 95))
+        soon(lambda: all("xid_fault" in verdict for verdict in exporter.verdicts()))
+        done = node.command("clear", *["--gpus=0,1"] * (count == 2))
+        assert (done.returncode, "fault_recurring still stands" in done.stdout) == (0, count == 3)
+    assert exporter.verdicts() == ["degraded fault_recurring"] * 2
+    assert "clear --recurring" in exporter.condition("fault_recurring")["fix"]
+    if not daemon:
+        exporter.stop()
+        assert node.command("clear").returncode == 1
+    done = node.command("clear", "--recurring", "--gpus=1")
+    assert (done.returncode, "still stands" in done.stdout) == (0, False)
+    if daemon:
+        exporter.stop(signal.SIGKILL)
+    node.reboot()
+    assert node.start("--probe.interval=0").verdicts() == ["degraded fault_recurring", "ready"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["pause", "resume", "clear"])
 def test_without_permission(node, capsys, command):
     with tempfile.TemporaryDirectory() as folder:  # pytest's own is closed to other users

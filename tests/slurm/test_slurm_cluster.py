@@ -224,7 +224,7 @@ def test_a_job_is_told_that_its_gpu_failed_and_a_card_that_keeps_failing_stays_o
         if not left:
             becomes(cluster.check_health, "idle none")
     assert "GPU 1: fault_recurring" in cluster.check_health()
-    assert node.command("clear", "--gpus=1").returncode == 0
+    assert node.command("clear", "--recurring", "--gpus=1").returncode == 0
     becomes(cluster.check_health, "idle none")
 
 

@@ -69,6 +69,13 @@ class Machine:
     def clear(self):
         self.cards.clear(lambda _: True, self.now)
 
+    def clear_recurring(self):
+        self.cards.clear(lambda _: True, self.now, recurring=True)
+
+    def upgrade(self):
+        """The last release did not save `has_recurred`."""
+        self.cards = Cards((replace(card, has_recurred=False) for card in self.cards.saved()), fault_hold=600)
+
     def reload(self):
         self.cards.note_repair(self.now)
 
@@ -93,7 +100,8 @@ class Machine:
         self.cards.identify(replace(NEIGHBOUR, address=SLOT))
 
     def recurs(self):
-        gpu = Gpu(self.seated, card_faults=self.cards.of(self.seated, has_failed=False).faults)
+        card = self.cards.of(self.seated, has_failed=False)
+        gpu = Gpu(self.seated, card_faults=card.faults, has_recurred=card.has_recurred)
         return bool(list(history_rules.recurring(gpu, self.now)))
 
 
@@ -107,13 +115,20 @@ class Machine:
         ("fault wait:1 fault wait:1 fault", False),
         ("fault well fault well fault", False),
         ("fault clear fault clear fault", False),
-        ("fault clear well fault clear well fault clear well", False),
-        ("fault clear well fault clear well fault reboot up clear fault", False),
+        ("fault clear well fault clear well fault clear well", True),
+        ("fault clear well fault clear well fault reboot up clear reboot up clear", True),
+        ("fault clear well fault clear well fault clear_recurring well", False),
+        ("fault clear well fault clear well fault clear_recurring well fault clear well fault", False),
+        ("fault clear well fault clear_recurring well fault", False),
+        ("fault clear_recurring well fault clear well fault clear well fault", True),
         ("fault reboot:4 up fault reboot:4 up fault", False),
         ("fault reboot:3 up fault reboot:3 up fault", True),
-        ("fault reboot:3 up fault reboot:3 up fault wait:1", False),
+        ("fault reboot:3 up fault reboot:3 up fault wait:1", True),
+        ("fault reboot up fault reboot up fault reboot:30 up wait:30 fault clear well", True),
+        ("fault reboot up fault reboot up fault upgrade wait:7 well", False),
+        ("fault reboot up fault reboot up fault upgrade well wait:7", True),
         ("fault clear well clock:365 fault reboot up clock:-730 fault reboot up", True),
-        ("fault reboot up fault reboot up fault reboot:-365 up wait:7", False),
+        ("fault reboot up fault reboot:-365 up wait:7 fault", False),
         ("fault reboot up fault reboot up fault reboot swap up", False),
         ("fault reboot up fault reboot up fault reboot move up", True),
         ("fault reboot lost_unnamed reboot lost_unnamed reboot up", True),

@@ -109,6 +109,8 @@ THREE_FAULTS = "fault reboot fault reboot fault reboot"
         ("failed mig:2 passed:0 passed:1 mig", "ready"),
         (THREE_FAULTS, "degraded fault_recurring"),
         (f"{THREE_FAULTS} passed reboot", "ready"),
+        (f"{THREE_FAULTS} clear restart", "degraded fault_recurring"),
+        (f"{THREE_FAULTS} passed fault reboot fault reboot", "ready"),
         (f"{THREE_FAULTS} cant_tell", "degraded fault_recurring"),
         (f"{THREE_FAULTS} slow", "degraded fault_recurring qualify_slow"),
         (f"{THREE_FAULTS} mig:2 passed:0", "degraded fault_recurring"),

@@ -24,6 +24,7 @@ from gpu_health.state import daemon_findings
 from gpu_health.state.folder import StateFolder
 from gpu_health.state.socket_client import Answer, Request
 from gpu_health.state.socket_server import ControlServer
+from gpu_health.verdict import history_rules
 from gpu_health.web.routes import HistoryRoute, Routes
 from gpu_health.web.serving import WebService, handle_signals_during_start
 
@@ -53,10 +54,15 @@ async def answer_request(monitor: Monitor, demo: bool, request: Request) -> Answ
         return {"error": str(error)}
     if request["do"] == "heed_pauses":
         return {"held_by": await monitor.release_driver(_CHILDREN_END_WITHIN)}
-    cleared, saved = await monitor.clear(addresses if names else None)
-    gpus = (gpu for gpu in facts.gpus if not names or gpu.identity.address in addresses)
-    results = [result.number for gpu in gpus for result in gpu.qualify_findings]
-    return {"cleared": cleared, "saved": saved, "results": results}
+    gpus = [gpu for gpu in facts.gpus if not names or gpu.identity.address in addresses]
+    recurring = request.get("recurring", False)
+    cleared, saved = await monitor.clear(addresses if names else None, recurring)
+    return {
+        "cleared": cleared,
+        "saved": saved,
+        "results": [result.number for gpu in gpus for result in gpu.qualify_findings],
+        "recurring": [] if recurring else history_rules.recurring_names(gpus, time.monotonic()),
+    }
 
 
 def _addresses(facts: Facts, names: list[str]) -> list[str]:

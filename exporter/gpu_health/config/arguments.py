@@ -56,6 +56,7 @@ EXAMPLES: dict[str, dict[str, str]] = {
     "clear": {
         "--gpus 3": "clear one GPU's faults",
         "": "clear all the faults of the node",
+        "--recurring --gpus 3": "also end its fault_recurring",
     },
     "bundle": {"--gpus 3 --output gpu3.tar.gz": "write a file for a support ticket"},
     "slurm": {"check-settings": "check slurm-hooks.conf after a change"},

@@ -380,6 +380,7 @@ class Gpu:
     hidden_instances: int | None = 0  # how many MIG instances NVML hides from the exporter; None if unknown
     xid_hits: tuple[XidHit, ...] = ()  # oldest first
     card_faults: tuple[float, ...] = ()  # when each of this card's hardware faults began, in earlier boots too
+    has_recurred: bool = False  # whether those faults raised `fault_recurring`; they then count however old they are
     qualifying: Mapping[str, QualifyRun] = field(default_factory=dict)  # by target
     qualified: Mapping[str, Qualification] = field(default_factory=dict)  # each target's last result, of any boot
     qualify_findings: tuple[Qualification, ...] = ()  # the failed and slow results that still apply, oldest first

@@ -151,7 +151,8 @@ REASONS: dict[ReasonName, Reason] = {
     "fault_recurring": Reason(
         "gpu", "degraded", "investigate",
         "This card had at least three hardware faults in 7 days, despite repairs or reboots in between.",
-        "Take the GPU out of service. After a repair, run gpu-health-exporter qualify. A pass clears the fault count."),
+        "Take the GPU out of service. After a repair, run gpu-health-exporter qualify. Only a pass, or clear "
+        "--recurring, starts the fault count again."),
     "qualifying": Reason(
         "gpu", "busy", "none", "The qualify command is testing the GPU.",
         "Wait. The test stops by itself if a job needs the GPU, or if someone runs pause or probe --reserved.",

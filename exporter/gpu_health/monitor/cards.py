@@ -59,7 +59,17 @@ def with_targets(card: Card, targets: Collection[str]) -> Card:
     faults = tuple(began for began in card.faults if not has_passed or began > first.at)
     if (qualified, faults) == (card.qualified, card.faults):
         return card
-    return replace(card, qualified=qualified, faults=faults)
+    return with_faults(replace(card, qualified=qualified), faults)
+
+
+def with_faults(card: Card, faults: tuple[float, ...]) -> Card:
+    """Returns the card with only these of its faults. If too few are left, `fault_recurring` ends."""
+    return replace(card, faults=faults, has_recurred=card.has_recurred and len(faults) >= history_rules.FAULTS_TO_RECUR)
+
+
+def recurs(card: Card, now: float) -> bool:
+    """Says whether the card has had enough faults for `fault_recurring`."""
+    return len(history_rules.counting(card.faults, card.has_recurred, now)) >= history_rules.FAULTS_TO_RECUR
 
 
 def in_this_boot(saved: Saved, boot_id: str, now: float, unix: float) -> tuple[Card, ...]:
@@ -72,10 +82,11 @@ def in_this_boot(saved: Saved, boot_id: str, now: float, unix: float) -> tuple[C
         Card(
             card.identity,
             card.is_seated,
-            history_rules.recent((began + shift for began in card.faults), now),
+            history_rules.counting((began + shift for began in card.faults), card.has_recurred, now),
             is_awaited=card.is_awaited or (card.had_fault and card.is_seated),
             qualified=tuple(replace(result, at=result.at + shift) for result in card.qualified),
             cleared_through=card.cleared_through,
+            has_recurred=card.has_recurred,
         )
         for card in saved.cards
     )
@@ -139,7 +150,7 @@ class Cards:
                     and _was_given_to_this_process(gpu)
                 )
                 if is_new and not history_rules.is_bystander(verdict, verdicts):
-                    faults = (*history_rules.recent(card.faults, now), now)[-_MAX_FAULTS:]
+                    faults = (*history_rules.counting(card.faults, card.has_recurred, now), now)[-_MAX_FAULTS:]
                     card, counted = replace(card, faults=faults, failing_since=now, is_repaired=False), True
                 self._put(card)
             if not card or card.failing_since is None or history_rules.has_hardware_fault(verdict):
@@ -147,6 +158,9 @@ class Cards:
             # A fault that ends and comes back by itself within `fault_hold` seconds counts as one fault.
             if verdict.poll and not gpu.trouble and (card.is_repaired or now - card.failing_since >= self._fault_hold):
                 self._put(replace(card, failing_since=None))
+        for card in self.saved():
+            if card.faults and not card.has_recurred and recurs(card, now):
+                self._put(replace(card, faults=history_rules.counting(card.faults, False, now), has_recurred=True))
         return counted
 
     def take_results(
@@ -178,15 +192,16 @@ class Cards:
             if card.failing_since is not None and card.failing_since <= at:
                 self._put(replace(card, is_repaired=True))
 
-    def clear(self, is_cleared: Callable[[str], bool], now: float) -> int:
-        """Carries out `clear` for the cards whose addresses are chosen. Returns how many conditions are ended."""
+    def clear(self, is_cleared: Callable[[str], bool], now: float, recurring: bool = False) -> int:
+        """Carries out `clear` for the cards whose addresses are chosen. Returns how many conditions are ended.
+
+        The cards count as repaired. Their fault count starts again only with `recurring`.
+        """
         ended = 0
         for card in self.saved():
             if is_cleared(card.identity.address) and (card.is_seated or card.is_awaited):
-                recurs = len(history_rules.recent(card.faults, now)) >= history_rules.FAULTS_TO_RECUR
-                faults = () if recurs else card.faults
-                ended += recurs + card.is_awaited + len(findings(card))
-                cleared = replace(card, faults=faults, cleared_through=last_number(card))
+                ended += (recurring and recurs(card, now)) + card.is_awaited + len(findings(card))
+                cleared = replace(with_faults(card, ()) if recurring else card, cleared_through=last_number(card))
                 self._put(replace(cleared, is_repaired=True, had_fault=False, is_awaited=False))
         return ended
 

@@ -27,14 +27,19 @@ class JobStarts:
         if usage.unexplained:
             sizes[_UNLISTED] = usage.unexplained
         before, self._sizes = sizes if self._sizes is None else self._sizes, sizes
-        starting = self._starting | dict.fromkeys(sizes.keys() - before.keys(), now)
+        newcomers = sizes.keys() - before.keys()
+        # Beside a listed process, or just after one has left, unexplained memory may be that process's.
+        if (sizes.keys() | before.keys()) - {_UNLISTED}:
+            newcomers.discard(_UNLISTED)
+        starting = self._starting | dict.fromkeys(newcomers, now)
 
         def has_worked(pid: int) -> bool:
             size = sizes[pid] if pid in sizes else before[pid]
             # Where the driver hides a figure, the job is believed, so that a healthy GPU is never condemned.
             if size is None or size > OWN_CONTEXT:
                 return True
-            has_ended_soon = pid not in sizes and now - starting[pid] < self._longest_start
+            # A little unexplained memory that soon goes may be what was left of a probe.
+            has_ended_soon = pid != _UNLISTED and pid not in sizes and now - starting[pid] < self._longest_start
             return size >= SMALLEST_CONTEXT and (has_ended_soon or utilisation != 0)
 
         worked = set(filter(has_worked, starting))

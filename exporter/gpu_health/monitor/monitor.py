@@ -159,13 +159,13 @@ class Monitor:
             held_by.update(self._observer.left_behind.alive())
         return sorted(held_by.union(of_earlier_daemons))
 
-    async def clear(self, addresses: Sequence[str] | None) -> tuple[int, bool]:
+    async def clear(self, addresses: Sequence[str] | None, recurring: bool) -> tuple[int, bool]:
         """Clears the faults of the given GPUs, or of the whole node if `addresses` is None.
 
         Returns how many faults were cleared, and whether the change was saved to the state file.
         """
-        cleared = self._observer.node.clear(addresses, time.monotonic())
-        self._recording.cleared(addresses, time.time())
+        cleared = self._observer.node.clear(addresses, time.monotonic(), recurring)
+        self._recording.cleared(addresses, time.time(), recurring)
         log.info("faults were cleared on request", extra={"gpus": ",".join(addresses or ["all"]), "faults": cleared})
         is_saved = await self._state_file.save(self._saved(), timeout=3, force=True)
         await self.publish()

@@ -147,8 +147,11 @@ class NodeState:
         for gpu in self._inventory.known.values():
             gpu.forget_poll()
 
-    def clear(self, addresses: Collection[str] | None, now: float) -> int:
-        """Forgets the faults of the given GPUs, or of the whole node for None. Returns how many faults there were."""
+    def clear(self, addresses: Collection[str] | None, now: float, recurring: bool = False) -> int:
+        """Forgets the faults of the given GPUs, or of the whole node for None. Returns how many faults there were.
+
+        With `recurring`, the count towards `fault_recurring` starts again too.
+        """
         for address, gpu in self._inventory.known.items():
             if addresses is None or address in addresses:
                 gpu.forget_best_links()
@@ -159,7 +162,7 @@ class NodeState:
         def is_cleared(address: str) -> bool:
             return addresses is None or (address != NODE and address in addresses)
 
-        return self._faults.clear(is_cleared) + self.cards.clear(is_cleared, now)
+        return self._faults.clear(is_cleared) + self.cards.clear(is_cleared, now, recurring)
 
     # Updates as time passes
 
@@ -310,6 +313,7 @@ class NodeState:
             hidden_instances=seen.hidden_instances.get(address, 0),
             xid_hits=counted.hits,
             card_faults=card.faults,
+            has_recurred=card.has_recurred,
             qualifying=seen.qualifying.get(state.identity.uuid, {}),
             qualified={result.target: result for result in card.qualified},
             qualify_findings=cards.findings(card),

@@ -222,13 +222,14 @@ class HistoryRecorder:
     def qualified(self, card: Identity, result: Qualification) -> None:
         self.pending.add(answer.qualify_entry(card, result), key=f"qualify {result.number}")
 
-    def cleared(self, addresses: Sequence[str] | None, unix: float) -> None:
+    def cleared(self, addresses: Sequence[str] | None, unix: float, recurring: bool = False) -> None:
         # An event after a repair is not a repeat of an event before the repair.
         self.pending.stop_merging_repeats()
         failing = (card.identity.address for card in self._node.cards.saved() if card.failing_since is not None)
+        summary = "Faults were cleared on request" + ", and the fault count starts again" * recurring
         for address in [NODE, *failing] if addresses is None else addresses:
             card, is_guess = self._node.card_in(address)
-            self.pending.add(Entry("repair", unix, "Faults were cleared on request", card, is_guess, reason="clear"))
+            self.pending.add(Entry("repair", unix, summary, card, is_guess, reason="clear"))
 
     def judged(self, snapshot: Snapshot) -> None:
         """Records what has changed since the last verdict, and whether the daemon would notice an Xid now."""

@@ -85,6 +85,7 @@ class Card:
     # The last `qualify` result of each target. If that result is "can't tell", the last definite result is kept too.
     qualified: tuple[Qualification, ...] = ()
     cleared_through: int = 0  # `clear` has ended the `qualify` results up to this number
+    has_recurred: bool = False  # whether `faults` raised `fault_recurring`; they then count however old they are
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ class PausesChanged(TypedDict):
 class Clear(TypedDict):
     do: Literal["clear"]
     gpus: list[str]
+    recurring: NotRequired[bool]  # whether the count towards `fault_recurring` starts again too
 
 
 class Probe(TypedDict):
@@ -60,6 +61,7 @@ class Answer(TypedDict, total=False):
     cleared: int
     saved: bool
     results: list[int]  # the numbers of the qualify results that were cleared
+    recurring: list[str]  # the names of the cleared GPUs that still have `fault_recurring`
     outcomes: dict[str, Outcome]
     status: Status
 

@@ -40,27 +40,39 @@ def is_bystander(verdict: GpuVerdict, all_gpus: Sequence[GpuVerdict]) -> bool:
     return any(other is not verdict and has_hardware_fault(other) for other in all_gpus)
 
 
-def recent(faults: Iterable[float], now: float) -> tuple[float, ...]:
-    """Returns the start times of the faults that are recent enough to count towards `fault_recurring`."""
-    return tuple(began for began in faults if now - began < RECURS_WITHIN)
+def counting(faults: Iterable[float], has_recurred: bool, now: float) -> tuple[float, ...]:
+    """Returns the start times of the faults that count towards `fault_recurring`.
+
+    Once a card has that condition, time does not end it. A card that is out of service can't fail again, so a quiet
+    week says nothing about it.
+    """
+    return tuple(began for began in faults if has_recurred or now - began < RECURS_WITHIN)
 
 
 def recurring(gpu: Gpu, now: float) -> Iterator[Condition]:
-    if len(faults := recent(gpu.card_faults, now)) < FAULTS_TO_RECUR:
+    if len(faults := counting(gpu.card_faults, gpu.has_recurred, now)) < FAULTS_TO_RECUR:
         return
     name = fixes.name(gpu.identity)
     yield condition(
         "fault_recurring",
-        f"This card has had {len(faults)} hardware faults in 7 days, despite repairs or reboots in between.",
+        f"This card has had {len(faults)} hardware faults, at least {FAULTS_TO_RECUR} of them within 7 days, despite "
+        "repairs or reboots in between.",
         fixes.exporter(
             "Keep the card out of service, and collect the evidence for the vendor's ticket", "bundle", name
         ),
         fixes.exporter(
             "After a repair, test the card. If it passes, its fault count goes back to zero", "qualify", name
         ),
-        fixes.exporter("If you trust the card without a test, set its fault count back to zero", "clear", name),
+        fixes.exporter(
+            "If you trust the card without a test, set its fault count back to zero", "clear --recurring", name
+        ),
         since=faults[FAULTS_TO_RECUR - 1],
     )
+
+
+def recurring_names(gpus: Iterable[Gpu], now: float) -> list[str]:
+    """Returns a name for `--gpus` for each GPU that has `fault_recurring`, even while a pause hides the condition."""
+    return [fixes.name(gpu.identity) for gpu in gpus if any(recurring(gpu, now))]
 
 
 def missing(facts: Facts, policy: Policy) -> Iterator[Condition]:
