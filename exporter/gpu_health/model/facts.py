@@ -300,7 +300,8 @@ class ProbeRecord:
     # What the last probe had to skip, so that a later probe must do it: starting at all, or creating a context.
     owes: Literal["start", "context"] | None = None
     wanted: bool = False  # something has happened that calls for a new probe
-    # The total time that cancelled probes in a row have waited for a context. At `probe.timeout` it counts as a hang.
+    is_on_demand: bool = False  # whether a caller asked for the last probe
+    # The total time that cancelled probes have waited for a context, since a probe last answered or a job last worked.
     cut_short_seconds: float = 0
     after_xid_at: float | None = None  # the start of the last probe that an Xid triggered
 
@@ -379,6 +380,7 @@ class Gpu:
     hidden_instances: int | None = 0  # how many MIG instances NVML hides from the exporter; None if unknown
     xid_hits: tuple[XidHit, ...] = ()  # oldest first
     card_faults: tuple[float, ...] = ()  # when each of this card's hardware faults began, in earlier boots too
+    has_recurred: bool = False  # whether those faults raised `fault_recurring`; they then count however old they are
     qualifying: Mapping[str, QualifyRun] = field(default_factory=dict)  # by target
     qualified: Mapping[str, Qualification] = field(default_factory=dict)  # each target's last result, of any boot
     qualify_findings: tuple[Qualification, ...] = ()  # the failed and slow results that still apply, oldest first
