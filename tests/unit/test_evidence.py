@@ -32,6 +32,15 @@ def test_proof_is_the_latest_passed_probe_or_new_job():
     assert State(1, saved=state.saved()).facts().gpus[0].proofs == state.facts().gpus[0].proofs
 
 
+def test_a_job_is_no_proof_until_it_has_made_its_context():
+    state = State(1)
+    for _ in range(2):
+        state.poll(0, use=usage(14, jobs={9: 14}))  # as a real H200 lists a process that is making its context
+        assert proof(state) is None
+    state.poll(0, use=usage(529, jobs={9: 529}))
+    assert proof(state) == ("job", 0)
+
+
 @pytest.mark.parametrize(("pid", "gap"), [(PROBE_PID, 0), (GONE_PID, 0), (9, 100)])
 def test_a_probe_or_a_process_of_unknown_age_is_no_job(pid, gap):
     state = State(1)

@@ -12,6 +12,8 @@ from gpu_health.sources.nvml_messages import RawUsage
 from gpu_health.verdict import memory
 
 OWN_CONTEXT = 1024 * MIB  # more GPU memory than a probe ever uses
+# The driver lists a process before its context is made. On an H200 such a process had 14 MiB.
+_UNFINISHED_CONTEXT = 32 * MIB
 
 
 class HostProcesses(NamedTuple):
@@ -37,6 +39,7 @@ class UsageTracker:
         self._last: Usage | None = None
         # New pids that had already ended when they were checked, so they may have been probes.
         self._possible_probes: set[int] = set()
+        self._making_context: set[int] = set()  # new pids that do not have a whole context yet
         # The listed pids that are probes of other commands, and those that have the name of one of our children.
         self._other_probes: set[int] = set()
         self._named_like_ours: set[int] = set()
@@ -118,11 +121,15 @@ class UsageTracker:
             if host.is_probe(pid) or (pid in self._other_probes and not host.exists(pid))
         }
 
-    def _note_newcomers(self, newcomers: set[int], jobs: Collection[int]) -> None:
+    def _note_newcomers(self, newcomers: set[int], jobs: memory.Sizes) -> None:
         """Decides whether a new job has appeared, which proves that a context can be made.
 
         A new pid that has already ended may have been a failed probe. It counts only if the next poll lists it too.
+        A process that is still making its context counts only once it has made it.
         """
+        newcomers = newcomers | self._making_context.intersection(jobs)
+        self._making_context = {pid for pid in newcomers if 0 < (jobs[pid] or 0) < _UNFINISHED_CONTEXT}
+        newcomers -= self._making_context
         stayed = self._possible_probes.intersection(jobs)
         self._possible_probes = {pid for pid in newcomers if not self._host.exists(pid)}
         self.job_appeared = bool(stayed or newcomers - self._possible_probes)
