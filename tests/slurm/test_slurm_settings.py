@@ -18,7 +18,8 @@ def test_the_example_file_shows_every_default(tmp_path, monkeypatch):
     lines = re.findall(r"^#(\S.*)", example, re.MULTILINE)
     (tmp_path / "slurm-hooks.conf").write_text("\n".join(lines))
     assert settings.load(None) == (settings.HookSettings(), [])
-    assert len(lines) == len(vars(settings.HookSettings()))
+    without_a_line = {"prolog_timeout", "knows_when_to_resume"}  # no default to write, and no key
+    assert {line.split()[0].replace("-", "_") for line in lines} == set(vars(settings.HookSettings())) - without_a_line
 
 
 @pytest.mark.parametrize(
@@ -96,11 +97,11 @@ def test_any_value_is_taken_or_gives_one_printable_line(key, value):
 def test_the_check_command_names_every_mistake(tmp_path):
     for program in ("gpu-health-exporter", "scontrol", "sinfo"):
         (tmp_path / program).touch(0o755)
-    (file := tmp_path / "file").write_text(f"path = {tmp_path}\n")
-    done = run("slurm", "check-settings", file)
-    assert (done.returncode, done.stdout) == (0, f"{file} is valid.\n")
+    (file := tmp_path / "file").write_text(f"path = {tmp_path}\nurl =\n")
+    done = run("slurm", "check-settings", file, env={"SLURM_CONF": f"{tmp_path}/none"})
+    assert (done.returncode, done.stdout.splitlines()[0]) == (0, f"{file} is valid.")
 
-    file.write_text(f"path = {tmp_path}\nresume = maybe\ndaemon-flags = --expect.gpu=8\nexporter = nothing\n")
+    file.write_text(f"path = {tmp_path}\nresume = maybe\nurl =\ndaemon-flags = --expect.gpu=8\nexporter = nothing\n")
     done = run("slurm", "check-settings", file)
     assert done.returncode == 2
     for said in (f"{file}:2: resume", "daemon-flags: --expect.gpu is not a flag", "no program 'nothing'"):

@@ -58,7 +58,7 @@ EXAMPLES: dict[str, dict[str, str]] = {
         "": "clear all the faults of the node",
     },
     "bundle": {"--gpus 3 --output gpu3.tar.gz": "write a file for a support ticket"},
-    "slurm": {"check-settings": "check slurm-hooks.conf after a change"},
+    "slurm": {"check-settings": "check slurm-hooks.conf and slurm.conf, and show the lines to change"},
     "kubernetes": {
         "--taint --dry-run": "log what the controller would do, and change nothing",
         "--clean-up --namespace gpu-health": "clean up after an uninstall",

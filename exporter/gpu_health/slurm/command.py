@@ -1,4 +1,4 @@
-"""The `slurm` command, which runs one Slurm hook or checks the hooks' settings."""
+"""The `slurm` command, which runs one Slurm hook or checks how the hooks are set up."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from pathlib import Path
 
 from gpu_health.children.launcher import Launcher
 from gpu_health.common.errors import BadSetting, CannotTell, UserError
-from gpu_health.common.text import printable
 from gpu_health.config import loading
 from gpu_health.config.arguments import Parser
 from gpu_health.slurm import epilog, healthcheck, prolog, slurm_conf, time_limits
@@ -35,7 +34,8 @@ def run(argv: list[str], launcher: Launcher) -> int:
         epilog="Configure Slurm to run the scripts in slurm/, which call this command.\n"
         "It accepts the daemon's flags. The flags in the setting daemon-flags are added after them.\n"
         f"Exit status: 0, even if the hook itself has a problem; {STOP_JOB} if the job may not start.\n"
-        f"For {CHECK}, the exit status is 0 if the settings are valid, and 2 if they are not.",
+        f"{CHECK} also reads slurm.conf. It exits with 2 for a mistake in the hooks' settings,\n"
+        "with 1 if Slurm never runs one of the hooks, and otherwise with 0, even if it has advice.",
     )
     parser.add_argument("hook", choices=(*HOOKS, CHECK), help=f"The hook to run, or {CHECK}.")
     parser.add_argument("file", nargs="?", type=Path, help=f"The settings file. Default: {hook_settings.usual_file()}.")
@@ -47,7 +47,9 @@ def run(argv: list[str], launcher: Launcher) -> int:
     settings, daemon, mistakes = _load_settings(file, flags)
     shown_file = file or hook_settings.usual_file()
     if arguments.hook == CHECK:
-        return _check_settings(shown_file, mistakes)
+        from gpu_health.slurm.setup_check import report  # A hook does not need it, and must start quickly.
+
+        return report.run(shown_file, settings, daemon, mistakes)
     if not (name := os.environ.get("SLURMD_NODENAME")):
         raise BadSetting("SLURMD_NODENAME is not set; slurmd sets it to the node's name")
 
@@ -109,15 +111,3 @@ def _run_hook(name: str, hook: Hook, troubles: list[str]) -> bool:
             hook.log.warning(line)
         troubles.append(f"the hook did nothing, because of a bug in the exporter: {error!r}")
     return True
-
-
-def _check_settings(shown_file: Path, mistakes: list[str]) -> int:
-    """Prints that the settings are valid, or raises BadSetting with every mistake."""
-    if mistakes:
-        raise BadSetting("\n".join(printable(mistake, 1024) for mistake in mistakes))
-    print(
-        f"{printable(shown_file, 4096)} is valid."
-        if shown_file.exists()
-        else f"There is no {shown_file}, so the defaults apply."
-    )
-    return 0
