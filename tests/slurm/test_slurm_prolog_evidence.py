@@ -126,3 +126,12 @@ def test_the_epilog_waits_for_a_leftover_no_longer_than_slurm_allows(site, node,
     flags = shlex.join([*node.paths(), "--poll.interval=2s"])
     expected = drain(f"GPU 1: job 77 left pid {JOB}") if finds_it else []
     assert site.run("epilog", leftover_wait=86400, daemon_flags=flags) == expected
+
+
+def test_a_failed_mig_instance_stops_a_job_that_may_have_it(site, node):
+    site.configure("gpu:3", "")
+    node.set(1, mig=True, instances=2)
+    node.run(1, JOB, 2000, instance=0)  # Only the other instance gets a probe, so the GPU itself is only degraded.
+    site.start_daemon()
+    node.fail(1, cuCtxCreate=801)
+    assert site.run("prolog", status=1, gpus="2") == drain("GPU 1: probe_failed")

@@ -94,7 +94,7 @@ def _check_gpus(hook: Hook, job: Job, status: Status, job_gpus: JobGpus) -> tupl
         return status, _check_node(hook, job, status)
     if hook.settings.dry_run and hook.exporter.is_qualifying():
         hook.log.warning(f"dry run: would stop a qualify on the GPUs of job {job.id}, and probe them")
-        return status, hook.faults(status, named(status["gpus"], job_gpus.names))
+        return status, hook.faults(status, _possible_devices(status, job_gpus))
 
     is_reserved = job_gpus.is_certain and not (job.uses_mps or hook.conf.shares_gpus)
     # Pause now, or a routine probe could start after the Prolog's probe and before the job's pause is written.
@@ -102,13 +102,19 @@ def _check_gpus(hook: Hook, job: Job, status: Status, job_gpus: JobGpus) -> tupl
     status, outcomes, holders = _probe_until_free(hook, job, status, job_gpus, is_reserved)
     if findings.is_paused(status):
         return status, []
-    devices = named(status["gpus"], job_gpus.names)
+    devices = _possible_devices(status, job_gpus)
     found = [*hook.faults(status, devices), *holders]
     if holders or any(device.status["state"] == "unavailable" for device in devices):
         return status, found
-    unanswered = [part for device in devices for part in device.parts if outcomes.get(part.name) not in _ANSWERED]
+    unanswered = [part for part in devices if part.parts == [part] and outcomes.get(part.name) not in _ANSWERED]
     trials = [_trial(hook, part, status, job_gpus, is_reserved) for part in unanswered]
     return status, found + _try_cuda(hook, job, trials)
+
+
+def _possible_devices(status: Status, job_gpus: JobGpus) -> list[Device]:
+    """Returns the job's devices and their MIG instances. A GPU stays fit while only some of its instances fail."""
+    devices = named(status["gpus"], job_gpus.names)
+    return devices + [part for device in devices for part in device.parts if part != device]
 
 
 def _check_node(hook: Hook, job: Job, status: Status) -> list[Finding]:
