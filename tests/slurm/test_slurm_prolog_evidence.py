@@ -135,3 +135,10 @@ def test_a_failed_mig_instance_stops_a_job_that_may_have_it(site, node):
     site.start_daemon()
     node.fail(1, cuCtxCreate=801)
     assert site.run("prolog", status=1, gpus="2") == drain("GPU 1: probe_failed")
+
+
+def test_a_hung_driver_stops_the_job_although_no_time_is_left_to_see_it_twice(site, node):
+    node.fail(None, nvml="hang")
+    flags = shlex.join([*node.paths(), "--poll.timeout=6s"])
+    [update] = site.run("prolog", status=1, daemon_flags=flags, prolog_timeout=12)
+    assert "driver_hung" in update

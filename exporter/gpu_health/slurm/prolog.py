@@ -164,7 +164,9 @@ def _probe_until_free(hook: Hook, job: Job, status: Status, job_gpus: JobGpus, i
         began, earlier = time.monotonic(), status
         if not (probed := _probe(hook, job, names, is_reserved)):
             return _Checked(earlier, outcomes)
-        status, outcomes = probed.status, outcomes | dict(probed.outcomes)
+        # Without the daemon, a hung driver takes `poll.timeout` to show. There may be no time to see that twice.
+        has_learnt_nothing = not probed.status["ready"] and set(probed.outcomes.values()) <= {"timeout"}
+        status, outcomes = earlier if has_learnt_nothing else probed.status, outcomes | dict(probed.outcomes)
         job_devices = named(status["gpus"], job_gpus.names)
         if probed.held_by:  # A `qualify` that did not stop would leave too little of the GPU for the job.
             tested = [device for device in job_devices if _is_qualifying(device)]
