@@ -142,3 +142,12 @@ def test_a_hung_driver_stops_the_job_although_no_time_is_left_to_see_it_twice(si
     flags = shlex.join([*node.paths(), "--poll.timeout=6s"])
     [update] = site.run("prolog", status=1, daemon_flags=flags, prolog_timeout=12)
     assert "driver_hung" in update
+
+
+def test_the_epilog_drains_for_a_leftover_although_slurms_limit_cuts_a_slow_check_short(site, node):
+    site.configure(lines="TaskPlugin=task/cgroup\nPrologEpilogTimeout=14")
+    node.process(JOB, "python", in_job(77))
+    node.run(1, JOB, 2000)
+    node.fail(None, nvmlInitWithFlags=2.5)
+    flags = shlex.join([*node.paths(), "--poll.interval=1s"])
+    assert site.run("epilog", leftover_wait=86400, daemon_flags=flags) == drain(f"GPU 1: job 77 left pid {JOB}")

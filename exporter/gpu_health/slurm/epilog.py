@@ -103,7 +103,8 @@ def _drain_if_needed(hook: Hook, job: Job) -> None:
         if is_last_check := time.monotonic() >= wait_until:
             is_alone.cache_clear()  # Another job may have started during the wait.
         latest = hook.exporter.get_status(_within(hook, settings.check_timeout))
-        if is_last_check and not latest["ready"]:  # Slurm's limit cut a check without the daemon short.
+        # Slurm's limit may have cut a check without the daemon short, even one that began before the wait was over.
+        if time.monotonic() >= wait_until and not latest["ready"]:
             break
         status = latest
 
