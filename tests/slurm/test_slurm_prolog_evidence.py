@@ -151,3 +151,14 @@ def test_the_epilog_drains_for_a_leftover_although_slurms_limit_cuts_a_slow_chec
     node.fail(None, nvmlInitWithFlags=2.5)
     flags = shlex.join([*node.paths(), "--poll.interval=1s"])
     assert site.run("epilog", leftover_wait=86400, daemon_flags=flags) == drain(f"GPU 1: job 77 left pid {JOB}")
+
+
+def test_a_job_does_not_start_on_a_mig_instance_that_is_gone(site, node):
+    site.configure("gpu:2", "AutoDetect=nvml")
+    node.set(1, mig=True, instances=1)
+    second = f"MIG-{node.gpus[1]['uuid'][4:-2]}02"
+    updates = site.run("prolog", status=1, gpus="1", env={"CUDA_VISIBLE_DEVICES": second})
+    assert updates == drain(f"GPU {second}: probe_failed")
+    assert f"{second} is gone" in site.run("healthcheck")[0]
+    node.set(1, instances=2)
+    assert site.run("healthcheck") == RESUME

@@ -108,6 +108,9 @@ def _check_gpus(hook: Hook, job: Job, status: Status, job_gpus: JobGpus) -> tupl
         return status, found
     unanswered = [part for part in devices if part.parts == [part] and outcomes.get(part.name) not in _ANSWERED]
     trials = [_trial(hook, part, status, job_gpus, is_reserved) for part in unanswered]
+    # slurmd reads the MIG instances only when it starts, so it may give the job one that no longer exists.
+    unknown = [uuid for uuid in job.uuids if uuid.startswith("MIG-") and not named(status["gpus"], [uuid])]
+    trials += [Trial(uuid, Card(uuid, uuid)) for uuid in unknown]
     return status, found + _try_cuda(hook, job, trials)
 
 

@@ -21,7 +21,8 @@ class Card:
     """The identity of a physical GPU.
 
     `label` is the name that messages show, usually the GPU's index. Indices change when a card disappears, so `find`
-    compares labels only when it can compare neither UUIDs nor PCI addresses.
+    compares labels only when it can compare neither UUIDs nor PCI addresses. A MIG instance whose GPU is not known
+    stands for that GPU, with its own UUID.
     """
 
     label: str
@@ -36,6 +37,8 @@ class Card:
         """Returns this card's entry among the GPUs, or None if the card is not there."""
 
         def is_same_card(gpu: GpuStatus) -> bool:
+            if self.uuid.startswith("MIG-"):
+                return any(part.has_name(self.uuid) for part in Device(gpu).parts)
             if self.uuid and gpu["uuid"]:
                 return self.uuid == gpu["uuid"]
             if self.address:
