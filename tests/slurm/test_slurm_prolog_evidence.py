@@ -2,10 +2,11 @@
 
 import shlex
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rig import JOB, becomes
+from rig import JOB, becomes, soon
 from slurm_site import in_job
 from slurm_stand_ins import RESUME, Site, both_ways, drain
 
@@ -162,3 +163,20 @@ def test_a_job_does_not_start_on_a_mig_instance_that_is_gone(site, node):
     assert f"{second} is gone" in site.run("healthcheck")[0]
     node.set(1, instances=2)
     assert site.run("healthcheck") == RESUME
+
+
+@both_ways
+@pytest.mark.parametrize("is_unfit", [False, True])
+def test_a_probe_that_cannot_be_killed_does_not_outlast_slurms_limit(site, node, unkillable, has_daemon, is_unfit):
+    site.configure(lines="TaskPlugin=task/cgroup\nPrologEpilogTimeout=5")
+    site.set_exclusive()
+    node.read(1, remap_pending=int(is_unfit))
+    if has_daemon:
+        site.start_daemon()
+    node.fail(1, cuLaunchKernel="hang")
+    with ThreadPoolExecutor() as pool:
+        prolog = pool.submit(site.run, "prolog", status=int(is_unfit), drain_limit="100%")
+        soon(lambda: node.journal("hang"))
+        unkillable.hold(node.journal("hang")[0]["pid"], node)
+        assert prolog.result() == (drain("GPU 1: row_remap_pending") if is_unfit else [])
+    assert "did not end within Slurm's time limit" in site.log

@@ -18,13 +18,13 @@ from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.job import Job
 from gpu_health.slurm.log import Log
 from gpu_health.slurm.node import SlurmNode
+from gpu_health.slurm.prolog import STOP_JOB
 from gpu_health.slurm.records import Records
 from gpu_health.slurm.required_pass import QUALIFY
 from gpu_health.slurm.settings import HookSettings
 from gpu_health.sources.host import boot_id, process_started
 from gpu_health.sources.slurm_hooks import HOOKS, NOT_STARTED
 
-STOP_JOB = 75  # The exit status that tells slurm/prolog to stop the job. It is not 1, because a crash exits with 1.
 CHECK = "check-settings"
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gpu_health.client.control import ProbeAnswer
 from gpu_health.common.errors import CannotTell
 from gpu_health.model.status import Outcome, Status
-from gpu_health.slurm import drains
+from gpu_health.slurm import drains, watchdog
 from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.job import Job, JobGpus, Trial
 from gpu_health.slurm.leftovers import Baseline
@@ -21,11 +21,13 @@ from gpu_health.status import findings
 from gpu_health.status.devices import Device, all_parts, named
 from gpu_health.status.findings import Card, Finding
 
+STOP_JOB = 75  # The exit status that tells slurm/prolog to stop the job. It is not 1, because a crash exits with 1.
 _BLOCKING_REASONS = ("exclusive_held", "memory_full")  # the reasons for which a busy GPU can't take the job
 # With these outcomes the exporter has at least started CUDA on the device, or has used up the Prolog's time.
 _ANSWERED: tuple[Outcome, ...] = ("passed", "in_use", "exclusive", "timeout")
 _RETRY_INTERVAL = 0.5
 _TIME_TO_END = 1.0  # seconds before the deadline that are kept for ending the probes
+_TIME_TO_CONCLUDE = 0.3  # seconds that are kept for telling Slurm the result, if the check of the GPUs does not return
 _SHARE_FOR_WAITING = 0.25  # The Prolog waits for any one other process for at most this share of its time.
 
 
@@ -47,7 +49,20 @@ def run(hook: Hook, job: Job) -> bool:
         hook.log.warning(f"the GPUs of job {job.id} are not known: {error}")
         job_gpus = JobGpus()
     _warn_about_numbering(hook, job_gpus)
-    status, found = _check_gpus(hook, job, status, job_gpus)
+
+    def go_by_first_status() -> int:
+        hook.log.warning(f"the check of the GPUs of job {job.id} did not end within Slurm's time limit")
+        is_known = job_gpus.names and not findings.is_paused(status)
+        found = hook.faults(status, _possible_devices(status, job_gpus)) if is_known else []
+        return 0 if _conclude(hook, job, job_gpus, status, found) else STOP_JOB
+
+    with watchdog.exiting_at(max(hook.deadline, hook.node.deadline - _TIME_TO_CONCLUDE), go_by_first_status):
+        latest, found = _check_gpus(hook, job, status, job_gpus)
+    return _conclude(hook, job, job_gpus, latest, found)
+
+
+def _conclude(hook: Hook, job: Job, job_gpus: JobGpus, status: Status, found: list[Finding]) -> bool:
+    """Acts on what the check has found, and returns whether the job may start."""
     # The record is saved even if the job is stopped, because Slurm still runs the job's Epilog.
     hook.records.save_job(job.id, job_gpus, Baseline.of(status["gpus"]))
     if found and drains.add_findings(hook, found, status, stops_job=True):
