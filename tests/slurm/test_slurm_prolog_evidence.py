@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gpu_health.slurm.records import Records
+from gpu_health.state.folder import StateFolder
 from rig import JOB, becomes, soon
 from slurm_site import in_job
 from slurm_stand_ins import RESUME, Site, both_ways, drain
@@ -180,3 +182,13 @@ def test_a_probe_that_cannot_be_killed_does_not_outlast_slurms_limit(site, node,
         unkillable.hold(node.journal("hang")[0]["pid"], node)
         assert prolog.result() == (drain("GPU 1: row_remap_pending") if is_unfit else [])
     assert "did not end within Slurm's time limit" in site.log
+
+
+def test_a_hook_that_waits_for_the_controller_leaves_the_prolog_time_to_drain(site, node):
+    site.configure(lines="TaskPlugin=task/cgroup\nPrologEpilogTimeout=4")
+    node.read(1, remap_pending=1)
+    site.set_exclusive()
+    site.start_daemon()
+    node.fail(1, cuCtxCreate="hang")  # so that the Prolog uses up its time for the GPUs
+    with Records(StateFolder(node.state), "", print).lock("drain", 0):
+        assert site.run("prolog", status=1, drain_limit="100%") == drain("GPU 1: row_remap_pending")

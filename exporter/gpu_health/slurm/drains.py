@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from gpu_health.common.errors import UserError
 from gpu_health.model.slurm_report import SlurmReport
@@ -51,7 +52,7 @@ def add_findings(hook: Hook, found: Sequence[Finding], status: Status, stops_job
     """
     hook.note_fault()
     is_limited = _is_limited(hook, found, status)
-    with hook.records.lock("drain", _LOCK_WAIT):
+    with _drain_lock(hook):
         if is_limited and 0 <= time.time() - (hook.records.report().over_limit_at or 0) < _OVER_LIMIT_LASTS:
             hook.log.warning(f"not draining, because drain-limit is reached: {describe(found)}")
             return False
@@ -77,7 +78,7 @@ def replace_findings(
     `before` is the node's state when this hook started. Nothing changes if the reason has changed since then, because
     that information is newer than `status`.
     """
-    with hook.records.lock("drain", _LOCK_WAIT):
+    with _drain_lock(hook):
         node_state = hook.node.read_state()
         if node_state.reason == before.reason and node_state.is_out_of_service == before.is_out_of_service:
             _drain_within_limit(hook, node_state, found, status, note)
@@ -85,7 +86,7 @@ def replace_findings(
 
 def resume(hook: Hook, before: SlurmNodeState) -> None:
     """Resumes the node, unless its reason has changed or a new state forbids that."""
-    with hook.records.lock("drain", _LOCK_WAIT):
+    with _drain_lock(hook):
         node_state = hook.node.read_state()
         is_unchanged = node_state.reason == before.reason and "DRAIN" in node_state.states
         # The caller has found the new boot that a DOWN node needs.
@@ -103,13 +104,18 @@ def forget_ended_drain(hook: Hook, before: SlurmNodeState) -> None:
     """Removes what is left of a drain that an admin or Slurm has ended: its record, and its reason in Slurm."""
     if before.is_out_of_service or not (drain_reason.is_from_hooks(before.reason) or hook.records.drain()):
         return
-    with hook.records.lock("drain", _LOCK_WAIT):
+    with _drain_lock(hook):
         node_state = hook.node.read_state()
         if node_state.is_out_of_service or hook.settings.dry_run:
             return
         _forget(hook)
         if drain_reason.is_from_hooks(node_state.reason):
             hook.node.update(_AFTER_A_DRAIN)
+
+
+def _drain_lock(hook: Hook) -> AbstractContextManager[bool]:
+    """Waits for other hooks to finish their changes. Half of the remaining time is kept for this hook's own change."""
+    return hook.records.lock("drain", min(_LOCK_WAIT, (hook.node.deadline - time.monotonic()) / 2))
 
 
 def _is_limited(hook: Hook, found: Sequence[Finding], status: Status) -> bool:
