@@ -85,7 +85,9 @@ def test_the_numbering_is_learnt_from_slurms_configuration(read, gpus, gres_conf
         (IN_ORDER, "either", 7, "?"),
         (SHUFFLED, "/dev/nvidia1 /dev/nvidia2", 0, "2"),
         (SHUFFLED, "0000:2a:00.0 0000:1a:00.0", 1, "1"),
-        (IN_ORDER, "/dev/nvidia1", 1, "?"),
+        (IN_ORDER, "/dev/nvidia1", 1, "0 1 2?"),  # the list is too short
+        (IN_ORDER, "gpu-0 gpu-replaced gpu-2", 1, "0 1 2?"),
+        (IN_ORDER, "gpu-0 gpu-replaced gpu-2", 2, "2"),
         (WITH_MIG, "pci", 1, "0 1?"),
         (WITH_MIG, "/dev/nvidia0 /dev/nvidia0 /dev/nvidia1", 1, "0?"),
         (WITH_MIG, "mig-a mig-b /dev/nvidia1", 1, "MIG-b"),

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from gpu_health.model.facts import MAX_GPUS
 from gpu_health.model.status import GpuStatus
-from gpu_health.slurm.settings import UNKNOWN_NUMBERING
+from gpu_health.slurm.settings import NUMBERINGS, UNKNOWN_NUMBERING
 from gpu_health.slurm.slurm_conf import SlurmConf, count_gpus, is_nvidia_file
 from gpu_health.status.devices import Device, all_parts, named
 from gpu_health.status.findings import Card
@@ -104,6 +104,10 @@ def find_job_gpus(job: Job, gpus: list[GpuStatus], numbering: Sequence[str], con
     devices = [device for candidate in candidates for device in candidate]
     orders_agree = all(_names(candidate) == _names(candidates[0]) for candidate in candidates)
     found_every_number = all(len(candidate) == len(set(job.numbers)) for candidate in candidates)
+    # The node has all of Slurm's GPUs, so the list is wrong. That happens when a card with a listed UUID is replaced.
+    if not found_every_number and numbering[0] not in NUMBERINGS and len(all_parts(gpus)) >= count_gpus(conf.resources):
+        every_gpu = [Device(gpu) for gpu in gpus]
+        return JobGpus(_names(every_gpu), doubt="the list in the setting `numbering` does not match the node's GPUs")
     has_every_gpu = len(set(job.numbers)) == len(gpus) == len(_names(devices))
     is_unambiguous = orders_agree and (not doubt or has_every_gpu)
     return JobGpus(
