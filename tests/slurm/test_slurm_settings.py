@@ -89,6 +89,8 @@ NO_RESUME = {"knows_when_to_resume": False}
         ("dryrun = yes", {"dry_run": True}),
         ("dry-run yes", {"dry_run": True}),
         ("dryrun = no", {}),
+        ("dry-run no", {}),
+        ("require-pass", NO_RESUME),
         ("resum = no", NO_RESUME),
         ("resum = yes", {}),
         ("require-pass = 'qualify", NO_RESUME),

@@ -227,7 +227,8 @@ def parse(text: str) -> tuple[HookSettings, list[str]]:
             values[key.replace("-", "_")] = _value(key, match[2])
         except ValueError as error:
             mistakes.append(f"{number}: {typed}: {error}")
-            if (meant := closest(key, _PARSERS)) and not (match and _is_default(meant, match[2])):
+            value = match[2] if match else "".join(line.split(maxsplit=1)[1:])
+            if (meant := closest(key, _PARSERS)) and not ((match or value) and _is_default(meant, value)):
                 careful_values |= _AFTER_A_MISTAKE.get(meant, {})
     return HookSettings(**values | careful_values), mistakes
 
