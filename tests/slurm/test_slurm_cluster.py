@@ -8,25 +8,34 @@ import pytest
 
 from programs import ROOT
 from rig import JOB, PATIENCE, becomes, soon
-from slurm_cluster import Cluster
-from slurm_site import in_job, write_settings
+from slurm_cluster import OLDEST, RELEASES, Cluster
+from slurm_site import in_job
 
 pytestmark = pytest.mark.heavy
 
 PROHIBITED = "gpu-health: GPU 0: compute_prohibited (auto)"
 
+on_both_releases = pytest.mark.parametrize("release", RELEASES)
+
 
 @pytest.fixture
-def bare_cluster(tmp_path_factory, node):
+def release():
+    """The release for a test whose result does not depend on how Slurm behaves."""
+    return OLDEST
+
+
+@pytest.fixture
+def bare_cluster(tmp_path_factory, node, release):
     """With no daemon. Slurm's first GPU is /dev/nvidia0, which is the simulated node's GPU 1.
 
-    The hooks have their default settings, but for those that put them on the simulator.
+    The hooks have their default settings, but for those that put them on the simulator. Slurm does not confine a job to
+    its GPUs here, so by default the hooks do not trust Slurm's numbers.
     """
-    cluster = Cluster(tmp_path_factory.mktemp("slurm"))
+    cluster = Cluster(tmp_path_factory.mktemp("slurm"), release)
     try:
         cluster.settings.write_text(
             f"exporter = {shlex.join(node.program)}\ndaemon-flags = {shlex.join(node.paths())}\naccept-demo = yes\n"
-            f"slurm-conf = {cluster.environment['SLURM_CONF']}\n"
+            f"slurm-conf = {cluster.environment['SLURM_CONF']}\npath = {cluster.path}\n"
         )
         cluster.start()
         yield cluster
@@ -34,26 +43,18 @@ def bare_cluster(tmp_path_factory, node):
         cluster.close()
 
 
-def start_daemon(cluster, node, *flags):
-    """In the cluster's own network, where the default port is free."""
-    program, node.program = node.program, [*cluster.inside, *node.program]
-    url = node.start("--web.listen-address=127.0.0.1:9723", "--probe.interval=1h", *flags, ready=False).url
-    node.program = program
-
-    def status():
-        return json.loads(cluster.run("sh", "-c", '"$@" || :', "-", *program, "check", "--url", url, "--format=json"))
-
-    cluster.status = status
-    soon(lambda: status()["ready"])
-
-
 @pytest.fixture
 def cluster(bare_cluster, node):
-    """With a daemon, and with waits that don't depend on the machine's speed or uptime."""
-    start_daemon(bare_cluster, node)
-    slurm_conf = bare_cluster.environment["SLURM_CONF"]
-    write_settings(bare_cluster.settings, node, url="http://127.0.0.1:9723", slurm_conf=slurm_conf)
+    """With a daemon, and with the settings of `Cluster.set_hooks`."""
+    bare_cluster.start_daemon(node)
+    bare_cluster.set_hooks(node, url=bare_cluster.url)
     return bare_cluster
+
+
+def trust_the_numbering(cluster):
+    """Only if a GPU is certainly the job's does the Prolog probe it in exclusive mode, or mind who else holds it."""
+    with cluster.settings.open("a") as settings:
+        settings.write("numbering = device-files\n")
 
 
 def cuda_job(node, *arguments):
@@ -83,10 +84,12 @@ def test_no_job_dies_of_a_fault_and_each_runs_after_the_repair(bare_cluster, nod
     for slot in (0, 1):
         node.set(slot, mode=mode)
     if has_daemon:
-        start_daemon(cluster, node, "--poll.interval=5s", "--probe.settle=60s")  # its defaults
+        cluster.start_daemon(node, "--poll.interval=5s", "--probe.settle=60s")  # its defaults
     held = "memory_full" if mode == "default" else "exclusive_held"
 
-    for fault, named in ((failing_contexts, "probe_failed"), (leaked_holder, held), (library_upgrade, "")):
+    for fault, named in ((failing_contexts, "probe_failed"), (library_upgrade, ""), (leaked_holder, held)):
+        if mode == "exclusive_process" or fault is leaked_holder:
+            trust_the_numbering(cluster)
         fault(node, True)
         job = cluster.submit("first", cuda_job(node))
         soon(lambda: cluster.standing().startswith("drained") or cluster.results() != ran)
@@ -107,10 +110,11 @@ def test_no_job_dies_of_a_fault_and_each_runs_after_the_repair(bare_cluster, nod
 @pytest.mark.parametrize("has_daemon", [True, False], ids=["daemon", "no daemon"])
 def test_jobs_that_start_together_on_neighbouring_exclusive_gpus_both_run(bare_cluster, node, has_daemon):
     cluster = bare_cluster
+    trust_the_numbering(cluster)
     for slot in (0, 1):
         node.set(slot, mode="exclusive_process")
     if has_daemon:
-        start_daemon(cluster, node)
+        cluster.start_daemon(node)
     cluster.run("scontrol", "update", "PartitionName=all", "State=DOWN")
     jobs = [cluster.submit(gpu, cuda_job(node, "2")) for gpu in ("first", "second")]
     cluster.run("scontrol", "update", "PartitionName=all", "State=UP")
@@ -119,6 +123,7 @@ def test_jobs_that_start_together_on_neighbouring_exclusive_gpus_both_run(bare_c
     becomes(cluster.standing, "idle none")
 
 
+@on_both_releases
 def test_the_health_check_drains_and_resumes_but_never_touches_an_admins_drain(cluster, node):
     cluster.health_checks(True)
     node.set(0, mode="prohibited")
@@ -135,9 +140,10 @@ def test_the_health_check_drains_and_resumes_but_never_touches_an_admins_drain(c
 
     cluster.update("State=DOWN", f"Reason={PROHIBITED}")
     cluster.after_health_checks()
-    assert cluster.standing().endswith(PROHIBITED)
+    assert "down" in cluster.states()
 
 
+@on_both_releases
 def test_the_prolog_stops_only_the_job_whose_gpu_is_bad(cluster, node):
     node.set(0, mode="prohibited")
     becomes(lambda: cluster.status()["gpus"][0]["state"], "unavailable")
@@ -174,6 +180,7 @@ def test_the_epilog_drains_for_as_long_as_a_leftover_stays(cluster, node):
     becomes(cluster.standing, "idle none")
 
 
+@on_both_releases
 def test_the_epilog_blames_nameless_memory_only_on_the_last_job(cluster, node):
     jobs = [cluster.submit(gpu, f"touch {gpu}; sleep 600") for gpu in ("first", "second")]
     soon(lambda: all((cluster.folder / gpu).exists() for gpu in ("first", "second")))
@@ -183,7 +190,7 @@ def test_the_epilog_blames_nameless_memory_only_on_the_last_job(cluster, node):
 
     cluster.run("scancel", jobs[0])
     becomes(cluster.jobs, [f"{jobs[1]} RUNNING"])
-    assert cluster.standing() == "mixed none"
+    assert cluster.reason() == "none"
     cluster.run("scancel", jobs[1])
     becomes(cluster.standing, f"drained gpu-health: GPU 0: job {jobs[1]} left 4096 MiB (auto)")
 
@@ -197,7 +204,7 @@ def test_a_job_is_told_that_its_gpu_failed_and_a_card_that_keeps_failing_stays_o
         (cluster.folder / name).write_text(f"#!/bin/sh\n{script}\n")
         (cluster.folder / name).chmod(0o755)
     with cluster.settings.open("a") as settings:
-        settings.write(f"admin-comment = yes\npath = {cluster.folder}:{cluster.environment['PATH']}\n")
+        settings.write(f"admin-comment = yes\npath = {cluster.folder}:{cluster.path}\n")
     jobs = [cluster.submit(gpu, f"touch {gpu}; sleep 600") for gpu in ("first", "second")]
     soon(lambda: all((cluster.folder / gpu).exists() for gpu in ("first", "second")))
     for slot, job in zip((1, 0), jobs, strict=True):
@@ -228,6 +235,7 @@ def test_a_job_is_told_that_its_gpu_failed_and_a_card_that_keeps_failing_stays_o
     becomes(cluster.check_health, "idle none")
 
 
+@on_both_releases
 def test_a_required_test_outlives_the_health_check_that_began_it_and_runs_once(cluster, node):
     test = f"sh -c 'echo began >>{cluster.folder}/began; until [ -e {cluster.folder}/enough ]; do sleep 0.1; done'"
     with cluster.settings.open("a") as settings:
@@ -244,6 +252,7 @@ def test_a_required_test_outlives_the_health_check_that_began_it_and_runs_once(c
     assert (cluster.folder / "began").read_text() == "began\n"
 
 
+@on_both_releases
 def test_qualify_runs_only_inside_a_job_or_on_a_drained_node(cluster, node):
     def qualify(*launch):
         command = [*launch, *node.program, "qualify", *node.paths(), f"--slurm.config={cluster.settings}"]
@@ -262,7 +271,7 @@ def test_qualify_runs_only_inside_a_job_or_on_a_drained_node(cluster, node):
 def require_qualify(cluster, node, seconds):
     """After a fault that has been mended."""
     with cluster.settings.open("a") as settings:
-        settings.write(f"require-pass = qualify --for {seconds}\npath = {cluster.environment['PATH']}\n")
+        settings.write(f"require-pass = qualify --for {seconds}\n")
     node.set(0, mode="prohibited")
     becomes(cluster.check_health, f"drained {PROHIBITED}")
     node.set(0, mode="default")

@@ -1,17 +1,28 @@
-"""A real one-node Slurm, in a network namespace of its own. Its GPUs are links to /dev/null."""
+"""A real Slurm with one slurmd, in a network namespace of its own. Its GPUs are links to /dev/null."""
 
 import contextlib
+import json
 import os
+import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
+import time
 
 from processes import family
-from programs import missing, need
+from programs import TOOLS, missing, need
 from rig import PATIENCE, becomes, soon
-from slurm_site import HOOKS
+from slurm_site import HOOKS, write_settings
 
+# Debian 12's Slurm is installed, and is 22.05. Debian unstable's is only unpacked, and is 26.05 or later.
+OLDEST, NEWEST = RELEASES = ("oldest", "newest")
+UNPACKED = TOOLS / "slurm-unstable"
+
+HOST = socket.gethostname().split(".")[0]
+ADDRESS = "127.0.0.3"  # slurmd's
+GPUS = "Gres=gpu:first:1,gpu:second:1"
 CONFIG = """\
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -22,6 +33,8 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 JobAcctGatherType=jobacct_gather/none
 MpiDefault=none
+MailProg=/bin/true
+RebootProgram=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,nohold_on_prolog_fail
@@ -37,8 +50,8 @@ HealthCheckProgram={folder}/healthcheck
 Prolog={folder}/prolog
 Epilog={folder}/epilog
 GresTypes=gpu
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:first:1,gpu:second:1
-PartitionName=all Nodes=n1 Default=YES State=UP
+{more}
+PartitionName=all Nodes=ALL Default=YES State=UP
 """
 # Not in the order of the node's Gres=, which is the one that counts.
 GRES = """\
@@ -59,18 +72,30 @@ exit $status
 
 
 class Cluster:
-    def __init__(self, folder):
-        self.folder = folder
+    url = "http://127.0.0.1:9723"  # The daemon's default port is free in the cluster's own network.
+
+    def __init__(self, folder, release):
+        self.folder, self.release = folder, release
         self.settings = folder / "slurm-hooks.conf"
-        self.environment = {"PATH": os.environ["PATH"], "SLURM_CONF": str(folder / "slurm.conf")}
+        programs = [str(UNPACKED / "programs")] if release == NEWEST else []
+        self.path = os.pathsep.join([*programs, os.environ["PATH"], "/usr/sbin", "/sbin"])
+        self.environment = {"PATH": self.path, "SLURM_CONF": str(folder / "slurm.conf")}
         self.inside = []  # a prefix for commands
         self._processes = []
+        self._slurmd = self._exporter = None
+        self._slurmd_flags = ["-N", "n1"]
 
-    def start(self):
+    def start(self, *lines, is_dynamic=False):
+        """`lines` are added to slurm.conf. A dynamic node is not in that file, and slurmd describes it instead."""
         if os.geteuid() != 0:
             missing("root")
+        if self.release == NEWEST and not (UNPACKED / "unpacked-at").exists():
+            missing("Debian unstable's Slurm")
         folder = self.folder
-        self._write_files()
+        if is_dynamic:
+            self._slurmd_flags += ["-Z", "--conf", f"{GPUS} NodeAddr={ADDRESS}"]
+        node = "MaxNodeCount=2" if is_dynamic else f"NodeName=n1 NodeHostname={HOST} NodeAddr={ADDRESS} CPUs=2 {GPUS}"
+        self._write_files([node, *lines])
         holder = self._spawn("unshare", "--net", "sleep", "infinity")
         soon(lambda: os.readlink(f"/proc/{holder.pid}/ns/net") != os.readlink("/proc/self/ns/net"))
         self.inside = [need("nsenter"), f"--net=/proc/{holder.pid}/ns/net"]
@@ -82,12 +107,51 @@ class Cluster:
         self._spawn("munged", "-F", "--force", *(f"--{flag}={folder}/munge.{x}" for flag, x in files.items()))
         soon((folder / "munge.sock").exists)
         self._spawn("slurmctld", "-D")
-        self._spawn("slurmd", "-D", "-N", "n1")
-        becomes(self.standing, "idle none")
+        soon(lambda: self.run("ss", "--no-header", "--listening", "--tcp"))  # Slurm's clients wait long to try again.
+        self.start_slurmd()
+        soon(lambda: self.states() - {"dynamic_norm"} == {"idle"})
 
-    def _write_files(self):
+    def set_hooks(self, node, file=None, **changes):
+        """Writes the hooks' settings, with a known numbering, and with waits that don't depend on the machine."""
+        settings = {"slurm_conf": self.environment["SLURM_CONF"], "path": self.path, "numbering": "device-files"}
+        write_settings(file or self.settings, node, **settings | changes)
+
+    def start_daemon(self, node, *flags):
+        self._exporter, node.program = node.program, [*self.inside, *node.program]
+        node.start(f"--web.listen-address={self.url.removeprefix('http://')}", "--probe.interval=1h", *flags, ready=False)
+        node.program = self._exporter
+        soon(lambda: self.status()["ready"])
+
+    def status(self):
+        """The daemon's status."""
+        check = [*self._exporter, "check", "--url", self.url, "--format=json"]
+        return json.loads(self.run("sh", "-c", '"$@" || :', "-", *check))
+
+    def start_slurmd(self, *flags):
+        self.run("ip", "route", "flush", "table", "local", "type", "unreachable")
+        self._slurmd = self._spawn("slurmd", "-D", "-d", self.find("slurmstepd"), *self._slurmd_flags, *flags)
+
+    def stop_slurmd(self):
+        """Its address becomes unreachable too, because the controller would retry a refused connection for 10 s."""
+        self.run("ip", "route", "replace", "unreachable", ADDRESS, "table", "local")
+        self._end(self._slurmd)
+
+    def boot(self):
+        """Starts slurmd as on a node that has just booted, and waits until the controller knows that."""
+        self.stop_slurmd()
+        # Slurm keeps whole seconds, and works the boot time out from the node's uptime, which can lose one of them.
+        stopped = int(time.time())
+        soon(lambda: time.time() >= stopped + 2)
+        self.start_slurmd("-b")
+        soon(lambda: self.time_of("BootTime") > stopped and not self.states() & {"not_responding", "reboot_issued"})
+
+    def _write_files(self, lines):
         folder = self.folder
-        (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, host=socket.gethostname().split(".")[0]))
+        if self.release == NEWEST:
+            lines = [*lines, f"PluginDir={UNPACKED}/usr/lib/x86_64-linux-gnu/slurm-wlm"]
+            (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
+        (folder / "spool").mkdir()
+        (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, host=HOST, more="\n".join(lines)))
         (folder / "gres.conf").write_text(GRES.format(folder=folder))
         for name in ("nvidia0", "nvidia1"):
             (folder / name).symlink_to(os.devnull)
@@ -103,16 +167,26 @@ class Cluster:
         (folder / "results").touch()
         self.health_checks(False)
 
-    def _spawn(self, program, *arguments):
-        with (self.folder / f"{program}.log").open("wb") as log:
-            command = [*self.inside, need(program), *arguments]
+    def find(self, program):
+        return shutil.which(program, path=self.path) or missing(program)
+
+    def _spawn(self, program, *arguments, log=None):
+        with (self.folder / f"{log or program}.log").open("ab") as file:
+            command = [*self.inside, self.find(program), *arguments]
             self._processes.append(
-                subprocess.Popen(command, env=self.environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+                subprocess.Popen(command, env=self.environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
             )
         return self._processes[-1]
 
+    def _end(self, process):
+        if process.poll() is None:
+            for pid in family(process.pid):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        process.wait()
+
     def run(self, program, *arguments):
-        command = [*self.inside, need(program), *arguments]
+        command = [*self.inside, self.find(program), *arguments]
         done = subprocess.run(
             command,
             env=self.environment,
@@ -124,12 +198,27 @@ class Cluster:
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 
-    def standing(self):
-        """The node's state and reason."""
-        return self.run("sinfo", "--noheader", "--format=%T %E")
+    def _show(self, name, how):
+        return self.run("sinfo", "--noheader", "--Node", f"--nodes={name}", "--partition=all", how)
 
-    def update(self, *changes):
-        self.run("scontrol", "update", "NodeName=n1", *changes)
+    def standing(self, name="n1"):
+        """The node's state and reason. It leaves out the "*" that a resumed node has until slurmd next answers."""
+        return re.sub(r"^(\w+)\*", r"\1", self._show(name, "--format=%T %E"))
+
+    def states(self, name="n1"):
+        """The node's state and all its flags."""
+        return set(self._show(name, "--Format=StateComplete:0").split("+"))
+
+    def reason(self, name="n1"):
+        return self._show(name, "--format=%E")
+
+    def time_of(self, key):
+        """One of the node's times, as a Unix time. It is 0 if Slurm has none."""
+        shown = self.run("env", "SLURM_TIME_FORMAT=%s", "scontrol", "show", "node", "n1")
+        return int(found[1]) if (found := re.search(rf"\b{key}=([0-9]+)", shown)) else 0
+
+    def update(self, *changes, name="n1"):
+        self.run("scontrol", "update", f"NodeName={name}", *changes)
 
     def submit(self, gpu, script):
         return self.run("sbatch", "--parsable", f"--gres=gpu:{gpu}:1", f"--wrap={script}")
@@ -155,8 +244,16 @@ class Cluster:
 
     def check_health(self):
         """Runs one now, as an admin would. Returns the node's standing."""
-        self.run("env", "SLURMD_NODENAME=n1", HOOKS / "healthcheck", self.settings)
+        self.start_health_check("n1", self.settings).wait(2 * PATIENCE)
         return self.standing()
+
+    def start_health_check(self, name, settings):
+        """The node needs no slurmd for this. Returns the process."""
+        command = ["env", f"SLURMD_NODENAME={name}", HOOKS / "healthcheck", settings]
+        return self._spawn(*command, log="healthcheck")
+
+    def log(self, hook):
+        return (self.folder / f"{hook}.log").read_text()
 
     def after_health_checks(self):
         """Lets one run from start to end: for showing that something stays as it is."""
@@ -170,9 +267,6 @@ class Cluster:
                 becomes(self.jobs, [])
         finally:
             for process in reversed(self._processes):
-                for pid in family(process.pid):
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(pid, signal.SIGKILL)
-                process.wait()
+                self._end(process)
             for log in self.folder.glob("*.log"):
                 print(log.name, log.read_text(errors="replace")[-2500:], sep="\n")

@@ -15,6 +15,7 @@ _MORE = "and more"
 # What Slurm itself appends to a reason. " : reboot complete" is not here, because it means that an admin asked for the
 # node to stay DOWN after the reboot.
 _SLURMS_SUFFIXES = re.compile(r"( : (reboot issued|reboot timed out|Not responding|ResumeTimeout reached))+$")
+_GAVE_UP_WAITING = re.compile("reboot timed out|ResumeTimeout reached")
 _LONGEST = 220  # Slurm's database keeps 255 bytes of a reason, and Slurm may append to the reason.
 _LEFTOVER_TEXT = re.compile(r"job (\S+) left (?:pid ([0-9 ]+)|([0-9]{1,9}) MiB)")
 
@@ -31,6 +32,11 @@ def write(findings: Iterable[Finding], note: str = "") -> str:
 def without_suffixes(reason: str) -> str:
     """Returns the reason as it was before Slurm appended anything to it."""
     return _SLURMS_SUFFIXES.sub("", reason)
+
+
+def is_ours_after_a_slow_boot(reason: str) -> bool:
+    """Says whether Slurm has appended to the hooks' reason that it gave up waiting for the node to boot."""
+    return is_from_hooks(own := without_suffixes(reason)) and bool(_GAVE_UP_WAITING.search(reason, len(own)))
 
 
 def is_from_hooks(reason: str) -> bool:

@@ -48,7 +48,12 @@ class SlurmNodeState:
 
     @classmethod
     def _of(cls, states: str, reason: str, gres: str) -> SlurmNodeState:
-        return cls(frozenset(states.upper().split("+")), drain_reason.without_suffixes(reason), parse_resources(gres))
+        flags = frozenset(states.upper().split("+"))
+        # If a boot takes longer than ResumeTimeout, Slurm marks the node DOWN, and may also remove its DRAIN flag. It
+        # does that after every power-up, and before 24.05 also after a reboot. The drain is still the hooks' to end.
+        if "DOWN" in flags and drain_reason.is_ours_after_a_slow_boot(reason):
+            flags |= {"DRAIN"}
+        return cls(flags, drain_reason.without_suffixes(reason), parse_resources(gres))
 
     @property
     def is_out_of_service(self) -> bool:
