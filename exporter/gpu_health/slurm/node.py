@@ -1,7 +1,7 @@
 """Runs Slurm's commands, to read and change the state of this node.
 
-All nodes of a cluster may run their health checks at the same time. So only `list_nodes` asks about other nodes, and
-the hooks seldom need it.
+All nodes of a cluster may run their health checks at the same time. So the hooks seldom run a command that loads the
+data of other nodes.
 """
 
 from __future__ import annotations
@@ -33,6 +33,16 @@ class ListedNode(NamedTuple):
     reason_time: int  # the Unix time at which the node got its reason, or 0
 
 
+def _may_be_out_of_date(node_state: SlurmNodeState) -> bool:
+    """Says whether sinfo's answer about one node must be confirmed.
+
+    Slurm counts the CPUs in use only when someone loads the whole cluster. Until then, sinfo shows MIXED instead of
+    IDLE or DOWN for a node whose jobs have ended. That matters while a job is ending, and on a node that may be out of
+    service, which always has a reason.
+    """
+    return "MIXED" in node_state.states and (bool(node_state.reason) or "COMPLETING" in node_state.states)
+
+
 class SlurmNode:
     """Runs Slurm's commands for this node, each with a timeout."""
 
@@ -51,8 +61,11 @@ class SlurmNode:
         node that is in no partition, and for Slurm before 21.08.
         """
         with contextlib.suppress(BadSetting):
-            done = self._run(*_SINFO, f"--nodes={self.name}", f"--Format={SINFO_FIELDS}", timeout=timeout)
-            if node_state := SlurmNodeState.from_sinfo(done.stdout):
+            node_state = self._ask_sinfo(self.name, timeout)
+            if node_state and _may_be_out_of_date(node_state):
+                # Given more than one name, sinfo loads the whole cluster.
+                node_state = self._ask_sinfo(f"{self.name},{self.name}", timeout)
+            if node_state:
                 return node_state
         return SlurmNodeState.from_scontrol(self._output_of("scontrol", "show", "node", self.name, timeout=timeout))
 
@@ -116,6 +129,10 @@ class SlurmNode:
             self._output_of(
                 "sacctmgr", "--immediate", "modify", "job", "where", f"JobId={job}", "set", f"AdminComment={comment}"
             )
+
+    def _ask_sinfo(self, names: str, timeout: float | None) -> SlurmNodeState | None:
+        done = self._run(*_SINFO, f"--nodes={names}", f"--Format={SINFO_FIELDS}", timeout=timeout)
+        return SlurmNodeState.from_sinfo(done.stdout)
 
     def _output_of(self, *command: str, timeout: float | None = None) -> str:
         """Runs a Slurm command and returns its output. Raises CannotTell if the command fails."""
