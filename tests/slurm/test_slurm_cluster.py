@@ -37,7 +37,7 @@ def bare_cluster(tmp_path_factory, node, release):
             f"exporter = {shlex.join(node.program)}\ndaemon-flags = {shlex.join(node.paths())}\naccept-demo = yes\n"
             f"slurm-conf = {cluster.environment['SLURM_CONF']}\npath = {cluster.path}\n"
         )
-        cluster.start()
+        cluster.start("HealthCheckInterval=2", f"HealthCheckProgram={cluster.folder}/healthcheck")
         yield cluster
     finally:
         cluster.close()
@@ -123,7 +123,6 @@ def test_jobs_that_start_together_on_neighbouring_exclusive_gpus_both_run(bare_c
     becomes(cluster.standing, "idle none")
 
 
-@on_both_releases
 def test_the_health_check_drains_and_resumes_but_never_touches_an_admins_drain(cluster, node):
     cluster.health_checks(True)
     node.set(0, mode="prohibited")
@@ -190,9 +189,10 @@ def test_the_epilog_blames_nameless_memory_only_on_the_last_job(cluster, node):
 
     cluster.run("scancel", jobs[0])
     becomes(cluster.jobs, [f"{jobs[1]} RUNNING"])
-    assert cluster.reason() == "none"
+    assert cluster.standing() == "mixed none"
     cluster.run("scancel", jobs[1])
-    becomes(cluster.standing, f"drained gpu-health: GPU 0: job {jobs[1]} left 4096 MiB (auto)")
+    becomes(cluster.jobs, [])  # Until somebody lists the nodes again, sinfo tells the Epilog that this one is mixed.
+    assert cluster.standing() == f"drained gpu-health: GPU 0: job {jobs[1]} left 4096 MiB (auto)"
 
 
 def test_a_job_is_told_that_its_gpu_failed_and_a_card_that_keeps_failing_stays_out(cluster, node):

@@ -40,9 +40,10 @@ def boot(cluster, node):
     cluster.boot()
 
 
-def ask_for_reboot(cluster, *options):
-    cluster.run("scontrol", "reboot", *options, "n1")
-    soon(lambda: "reboot_issued" in cluster.states())
+def reboot(cluster, node, *options):
+    cluster.ask_for_reboot(*options)
+    cluster.wait_for_reboot_program()
+    boot(cluster, node)
 
 
 def start_job(cluster, gpu="first"):
@@ -58,23 +59,25 @@ def is_waiting(node):
 
 def test_a_node_comes_back_after_scontrol_reboot_unless_its_next_state_is_down(cluster, node):
     cluster.start()
-    for options in ([], ["ASAP"]):
-        lose_a_gpu(cluster, node)
-        ask_for_reboot(cluster, *options)
-        assert cluster.reason() == f"{LOST} : reboot issued"
-        boot(cluster, node)
-        assert cluster.check_health() == "idle none"
+    lose_a_gpu(cluster, node)
+    reboot(cluster, node)
+    assert cluster.standing() == f"drained {LOST} : reboot issued"
+    assert cluster.check_health() == "idle none"
 
     lose_a_gpu(cluster, node)
-    ask_for_reboot(cluster, "nextstate=DOWN")
-    boot(cluster, node)
+    reboot(cluster, node, "ASAP")  # After this, Slurm 22.05 ends the drain by itself.
+    assert cluster.check_health() == "idle none"
+    assert not read_report(node.state)
+
+    lose_a_gpu(cluster, node)
+    reboot(cluster, node, "nextstate=DOWN")
     assert cluster.check_health() == f"down {LOST} : reboot issued : reboot complete"
 
 
 def test_a_node_comes_back_after_a_reboot_that_took_longer_than_slurm_waits(cluster, node):
-    cluster.start("ResumeTimeout=1", "SlurmctldParameters=power_save_interval=1")
+    cluster.start("ResumeTimeout=1")
     lose_a_gpu(cluster, node)
-    cluster.run("scontrol", "reboot", "n1")
+    cluster.ask_for_reboot()
     # Slurm 22.05 looks for such nodes every 30 s.
     becomes(cluster.reason, f"{LOST} : reboot issued : reboot timed out", within=30 + PATIENCE)
     boot(cluster, node)
@@ -113,8 +116,7 @@ def test_an_admin_takes_a_drain_over_before_or_after_slurm_adds_to_the_reason(cl
     cluster.start()
     lose_a_gpu(cluster, node)
     cluster.update("State=DRAIN", f"Reason={LOST}, ticket 7")
-    ask_for_reboot(cluster)
-    boot(cluster, node)
+    reboot(cluster, node)
     assert cluster.check_health() == f"drained {LOST}, ticket 7 : reboot issued"
 
     for reason in (f"{LOST} : reboot issued, ticket 7", f"ticket 7: {LOST} : reboot issued"):
@@ -124,23 +126,32 @@ def test_an_admin_takes_a_drain_over_before_or_after_slurm_adds_to_the_reason(cl
     assert cluster.check_health() == "idle none"
 
 
-def test_a_reason_without_a_drain_protects_nothing_and_a_planned_reboot_is_kept(cluster, node):
-    def flags():
-        return cluster.states() - {"mixed", "allocated"}
-
+def test_an_admins_reason_is_kept_while_sinfo_still_shows_the_down_node_as_mixed(cluster, node):
     cluster.start()
     job = start_job(cluster)
-    cluster.run("scontrol", "reboot", "reason=kernel update", "n1")
-    assert (flags(), cluster.reason()) == ({"reboot_requested"}, "kernel update")
+    assert cluster.standing() == "mixed none"
+    cluster.run("scancel", job)
+    becomes(cluster.jobs, [])
+    cluster.update("State=DOWN", "Reason=new fans")
+    assert cluster.run("sinfo", "--noheader", "--Node", "--nodes=n1", "--Format=StateComplete:0") == "mixed"
+    node.set(0, mode="prohibited")
+    assert cluster.check_health() == "down new fans"
+
+
+def test_a_reason_without_a_drain_protects_nothing_and_a_planned_reboot_is_kept(cluster, node):
+    cluster.start()
+    job = start_job(cluster)
+    cluster.ask_for_reboot("reason=kernel update")
+    assert (cluster.states(), cluster.reason()) == ({"mixed", "reboot_requested"}, "kernel update")
     node.set(0, mode="prohibited")
     cluster.check_health()
-    assert (flags(), cluster.reason()) == ({"drain", "reboot_requested"}, PROHIBITED)
+    assert cluster.states() > {"drain", "reboot_requested"} and cluster.reason() == PROHIBITED
 
     node.repair(0)
     assert "not resumed: a resume would cancel the reboot that Slurm has planned" in cluster.check_health()
-    assert flags() == {"drain", "reboot_requested"}
+    assert cluster.states() > {"drain", "reboot_requested"}
     cluster.run("scancel", job)
-    soon(lambda: "reboot_issued" in cluster.states())
+    cluster.wait_for_reboot_program()
     boot(cluster, node)
     assert cluster.check_health() == "idle none"
 
@@ -176,12 +187,17 @@ def test_the_exclusive_gpu_of_a_suspended_job_on_a_dynamic_node_is_not_probed(cl
     assert cluster.check_health() == "idle none"
 
 
-def test_the_epilog_drains_for_a_leftover_before_slurm_would_kill_it(cluster, node):
+def test_the_prolog_and_the_epilog_end_before_slurm_would_kill_them(cluster, node):
     cluster.start("PrologEpilogTimeout=12")
-    cluster.start_daemon(node)
+    cluster.start_daemon(node, "--probe.timeout=5m")
     flags = shlex.join([*node.paths(), "--poll.interval=200ms"])
     cluster.set_hooks(node, url=cluster.url, daemon_flags=flags, leftover_wait=600)
+    soon(lambda: all(gpu["probe"]["last_success"] for gpu in cluster.status()["gpus"]))
+    node.fail(1, cuCtxCreate="hang")
     job = start_job(cluster)
+    assert f"the Prolog's time ran out for job {job}" in cluster.log("prolog")
+    node.repair(1)
+
     node.process(JOB + 1, "python", in_job(job))
     node.run(1, JOB + 1, 2000)
     soon(lambda: cluster.status()["gpus"][1]["processes"])

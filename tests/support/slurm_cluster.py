@@ -34,10 +34,11 @@ TaskPlugin=task/none
 JobAcctGatherType=jobacct_gather/none
 MpiDefault=none
 MailProg=/bin/true
-RebootProgram=/bin/true
+RebootProgram={folder}/reboot
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,nohold_on_prolog_fail
+SlurmctldParameters=power_save_interval=1
 SlurmdParameters=config_overrides
 BatchStartTimeout=120
 MessageTimeout=60
@@ -45,8 +46,6 @@ StateSaveLocation={folder}/saved
 SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
-HealthCheckInterval=2
-HealthCheckProgram={folder}/healthcheck
 Prolog={folder}/prolog
 Epilog={folder}/epilog
 GresTypes=gpu
@@ -118,7 +117,9 @@ class Cluster:
 
     def start_daemon(self, node, *flags):
         self._exporter, node.program = node.program, [*self.inside, *node.program]
-        node.start(f"--web.listen-address={self.url.removeprefix('http://')}", "--probe.interval=1h", *flags, ready=False)
+        node.start(
+            f"--web.listen-address={self.url.removeprefix('http://')}", "--probe.interval=1h", *flags, ready=False
+        )
         node.program = self._exporter
         soon(lambda: self.status()["ready"])
 
@@ -135,6 +136,16 @@ class Cluster:
         """Its address becomes unreachable too, because the controller would retry a refused connection for 10 s."""
         self.run("ip", "route", "replace", "unreachable", ADDRESS, "table", "local")
         self._end(self._slurmd)
+
+    def ask_for_reboot(self, *options):
+        # Slurm would take a boot in the same second for the one that it asks for.
+        booted = self.time_of("BootTime")
+        soon(lambda: time.time() >= booted + 2)
+        self.run("scontrol", "reboot", *options, "n1")
+
+    def wait_for_reboot_program(self):
+        soon((asked := self.folder / "reboot.asked").exists)
+        asked.unlink()
 
     def boot(self):
         """Starts slurmd as on a node that has just booted, and waits until the controller knows that."""
@@ -164,6 +175,8 @@ class Cluster:
             (folder / name).write_text(WRAPPER.format(**{k: shlex.quote(str(v)) for k, v in paths.items()}))
             (folder / name).chmod(0o755)
             (folder / f"{name}.runs").touch()
+        (folder / "reboot").write_text('#!/bin/sh\ntouch "$0.asked"\n')
+        (folder / "reboot").chmod(0o755)
         (folder / "results").touch()
         self.health_checks(False)
 
@@ -199,7 +212,8 @@ class Cluster:
         return done.stdout.strip()
 
     def _show(self, name, how):
-        return self.run("sinfo", "--noheader", "--Node", f"--nodes={name}", "--partition=all", how)
+        # With a single name, sinfo can show MIXED long after the node's last job has ended.
+        return self.run("sinfo", "--noheader", "--Node", f"--nodes={name},{name}", "--partition=all", how)
 
     def standing(self, name="n1"):
         """The node's state and reason. It leaves out the "*" that a resumed node has until slurmd next answers."""
