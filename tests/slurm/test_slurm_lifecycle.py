@@ -74,6 +74,13 @@ def test_a_node_comes_back_after_scontrol_reboot_unless_its_next_state_is_down(c
     assert cluster.check_health() == f"down {LOST} : reboot issued : reboot complete"
 
 
+def test_a_node_comes_back_after_a_quick_power_cycle_that_slurm_did_not_ask_for(cluster, node):
+    cluster.start()
+    lose_a_gpu(cluster, node)
+    boot(cluster, node)  # Slurm 22.05 marks the node DOWN for this.
+    assert cluster.check_health() == "idle none"
+
+
 def test_a_node_comes_back_after_a_reboot_that_took_longer_than_slurm_waits(cluster, node):
     cluster.start("ResumeTimeout=1")
     lose_a_gpu(cluster, node)
@@ -86,15 +93,12 @@ def test_a_node_comes_back_after_a_reboot_that_took_longer_than_slurm_waits(clus
 
 
 def test_a_node_that_slurm_marked_down_comes_back_only_after_a_new_boot(cluster, node):
-    def fall_silent():
-        node.set(0, mode="prohibited")
-        assert cluster.check_health() == f"drained {PROHIBITED}"
-        cluster.stop_slurmd()
-        soon(lambda: "down" in cluster.states())
-        node.repair(0)
-
-    cluster.start("SlurmdTimeout=4")
-    fall_silent()
+    cluster.start("SlurmdTimeout=9")  # With less, Slurm may give up on a slurmd that does answer.
+    node.set(0, mode="prohibited")
+    assert cluster.check_health() == f"drained {PROHIBITED}"
+    cluster.stop_slurmd()
+    soon(lambda: "down" in cluster.states())
+    node.repair(0)
     cluster.start_slurmd()
     becomes(cluster.states, {"down", "drain"})
     for loses_state in (False, True):
@@ -105,7 +109,8 @@ def test_a_node_that_slurm_marked_down_comes_back_only_after_a_new_boot(cluster,
     boot(cluster, node)
     assert cluster.check_health() == "idle none"
 
-    fall_silent()
+    lose_a_gpu(cluster, node)
+    cluster.update("State=DOWN", f"Reason={LOST}")  # This is what Slurm did above, but without the wait.
     shutil.rmtree(node.state)  # as on a node without a disk
     boot(cluster, node)
     assert cluster.states() == {"down", "drain"}
