@@ -138,9 +138,9 @@ class Cluster:
         self._end(self._slurmd)
 
     def ask_for_reboot(self, *options):
-        # Slurm would take a boot in the same second for the one that it asks for.
-        booted = self.time_of("BootTime")
-        soon(lambda: time.time() >= booted + 2)
+        # Slurm would take a boot in the same second for the one that it asks for. After a resume it has no boot time,
+        # until slurmd has registered again.
+        soon(lambda: 0 < self.boot_time() <= time.time() - 2)
         self.run("scontrol", "reboot", *options, "n1")
 
     def wait_for_reboot_program(self):
@@ -154,7 +154,7 @@ class Cluster:
         stopped = int(time.time())
         soon(lambda: time.time() >= stopped + 2)
         self.start_slurmd("-b")
-        soon(lambda: self.time_of("BootTime") > stopped and not self.states() & {"not_responding", "reboot_issued"})
+        soon(lambda: self.boot_time() > stopped and not self.states() & {"not_responding", "reboot_issued"})
 
     def _write_files(self, lines):
         folder = self.folder
@@ -226,10 +226,10 @@ class Cluster:
     def reason(self, name="n1"):
         return self._show(name, "--format=%E")
 
-    def time_of(self, key):
-        """One of the node's times, as a Unix time. It is 0 if Slurm has none."""
+    def boot_time(self):
+        """As a Unix time. It is 0 if Slurm has none."""
         shown = self.run("env", "SLURM_TIME_FORMAT=%s", "scontrol", "show", "node", "n1")
-        return int(found[1]) if (found := re.search(rf"\b{key}=([0-9]+)", shown)) else 0
+        return int(found[1]) if (found := re.search(r"\bBootTime=([0-9]+)", shown)) else 0
 
     def update(self, *changes, name="n1"):
         self.run("scontrol", "update", f"NodeName={name}", *changes)
