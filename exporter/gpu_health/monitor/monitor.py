@@ -86,7 +86,9 @@ class Monitor:
         setup = ProbeOptions(
             observer, observer.node.records, self.policy, launcher, folder, procfs, sysfs, observer.left_behind
         )
-        self._probes = Runner(setup, self.tasks, self._has_routine_probes, role.is_daemon, self._probe_ended)
+        self._probes = Runner(
+            setup, self.tasks, self._has_routine_probes, role.is_daemon, self._probe_ended, observer.changed
+        )
         self.refresh, self.poll_now = observer.refresh, observer.poll_now
         self.expect_scrape = observer.nvml.expect_scrape
         self._slurm_hooks = SlurmHooks(folder.path)
@@ -159,13 +161,13 @@ class Monitor:
             held_by.update(self._observer.left_behind.alive())
         return sorted(held_by.union(of_earlier_daemons))
 
-    async def clear(self, addresses: Sequence[str] | None) -> tuple[int, bool]:
+    async def clear(self, addresses: Sequence[str] | None, recurring: bool) -> tuple[int, bool]:
         """Clears the faults of the given GPUs, or of the whole node if `addresses` is None.
 
         Returns how many faults were cleared, and whether the change was saved to the state file.
         """
-        cleared = self._observer.node.clear(addresses, time.monotonic())
-        self._recording.cleared(addresses, time.time())
+        cleared = self._observer.node.clear(addresses, time.monotonic(), recurring)
+        self._recording.cleared(addresses, time.time(), recurring)
         log.info("faults were cleared on request", extra={"gpus": ",".join(addresses or ["all"]), "faults": cleared})
         is_saved = await self._state_file.save(self._saved(), timeout=3, force=True)
         await self.publish()
@@ -313,7 +315,7 @@ class Monitor:
         if abs(time.time() - now - self._unix_offset) > 0.25:
             self._unix_offset = time.time() - now
         own = {"state": self._disk_status(), "cuda": None if facts.paused else self._probes.status(facts)}
-        own["slurm_hooks"] = self._slurm_hooks.read(now)
+        own["slurm_hooks"], slurm_report = self._slurm_hooks.read(now)
         facts = replace(
             facts,
             stuck_probes=tuple(self._probes.stuck_pids()) if self._probes.is_stuck else (),
@@ -340,6 +342,7 @@ class Monitor:
                 "gpu_exporter_malformed_messages_total": malformed_messages(),
                 "gpu_exporter_dropped_log_lines_total": logs.dropped_lines(),
             },
+            slurm=slurm_report,
         )
         # Changes are recorded only after `run` has read the history file, so that no change is recorded twice.
         if self._has_begun:

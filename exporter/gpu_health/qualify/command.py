@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import time
 from dataclasses import replace
 from pathlib import Path
 
 from gpu_health.children.launcher import Launcher
+from gpu_health.client import suspension
 from gpu_health.client.local import watching
 from gpu_health.client.setup import NodeSetup, set_up_node
 from gpu_health.common import start_up
@@ -34,7 +34,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
         "qualify",
         epilog="qualify tests memory, transfers and arithmetic. It skips a GPU that is in use or allocated.\n"
         "Under Slurm, it runs only on a node that is drained and empty, or inside the job that has the GPUs.\n"
-        "No real card has run it yet: its kernels have only run on a simulator.\n"
+        "It has run on one real card, a healthy H200. It has found only simulated faults.\n"
         "Exit status: 0 if every GPU passed or is only slow; 1 if a GPU failed; 2 for bad flags; 3 if it can't tell.",
     )
     parser.add_gpus("Only these GPUs.", instances=True)
@@ -68,7 +68,7 @@ def run(argv: list[str], launcher: Launcher) -> int:
             seconds,
             arguments.reserved,
         )
-        outcome, judged = asyncio.run(_qualify(node, request))
+        outcome, judged = suspension.run(lambda: _qualify(node, request), may_repeat=False)
     if note := _DEMO if settings.demo else _overrun_note(outcome, request):
         outcome = replace(outcome, notes=(*outcome.notes, note))
     exit_status, headline = judge.conclude(outcome, judged)

@@ -31,11 +31,13 @@ _WAIT_FOR_PROBES_TO_END = 3.0
 class PausesChanged(TypedDict):
     do: Literal["heed_pauses"]
     gpus: NotRequired[list[str]]  # the GPUs that the new pause names; the daemon checks that they exist
+    spare: NotRequired[str]  # the spare folder that holds the new pause; the daemon checks that it sees that folder
 
 
 class Clear(TypedDict):
     do: Literal["clear"]
     gpus: list[str]
+    recurring: NotRequired[bool]  # whether the count towards `fault_recurring` starts again too
 
 
 class Probe(TypedDict):
@@ -60,6 +62,7 @@ class Answer(TypedDict, total=False):
     cleared: int
     saved: bool
     results: list[int]  # the numbers of the qualify results that were cleared
+    recurring: list[str]  # the names of the cleared GPUs that still have `fault_recurring`
     outcomes: dict[str, Outcome]
     status: Status
 
