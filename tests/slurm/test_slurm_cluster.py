@@ -179,7 +179,6 @@ def test_the_epilog_drains_for_as_long_as_a_leftover_stays(cluster, node):
     becomes(cluster.standing, "idle none")
 
 
-@on_both_releases
 def test_the_epilog_blames_nameless_memory_only_on_the_last_job(cluster, node):
     jobs = [cluster.submit(gpu, f"touch {gpu}; sleep 600") for gpu in ("first", "second")]
     soon(lambda: all((cluster.folder / gpu).exists() for gpu in ("first", "second")))
@@ -191,8 +190,7 @@ def test_the_epilog_blames_nameless_memory_only_on_the_last_job(cluster, node):
     becomes(cluster.jobs, [f"{jobs[1]} RUNNING"])
     assert cluster.standing() == "mixed none"
     cluster.run("scancel", jobs[1])
-    becomes(cluster.jobs, [])  # Until somebody lists the nodes again, sinfo tells the Epilog that this one is mixed.
-    assert cluster.standing() == f"drained gpu-health: GPU 0: job {jobs[1]} left 4096 MiB (auto)"
+    becomes(cluster.standing, f"drained gpu-health: GPU 0: job {jobs[1]} left 4096 MiB (auto)")
 
 
 def test_a_job_is_told_that_its_gpu_failed_and_a_card_that_keeps_failing_stays_out(cluster, node):

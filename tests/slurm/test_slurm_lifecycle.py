@@ -143,6 +143,16 @@ def test_an_admins_reason_is_kept_while_sinfo_still_shows_the_down_node_as_mixed
     assert cluster.check_health() == "down new fans"
 
 
+def test_the_epilog_finds_nameless_memory_while_sinfo_still_shows_the_node_as_mixed(cluster, node):
+    cluster.start()
+    job = start_job(cluster)
+    assert cluster.standing() == "mixed none"
+    node.set(1, leaked_mib=4096)
+    cluster.run("scancel", job)
+    becomes(cluster.jobs, [])  # A look at the nodes would bring sinfo's answer up to date.
+    assert cluster.standing() == f"drained gpu-health: GPU 1: job {job} left 4096 MiB (auto)"
+
+
 def test_a_reason_without_a_drain_protects_nothing_and_a_planned_reboot_is_kept(cluster, node):
     cluster.start()
     job = start_job(cluster)

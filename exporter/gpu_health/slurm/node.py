@@ -36,9 +36,9 @@ class ListedNode(NamedTuple):
 def _may_be_out_of_date(node_state: SlurmNodeState) -> bool:
     """Says whether sinfo's answer about one node must be confirmed.
 
-    Slurm counts the CPUs in use only when someone loads the whole cluster. Until then, sinfo shows MIXED instead of
-    IDLE or DOWN for a node whose jobs have ended. That matters while a job is ending, and on a node that may be out of
-    service, which always has a reason.
+    Slurm counts the CPUs in use again only now and then, such as when someone loads the whole cluster. Until then,
+    sinfo shows MIXED instead of IDLE or DOWN for a node whose jobs have ended. That matters while a job is ending, and
+    on a node that may be out of service, which always has a reason.
     """
     return "MIXED" in node_state.states and (bool(node_state.reason) or "COMPLETING" in node_state.states)
 
