@@ -106,6 +106,17 @@ def test_a_job_that_is_not_confined_has_every_gpu_probed_and_none_reserved(site,
     assert site.probed() == {0}
 
 
+def test_a_job_that_is_not_confined_is_stopped_if_a_stray_process_fills_its_likely_gpu(site, node):
+    site.configure(lines="TaskPlugin=task/none")
+    site.settings["held_wait"] = 0
+    node.run(0, JOB, 81300)
+    assert site.run("prolog", gpus="1") == []
+    site.has_steps(78)  # The process may be this job's.
+    assert site.run("prolog") == []
+    site.has_steps()
+    assert site.run("prolog", status=1) == drain("GPU 0: memory_full")
+
+
 @both_ways
 def test_slurms_own_count_of_gpus_drains_a_node_that_has_lost_one(site, node, has_daemon):
     site.configure("gpu:3", "Name=gpu File=/dev/nvidia[0-2]")

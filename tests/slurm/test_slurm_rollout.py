@@ -120,6 +120,13 @@ def test_without_its_records_a_down_node_goes_by_slurms_times(site, node, boot_t
     assert (site.run("healthcheck") == RESUME) == is_resumed
 
 
+def test_a_node_without_a_disk_comes_back_though_slurm_marks_it_down_after_its_first_health_check(site):
+    site.stands("idle+drain+not_responding", ours(LOST))
+    assert "slurmd has not registered yet" in site.run("healthcheck", boot_grace=10**9)[0]
+    (site.folder / "state").write_text("down+drain\n")
+    assert site.run("healthcheck") == RESUME
+
+
 def test_a_planned_reboot_is_not_cancelled_and_the_node_comes_back_after_it(site):
     site.stands("mixed+drain+reboot_requested", ours(LOST))
     assert "a resume would cancel the reboot" in site.run("healthcheck")[0]

@@ -84,7 +84,8 @@ def _check_drained_node(hook: Hook, before: SlurmNodeState, drain: Drain) -> boo
         hook.log.info(f"not resuming until these problems are known to be gone: {findings.describe(remaining)}")
         drains.replace_findings(hook, before, remaining, status)
         return True
-    if before.awaits_slurmd:
+    # A new note would change the time of the reason, which may be the only evidence of the node's new boot.
+    if before.awaits_slurmd and "DOWN" in before.states:
         hook.log.info("not resuming until slurmd has registered with the controller")
         return False
     if is_being_tested and not in_slurm:

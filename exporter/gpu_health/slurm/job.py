@@ -74,7 +74,7 @@ class JobGpus:
 
     names: tuple[str, ...] = ()  # the names of the devices
     is_certain: bool = False  # True if `names` has all of the job's devices and no others
-    is_short: bool = False  # True if Slurm gave the job a GPU that the node does not show
+    likely: tuple[str, ...] = ()  # the GPUs that a job which is not confined to its own most likely gets from CUDA
     doubt: str = ""  # why the order of Slurm's list is unknown, for the warning about `numbering`; or ""
 
 
@@ -98,7 +98,9 @@ def find_job_gpus(job: Job, gpus: list[GpuStatus], numbering: Sequence[str], con
         has_every_gpu = len(set(job.numbers)) == len(gpus) == count_gpus(conf.resources)
         if has_every_gpu and _are_known_and_unshared(every_gpu):
             return JobGpus(_names(every_gpu), is_certain=True)
-        return JobGpus(_names(every_gpu), doubt=doubt)
+        # CUDA usually counts equal GPUs along the PCI bus.
+        likely = _devices_in_order(job, _by_bus(gpus), gpus) if conf.constrains_devices is False else []
+        return JobGpus(_names(every_gpu), likely=_names(likely) if _are_known_and_unshared(likely) else (), doubt=doubt)
 
     candidates = [_devices_in_order(job, order, gpus) for order in orders]
     devices = [device for candidate in candidates for device in candidate]
@@ -113,11 +115,6 @@ def find_job_gpus(job: Job, gpus: list[GpuStatus], numbering: Sequence[str], con
     return JobGpus(
         _names(devices),
         is_certain=is_unambiguous and found_every_number and _are_known_and_unshared(devices),
-        is_short=any(
-            not _devices_in_order(Job(job.id, numbers=(number,)), order, gpus)
-            for order in orders
-            for number in job.numbers
-        ),
         doubt="" if is_unambiguous else doubt or "the device files are not in the order of the PCI bus",
     )
 
@@ -135,8 +132,7 @@ def find_gpus_inside_job(job: Job, visible: list[GpuStatus], conf: SlurmConf) ->
     parts = all_parts(gpu for gpu in visible if gpu["uuid"])
     if job.uuids or conf.constrains_devices is False or not 0 < len(parts) <= len(job.numbers):
         return None
-    is_short = len(parts) < len(job.numbers)
-    return JobGpus(_names(parts), is_certain=not is_short, is_short=is_short)
+    return JobGpus(_names(parts), is_certain=len(parts) == len(job.numbers))
 
 
 def possible_orders(gpus: list[GpuStatus], numbering: Sequence[str], conf: SlurmConf) -> tuple[list[Order], str]:

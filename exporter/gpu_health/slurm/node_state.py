@@ -20,6 +20,8 @@ _WHY_NOT_RESUME = {
     "REBOOT_REQUESTED": "a resume would cancel the reboot that Slurm has planned",
     "POWER_DOWN": "Slurm is about to power the node down",
     "POWERING_DOWN": "Slurm is powering the node down",
+    "POWERED_DOWN": "the node is powered down, and gets no health check until someone powers it up",
+    **dict.fromkeys(("NOT_RESPONDING", "REBOOT_ISSUED", "POWERING_UP"), "slurmd has not registered yet"),
 }
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpu_health.client.control import ProbeAnswer
-from gpu_health.common.errors import CannotTell
+from gpu_health.common.errors import CannotTell, UserError
 from gpu_health.model.status import Outcome, Status
 from gpu_health.slurm import drains, watchdog
 from gpu_health.slurm.hook import Hook
@@ -189,14 +189,14 @@ def _probe_until_free(hook: Hook, job: Job, status: Status, job_gpus: JobGpus, i
         if probed.held_by:  # A `qualify` that did not stop would leave too little of the GPU for the job.
             tested = [device for device in job_devices if _is_qualifying(device)]
             return _Checked(status, outcomes, tuple(Finding("qualifying", Card.of(each.gpu)) for each in tested))
-        if not is_reserved or any(device.status["state"] == "unavailable" for device in job_devices):
+        if any(device.status["state"] == "unavailable" for device in job_devices):
             return _Checked(status, outcomes)
         # If a GPU's probe timed out, the GPU's status may be out of date. That GPU counts as occupied only if it was
         # also occupied in the previous status.
         held_before = {device.name for device in named(earlier["gpus"], names) if why_held(device, job)}
         held = [
             device
-            for device in job_devices
+            for device in (job_devices if is_reserved else _held_by_no_job(hook, job, status, job_gpus))
             if why_held(device, job) and (outcomes.get(device.name) != "timeout" or device.name in held_before)
         ]
         now = time.monotonic()
@@ -204,6 +204,20 @@ def _probe_until_free(hook: Hook, job: Job, status: Status, job_gpus: JobGpus, i
             return _Checked(status, outcomes, tuple(Finding(why_held(each, job), Card.of(each.gpu)) for each in held))
         time.sleep(_RETRY_INTERVAL)
         names = [device.name for device in held]
+
+
+def _held_by_no_job(hook: Hook, job: Job, status: Status, job_gpus: JobGpus) -> list[Device]:
+    """Returns the GPUs that the job will most likely get, if something that belongs to no Slurm job occupies them."""
+    held = [
+        device
+        for device in named(status["gpus"], job_gpus.likely)
+        if why_held(device, job) and not any(process.get("slurm_job") for process in device.processes)
+    ]
+    try:  # The owner of a process is not always known, so no other job may be on the node at all.
+        return held if held and hook.node.jobs(hook.node.read_state()) <= {job.id} else []
+    except UserError as error:
+        hook.log.warning(f"assuming that other jobs run on this node, because Slurm could not be asked: {error}")
+        return []
 
 
 def _probe(hook: Hook, job: Job, names: list[str], is_reserved: bool) -> ProbeAnswer | None:

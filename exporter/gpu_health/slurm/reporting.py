@@ -22,11 +22,12 @@ def has_booted_anew(hook: Hook, node_state: SlurmNodeState) -> bool:
     """
     report, this_boot = hook.records.report(), hook.records.boot_id
     boot_id = report.boot_id
-    if node_state.awaits_slurmd:  # Slurm does not know yet that the node has booted.
-        pass
-    elif "DOWN" not in node_state.states:
-        boot_id = boot_id if hook.is_booting else this_boot  # Slurm may yet mark a node DOWN for an unplanned reboot.
-    elif not boot_id:
+    is_down, is_registered = "DOWN" in node_state.states, not node_state.awaits_slurmd
+    if not is_down and hook.is_booting:  # Slurm may yet mark the node DOWN for an unplanned reboot.
+        boot_id = boot_id or _EARLIER_BOOT
+    elif not is_down and is_registered:
+        boot_id = this_boot
+    elif is_registered and not boot_id:
         boot_id = _EARLIER_BOOT if hook.node.has_booted_since_reason() else this_boot
     hook.records.save_report(replace(report, boot_id=boot_id, drained_since=report.drained_since or time.time()))
     return boot_id not in ("", this_boot)
