@@ -204,9 +204,7 @@ def _read(file: Path) -> str:
         data = opened.read(MAX_FILE_SIZE + 1)
     if len(data) > MAX_FILE_SIZE:
         raise ValueError(f"larger than {MAX_FILE_SIZE // 1024} KiB")
-    if b"\0" in data:
-        raise ValueError(NOT_UTF8)
-    return decode_text(data, errors="replace")
+    return decode_text(data, errors="strict" if b"\0" in data else "replace")  # No line of a UTF-16 file is readable.
 
 
 def parse(text: str) -> tuple[HookSettings, list[str]]:
