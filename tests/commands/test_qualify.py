@@ -449,6 +449,9 @@ def test_inside_a_job_it_takes_only_that_jobs_gpus(qualify):
     qualify.on_slurm("mixed", jobs=[77, 78])
     (qualify.slurm / "cgroup.conf").write_text("ConstrainDevices=no\n")
     assert qualify.is_refused("no GPU", env=job | {"SLURM_STEP_GPUS": ""})
+    assert qualify.is_refused("ConstrainDevices", env=job)  # Another job may count the GPUs in another order.
+    with (qualify.slurm / "hooks.conf").open("a") as settings:
+        settings.write("numbering = device-files\n")
     assert (qualify(env=job), qualify.status) == (["passed"], 0)
     assert qualify("--gpus=0", env=job) == ["cant_tell not_ours"]
     assert qualify.contexts() == {(1, None)}
