@@ -19,10 +19,14 @@ from tests.support.daemon_process import PATIENCE, ROOT, Daemon, paths_of
 from tools.bench.cost.measure import Row, Subject
 
 GPUS, RUNS = 8, 9
+_ONE_LINE = f"NodeName=gpu[0001-2000] Gres=gpu:{GPUS}\n"
+# The node on which the Prolog runs comes last.
+_LINE_FOR_EACH = "".join(f"NodeName=other{n} CPUs=96 Gres=gpu:{GPUS}\n" for n in range(10_000)) + _ONE_LINE
 
 
-def _write_settings(node: SimulatedNode, url: str) -> Path:
-    (node.folder / "slurm.conf").write_text(f"NodeName=gpu[0001-2000] Gres=gpu:{GPUS}\n")
+def _write_settings(node: SimulatedNode, url: str, nodes: str) -> Path:
+    (node.folder / "slurm.conf").write_text(f"TaskPlugin=task/cgroup\n{nodes}")
+    (node.folder / "cgroup.conf").write_text("ConstrainDevices=yes\n")
     (node.folder / "gres.conf").write_text(f"Name=gpu File=/dev/nvidia[0-{GPUS - 1}]\n")
     settings = {
         "exporter": shlex.join([sys.executable, "-m", "gpu_health.simulator", str(node.folder)]),
@@ -55,9 +59,9 @@ def _cpu_seconds(daemon: Daemon | None) -> float:
     return hooks.ru_utime + hooks.ru_stime + (Subject(daemon.pid, daemon.port).cpu_seconds() if daemon else 0)
 
 
-def _prolog_ms(node: SimulatedNode, gpus: int, daemon: Daemon | None) -> tuple[float, float]:
+def _prolog_ms(node: SimulatedNode, gpus: int, daemon: Daemon | None, nodes: str) -> tuple[float, float]:
     """Runs the Prolog once. Returns the time from its start to its exit, and the CPU time used meanwhile."""
-    settings = _write_settings(node, f"http://127.0.0.1:{daemon.port}" if daemon else "")
+    settings = _write_settings(node, f"http://127.0.0.1:{daemon.port}" if daemon else "", nodes)
     job = {"SLURMD_NODENAME": "gpu1000", "SLURM_JOB_ID": "1", "SLURM_JOB_GPUS": ",".join(map(str, range(gpus)))}
     launches, cpu, began = len(node.journal("launch")), _cpu_seconds(daemon), time.monotonic()
     done = subprocess.run([ROOT / "slurm/prolog", settings], env=job, capture_output=True, text=True, check=True)
@@ -74,8 +78,10 @@ def rows(folder: Path) -> Iterator[Row]:
     # This time is subtracted below. The smallest value is taken, so that the Prolog does not look faster than it is.
     simulator_ms = min(asyncio.run(_simulator_ms(node)) for _ in range(RUNS))
 
-    def measure(name: str, gpus: int, target: float, daemon: Daemon | None = None) -> Iterator[Row]:
-        times, cpu = zip(*(_prolog_ms(node, gpus, daemon) for _ in range(RUNS)), strict=True)
+    def measure(
+        name: str, gpus: int, target: float, daemon: Daemon | None = None, nodes: str = _ONE_LINE
+    ) -> Iterator[Row]:
+        times, cpu = zip(*(_prolog_ms(node, gpus, daemon, nodes) for _ in range(RUNS)), strict=True)
         rounds = math.ceil(gpus / len(os.sched_getaffinity(0)))  # The simulator needs one core for each probe.
         yield Row(f"Prolog *, {name}: time (ms)", statistics.median(times) - rounds * simulator_ms, target=target)
         yield Row(f"Prolog *, {name}: CPU (ms)", statistics.median(cpu) - gpus * simulator_ms)
@@ -87,6 +93,7 @@ def rows(folder: Path) -> Iterator[Row]:
         daemon.wait_until_ready()
         yield from measure("1 GPU", 1, 500, daemon)
         yield from measure(f"{GPUS} GPUs", GPUS, 500, daemon)
+        yield from measure(f"{GPUS} GPUs, 10,000 nodes", GPUS, 500, daemon, _LINE_FOR_EACH)
     finally:
         daemon.kill()
 
