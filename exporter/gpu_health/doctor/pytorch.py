@@ -6,24 +6,21 @@ import ast
 import asyncio
 import contextlib
 import math
-import os
 import re
 import shutil
-import signal
 import subprocess
 from collections.abc import Mapping
 from dataclasses import replace
 
 from gpu_health.children.channel import PROBE_NAME
-from gpu_health.common.files import memory_file
 from gpu_health.common.text import counted, duration, printable
 from gpu_health.doctor.observations import Environment, Torch
 from gpu_health.model.facts import Facts
 from gpu_health.model.verdicts import Condition, Step, condition
 from gpu_health.sources.child import GRACE
+from gpu_health.sources.external_command import ExternalCommand
 
 _ANSWER_PREFIX = b"torch answers: "
-_LONGEST_OUTPUT = 2**18
 _CHECK_EVERY = 0.02  # the seconds between two checks for whether Python has ended
 # This script creates no CUDA context. It removes the current folder, which -c adds to sys.path, because another user
 # could have put a harmful torch.py there.
@@ -72,20 +69,14 @@ async def ask(python: str, requested: bool, variables: Mapping[str, str], timeou
 
 async def _run_script(python: str, variables: Mapping[str, str], timeout: float) -> tuple[int | None, bytes]:
     """Returns the script's exit status, or None if it timed out, and the end of its output. Cancelling kills it."""
-    with memory_file("output") as output:  # A stuck child would keep a pipe open, so a file is used.
-        nothing = subprocess.DEVNULL
-        child = subprocess.Popen(
-            [python, "-c", _SCRIPT], env=variables, stdin=nothing, stdout=output, stderr=nothing, start_new_session=True
-        )
+    with contextlib.closing(ExternalCommand([python, "-c", _SCRIPT], variables)) as script:
         try:
-            status = await _status_within(child, timeout)
+            status = await _status_within(script.process, timeout)
         finally:
-            if child.poll() is None:
-                with contextlib.suppress(OSError):
-                    os.killpg(child.pid, signal.SIGKILL)
-                await _status_within(child, GRACE)
-        output.seek(max(0, output.seek(0, os.SEEK_END) - _LONGEST_OUTPUT))
-        return status, output.read(_LONGEST_OUTPUT)
+            if script.process.poll() is None:
+                script.kill()
+                await _status_within(script.process, GRACE)
+        return status, script.end_of_output()
 
 
 async def _status_within(child: subprocess.Popen[bytes], timeout: float) -> int | None:

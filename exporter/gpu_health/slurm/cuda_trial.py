@@ -48,11 +48,8 @@ async def _try(
 
     If the deadline comes first, the probe shows nothing new, and the failure of the `earlier` try stands.
     """
-    environment = pinned_environment(trial.uuid)
-    if not trial.uuid:
-        del environment["CUDA_VISIBLE_DEVICES"]
     try:
-        probe = Probe(launcher, environment, timeout)
+        probe = Probe(launcher, pinned_environment(trial.uuid or None), timeout)
     except OSError:  # The node is out of memory or processes, which is not a GPU's fault.
         return None
     try:

@@ -146,7 +146,7 @@ class Exporter(NodeClient):
 
     def is_paused(self) -> bool:
         """Says whether a full pause is in force, without asking the daemon."""
-        return any(not pause.probes_only for pause in pauses.current(self.folder))
+        return pauses.full(self.folder) is not None
 
     def is_qualifying(self) -> bool:
         """Says whether `qualify` is running on this node."""

@@ -42,10 +42,10 @@ class CudaDevice(NamedTuple):
         return uuid[4:].replace("-", "").lower() == self.uuid
 
 
-def pinned_environment(uuid: str) -> dict[str, str]:
-    """Returns this process's environment, changed so that CUDA sees only the device with this UUID."""
+def pinned_environment(uuid: str | None) -> dict[str, str]:
+    """Returns this process's environment, changed so that CUDA sees only the device with this UUID, or all for None."""
     return {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")} | {
-        "CUDA_VISIBLE_DEVICES": uuid,
+        **({} if uuid is None else {"CUDA_VISIBLE_DEVICES": uuid}),
         **NO_MPS,
         # The probe also tests the JIT compiler, and there may be no home folder for a cache.
         "CUDA_CACHE_DISABLE": "1",

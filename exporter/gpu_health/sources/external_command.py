@@ -13,25 +13,46 @@ from gpu_health.common.files import memory_file
 _MAX_OUTPUT_BYTES = 2**18
 
 
+class ExternalCommand:
+    """A running program and its output. The caller must call `close`, which frees the output."""
+
+    def __init__(self, command: list[str], environment: Mapping[str, str]) -> None:
+        """Starts the program. Raises OSError if it can't be started."""
+        with contextlib.ExitStack() as stack:
+            # A stuck child would keep a pipe open, so a file is used.
+            self._output = stack.enter_context(memory_file("output"))
+            self.process = subprocess.Popen(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            stack.pop_all()
+
+    def kill(self) -> None:
+        """Kills the program and its children, and does not wait for them."""
+        with contextlib.suppress(OSError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+
+    def end_of_output(self) -> bytes:
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - _MAX_OUTPUT_BYTES))
+        return self._output.read(_MAX_OUTPUT_BYTES)
+
+    def close(self) -> None:
+        self._output.close()
+
+
 def run_external(command: list[str], environment: Mapping[str, str], timeout: float) -> tuple[int | None, bytes]:
     """Runs the command, and returns its exit status and the end of its output.
 
     The status is None if the command timed out. Raises OSError if the command can't be started.
     """
-    with memory_file("output") as output:  # A stuck child would keep a pipe open, so a file is used.
-        child = subprocess.Popen(
-            command,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+    with contextlib.closing(ExternalCommand(command, environment)) as external:
         try:
-            status: int | None = child.wait(timeout)
+            status: int | None = external.process.wait(timeout)
         except subprocess.TimeoutExpired:
             status = None
-            with contextlib.suppress(OSError):
-                os.killpg(child.pid, signal.SIGKILL)
-        output.seek(max(0, output.seek(0, os.SEEK_END) - _MAX_OUTPUT_BYTES))
-        return status, output.read(_MAX_OUTPUT_BYTES)
+            external.kill()
+        return status, external.end_of_output()

@@ -65,10 +65,8 @@ class Attempt:
         self.held = contextlib.AsyncExitStack()
         self._cpu_limit = CpuLimit(setup.procfs, setup.sysfs)
         self._context_began: float | None = None
-        environment = pinned_environment(target or gpu.identity.uuid)
-        # NVML never gave the GPU's UUID, so the probe can only test whether CUDA starts at all.
-        if not gpu.identity.uuid:
-            del environment["CUDA_VISIBLE_DEVICES"]
+        # If NVML never gave the GPU's UUID, the probe can only test whether CUDA starts at all.
+        environment = pinned_environment((target or gpu.identity.uuid) if gpu.identity.uuid else None)
         self.probe = Probe(setup.launcher, environment, setup.policy.probe_timeout, self._cpu_limit.seconds_lost)
 
     @property
