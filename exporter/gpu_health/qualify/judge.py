@@ -10,24 +10,17 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from gpu_health.children.stress.measurements import ComputeResult, PassFailure, Stage, WrongData
+from gpu_health.children.stress.measurements import PassFailure, Stage
 from gpu_health.common.text import counted, listed, size
 from gpu_health.model import xids
 from gpu_health.model.qualification import Qualification, QualifyOutcome
 from gpu_health.qualify import speed
+from gpu_health.qualify.descriptions import describe_failure, describe_odd, describe_wrong
 from gpu_health.qualify.model import JudgedTarget, QualifyTarget, RunResult
 from gpu_health.status.summary import CANNOT_TELL, FAILED, FINE
 from gpu_health.verdict import probe_safety
 
 LEAST_TESTED = 0.9  # the least share of the free memory that must be tested
-_WHEN: dict[Stage, str] = {
-    "start": "At the start",
-    "memory": "In the memory pass",
-    "host": "In the host transfers",
-    "compute": "In the compute pass",
-    "peers": "In the peer transfers",
-}
-_UNIT_NAMES = {"fp32": "32-bit", "fp64": "64-bit", "tensor": "tensor"}
 _NVLINK_XIDS = {"74", *map(str, range(144, 151)), "155"}  # the Xids that both ends of a broken NVLink report
 _OUT_OF_MEMORY, _NOT_SUPPORTED = 2, 801
 # These are the CUDA errors that a healthy GPU can give too.
@@ -221,7 +214,7 @@ def find_evidence(target: QualifyTarget) -> Iterator[Evidence]:
             message = f"A copy {way} gave wrong data: {describe_wrong(transfer.wrong)}."
             yield Evidence("host_link", message, lambda other: _completed_stage(other, "host"))
     if measured.compute and measured.compute.odd:
-        yield Evidence("compute", _describe_odd(measured.compute), lambda other: _completed_stage(other, "compute"))
+        yield Evidence("compute", describe_odd(measured.compute), lambda other: _completed_stage(other, "compute"))
     if critical := [seen.xid for seen in readings.xids if seen.severity == "critical"]:
         named = listed(f"Xid {xid} ({xids.summary(int(xid))})" for xid in critical)
         yield Evidence("xid", f"The driver reported {named}.", _lacks_xids(critical), set(critical) <= _NVLINK_XIDS)
@@ -337,34 +330,3 @@ def blame_links(targets: Sequence[QualifyTarget], already_failed: Collection[str
             for end in (one, other):
                 doubts.setdefault(end, Doubt("peer_link", f"{message} Either GPU, or neither, may be at fault."))
     return LinkFindings(failed, doubts)
-
-
-def describe_failure(failure: PassFailure) -> str:
-    where, detail = _WHEN[failure.stage], failure.detail.removesuffix(".")
-    what = {
-        "cuda": f"{detail} gave {failure.error} ({failure.code})",
-        "timeout": "the driver did not answer in time",
-        "crash": "the test crashed in the driver",
-        "killed": "something else killed the test",
-        "ours": "the test could not run, through no fault of the GPU",
-    }[failure.kind]
-    particulars = "" if failure.kind == "cuda" else ", ".join(filter(None, [detail, failure.error]))
-    return f"{where}, {what}{particulars and ': '}{particulars}."
-
-
-def describe_wrong(wrong: WrongData) -> str:
-    words = (
-        f"{word.address:#x} ({'bit' if len(word.bits) == 1 else 'bits'} {listed(word.bits)})"
-        for word in wrong.first[:3]
-    )
-    return counted(wrong.count, "word") + (f", first at {listed(words)}" if wrong.first else "")
-
-
-def _describe_odd(compute: ComputeResult) -> str:
-    numbers = sorted({odd.number for odd in compute.odd})
-    units = listed(dict.fromkeys(_UNIT_NAMES[odd.unit] for odd in compute.odd))
-    if len(numbers) >= compute.multiprocessors:
-        return f"The GPU's multiprocessors did not agree on a result in {units} arithmetic."
-    unsteady = ", and the results changed from one try to the next" if any(odd.unsteady for odd in compute.odd) else ""
-    who = f"Multiprocessor{'s' * (len(numbers) > 1)} {listed(numbers, most=8)} of {compute.multiprocessors}"
-    return f"{who} differed from the others in {units} arithmetic{unsteady}."
