@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
+
+# Where a repair stands. "waiting" means that a reset or reboot is needed but may not start yet. "checking" means that
+# a reset or reboot is over, and the node has still to show that its GPUs work.
+RepairStage = Literal["waiting", "resetting", "rebooting", "checking", "gave_up"]
 
 
 @dataclass(frozen=True)
@@ -15,5 +20,6 @@ class SlurmReport:
     # When a hook last found the node unfit, and left it in service because of `drain-limit`.
     over_limit_at: float | None = None
     is_dry_run: bool = False
+    repair_stage: RepairStage | None = None  # None if the node has no repair
     # The last boot in which the hooks drained the node or saw that Slurm had not marked it DOWN. Empty if unknown.
     boot_id: str = ""

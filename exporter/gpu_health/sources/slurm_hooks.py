@@ -3,7 +3,7 @@
 A hook exits with status 0 even when it could not check the GPUs, so a broken hook looks fine to Slurm. Each hook
 therefore keeps a file that is empty after a good run. After a bad run it holds one line that says what went wrong.
 
-One more file says what the hooks have done with the node.
+One more file says what the hooks have done with the node, and another is the log of its incidents.
 """
 
 from __future__ import annotations
@@ -20,13 +20,15 @@ from pydantic import TypeAdapter, ValidationError
 from gpu_health.common.files import read_text
 from gpu_health.common.text import printable
 from gpu_health.model.facts import SourceStatus
+from gpu_health.model.incidents import IncidentLog
 from gpu_health.model.slurm_report import SlurmReport
 
 HOOKS = ("healthcheck", "prolog", "epilog")
 NOT_STARTED = "the exporter did not start"  # the first words of the line that slurm/run-hook writes
-REPORT_FILE = "slurm-report.json"
+REPORT_FILE, INCIDENTS_FILE = "slurm-report.json", "slurm-incidents.json"
 _MAX_AGE = 3600.0  # After this many seconds without news, Slurm may no longer call the hook.
 _READ_INTERVAL = 2.0
+_LARGEST_LOG = 2**20  # bytes
 _LATEST_TIME = 2**35  # This Unix time is in the year 3058. A report with a later time is damaged.
 
 
@@ -66,6 +68,25 @@ def read_report(folder: Path) -> SlurmReport | None:
         return None
     times = (report.written_at, report.drained_since, report.waiting_since, report.over_limit_at)
     return report if all(0 <= (each or 0) < _LATEST_TIME for each in times) else None
+
+
+@functools.cache
+def _incidents_parser() -> TypeAdapter[IncidentLog]:
+    return TypeAdapter(IncidentLog)
+
+
+def read_incidents(folder: Path) -> IncidentLog | None:
+    """Returns the log of the node's incidents, or None if there is no readable log."""
+    if not (text := read_text(folder / INCIDENTS_FILE, _LARGEST_LOG)):
+        return None
+    try:
+        log = _incidents_parser().validate_json(text, strict=True)
+    except ValidationError:
+        return None
+    events = (*log.events, *filter(None, [log.planned]))
+    numbers = [log.fault_at or 0, *log.counts.values(), *log.outage_seconds.values()]
+    numbers += [number for event in events for number in (event.at, event.outage_seconds)]
+    return log if all(0 <= number < _LATEST_TIME for number in numbers) else None
 
 
 def as_of(report: SlurmReport | None, unix_now: float) -> SlurmReport | None:
