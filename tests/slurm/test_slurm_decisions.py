@@ -47,7 +47,12 @@ def test_a_failing_mig_instance_stops_only_its_own_job():
 def test_a_released_reason_is_understood(text):
     reason = f"gpu-health: {text} (auto)"
     assert drain_reason.write(drain_reason.parse(reason)) == reason
-    assert drain_reason.write(drain_reason.parse(drain_reason.write(drain_reason.parse(reason), "x: y"))) == reason
+    assert (
+        drain_reason.write(
+            drain_reason.parse(drain_reason.write(drain_reason.parse(reason), drain_reason.Note("x: y")))
+        )
+        == reason
+    )
 
 
 def test_a_reason_that_names_only_some_gpus_is_the_whole_nodes():

@@ -6,15 +6,15 @@ import pytest
 
 from gpu_health.common.text import iso_time
 from gpu_health.slurm import settings
+from gpu_health.slurm.background import TIMED_OUT, BackgroundRun, BackgroundRunner
 from gpu_health.slurm.required_pass import decide, has_passed_since
-from gpu_health.slurm.required_test import TIMED_OUT, RequiredTest, RequiredTestRunner
 from gpu_health.state.folder import StateFolder
 from gpu_health.status.devices import Device
 from processes import alive
 from rig import PATIENCE, becomes, soon
 from status_documents import gpu
 
-WANTED = RequiredTest("qualify --for 5m", fault=100, boot_id="b", began=600, tries=1)
+WANTED = BackgroundRun("qualify --for 5m", fault=100, boot_id="b", began=600, tries=1)
 BEGAN = "the node must pass qualify, which began at 1970-01-01T00:10:00Z"
 ADMIN = ", so an admin must decide"
 
@@ -27,7 +27,7 @@ ADMIN = ", so an admin must decide"
         ({"status": 0}, "", None),
         ({"status": 0, "boot_id": "earlier"}, "", None),
         ({"status": 0, "fault": 50}, BEGAN, 2),
-        ({"status": 0, "test": "true"}, BEGAN, 1),
+        ({"status": 0, "command": "true"}, BEGAN, 1),
         (
             {"status": 0, "fault": 50, "tries": 3},
             f"qualify ran 3 times, and the last run was followed by a fault{ADMIN}",
@@ -36,7 +36,7 @@ ADMIN = ", so an admin must decide"
         ({"status": 1}, f"qualify failed with exit status 1{ADMIN}", None),
         ({"status": 1, "fault": 50}, BEGAN, 2),
         ({"status": 1, "tries": 3, "boot_id": "earlier"}, BEGAN, 1),
-        ({"status": 2, "test": "qualify --fro 5m"}, BEGAN, 1),
+        ({"status": 2, "command": "qualify --fro 5m"}, BEGAN, 1),
         ({"status": TIMED_OUT}, f"qualify did not end within require-pass-timeout{ADMIN}", None),
         ({"status": 3, "tries": 2}, BEGAN, 3),
         ({"status": 3, "tries": 3}, f"qualify ran 3 times, and the last run reached no result{ADMIN}", None),
@@ -45,8 +45,9 @@ ADMIN = ", so an admin must decide"
     ],
 )
 def test_what_follows_the_last_trial(last, note, tries):
-    said, start = decide(WANTED, None if last is None else WANTED._replace(**last), has_jobs=False)
+    said, start, needs_admin = decide(WANTED, None if last is None else WANTED._replace(**last), has_jobs=False)
     assert (said, start and start.tries) == (note, tries)
+    assert needs_admin == note.endswith(ADMIN)
 
 
 @pytest.mark.parametrize(
@@ -60,8 +61,8 @@ def test_only_a_pass_after_the_fault_counts(outcome, seconds_after_the_fault, co
 
 
 def test_nothing_is_started_beside_a_job_or_another_test():
-    assert decide(WANTED, None, has_jobs=True) == ("the node must pass qualify, once its jobs have ended", None)
-    assert decide(WANTED, None, has_jobs=False, is_free=False) == ("the node must pass qualify", None)
+    assert decide(WANTED, None, has_jobs=True)[:2] == ("the node must pass qualify, once its jobs have ended", None)
+    assert decide(WANTED, None, has_jobs=False, is_free=False)[:2] == ("the node must pass qualify", None)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_a_setting_that_names_no_test_is_a_mistake():
 
 
 def start(tmp_path, script, timeout=600):
-    trials = RequiredTestRunner(StateFolder(tmp_path))
+    trials = BackgroundRunner(StateFolder(tmp_path), "trial")
     trials.start(WANTED, ["sh", "-c", script], {"PATH": "/usr/bin:/bin"}, timeout)
     return trials
 

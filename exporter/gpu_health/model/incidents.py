@@ -18,6 +18,9 @@ EventKind = Literal[
 ]  # fmt: skip
 RETURNS: tuple[Return, ...] = ("returned_after_repair", "returned_by_itself", "returned_by_admin")
 
+RepairStep = Literal["reset", "reboot"]
+STARTS: dict[RepairStep, EventKind] = {"reset": "reset_started", "reboot": "reboot_started"}  # the weaker step first
+
 _KEPT_EVENTS = 50
 
 
@@ -31,6 +34,7 @@ class IncidentEvent:
     gpus: tuple[str, ...] = ()  # the PCI addresses of the GPUs that the event is about; empty for the whole node
     detail: str = ""
     outage_seconds: float = 0.0  # for a return, the time since the fault began
+    seconds_since_boot: float = 0.0  # for the end of a reset, its time on the monotonic clock
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class IncidentLog:
     # A reset or reboot is saved here before it starts, and becomes an event once it is known to have started.
     planned: IncidentEvent | None = None
     events: tuple[IncidentEvent, ...] = ()  # oldest first
+    damaged_at: float | None = None  # when an earlier log that could not be read was last written
     counts: Mapping[EventKind, int] = field(default_factory=dict)
     outage_seconds: Mapping[EventKind, float] = field(default_factory=dict)  # the sum for each kind of return
 
@@ -52,6 +57,11 @@ class IncidentLog:
 
     def last(self, *kinds: EventKind) -> IncidentEvent | None:
         return next((event for event in reversed(self.events) if event.kind in kinds), None)
+
+    def last_starts(self) -> dict[RepairStep, float]:
+        """Returns when each step last started, or may have started."""
+        known = {step: event.at for step, kind in STARTS.items() if (event := self.last(kind))}
+        return known if self.damaged_at is None else dict.fromkeys(STARTS, self.damaged_at) | known
 
     def with_event(self, event: IncidentEvent) -> IncidentLog:
         """Returns the log with one more event. Old events are dropped, but never the latest event of a kind."""

@@ -27,6 +27,7 @@ class ConditionStatus(TypedDict):
     effect: Effect
     action: Action
     makes_unfit: bool
+    needs_bus_reset: NotRequired[bool]  # present if the fix is a reset of the GPU's PCIe bus
     since: str
     message: str
     fix: str
@@ -105,6 +106,7 @@ class DeviceStatus(TypedDict):
     memory: MemoryStatus | None
     unexplained_memory_bytes: int | None
     processes: list[ProcessStatus]
+    has_graphics_work: NotRequired[bool]  # present while a desktop or another graphics program uses the device
     allocations: list[OwnerStatus]
     probe: ProbeStatus | None
 

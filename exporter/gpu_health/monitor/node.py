@@ -164,6 +164,11 @@ class NodeState:
 
         return self._faults.clear(is_cleared) + self.cards.clear(is_cleared, now, recurring)
 
+    def was_reset(self, addresses: Collection[str], at: float) -> None:
+        """Forgets the faults that these GPUs had before their reset ended. The same call may be repeated."""
+        for address in self._faults.errors.keys() & set(addresses):
+            self._faults.of(address).drop_faults(lambda fault: fault.last_at <= at)
+
     # Updates as time passes
 
     def advance(self, seen: SourceData, now: float) -> Facts:

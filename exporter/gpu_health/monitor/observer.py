@@ -17,6 +17,7 @@ from gpu_health.common.tasks import Tasks
 from gpu_health.common.text import PROGRAM
 from gpu_health.config.settings import Settings
 from gpu_health.model.facts import NODE, Access, Facts, Gpu, Identity, KernelLine, KernelRecord, Pause
+from gpu_health.model.incidents import IncidentEvent
 from gpu_health.monitor.faults import Moment, ReceivedXid
 from gpu_health.monitor.gpu_state import PollHelpers
 from gpu_health.monitor.inventory import SourceData
@@ -28,7 +29,7 @@ from gpu_health.monitor.recording import HistoryRecorder
 from gpu_health.monitor.role import Role
 from gpu_health.monitor.state_format import Saved
 from gpu_health.monitor.usage import HostProcesses
-from gpu_health.sources import device_access, host, owners
+from gpu_health.sources import device_access, host, owners, slurm_hooks
 from gpu_health.sources.device_access import DeviceAccess
 from gpu_health.sources.kmsg import KernelLog
 from gpu_health.sources.machine import read_machine
@@ -235,7 +236,17 @@ class Observer:
         """Brings the node's state up to now, and returns the facts."""
         for card, result in self.node.cards.take_results(self.qualify.results(), self.recording.boot_id, *_moment()):
             self.recording.qualified(card, result)
-        return self.node.advance(self._read_sources(), time.monotonic())
+        facts = self.node.advance(self._read_sources(), time.monotonic())
+        if any(gpu.faults for gpu in facts.gpus) and (reset := self._last_reset()):
+            self.node.was_reset(reset.gpus, reset.seconds_since_boot)
+            return self.node.facts()
+        return facts
+
+    def _last_reset(self) -> IncidentEvent | None:
+        """Returns the last GPU reset of the Slurm hooks that has worked, if it was in this boot."""
+        log = slurm_hooks.read_incidents(self._folder.path)
+        reset = log.last("reset_done") if log else None
+        return reset if reset and reset.boot_id == self.recording.boot_id else None
 
     async def poll_now(self, address: str) -> bool:
         """Polls one GPU at once, and returns whether the GPU answered."""

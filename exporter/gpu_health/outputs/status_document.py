@@ -77,7 +77,7 @@ def step_status(step: Step) -> StepStatus:
 
 
 def _condition(found: Condition, snapshot: Snapshot) -> ConditionStatus:
-    return {
+    status: ConditionStatus = {
         "reason": found.reason,
         "effect": found.effect,
         "action": found.final_action,
@@ -88,6 +88,9 @@ def _condition(found: Condition, snapshot: Snapshot) -> ConditionStatus:
         "steps": list(map(step_status, found.steps)),
         "runbook": found.runbook,
     }
+    if any(step.repair == "bus_reset" for step in found.steps):
+        status["needs_bus_reset"] = True
+    return status
 
 
 def _names(gpu: Identity) -> GpuNames:
@@ -164,7 +167,7 @@ def _device(
 ) -> DeviceStatus:
     """Returns the keys that a whole GPU and a MIG instance have in common."""
     record, proof = gpu.probes.get(target), gpu.proof(target)
-    return {
+    status: DeviceStatus = {
         "state": verdict.state,
         "available": verdict.available,
         "fit": fit,
@@ -178,6 +181,9 @@ def _device(
         "allocations": list(map(_owner, gpu.allocations.get(target, ()))),
         "probe": _probe(record, snapshot) if record else None,
     }
+    if usage.drives_desktop:
+        status["has_graphics_work"] = True
+    return status
 
 
 def _instance(verdict: InstanceVerdict, parent: GpuVerdict, snapshot: Snapshot) -> InstanceStatus:

@@ -20,8 +20,7 @@ from gpu_health.slurm.log import Log
 from gpu_health.slurm.node import SlurmNode
 from gpu_health.slurm.prolog import STOP_JOB
 from gpu_health.slurm.records import Records
-from gpu_health.slurm.required_pass import QUALIFY
-from gpu_health.slurm.settings import HookSettings
+from gpu_health.slurm.settings import QUALIFY, HookSettings
 from gpu_health.sources.host import boot_id, process_started
 from gpu_health.sources.slurm_hooks import HOOKS, NOT_STARTED
 
@@ -83,7 +82,7 @@ def _load_settings(file: Path | None, flags: list[str]) -> tuple[HookSettings, D
     except BadSetting as error:
         others.append(str(error))
         settings = replace(settings, url=HookSettings.url, url_flags=())
-    if (mistakes or others) and settings.require_pass[:1] == (QUALIFY,):
+    if (mistakes or others) and settings.required_test(after_a_repair=bool(settings.repair))[:1] == (QUALIFY,):
         settings = replace(settings, knows_when_to_resume=False)  # `qualify` refuses to run with these settings.
     return settings, daemon, mistakes + [f"{file or hook_settings.usual_file()}: {mistake}" for mistake in others]
 

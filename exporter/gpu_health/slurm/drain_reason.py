@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
+from gpu_health.model.incidents import STARTS, RepairStep
 from gpu_health.status.findings import LEFTOVER, SEPARATOR, Card, Finding, describe
 
 # The hooks mark both ends of a drain reason. If an admin adds text at either end, the drain becomes the admin's, and
 # the hooks leave it alone.
 _OPENING, _CLOSING = "gpu-health: ", " (auto)"
-_NOTE = "not resumed: "
+_NOTE = re.compile(r"; (?:(repairing)(?: \(([a-z ]+)\))?|not resumed(?: after ([a-z ]+))?)(?:: |$)")
 _MORE = "and more"
 # What Slurm itself appends to a reason. " : reboot complete" is not here, because it means that an admin asked for the
 # node to stay DOWN after the reboot.
@@ -20,9 +22,28 @@ _LONGEST = 220  # Slurm's database keeps 255 bytes of a reason, and Slurm may ap
 _LEFTOVER_TEXT = re.compile(r"job (\S+) left (?:pid ([0-9 ]+)|([0-9]{1,9}) MiB)")
 
 
-def write(findings: Iterable[Finding], note: str = "") -> str:
-    """Returns the drain reason that names these findings. `note` says why the node is not resumed."""
-    causes, ending = describe(findings), (f"{SEPARATOR}{_NOTE}{note}" if note else "") + _CLOSING
+class Note(NamedTuple):
+    """The end of a drain reason, which says where the node stands."""
+
+    text: str = ""  # what the repair is doing, or why the node is not resumed
+    is_repairing: bool = False
+    tried: tuple[RepairStep, ...] = ()  # the repair steps of this drain
+
+    def __str__(self) -> str:
+        steps = " and ".join(self.tried)
+        if self.is_repairing:
+            start = f"repairing ({steps})" if steps else "repairing"
+        else:
+            start = f"not resumed after {steps}" if steps else "not resumed"
+        return f"{start}: {self.text}" if self.text else start if steps else ""
+
+
+NO_NOTE = Note()
+
+
+def write(findings: Iterable[Finding], note: Note = NO_NOTE) -> str:
+    """Returns the drain reason that names these findings."""
+    causes, ending = describe(findings), (f"{SEPARATOR}{note}" if str(note) else "") + _CLOSING
     if len(causes) > (room := max(_LONGEST - len(_OPENING + ending), 40)):
         shortened = causes[: room - len(SEPARATOR + _MORE)]
         causes = (shortened.rpartition(SEPARATOR)[0] or shortened) + SEPARATOR + _MORE
@@ -43,6 +64,14 @@ def is_from_hooks(reason: str) -> bool:
     return reason.startswith(_OPENING) and reason.endswith(_CLOSING)
 
 
+def parse_note(reason: str) -> Note:
+    """Returns the note of a drain reason. It is empty if the reason has no note, or is not from the hooks."""
+    if not (is_from_hooks(reason) and (found := _NOTE.search(inner := reason[: -len(_CLOSING)]))):
+        return NO_NOTE
+    named = (found[2] or found[3] or "").split()
+    return Note(inner[found.end() :], bool(found[1]), tuple(step for step in STARTS if step in named))
+
+
 def parse(reason: str) -> list[Finding]:
     """Returns the findings in a drain reason that the hooks wrote.
 
@@ -50,7 +79,7 @@ def parse(reason: str) -> list[Finding]:
     no GPU, or that does not list all of its GPUs, gives findings about the whole node.
     """
     found = []
-    for part in reason[len(_OPENING) : -len(_CLOSING)].partition(SEPARATOR + _NOTE)[0].split(SEPARATOR):
+    for part in _NOTE.split(reason[len(_OPENING) : -len(_CLOSING)], maxsplit=1)[0].split(SEPARATOR):
         named, _, what = part.rpartition(": ")
         labels = re.split(r", | and ", named.removeprefix("GPU "))
         if not named.startswith("GPU ") or labels[-1].endswith(" more"):

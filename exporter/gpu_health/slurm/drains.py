@@ -1,4 +1,4 @@
-"""Drains and resumes the node. No other module changes the node's state in Slurm.
+"""Drains, reboots and resumes the node. No other module changes the node's state in Slurm.
 
 The hooks only ever change or end a drain that is their own.
 """
@@ -12,7 +12,8 @@ from contextlib import AbstractContextManager
 from gpu_health.common.errors import UserError
 from gpu_health.model.slurm_report import SlurmReport
 from gpu_health.model.status import Status
-from gpu_health.slurm import drain_limit, drain_reason
+from gpu_health.slurm import drain_limit, drain_reason, incidents
+from gpu_health.slurm.drain_reason import NO_NOTE, Note
 from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.node_state import SlurmNodeState
 from gpu_health.status.findings import Card, Finding, describe
@@ -24,7 +25,7 @@ _PROLOG_ERROR = "Prolog error"  # Slurm's own reason for a node whose Prolog has
 # that drain for theirs, so they leave this reason behind. The other releases discard it.
 _AFTER_A_DRAIN = "Reason=resumed"
 # Slurm gives the time of a reason in whole seconds. After this wait, every drain of the same second can be seen.
-_WAIT_FOR_OTHER_DRAINS = 1.1
+WAIT_FOR_OTHER_DRAINS = 1.1
 # For this many seconds after a hook found the limit reached, a Prolog or Epilog does not list the cluster again.
 _OVER_LIMIT_LASTS = 120.0
 
@@ -71,7 +72,7 @@ def add_findings(hook: Hook, found: Sequence[Finding], status: Status, stops_job
 
 
 def replace_findings(
-    hook: Hook, before: SlurmNodeState, found: Sequence[Finding], status: Status, note: str = ""
+    hook: Hook, before: SlurmNodeState, found: Sequence[Finding], status: Status, note: Note = NO_NOTE
 ) -> None:
     """Drains the node with a reason that names only these findings.
 
@@ -82,6 +83,20 @@ def replace_findings(
         node_state = hook.node.read_state()
         if node_state.reason == before.reason and node_state.is_out_of_service == before.is_out_of_service:
             _drain_within_limit(hook, node_state, found, status, note)
+
+
+def reboot(hook: Hook, before: SlurmNodeState, found: Sequence[Finding], status: Status, note: Note) -> None:
+    """Asks Slurm to reboot the drained node, unless its reason has changed. The same request sets the new reason.
+
+    The request has neither ASAP nor a next state, because with either of them Slurm would end the drain after the boot.
+    """
+    with _drain_lock(hook):
+        node_state = hook.node.read_state()
+        if node_state.reason == before.reason and (drain := own_drain(hook, node_state)):
+            reason = drain_reason.write(found, note)
+            _save(hook, drain, found, status, [reason, node_state.reason])
+            hook.node.reboot(reason)
+            hook.log.warning(f"asked Slurm to reboot {hook.node.name}: {reason}")
 
 
 def resume(hook: Hook, before: SlurmNodeState) -> None:
@@ -96,6 +111,7 @@ def resume(hook: Hook, before: SlurmNodeState) -> None:
             hook.log.warning(f"dry run: would resume {hook.node.name}, which has the reason: {node_state.reason}")
             return
         hook.node.update("State=RESUME", _AFTER_A_DRAIN)
+        incidents.end(hook, by_admin=False)
         _forget(hook)
         hook.log.warning(f"resumed {hook.node.name}, which was drained with the reason: {node_state.reason}")
 
@@ -108,6 +124,7 @@ def forget_ended_drain(hook: Hook, before: SlurmNodeState) -> None:
         node_state = hook.node.read_state()
         if node_state.is_out_of_service or hook.settings.dry_run:
             return
+        incidents.end(hook, by_admin=True)
         _forget(hook)
         if drain_reason.is_from_hooks(node_state.reason):
             hook.node.update(_AFTER_A_DRAIN)
@@ -132,7 +149,7 @@ def _places(hook: Hook) -> drain_limit.Places:
 
 
 def _drain_within_limit(
-    hook: Hook, node_state: SlurmNodeState, found: Sequence[Finding], status: Status, note: str = ""
+    hook: Hook, node_state: SlurmNodeState, found: Sequence[Finding], status: Status, note: Note = NO_NOTE
 ) -> bool:
     """Drains the node, and returns False if `drain-limit` keeps it in service. The caller must hold the drain lock."""
     if node_state.is_out_of_service or not _is_limited(hook, found, status):
@@ -144,6 +161,7 @@ def _drain_within_limit(
         if hook.settings.dry_run or _keeps_its_place(hook, places):
             return True
         hook.node.update("State=UNDRAIN", _AFTER_A_DRAIN)  # A resume would also cancel a planned reboot.
+        incidents.cancel(hook)
         _forget(hook)
     hook.log.warning(
         f"not draining, because drain-limit is reached ({places.limit} of {places.gpu_nodes} GPU nodes): "
@@ -155,7 +173,7 @@ def _drain_within_limit(
 
 def _keeps_its_place(hook: Hook, before: drain_limit.Places) -> bool:
     """Says whether the node that was just drained may stay drained. If Slurm does not answer, the node may."""
-    time.sleep(max(0, min(_WAIT_FOR_OTHER_DRAINS, hook.node.deadline - time.monotonic() - 1)))
+    time.sleep(max(0, min(WAIT_FOR_OTHER_DRAINS, hook.node.deadline - time.monotonic() - 1)))
     try:
         if drain_limit.keeps_its_place(hook.node.name, before, _places(hook)):
             return True
@@ -165,12 +183,14 @@ def _keeps_its_place(hook: Hook, before: drain_limit.Places) -> bool:
         return True
 
 
-def _drain(hook: Hook, node_state: SlurmNodeState, found: Sequence[Finding], status: Status, note: str) -> None:
+def _drain(hook: Hook, node_state: SlurmNodeState, found: Sequence[Finding], status: Status, note: Note) -> None:
     """Saves the drain's record, and sets the drain reason in Slurm.
 
     Nothing changes if someone else has taken the node out of service.
     """
-    reason, earlier = drain_reason.write(found, note), own_drain(hook, node_state)
+    earlier = own_drain(hook, node_state)
+    tried = incidents.tried_steps(hook, node_state) if earlier or incidents.is_resetting(hook) else ()
+    reason = drain_reason.write(found, note._replace(tried=tried))
     if node_state.is_out_of_service and not earlier:
         hook.log.info(f"keeping the reason {node_state.reason!r}, which someone else set, instead of {reason!r}")
         return
@@ -196,6 +216,7 @@ def _save(hook: Hook, earlier: Drain, found: Sequence[Finding], status: Status, 
     )
     if not earlier.findings:
         hook.records.required_test.forget()
+        incidents.begin(hook, found, status)
         hook.records.save_report(SlurmReport(drained_since=time.time(), boot_id=hook.records.boot_id))
     if drain != earlier:
         hook.records.save_drain(drain)

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpu_health.children.launcher import Launcher
-from gpu_health.client import remote
+from gpu_health.client import control, remote
 from gpu_health.client.control import ProbeAnswer
 from gpu_health.client.node import NodeClient
-from gpu_health.common.errors import BadSetting
+from gpu_health.common.errors import BadSetting, UserError
 from gpu_health.config import loading
 from gpu_health.config.arguments import Parser
 from gpu_health.config.settings import Settings
@@ -93,7 +93,7 @@ def _refuse_help_flags(flags: Sequence[str]) -> Sequence[str]:
 class Exporter(NodeClient):
     """The hooks' client for this node.
 
-    Unlike NodeClient, it can pause probes and build a `qualify` command. It also refuses answers about simulated GPUs,
+    Unlike NodeClient, it can pause probes and build command lines. It also refuses answers about simulated GPUs,
     unless `accept-demo` is set.
     """
 
@@ -154,9 +154,26 @@ class Exporter(NodeClient):
 
     def qualify_command(self, names: Sequence[str]) -> list[str]:
         """Returns the command line that runs `qualify` on the named GPUs."""
-        program = exporter_command(self._hook_settings) or self._hook_settings.exporter
         config = [f"--slurm.config={self._file}"] if self._file else []
-        return [*program, "qualify", *self._daemon.flags, *config, f"--gpus={','.join(names)}"]
+        return [*self._program, "qualify", *self._daemon.flags, *config, f"--gpus={','.join(names)}"]
+
+    def paused_command(self, command: Sequence[str], longest: float) -> list[str]:
+        """Returns the command line that runs another command during a full pause of at most `longest` seconds."""
+        return [*self._program, "pause", *self._daemon.flags, f"--for={longest:.0f}", "--", *command]
+
+    def health_check_command(self) -> list[str]:
+        return [*self._program, "slurm", "healthcheck", *([str(self._file)] if self._file else [])]
+
+    def tell_daemon(self) -> None:
+        """Makes a running daemon read the state folder now, so that its next status is up to date."""
+        try:
+            control.ask(self.folder, {"do": "heed_pauses"})
+        except UserError as error:
+            self._warn(f"the daemon's status may be out of date: {error}")
+
+    @property
+    def _program(self) -> Sequence[str]:
+        return exporter_command(self._hook_settings) or self._hook_settings.exporter
 
     def _refuse_demo(self, status: Status) -> Status:
         if status["demo"] and not self._hook_settings.accept_demo:

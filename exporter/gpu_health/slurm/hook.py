@@ -97,6 +97,6 @@ class Hook:
         return ""
 
     def note_fault(self) -> None:
-        """Records that a fault was seen now. Only `require-pass` needs this time."""
-        if self.settings.require_pass:
+        """Records that a fault was seen now. Only the test before a resume needs this time."""
+        if self.settings.require_pass or self.settings.repair:
             self.records.note_fault()

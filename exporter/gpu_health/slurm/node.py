@@ -94,6 +94,11 @@ class SlurmNode:
             return self.jobs_with_steps()
         return set(self._output_of("squeue", "--all", "--noheader", f"--nodelist={self.name}", "--format=%A").split())
 
+    def has_any_job(self) -> bool:
+        """Says whether the controller or the node's slurmstepd processes know of a job here, in whatever state."""
+        states = self._output_of("squeue", "--all", "--noheader", f"--nodelist={self.name}", "--format=%T").split()
+        return any(state != "PENDING" for state in states) or bool(self.jobs_with_steps())
+
     def jobs_with_steps(self) -> set[str]:
         """Returns the ids of the jobs that have steps on this node, by asking the node's slurmstepd processes."""
         listing = self._run("scontrol", "listpids").stdout  # The command fails if there is no job step.
@@ -105,6 +110,9 @@ class SlurmNode:
 
     def update(self, *changes: str) -> None:
         self._output_of("scontrol", "update", f"NodeName={self.name}", *changes)
+
+    def reboot(self, reason: str) -> None:
+        self._output_of("scontrol", "reboot", f"Reason={reason}", self.name)
 
     def add_admin_comment(self, job: str, note: str) -> None:
         """Appends a note to a job's AdminComment.

@@ -6,13 +6,13 @@ It also pauses the routine probes of these GPUs while the job starts.
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpu_health.client.control import ProbeAnswer
 from gpu_health.common.errors import CannotTell, UserError
 from gpu_health.model.status import Outcome, Status
-from gpu_health.slurm import drains, watchdog
+from gpu_health.slurm import drains, incidents, watchdog
 from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.job import Job, JobGpus, Trial
 from gpu_health.slurm.leftovers import Baseline
@@ -26,6 +26,7 @@ _BLOCKING_REASONS = ("exclusive_held", "memory_full")  # the reasons for which a
 # With these outcomes the exporter has at least started CUDA on the device, or has used up the Prolog's time.
 _ANSWERED: tuple[Outcome, ...] = ("passed", "in_use", "exclusive", "timeout")
 _RETRY_INTERVAL = 0.5
+_RESET_CHECK_INTERVAL = 0.1
 _TIME_TO_END = 1.0  # seconds before the deadline that are kept for ending the probes
 _TIME_TO_CONCLUDE = 0.3  # seconds that are kept for telling Slurm the result, if the check of the GPUs does not return
 _SHARE_FOR_WAITING = 0.25  # The Prolog waits for any one other process for at most this share of its time.
@@ -42,7 +43,12 @@ class _Checked(NamedTuple):
 def run(hook: Hook, job: Job) -> bool:
     """Runs the Prolog, and returns whether the job may start."""
     _stop_required_test(hook, job)
+    being_reset = _wait_for_reset(hook)
     status = hook.exporter.get_status(hook.deadline)
+    if being_reset:  # The exporter is paused, but a job that started now could lose its GPU.
+        gpus = [gpu for gpu in status["gpus"] if gpu["pci_bus_id"] in being_reset]
+        cards = [Card.of(gpu) for gpu in gpus] or [Card(address, address=address) for address in being_reset]
+        return _conclude(hook, job, JobGpus(), status, [Finding("reset_required", card) for card in cards])
     try:
         job_gpus = hook.find_gpus(job, status, hook.deadline)
     except CannotTell as error:
@@ -81,6 +87,21 @@ def _stop_required_test(hook: Hook, job: Job) -> None:
     """Stops the required test if it is running. The job's arrival shows that someone has resumed the node."""
     if hook.records.required_test.end(time.monotonic() + 2 * _time_for_waiting(hook)):
         hook.log.warning(f"stopping the require-pass test, because job {job.id} is about to start")
+
+
+def _wait_for_reset(hook: Hook) -> Sequence[str]:
+    """Waits for a reset of the hooks, during which someone has resumed the node.
+
+    Returns the PCI addresses of the GPUs that are still being reset after the wait.
+    """
+    until = time.monotonic() + 2 * _time_for_waiting(hook)
+    while incidents.is_resetting(hook):
+        if time.monotonic() >= until:
+            log = hook.records.incidents()
+            reset = log.planned or log.last("reset_started")
+            return reset.gpus if reset else ()
+        time.sleep(_RESET_CHECK_INTERVAL)
+    return ()
 
 
 def _pause_probes(hook: Hook, job_gpus: JobGpus, seconds: float | None) -> None:

@@ -18,16 +18,18 @@ from pydantic import TypeAdapter
 
 from gpu_health.common import locks
 from gpu_health.common.files import read_text
+from gpu_health.model.incidents import IncidentLog
 from gpu_health.model.slurm_report import SlurmReport
+from gpu_health.slurm.background import BackgroundRunner
 from gpu_health.slurm.job import JobGpus
 from gpu_health.slurm.leftovers import Baseline
-from gpu_health.slurm.required_test import RequiredTestRunner
 from gpu_health.sources import slurm_hooks
 from gpu_health.state.folder import StateFolder
 from gpu_health.status.resume_rules import Drain
 
 _VERSION = 1
 _MAX_SIZE = 2**20
+_LOCK_WAIT = 0.5
 _DRAIN = "slurm-drain.json"
 _FAULT_SEEN = "slurm-fault-seen"
 
@@ -48,7 +50,7 @@ class Records:
 
     def __init__(self, folder: StateFolder, boot_id: str, on_error: Callable[[str], None]) -> None:
         self._folder, self.boot_id, self._on_error = folder, boot_id, on_error
-        self.required_test = RequiredTestRunner(folder)
+        self.required_test, self.reset = BackgroundRunner(folder, "trial"), BackgroundRunner(folder, "reset")
 
     def drain(self) -> Drain | None:
         return self._read(_DRAIN, Drain)
@@ -69,6 +71,24 @@ class Records:
             self._remove(slurm_hooks.REPORT_FILE)
         else:
             self._save(slurm_hooks.REPORT_FILE, replace(report, written_at=time.time()))
+
+    def incidents(self) -> IncidentLog:
+        """Returns the log of the node's incidents.
+
+        A damaged log may have told of a recent reset or reboot. Both are then taken to have started when the file was
+        last written, so that the node gets neither twice in a day.
+        """
+        if log := slurm_hooks.read_incidents(self._folder.path):
+            return log
+        try:
+            return IncidentLog(damaged_at=self._path(slurm_hooks.INCIDENTS_FILE).lstat().st_mtime)
+        except OSError:
+            return IncidentLog()
+
+    def change_incidents(self, change: Callable[[IncidentLog], IncidentLog]) -> None:
+        with self.lock("incidents", _LOCK_WAIT):
+            if (changed := change(log := self.incidents())) != log:
+                self._save(slurm_hooks.INCIDENTS_FILE, changed)
 
     def note_fault(self) -> float:
         """Saves the current time as the time of the last fault, and returns it.
@@ -147,7 +167,7 @@ class Records:
         except (ValueError, LookupError, TypeError, RecursionError):
             return None
 
-    def _save(self, name: str, record: Drain | JobStart | SlurmReport) -> None:
+    def _save(self, name: str, record: Drain | JobStart | SlurmReport | IncidentLog) -> None:
         if error := self._write(name, json.dumps({"version": _VERSION, **asdict(record)}, indent=1)):
             self._on_error(f"can't write {self._path(name)}: {error}")
 

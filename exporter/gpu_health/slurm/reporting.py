@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import replace
 
-from gpu_health.model.slurm_report import SlurmReport
+from gpu_health.model.slurm_report import RepairStage, SlurmReport
 from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.node_state import SlurmNodeState
 
@@ -33,11 +33,15 @@ def has_booted_anew(hook: Hook, node_state: SlurmNodeState) -> bool:
     return boot_id not in ("", this_boot)
 
 
-def note_waiting(hook: Hook, is_waiting: bool) -> None:
-    """Reports whether the drained node waits for an admin. Does nothing if the node has just been resumed."""
+def note_waiting(hook: Hook, is_waiting: bool, stage: RepairStage | None = None) -> None:
+    """Reports whether the drained node waits for an admin, and where its repair stands.
+
+    Does nothing if the node has just been resumed.
+    """
     if (report := hook.records.report()).drained_since is not None:
         since = (report.waiting_since or time.time()) if is_waiting else None
-        hook.records.save_report(replace(report, waiting_since=since, is_dry_run=hook.settings.dry_run))
+        report = replace(report, waiting_since=since, repair_stage=stage, is_dry_run=hook.settings.dry_run)
+        hook.records.save_report(report)
 
 
 def note_no_drain(hook: Hook, before: SlurmNodeState, began: float) -> None:

@@ -13,12 +13,13 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpu_health.common import host_list
 from gpu_health.common.files import NOT_UTF8, decode_text
 from gpu_health.common.text import closest, printable, suggestion
 from gpu_health.config.values import parse_duration, parse_share
+from gpu_health.model.incidents import STARTS, RepairStep
 from gpu_health.model.reasons import REASONS
 from gpu_health.model.verdicts import STATES
 
@@ -26,7 +27,9 @@ FOLDER = Path("/etc/gpu-health-exporter")
 NUMBERINGS = ("auto", "either", "device-files", "pci")
 UNKNOWN_NUMBERING = "unknown"  # the value of `numbering` if its line has a mistake
 MAX_FILE_SIZE = 65536
+QUALIFY = "qualify"
 
+_LONGEST_RESET = 3600.0
 _LINE = re.compile(r"([\w-]+)\s*[=:](.*)")
 _ADDRESS = re.compile(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(\.[0-7])?")
 _DEVICE = re.compile(r"/dev/nvidia[0-9]+|(?:gpu|mig)-[0-9a-f-]{36}")
@@ -38,6 +41,13 @@ def _packaged_flags() -> tuple[str, ...]:
     """Returns the --config.file flag for the file that the deb and rpm packages install, if that file exists."""
     config = FOLDER / "config.yml"
     return (f"--config.file={config}",) if config.exists() else ()
+
+
+class RepairLimit(NamedTuple):
+    """How many nodes may be under repair at once: a number of nodes, or else a share of the GPU nodes."""
+
+    share: float = 0.05
+    nodes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -55,8 +65,11 @@ class HookSettings:
     drain_limit: float = 0.1
     dry_run: bool = False
     resume: bool = True
-    require_pass: tuple[str, ...] = ()  # "qualify" and its flags, or a site's own command
+    require_pass: tuple[str, ...] | None = None  # "qualify" and its flags, or a site's own command; None if not set
     require_pass_timeout: float = 3600.0
+    repair: tuple[RepairStep, ...] = ()
+    repair_limit: RepairLimit = field(default_factory=RepairLimit)
+    reset_timeout: float = 300.0
     boot_grace: float = 300.0
     # The default is longer than poll.timeout, so that a hung driver is recognised. Slurm allows a health check 60 s.
     check_timeout: float = 45.0
@@ -69,13 +82,21 @@ class HookSettings:
     # This is not a key of the file. It is False if a mistake may hide a setting that keeps a node drained.
     knows_when_to_resume: bool = True
 
+    def required_test(self, after_a_repair: bool) -> tuple[str, ...]:
+        """Returns the test that a node must pass before it is resumed. The result is empty if there is none."""
+        if self.require_pass is None:
+            return (QUALIFY,) if after_a_repair else ()
+        return self.require_pass
+
 
 # A key with a mistake has its default, except for the keys below. For them the default might do what the site wanted
 # to prevent, so the hooks assume the most careful value.
 _NO_RESUME: dict[str, Any] = {"knows_when_to_resume": False}
+_NO_REPAIR: dict[str, Any] = {"repair": ()}
 _AFTER_A_MISTAKE: dict[str, dict[str, Any]] = {
     "numbering": {"numbering": (UNKNOWN_NUMBERING,)},
     "dry-run": {"dry_run": True},
+    **dict.fromkeys(("repair", "repair-limit", "reset-timeout"), _NO_REPAIR),
     **dict.fromkeys(("resume", "require-pass", "require-pass-timeout", "fail-on", "daemon-flags"), _NO_RESUME),
 }
 
@@ -114,14 +135,16 @@ def _flags(words: list[str]) -> tuple[str, ...]:
     return tuple(shlex.split(words[0]) if is_quoted_whole else filter(None, words))
 
 
-def _test_command(words: list[str]) -> tuple[str, ...]:
+def _test_command(words: list[str]) -> tuple[str, ...] | None:
     if len(words) == 1 and not os.path.exists(words[0]):  # The whole command may be in one pair of quotes.
         words = shlex.split(words[0])
     if _SWITCH.get(_text(words).lower()):
         raise ValueError("expected qualify, or a command")
-    if _text(words).lower() in ("", *_NONE):
+    if not _text(words):
+        return None
+    if _text(words).lower() in _NONE:
         return ()
-    return ("qualify" if words[0].lower() == "qualify" else words[0], *words[1:])
+    return (QUALIFY if words[0].lower() == QUALIFY else words[0], *words[1:])
 
 
 def _items(words: list[str]) -> str:
@@ -136,6 +159,28 @@ def _fail_on(words: list[str]) -> tuple[str, ...]:
         if name not in known:
             raise ValueError(f"{name[:80]!r} is not a state or a reason{suggestion(name[:80], known)}")
     return tuple(names)
+
+
+def _repair(words: list[str]) -> tuple[RepairStep, ...]:
+    names = re.findall(r"[^,\s]+", _items(words))
+    if not (set(names) <= STARTS.keys() or _text(names) in _NONE):
+        raise ValueError("expected reset, reboot, both of them, or no")
+    return tuple(step for step in STARTS if step in names)
+
+
+def _repair_limit(words: list[str]) -> RepairLimit:
+    if re.fullmatch(r"[1-9][0-9]{0,6}", text := "".join(words)):
+        return RepairLimit(nodes=int(text))
+    try:
+        return RepairLimit(parse_share(text))
+    except ValueError:
+        raise ValueError("expected a share of the GPU nodes such as 5%, or a number of nodes from 1 up") from None
+
+
+def _reset_timeout(words: list[str]) -> float:
+    if not 1 <= (seconds := _seconds(words)) <= _LONGEST_RESET:
+        raise ValueError("expected a time from 1s to 1h")
+    return seconds
 
 
 def _numbering(words: list[str]) -> tuple[str, ...]:
@@ -168,6 +213,9 @@ _PARSERS: dict[str, Callable[[list[str]], Any]] = {
     "resume": _switch,
     "require-pass": _test_command,
     "require-pass-timeout": _seconds,
+    "repair": _repair,
+    "repair-limit": _repair_limit,
+    "reset-timeout": _reset_timeout,
     "boot-grace": _seconds,
     "check-timeout": _seconds,
     "prolog-timeout": lambda words: None if _text(words).lower() in ("", "auto") else _seconds(words),
@@ -268,8 +316,8 @@ def with_files_checked(settings: HookSettings) -> tuple[HookSettings, list[str]]
     if absent := [program for program in ("scontrol", "sinfo") if not shutil.which(program, path=settings.path)]:
         mistakes += [f"path: there is no program {program} in any of these folders" for program in absent]
         settings = replace(settings, path=f"{settings.path}:{HookSettings.path}")
-    for test in settings.require_pass[:1]:
-        if test != "qualify" and not shutil.which(test, path=settings.path):
+    for test in settings.required_test(after_a_repair=False)[:1]:
+        if test != QUALIFY and not shutil.which(test, path=settings.path):
             mistakes.append(f"require-pass: there is no program {test!r} on the hooks' path")
             settings = replace(settings, **_NO_RESUME)
     if settings.slurm_conf and not os.path.isfile(settings.slurm_conf):

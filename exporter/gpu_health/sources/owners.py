@@ -81,8 +81,8 @@ class ListedPids:
         return self._sees_host_processes and (pid == _KTHREADD or bool(_CHILD_OF_KTHREADD.search(read_text(status))))
 
 
-def has_a_gpu_open(procfs: Path, pid: int) -> bool:
-    """Returns whether the process has a GPU's device file open.
+def has_a_gpu_open(procfs: Path, pid: int, prefixes: tuple[str, ...] = _GPU_FILES) -> bool:
+    """Returns whether the process has a device file open whose path starts with one of the prefixes.
 
     Only the links in /proc/PID/fd are read, so this never waits for the driver. The links of another user's process
     can't be read, and then the answer is False.
@@ -90,7 +90,7 @@ def has_a_gpu_open(procfs: Path, pid: int) -> bool:
     with contextlib.suppress(OSError), os.scandir(f"{procfs}/{pid}/fd") as links:
         for link in itertools.islice(links, _MAX_OPEN_FILES):
             with contextlib.suppress(OSError):  # The process may have just closed the file.
-                if os.readlink(link).startswith(_GPU_FILES):
+                if os.readlink(link).startswith(prefixes):
                     return True
     return False
 

@@ -62,7 +62,7 @@ def _for_the_host(step: Step, machine: Machine, policy: Policy) -> Step:
     if not machine.own_command:  # then there is no daemon to pause
         step = step._replace(needs_pause=False)
     line = step.render(f"sudo {machine.own_command or PROGRAM}", policy.state_flag)
-    return Step(step.full_text, rendered=line, needs_root=step.needs_root)
+    return Step(step.full_text, rendered=line, needs_root=step.needs_root, repair=step.repair)
 
 
 def _for_the_container(step: Step, policy: Policy) -> Iterator[Step]:
@@ -76,6 +76,5 @@ def _for_the_container(step: Step, policy: Policy) -> Iterator[Step]:
     elif step.runs_on == "exporter":
         yield Step(f"{text}, in the exporter's container", rendered=step.render(PROGRAM, policy.state_flag))
     else:
-        yield Step(
-            f"{text}, on the host" if step.needs_root else text, rendered=step.command, needs_root=step.needs_root
-        )
+        text += ", on the host" * step.needs_root
+        yield Step(text, rendered=step.command, needs_root=step.needs_root, repair=step.repair)

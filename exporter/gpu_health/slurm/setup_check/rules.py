@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import shutil
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from gpu_health.model.facts import MAX_GPUS
 from gpu_health.slurm import time_limits
 from gpu_health.slurm.job import Job, find_job_gpus, possible_orders
+from gpu_health.slurm.repair.steps import NVIDIA_SMI
 from gpu_health.slurm.settings import UNKNOWN_NUMBERING, HookSettings
 from gpu_health.slurm.setup_check import wiring
 from gpu_health.slurm.setup_check.advice import Advice, Change
@@ -18,6 +20,7 @@ from gpu_health.slurm.slurm_conf import count_gpus
 _INTERVAL, _LONGEST_INTERVAL = 120, 900  # the HealthCheckInterval that is suggested, and the longest without advice
 _PROBES = 2  # A probe that times out is tried again, and only the second timeout stops the job.
 _LEAST_MARGIN, _MARGIN = 5, 30  # the seconds that a hook needs beside its waits, and the seconds that are suggested
+_DEFAULT_RESUME_TIMEOUT, _SHORTEST_BOOT, _SUGGESTED_BOOT = 60, 300, 1800  # seconds
 _ONLY_ONCE = {"start_only", "reboot_only"}
 _NODE_STATES = {"any", "idle", "nondrained_idle", "alloc", "mixed"}  # Slurm ignores other words, and then uses ANY.
 # The nodes that the health check misses, unless HealthCheckNodeState has one of these values.
@@ -242,6 +245,32 @@ def _drained_nodes_stay_up(site: Site) -> Iterator[Advice]:
         )
 
 
+def _repair_can_work(site: Site) -> Iterator[Advice]:
+    repair = site.settings.repair
+    if "reset" in repair and not shutil.which(NVIDIA_SMI, path=site.settings.path):
+        yield Advice(
+            "There is no nvidia-smi on the hooks' path, so every reset of a repair fails.",
+            (Change(f"Add its folder to the setting path in {site.settings_file}."),),
+        )
+    if "reboot" in repair and not site.slurm.value("RebootProgram"):
+        yield Advice(
+            "Without RebootProgram, Slurm refuses the reboot of a repair.",
+            (site.slurm.write("RebootProgram", "/usr/sbin/reboot"),),
+        )
+    resume_timeout = site.slurm.value("ResumeTimeout") or str(_DEFAULT_RESUME_TIMEOUT)
+    if "reboot" in repair and resume_timeout.isdecimal() and int(resume_timeout[:9]) < _SHORTEST_BOOT:
+        yield Advice(
+            f"ResumeTimeout gives a reboot {resume_timeout} s, but a GPU server often needs ten minutes. "
+            "Slurm would mark the node DOWN during each repair.",
+            (site.slurm.write("ResumeTimeout", _SUGGESTED_BOOT),),
+        )
+    if repair and site.settings.accept_demo:
+        yield Advice(
+            "With accept-demo, a simulated fault causes a real reset or reboot.",
+            (site.write_setting("accept-demo", None),),
+        )
+
+
 RULES: tuple[Callable[[Site], Iterator[Advice]], ...] = (
     _hooks_are_wired,
     _gpus_are_a_resource,
@@ -256,6 +285,7 @@ RULES: tuple[Callable[[Site], Iterator[Advice]], ...] = (
     _jobs_are_confined,
     _numbering_is_known,
     _drained_nodes_stay_up,
+    _repair_can_work,
 )
 
 
