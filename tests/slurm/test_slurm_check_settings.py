@@ -117,6 +117,10 @@ def test_the_manuals_lines_and_harmless_changes_get_no_advice(files, lines):
         ("PartitionName=p SuspendTime=60\nSuspendExcStates=DOWN", "", "to: SuspendExcStates=DOWN,DRAIN"),
         ("SlurmctldParameters=idle_on_node_suspend,cloud_dns", "", "to: SlurmctldParameters=cloud_dns"),
         ("SlurmdUser=ann", "", "to: SlurmdUser=root"),
+        ("", "repair = reset", "no nvidia-smi on the hooks' path"),
+        ("ResumeTimeout=1800", "repair = reboot", "slurm.conf: RebootProgram=/usr/sbin/reboot"),
+        ("RebootProgram=/sbin/reboot", "repair = reboot", "slurm.conf: ResumeTimeout=1800"),
+        ("RebootProgram=x\nResumeTimeout=900", "repair = reboot\naccept-demo = yes", "slurm-hooks.conf:2."),
     ],
 )
 def test_a_setting_that_defeats_the_hooks_comes_with_the_line_to_write(files, lines, hooks, said):

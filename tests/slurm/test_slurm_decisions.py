@@ -225,11 +225,11 @@ FINDINGS = st.builds(
 )
 
 
-@given(st.lists(FINDINGS, min_size=1, max_size=40), st.sampled_from(["", "x" * 120]))
+@given(st.lists(FINDINGS, min_size=1, max_size=40), st.sampled_from(["", "x" * 120, "x" * 300]))
 def test_a_reason_fits_slurms_database_and_never_hides_a_suspect_card(found, note):
-    reason = drain_reason.write(found, note)
+    reason = drain_reason.write(found, drain_reason.Note(note, tried=("reset", "reboot")))
     assert len(f"{reason} : reboot issued : Not responding") <= 255
-    assert drain_reason.is_from_hooks(reason) and note in reason
+    assert drain_reason.is_from_hooks(reason) and note[:120] in reason
     read = Drain(tuple(drain_reason.parse(reason)))
     assert read.is_node_wide or set(read.findings) == set(found)
 

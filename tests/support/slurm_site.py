@@ -25,4 +25,6 @@ def write_settings(file, node, **changes):
         "probe_pause": 600,
         "leftover_wait": 1,
     }
-    file.write_text("".join(f"{k.replace('_', '-')} = {v}\n" for k, v in (settings | changes).items()))
+    draft = file.with_suffix(".draft")  # A hook in the background may be reading the file.
+    draft.write_text("".join(f"{k.replace('_', '-')} = {v}\n" for k, v in (settings | changes).items()))
+    draft.replace(file)

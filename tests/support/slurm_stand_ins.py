@@ -1,4 +1,4 @@
-"""Runs the real hooks and the real exporter on a simulated node. Only Slurm's two commands are stand-ins."""
+"""Runs the real hooks and the real exporter on a simulated node. Only Slurm's commands are stand-ins."""
 
 import os
 import shlex
@@ -27,6 +27,7 @@ update:State=DRAIN) sed -i 's/+drain//; s/$/+drain/' "$here/state"; printf %s "$
 update:State=RESUME | update:State=UNDRAIN)
   sed -i 's/+drain//; s/down/idle/' "$here/state"; printf none >"$here/reason" ;;
 update:Reason=*) printf %s "${3#Reason=}" >"$here/reason" ;;
+reboot:n1) sed -i 's/$/+reboot_requested/' "$here/state"; printf %s "${2#Reason=}" >"$here/reason"; set -- 1 2 Reboot ;;
 *) exit 1 ;;
 esac
 shift 2; echo "$*" >>"$here/updates"

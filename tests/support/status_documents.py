@@ -22,6 +22,7 @@ def _device(conditions=(), processes=(), unexplained_mib=0, state="ready"):
         "state": state,
         "conditions": [condition(item) if isinstance(item, str) else item for item in conditions],
         "processes": list(processes),
+        "allocations": [],
         "unexplained_memory_bytes": unexplained_mib * MIB,
     }
 

@@ -19,6 +19,7 @@ _MORE = "and more"
 _SLURMS_SUFFIXES = re.compile(r"( : (reboot issued|reboot timed out|Not responding|ResumeTimeout reached))+$")
 _GAVE_UP_WAITING = re.compile("reboot timed out|ResumeTimeout reached")
 _LONGEST = 220  # Slurm's database keeps 255 bytes of a reason, and Slurm may append to the reason.
+_LONGEST_NOTE = 160  # This leaves about 40 characters for the findings.
 _LEFTOVER_TEXT = re.compile(r"job (\S+) left (?:pid ([0-9 ]+)|([0-9]{1,9}) MiB)")
 
 
@@ -43,8 +44,8 @@ NO_NOTE = Note()
 
 def write(findings: Iterable[Finding], note: Note = NO_NOTE) -> str:
     """Returns the drain reason that names these findings."""
-    causes, ending = describe(findings), (f"{SEPARATOR}{note}" if str(note) else "") + _CLOSING
-    if len(causes) > (room := max(_LONGEST - len(_OPENING + ending), 40)):
+    ending = (f"{SEPARATOR}{note}"[:_LONGEST_NOTE] if str(note) else "") + _CLOSING
+    if len(causes := describe(findings)) > (room := _LONGEST - len(_OPENING + ending)):
         shortened = causes[: room - len(SEPARATOR + _MORE)]
         causes = (shortened.rpartition(SEPARATOR)[0] or shortened) + SEPARATOR + _MORE
     return _OPENING + causes + ending

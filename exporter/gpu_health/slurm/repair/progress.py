@@ -22,7 +22,6 @@ from gpu_health.slurm.repair.plan import Need
 from gpu_health.slurm.slurm_conf import count_gpus
 from gpu_health.slurm.way_back import Hold, is_being_tested
 from gpu_health.sources import cuda_users
-from gpu_health.status import findings
 from gpu_health.status.findings import Finding
 from gpu_health.status.resume_rules import Drain
 
@@ -103,7 +102,7 @@ def _after_a_step(hook: Hook, before: SlurmNodeState, hold: Hold) -> Standing:
     last = next((event for event in reversed(hook.records.incidents().events) if event.kind != "gave_up"), None)
     # A node without a disk has no event from before its boot.
     quiet_for = abs(time.time() - last.at) if last else time.clock_gettime(time.CLOCK_BOOTTIME)
-    text = hold.hands_off or hold.note or f"waiting for the end of {findings.describe(hold.found)}"
+    text = hold.hands_off or hold.note or "waiting for the fault to end"
     if is_being_tested(hook, before):
         return Standing("checking", text)
     if (hold.needs_admin and not hold.hands_off) or quiet_for > _PATIENCE + hook.settings.boot_grace:
