@@ -75,6 +75,16 @@ class Qualify:
         """The shortest run there is. Returns each outcome with its cause."""
         return self.finish(self.start("--for=1ms", *flags, **options))
 
+    def during(self, change, *flags):
+        """The shortest run, in which `change` is called while the first kernel of each GPU runs."""
+        earlier = len(self.node.journal("hang"))
+        self.node.fail(None, cuLaunchKernel="hang")
+        process = self.start("--for=1ms", *flags)
+        soon(lambda: len(self.node.journal("hang")) > earlier)
+        change()
+        self.node.fail(None, cuLaunchKernel=None)
+        return self.finish(process)
+
     def is_refused(self, why, *flags, **options):
         assert self(*flags, **options) == []
         assert (self.status, self.node.journal("cuda_init")) == (3, [])
@@ -241,10 +251,9 @@ def test_what_may_be_our_own_fault_condemns_nothing(qualify, faults, expected):
 def test_errors_that_only_nvml_and_the_kernel_log_show(make_qualify):
     qualify = make_qualify(3)
     node = qualify.node
-    node.log(node.xid_line(2, 48), age=100)  # from before the repair
-    node.read(2, ecc_uncorrected=1)
+    node.log(node.xid_line(2, 48), age=100)  # from before the repair, and older than fault.hold
     node.fail(None, cuLaunchKernel="hang")
-    process = qualify.start("--for=1ms")
+    process = qualify.start("--for=1ms", "--fault.hold=1m")
     becomes(lambda: len(node.journal("hang")), 3)
     node.xid(0, 48)
     node.read(1, ecc_uncorrected=2)
@@ -344,6 +353,130 @@ def test_the_demo_shows_one_gpu_failing_and_one_slow_and_records_nothing(tmp_pat
     assert done.stdout.startswith("failed: GPU 2: memory; degraded: GPU 5: speed; 6 passed\n")
     assert "This is a demo" in done.stdout
     assert list(tmp_path.iterdir()) == []
+
+
+# Bad cards that give right data
+
+BAD_READINGS = {
+    "failed remap": ({"remap_failed": 1}, "row_remap_failed", "could not be replaced"),
+    "SRAM flag": ({"sram_threshold_exceeded": 1}, "memory_unrepairable", "SRAM errors exceed"),
+    "corrected errors and a remap": ({"ecc_corrected": 5_000_000, "remap_pending": 1}, "memory_wear", "5,000,000"),
+    "pending repair": ({"tpc_repair_pending": 1}, "memory_wear", "a TPC"),
+    "slow counter": ({"exhausted_banks": 1}, "memory_wear", "without a spare row"),
+    "PCIe replays": ({"pcie_replays": 900_000}, "pcie", "PCIe replays rose by 900,000"),
+    "NVLink errors": ({"nvlink_errors": 50_000}, "nvlink", "CRC errors rose by 900,000"),
+    "NVLinks": ({"nvlinks_up": 12}, "nvlink", "fell from 18 to 12"),
+    "PCIe lanes": ({"pcie_width": 4}, "pcie", "fell from 16 to 4"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("readings", "cause", "words"), BAD_READINGS.values(), ids=BAD_READINGS)
+def test_a_card_whose_readings_go_bad_fails_beside_one_that_passes(qualify, readings, cause, words):
+    def change():
+        qualify.node.read(0, ecc_corrected=9_000_020, pcie_replays=900_010, nvlink_errors=50_003)
+        qualify.node.read(1, **readings)
+
+    qualify.node.read(0, ecc_corrected=9_000_000, pcie_replays=900_000, nvlink_errors=50_000, remapped_rows=3)
+    assert (qualify.during(change), qualify.status) == (["passed", f"failed {cause}"], 1)
+    assert words in qualify.gpus[1]["message"]
+    assert qualify.gpus[0]["watched"]["counter_growth"]["gpu_pcie_replays_total"] == 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["failed remap", "PCIe replays", "NVLink errors"])
+def test_a_lone_card_fails_by_its_readings_too(lone, name):
+    readings, cause, _ = BAD_READINGS[name]
+    assert (lone.during(lambda: lone.node.read(0, **readings)), lone.status) == ([f"failed {cause}"], 1)
+
+
+@pytest.mark.slow
+def test_a_card_that_is_marked_for_replacement_fails_whether_or_not_it_can_be_tested(make_qualify):
+    qualify = make_qualify(4)
+    qualify.node.read(1, remap_failed=1)
+    qualify.node.read(2, sram_threshold_exceeded=1)
+    qualify.node.set(2, mig=True, instances=2)
+    qualify.node.read(3, remap_failed=1, recovery_action=1)
+    remap, sram = "failed row_remap_failed", "failed memory_unrepairable"
+    assert (qualify(), qualify.status) == (["passed", remap, sram, sram, remap], 1)
+    assert [gpu["tested"] for gpu in qualify.gpus] == [True] * 4 + [False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recovery_action", [0, 1], ids=["tested", "not tested"])
+def test_a_mark_is_not_excused_because_every_card_has_it(qualify, recovery_action):
+    for slot in range(2):
+        qualify.node.read(slot, remap_failed=1, recovery_action=recovery_action)
+    assert (qualify(), qualify.status) == (["failed row_remap_failed"] * 2, 1)
+    assert {result.uuid for result in qualify_results.read(StateFolder(qualify.node.state))} == {
+        gpu["uuid"] for gpu in qualify.node.gpus
+    }
+
+
+@pytest.mark.slow
+def test_a_card_that_awaits_a_reset_passes_only_after_it_or_if_the_site_says_so(lone):
+    lone.node.read(0, remap_pending=1, remapped_rows=1)
+    assert (lone(), lone.status) == (["cant_tell row_remap_pending"], 3)
+    assert lone("--condition.action=row_remap_pending=investigate") == ["passed"]
+    lone.node.read(0, remap_pending=0)
+    assert lone() == ["passed"]
+
+
+@pytest.mark.slow
+def test_a_card_that_failed_by_losing_links_needs_them_back(lone):
+    assert lone.during(lambda: lone.node.read(0, nvlinks_up=12)) == ["failed nvlink"]
+    assert lone() == ["failed nvlink"]
+    lone.node.repair(0)
+    assert lone() == ["passed"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [(), ("--gpus=0,2",)], ids=["both ends tested", "one end tested"])
+def test_a_bridge_that_goes_bad_condemns_neither_end(make_qualify, flags):
+    def change():
+        for slot in range(2):
+            qualify.node.read(slot, nvlink_errors=50_000)
+
+    qualify = make_qualify(3)
+    for slot in range(3):
+        qualify.node.read(slot, fabric_state=0)
+    assert qualify.during(change, *flags) == ["cant_tell peer_link"] * (2 - len(flags)) + ["passed"]
+    assert "may be GPU 1" in qualify.gpus[0]["message"]
+
+
+@pytest.mark.slow
+def test_a_counter_that_can_no_longer_be_read_is_no_good_news(qualify):
+    assert qualify.during(lambda: qualify.node.read(1, sram_corrected=None)) == ["passed", "cant_tell unwatched"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("card", "readings", "slot_lanes", "words"),
+    [
+        ({"speed": 0.18}, {"clock_events": 0x88, "sm_mhz": 356}, None, "The power brake held"),
+        ({"speed": 0.18}, {}, None, "that its bus is rated for"),
+        ({"link_speed": 1 / 16}, {"pcie_width": 1}, 16, "1 lane of the 16"),
+        ({"link_speed": 1 / 16}, {"pcie_width": 1}, 1, ""),
+        ({"speed": 0.5}, {"clock_events": 0x4, "sm_mhz": 400, "utilization": 100}, None, ""),
+    ],
+    ids=["power brake", "slow memory", "x1 in a x16 slot", "x1 in a x1 slot", "low power limit"],
+)
+def test_a_lone_card_is_held_to_its_ratings_at_its_first_run(lone, card, readings, slot_lanes, words):
+    lone.node.set(0, **card, readings=readings)
+    if slot_lanes:
+        lone.node.plug_into(0, slot_lanes)
+    assert (lone(), lone.status) == (["slow speed" if words else "passed"], 0)
+    assert words in lone.gpus[0]["message"]
+    lone.node.repair(0)
+    assert lone() == ["passed"]
+
+
+@pytest.mark.slow
+def test_one_slow_pair_of_peers_shows(make_qualify):
+    qualify = make_qualify(3)
+    qualify.node.set(0, peer_speeds={"2": 0.5})
+    assert qualify() == ["slow speed", "passed", "slow speed"]
+    assert "50% from GPU 0 to GPU 2" in qualify.gpus[2]["message"]
 
 
 # What it refuses

@@ -41,7 +41,8 @@ MAY_IMPORT = {
 # These take the time as an argument, and touch nothing outside.
 PURE = """model/*.py verdict/*.py status/[!_]*.py
 kubernetes/decision.py kubernetes/incidents.py kubernetes/objects.py
-qualify/judge.py qualify/speed.py qualify/readings.py
+qualify/judge.py qualify/speed.py qualify/readings.py qualify/counters.py qualify/conditions.py
+qualify/floor.py qualify/health.py qualify/pairs.py
 monitor/probing/plan.py monitor/probing/records.py monitor/node.py monitor/inventory.py monitor/faults.py
 monitor/gpu_state.py monitor/usage.py monitor/xid_merger.py monitor/tenants.py monitor/cards.py
 history/pending.py history/changes.py history/answer.py""".split()  # noqa: SIM905

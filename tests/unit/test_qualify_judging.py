@@ -26,7 +26,7 @@ from gpu_health.model.qualification import Qualification, QualifyRun, SpeedFacto
 from gpu_health.qualify import report, surroundings
 from gpu_health.qualify.admission import least_of_unified_memory, memory_cap
 from gpu_health.qualify.judge import conclude, judge
-from gpu_health.qualify.model import HealthReadings, QualifyTarget, Refusal, RunResult, SeenXid
+from gpu_health.qualify.model import CounterFindings, Excess, HealthReadings, QualifyTarget, Refusal, RunResult, SeenXid
 from gpu_health.qualify.readings import HealthReadingsLog
 from gpu_health.qualify.run import EarlyFailures
 from gpu_health.qualify.watch import JobDetector, OwnUsage, Visibility
@@ -49,7 +49,8 @@ FAULTS = {
     "compute": {"compute": replace(COMPUTE, odd=(OddMultiprocessor(2, "fp32", False),))},
     "cuda_error": cuda(719),
     "xid": {"readings": HealthReadings(xids=(SeenXid("79", "critical"),))},
-    "ecc": {"readings": HealthReadings(uncorrected=1)},
+    "ecc": {"readings": HealthReadings(counters=CounterFindings(excesses=(Excess("ecc", "It had one."),)))},
+    "pcie": {"readings": HealthReadings(counters=CounterFindings(excesses=(Excess("pcie", "It had many."),)))},
     "lost": {"readings": HealthReadings(lost="it says so")},
 }
 DOUBTS = [
@@ -96,6 +97,7 @@ SPREADING = [
     cuda(719),
     {"readings": HealthReadings(xids=(SeenXid("74", "critical"),))},
     {"readings": HealthReadings(needs_reset="so")},
+    {"readings": HealthReadings(counters=CounterFindings(excesses=(Excess("nvlink", "It lost some."),)))},
 ]
 
 

@@ -24,10 +24,15 @@ def makes_unfit(condition: Condition) -> bool:
     return condition.effect == "unavailable" or condition.reason == "fault_recurring" or needs_repair
 
 
-def of_gpu(gpu: GpuVerdict, verdict: Verdict) -> bool | None:
-    """Returns the fitness of a GPU. The node's conditions count too, except those about GPUs that are absent."""
+def against_gpu(gpu: GpuVerdict, verdict: Verdict) -> list[Condition]:
+    """Returns the conditions that make a GPU unfit. The node's count too, except those about GPUs that are absent."""
     of_the_node = [condition for condition in verdict.conditions if not condition.traits.about_absent_gpus]
-    if any(map(makes_unfit, (*of_the_node, *gpu.conditions))):
+    return list(filter(makes_unfit, (*of_the_node, *gpu.conditions)))
+
+
+def of_gpu(gpu: GpuVerdict, verdict: Verdict) -> bool | None:
+    """Returns the fitness of a GPU."""
+    if against_gpu(gpu, verdict):
         return False
     return None if gpu.state == "unknown" else True
 

@@ -52,6 +52,9 @@ class Qualification:
     seconds: float = 0  # how long the test ran
     speeds: Mapping[Speed, float] = field(default_factory=dict)  # only the speeds that were measured
     setting: SpeedFactors = SpeedFactors()
+    # If the card lost PCIe lanes or NVLinks: how many it had before, by the reading's key. It needs as many to pass.
+    lost_links: Mapping[str, float] = field(default_factory=dict)
+    is_only_below_floor: bool = False  # whether a slow card was slow only against its own ratings
     # The fields below are filled in when the result is recorded.
     number: int = 0  # rises with each result of the node, even if the clock goes back
     unix: float = 0

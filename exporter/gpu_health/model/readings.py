@@ -389,6 +389,11 @@ def scheduled(*schedules: Schedule) -> list[Reading]:
     return [row for row in READINGS if row.schedule in schedules]
 
 
+def slow_counters() -> list[Reading]:
+    """Returns the error counters among the slow readings, as readings that the polls themselves take."""
+    return [row._replace(schedule="occasional") for row in scheduled("slow") if row.unit in (COUNT, WIDE_COUNT)]
+
+
 def without_scraped(readings: Readings) -> Readings:
     """Returns the readings, except those that are taken only for scrapes. Use it when those have become stale.
 

@@ -110,7 +110,14 @@ class Observer:
         self.left_behind = StuckChildren(procfs, daemon_uid, settings.poll_timeout, settings.probe_timeout)
         interval, timeout = settings.poll_interval, settings.poll_timeout
         self.nvml = NvmlSupervisor(
-            launcher, interval, timeout, self, self._workers_left_behind, self.node.hangs.any, role.is_daemon
+            launcher,
+            interval,
+            timeout,
+            self,
+            self._workers_left_behind,
+            self.node.hangs.any,
+            role.is_daemon,
+            role.needs_fresh_counters,
         )
         self.kernel_log = KernelLog(
             settings.kmsg_path, saved.kmsg_position, saved.kmsg_stamp, self._on_kernel_record, self.changed

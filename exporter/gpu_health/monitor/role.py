@@ -13,9 +13,11 @@ class Role(NamedTuple):
     has_routine_probes: bool = True
     # If true, the command finds out which GPUs are allocated from the same sources as the daemon.
     needs_allocations: bool = False
+    # If true, the first poll and each extra poll read all error counters, even those whose calls are slow.
+    needs_fresh_counters: bool = False
 
 
 DAEMON, CHECK = Role(is_daemon=True), Role()
 PROBE = Role(has_routine_probes=False)
-QUALIFY = Role(has_routine_probes=False, needs_allocations=True)
+QUALIFY = Role(has_routine_probes=False, needs_allocations=True, needs_fresh_counters=True)
 DOCTOR = Role(sees_whole_node=False, has_routine_probes=False)

@@ -14,9 +14,10 @@ from gpu_health.children.stress.measurements import PassFailure, Stage
 from gpu_health.common.text import counted, listed, size
 from gpu_health.model import xids
 from gpu_health.model.qualification import Qualification, QualifyOutcome
-from gpu_health.qualify import speed
+from gpu_health.qualify import floor, health, pairs, speed
+from gpu_health.qualify.counters import LIMITS
 from gpu_health.qualify.descriptions import describe_failure, describe_odd, describe_wrong
-from gpu_health.qualify.model import JudgedTarget, QualifyTarget, RunResult
+from gpu_health.qualify.model import Doubt, Evidence, JudgedTarget, QualifyTarget, Refusal, RunResult
 from gpu_health.status.summary import CANNOT_TELL, FAILED, FINE
 from gpu_health.verdict import probe_safety
 
@@ -38,23 +39,6 @@ _UNTRIED_LINKS = (
 _OTHERS_CATCH_UP = 15.0  # if the test itself is at fault, the other cards show the same error within this many seconds
 
 Finding = tuple[QualifyOutcome, str, str]  # the outcome, the cause and the message
-
-
-class Evidence(NamedTuple):
-    """A sign of a fault. It fails the GPU, unless the cause may be common to all GPUs or lie elsewhere on the node."""
-
-    cause: str
-    message: str
-    # Says whether a target completed the same test without this sign.
-    passed_by: Callable[[QualifyTarget], bool]
-    spreads: bool = False  # whether a healthy GPU shows this sign too, after a fault elsewhere on the node
-
-
-class Doubt(NamedTuple):
-    """A reason why a GPU can neither pass nor fail."""
-
-    cause: str
-    message: str
 
 
 class LinkFindings(NamedTuple):
@@ -80,22 +64,27 @@ def judge(run: RunResult) -> list[JudgedTarget]:
             findings.setdefault(target.uuid, ("cant_tell", "incomplete", _UNTRIED_LINKS))
     healthy = [target for target in tested if target.uuid not in findings]
 
+    slow_pairs = pairs.why_slow(healthy, run)
+
     def result(target: QualifyTarget) -> Qualification:
-        outcome: QualifyOutcome
+        uuid, address, instance = target.gpu.uuid, target.gpu.address, target.instance
         if target.refusal:
-            return Qualification(target.gpu.uuid, target.gpu.address, "cant_tell", target.instance, *target.refusal)
-        outcome, cause, message = findings.get(target.uuid) or _judge_speed(target, healthy, run)
-        speeds = speed.speeds(target, run)
+            outcome, cause, message = _judge_untested(target, target.refusal)
+            return Qualification(uuid, address, outcome, instance, cause, message)
+        lags = " ".join(filter(None, [speed.why_slow(target, healthy, run), slow_pairs.get(target.uuid)]))
+        outcome, cause, message = findings.get(target.uuid) or _judge_speed(target, lags, healthy, run)
         return Qualification(
-            target.gpu.uuid,
-            target.gpu.address,
+            uuid,
+            address,
             outcome,
-            target.instance,
+            instance,
             cause,
             message,
             run.seconds,
-            speeds,
+            speed.speeds(target, run),
             target.setting,
+            lost_links=target.readings.counters.lost_links,
+            is_only_below_floor=outcome == "slow" and not lags,
         )
 
     return [JudgedTarget(target, result(target)) for target in run.targets]
@@ -125,6 +114,18 @@ def conclude(run: RunResult, judged: Sequence[JudgedTarget]) -> tuple[int, str]:
     if not said:
         return FINE, f"ok: {passed} passed"
     return FAILED if failed else CANNOT_TELL if unknown else FINE, "; ".join(said + [f"{passed} passed"] * bool(passed))
+
+
+def _judge_untested(target: QualifyTarget, refusal: Refusal) -> Finding:
+    """Judges a target that was not tested. It fails only if the card itself says that it must be replaced."""
+    marks = list(health.marks_of_replacement(target))
+    if not marks or refusal.cause == "not_ours":
+        return "cant_tell", *refusal
+    return (
+        "failed",
+        marks[0].cause,
+        " ".join([*(mark.message for mark in marks), "It was not tested.", refusal.message]),
+    )
 
 
 def _judge_alone(target: QualifyTarget, tested: Sequence[QualifyTarget], run: RunResult) -> Finding | None:
@@ -165,7 +166,7 @@ def _may_be_common_cause(
 
     Cards are counted, not MIG instances, because one bad card can make all of its instances fail.
     """
-    if any(map(evidence.passed_by, tested)):
+    if not evidence.passed_by or any(map(evidence.passed_by, tested)):
         return False
     alike = {other.gpu.uuid for other in tested if any(found.cause == evidence.cause for found in find_evidence(other))}
     unfinished = [other for other in tested if other.gpu.uuid not in alike and not other.measured.ended_early]
@@ -188,16 +189,28 @@ def _has_untried_links(target: QualifyTarget, run: RunResult) -> bool:
     return had_bad_links and peers < 2 and not speed.all_peers_were_tested(run)
 
 
-def _judge_speed(target: QualifyTarget, healthy: Sequence[QualifyTarget], run: RunResult) -> Finding:
-    """Returns "passed" or "slow" for a target that had no fault, with remarks on its readings."""
-    readings, slow = target.readings, speed.why_slow(target, healthy, run)
+def _judge_speed(target: QualifyTarget, lags: str, healthy: Sequence[QualifyTarget], run: RunResult) -> Finding:
+    """Returns "passed" or "slow" for a target that had no fault, with remarks on its readings.
+
+    `lags` says how the target is slower than other GPUs or than before, or is empty.
+    """
+    readings, slow = target.readings, " ".join(filter(None, [floor.why_below(target), lags]))
+    growth, unread = readings.counters.growth, readings.counters.unread
+    corrected = growth.get("gpu_ecc_errors_total:corrected", 0)
+    link_errors = [
+        f"{LIMITS[key].counts} by {count:,}"
+        for key, count in growth.items()
+        if count and LIMITS[key].part in ("pcie", "nvlink")
+    ]
     unjudged = "" if slow else speed.why_not_judged(target, healthy, run)
     remarks = {
         slow: slow,
         f"Its clocks were lowered by {listed(readings.slowdowns)}.": readings.slowdowns,
-        f"ECC corrected {counted(readings.corrected or 0, 'error')}.": readings.corrected,
+        f"ECC corrected {counted(corrected, 'error')}.": corrected,
+        f"These counters rose within their limits: {listed(link_errors)}.": link_errors,
+        f"These readings don't work on this GPU, and are not judged: {listed(unread)}.": unread,
         f"The driver reported Xid {listed(seen.xid for seen in readings.xids)}, which is not critical.": readings.xids,
-        f"Its speed is not judged: {unjudged}.": unjudged,
+        f"Its speed is judged only against its own ratings: {unjudged}.": unjudged,
     }
     message = " ".join(remark for remark, holds in remarks.items() if holds)
     return ("slow", "speed", message) if slow else ("passed", "", message)
@@ -206,6 +219,7 @@ def _judge_speed(target: QualifyTarget, healthy: Sequence[QualifyTarget], run: R
 def find_evidence(target: QualifyTarget) -> Iterator[Evidence]:
     """Yields each sign that the target is faulty, the strongest first."""
     measured, readings = target.measured, target.readings
+    yield from health.marks_of_replacement(target)
     if measured.memory and measured.memory.wrong:
         message = f"The GPU's memory gave wrong data: {describe_wrong(measured.memory.wrong)}."
         yield Evidence("memory", message, lambda other: _completed_stage(other, "memory"))
@@ -218,17 +232,13 @@ def find_evidence(target: QualifyTarget) -> Iterator[Evidence]:
     if critical := [seen.xid for seen in readings.xids if seen.severity == "critical"]:
         named = listed(f"Xid {xid} ({xids.summary(int(xid))})" for xid in critical)
         yield Evidence("xid", f"The driver reported {named}.", _lacks_xids(critical), set(critical) <= _NVLINK_XIDS)
-    if readings.uncorrected:
-        message = f"The GPU had {counted(readings.uncorrected, 'uncorrected ECC error')}."
-        yield Evidence("ecc", message, lambda other: _was_loaded(other) and not other.readings.uncorrected)
+    yield from health.find_evidence(target)
     if readings.lost:
         message = f"The GPU was lost: {readings.lost}."
-        yield Evidence("lost", message, lambda other: _was_loaded(other) and not other.readings.lost)
+        yield Evidence("lost", message, lambda other: other.was_loaded and not other.readings.lost)
     elif readings.needs_reset:
         message = f"The GPU now needs a reset: {readings.needs_reset}."
-        yield Evidence(
-            "lost", message, lambda other: _was_loaded(other) and not other.readings.needs_reset, spreads=True
-        )
+        yield Evidence("lost", message, lambda other: other.was_loaded and not other.readings.needs_reset, spreads=True)
     if (failure := measured.failure) and _blames_gpu(failure, target.is_vgpu):
         message = describe_failure(failure)
         yield Evidence("cuda_error", message, lambda other: _completed_stage(other, failure.stage), spreads=True)
@@ -245,12 +255,8 @@ def _blames_gpu(failure: PassFailure, is_vgpu: bool) -> bool:
     return failure.code != _NOT_SUPPORTED or (failure.call == "cuCtxCreate" and not is_vgpu)
 
 
-def _was_loaded(target: QualifyTarget) -> bool:
-    return target.measured.memory is not None
-
-
 def _lacks_xids(numbers: list[str]) -> Callable[[QualifyTarget], bool]:
-    return lambda other: _was_loaded(other) and not set(numbers) <= {seen.xid for seen in other.readings.xids}
+    return lambda other: other.was_loaded and not set(numbers) <= {seen.xid for seen in other.readings.xids}
 
 
 def _completed_stage(target: QualifyTarget, stage: Stage) -> bool:
@@ -287,11 +293,7 @@ def find_doubt(target: QualifyTarget) -> Doubt | None:
         return Doubt("incomplete", f"Only {size(memory.tested)} could be tested, but {needs}. {advice}")
     if not 0 < compute.multiprocessors <= compute.covered:
         return Doubt("incomplete", f"Only {compute.covered} of {compute.multiprocessors} multiprocessors took part.")
-    if target.readings.why_no_final_reading:
-        return Doubt(
-            "unwatched", f"The GPU's errors could not be read after the test: {target.readings.why_no_final_reading}."
-        )
-    return None
+    return health.find_doubt(target)
 
 
 def blame_links(targets: Sequence[QualifyTarget], already_failed: Collection[str]) -> LinkFindings:

@@ -10,6 +10,7 @@ from collections import deque
 
 from gpu_health.model.facts import GPU_IS_LOST, RESET_REQUIRED, Facts, Gpu
 from gpu_health.model.reading_keys import ReadingKey
+from gpu_health.qualify.floor import FloorLog
 from gpu_health.qualify.model import HealthReadings, SeenXid
 from gpu_health.verdict import driver, fault_rules
 
@@ -33,6 +34,7 @@ class HealthReadingsLog:
         self._node_before, self._node = node, node
         self._polled_at = 0.0
         self._limit_fell = False
+        self._floor = FloorLog(before, node.machine)
         self._highest: dict[ReadingKey, float] = {}
         self._first = dict(before.poll.telemetry) if before.poll else {}
         self._loaded: dict[ReadingKey, deque[float]] = {
@@ -45,6 +47,7 @@ class HealthReadingsLog:
         if not gpu.poll or gpu.poll.at == self._polled_at:
             return
         self._polled_at = gpu.poll.at
+        self._floor.note(gpu.poll.telemetry, is_computing)
         for key, value in gpu.poll.telemetry.items():
             self._first.setdefault(key, value)
             self._highest[key] = max(value, self._highest.get(key, value))
@@ -75,25 +78,22 @@ class HealthReadingsLog:
             self._median("gpu_power_watts"),
             self._median("gpu_clock_hertz:sm"),
             tuple(dict.fromkeys(cause for key, cause in _SLOWDOWNS.items() if highest.get(key))),
-            self._growth("gpu_ecc_errors_total:corrected"),
-            self._growth("gpu_ecc_errors_total:uncorrected"),
-            tuple(
+            tuple(self._floor.shortfalls()),
+            self._floor.share_by_setting,
+            xids=tuple(
                 SeenXid(count.xid, count.severity)
                 for count in gpu.xids
                 if count.count > earlier.get((count.xid, count.severity), 0)
             ),
-            how_lost(gpu, self._began),
-            why_reset(gpu, self._began),
-            fault_elsewhere(gpu.identity.address, self._node_before, self._node, self._began),
-            self._limit_fell,
-            why_no_final_reading if self._polled_at < read_since else "",
+            lost=how_lost(gpu, self._began),
+            needs_reset=why_reset(gpu, self._began),
+            fault_elsewhere=fault_elsewhere(gpu.identity.address, self._node_before, self._node, self._began),
+            power_limit_fell=self._limit_fell,
+            why_no_final_reading=why_no_final_reading if self._polled_at < read_since else "",
         )
 
     def _median(self, key: ReadingKey) -> float | None:
         return statistics.median_high(self._loaded[key]) if self._loaded[key] else None
-
-    def _growth(self, key: ReadingKey) -> int | None:
-        return int(max(0, self._highest[key] - self._first[key])) if key in self._highest else None
 
 
 def how_lost(gpu: Gpu, began: float) -> str:

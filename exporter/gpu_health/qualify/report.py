@@ -66,7 +66,7 @@ def _row(judged: JudgedTarget) -> dict[str, str]:
     return {
         "GPU": str(target.gpu).removeprefix("GPU "),
         "MIG INSTANCE": target.instance,
-        "RESULT": "not tested" if target.refusal else _OUTCOMES[result.outcome][0],
+        "RESULT": "not tested" if target.refusal and result.outcome != "failed" else _OUTCOMES[result.outcome][0],
         "TESTED": with_prefix(target.measured.memory.tested, "B") if target.measured.memory else "",
         **{name: speed.shown(key, speeds[key]) if key in speeds else "" for name, key in _COLUMNS.items()},
         "CLOCK": f"{readings.clock / 1e6:.0f} MHz" if readings.clock else "",
@@ -167,8 +167,9 @@ def _watched(readings: HealthReadings) -> dict[str, object]:
         "compute_power_watts": readings.power,
         "compute_clock_hertz": readings.clock,
         "slowdowns": readings.slowdowns,
-        "ecc_corrected": readings.corrected,
-        "ecc_uncorrected": readings.uncorrected,
+        "ecc_corrected": readings.counters.growth.get("gpu_ecc_errors_total:corrected"),
+        "ecc_uncorrected": readings.counters.growth.get("gpu_ecc_errors_total:uncorrected"),
+        "counter_growth": readings.counters.growth,
         "xids": [seen._asdict() for seen in readings.xids],
     }
 

@@ -23,7 +23,7 @@ from gpu_health.model.qualification import Qualification
 from gpu_health.model.snapshot import Snapshot
 from gpu_health.monitor.monitor import Monitor
 from gpu_health.outputs import status_document
-from gpu_health.qualify import admission, judge, report, slurm, surroundings
+from gpu_health.qualify import admission, conditions, judge, report, slurm, surroundings
 from gpu_health.qualify.children import StressRun
 from gpu_health.qualify.model import HealthReadings, JudgedTarget, QualifyTarget, RunResult
 from gpu_health.qualify.slurm import DrainedNode, InsideJob
@@ -34,7 +34,9 @@ from gpu_health.state import qualify_results, qualify_runs
 from gpu_health.state.folder import StateFolder
 from gpu_health.state.qualify_runs import Announcement
 
-_CAUSE_SHOWS_WITHIN = 2.0  # seconds; a GPU's links go down before the driver finds that it is lost
+# A GPU's links go down before the driver finds that it is lost, and the errors at a link's other end are read only at
+# every sixth poll.
+_CAUSE_SHOWS_WITHIN = 4.0
 _TICK = 0.1
 _JOB_CHECK_INTERVAL = 0.5
 _FAILURE_CHECK_INTERVAL = 1.0
@@ -86,6 +88,8 @@ async def qualify(monitor: Monitor, request: QualifyRequest) -> tuple[RunResult,
     targets = admission.refuse_unless_free(
         _requested_targets(snapshot, request, claim), snapshot, monitor.policy, own_job
     )
+    before = conditions.verdict_after_a_pass(snapshot.facts, monitor.policy, snapshot.at)
+    targets = [replace(target, unfit_before=conditions.unfit(target, before)) for target in targets]
     free = [target for target in targets if not target.refusal]
     admitted = [
         replace(target, earlier_passes=tuple(qualify_results.past_speeds(folder, target.gpu.uuid, target.instance)))
@@ -93,7 +97,10 @@ async def qualify(monitor: Monitor, request: QualifyRequest) -> tuple[RunResult,
     ]
     if not admitted:
         run = RunResult(tuple(targets))
-        return run, judge.judge(run)
+        judged = judge.judge(run)
+        failed = [result for _, result in judged if result.outcome == "failed"]
+        note = qualify_results.record(folder, failed, settings.path_procfs) if failed else ""
+        return replace(run, notes=(note,) if note else ()), judged
 
     facts, deadline = snapshot.facts, request.started + request.seconds
     admitted, devices = _with_memory_limits(admitted, facts, settings)
@@ -256,12 +263,13 @@ class PassRunner:
         return RunResult(self._targets_so_far(readings, ended), ended - began, interruption=interruption, stuck=stuck)
 
     def _targets_so_far(self, readings: Mapping[str, HealthReadings], now: float) -> tuple[QualifyTarget, ...]:
-        targets = []
+        targets, verdict = [], self._setup.watch.verdict_after_a_pass()
         for target in self._targets:
             uuid, measured = target.uuid, self._stress.results[target.uuid]
             is_at_work = self._stages.get(uuid, "start") != "start" and not measured.ended_early
             target = surroundings.with_busy_cards(target, self._setup.watch.busy_cards)
             target = replace(target, measured=measured, readings=readings[uuid], is_at_work=is_at_work)
+            target = replace(target, unfit=conditions.unfit(target, verdict))
             if any(judge.find_evidence(target)):
                 target = replace(target, faulty_for=now - self._faulty_since.setdefault(uuid, now))
             targets.append(target)
@@ -375,7 +383,7 @@ class EarlyFailures:
             stored = self._stored.get(target.uuid)
             if stored and (result.outcome != "failed" or result.message == stored.message):
                 result = stored
-            elif not target.refusal:
+            elif result.outcome == "failed" or not target.refusal:
                 unstored.append(result)
             merged.append(JudgedTarget(target, result))
         return merged, unstored

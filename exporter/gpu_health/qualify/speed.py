@@ -93,10 +93,10 @@ def why_not_judged(target: QualifyTarget, healthy: Sequence[QualifyTarget], run:
     """Returns a clause that says why the target's speed can't be judged, or "" if it can be."""
     if _has_reference(target, healthy, run):
         return ""
-    return _why_not_comparable(target) or "there is no identical GPU or earlier good run to compare with"
+    return why_not_comparable(target) or "there is no identical GPU or earlier good run to compare with"
 
 
-def _why_not_comparable(target: QualifyTarget) -> str:
+def why_not_comparable(target: QualifyTarget) -> str:
     if target.readings.power_limit_fell:
         return "its power limit fell during the run"
     return "" if target.has_card_to_itself else "another job may have used the same card during the run"
@@ -114,11 +114,13 @@ def _has_reference(target: QualifyTarget, healthy: Sequence[QualifyTarget], run:
 def _is_as_slow_as_before(target: QualifyTarget, healthy: Sequence[QualifyTarget], run: RunResult) -> bool:
     """Says whether a GPU that was found slow is no faster now, and has nothing else to be compared with.
 
-    Without this rule, a slow card would pass when tested alone, and its low speed would become its usual speed.
+    Without this rule, a slow card would pass when tested alone, and its low speed would become its usual speed. A card
+    that was only below the floor needs no such rule, because the floor judges a card that is alone too.
     """
     own = speeds(target, run)
     return not _has_reference(target, healthy, run) and any(
         (before.outcome, before.setting) == ("slow", target.setting)
+        and not before.is_only_below_floor
         and all(own[speed] < _FASTER * value for speed, value in before.speeds.items() if speed in own)
         for before in target.uncleared_results
     )
@@ -129,7 +131,7 @@ def _comparable(target: QualifyTarget, run: RunResult) -> Speeds:
 
     A speed is left out if other work or a lower power limit may have reduced it.
     """
-    if _why_not_comparable(target):
+    if why_not_comparable(target):
         return {}
     return _without(speeds(target, run), _WITH_HOST if target.way_to_host is None else ())
 

@@ -15,6 +15,7 @@ from gpu_health.common.files import read_text
 from gpu_health.model.facts import Facts, Gpu
 from gpu_health.model.qualification import SpeedFactors
 from gpu_health.qualify.model import QualifyTarget
+from gpu_health.verdict import link_rules
 
 _ECC: dict[float | None, str] = {0: "off", 1: "on"}
 
@@ -48,6 +49,9 @@ def with_speed_factors(
                 target,
                 setting=setting,
                 nvlinks=readings.get("gpu_nvlinks:up"),
+                is_on_switches=link_rules.is_on_switches(gpu, gpu.poll, facts) and bool(readings.get("gpu_nvlinks:up")),
+                # Under WSL, Windows may move a part of the tested memory to the host.
+                has_whole_bus=not (target.instance or facts.machine.wsl),
                 is_vgpu=facts.machine.vgpu,
                 has_card_to_itself=not (facts.machine.vgpu or (in_job and target.instance)),
                 way_to_host=_links_above(address, sysfs) if host_is_steady and can_move_near(address, sysfs) else None,

@@ -6,13 +6,16 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from gpu_health.children.stress.measurements import OpenContext, Stage
 from gpu_health.model.facts import MIB, Facts, Gpu, Poll, Usage
+from gpu_health.model.verdicts import Verdict
 from gpu_health.monitor.monitor import Monitor
-from gpu_health.qualify import admission, surroundings
+from gpu_health.qualify import admission, conditions, health, surroundings
+from gpu_health.qualify.counters import CounterLog
 from gpu_health.qualify.model import HealthReadings, QualifyTarget
 from gpu_health.qualify.readings import HealthReadingsLog
 from gpu_health.sources import host
@@ -30,6 +33,7 @@ _LINGERING = 0.5  # seconds for which the driver may still list a child that has
 _UNLISTED_WITHIN = 3.0  # seconds after which the driver has certainly stopped listing that child
 _FREED_WITHIN = 15.0  # seconds after which the child's memory is free; the driver wipes it first
 _RETRY_INTERVAL = 0.1
+_NEIGHBOURS_ANSWER_WITHIN = 1.0  # seconds; a GPU that is not under test must not delay the end for long
 
 
 class Visibility(NamedTuple):
@@ -156,6 +160,12 @@ class GpuWatcher:
         self._in_own_passes: set[str] = set()
         # The addresses of the cards that had other work at any time in the run.
         self.busy_cards: set[str] = set()
+        # Every card is followed, also those that are not tested, because an NVLink has two ends.
+        self._counters = {
+            gpu.identity.address: (gpu.identity, CounterLog(gpu.poll, health.lost_links(gpu)))
+            for gpu in idle.gpus
+            if gpu.poll
+        }
         least: dict[tuple[str, str], dict[int, int]] = {}
         for target in targets:
             gpu = idle.gpu(target.gpu.address)
@@ -175,6 +185,9 @@ class GpuWatcher:
         self.note(open_contexts)
         self._in_own_passes = {uuid for uuid, stage in stages.items() if stage != "peers"}
         self.busy_cards |= surroundings.busy_cards(facts, self._watched)
+        for address, (_, counters) in self._counters.items():
+            if (gpu := facts.gpu(address)) and gpu.poll:
+                counters.note(gpu.poll)
         reasons = []
         for uuid, watched in self._watched.items():
             if gpu := facts.gpu(watched.target.gpu.address):
@@ -210,15 +223,32 @@ class GpuWatcher:
         """
         since = time.monotonic() if timeout else 0
         addresses = {watched.target.gpu.address for watched in self._watched.values()}
-        polls = [asyncio.create_task(self._monitor.poll_now(address)) for address in addresses]
-        await asyncio.wait(polls, timeout=timeout)
-        for poll in polls:
+        polls = {address: asyncio.create_task(self._monitor.poll_now(address)) for address in self._counters}
+        await asyncio.wait([polls[address] for address in addresses], timeout=timeout)
+        await asyncio.wait(polls.values(), timeout=min(timeout, _NEIGHBOURS_ANSWER_WITHIN))
+        for poll in polls.values():
             poll.cancel()
         self.why_interrupt({}, {})
         return self.readings(since)
 
     def readings(self, since: float = 0) -> dict[str, HealthReadings]:
-        return {uuid: watched.log.readings(since) for uuid, watched in self._watched.items()}
+        counters = {address: log.findings() for address, (_, log) in self._counters.items()}
+        troubled = [
+            gpu
+            for address, (gpu, _) in self._counters.items()
+            if any(excess.part == "nvlink" for excess in counters[address].excesses)
+        ]
+        return {
+            uuid: replace(
+                watched.log.readings(since),
+                counters=counters[watched.target.gpu.address],
+                other_end=health.other_end(watched.target, troubled, in_job=bool(self._own_job)),
+            )
+            for uuid, watched in self._watched.items()
+        }
+
+    def verdict_after_a_pass(self) -> Verdict:
+        return conditions.verdict_after_a_pass(self._monitor.refresh(), self._monitor.policy, time.monotonic())
 
     def note(self, open_contexts: Mapping[str, OpenContext]) -> None:
         """Records which contexts the test has open now, to compare with later polls."""

@@ -59,6 +59,7 @@ def new_gpu(slot: int) -> Gpu:
         "bad_multiprocessor": None,
         "bad_link": None,  # the link that damages data: "to_gpu", "from_gpu", or the slot of a receiving peer
         "speed": 1.0,  # a factor on the speed of memory and of arithmetic
+        "peer_speeds": {},  # a factor on the speed of the copies to a peer, by the peer's slot as a string
         "link_speed": 1.0,
         "readings": {},  # see `nvml_readings.DEFAULTS`
         "faults": {},
@@ -136,6 +137,14 @@ class SimulatedNode:
         folder.mkdir(exist_ok=True)
         for file, text in {"comm": name[:15], "cgroup": cgroup, "status": f"Uid:\t{uid}\t{uid}"}.items():
             (folder / file).write_text(text + "\n", errors="surrogateescape")
+
+    def plug_into(self, slot: int, lanes: int) -> None:
+        """Makes the simulated /sys show that the GPU sits in a PCIe slot with this many lanes."""
+        device = self.sysfs / "bus/pci/devices" / self.gpus[slot]["address"]
+        port = self.sysfs / f"devices/port{slot}"
+        port.mkdir(parents=True)
+        (port / "max_link_width").write_text(f"{lanes}\n")
+        device.symlink_to(device.rename(port / device.name))
 
     def reboot(self) -> None:
         (self.procfs / "sys/kernel/random/boot_id").write_text(f"{uuid.uuid4()}\n")

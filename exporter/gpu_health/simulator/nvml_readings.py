@@ -40,7 +40,8 @@ DEFAULTS: dict[str, float | None] = {
     "pcie_replays": 0,
     "pcie_kb_per_second": 1200,
     "nvlinks_up": NVLINKS,
-    "nvlink_errors": 0,
+    "nvlink_errors": 0,  # the CRC errors of each link, each of which causes a replay
+    "nvlink_recoveries": 0,
     "nvlink_symbol_errors": None,
     "nvlink_kib": 0,
     "ecc_enabled": 1,
@@ -128,7 +129,8 @@ _FIELDS = {
         "clock_event_ns": "PERF_POLICY_POWER PERF_POLICY_THERMAL CLOCKS_EVENT_REASON_HW_THERM_SLOWDOWN "
         "CLOCKS_EVENT_REASON_HW_POWER_BRAKE_SLOWDOWN",
         "pcie_replays": "PCIE_REPLAY_COUNTER",
-        "nvlink_errors": "NVLINK_ERROR_DL_CRC NVLINK_ERROR_DL_REPLAY NVLINK_ERROR_DL_RECOVERY",
+        "nvlink_errors": "NVLINK_ERROR_DL_CRC NVLINK_ERROR_DL_REPLAY",
+        "nvlink_recoveries": "NVLINK_ERROR_DL_RECOVERY",
         "nvlink_symbol_errors": "NVLINK_COUNT_SYMBOL_ERRORS",
         "nvlink_kib": "NVLINK_THROUGHPUT_DATA_TX NVLINK_THROUGHPUT_DATA_RX",
         "ecc_enabled": "ECC_CURRENT",
@@ -230,7 +232,7 @@ def _fields(read: Read, count: Any, fields: Any) -> None:
 
 def _field(read: Read, field: Any) -> int:
     name, link = _FIELDS.get(field.fieldId), field.scopeId
-    if name is None or (name.endswith(("_errors", "_up")) and link >= NVLINKS):
+    if name is None or (name.endswith(("_errors", "_recoveries", "_up")) and link >= NVLINKS):
         raise _Unsupported
     if field.fieldId in _NEWER_FIELDS:
         read("newer_fields")

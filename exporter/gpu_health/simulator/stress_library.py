@@ -70,7 +70,7 @@ class StressLibrary(CudaLibrary):
         """Simulates a copy over a link, and returns the data as it arrives. A bad link damages some bytes."""
         context, gpu = self._active, self._card()
         context.device.begin_work()
-        context.device.work(len(data) / rate / gpu["link_speed"])
+        context.device.work(len(data) / rate / gpu["link_speed"] / gpu["peer_speeds"].get(str(link), 1))
         arrived = bytearray(data)
         if gpu["bad_link"] == link:
             first = -(context.carried[link] + 1) % _BAD_LINK_SPOILS_EVERY
@@ -87,6 +87,9 @@ class StressLibrary(CudaLibrary):
             cuda.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: device.MOST_THREADS,
             cuda.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: device.MULTIPROCESSORS,
             cuda.CU_DEVICE_ATTRIBUTE_INTEGRATED: gpu["integrated"],
+            # With these two, the simulated copies reach 85% of the rated speed, as on a real card.
+            cuda.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: 110,
+            cuda.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: 64,
         }[attribute]
 
     def _cuCtxCreate_v2(self, context: Any, flags: int, ordinal: int) -> int:

@@ -119,6 +119,7 @@ class NvmlSupervisor:
         left_behind: Callable[[], list[int]] = list,
         has_hung: Callable[[], bool] = bool,
         follows_scrapes: bool = False,
+        polls_slow_counters: bool = False,
     ) -> None:
         """Prepares the supervisor. The first worker starts when `run` is called.
 
@@ -131,7 +132,7 @@ class NvmlSupervisor:
         """
         self._launcher, self._interval, self._timeout, self._listener = launcher, interval, timeout, listener
         self._left_behind, self._has_hung = left_behind, has_hung
-        self._follows_scrapes = follows_scrapes
+        self._follows_scrapes, self._polls_slow_counters = follows_scrapes, polls_slow_counters
         self._sent_at: dict[str, float] = {}  # when each kind of request was last sent
         self.starts = 0
         self.children: list[Child] = []  # the current worker, and earlier workers that have not ended
@@ -226,6 +227,7 @@ class NvmlSupervisor:
             "take_turns_until": self._isolation.take_turns_until,
             "longest_turn": self._isolation.longest_turn,
             "follows_scrapes": self._follows_scrapes,
+            "polls_slow_counters": self._polls_slow_counters,
         }
 
     async def _run_worker(self, failures: int) -> bool:

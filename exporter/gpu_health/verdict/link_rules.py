@@ -48,6 +48,11 @@ def conditions(gpu: Gpu, poll: Poll, neighbours: Sequence[Poll], facts: Facts, p
         yield condition("nvlink_down", message, _list_links(gpu), fixes.reset(identity))
 
 
+def is_on_switches(gpu: Gpu, poll: Poll, facts: Facts) -> bool:
+    """Says whether the GPU's NVLinks are known to go to NVSwitches."""
+    return "gpu_fabric_state" in poll.telemetry or (facts.has_nvswitch and "PCIe" not in gpu.identity.name)
+
+
 def _list_links(gpu: Gpu) -> Step:
     return Step("See which links are down", f"nvidia-smi nvlink -s -i {fixes.name(gpu.identity)}", "gpu")
 
@@ -128,8 +133,7 @@ def _too_few_nvlinks(gpu: Gpu, poll: Poll, neighbours: Sequence[Poll], facts: Fa
         return f"{start} {policy.expect_nvlinks} {'is' if policy.expect_nvlinks == 1 else 'are'} expected."
     if up < (best := gpu.best.get(BEST_LINKS, 0)):
         return f"{start} it had {best:.0f} earlier."
-    on_fabric = "gpu_fabric_state" in poll.telemetry or (facts.has_nvswitch and "PCIe" not in gpu.identity.name)
-    if not (up or on_fabric):  # a card that has no NVLink bridge fitted has no links up
+    if not (up or is_on_switches(gpu, poll, facts)):  # a card that has no NVLink bridge fitted has no links up
         return None
     if up < (
         neighbours_best := max((neighbour.telemetry.get("gpu_nvlinks:up", 0) for neighbour in neighbours), default=0)

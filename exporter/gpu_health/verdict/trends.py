@@ -17,12 +17,15 @@ def _has_unexplained_low_clock(readings: Readings) -> bool:
     return should_run_fast(readings) and clock is not None and clock < top * _LOW_CLOCK
 
 
+def link_is_asleep(readings: Readings) -> bool:
+    """Says whether the PCIe link runs at a lower generation to save power. Some links then use fewer lanes too."""
+    return has_stepped_down(readings) and readings.get("gpu_performance_state", 0) > _SLOWEST_WORKING_STATE
+
+
 def advance(trend: Trend, readings: Readings, poll_interval: float, now: float) -> Trend:
     """Returns the trend after one more poll."""
     generation = readings.get("gpu_pcie_link_generation", 0)
-    # Some idle links use fewer lanes while they run at a lower generation to save power.
-    asleep = has_stepped_down(readings) and readings.get("gpu_performance_state", 0) > _SLOWEST_WORKING_STATE
-    lanes = trend.lanes if asleep else readings.get("gpu_pcie_link_width")
+    lanes = trend.lanes if link_is_asleep(readings) else readings.get("gpu_pcie_link_width")
     # Probes ask for extra polls. Those are not counted, or a brief reading would seem to last.
     if trend.counted_at is not None and now - trend.counted_at < poll_interval / 2:
         return replace(trend, lanes=lanes)

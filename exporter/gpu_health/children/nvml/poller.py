@@ -33,7 +33,8 @@ class Poller:
         self._turns = turns
         self._events = events
         self._options, self._requests = options, requests
-        self._suspect = index in options["suspects"]
+        self._uses_slow_thread = not options.get("polls_slow_counters")
+        self._suspect = self._uses_slow_thread and index in options["suspects"]
         self._stale_after = options["interval"] + options["timeout"]
         self._polls = 0
         self.is_due = False  # whether the next poll is a regular poll, and not only an extra one for the daemon
@@ -84,7 +85,7 @@ class Poller:
             else:
                 send(poll, may_wait=True)
         if is_regular:
-            if bug or self._schedule.is_occasional_poll:
+            if self._uses_slow_thread and (bug or self._schedule.is_occasional_poll):
                 self.slow.refresh(
                     self._gpu.handle, include_late=self._schedule.regular_polls >= _POLLS_BEFORE_LATE_READINGS
                 )

@@ -31,6 +31,9 @@ class Options(TypedDict):
     take_turns_until: float  # until this time, the threads call NVML one at a time (see `messages.QueryTurns`)
     longest_turn: float  # seconds after which the next thread stops waiting for a turn to end
     follows_scrapes: bool  # if false, every poll also takes the readings that only a scrape needs
+    # If true, the polls themselves take the slow error counters, so that the first poll and each extra poll have fresh
+    # values of them. The other slow readings are not taken.
+    polls_slow_counters: NotRequired[bool]
 
 
 # Requests

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from gpu_health.children.nvml.calls import NvmlDevice
 from gpu_health.children.nvml.telemetry import Keys, Telemetry
-from gpu_health.model.readings import READINGS, SIGNS, scheduled
+from gpu_health.model.readings import READINGS, SIGNS, scheduled, slow_counters
 
 if TYPE_CHECKING:
     from gpu_health.children.nvml.protocol import Options
@@ -40,7 +40,8 @@ class Schedule:
     """Takes the readings that are due at each poll of one card. It is replaced when another card takes the index."""
 
     def __init__(self, gpu: NvmlDevice, options: Options, requests: DaemonRequests) -> None:
-        self.telemetry = Telemetry(gpu, scheduled(*_ALL))
+        more = slow_counters() if options.get("polls_slow_counters") else []
+        self.telemetry = Telemetry(gpu, [*scheduled(*_ALL), *more])
         self._options, self._requests = options, requests
         # If polls are far apart, fewer polls are skipped, so that no reading goes stale before it is taken again.
         self._occasional_every = max(1, min(OCCASIONAL, int(options["timeout"] / options["interval"])))

@@ -76,6 +76,7 @@ class MemoryResult:
     rate: float  # the speed of writing and reading the patterns, in bytes per second
     copy_rate: float  # the speed of the driver's copies within the GPU, in bytes read plus written per second
     wrong: WrongData | None = None
+    rated: float = 0  # the most bytes per second that the memory's bus carries; 0 if CUDA does not say
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,9 @@ class MemoryPass:
     def __init__(self, gpu: GpuContext, checker: Checker, budget: MemoryBudget, timer: PassTimer) -> None:
         self._gpu, self.checker, self._budget = gpu, checker, budget
         self.rate, self._copy_rate = Rate(), Rate()
+        hertz = 1000 * gpu.attribute(cuda.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)
+        # The bus carries data twice in each cycle of the clock.
+        self._rated = 2 * hertz * gpu.attribute(cuda.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8
         self.regions: list[Region] = []
         try:
             for number in range(budget.chunks):
@@ -71,7 +74,13 @@ class MemoryPass:
     def result(self, wrong: WrongData | None) -> MemoryResult:
         free, chunk, _, capped = self._budget
         return MemoryResult(
-            free, chunk * len(self.regions), capped, self.rate.per_second, self._copy_rate.per_second, wrong
+            free,
+            chunk * len(self.regions),
+            capped,
+            self.rate.per_second,
+            self._copy_rate.per_second,
+            wrong,
+            self._rated,
         )
 
     def fill(self, pattern: Pattern, timer: PassTimer) -> None:
