@@ -104,7 +104,7 @@ groups:
     expr: vector(38)
     labels:
       reason: qualify_failed
-      cause: It gave wrong data or an error in a deep test, so jobs may crash or compute wrong results.
+      cause: It gave wrong data or errors in a deep test, so jobs may crash or compute wrong results.
       fix: Keep the GPU out of service until it is repaired and passes gpu-health-exporter qualify, or send it back.
   - record: gpu:reason:rank
     expr: vector(37)
@@ -200,7 +200,7 @@ groups:
     expr: vector(22)
     labels:
       reason: qualify_slow
-      cause: In a deep test it was at least 20% slower than identical GPUs, or than it used to be.
+      cause: In a deep test it was much slower than identical GPUs, than it used to be, or than it is rated.
       fix: Check the card's cooling, power and slot, then run gpu-health-exporter qualify again.
   - record: gpu:reason:rank
     expr: vector(21)

@@ -445,6 +445,17 @@ def test_a_bridge_that_goes_bad_condemns_neither_end(make_qualify, flags):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("error", "cause"), [(16, "peer_link"), (None, "nvlink")])
+def test_links_that_fall_are_not_held_against_a_card_whose_neighbour_stops_answering(qualify, error, cause):
+    def change():
+        qualify.node.fail(1, nvml=error)
+        qualify.node.read(0, nvlinks_up=0)
+
+    qualify.node.read(0, fabric_state=0)
+    assert qualify.during(change, "--gpus=0") == [f"{'cant_tell' if error else 'failed'} {cause}"]
+
+
+@pytest.mark.slow
 def test_a_counter_that_can_no_longer_be_read_is_no_good_news(qualify):
     assert qualify.during(lambda: qualify.node.read(1, sram_corrected=None)) == ["passed", "cant_tell unwatched"]
 
@@ -457,7 +468,7 @@ def test_a_counter_that_can_no_longer_be_read_is_no_good_news(qualify):
         ({"speed": 0.18}, {}, None, "that its bus is rated for"),
         ({"link_speed": 1 / 16}, {"pcie_width": 1}, 16, "1 lane of the 16"),
         ({"link_speed": 1 / 16}, {"pcie_width": 1}, 1, ""),
-        ({"speed": 0.5}, {"clock_events": 0x4, "sm_mhz": 400, "utilization": 100}, None, ""),
+        ({"speed": 0.2}, {"clock_events": 0x4, "sm_mhz": 400}, None, ""),
     ],
     ids=["power brake", "slow memory", "x1 in a x16 slot", "x1 in a x1 slot", "low power limit"],
 )

@@ -165,7 +165,7 @@ REASONS: dict[ReasonName, Reason] = {
     "qualify_slow": Reason(
         "gpu", "degraded", "investigate",
         "In its last qualify test, the card was at least 20% slower than other GPUs of the same model, or than it "
-        "used to be.",
+        "used to be. Or it was far below its own ratings, or its copies with a peer were slow.",
         "Check the card's cooling, power and slot, then run gpu-health-exporter qualify again."),
     "vgpu_unlicensed": Reason(
         "gpu", "degraded", "configure",

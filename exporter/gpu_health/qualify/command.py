@@ -32,7 +32,8 @@ _POLL_INTERVAL = 0.5  # the most seconds between two polls, so that a new job is
 def run(argv: list[str], launcher: Launcher) -> int:
     parser = Parser(
         "qualify",
-        epilog="qualify tests memory, transfers and arithmetic. It skips a GPU that is in use or allocated.\n"
+        epilog="qualify tests memory, transfers and arithmetic, and watches the error counters and links.\n"
+        "It skips a GPU that is in use or allocated.\n"
         "Under Slurm, it runs only on a node that is drained and empty, or inside the job that has the GPUs.\n"
         "It has run on one real card, a healthy H200. It has found only simulated faults.\n"
         "Exit status: 0 if every GPU passed or is only slow; 1 if a GPU failed; 2 for bad flags; 3 if it can't tell.",

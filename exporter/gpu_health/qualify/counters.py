@@ -95,6 +95,10 @@ class CounterLog:
         self._last_lanes: float | None = None
         self._read(before)
 
+    @property
+    def had_nvlinks(self) -> bool:
+        return self._most[_NVLINKS] > 0
+
     def note(self, poll: Poll) -> None:
         if poll.at != self._latest.at:
             self._read(poll)

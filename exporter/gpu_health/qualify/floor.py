@@ -43,7 +43,7 @@ class FloorLog:
         # For each poll at work, the hardware brake that was on, or "".
         self._brakes: deque[str] = deque(maxlen=_KEPT)
         self._clock_shares: dict[str, deque[float]] = {name: deque(maxlen=_KEPT) for name in _CLOCKS}
-        self.share_by_setting = 1.0  # the lowest share of its rating at which a setting held a clock
+        self._share_by_setting = 1.0
         self._lanes = 0.0
         self._generations: list[float] = []  # the highest few under load
 
@@ -59,13 +59,18 @@ class FloorLog:
         if is_computing + is_loaded(readings) + (readings.get("gpu_clock_event_active:idle") == 0) < 2:
             return
         self._brakes.append(_brake(readings))
-        for name, (clock, top) in _CLOCKS.items():
-            if clock in readings and readings.get(top):
-                share = readings[clock] / readings[top]
-                if any(map(readings.get, _SETTINGS)):
-                    self.share_by_setting = min(share, self.share_by_setting)
-                else:
-                    self._clock_shares[name].append(share)
+        self._share_by_setting = min(self._share_by_setting, _share_by_setting(readings))
+        if not any(map(readings.get, _SETTINGS)):
+            for name, share in _clock_shares(readings).items():
+                self._clock_shares[name].append(share)
+
+    @property
+    def share_by_setting(self) -> float:
+        """Returns the lowest share of its rating at which a setting held a clock, or 1.
+
+        A very short run may have no poll at work, and then its last polls count.
+        """
+        return self._share_by_setting if self._brakes else min(map(_share_by_setting, self._last_polls), default=1)
 
     def shortfalls(self) -> Iterator[str]:
         """Yields a sentence for each way in which the card was below the floor."""
@@ -93,6 +98,15 @@ class FloorLog:
         # Each generation is twice as fast as the one before.
         if len(self._generations) >= _FEWEST_POLLS and 2 ** ((best := self._generations[-1]) - rated) < FLOOR:
             yield f"Under load, the PCIe link stayed at generation {best:.0f}, but it is rated for {rated:.0f}."
+
+
+def _clock_shares(readings: Readings) -> dict[str, float]:
+    known = ((name, clock, top) for name, (clock, top) in _CLOCKS.items() if clock in readings and readings.get(top))
+    return {name: readings[clock] / readings[top] for name, clock, top in known}
+
+
+def _share_by_setting(readings: Readings) -> float:
+    return min([1, *_clock_shares(readings).values()]) if any(map(readings.get, _SETTINGS)) else 1
 
 
 def _brake(readings: Readings) -> str:

@@ -42,7 +42,7 @@ def find_doubt(target: QualifyTarget) -> Doubt | None:
     if unknown := readings.counters.unknown:
         return Doubt("unwatched", f"It is not known how these readings changed during the test: {listed(unknown)}.")
     for found in target.unfit:
-        why = f"All data was right, but {found.reason} makes the GPU unfit, and a pass does not end that."
+        why = f"The GPU is unfit by {found.reason}, and a pass does not end that."
         return Doubt(found.reason, f"{why} {found.message} {found.fix}")
     return None
 
@@ -50,7 +50,8 @@ def find_doubt(target: QualifyTarget) -> Doubt | None:
 def other_end(target: QualifyTarget, troubled: Sequence[Identity], in_job: bool) -> str:
     """Names a GPU that may be the cause of the target's NVLink trouble, or returns "" if there is none.
 
-    A bad link shows at both of its ends. `troubled` are the node's GPUs that have NVLink trouble.
+    A bad link shows at both of its ends. `troubled` are the node's GPUs that have NVLink trouble, or whose links
+    can't be seen any more.
     """
     if target.is_on_switches:
         return ""

@@ -166,6 +166,7 @@ class GpuWatcher:
             for gpu in idle.gpus
             if gpu.poll
         }
+        self._silent_link_ends: set[str] = set()  # the cards with NVLinks for which NVML stopped answering
         least: dict[tuple[str, str], dict[int, int]] = {}
         for target in targets:
             gpu = idle.gpu(target.gpu.address)
@@ -188,6 +189,8 @@ class GpuWatcher:
         for address, (_, counters) in self._counters.items():
             if (gpu := facts.gpu(address)) and gpu.poll:
                 counters.note(gpu.poll)
+            if (not gpu or gpu.trouble) and counters.had_nvlinks:
+                self._silent_link_ends.add(address)
         reasons = []
         for uuid, watched in self._watched.items():
             if gpu := facts.gpu(watched.target.gpu.address):
@@ -236,7 +239,7 @@ class GpuWatcher:
         troubled = [
             gpu
             for address, (gpu, _) in self._counters.items()
-            if any(excess.part == "nvlink" for excess in counters[address].excesses)
+            if address in self._silent_link_ends or any(each.part == "nvlink" for each in counters[address].excesses)
         ]
         return {
             uuid: replace(
