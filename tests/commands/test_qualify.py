@@ -166,6 +166,66 @@ def test_each_fault_is_caught_and_named(make_qualify):
 
 
 @pytest.mark.slow
+def test_errors_that_all_multiprocessors_make_alike_and_bad_shared_memory_fail_a_gpu(make_qualify):
+    faults = [
+        ({"bad_multiprocessor": ["all", "fp32", 1]}, "Every multiprocessor missed the known answer in 32-bit"),
+        ({"bad_multiprocessor": ["all", "fp64", 1]}, "Every multiprocessor missed the known answer in 64-bit"),
+        ({"bad_multiprocessor": ["all", "tensor", 1]}, "Every multiprocessor missed the known answer in tensor"),
+        ({"bad_multiprocessor": ["all", "bf16", 1]}, "Every multiprocessor missed the known answer in BF16"),
+        ({"bad_multiprocessor": [1, "bf16", 1]}, "Multiprocessor 1 of 4 differed from the others in BF16"),
+        ({"stuck_shared_bit": [2, 500, 3, 1]}, "Multiprocessor 2 of 4 read wrong data from shared memory"),
+        ({"stuck_shared_bit": ["all", 500, 3, 1]}, "Every multiprocessor read wrong data from shared memory"),
+    ]
+    qualify = make_qualify(len(faults) + 1)
+    for slot, (fault, _) in enumerate(faults):
+        qualify.node.set(slot, **fault)
+    assert (qualify(), qualify.status) == (["failed compute"] * len(faults) + ["passed"], 1)
+    for gpu, (_, words) in zip(qualify.gpus, faults, strict=False):
+        assert words in gpu["message"]
+    assert set(qualify.gpus[-1]["compute"]["known_answers"]) == {"fp32", "fp64", "bf16", "tensor", "shared_memory"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "outcome"),
+    [
+        ({"bad_multiprocessor": ["all", "fp32", 1]}, "failed compute"),
+        ({"stuck_shared_bit": [2, 500, 3, 1]}, "failed compute"),
+        ({"bad_multiprocessor": ["all", "tensor", 1]}, "cant_tell same_on_all"),
+        ({"stuck_shared_bit": ["all", 500, 3, 1]}, "cant_tell same_on_all"),
+    ],
+)
+def test_a_lone_gpu_neither_passes_nor_fails_on_what_a_mistake_in_the_test_could_explain(lone, fault, outcome):
+    lone.node.set(0, **fault)
+    assert lone() == [outcome]
+
+
+@pytest.mark.slow
+def test_a_card_without_bf16_passes_and_does_not_vouch_for_that_test(qualify):
+    qualify.node.set(0, capability=75)
+    qualify.node.set(1, bad_multiprocessor=["all", "bf16", 1])
+    assert qualify() == ["passed", "cant_tell same_on_all"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("access", "path", "words"),
+    [("stores", "kernel_stores", "on the sender wrote"), ("loads", "kernel_loads", "on the receiver read")],
+)
+def test_a_link_that_is_bad_only_for_kernels_is_named_with_its_path(make_qualify, access, path, words):
+    qualify = make_qualify(3)
+    qualify.node.set(0, bad_peer_access=[1, access])
+    assert qualify() == ["cant_tell peer_link", "cant_tell peer_link", "passed"]
+    assert words in qualify.gpus[0]["message"]
+    assert [link["wrong"]["path"] for gpu in qualify.gpus for link in gpu["peers"] if link["wrong"]] == [path]
+    qualify.node.set(0, bad_peer_access=None)
+    for slot in (0, 1):
+        qualify.node.set(slot, bad_peer_access=[2, access])
+    assert qualify() == ["passed", "passed", "failed peer_link"]
+    assert words in qualify.gpus[2]["message"]
+
+
+@pytest.mark.slow
 def test_a_failure_holds_until_a_later_pass_and_a_card_is_held_to_its_own_past(lone):
     def reasons():
         status = json.loads(lone.node.command("check", "--probe.interval=0", "--format=json").stdout)

@@ -64,7 +64,7 @@ def test_healthy_gpus_pass_in_exclusive_mode_and_a_slow_one_shows_in_every_rate(
         return [
             one.memory.rate,
             one.memory.copy_rate,
-            *(one.compute.rates[unit] for unit in ("fp32", "fp64", "tensor")),
+            *(one.compute.rates[unit] for unit in ("fp32", "fp64", "bf16", "tensor")),
         ]
 
     def link_rates(one):

@@ -77,15 +77,24 @@ def test_absent_tools_are_skipped_with_the_reason(node, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stuck_bit", "reason"), [(None, ""), ((20_000, 3, 1), "a pass found wrong data")])
-def test_the_passes_run_under_the_sanitizer(make_node, tmp_path, stuck_bit, reason):
+@pytest.mark.parametrize(
+    ("name", "fault", "tools", "reason"),
+    [
+        ("sanitizer", {}, ["memcheck", "initcheck"], ""),
+        ("sanitizer", {"stuck_bit": (20_000, 3, 1)}, ["memcheck"], "a pass found wrong data"),
+        ("races", {}, ["synccheck", "racecheck"], ""),
+        ("races", {"stuck_shared_bit": (1, 9, 3, 1)}, ["synccheck"], "a pass found wrong data"),
+    ],
+)
+def test_the_passes_run_under_the_sanitizer(make_node, tmp_path, name, fault, tools, reason):
     node, program = make_node(1), tmp_path / "compute-sanitizer"
-    node.set(0, stuck_bit=stuck_bit)
+    node.set(0, **fault)
     program.write_text(SANITIZER)
     program.chmod(0o755)
-    step = one_step(node, tmp_path, "sanitizer", f"--sanitizer={program}")
+    step = one_step(node, tmp_path, name, f"--sanitizer={program}")
     assert (step["outcome"], step["reason"]) == ("failed" if reason else "passed", reason)
-    assert len(node.journal("context")) == (1 if reason else len(sanitizer.TOOLS))
+    assert len(node.journal("context")) == len(tools)
+    assert all("0 errors" in step[tool] for tool in tools)
 
 
 def answers(count):
@@ -100,6 +109,7 @@ def answers(count):
         ("Error: Target application terminated before first instrumented API call", "", Skipped, "could not start"),
         ("ERROR SUMMARY: 0 errors", "", Skipped, "could not start"),
         ("ERROR SUMMARY: 0 errors", answers(3), Failed, "answered 2 of 4"),
+        ("RACECHECK SUMMARY: 2 hazards displayed (0 errors, 2 warnings)", answers(5), Failed, "counts 2"),
         ("", answers(5), Failed, "no summary"),
     ],
 )

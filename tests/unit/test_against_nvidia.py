@@ -11,6 +11,7 @@ import pynvml
 import pytest
 
 from gpu_health.children.probe import cuda, ptx
+from gpu_health.children.stress import answer_kernels
 from gpu_health.children.stress import cuda as stress_cuda
 from gpu_health.children.stress import kernels as stress_ptx
 from gpu_health.children.stress.main import OUR_ERRORS
@@ -119,19 +120,33 @@ def test_kernel_assembles_for_every_gpu_that_would_be_given_it(tmp_path, toolkit
 
 @pytest.mark.parametrize(
     ("toolkit", "architectures"),
-    [("cuda11", (35, 37, 50, 52, 60, 61, 70, 72, 75)), ("cuda13", (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121))],
+    [
+        ("cuda11", (35, 37, 50, 52, 60, 61, 70, 72, 75, 80, 86, 90)),
+        ("cuda13", (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)),
+    ],
 )
 def test_the_kernels_of_qualify_assemble_for_every_gpu_and_stay_in_registers(tmp_path, toolkit, architectures):
     """Spills would be local memory, which the driver allocates at the first launch, when none is left."""
     ptxas = nvidia(f"{toolkit}/**/ptxas")
     for architecture in architectures:
-        (tmp_path / "all.ptx").write_bytes(stress_ptx.source(architecture))
-        command = [ptxas, "-v", "--warning-as-error", f"-arch=sm_{architecture}", "all.ptx", "-o", "all.cubin"]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        kernels = ["fill", "check", "fp32", "fp64", *(["tensor"] if architecture >= 70 else [])]
-        stacks = dict(re.findall(r"properties for (\w+)\s+(\d+) bytes stack", done.stderr))
-        assert stacks == dict.fromkeys(kernels, "0")
+        modules = [stress_ptx.source(architecture), answer_kernels.source(architecture)]
+        units = ["fp32", "fp64", *(["tensor"] if architecture >= 70 else [])]
+        others = ["fill", "check", "shared_memory_answer"]
+        if architecture >= 80:
+            modules += [stress_ptx.BF16_TRIAL, stress_ptx.bf16_source(), answer_kernels.bf16_source()]
+            units.append("bf16")
+            others.append("nothing")
+        log = ""
+        for module in modules:
+            (tmp_path / "all.ptx").write_bytes(module)
+            command = [ptxas, "-v", "--warning-as-error", f"-arch=sm_{architecture}", "all.ptx", "-o", "all.cubin"]
+            done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+            assert done.returncode == 0, done.stderr
+            log += done.stderr
+        stacks = dict(re.findall(r"properties for (\w+)\s+(\d+) bytes stack", log))
+        assert stacks == dict.fromkeys([*units, *(f"{unit}_answer" for unit in units), *others], "0")
+        # A kernel with shared memory of a fixed size could not be given all that a block may have.
+        assert not re.search(r"[1-9]\d* bytes smem", log)
 
 
 @pytest.mark.skipif(os.path.exists("/proc/driver/nvidia"), reason="a kernel module is loaded here")

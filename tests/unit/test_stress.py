@@ -1,5 +1,6 @@
 """The rules inside the passes of `qualify`, and what its kernels compute."""
 
+import functools
 import itertools
 import math
 import os
@@ -17,12 +18,12 @@ from gpu_health.children.stress.gpu import PassCannotRun
 from gpu_health.children.stress.memory import budget
 from gpu_health.qualify.children import Round, patience
 from gpu_health.qualify.surroundings import move_near
-from gpu_health.simulator.device import BadAddress, DeviceMemory, Units
+from gpu_health.simulator.device import BadAddress, BadBarrier, DeviceMemory, Units, run_block
 from gpu_health.simulator.ptx_translation import InvalidPtx, translate
 
 MIB = 2**20
 TILE = 256 * kernels.BYTES_PER_THREAD
-KERNELS = translate(kernels.source(90).decode())
+KERNELS = translate(kernels.source(90).decode()) | translate(kernels.bf16_source().decode())
 WORDS = st.integers(0, 2**64 - 1)
 
 
@@ -64,8 +65,8 @@ def test_who_is_odd(records, odd):
 
 def launch(name, memory, blocks, threads, *parameters, units=None):
     for block in range(blocks):
-        for thread in range(threads):
-            KERNELS[name].run_thread(memory, units or Units(), 0, block, threads, thread, *parameters)
+        start = functools.partial(KERNELS[name].start_thread, memory, None, units or Units(), 0, block, threads)
+        run_block([start(thread, *parameters) for thread in range(threads)])
 
 
 @given(origin=st.integers(0, 2**40), factor=WORDS, flip=WORDS, word=st.integers(0, 47), bit=st.integers(0, 63))
@@ -95,15 +96,19 @@ class Watched(Units):
         self.values += (totals := super().tensor(*operands))
         return totals
 
+    def bf16(self, *operands):
+        self.values += (totals := super().bf16(*operands))
+        return totals
 
-@pytest.mark.parametrize(("unit", "bound", "variety"), [("fp32", 2, 500), ("tensor", 10, 24)])
+
+@pytest.mark.parametrize(("unit", "bound", "variety"), [("fp32", 2, 500), ("tensor", 10, 24), ("bf16", 10, 24)])
 @pytest.mark.parametrize("thread", [0, 127])
 def test_a_long_launch_neither_overflows_nor_settles(unit, bound, variety, thread):
     """Either would draw less power, and make every multiprocessor agree whatever it did."""
     memory, units = DeviceMemory(0), Watched()
     records, matrices = memory.allocate(8), memory.allocate(kernels.OPERAND_BYTES)
-    memory.write(matrices, kernels.matrices(thread))
-    KERNELS[unit].run_thread(memory, units, 0, 0, 128, thread, records, 300, matrices)
+    memory.write(matrices, kernels.matrices(unit, thread))
+    run_block([KERNELS[unit].start_thread(memory, None, units, 0, 0, 128, thread, records, 300, matrices)])
     latest = units.values[-2000:]
     assert all(abs(value) < bound for value in latest)
     assert len({round(value, 4) for value in latest}) > variety
@@ -158,8 +163,11 @@ def test_the_peers_are_left_time_to_start_on_a_node_where_that_is_slow(peers, sl
 
 
 def test_the_simulator_refuses_what_it_cannot_run_and_what_a_card_would_not():
-    with pytest.raises(InvalidPtx, match=r"bar\.sync"):
-        translate(".visible .entry waits()\n{\n    bar.sync 0;\n}")
+    with pytest.raises(InvalidPtx, match=r"bar\.arrive"):
+        translate(".visible .entry signals()\n{\n    bar.arrive 0, 32;\n}")
+    (uneven,) = translate(".visible .entry one()\n{\n setp.ne.u32 %p, %tid.x, 0;\n @%p bar.sync 0;\n ret;\n}").values()
+    with pytest.raises(BadBarrier):
+        run_block([uneven.start_thread(None, None, None, 0, 0, 2, thread) for thread in range(2)])
     memory = DeviceMemory(0)
     base = memory.allocate(128)
     for start, threads in ((base, 3), (base + 8, 1)):  # past the end, and not aligned

@@ -2,7 +2,8 @@
 
 import pytest
 
-from gpu_health.children.stress import compute, main
+from gpu_health.children.probe.cuda import CudaError
+from gpu_health.children.stress import answer_kernels, compute, kernels, main
 from gpu_health.children.stress.cuda import StressCuda
 from gpu_health.children.stress.measurements import OddMultiprocessor
 from gpu_health.simulator import device, stress_library, world
@@ -79,13 +80,83 @@ def test_memory_that_fails_only_under_load_is_caught(node, opened, monkeypatch, 
 
 
 @pytest.mark.parametrize(
-    ("number", "unit", "every"), [(0, "fp32", 1), (3, "fp64", 1), (2, "tensor", 1), (1, "fp32", 7)]
+    ("number", "unit", "every"), [(0, "fp32", 1), (3, "fp64", 1), (2, "tensor", 1), (1, "bf16", 1), (1, "fp32", 7)]
 )
 def test_a_multiprocessor_that_errs_in_the_last_bit_of_one_thread_is_named(opened, monkeypatch, number, unit, every):
     monkeypatch.setattr(compute, "_THREADS", 8)
     monkeypatch.setattr(compute, "_MOST_ROUNDS", 1)
     answer = opened(bad_multiprocessor=(number, unit, every)).compute(0)
     assert (answer.compute.odd, answer.memory) == ((OddMultiprocessor(number, unit, unsteady=every > 1),), None)
+
+
+@pytest.fixture
+def computed(opened, monkeypatch):
+    """computed(...) changes the GPU, and gives the result of a compute pass whose load is slight."""
+    monkeypatch.setattr(compute, "_THREADS", 8)
+    monkeypatch.setattr(compute, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(compute, "_BLOCKS_PER_MULTIPROCESSOR", 1)
+    return lambda **changes: opened(**changes).compute(0).compute
+
+
+@pytest.mark.parametrize("unit", ["fp32", "fp64", "bf16", "tensor"])
+def test_an_error_that_all_multiprocessors_make_alike_is_caught(computed, unit):
+    odd = computed(bad_multiprocessor=("all", unit, 1)).odd
+    assert odd == tuple(OddMultiprocessor(number, unit, unsteady=False, all_wrong=True) for number in range(4))
+
+
+def test_the_known_answer_overrules_a_majority_that_is_wrong(computed, monkeypatch):
+    monkeypatch.setattr(device.Device, "_faulty_units", lambda _, gpu, number: number and device.FaultyUnits("fp64"))
+    assert computed().odd == tuple(OddMultiprocessor(number, "fp64", unsteady=False) for number in (1, 2, 3))
+
+
+@pytest.mark.parametrize("value", [0, 1])
+@pytest.mark.parametrize(("number", "place", "bit"), [(0, 0, 0), (3, device.MOST_SHARED_BYTES - 1, 7)])
+def test_a_stuck_bit_at_either_end_of_shared_memory_is_named_with_its_multiprocessor(
+    computed, number, place, bit, value
+):
+    odd = computed(stuck_shared_bit=(number, place, bit, value)).odd
+    assert odd == (OddMultiprocessor(number, "shared_memory", unsteady=False),)
+
+
+def test_two_addresses_that_reach_one_cell_of_shared_memory_are_caught(computed, monkeypatch):
+    where = device.SharedMemory._range
+    monkeypatch.setattr(device.SharedMemory, "_range", lambda cells, address, size: where(cells, address & ~256, size))
+    assert {odd.unit for odd in computed().odd} == {"shared_memory"}
+
+
+@pytest.mark.parametrize("label", ["written", "checked"])
+def test_the_simulator_shows_that_each_barrier_is_needed(computed, monkeypatch, label):
+    without = answer_kernels.SHARED_SOURCE.replace(f"{label}:\n    bar.sync 0;", f"{label}:")
+    monkeypatch.setattr(answer_kernels, "SHARED_SOURCE", without)
+    assert computed().doubtful_parts == {"shared_memory"}
+
+
+@pytest.mark.parametrize(
+    ("capability", "newest_ptx", "more_units", "shared_bytes"),
+    [
+        (35, 6.4, [], device.USUAL_SHARED_BYTES),
+        (75, 9.0, ["tensor"], device.MOST_SHARED_BYTES),
+        (80, 6.4, ["tensor"], device.MOST_SHARED_BYTES),
+        (80, 7.0, ["bf16", "tensor"], device.MOST_SHARED_BYTES),
+    ],
+)
+def test_a_card_is_asked_what_it_and_its_driver_can_do(
+    node, computed, capability, newest_ptx, more_units, shared_bytes
+):
+    node.configure(newest_ptx=newest_ptx)
+    result = computed(capability=capability)
+    assert (result.odd, result.covered, result.shared_bytes) == ((), 4, shared_bytes)
+    assert (
+        [*result.rates, "shared_memory"] == list(result.known_answers) == ["fp32", "fp64", *more_units, "shared_memory"]
+    )
+
+
+def test_a_bf16_kernel_that_does_not_compile_is_not_taken_for_an_old_driver(opened, monkeypatch):
+    source = kernels.bf16_source()
+    monkeypatch.setattr(kernels, "bf16_source", lambda: source.replace(b"wmma.mma", b"wmma.slip"))
+    with pytest.raises(CudaError) as raised:
+        opened()
+    assert raised.value.code in main.OUR_ERRORS
 
 
 def test_the_tensor_cores_keep_meeting_new_numbers_which_is_no_disagreement(opened, monkeypatch):
@@ -96,7 +167,7 @@ def test_the_tensor_cores_keep_meeting_new_numbers_which_is_no_disagreement(open
     passes, turns = opened(), iter([False, False, True])
     monkeypatch.setattr(main.PassTimer, "is_over", property(lambda _: next(turns)))
     assert passes.compute(0).compute.odd == ()
-    assert len(operands) == 3 * 2
+    assert len(operands) == 3 * (2 + 3)  # in each turn, two for the load and three with known answers
 
 
 @pytest.mark.parametrize(("bad", "sound"), [("to_gpu", "from_gpu"), ("from_gpu", "to_gpu")])
@@ -111,6 +182,40 @@ def test_a_bad_link_to_the_host_is_named_by_direction_and_memory_is_not_blamed(o
 def test_every_copy_between_peers_is_checked(link, monkeypatch):
     monkeypatch.setattr(stress_library, "_BAD_LINK_SPOILS_EVERY", 4100)  # once, in the third copy
     assert link(bad_link=1).wrong.count == 1
+
+
+@pytest.mark.parametrize(
+    ("slot", "fault", "path"),
+    [
+        (0, {"bad_link": 1}, "copy_engine"),
+        (0, {"bad_peer_access": (1, "stores")}, "kernel_stores"),
+        (1, {"bad_peer_access": (0, "loads")}, "kernel_loads"),
+        (0, {"bad_peer_access": (1, "loads")}, None),  # these two spoil data that goes the other way
+        (1, {"bad_peer_access": (0, "stores")}, None),
+    ],
+)
+def test_wrong_data_from_a_peer_is_named_by_its_path(node, link, slot, fault, path):
+    node.set(slot, **fault)
+    wrong = link().wrong
+    assert (wrong and wrong.path) == path
+
+
+def test_stores_that_never_reach_the_peer_are_caught(link, monkeypatch):
+    def only_its_own(memory, address, data):
+        if (own := memory._context.device.memory).holds(address):
+            own.write(address, data)
+
+    monkeypatch.setattr(stress_library.MemoryWithPeers, "write", only_its_own)
+    transfer = link()
+    assert (transfer.wrong.path, transfer.wrong.count) == ("kernel_stores", transfer.kernel_bytes // 8)
+
+
+@pytest.mark.parametrize(("link_speed", "tiles"), [(0.01, 1), (2, 2), (100, 4)])
+def test_kernels_move_less_over_a_slow_link_and_leave_the_rate_to_the_copies(link, monkeypatch, link_speed, tiles):
+    monkeypatch.setattr(device, "MEMORY_BYTES", 300_000)  # which makes a peer's buffer four tiles long
+    transfer = link(link_speed=link_speed)
+    assert (transfer.kernel_bytes, transfer.wrong) == (tiles * 2048, None)
+    assert transfer.rate == pytest.approx(500e3 * link_speed)
 
 
 def test_a_very_slow_link_between_peers_is_timed_by_one_copy(link, monkeypatch):

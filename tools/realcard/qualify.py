@@ -42,6 +42,21 @@ def shares(gpu: dict[str, Any]) -> dict[str, tuple[float | None, float]]:
     }
 
 
+def exercised(gpu: dict[str, Any]) -> list[str]:
+    """Returns lines that say which known answers and which kernels on peers the GPU has run."""
+    lines = []
+    if compute := gpu["compute"]:
+        asked = ", ".join(f"{count} of {part}" for part, count in compute["known_answers"].items())
+        wrong = ", ".join(dict.fromkeys(odd["unit"] for odd in compute["odd"])) or "none"
+        lines.append(f"known answers: {asked}; parts with a wrong result: {wrong}")
+        covered = f"{compute['covered']} of {compute['multiprocessors']} multiprocessors"
+        lines.append(f"shared memory: {compute['shared_memory_bytes']} bytes on {covered}")
+        rate = compute["operations_per_second"].get("bf16")
+        lines.append(f"BF16: {rate / 1e12:.3g} TFLOP/s" if rate else "BF16: not run; the card or its driver is too old")
+    reached = sum(bool(link["kernel_bytes"]) for link in gpu["peers"])
+    return [*lines, f"peers that got data by the stores and loads of kernels: {reached}"]
+
+
 def try_qualify(session: Session) -> None:
     _, free = find_free(session)
     finished = session.run(command(session, free, "5s" if session.quick else "45s"))
@@ -51,6 +66,7 @@ def try_qualify(session: Session) -> None:
     tested = [gpu for gpu in document["gpus"] if gpu["tested"]]
     if not tested:
         raise Skipped(document["summary"])
+    session.lines += [f"GPU {gpu['gpu']}: {line}" for gpu in tested for line in exercised(gpu)]
     if others := [gpu for gpu in tested if gpu["outcome"] not in ("passed", "slow")]:
         raise Failed(f"GPU {others[0]['gpu']}: {others[0]['message']}")
     session.notes["watts"] = {gpu["uuid"]: gpu["watched"]["compute_power_watts"] for gpu in tested}

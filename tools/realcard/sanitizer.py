@@ -1,4 +1,4 @@
-"""The step that runs the kernels of `qualify` under NVIDIA's compute-sanitizer."""
+"""The steps that run the kernels of `qualify` under NVIDIA's compute-sanitizer."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from tools.realcard.results import read_capped
 from tools.realcard.session import Failed, Session, Skipped
 from tools.realcard.stress_once import COMMANDS
 
-# The sanitizer's other two tools check shared memory and barriers, which the kernels don't use.
 # Without padding, a kernel could write past the end of one allocation into the next, and not be caught.
 TOOLS = {"memcheck": ["--padding", "1024"], "initcheck": []}
+# These check the barriers and the shared memory. Nobody has timed them on a card, so they have a step of their own.
+SHARED_MEMORY_TOOLS: dict[str, list[str]] = {"synccheck": [], "racecheck": []}
 _NAME = "compute-sanitizer"
 _CHILD = (sys.executable, "-m", "tools.realcard.stress_once")
 _LONGEST_LOG = 20_000
@@ -54,7 +55,7 @@ def judge(log: str, output: str, exit_status: int) -> None:
         raise Skipped(f"{_NAME} doesn't support this device")
     if not messages:
         raise Skipped(f"{_NAME} could not start a program here: {first_line}")
-    if not (summary := re.search(r"ERROR SUMMARY: (\d+) error", log)):
+    if not (summary := re.search(r"(?:ERROR|RACECHECK) SUMMARY: (\d+) (?:error|hazard)", log)):
         raise Failed(f"{_NAME} gave no summary: {first_line}")
     if int(summary[1]):
         raise Failed(f"{_NAME} counts {summary[1]} errors; its log begins with: {first_line}")
@@ -64,9 +65,9 @@ def judge(log: str, output: str, exit_status: int) -> None:
         raise Failed(f"the child answered {len(answers)} of {len(COMMANDS)} commands; the exit status is {exit_status}")
 
 
-def run_sanitizer(session: Session) -> None:
+def run_sanitizer(session: Session, tools: dict[str, list[str]]) -> None:
     program = _program(session)
-    for tool, flags in TOOLS.items():
+    for tool, flags in tools.items():
         _, (uuid, *_) = vacancy.find(session)
         log = session.new_path("log")
         log.touch()

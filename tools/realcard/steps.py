@@ -116,7 +116,7 @@ STEPS = (
     Step("doctor", 45, command("doctor", "--no-python")),
     Step("torch-doctor", 75, pytorch.try_doctor),
     Step("torch-power", 60, pytorch.measure_power),
-    Step("sanitizer", 75, sanitizer.run_sanitizer),
+    Step("sanitizer", 75, partial(sanitizer.run_sanitizer, tools=sanitizer.TOOLS)),
     Step("daemon", 60, daemon.try_daemon),
     Step("probe", 50, _probe),
     Step("doctor-json", 45, command("doctor", "--no-python", "--format=json", recorded=True)),
@@ -124,4 +124,5 @@ STEPS = (
     Step("explain", 15, command("explain", "79")),
     Step("pytest", 90, _pytest),
     Step("throughput", 140, beside_job.measure_throughput),
+    Step("races", 120, partial(sanitizer.run_sanitizer, tools=sanitizer.SHARED_MEMORY_TOOLS)),
 )

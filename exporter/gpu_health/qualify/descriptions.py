@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
-from gpu_health.children.stress.measurements import ComputeResult, PassFailure, Stage, WrongData
+from gpu_health.children.stress.measurements import (
+    ComputeResult,
+    OddMultiprocessor,
+    Part,
+    PassFailure,
+    PeerPath,
+    Stage,
+    WrongData,
+)
 from gpu_health.common.text import counted, listed
 
 _WHEN: dict[Stage, str] = {
@@ -12,7 +20,12 @@ _WHEN: dict[Stage, str] = {
     "compute": "In the compute pass",
     "peers": "In the peer transfers",
 }
-_UNIT_NAMES = {"fp32": "32-bit", "fp64": "64-bit", "tensor": "tensor"}
+_UNIT_NAMES: dict[Part, str] = {"fp32": "32-bit", "fp64": "64-bit", "bf16": "BF16", "tensor": "tensor"}
+_PATHS: dict[PeerPath, str] = {
+    "copy_engine": "when the copy engine moved the data",
+    "kernel_stores": "when a kernel on the sender wrote to the receiver's memory",
+    "kernel_loads": "when a kernel on the receiver read the sender's memory",
+}
 
 
 def describe_failure(failure: PassFailure) -> str:
@@ -33,14 +46,35 @@ def describe_wrong(wrong: WrongData) -> str:
         f"{word.address:#x} ({'bit' if len(word.bits) == 1 else 'bits'} {listed(word.bits)})"
         for word in wrong.first[:3]
     )
-    return counted(wrong.count, "word") + (f", first at {listed(words)}" if wrong.first else "")
+    first = f"first at {listed(words)}" if wrong.first else ""
+    return ", ".join(filter(None, [counted(wrong.count, "word"), first, wrong.path and _PATHS[wrong.path]]))
 
 
 def describe_odd(compute: ComputeResult) -> str:
-    numbers = sorted({odd.number for odd in compute.odd})
-    units = listed(dict.fromkeys(_UNIT_NAMES[odd.unit] for odd in compute.odd))
-    if len(numbers) >= compute.multiprocessors:
-        return f"The GPU's multiprocessors did not agree on a result in {units} arithmetic."
-    unsteady = ", and the results changed from one try to the next" if any(odd.unsteady for odd in compute.odd) else ""
-    who = f"Multiprocessor{'s' * (len(numbers) > 1)} {listed(numbers, most=8)} of {compute.multiprocessors}"
-    return f"{who} differed from the others in {units} arithmetic{unsteady}."
+    arithmetic = [odd for odd in compute.odd if odd.unit != "shared_memory"]
+    sentences = []
+    if on_all := [odd for odd in arithmetic if odd.all_wrong]:
+        sentences.append(f"Every multiprocessor missed the known answer in {_units(on_all)}{_unsteady(on_all)}.")
+    if on_some := [odd for odd in arithmetic if not odd.all_wrong]:
+        if len({odd.number for odd in on_some}) >= compute.multiprocessors:
+            sentences.append(f"The GPU's multiprocessors did not agree on a result in {_units(on_some)}.")
+        else:
+            who = _who(on_some, compute)
+            sentences.append(f"{who} differed from the others in {_units(on_some)}{_unsteady(on_some)}.")
+    if shared := [odd for odd in compute.odd if odd.unit == "shared_memory"]:
+        who = "Every multiprocessor" if shared[0].all_wrong else _who(shared, compute)
+        sentences.append(f"{who} read wrong data from shared memory{_unsteady(shared)}.")
+    return " ".join(sentences)
+
+
+def _who(odd: list[OddMultiprocessor], compute: ComputeResult) -> str:
+    numbers = sorted({each.number for each in odd})
+    return f"Multiprocessor{'s' * (len(numbers) > 1)} {listed(numbers, most=8)} of {compute.multiprocessors}"
+
+
+def _units(odd: list[OddMultiprocessor]) -> str:
+    return f"{listed(dict.fromkeys(_UNIT_NAMES[each.unit] for each in odd), most=len(_UNIT_NAMES))} arithmetic"
+
+
+def _unsteady(odd: list[OddMultiprocessor]) -> str:
+    return ", and the results changed from one try to the next" if any(each.unsteady for each in odd) else ""

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from gpu_health.children.stress.measurements import PassFailure, Stage
+from gpu_health.children.stress.measurements import Part, PassFailure, Stage
 from gpu_health.common.text import counted, listed, size
 from gpu_health.model import xids
 from gpu_health.model.qualification import Qualification, QualifyOutcome
@@ -48,6 +48,7 @@ class Evidence(NamedTuple):
     # Says whether a target completed the same test without this sign.
     passed_by: Callable[[QualifyTarget], bool]
     spreads: bool = False  # whether a healthy GPU shows this sign too, after a fault elsewhere on the node
+    needs_witness: bool = False  # whether even a single GPU fails only if another target passed the same test
 
 
 class Doubt(NamedTuple):
@@ -167,6 +168,8 @@ def _may_be_common_cause(
     """
     if any(map(evidence.passed_by, tested)):
         return False
+    if evidence.needs_witness:
+        return True
     alike = {other.gpu.uuid for other in tested if any(found.cause == evidence.cause for found in find_evidence(other))}
     unfinished = [other for other in tested if other.gpu.uuid not in alike and not other.measured.ended_early]
     if run.interruption and unfinished:
@@ -214,7 +217,8 @@ def find_evidence(target: QualifyTarget) -> Iterator[Evidence]:
             message = f"A copy {way} gave wrong data: {describe_wrong(transfer.wrong)}."
             yield Evidence("host_link", message, lambda other: _completed_stage(other, "host"))
     if measured.compute and measured.compute.odd:
-        yield Evidence("compute", describe_odd(measured.compute), lambda other: _completed_stage(other, "compute"))
+        parts = measured.compute.doubtful_parts
+        yield Evidence("compute", describe_odd(measured.compute), _computes_right(parts), needs_witness=bool(parts))
     if critical := [seen.xid for seen in readings.xids if seen.severity == "critical"]:
         named = listed(f"Xid {xid} ({xids.summary(int(xid))})" for xid in critical)
         yield Evidence("xid", f"The driver reported {named}.", _lacks_xids(critical), set(critical) <= _NVLINK_XIDS)
@@ -251,6 +255,14 @@ def _was_loaded(target: QualifyTarget) -> bool:
 
 def _lacks_xids(numbers: list[str]) -> Callable[[QualifyTarget], bool]:
     return lambda other: _was_loaded(other) and not set(numbers) <= {seen.xid for seen in other.readings.xids}
+
+
+def _computes_right(parts: set[Part]) -> Callable[[QualifyTarget], bool]:
+    """Returns a test of whether a target completed the compute pass, with these parts. An older card may lack one."""
+    return lambda other: (
+        _completed_stage(other, "compute")
+        and bool(other.measured.compute and parts <= other.measured.compute.known_answers.keys())
+    )
 
 
 def _completed_stage(target: QualifyTarget, stage: Stage) -> bool:

@@ -129,6 +129,8 @@ def _passes(measured: Measurements) -> dict[str, object]:
             "multiprocessors": compute.multiprocessors,
             "covered": compute.covered,
             "odd": list(map(asdict, compute.odd)),
+            "known_answers": dict(compute.known_answers),
+            "shared_memory_bytes": compute.shared_bytes,
         },
         "peers": list(map(_peer, measured.peers)),
         "failure": measured.failure and asdict(measured.failure),
@@ -148,7 +150,7 @@ def _wrong(wrong: WrongData | None) -> dict[str, object] | None:
         }
         for word in wrong.first
     ]
-    return {"words": wrong.count, "first": first}
+    return {"words": wrong.count, "first": first} | ({"path": wrong.path} if wrong.path else {})
 
 
 def _transfer(transfer: TransferResult | None) -> dict[str, object] | None:
@@ -157,7 +159,12 @@ def _transfer(transfer: TransferResult | None) -> dict[str, object] | None:
 
 def _peer(link: PeerLink) -> dict[str, object]:
     transfer = _transfer(link.transfer) or {"bytes_per_second": None, "wrong": None}
-    return {"to": link.destination, **transfer, "failure": link.failure and asdict(link.failure)}
+    return {
+        "to": link.destination,
+        **transfer,
+        "kernel_bytes": link.transfer and link.transfer.kernel_bytes,
+        "failure": link.failure and asdict(link.failure),
+    }
 
 
 def _watched(readings: HealthReadings) -> dict[str, object]:

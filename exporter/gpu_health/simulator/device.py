@@ -10,14 +10,15 @@ import functools
 import operator
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
-from gpu_health.simulator.ptx_translation import Kernel
+from gpu_health.simulator.ptx_translation import SHARED_BASE, Kernel
 from gpu_health.simulator.world import Gpu
 
 MEMORY_BYTES = 64 * 1024
 MULTIPROCESSORS = 4
 MOST_THREADS = 32
+USUAL_SHARED_BYTES, MOST_SHARED_BYTES = 256, 512  # for a block; a kernel must ask for more than the usual
 _INSTRUCTIONS_A_SECOND = 1e6
 _BASE, _ALIGNMENT = 0x7F00_0000_0000, 256
 _FAULTY_THREAD = 5
@@ -28,7 +29,55 @@ class BadAddress(Exception):
     """An address is outside every allocation, or is not aligned."""
 
 
-class DeviceMemory:
+class BadBarrier(Exception):
+    """Some threads of a block ended while others waited at a barrier."""
+
+
+class Memory:
+    """The accesses that kernels make, for any memory that can read and write bytes."""
+
+    def read(self, address: int, size: int) -> bytes:
+        raise NotImplementedError
+
+    def write(self, address: int, data: bytes) -> None:
+        raise NotImplementedError
+
+    def load(self, layout: str, address: int) -> tuple[int, ...]:
+        size = struct.calcsize(layout)
+        return struct.unpack(layout, self.read(_aligned(address, size), size))
+
+    def store(self, layout: str, address: int, *values: int) -> None:
+        data = struct.pack(layout, *values)
+        self.write(_aligned(address, len(data)), data)
+
+    def matrix(self, address: int, stride: int) -> bytes:
+        if stride != _SIDE:
+            raise NotImplementedError("the simulator does not support matrices with gaps between their rows")
+        return self.read(_aligned(address, 32), 2 * _SIDE**2)
+
+
+class SharedMemory(Memory):
+    """The shared memory that a block has on its multiprocessor."""
+
+    def __init__(self, size: int, stuck_bit: Sequence[int] | None = None) -> None:
+        self._cells, self._stuck_bit = bytearray(b"\xa7" * size), stuck_bit
+
+    def read(self, address: int, size: int) -> bytes:
+        if self._stuck_bit and self._stuck_bit[0] < len(self._cells):
+            _stick(self._cells, *self._stuck_bit)
+        return bytes(self._cells[self._range(address, size)])
+
+    def write(self, address: int, data: bytes) -> None:
+        self._cells[self._range(address, len(data))] = data
+
+    def _range(self, address: int, size: int) -> slice:
+        offset = address - SHARED_BASE
+        if not 0 <= offset <= len(self._cells) - size:
+            raise BadAddress
+        return slice(offset, offset + size)
+
+
+class DeviceMemory(Memory):
     """The memory of the simulated GPU.
 
     The position of a fault is an offset from the start of the whole memory. `qualify` uses the first few KiB for the
@@ -57,8 +106,7 @@ class DeviceMemory:
     def read(self, address: int, size: int) -> bytes:
         offset = self._offset(address, size)
         if self.stuck_bit:
-            place, bit, value = self.stuck_bit
-            self._cells[place] = self._cells[place] & ~(1 << bit) | value << bit
+            _stick(self._cells, *self.stuck_bit)
         if self._is_aliased(offset, size):
             return bytes(self._cells[self._cell(each)] for each in range(offset, offset + size))
         return bytes(self._cells[offset : offset + size])
@@ -71,18 +119,8 @@ class DeviceMemory:
         else:
             self._cells[offset : offset + len(data)] = data
 
-    def load(self, layout: str, address: int) -> tuple[int, ...]:
-        size = struct.calcsize(layout)
-        return struct.unpack(layout, self.read(_aligned(address, size), size))
-
-    def store(self, layout: str, address: int, *values: int) -> None:
-        data = struct.pack(layout, *values)
-        self.write(_aligned(address, len(data)), data)
-
-    def matrix(self, address: int, stride: int) -> bytes:
-        if stride != _SIDE:
-            raise NotImplementedError("the simulator does not support matrices with gaps between their rows")
-        return self.read(_aligned(address, 32), 2 * _SIDE**2)
+    def holds(self, address: int) -> bool:
+        return 0 <= address - self._base < MEMORY_BYTES
 
     def _offset(self, address: int, size: int) -> int:
         offset = address - self._base
@@ -100,20 +138,31 @@ class DeviceMemory:
         return other + offset - start if 0 <= offset - start < length else offset
 
 
+def _stick(cells: bytearray, place: int, bit: int, value: int) -> None:
+    cells[place] = cells[place] & ~(1 << bit) | value << bit
+
+
 def _aligned(address: int, size: int) -> int:
     if address % size:
         raise BadAddress
     return address
 
 
+@functools.lru_cache(maxsize=64)
+def _elements(unit: str, matrix: bytes) -> tuple[float, ...]:
+    if unit == "bf16":
+        return struct.unpack("<256f", struct.pack("<256I", *(half << 16 for half in struct.unpack("<256H", matrix))))
+    return struct.unpack("<256e", matrix)
+
+
 @functools.lru_cache(maxsize=1024)
-def _products_of_lane(lane: int, left: bytes, right: bytes) -> list[float]:
+def _products_of_lane(unit: str, lane: int, left: bytes, right: bytes) -> list[float]:
     """Returns the eight elements of a matrix product that belong to one lane (one thread of a warp).
 
     `left` is stored by rows, and `right` is stored by columns.
     """
-    row = struct.unpack_from("<16e", left, 32 * (lane // 2))
-    columns = (struct.unpack_from("<16e", right, 32 * (8 * (lane % 2) + column)) for column in range(8))
+    row = _elements(unit, left)[_SIDE * (lane // 2) :][:_SIDE]
+    columns = (_elements(unit, right)[_SIDE * (8 * (lane % 2) + column) :][:_SIDE] for column in range(8))
     return [sum(map(operator.mul, row, column)) for column in columns]
 
 
@@ -131,7 +180,10 @@ class Units:
         return float(exact)
 
     def tensor(self, lane: int, left: bytes, right: bytes, totals: Sequence[float]) -> Sequence[float]:
-        return array.array("f", map(operator.add, _products_of_lane(lane, left, right), totals))
+        return array.array("f", map(operator.add, _products_of_lane("tensor", lane, left, right), totals))
+
+    def bf16(self, lane: int, left: bytes, right: bytes, totals: Sequence[float]) -> Sequence[float]:
+        return array.array("f", map(operator.add, _products_of_lane("bf16", lane, left, right), totals))
 
 
 class FaultyUnits(Units):
@@ -151,10 +203,32 @@ class FaultyUnits(Units):
         first, *others = super().tensor(lane, left, right, totals)
         return [self._flip_last_bit("tensor", "<f", first), *others]
 
+    def bf16(self, lane: int, left: bytes, right: bytes, totals: Sequence[float]) -> Sequence[float]:
+        first, *others = super().bf16(lane, left, right, totals)
+        return [self._flip_last_bit("bf16", "<f", first), *others]
+
     def _flip_last_bit(self, unit: str, layout: str, value: float) -> float:
         data = bytearray(struct.pack(layout, value))
         data[0] ^= unit == self._unit
         return float(struct.unpack(layout, data)[0])
+
+
+def run_block(threads: Sequence[Generator[None, None, int]]) -> int:
+    """Runs the threads of a block, and returns the number of instructions that they ran.
+
+    Each thread runs alone up to the next barrier. So a barrier that is missing gives wrong data every time.
+    """
+    while True:
+        ended = []
+        for thread in threads:
+            try:
+                next(thread)
+            except StopIteration as end:
+                ended.append(end.value)
+        if len(ended) == len(threads):
+            return sum(ended)
+        if ended:
+            raise BadBarrier
 
 
 class Device:
@@ -178,23 +252,31 @@ class Device:
         """Sleeps until the simulated GPU would have finished its work. The host usually computes the work sooner."""
         time.sleep(max(0, self._idle_at - time.monotonic()))
 
-    def launch(self, gpu: Gpu, kernel: Kernel, blocks: int, threads: int, parameters: Sequence[int]) -> None:
+    def launch(
+        self, gpu: Gpu, memory: Memory, kernel: Kernel, shape: tuple[int, int, int], parameters: Sequence[int]
+    ) -> None:
+        """Runs a kernel. `shape` holds the number of blocks, and the threads and the shared bytes of each block."""
         self.begin_work()
+        blocks, threads, shared_bytes = shape
         healthy, instructions = Units(), 0
         for block in range(blocks):
             multiprocessor = block % MULTIPROCESSORS
-            maybe_faulty = self._faulty_units(gpu, multiprocessor) or healthy
-            for thread in range(threads):
-                units = maybe_faulty if thread == _FAULTY_THREAD else healthy
-                instructions += kernel.run_thread(
-                    self.memory, units, multiprocessor, block, threads, thread, *parameters
-                )
+            units = {_FAULTY_THREAD: self._faulty_units(gpu, multiprocessor) or healthy}
+            number, *stuck_bit = gpu["stuck_shared_bit"] or [-1]
+            shared = SharedMemory(shared_bytes, stuck_bit if number in (multiprocessor, "all") else None)
+            place = multiprocessor, block, threads
+            instructions += run_block(
+                [
+                    kernel.start_thread(memory, shared, units.get(thread, healthy), *place, thread, *parameters)
+                    for thread in range(threads)
+                ]
+            )
         self.work(instructions / _INSTRUCTIONS_A_SECOND / gpu["speed"])
 
     def _faulty_units(self, gpu: Gpu, multiprocessor: int) -> Units | None:
         """Returns faulty units if the next block on this multiprocessor must go wrong, and otherwise None."""
         number, unit, every = gpu["bad_multiprocessor"] or (None, "", 1)
-        if number != multiprocessor:
+        if number not in (multiprocessor, "all"):
             return None
         self._blocks_on_faulty_multiprocessor += 1
         return None if self._blocks_on_faulty_multiprocessor % every else FaultyUnits(unit)

@@ -55,8 +55,10 @@ def new_gpu(slot: int) -> Gpu:
         "peer_group": 0,  # GPUs of the same group reach each other directly; None means that the GPU has no peers
         "stuck_bit": None,  # (a byte's offset, the number of the stuck bit, the value that it is stuck at)
         "aliased": None,  # (an offset, the offset that accesses reach instead, the number of bytes affected)
-        # (the multiprocessor's number, "fp32", "fp64" or "tensor", n): every nth block is wrong.
+        # (the multiprocessor's number or "all", "fp32", "fp64", "bf16" or "tensor", n): every nth block is wrong.
         "bad_multiprocessor": None,
+        "stuck_shared_bit": None,  # the multiprocessor's number or "all", and then the same as for "stuck_bit"
+        "bad_peer_access": None,  # (a peer's slot, "loads" or "stores"): what this GPU's kernels get wrong there
         "bad_link": None,  # the link that damages data: "to_gpu", "from_gpu", or the slot of a receiving peer
         "speed": 1.0,  # a factor on the speed of memory and of arithmetic
         "link_speed": 1.0,

@@ -15,7 +15,7 @@ from gpu_health.children.probe import cuda as probe_cuda
 from gpu_health.children.stress import cuda
 from gpu_health.simulator import device
 from gpu_health.simulator.cuda_library import CudaLibrary, Visible
-from gpu_health.simulator.device import BadAddress, Device
+from gpu_health.simulator.device import BadAddress, BadBarrier, Device
 from gpu_health.simulator.ptx_translation import InvalidPtx, Kernel, translate
 from gpu_health.simulator.world import Gpu
 
@@ -24,7 +24,8 @@ _COPY_RATE, _HOST_RATE, _PEER_RATE = 750e3, 250e3, 500e3
 _BAD_LINK_SPOILS_EVERY = 1500  # a bad link damages one byte in this many
 _NOT_READY = 600
 
-Link = str | int  # "to_gpu", "from_gpu", or a peer's slot
+# "to_gpu", "from_gpu", a peer's slot, or a peer's slot with "loads" or "stores".
+Link = str | int | tuple[int, str]
 
 
 @dataclass
@@ -36,11 +37,66 @@ class Context:
     peers: set[int] = field(default_factory=set)
     carried: Counter[Link] = field(default_factory=Counter)  # the bytes that were copied over each link
     busy: bool = False  # whether the context has work that nobody has waited for
-    sender: Context | None = None  # the context that last copied data to this context
+    sender: Context | None = None  # the context that last copied to this context, or ran a kernel on its memory
 
     def wait(self) -> None:
         self.device.wait()
         self.busy = False
+
+    def carry(self, link: Link, data: bytes, is_bad: bool) -> bytes:
+        """Returns data as it arrives over a link. A bad link damages some bytes."""
+        arrived = bytearray(data)
+        if is_bad:
+            first = -(self.carried[link] + 1) % _BAD_LINK_SPOILS_EVERY
+            for place in range(first, len(data), _BAD_LINK_SPOILS_EVERY):
+                arrived[place] ^= 0x10
+        self.carried[link] += len(data)
+        return bytes(arrived)
+
+
+@dataclass
+class Function:
+    """A kernel that a context has loaded."""
+
+    context: Context
+    kernel: Kernel
+    most_shared_bytes: int = device.USUAL_SHARED_BYTES
+
+
+class Race(Exception):
+    """A kernel used the memory of a peer whose work nobody has waited for."""
+
+
+class MemoryWithPeers(device.Memory):
+    """The memory that a context's kernels reach: its own, and that of the peers to which it has access."""
+
+    def __init__(self, context: Context, peers: list[Context], bad_access: Link | None) -> None:
+        self._context, self._peers, self._bad_access = context, peers, bad_access
+
+    def read(self, address: int, size: int) -> bytes:
+        owner = self._owner(address)
+        return self._carry(owner, "loads", owner.device.memory.read(address, size))
+
+    def write(self, address: int, data: bytes) -> None:
+        owner = self._owner(address)
+        owner.device.memory.write(address, self._carry(owner, "stores", data))
+
+    def _owner(self, address: int) -> Context:
+        for peer in self._peers:
+            if peer.device.memory.holds(address):
+                if peer.busy:
+                    raise Race
+                peer.sender = self._context
+                return peer
+        return self._context
+
+    def _carry(self, owner: Context, access: str, data: bytes) -> bytes:
+        link = owner.place[0], access
+        return data if owner is self._context else self._context.carry(link, data, link == self._bad_access)
+
+
+def _shared_bytes_on_request(gpu: Gpu) -> int:
+    return device.MOST_SHARED_BYTES if gpu["capability"] >= 70 else 0
 
 
 class StressLibrary(CudaLibrary):
@@ -67,17 +123,11 @@ class StressLibrary(CudaLibrary):
         return memory
 
     def _copy_over_link(self, link: Link, data: bytes, rate: float) -> bytes:
-        """Simulates a copy over a link, and returns the data as it arrives. A bad link damages some bytes."""
+        """Simulates a copy over a link, and returns the data as it arrives."""
         context, gpu = self._active, self._card()
         context.device.begin_work()
         context.device.work(len(data) / rate / gpu["link_speed"])
-        arrived = bytearray(data)
-        if gpu["bad_link"] == link:
-            first = -(context.carried[link] + 1) % _BAD_LINK_SPOILS_EVERY
-            for place in range(first, len(data), _BAD_LINK_SPOILS_EVERY):
-                arrived[place] ^= 0x10
-        context.carried[link] += len(data)
-        return bytes(arrived)
+        return context.carry(link, data, gpu["bad_link"] == link)
 
     def _cuDeviceGetAttribute(self, value: Any, attribute: int, ordinal: int) -> None:
         gpu = self._gpu(self._visible[ordinal][0])
@@ -86,6 +136,8 @@ class StressLibrary(CudaLibrary):
             probe_cuda.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: gpu["capability"] % 10,
             cuda.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: device.MOST_THREADS,
             cuda.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: device.MULTIPROCESSORS,
+            cuda.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK: device.USUAL_SHARED_BYTES,
+            cuda.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: _shared_bytes_on_request(gpu),
             cuda.CU_DEVICE_ATTRIBUTE_INTEGRATED: gpu["integrated"],
         }[attribute]
 
@@ -187,33 +239,50 @@ class StressLibrary(CudaLibrary):
     def _cuModuleLoadData(self, module: Any, image: int) -> int:
         if error := super()._cuModuleLoadData(module, image):
             return error
+        source = ctypes.string_at(image).decode()
+        if int(source.split()[3].removeprefix("sm_")) > self._card()["capability"]:
+            return 218
         try:
-            module[0] = self._new_handle(translate(ctypes.string_at(image).decode()))
+            module[0] = self._new_handle(translate(source))
         except InvalidPtx:
             return 218
         return 0
 
     def _cuModuleGetFunction(self, function: Any, module: int, name: bytes) -> None:
-        function[0] = self._new_handle((self._active, self._objects[module][name.decode()]))
+        function[0] = self._new_handle(Function(self._active, self._objects[module][name.decode()]))
+
+    def _cuFuncSetAttribute(self, function: int, attribute: int, value: int) -> int:
+        is_known = attribute == cuda.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        if not is_known or value > _shared_bytes_on_request(self._card()):
+            return 1
+        self._objects[function].most_shared_bytes = value
+        return 0
+
+    def _memory_for_kernels(self, context: Context) -> device.Memory:
+        own, peers = self._memory_of(context), [self._objects[peer] for peer in context.peers]
+        for peer in peers:
+            self._memory_of(peer)
+        bad_access = self._card()["bad_peer_access"]
+        return MemoryWithPeers(context, peers, bad_access and tuple(bad_access)) if peers else own
 
     def _cuLaunchKernel(self, *arguments: Any) -> int:
-        function, blocks, _, _, threads, _, _, _, _, pointers, _ = arguments
-        kernel: Kernel
-        context, kernel = self._objects[function]
+        handle, blocks, _, _, threads, _, _, shared_bytes, _, pointers, _ = arguments
+        function: Function = self._objects[handle]
+        context, kernel = function.context, function.kernel
         if context is not self._active:
             return 400
         if context.sender and context.sender.busy:
             return _NOT_READY
         context.busy, context.sender = True, None
-        if not (blocks and 0 < threads <= device.MOST_THREADS):
+        if not (blocks and 0 < threads <= device.MOST_THREADS and shared_bytes <= function.most_shared_bytes):
             return 1
         parameters = [
             int.from_bytes(ctypes.string_at(pointers[place], size), "little")
             for place, size in enumerate(kernel.parameter_sizes)
         ]
-        self._memory_of(context)
+        memory = self._memory_for_kernels(context)
         try:
-            context.device.launch(self._card(), kernel, blocks, threads, parameters)
-        except BadAddress:
-            return 700
+            context.device.launch(self._card(), memory, kernel, (blocks, threads, shared_bytes), parameters)
+        except (BadAddress, BadBarrier, Race) as error:
+            return {BadAddress: 700, BadBarrier: 719, Race: _NOT_READY}[type(error)]
         return 0

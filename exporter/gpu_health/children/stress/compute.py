@@ -1,7 +1,7 @@
-"""The compute pass, which checks the results and the speed of the fp32, fp64 and tensor units.
+"""The compute pass, which checks the results and the speed of the floating-point units, and checks shared memory.
 
-From time to time, each unit is timed alone. In between, the fp32 and tensor units run together while memory is read, so
-that the GPU draws as much power as possible.
+From time to time, the known answers are checked and each unit is timed alone. In between, the fp32 and tensor units run
+together while memory is read, so that the GPU draws as much power as possible.
 """
 
 from __future__ import annotations
@@ -12,18 +12,21 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from ctypes import c_uint32, c_uint64, c_void_p
 
+from gpu_health.children.probe.cuda import CudaError
 from gpu_health.children.stress import cuda, kernels
-from gpu_health.children.stress.gpu import GpuContext, PassCannotRun, PassTimer, Rate
-from gpu_health.children.stress.kernels import OPERAND_BYTES, OPERATIONS, RECORD
-from gpu_health.children.stress.measurements import ComputeResult, OddMultiprocessor, Unit, WrongData
+from gpu_health.children.stress.gpu import GpuContext, PassTimer, Rate
+from gpu_health.children.stress.kernels import MATRIX_FORMS, OPERAND_BYTES, OPERATIONS
+from gpu_health.children.stress.known_answers import KnownAnswers
+from gpu_health.children.stress.measurements import ComputeResult, OddMultiprocessor, Part, Unit, WrongData
 from gpu_health.children.stress.memory import MemoryPass
 from gpu_health.children.stress.patterns import random_pattern
+from gpu_health.children.stress.records import Records
 
 # These make 16 warps on each multiprocessor, which keeps one unit busy and leaves room for the other kernels.
 _THREADS, _BLOCKS_PER_MULTIPROCESSOR = 128, 4
 # How many seconds one launch should take. That is long enough to make the gaps between launches unimportant, and far
 # below the limit of a display's watchdog. The tensor cores draw the most power, so their launch is the longest.
-_LAUNCH_SECONDS: dict[Unit, float] = {"fp32": 0.03, "fp64": 0.03, "tensor": 0.04}
+_LAUNCH_SECONDS: dict[Unit, float] = {"fp32": 0.03, "fp64": 0.03, "bf16": 0.04, "tensor": 0.04}
 _READING_SHARE = 0.95  # in a combined launch, the memory reads should last this share of the arithmetic's time
 _MOST_ROUNDS, _MOST_GROWTH = 2**26, 16
 _TOGETHER = 25  # the units are timed alone once in this many combined launches
@@ -66,24 +69,27 @@ class UnitLoad:
         self._gpu, self.unit, self._matrices = gpu, unit, matrices
         self._kernel, self.stream = gpu.kernel(unit), gpu.new_stream()
         self._blocks, self._threads = multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, min(_THREADS, gpu.max_threads)
-        self._records = gpu.allocate(self._blocks * RECORD.size)
+        self.records = Records(gpu, self._blocks)
         self._rounds = 1
         self.rate, self.agreement = Rate(), ChecksumComparison(unit)
         self.covered: set[int] = set()  # the multiprocessors that have run this kernel
 
-    def prepare(self) -> None:
-        """Clears the records before a launch."""
-        self._gpu.zero(self._records, self._blocks * RECORD.size)
+    def renew_input(self, seed: int) -> None:
+        """Gives a kernel of the tensor cores new input matrices.
+
+        With fixed matrices, each multiplier in a tensor core would be tested with only a few pairs of numbers.
+        """
+        if self.unit in MATRIX_FORMS:
+            self._gpu.call("cuMemcpyHtoD_v2", self._matrices, kernels.matrices(self.unit, seed), OPERAND_BYTES)
+            self.agreement = ChecksumComparison(self.unit)
 
     def launch(self, stream: c_void_p | None) -> None:
-        arguments = c_uint64(self._records), c_uint32(self._rounds), c_uint64(self._matrices)
+        arguments = c_uint64(self.records.pointer), c_uint32(self._rounds), c_uint64(self._matrices)
         self._gpu.launch(self._kernel, self._blocks, self._threads, stream, *arguments)
 
     def collect(self) -> None:
         """Reads the records of the latest launch, and adds their checksums to the comparison."""
-        records = list(RECORD.iter_unpack(self._gpu.read(self._records, self._blocks * RECORD.size)))
-        if not any(map(any, records)):
-            raise PassCannotRun(f"the {self.unit} test ran on the GPU but left no results")
+        records = self.records.read(self.unit, self._blocks)
         self.agreement.add(records)
         self.covered.update(multiprocessor for multiprocessor, _ in records)
 
@@ -94,7 +100,7 @@ class UnitLoad:
         """
         wanted = _LAUNCH_SECONDS[self.unit]
         while True:
-            self.prepare()
+            self.records.clear()
             with self._gpu.timed() as launch:
                 self.launch(None)
             self.collect()
@@ -116,12 +122,19 @@ class ComputePass:
     def __init__(self, gpu: GpuContext) -> None:
         self._gpu = gpu
         self._multiprocessors = gpu.attribute(cuda.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
-        self._matrices = gpu.allocate(OPERAND_BYTES)
-        units = [unit for unit in OPERATIONS if unit != "tensor" or gpu.capability >= kernels.FIRST_WITH_TENSOR_CORES]
-        self._loads = [UnitLoad(gpu, unit, self._multiprocessors, self._matrices) for unit in units]
+        # All kernels read their input from this one buffer, each in its turn. The tensor unit comes last, so that its
+        # matrices stay there for the combined load.
+        inputs = gpu.allocate(OPERAND_BYTES)
+        units: list[Unit] = ["fp32", "fp64"]
+        if _load_bf16(gpu):
+            units.append("bf16")
+        if gpu.capability >= kernels.FIRST_WITH_TENSOR_CORES:
+            units.append("tensor")
+        self._loads = [UnitLoad(gpu, unit, self._multiprocessors, inputs) for unit in units]
+        self._known = KnownAnswers(gpu, units, self._loads[0].records, inputs)
         # fp64 is left out of the combined load. Most cards have few fp64 units, so it would only displace kernels that
-        # draw more power.
-        self._combined_loads = [load for load in self._loads if load.unit != "fp64"]
+        # draw more power. bf16 is left out because the tensor kernel already keeps the tensor cores busy.
+        self._combined_loads = [load for load in self._loads if load.unit in ("fp32", "tensor")]
         self._memory_stream = gpu.new_stream()
 
     def run(self, memory: MemoryPass, timer: PassTimer) -> tuple[ComputeResult, WrongData | None]:
@@ -140,37 +153,49 @@ class ComputePass:
         work = [*((load.stream, load.launch) for load in self._combined_loads), (self._memory_stream, read_memory)]
         for turn in itertools.count():
             if turn % _TOGETHER == 0:
-                self._renew_matrices(seed=turn)
+                self._known.ask()
                 for load in self._loads:
+                    load.renew_input(seed=turn)
                     load.time_alone(timer)
             # Clear all records before any launch. Clearing uses the null stream, so between two launches it would keep
             # them from running together.
             for load in self._combined_loads:
-                load.prepare()
+                load.records.clear()
             *computing, reading = self._gpu.side_by_side(work)
             reads = fitting_reads(reads, reading, max(computing))
             for load in self._combined_loads:
                 load.collect()
             timer.tick()
             wrong = memory.checker.findings()
-            odd = tuple(each for load in self._loads for each in load.agreement.odd())
+            odd = self._odd()
             if wrong or odd or timer.is_over:
                 break
         if not (wrong or odd):
             wrong = memory.check(pattern, timer)
-        covered = set.intersection(*(load.covered for load in self._loads))
+        known = self._known
+        covered = known.covered.intersection(*(load.covered for load in self._loads))
         rates = {load.unit: load.rate.per_second for load in self._loads}
-        return ComputeResult(rates, self._multiprocessors, len(covered), odd), wrong
+        result = ComputeResult(rates, self._multiprocessors, len(covered), odd, dict(known.asked), known.shared_bytes)
+        return result, wrong
 
-    def _renew_matrices(self, seed: int) -> None:
-        """Gives the tensor kernel new input matrices.
+    def _odd(self) -> tuple[OddMultiprocessor, ...]:
+        """Returns the multiprocessors that were wrong. A known answer overrules the majority, which may be wrong."""
+        by_majority: dict[Part, list[OddMultiprocessor]] = {load.unit: load.agreement.odd() for load in self._loads}
+        return tuple(itertools.chain(*(by_majority | self._known.odd).values()))
 
-        With fixed matrices, each multiplier in a tensor core would be tested with only a few pairs of numbers.
-        """
-        self._gpu.call("cuMemcpyHtoD_v2", self._matrices, kernels.matrices(seed), OPERAND_BYTES)
-        for load in self._loads:
-            if load.unit == "tensor":
-                load.agreement = ChecksumComparison(load.unit)
+
+def _load_bf16(gpu: GpuContext) -> bool:
+    """Loads the kernel for BF16. Returns False if the GPU or the driver is too old for it."""
+    if gpu.capability < kernels.FIRST_WITH_BF16:
+        return False
+    try:
+        gpu.load(kernels.BF16_TRIAL)
+    except CudaError as error:
+        if error.code in (cuda.CUDA_ERROR_INVALID_PTX, cuda.CUDA_ERROR_UNSUPPORTED_PTX_VERSION):
+            return False
+        raise
+    gpu.load(kernels.bf16_source())
+    return True
 
 
 def fitting_reads(reads: int, reading: float, computing: float) -> int:

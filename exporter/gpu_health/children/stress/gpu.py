@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import re
 import statistics
 import time
 from collections import deque
@@ -82,7 +83,8 @@ class GpuContext:
         self.max_threads = self.attribute(cuda.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
         self.allocated_bytes = 0
         self.context = call.handle("cuCtxCreate_v2", probe_cuda.CU_CTX_SCHED_BLOCKING_SYNC, self.device)
-        self._module = call.handle("cuModuleLoadData", kernels.source(self.capability))
+        self._modules: dict[str, c_void_p] = {}  # by the name of each kernel in them
+        self.load(kernels.source(self.capability))
         self._began, self._ended = self._new_event(), self._new_event()
 
     def make_current(self) -> None:
@@ -91,8 +93,13 @@ class GpuContext:
     def attribute(self, which: int) -> int:
         return self.call.integer("cuDeviceGetAttribute", which, self.device)
 
+    def load(self, source: bytes) -> None:
+        """Has the driver compile a PTX module, so that `kernel` finds the module's kernels."""
+        module = self.call.handle("cuModuleLoadData", source)
+        self._modules |= dict.fromkeys(re.findall(r"\.entry (\w+)", source.decode()), module)
+
     def kernel(self, name: str) -> c_void_p:
-        return self.call.handle("cuModuleGetFunction", self._module, name.encode())
+        return self.call.handle("cuModuleGetFunction", self._modules[name], name.encode())
 
     def new_stream(self) -> Stream:
         return Stream(self.call.handle("cuStreamCreate", cuda.CU_STREAM_DEFAULT), self._new_event())
@@ -119,10 +126,16 @@ class GpuContext:
         self.call("cuMemsetD8_v2", address, 0, size)
 
     def launch(
-        self, kernel: c_void_p, blocks: int, threads: int, stream: c_void_p | None, *arguments: c_uint32 | c_uint64
+        self,
+        kernel: c_void_p,
+        blocks: int,
+        threads: int,
+        stream: c_void_p | None,
+        *arguments: c_uint32 | c_uint64,
+        shared_bytes: int = 0,
     ) -> None:
         pointers = (c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        self.call("cuLaunchKernel", kernel, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, None)
+        self.call("cuLaunchKernel", kernel, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, pointers, None)
 
     def finish(self) -> None:
         """Waits until the GPU has finished all queued work."""

@@ -5,21 +5,29 @@ factor ^ flip`. Addresses count from `origin`, so that no two allocations hold t
 covers one piece of memory, called a tile. Each thread makes four 16-byte accesses at once, and neighbouring threads
 access neighbouring addresses.
 
-The compute kernels, `fp32`, `fp64` and `tensor`, keep the floating-point units busy. Every block does the same work,
-and mixes its results into a checksum as it goes. Each block writes a record of two 32-bit words: the number of the
-multiprocessor that it ran on, and the sum of its threads' checksums.
+The compute kernels, `fp32`, `fp64`, `bf16` and `tensor`, keep the floating-point units busy. Every block does the same
+work, and mixes its results into a checksum as it goes. Each block writes a record of two 32-bit words: the number of
+the multiprocessor that it ran on, and the sum of its threads' checksums.
 """
 
 import random
 import struct
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from gpu_health.children.stress.measurements import Unit
 
 FIRST_WITH_TENSOR_CORES = 70  # compute capability 7.0
+FIRST_WITH_BF16 = 80
 
 # Each row is (lowest compute capability, PTX version, target). Driver 418 accepts PTX up to version 6.4.
 # A driver can compile PTX for any later GPU too.
 TARGETS = ((75, "6.3", "sm_75"), (70, "6.3", "sm_70"), (50, "6.0", "sm_50"), (0, "6.0", "sm_35"))
+# BF16 needs a later version of PTX, so its kernels are in modules of their own.
+BF16_HEADER = ".version 7.0\n.target sm_80\n.address_size 64\n"
+# This module shows whether the driver knows that version. An old driver gives the same error for a version that it does
+# not know as for a mistake in a kernel.
+BF16_TRIAL = (BF16_HEADER + ".visible .entry nothing()\n{\n    ret;\n}\n").encode()
 
 _ACCESSES = 4
 BYTES_PER_THREAD = 16 * _ACCESSES
@@ -116,19 +124,44 @@ done:
 
 
 RECORD = struct.Struct("<II")
+WRITE_RECORD = f"""\
+    ld.param.u64 %record, [records];
+    cvta.to.global.u64 %record, %record;
+    mov.u32 %block, %ctaid.x;
+    mad.wide.u32 %record, %block, {RECORD.size}, %record;
+    mov.u32 %multiprocessor, %smid;
+    st.global.u32 [%record], %multiprocessor;
+    red.global.add.u32 [%record+4], %sum;
+    ret;
+"""
 
 _CHAINS, _STEPS = 8, 8
-_SIDE = 16  # the number of rows and of columns in a matrix
-_MATRIX_BYTES = 2 * _SIDE**2
+SIDE = 16  # the number of rows and of columns in a matrix
+MATRIX_BYTES = 2 * SIDE**2
 _PRODUCTS = 8
-OPERAND_BYTES = 6 * _MATRIX_BYTES
-_WARP = 32
+OPERAND_BYTES = 6 * MATRIX_BYTES
+WARP = 32
+
+
+class MatrixForm(NamedTuple):
+    """How PTX writes the matrix instructions for one type of operand."""
+
+    kind: str  # the type of the operands
+    registers: int  # the registers that hold one thread's part of an operand
+    types: str  # the end of the name of the instruction that multiplies
+
+
+MATRIX_FORMS: dict[Unit, MatrixForm] = {
+    "bf16": MatrixForm("bf16", 4, "f32.bf16.bf16.f32"),
+    "tensor": MatrixForm("f16", 8, "f32.f32"),
+}
 
 # The floating-point operations that one thread does in one round. A multiply-add counts as two operations.
 OPERATIONS: dict[Unit, int] = {
     "fp32": 2 * _CHAINS * _STEPS,
     "fp64": 2 * _CHAINS * _STEPS,
-    "tensor": 2 * _SIDE**3 * _PRODUCTS // _WARP,
+    "bf16": 2 * SIDE**3 * _PRODUCTS // WARP,
+    "tensor": 2 * SIDE**3 * _PRODUCTS // WARP,
 }
 
 # These instructions mix a value into the checksum. The multiplier is odd, so a difference never disappears from the
@@ -154,15 +187,7 @@ again:
     setp.ne.u32 %more, %left, 0;
     @%more bra again;
 
-    ld.param.u64 %record, [records];
-    cvta.to.global.u64 %record, %record;
-    mov.u32 %block, %ctaid.x;
-    mad.wide.u32 %record, %block, {RECORD.size}, %record;
-    mov.u32 %multiprocessor, %smid;
-    st.global.u32 [%record], %multiprocessor;
-    red.global.add.u32 [%record+4], %sum;
-    ret;
-}}
+{WRITE_RECORD}}}
 """
 
 
@@ -189,22 +214,26 @@ def _scalar(unit: Unit, kind: str, fold: str) -> str:
     return _kernel(unit, preparation, step * _STEPS + folds)
 
 
-def _fragment(name: str) -> str:
-    """Returns the PTX list of the eight registers that hold one thread's part of a matrix."""
-    return "{" + ", ".join(f"%{name}_{part}" for part in range(8)) + "}"
+def fragment(name: str, registers: int = 8) -> str:
+    """Returns the PTX list of the registers that hold one thread's part of a matrix."""
+    return "{" + ", ".join(f"%{name}_{part}" for part in range(registers)) + "}"
 
 
-def _products(*triples: str) -> str:
+def _products(form: MatrixForm, *triples: str) -> str:
     """Returns PTX that adds matrix products to totals. Each triple names a total and the two matrices to multiply."""
-    lines = (map(_fragment, (total, left, right, total)) for total, left, right in map(str.split, triples))
-    return "".join(f"    wmma.mma.sync.aligned.row.col.m16n16k16.f32.f32 {', '.join(line)};\n" for line in lines)
+    lines = (
+        (fragment(total), fragment(left, form.registers), fragment(right, form.registers), fragment(total))
+        for total, left, right in map(str.split, triples)
+    )
+    return "".join(f"    wmma.mma.sync.aligned.row.col.m16n16k16.{form.types} {', '.join(line)};\n" for line in lines)
 
 
-def _tensor() -> str:
-    """Returns the PTX of the kernel for the tensor cores.
+def _tensor(unit: Unit) -> str:
+    """Returns the PTX of a kernel for the tensor cores.
 
     Each round adds two matrix products to each of two totals and then subtracts them, so that the totals never grow.
     """
+    form = MATRIX_FORMS[unit]
     totals = [f"%{name}_{part}" for name in ("c0", "c1") for part in range(8)]
     preparation = """
     .reg .f32 %c0_<8>, %c1_<8>;
@@ -215,36 +244,50 @@ def _tensor() -> str:
     for place, name in enumerate(("a0", "a1", "b0", "b1", "a0_negated", "a1_negated")):
         operand, layout = ("a", "row") if name.startswith("a") else ("b", "col")
         preparation += f"""
-    .reg .b32 %{name}_<8>;
-    wmma.load.{operand}.sync.aligned.{layout}.m16n16k16.global.f16 {_fragment(name)},
-        [%matrices+{place * _MATRIX_BYTES}], {_SIDE};"""
+    .reg .b32 %{name}_<{form.registers}>;
+    wmma.load.{operand}.sync.aligned.{layout}.m16n16k16.global.{form.kind} {fragment(name, form.registers)},
+        [%matrices+{place * MATRIX_BYTES}], {SIDE};"""
     preparation += "".join(f"\n    mov.f32 {total}, 0.0;" for total in totals)
-    one_round = _products("c0 a0 b0", "c1 a1 b0", "c0 a1 b1", "c1 a0 b1")
+    one_round = _products(form, "c0 a0 b0", "c1 a1 b0", "c0 a1 b1", "c1 a0 b1")
     one_round += "".join(f"    mov.b32 %low, {total};\n" + _FOLD.format("%low") for total in totals)
-    one_round += _products("c0 a0_negated b0", "c1 a1_negated b0", "c0 a1_negated b1", "c1 a0_negated b1")
-    return _kernel("tensor", preparation, one_round)
+    one_round += _products(form, "c0 a0_negated b0", "c1 a1_negated b0", "c0 a1_negated b1", "c1 a0_negated b1")
+    return _kernel(unit, preparation, one_round)
 
 
-def matrices(seed: int) -> bytes:
-    """Returns random input matrices for the tensor kernel, in the order in which the kernel loads them.
+def pack_operands(unit: Unit, values: Sequence[float]) -> bytes:
+    """Returns numbers in the 16-bit format of a unit. A BF16 number is the upper half of a 32-bit number."""
+    if unit == "bf16":
+        return b"".join(struct.pack("<f", value)[2:] for value in values)
+    return struct.pack(f"<{len(values)}e", *values)
+
+
+def matrices(unit: Unit, seed: int) -> bytes:
+    """Returns random input matrices for a kernel of the tensor cores, in the order in which the kernel loads them.
 
     Random bits make the GPU draw far more power than zeros or ones do.
     """
     generator = random.Random(seed)
-    values = [generator.uniform(-1, 1) for _ in range(4 * _SIDE**2)]
-    values += [-value for value in values[: 2 * _SIDE**2]]
-    return struct.pack(f"<{len(values)}e", *values)
+    values = [generator.uniform(-1, 1) for _ in range(4 * SIDE**2)]
+    values += [-value for value in values[: 2 * SIDE**2]]
+    return pack_operands(unit, values)
 
 
 SCALAR_SOURCE = _scalar("fp32", "f32", "    mov.b32 %low, %x;\n" + _FOLD.format("%low")) + _scalar(
     "fp64", "f64", "    mov.b64 {%low, %high}, %x;\n" + _FOLD.format("%low") + _FOLD.format("%high")
 )
-TENSOR_SOURCE = _tensor()
+TENSOR_SOURCE = _tensor("tensor")
+
+
+def header(capability: int) -> str:
+    version, target = next((version, target) for lowest, version, target in TARGETS if capability >= lowest)
+    return f".version {version}\n.target {target}\n.address_size 64\n"
 
 
 def source(capability: int) -> bytes:
-    """Returns the PTX module with all the kernels that a GPU of this compute capability can run."""
-    version, target = next((version, target) for lowest, version, target in TARGETS if capability >= lowest)
+    """Returns the PTX module with the kernels that a GPU of this compute capability can run on any driver."""
     tensor = TENSOR_SOURCE if capability >= FIRST_WITH_TENSOR_CORES else ""
-    header = f".version {version}\n.target {target}\n.address_size 64\n"
-    return (header + MEMORY_SOURCE + SCALAR_SOURCE + tensor).encode()
+    return (header(capability) + MEMORY_SOURCE + SCALAR_SOURCE + tensor).encode()
+
+
+def bf16_source() -> bytes:
+    return (BF16_HEADER + _tensor("bf16")).encode()

@@ -90,7 +90,7 @@ class Passes:
         return Answer(to_gpu=to_gpu, from_gpu=from_gpu)
 
     def compute(self, seconds: float) -> Answer:
-        """Tests the GPU's arithmetic, and its memory under that load."""
+        """Tests the GPU's arithmetic and shared memory, and its memory under that load."""
         compute, wrong = self._compute.run(self._memory, PassTimer(seconds, report))
         return Answer(compute=compute, memory=self._memory.result(wrong) if wrong else None)
 
@@ -103,7 +103,7 @@ class Passes:
         return Answer(held=gpu.allocated_bytes, bad_peer_buffer=end.check_memory())
 
     def link(self, source: int, destination: int, seconds: float) -> Answer:
-        """Tests copies from one GPU to another."""
+        """Tests copies, and the stores and loads of kernels, from one GPU to another."""
         return Answer(
             to_peer=transfers.measure_peer_link(
                 self._peers[source], self._peers[destination], PassTimer(seconds, report)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 # The stages, in the order in which they run. "start" covers cuInit, creating the context and loading the kernels.
 Stage = Literal["start", "memory", "host", "compute", "peers"]
-Unit = Literal["fp32", "fp64", "tensor"]
+Unit = Literal["fp32", "fp64", "bf16", "tensor"]  # the last two are the tensor cores, with BF16 and with half precision
+Part = Literal[Unit, "shared_memory"]  # what is tested in each multiprocessor
+# The ways in which data gets from one GPU to another: by the driver's copy, by the stores of a kernel on the sender,
+# and by the loads of a kernel on the receiver.
+PeerPath = Literal["copy_engine", "kernel_stores", "kernel_loads"]
 FailureKind = Literal[
     "cuda",  # a call returned an error
     "timeout",  # a call did not return
@@ -50,6 +54,7 @@ class WrongData:
 
     count: int  # the number of wrong words in the first check that found any
     first: tuple[BadWord, ...]  # the details of the first few wrong words
+    path: PeerPath | None = None  # set only for data that went from one GPU to another
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,7 @@ class MemoryResult:
 class TransferResult:
     rate: float  # the speed of the copies, in bytes per second
     wrong: WrongData | None = None
+    kernel_bytes: int = 0  # between GPUs: the bytes that kernels stored over the link, and also loaded over it
 
 
 @dataclass(frozen=True)
@@ -98,19 +104,32 @@ class PeerLink:
 
 @dataclass(frozen=True)
 class OddMultiprocessor:
-    """A multiprocessor whose results differ from those of the other multiprocessors."""
+    """A multiprocessor whose results differ from a known answer, or from those of the other multiprocessors."""
 
     number: int  # the multiprocessor's number, from the PTX register %smid
-    unit: Unit
+    unit: Part
     unsteady: bool  # whether its own results also differed from each other
+    all_wrong: bool = False  # whether every multiprocessor that ran the kernel missed the known answer
 
 
 @dataclass(frozen=True)
 class ComputeResult:
-    rates: Mapping[Unit, float]  # operations per second for each unit; "tensor" is absent without tensor cores
+    rates: Mapping[Unit, float]  # operations per second for each unit that the GPU and its driver have
     multiprocessors: int
-    covered: int  # the number of multiprocessors that ran the kernel of every unit
+    covered: int  # the number of multiprocessors that ran the kernel of every unit, and that of shared memory
     odd: tuple[OddMultiprocessor, ...] = ()
+    known_answers: Mapping[Part, int] = field(default_factory=dict)  # how many were checked for each part
+    shared_bytes: int = 0  # the shared memory that each block of threads tested
+
+    @property
+    def doubtful_parts(self) -> set[Part]:
+        """Returns the wrong parts if a mistake in the test could explain all wrong results, and otherwise nothing.
+
+        Such a mistake makes every multiprocessor wrong. IEEE 754 fixes each bit of the answers of fp32 and fp64. The
+        other answers rest on how cards are said to behave, and no real card has confirmed them yet.
+        """
+        is_doubtful = all(odd.all_wrong and odd.unit not in ("fp32", "fp64") for odd in self.odd)
+        return {odd.unit for odd in self.odd} if is_doubtful else set()
 
 
 @dataclass(frozen=True)

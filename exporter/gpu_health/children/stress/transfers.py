@@ -2,6 +2,9 @@
 
 GPU kernels write and check the data, in memory that has just passed its own test. Before each copy to a GPU, the
 destination is filled with the complement of the data, so that a copy that never arrives is noticed too.
+
+Between two GPUs, kernels also store to and load from the other GPU's memory. NCCL moves its data that way, and not with
+the copy engine.
 """
 
 from __future__ import annotations
@@ -13,8 +16,8 @@ from typing import NamedTuple
 from gpu_health.children.probe.cuda import CudaError
 from gpu_health.children.stress import cuda
 from gpu_health.children.stress.gpu import GpuContext, PassCannotRun, PassTimer, Rate
-from gpu_health.children.stress.measurements import BadWord, TransferResult, WrongData
-from gpu_health.children.stress.patterns import Checker, Region, random_pattern
+from gpu_health.children.stress.measurements import BadWord, PeerPath, TransferResult, WrongData
+from gpu_health.children.stress.patterns import Checker, Pattern, Region, random_pattern
 
 # The bytes in one copy over PCIe and over NVLink. Both are large enough that the time to start a copy does not matter.
 # A copy between GPUs is also larger than any L2 cache.
@@ -23,6 +26,9 @@ _FEWEST_TRIPS = 3
 # After this many seconds of copying, a link between GPUs has been timed well enough, even with fewer than
 # `_FEWEST_TRIPS` copies. This saves time when links are slow, because eight GPUs have 56 links.
 _ENOUGH_COPY_SECONDS = 0.05
+# Kernels move only as many bytes as the copy engine moves in this many seconds. Over PCIe, a kernel's loads can be many
+# times slower than a copy.
+_KERNEL_SECONDS = 0.005
 _NO_PEER_ACCESS = (cuda.CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, cuda.CUDA_ERROR_TOO_MANY_PEERS)
 
 
@@ -32,6 +38,23 @@ class LinkEnd(NamedTuple):
     gpu: GpuContext
     checker: Checker
     region: Region
+
+    def first(self, size: int) -> LinkEnd:
+        """Returns this end with only the first `size` bytes of its region."""
+        return self._replace(region=self.region._replace(size=size))
+
+    def fill(self, region: Region, pattern: Pattern) -> None:
+        """Has this GPU fill a region of either GPU. It waits for the kernel, because the other GPU would not."""
+        self.gpu.make_current()
+        self.checker.fill(region, pattern)
+        self.gpu.finish()
+
+    def check(self, region: Region, pattern: Pattern, path: PeerPath) -> WrongData | None:
+        """Has this GPU check a region of either GPU, and returns any wrong data with the path that the data took."""
+        self.gpu.make_current()
+        self.checker.check(region, pattern)
+        wrong = self.checker.findings()
+        return wrong and replace(wrong, path=path)
 
     def check_memory(self) -> WrongData | None:
         """Tests the region itself, so that bad memory is not mistaken for a bad link. Returns any wrong data."""
@@ -113,31 +136,53 @@ def measure_peer_link(source: LinkEnd, destination: LinkEnd, timer: PassTimer) -
     except CudaError as error:
         if error.code not in _NO_PEER_ACCESS:
             raise
-    transfer = _copy_to_peer(source, destination, timer) if len(opened) == len(directions) else None
+    transfer = _send_to_peer(source, destination, timer) if len(opened) == len(directions) else None
     for gpu, peer in opened:  # without NVSwitch, a GPU can have only eight peers at a time
         gpu.make_current()
         call("cuCtxDisablePeerAccess", peer.context)
     return transfer
 
 
-def _copy_to_peer(source: LinkEnd, destination: LinkEnd, timer: PassTimer) -> TransferResult:
-    size = min(source.region.size, destination.region.size)
-    sent, received = source.region._replace(size=size), destination.region._replace(size=size)
-    route = (received.pointer, destination.gpu.context, sent.pointer, source.gpu.context)
+def _send_to_peer(source: LinkEnd, destination: LinkEnd, timer: PassTimer) -> TransferResult:
+    """Sends data by each path, until the time is over or a path gives wrong data. Only the copy engine is timed."""
+    size, tile = min(source.region.size, destination.region.size), source.checker.tile
     rate = Rate()
-    trips, copying, wrong = 0, 0.0, None
+    trips, copying, kernel_bytes, wrong = 0, 0.0, 0, None
     while not wrong and ((trips < _FEWEST_TRIPS and copying < _ENOUGH_COPY_SECONDS) or not timer.is_over):
-        pattern = random_pattern()
-        destination.gpu.make_current()
-        destination.checker.fill(received, pattern.complement())
-        destination.gpu.finish()
-        source.gpu.make_current()
-        source.checker.fill(sent, pattern)
-        with source.gpu.timed() as copy:
-            source.gpu.call("cuMemcpyPeerAsync", *route, size, None)
-        rate.add(size, copy.seconds)
-        destination.gpu.make_current()
-        destination.checker.check(received, pattern)
-        trips, copying, wrong = trips + 1, copying + copy.seconds, destination.checker.findings()
+        seconds, wrong = _copy(source.first(size), destination.first(size))
+        rate.add(size, seconds)
+        if not (wrong or (trips and timer.is_over)):
+            part = min(size, max(1, int(rate.per_second * _KERNEL_SECONDS) // tile) * tile)
+            ends = source.first(part), destination.first(part)
+            wrong = _store(*ends) or _load(*ends)
+            kernel_bytes += part
+        trips, copying = trips + 1, copying + seconds
         timer.tick()
-    return TransferResult(rate.per_second, wrong)
+    return TransferResult(rate.per_second, wrong, kernel_bytes)
+
+
+def _copy(source: LinkEnd, destination: LinkEnd) -> tuple[float, WrongData | None]:
+    """Has the copy engine copy the source's region. Returns the seconds that the copy took, and any wrong data."""
+    pattern = random_pattern()
+    destination.fill(destination.region, pattern.complement())
+    source.gpu.make_current()
+    source.checker.fill(source.region, pattern)
+    route = (destination.region.pointer, destination.gpu.context, source.region.pointer, source.gpu.context)
+    with source.gpu.timed() as copy:
+        source.gpu.call("cuMemcpyPeerAsync", *route, source.region.size, None)
+    return copy.seconds, destination.check(destination.region, pattern, "copy_engine")
+
+
+def _store(source: LinkEnd, destination: LinkEnd) -> WrongData | None:
+    """Has a kernel on the source write to the destination's memory, and returns any wrong data."""
+    pattern = random_pattern()
+    destination.fill(destination.region, pattern.complement())
+    source.fill(destination.region, pattern)
+    return destination.check(destination.region, pattern, "kernel_stores")
+
+
+def _load(source: LinkEnd, destination: LinkEnd) -> WrongData | None:
+    """Has a kernel on the destination read the source's memory, and returns any wrong data."""
+    pattern = random_pattern()
+    source.fill(source.region, pattern)
+    return destination.check(source.region, pattern, "kernel_loads")
