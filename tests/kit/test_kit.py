@@ -218,7 +218,7 @@ def test_the_packed_kit_does_every_step(node, tmp_path):
     steps = finish(start(folder, f"--simulated-node={node.folder}", program=program, cwd=tmp_path), folder)
     outcomes = {name: step["outcome"] for name, step in steps.items()}
     # One GPU is in use, which keeps the calls from being timed. The others need a real driver.
-    skipped = ("nvml-calls", "nvidia-smi", "torch-doctor", "torch-power", "sanitizer")
+    skipped = ("nvml-calls", "nvidia-smi", "torch-doctor", "torch-power", "sanitizer", "races")
     assert outcomes == {step.name: "skipped" if step.name in skipped else "passed" for step in STEPS}
     assert [(stage["stage"], stage["verdicts"][-1]) for stage in steps["job"]["stages"]] == [
         *(("running", "ready"), ("full", "busy memory_full"), ("exited", "ready")),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from gpu_health.children.stress.measurements import (
     ComputeResult,
     OddMultiprocessor,
@@ -46,8 +48,15 @@ def describe_wrong(wrong: WrongData) -> str:
         f"{word.address:#x} ({'bit' if len(word.bits) == 1 else 'bits'} {listed(word.bits)})"
         for word in wrong.first[:3]
     )
-    first = f"first at {listed(words)}" if wrong.first else ""
-    return ", ".join(filter(None, [counted(wrong.count, "word"), first, wrong.path and _PATHS[wrong.path]]))
+    return (
+        counted(wrong.count, "word") + (f", first at {listed(words)}" if wrong.first else "") + describe_paths([wrong])
+    )
+
+
+def describe_paths(wrong: Iterable[WrongData]) -> str:
+    """Returns the end of a sentence, which says how the wrong data went between two GPUs, or "" if it did not."""
+    paths = dict.fromkeys(_PATHS[each.path] for each in wrong if each.path)
+    return f", {listed(paths)}" if paths else ""
 
 
 def describe_odd(compute: ComputeResult) -> str:

@@ -10,12 +10,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from gpu_health.children.stress.measurements import Part, PassFailure, Stage
+from gpu_health.children.stress.measurements import Part, PassFailure, Stage, WrongData
 from gpu_health.common.text import counted, listed, size
 from gpu_health.model import xids
 from gpu_health.model.qualification import Qualification, QualifyOutcome
 from gpu_health.qualify import speed
-from gpu_health.qualify.descriptions import describe_failure, describe_odd, describe_wrong
+from gpu_health.qualify.descriptions import describe_failure, describe_odd, describe_paths, describe_wrong
 from gpu_health.qualify.model import JudgedTarget, QualifyTarget, RunResult
 from gpu_health.status.summary import CANNOT_TELL, FAILED, FINE
 from gpu_health.verdict import probe_safety
@@ -315,6 +315,7 @@ def blame_links(targets: Sequence[QualifyTarget], already_failed: Collection[str
     names = {target.uuid: str(target) for target in targets}
     wrong: dict[str, set[str]] = defaultdict(set)
     tried: dict[str, set[str]] = defaultdict(set)
+    bad_data: dict[frozenset[str], list[WrongData]] = defaultdict(list)
     troubles: list[tuple[str, str, str]] = []
     for target in targets:
         for link in (link for link in target.measured.peers if link.destination in names):
@@ -326,6 +327,7 @@ def blame_links(targets: Sequence[QualifyTarget], already_failed: Collection[str
             if link.transfer and link.transfer.wrong:
                 wrong[one].add(other)
                 wrong[other].add(one)
+                bad_data[frozenset((one, other))].append(link.transfer.wrong)
                 troubles.append((one, other, f"{copy} gave wrong data: {describe_wrong(link.transfer.wrong)}."))
             elif link.failure:
                 troubles.append((one, other, f"{copy} failed. {describe_failure(link.failure)}"))
@@ -335,7 +337,9 @@ def blame_links(targets: Sequence[QualifyTarget], already_failed: Collection[str
         cleared = [peer for peer in names if wrong[peer] == {end} and tried[peer] - {end}]
         if len(cleared) > 1:
             peers = listed((names[peer] for peer in cleared), most=8)
-            failed[end] = f"Copies between this GPU and {peers} gave wrong data. Those peers' other links are good."
+            how = describe_paths(data for peer in cleared for data in bad_data[frozenset((end, peer))])
+            said = f"Copies between this GPU and {peers} gave wrong data{how}."
+            failed[end] = f"{said} Those peers' other links are good."
     doubts: dict[str, Doubt] = {}
     for one, other, message in troubles:
         if not {one, other} & {*failed, *already_failed}:
