@@ -10,13 +10,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from gpu_health.children.stress.measurements import PassFailure, Stage
+from gpu_health.children.stress.measurements import Part, PassFailure, Stage, WrongData
 from gpu_health.common.text import counted, listed, size
 from gpu_health.model import xids
 from gpu_health.model.qualification import Qualification, QualifyOutcome
 from gpu_health.qualify import floor, health, pairs, speed
 from gpu_health.qualify.counters import LIMITS
-from gpu_health.qualify.descriptions import describe_failure, describe_odd, describe_wrong
+from gpu_health.qualify.descriptions import describe_failure, describe_odd, describe_paths, describe_wrong
 from gpu_health.qualify.model import Doubt, Evidence, JudgedTarget, QualifyTarget, Refusal, RunResult
 from gpu_health.status.summary import CANNOT_TELL, FAILED, FINE
 from gpu_health.verdict import probe_safety
@@ -168,6 +168,8 @@ def _may_be_common_cause(
     """
     if not evidence.passed_by or any(map(evidence.passed_by, tested)):
         return False
+    if evidence.needs_witness:
+        return True
     alike = {other.gpu.uuid for other in tested if any(found.cause == evidence.cause for found in find_evidence(other))}
     unfinished = [other for other in tested if other.gpu.uuid not in alike and not other.measured.ended_early]
     if run.interruption and unfinished:
@@ -228,7 +230,8 @@ def find_evidence(target: QualifyTarget) -> Iterator[Evidence]:
             message = f"A copy {way} gave wrong data: {describe_wrong(transfer.wrong)}."
             yield Evidence("host_link", message, lambda other: _completed_stage(other, "host"))
     if measured.compute and measured.compute.odd:
-        yield Evidence("compute", describe_odd(measured.compute), lambda other: _completed_stage(other, "compute"))
+        parts = measured.compute.doubtful_parts
+        yield Evidence("compute", describe_odd(measured.compute), _computes_right(parts), needs_witness=bool(parts))
     if critical := [seen.xid for seen in readings.xids if seen.severity == "critical"]:
         named = listed(f"Xid {xid} ({xids.summary(int(xid))})" for xid in critical)
         yield Evidence("xid", f"The driver reported {named}.", _lacks_xids(critical), set(critical) <= _NVLINK_XIDS)
@@ -257,6 +260,14 @@ def _blames_gpu(failure: PassFailure, is_vgpu: bool) -> bool:
 
 def _lacks_xids(numbers: list[str]) -> Callable[[QualifyTarget], bool]:
     return lambda other: other.was_loaded and not set(numbers) <= {seen.xid for seen in other.readings.xids}
+
+
+def _computes_right(parts: set[Part]) -> Callable[[QualifyTarget], bool]:
+    """Returns a test of whether a target completed the compute pass, with these parts. An older card may lack one."""
+    return lambda other: (
+        _completed_stage(other, "compute")
+        and bool(other.measured.compute and parts <= other.measured.compute.known_answers.keys())
+    )
 
 
 def _completed_stage(target: QualifyTarget, stage: Stage) -> bool:
@@ -305,6 +316,7 @@ def blame_links(targets: Sequence[QualifyTarget], already_failed: Collection[str
     names = {target.uuid: str(target) for target in targets}
     wrong: dict[str, set[str]] = defaultdict(set)
     tried: dict[str, set[str]] = defaultdict(set)
+    bad_data: dict[frozenset[str], list[WrongData]] = defaultdict(list)
     troubles: list[tuple[str, str, str]] = []
     for target in targets:
         for link in (link for link in target.measured.peers if link.destination in names):
@@ -316,6 +328,7 @@ def blame_links(targets: Sequence[QualifyTarget], already_failed: Collection[str
             if link.transfer and link.transfer.wrong:
                 wrong[one].add(other)
                 wrong[other].add(one)
+                bad_data[frozenset((one, other))].append(link.transfer.wrong)
                 troubles.append((one, other, f"{copy} gave wrong data: {describe_wrong(link.transfer.wrong)}."))
             elif link.failure:
                 troubles.append((one, other, f"{copy} failed. {describe_failure(link.failure)}"))
@@ -325,7 +338,9 @@ def blame_links(targets: Sequence[QualifyTarget], already_failed: Collection[str
         cleared = [peer for peer in names if wrong[peer] == {end} and tried[peer] - {end}]
         if len(cleared) > 1:
             peers = listed((names[peer] for peer in cleared), most=8)
-            failed[end] = f"Copies between this GPU and {peers} gave wrong data. Those peers' other links are good."
+            how = describe_paths(data for peer in cleared for data in bad_data[frozenset((end, peer))])
+            said = f"Copies between this GPU and {peers} gave wrong data{how}."
+            failed[end] = f"{said} Those peers' other links are good."
     doubts: dict[str, Doubt] = {}
     for one, other, message in troubles:
         if not {one, other} & {*failed, *already_failed}:

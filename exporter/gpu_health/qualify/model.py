@@ -137,6 +137,7 @@ class Evidence(NamedTuple):
     # Says whether a target completed the same test without this sign. It is None if only the card can be the cause.
     passed_by: Callable[[QualifyTarget], bool] | None
     spreads: bool = False  # whether a healthy GPU shows this sign too, after a fault elsewhere on the node
+    needs_witness: bool = False  # whether even a single GPU fails only if another target passed the same test
 
 
 class Doubt(NamedTuple):
