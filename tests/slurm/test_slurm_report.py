@@ -29,7 +29,9 @@ def site(tmp_path, node):
 
 
 def served(exporter):
-    return {sample.name for sample in exporter.samples() if sample.name.startswith("gpu_slurm_")}
+    """The report's gauges. The counters come from the log of incidents."""
+    names = {sample.name for sample in exporter.samples()}
+    return {name for name in names if name.startswith("gpu_slurm_") and not name.endswith("_total")}
 
 
 def check_text(exporter):

@@ -44,7 +44,7 @@ kubernetes/decision.py kubernetes/incidents.py kubernetes/objects.py
 qualify/judge.py qualify/speed.py qualify/readings.py
 monitor/probing/plan.py monitor/probing/records.py monitor/node.py monitor/inventory.py monitor/faults.py
 monitor/gpu_state.py monitor/usage.py monitor/xid_merger.py monitor/tenants.py monitor/cards.py
-history/pending.py history/changes.py history/answer.py""".split()  # noqa: SIM905
+history/pending.py history/changes.py history/answer.py history/incidents.py""".split()  # noqa: SIM905
 HARMLESS = """__future__ bisect collections csv dataclasses datetime functools itertools math pathlib re shlex
 statistics typing typing_extensions msgspec zlib gpu_health""".split()  # noqa: SIM905
 

@@ -81,6 +81,9 @@ class BootProgress:
     kmsg_position: int = -1
     states: dict[str, tuple[str, list[str]]] = field(default_factory=dict)  # each GPU's state and reasons
     faults: dict[str, float] = field(default_factory=dict)  # for each GPU and reason, when the last fault began
+    # The names of the events in the Slurm hooks' log that are recorded. The log outlasts a boot, so each boot takes
+    # this list over from the boots before it.
+    incidents: list[str] = field(default_factory=list)
 
 
 class Batch(NamedTuple):

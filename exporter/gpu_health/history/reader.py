@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
 from gpu_health.common.text import iso_time
-from gpu_health.history import answer
+from gpu_health.history import answer, incidents
 from gpu_health.history.database import number
 from gpu_health.history.entries import FINDINGS, FINDINGS_BY_WEIGHT, FIT, OWNER_KEYS, UNFIT, Gap, without_names
 from gpu_health.history.pending import HEARTBEAT
@@ -65,9 +65,24 @@ def read(db: sqlite3.Connection, query: Query, names: bool, now_gap: Gap | None,
         "answer": " ".join(sentences),
         "evidence": evidence if finding != "nothing" else None,
         "cut_short": cut_short,
-        "events": _events(db, rows[: query.limit][::-1], query, names),
+        "events": _events(db, _in_order(rows[: query.limit][::-1]), query, names),
         "unwatched": unwatched,
     }
+
+
+def _in_order(rows: Sequence[sqlite3.Row]) -> list[sqlite3.Row]:
+    """Moves each event of the Slurm hooks back to its own time, because the hooks may report an event late.
+
+    All other rows stay in the order in which they were recorded, which is right even if the clock was set back.
+    """
+    ordered: list[sqlite3.Row] = []
+    for row in rows:
+        place = len(ordered)
+        if row["kind"] == "repair" and row["reason"] in incidents.SUMMARIES:
+            while place and ordered[place - 1]["time"] > row["time"]:
+                place -= 1
+        ordered.insert(place, row)
+    return ordered
 
 
 def _weight(row: sqlite3.Row) -> int:

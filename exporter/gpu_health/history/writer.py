@@ -45,7 +45,7 @@ def write(db: sqlite3.Connection, batch: Batch, elapsed: float, limits: HistoryL
         _set(db, "cards", batch.cards)
     if clock - number(db, "pruned_at") >= min(_PRUNE_EVERY, limits.seconds / 10):
         _set(db, "pruned_at", clock)
-        _drop_old(db, clock - limits.seconds)
+        _drop_old(db, clock - limits.seconds, boot)
     while _bytes_used(db) > _HIGH_WATER * limits.size and _make_room(db):
         pass
 
@@ -113,12 +113,13 @@ def _drop(db: sqlite3.Connection, where: str, *values: float) -> int:
     return db.execute(f"DELETE FROM events WHERE {where}", values).rowcount
 
 
-def _drop_old(db: sqlite3.Connection, before: float) -> None:
+def _drop_old(db: sqlite3.Connection, before: float, this_boot: int) -> None:
     _drop(db, "age_clock < ?", before)
     db.execute(
         "DELETE FROM watches WHERE age_clock < ? OR id <= (SELECT max(id) FROM watches) - ?", (before, _MAX_WATCHES)
     )
-    old_boots = f"id <= (SELECT max(id) FROM boots) - {_MAX_BOOTS_WITH_PROGRESS}"
+    # Entries of earlier boots may be recorded late, so this boot's row is not always the newest.
+    old_boots = f"id <= (SELECT max(id) FROM boots) - {_MAX_BOOTS_WITH_PROGRESS} AND id != {this_boot}"
     db.execute(f"UPDATE boots SET progress = '{{}}' WHERE {old_boots}")
     db.execute(
         f"DELETE FROM boots WHERE {old_boots} AND id NOT IN (SELECT boot FROM events UNION SELECT boot FROM watches)"

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gpu_health.model.facts import Facts, Identity, Owner
+from gpu_health.model.incidents import IncidentLog
 from gpu_health.model.slurm_report import SlurmReport
 from gpu_health.model.verdicts import Verdict
 
@@ -37,6 +38,7 @@ class Snapshot:
     counters: Mapping[str, float] = field(default_factory=dict)  # the exporter's own counters, by metric name
     changes_cut_short: bool = False  # older changes were dropped
     slurm: SlurmReport | None = None  # None if the Slurm hooks have nothing to report
+    incidents: IncidentLog | None = None  # None if the Slurm hooks have never run, or their log is damaged
 
     def unix_time(self, moment: float) -> float:
         """Converts a time on the monotonic clock to Unix time."""

@@ -10,6 +10,7 @@ from typing_extensions import NotRequired, TypedDict  # pydantic needs these bef
 from gpu_health.model.facts import ComputeMode, Identity, Phase, Severity, Skip
 from gpu_health.model.qualification import QualifyOutcome, Speed
 from gpu_health.model.reasons import Action, Effect, ReasonName
+from gpu_health.model.slurm_report import RepairStage
 from gpu_health.model.verdicts import State
 
 
@@ -175,6 +176,7 @@ class SlurmStatus(TypedDict):
     waiting_since: str | None  # since when the drained node has waited for an admin
     over_drain_limit: bool  # whether the node is unfit, and `drain-limit` keeps it in service
     dry_run: bool
+    repair_stage: NotRequired[RepairStage | None]  # null if the node has no repair; absent in earlier releases
 
 
 class Status(TypedDict):

@@ -91,7 +91,7 @@ class Monitor:
         )
         self.refresh, self.poll_now = observer.refresh, observer.poll_now
         self.expect_scrape = observer.nvml.expect_scrape
-        self._slurm_hooks = SlurmHooks(folder.path)
+        self._slurm_hooks = SlurmHooks(folder.path, reads_incidents=role.is_daemon)
         self._ready = False
         # When to stop waiting for the other GPUs. It is set once the named GPUs have answered.
         self._neighbours_due = math.inf
@@ -315,7 +315,7 @@ class Monitor:
         if abs(time.time() - now - self._unix_offset) > 0.25:
             self._unix_offset = time.time() - now
         own = {"state": self._disk_status(), "cuda": None if facts.paused else self._probes.status(facts)}
-        own["slurm_hooks"], slurm_report = self._slurm_hooks.read(now)
+        own["slurm_hooks"], slurm_report, incidents = self._slurm_hooks.read(now)
         facts = replace(
             facts,
             stuck_probes=tuple(self._probes.stuck_pids()) if self._probes.is_stuck else (),
@@ -343,9 +343,11 @@ class Monitor:
                 "gpu_exporter_dropped_log_lines_total": logs.dropped_lines(),
             },
             slurm=slurm_report,
+            incidents=incidents,
         )
         # Changes are recorded only after `run` has read the history file, so that no change is recorded twice.
         if self._has_begun:
+            self._recording.incidents_read(incidents)
             self._recording.judged(snapshot)
         changes = tuple(self._recording.changes)
         return replace(snapshot, changes=changes[-MAX_CHANGES:], changes_cut_short=len(changes) > MAX_CHANGES)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gpu_health.history import answer
+from gpu_health.history import answer, incidents
 from gpu_health.history.changes import Change, find_changes
 from gpu_health.history.entries import FINDINGS_BY_WEIGHT, BootProgress, Entry, Gap
 from gpu_health.history.pending import PendingEntries, RepeatedEntry
@@ -23,6 +23,7 @@ from gpu_health.model.facts import (
     ProbeFailure,
     XidCount,
 )
+from gpu_health.model.incidents import IncidentLog
 from gpu_health.model.qualification import Qualification
 from gpu_health.model.snapshot import Event, Snapshot
 from gpu_health.model.verdicts import Condition
@@ -34,6 +35,7 @@ from gpu_health.verdict import cuda_rules, history_rules
 from gpu_health.verdict.hardware_rules import MEMORY_FLAGS
 
 MAX_CHANGES = 200
+_MAX_INCIDENT_EVENTS = 100  # more than the Slurm hooks ever keep in their log
 # Repeats that are at most this many seconds apart become one entry. The first number is for Xids and kernel records,
 # and the second is for failed probes.
 _STORM_GAP, _PROBE_GAP = 60.0, 3600.0
@@ -66,6 +68,8 @@ class HistoryRecorder:
         self._named: set[tuple[str, str]] = set()  # the address and UUID of each card that was identified
         # Pairs of a GPU and one of its memory health readings, for the readings that an earlier snapshot has shown.
         self._read_before: set[tuple[str, str]] = set()
+        self._has_resumed = False
+        self._recorded_log: IncidentLog | None = None  # the last log of the Slurm hooks that was recorded in full
         # One change more than the limit is kept, to show that older changes exist.
         self.changes: deque[Event] = deque(maxlen=MAX_CHANGES + 1)
 
@@ -85,7 +89,9 @@ class HistoryRecorder:
             max(progress.kmsg_position, own.kmsg_position),
             progress.states | own.states,
             progress.faults | own.faults,
+            sorted({name for boot in stored.values() for name in boot.incidents}),
         )
+        self._has_resumed = True
         if earlier:
             self._earlier_progress[earlier.boot_id] = stored.get(earlier.boot_id, BootProgress())
             self._add_missing_counts(earlier, self._earlier_progress[earlier.boot_id])
@@ -99,7 +105,7 @@ class HistoryRecorder:
         The new file gets this boot's Xid counts and the current states.
         """
         waiting = {name: self.pending.count(functools.partial(_counts_towards, name)) for name in self._progress.xids}
-        self._progress = BootProgress(waiting, self._progress.kmsg_position)
+        self._progress = BootProgress(waiting, self._progress.kmsg_position, incidents=self._progress.incidents)
         self._add_missing_counts(self._node.saved(-1, None), self._progress)
         self._unmatched.clear()
         self.pending.stop_merging_repeats()
@@ -230,6 +236,27 @@ class HistoryRecorder:
         for address in [NODE, *failing] if addresses is None else addresses:
             card, is_guess = self._node.card_in(address)
             self.pending.add(Entry("repair", unix, summary, card, is_guess, reason="clear"))
+
+    def incidents_read(self, log: IncidentLog | None) -> None:
+        """Records the new events in the Slurm hooks' log.
+
+        The log keeps its events, so they can wait until the history file has been read and there is room for them.
+        """
+        if not log or log is self._recorded_log or not self._has_resumed:
+            return
+        events = {incidents.name_of(event): event for event in log.events[-_MAX_INCIDENT_EVENTS:]}
+        recorded = self._progress.incidents = [name for name in self._progress.incidents if name in events]
+        for name, event in events.items():
+            if name in recorded:
+                continue
+            for key, entry in incidents.entries(event, self._node.card_in):
+                if self.pending.is_full:
+                    return
+                self.pending.add(entry, key)
+            # An Xid after a step of a repair is not a repeat of an Xid before that step.
+            self.pending.stop_merging_repeats()
+            recorded.append(name)
+        self._recorded_log = log
 
     def judged(self, snapshot: Snapshot) -> None:
         """Records what has changed since the last verdict, and whether the daemon would notice an Xid now."""

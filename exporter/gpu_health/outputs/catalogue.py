@@ -135,6 +135,17 @@ SLURM = _table(
     ("gpu_slurm_over_drain_limit", "",
      "1 while the node is unfit, and the Slurm hooks leave it in service because of drain-limit; absent otherwise."),
     ("gpu_slurm_dry_run", "", "1 while the Slurm hooks only log what they would do; absent otherwise."),
+    ("gpu_slurm_repair_stage", "stage",
+     "1 for the stage of the Slurm hooks' repair: waiting, resetting, rebooting, checking or gave_up; absent while "
+     "the node has no repair."),
+    ("gpu_slurm_repair_events_total", "event",
+     "Steps of the Slurm hooks' repairs: reset_started, reset_done, reset_failed, reboot_started, reboot_done, "
+     "test_started, test_passed, test_failed or gave_up. The counts outlast a reboot."),
+    ("gpu_slurm_returns_total", "how",
+     "Returns to service after a drain by the Slurm hooks: after_repair, by_itself (the hooks resumed the node "
+     "without a repair of theirs) or by_admin."),
+    ("gpu_slurm_outage_seconds_total", "how",
+     "The time from fault to return, summed over the returns in gpu_slurm_returns_total."),
 )
 EXPORTER = _table(
     "node",

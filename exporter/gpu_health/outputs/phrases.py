@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from gpu_health.common.text import counted, describe_owner, describe_process, duration, listed, parse_time, size
 from gpu_health.model.facts import Skip
 from gpu_health.model.qualification import describe_speeds
+from gpu_health.model.slurm_report import RepairStage
 from gpu_health.model.status import DeviceStatus, GpuNames, GpuStatus, Status, gpu_label
 
 HIDDEN_PROCESSES = (
@@ -20,6 +21,13 @@ _SKIPPED: dict[Skip, str] = {
     "unavailable": "skipped",
     "paused": "paused",
     "killed": "cut short",
+}
+_REPAIR_STAGES: dict[RepairStage, str] = {
+    "waiting": "The Slurm hooks are waiting to repair this node.",
+    "resetting": "The Slurm hooks are resetting a GPU to repair this node.",
+    "rebooting": "The Slurm hooks have asked Slurm for a reboot to repair this node.",
+    "checking": "The Slurm hooks are checking whether their repair of this node has worked.",
+    "gave_up": "The Slurm hooks gave up their repair of this node, so an admin must decide.",
 }
 _NO_PROOF_REASONS: dict[Skip, str] = {
     "exclusive": "exclusive mode",
@@ -119,6 +127,8 @@ def _slurm_notes(status: Status) -> Iterator[str]:
         since = slurm["waiting_since"]
         waiting = f", and it has waited for an admin for {age(since, status)}" if since else ""
         yield f"The Slurm hooks drained this node {age(drained, status)} ago{waiting}. Run sinfo -R to see why."
+    if (stage := slurm.get("repair_stage")) in _REPAIR_STAGES:
+        yield _REPAIR_STAGES[stage]
     if slurm["over_drain_limit"]:
         yield "The Slurm hooks have not drained this node, because their drain-limit is reached. Jobs still start here."
     if slurm["dry_run"]:

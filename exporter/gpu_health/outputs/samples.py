@@ -6,6 +6,7 @@ import math
 import platform
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import get_args
 
 from gpu_health import __version__
 from gpu_health.model import fitness
@@ -24,6 +25,7 @@ from gpu_health.model.facts import (
     Poll,
     Process,
 )
+from gpu_health.model.incidents import RETURNS, EventKind, IncidentLog
 from gpu_health.model.qualification import Speed
 from gpu_health.model.reading_keys import ReadingKey
 from gpu_health.model.readings import READINGS
@@ -273,6 +275,18 @@ def _slurm(report: SlurmReport) -> Iterator[Sample]:
     yield "gpu_slurm_waiting_since_timestamp_seconds", (), report.waiting_since and round(report.waiting_since, 3)
     yield "gpu_slurm_over_drain_limit", (), None if report.over_limit_at is None else 1
     yield "gpu_slurm_dry_run", (), 1 if report.is_dry_run else None
+    if report.repair_stage:
+        yield "gpu_slurm_repair_stage", (("stage", report.repair_stage),), 1
+
+
+def _incidents(log: IncidentLog) -> Iterator[Sample]:
+    for kind in get_args(EventKind):
+        if kind in RETURNS:
+            labels = (("how", kind.removeprefix("returned_")),)
+            yield "gpu_slurm_returns_total", labels, log.counts.get(kind, 0)
+            yield "gpu_slurm_outage_seconds_total", labels, round(log.outage_seconds.get(kind, 0), 3)
+        else:
+            yield "gpu_slurm_repair_events_total", (("event", kind),), log.counts.get(kind, 0)
 
 
 def _node(snapshot: Snapshot, demo: bool) -> Iterator[Sample]:
@@ -293,6 +307,8 @@ def _node(snapshot: Snapshot, demo: bool) -> Iterator[Sample]:
             yield from _samples_by_label(metric, "event", {each: facts.kernel_events.get(each, 0) for each in events})
     if snapshot.slurm:
         yield from _slurm(snapshot.slurm)
+    if snapshot.incidents:
+        yield from _incidents(snapshot.incidents)
     build = (
         ("version", __version__),
         ("python_version", platform.python_version()),

@@ -65,6 +65,7 @@ def _slurm(report: SlurmReport) -> SlurmStatus:
         "waiting_since": None if report.waiting_since is None else iso_time(report.waiting_since),
         "over_drain_limit": report.over_limit_at is not None,
         "dry_run": report.is_dry_run,
+        "repair_stage": report.repair_stage,
     }
 
 

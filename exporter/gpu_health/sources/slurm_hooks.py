@@ -29,6 +29,7 @@ REPORT_FILE, INCIDENTS_FILE = "slurm-report.json", "slurm-incidents.json"
 _MAX_AGE = 3600.0  # After this many seconds without news, Slurm may no longer call the hook.
 _READ_INTERVAL = 2.0
 _LARGEST_LOG = 2**20  # bytes
+_EMPTY_LOG = IncidentLog()
 _LATEST_TIME = 2**35  # This Unix time is in the year 3058. A report with a later time is damaged.
 
 
@@ -106,16 +107,34 @@ def as_of(report: SlurmReport | None, unix_now: float) -> SlurmReport | None:
 class SlurmHooks:
     """Caches what the hooks report, so that their files are not read for every snapshot."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, reads_incidents: bool) -> None:
+        self._folder, self._reads_incidents = folder, reads_incidents
         self._next_read_at = 0.0
         self._status: SourceStatus | None = None
         self._report: SlurmReport | None = None
+        self._incidents: IncidentLog | None = None
+        self._incidents_version: object = None
 
-    def read(self, now: float) -> tuple[SourceStatus | None, SlurmReport | None]:
-        """Returns whether the hooks work, and what they have done with the node."""
+    def read(self, now: float) -> tuple[SourceStatus | None, SlurmReport | None, IncidentLog | None]:
+        """Returns whether the hooks work, what they have done with the node, and their log of incidents."""
         if now >= self._next_read_at:
             unix_now, self._next_read_at = time.time(), now + _READ_INTERVAL
             self._status = read_status(self._folder, unix_now)
             self._report = as_of(read_report(self._folder), unix_now)
-        return self._status, self._report
+            if self._reads_incidents:
+                self._follow_incidents()
+        return self._status, self._report, self._incidents
+
+    def _follow_incidents(self) -> None:
+        """Reads the log if it has changed.
+
+        If the hooks have run but have written no log yet, the log is empty, so that its counters start at 0. A damaged
+        log is None, because counters that fell to 0 and came back would look like new events.
+        """
+        try:
+            file = os.stat(self._folder / INCIDENTS_FILE)
+        except OSError:
+            self._incidents_version, self._incidents = None, _EMPTY_LOG if self._status or self._report else None
+            return
+        if (version := (file.st_ino, file.st_ctime_ns, file.st_size)) != self._incidents_version:
+            self._incidents_version, self._incidents = version, read_incidents(self._folder)
