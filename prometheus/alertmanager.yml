@@ -25,9 +25,9 @@ receivers:
 
 # The rules already give one alert for each fault. These inhibitions also hide alerts that can wait for the repair.
 inhibit_rules:
-  # The node is about to be rebooted.
+  # The node is about to be rebooted. That a repair gave up is news, so that ticket is still sent.
   - source_matchers: [alertname="GpuNodeNeedsRepair", severity="critical"]
-    target_matchers: [alertname=~"Gpu.*", severity=~"warning|info"]
+    target_matchers: [alertname=~"Gpu.*", severity=~"warning|info", stage!="gave_up"]
     equal: [job, instance]
   # The two servers of a redundant Prometheus pair may be one evaluation apart.
   - source_matchers: [scope="gpu", severity="critical"]

@@ -48,8 +48,9 @@ groups:
       - record: gpu:runbook_server
         expr: group by (url) (label_replace(topk(1, gpu_node:up == 1), "url", "http://$1/", "instance", "(.*)"))
 
+      # A node that the Slurm hooks reboot gets 30m in all: see slurm.rules.yml.
       - alert: GpuExporterDown
-        expr: gpu_node:up == 0 or gpu_node:never_up
+        expr: (gpu_node:up == 0 or gpu_node:never_up) unless on (job, instance) gpu_node:slurm:may_reboot
         for: 10m  # longer than most reboots
         labels: {severity: warning}
         annotations:
@@ -59,6 +60,9 @@ groups:
           description: >-
             {{ if printf "gpu_node:never_up{job=%q,instance=%q}" $labels.job $labels.instance | query -}}
             This target has never answered, and most other targets of its job are GPU exporters. Nothing watches its GPUs.
+            {{- else if printf "gpu_node:slurm:repair_stage{job=%q,instance=%q,stage!='gave_up'}" $labels.job $labels.instance | query -}}
+            The node fell silent during a repair by the Slurm hooks, so it may not have come back from their reboot.
+            Nothing watches its GPUs, and the repair can't go on.
             {{- else }}Prometheus can't scrape the exporter, so nothing watches this node's GPUs.
             A hung NVIDIA driver can cause this, by keeping the exporter's container from being replaced.{{ end }}
           fix: >-
@@ -75,6 +79,7 @@ groups:
         expr: |
           gpu_node:gone
           unless on (job, instance) (last_over_time(gpu_node:kubernetes[1h]) and on () kube_node_info)
+          unless on (job, instance) gpu_node:slurm:may_reboot
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -92,6 +97,7 @@ groups:
         expr: |
           absent(gpu_exporter_build_info)
           unless on () ALERTS{alertname=~"GpuExporterDown|GpuExporterGone|GpuExporterMissing"}
+          unless on () gpu_node:slurm:may_reboot
           unless on () (
             max(kube_daemonset_status_desired_number_scheduled{daemonset=~".*gpu-health-exporter.*"}) == 0
             unless on () gpu_node:bare

@@ -137,6 +137,7 @@ def test_alertmanager_routes_by_severity_and_holds_back_what_can_wait(manager):
     cases = [
         ("GpuNodeNeedsRepair", "a", "critical", {}, "page"),
         ("GpuExporterBlind", "a", "warning", {}, "inhibited"),
+        ("GpuSlurmNeedsAdmin", "a", "warning", {"stage": "gave_up"}, "ticket"),
         ("GpuNodeNeedsRepair", "d", "warning", {}, "ticket"),
         ("GpuExporterBlind", "d", "warning", {}, "ticket"),
         ("GpuNeedsRepair", "e", "warning", gpu, "ticket"),

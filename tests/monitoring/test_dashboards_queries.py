@@ -10,11 +10,13 @@ import pytest
 
 from dashboards import DASHBOARDS, column, in_grafana, panel, panels, settings
 from gpu_health.model import xids
+from gpu_health.model.incidents import IncidentEvent, IncidentLog
 from gpu_health.outputs.catalogue import FAMILIES
 from gpu_health.sources.slurm_hooks import REPORT_FILE
 from qualifying import record
 from rig import JOB, Node, becomes
 from servers import RULES, prometheus
+from slurm_incidents import add_events
 from tools.rules.alert_texts import WHAT_TO_DO
 
 VERDICTS = [
@@ -25,6 +27,12 @@ VERDICTS = [
     "degraded mig_change_pending",
     "ready",
     "ready",
+]
+REPAIRS = [
+    IncidentEvent("returned_after_repair", 2, outage_seconds=600),
+    IncidentEvent("returned_after_repair", 3, outage_seconds=1800),
+    IncidentEvent("returned_by_itself", 4, outage_seconds=700),
+    IncidentEvent("gave_up", 5),
 ]
 IN_JOB_77 = "0::/system.slice/slurmstepd.scope/job_77/step_0/user/task_0"
 
@@ -97,24 +105,32 @@ def hurried(folder):
 def fleet_on(program, folder):
     with contextlib.ExitStack() as stack:
         sick, driverless, dead = Node(folder / "a", 7), Node(folder / "b", 2), Node(folder / "c", 1)
-        for node in (sick, driverless, dead):
+        rebooting = Node(folder / "d", 1)
+        for node in (sick, driverless, dead, rebooting):
             stack.callback(node.close)
         act_out(sick)
         driverless.fail(None, nvml=9)
-        leave_slurm_report(sick, drained_since=time.time() - 9000, waiting_since=time.time() - 7200)
+        now = time.time()
+        leave_slurm_report(sick, drained_since=now - 9000, waiting_since=now - 7200, repair_stage="gave_up")
+        leave_slurm_report(rebooting, drained_since=now - 600, repair_stage="rebooting")
+        log = add_events(sick.state, IncidentLog(), IncidentEvent("returned_by_admin", 1, outage_seconds=90_000))
         leave_slurm_report(driverless, over_limit_at=time.time(), is_dry_run=True)
         exporters = {
             "sick": sick.start("--probe.interval=1h", f"--owners.job-mapping-dir={sick.folder / 'jobs'}"),
             "driverless": driverless.start(),
             "dead": dead.start("--probe.interval=0"),
+            "rebooting": rebooting.start("--probe.interval=0"),
         }
         becomes(exporters["sick"].verdicts, VERDICTS)
         becomes(lambda: exporters["sick"].value("gpu_probe_success", gpu=5), 1)
         ports = [each.port for each in exporters.values()]
         sick.xid(0, 13)  # while job 77 is known to be there
         server = stack.enter_context(prometheus(folder / "server", ports, rules=hurried(folder), program=program))
-        server.wait_for("count(gpu_exporter_build_info) == 3")
+        server.wait_for("count(gpu_exporter_build_info) == 4")
+        server.wait_for('gpu_node:slurm:repair_stage{stage="rebooting"}')
+        add_events(sick.state, log, *REPAIRS)
         exporters["dead"].stop()
+        exporters["rebooting"].stop()
         server.wait_for("sum(job:gpu_state:sum) == 9 and on () up == 0")
         server.wait_for('gpu:symptom{reason="stuck_holder", gpu="0"}')
         yield Fleet(server, {name: f"127.0.0.1:{each.port}" for name, each in exporters.items()})
@@ -128,6 +144,7 @@ def test_every_query_has_an_answer_and_the_answers_are_true(program, tmp_path):
         every_query_has_an_answer(fleet)
         every_label_that_is_shown_exists(fleet)
         the_fleet_adds_up(fleet)
+        the_repairs_add_up(fleet)
         the_node_tells_its_story(fleet)
         the_pickers_work(fleet)
 
@@ -158,11 +175,11 @@ def every_label_that_is_shown_exists(fleet):
 
 
 def the_fleet_adds_up(fleet):
-    sick, driverless, dead = fleet.nodes.values()
+    sick, driverless, dead, rebooting = fleet.nodes.values()
     counts = {"unavailable": "4", "unknown": "0", "degraded": "1", "busy": "2", "ready": "2"}
     assert {state: fleet.shown("fleet", state.capitalize())[""] for state in counts} == counts
     becomes(lambda: fleet.shown("fleet", "GPUs by state", "state"), {key: n for key, n in counts.items() if n != "0"})
-    assert fleet.shown("fleet", "Exporters down") == {"": "1"}
+    assert fleet.shown("fleet", "Exporters down") == {"": "2"}
     assert fleet.shown("fleet", "What is wrong where", "instance", "gpu", "remedy") == {
         f"{sick} 2 probe_failed": "unavailable",
         f"{sick} 3 gpu_lost": "unavailable",
@@ -170,11 +187,13 @@ def the_fleet_adds_up(fleet):
         f"{driverless} all driver_not_loaded": "unavailable",
         f"{sick} 6 too_hot": "symptom",
         f"{dead} all exporter_down": "unknown",
+        f"{rebooting} all exporter_down": "unknown",
     }
     alerts = {
         f"{sick} 2 probe_failed": "critical",
         f"{sick} 3 gpu_lost": "critical",
         f"{sick} 6 too_hot": "warning",
+        f"{sick}  slurm_needs_admin": "warning",
         f"{dead}  exporter_down": "warning",
     }
     becomes(lambda: fleet.shown("fleet", "Firing alerts", "instance", "gpu", "reason").items() >= alerts.items(), True)
@@ -191,6 +210,19 @@ def the_fleet_adds_up(fleet):
     assert fleet.shown("fleet", "Top Xids", "xid", "xid_severity") == top
     assert fleet.shown("fleet", "Top Xids", "xid", __range_s="0") == {}
     assert fleet.shown("fleet", "Failing probes", "phase", "error") == {"context CUDA_ERROR_DEVICE_UNAVAILABLE": "1"}
+
+
+def the_repairs_add_up(fleet):
+    sick, *_, rebooting = fleet.nodes.values()
+    assert set(fleet.shown("fleet", "Under repair", "instance", "stage")) == {f"{rebooting} rebooting"}
+    waited = fleet.shown("fleet", "Repairs that gave up", "instance")
+    assert {node: float(seconds) // 3600 for node, seconds in waited.items()} == {sick: 2}
+    # The return by an admin came before the first scrape, so it is not in the time range.
+    means = {how: float(seconds) for how, seconds in fleet.shown("fleet", "Time from fault to return", "how").items()}
+    assert means == pytest.approx({"after_repair": 1200, "by_itself": 700})
+    # increase() overshoots while a series has only a few samples.
+    becomes(lambda: fleet.shown("fleet", "Returns to service", "how"), {"after_repair": "2", "by_itself": "1"})
+    assert fleet.shown("fleet", "Steps of repairs", "event") == {"gave_up": "1"}
 
 
 def the_node_tells_its_story(fleet):

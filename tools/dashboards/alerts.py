@@ -32,4 +32,4 @@ def by_runbook() -> dict[str, list[str]]:
     for rule in _RULES:
         if found := re.search(r"docs/runbooks/(\w+)\.md", rule["annotations"]["runbook_url"]):
             alerts.setdefault(found[1], []).append(rule["alert"])
-    return alerts
+    return {runbook: list(dict.fromkeys(names)) for runbook, names in alerts.items()}

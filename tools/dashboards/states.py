@@ -44,6 +44,19 @@ SEVERITIES = {
     2: Look("warning", COLOURS["degraded"]),
     3: Look("critical", COLOURS["unavailable"]),
 }
+# The stages of a repair by the Slurm hooks that has not given up.
+REPAIR_STAGES = {
+    "waiting": Look("waiting to start", GREY),
+    "resetting": Look("resetting a GPU", TEAL),
+    "rebooting": Look("rebooting", TEAL),
+    "checking": Look("checking", TEAL),
+}
+# The ways in which a node that the Slurm hooks drained returns to service.
+RETURNS = {
+    "after_repair": Look("after an automatic repair"),
+    "by_itself": Look("with no automatic repair"),
+    "by_admin": Look("by an admin"),
+}
 # A mode that can keep a process out has the colour of the state that results.
 COMPUTE_MODES = {
     1: Look("default", COLOURS["ready"]),
