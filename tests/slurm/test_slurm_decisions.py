@@ -89,6 +89,7 @@ RECURRING = condition("fault_recurring", "degraded", "investigate")
         (FIRST, [gpu(0, instances=[instance("MIG-a"), instance("MIG-b")])], {"MIG-b": "failed"}, "has not passed"),
         (NAMELESS, [gpu(0), gpu(1)], {}, None),
         (NAMELESS, [gpu(0, uuid="GPU-1")], {}, "is gone"),
+        (drained_for(NAMELESS.suspects[0]), [gpu(0), gpu(1)], {}, None),  # Its UUID was read later in the drain.
         (RELEASED, [gpu(0), gpu(1)], {}, None),
         (RELEASED, [gpu(1, index=0)], {}, "shows 1 of its 2 GPUs"),
         (WHOLE_NODE, [gpu(0), gpu(1)], {}, None),

@@ -72,11 +72,11 @@ def obstacle(
 
 def absent(drain: Drain, gpus: list[GpuStatus], expected_gpus: int) -> ResumeObstacle | None:
     """Returns an obstacle if a suspect card is gone, or if the node has fewer GPUs than expected."""
-    known_uuids = {card.uuid for card in drain.cards}
     for card in drain.suspects:
         gpu = card.find(gpus)
+        others = {known.uuid for known in drain.cards if known.address != card.address}
         # A card whose UUID was never read is known by its PCI address, and another card may now have that address.
-        if not gpu or (card.address and not card.uuid and gpu["uuid"] in known_uuids):
+        if not gpu or (card.address and not card.uuid and gpu["uuid"] in others):
             return ResumeObstacle(
                 f"the card {card.uuid or card.address or card.label} is gone, so an admin must decide"
             )
