@@ -75,8 +75,11 @@ class Guest:
             raise
 
     def reboot(self):
-        """systemd shuts down as usual. Then qemu starts afresh, since its NVMe disk may not survive a reset."""
         self._send("shell", "systemctl reboot")
+        self.wait_for_reboot()
+
+    def wait_for_reboot(self):
+        """Waits until the guest has shut down. Then qemu starts afresh, since its NVMe disk may not survive a reset."""
         self._qemu.wait(PATIENCE)
         self.switch_off()
         self.boot()

@@ -37,6 +37,10 @@ class Driver:
         files = self._guest.attempt("grep -ls stay_in_driver /proc/[0-9]*/task/*/wchan").stdout.split()
         return {int(file.split("/")[2]) for file in files}
 
+    def resets(self):
+        """How often each GPU was reset since the driver was loaded."""
+        return [int(count) for count in self._guest.run(f"cat {PARAMETERS}/resets").split(",")]
+
     def say(self, line):
         self._guest.write(f"{PARAMETERS}/say", line)
 

@@ -1,4 +1,4 @@
-"""A real Slurm with one slurmd, in a network namespace of its own. Its GPUs are links to /dev/null."""
+"""A real Slurm, usually with one slurmd, in a network namespace of its own. Its GPUs are links to /dev/null."""
 
 import contextlib
 import json
@@ -34,7 +34,6 @@ TaskPlugin=task/none
 JobAcctGatherType=jobacct_gather/none
 MpiDefault=none
 MailProg=/bin/true
-RebootProgram={folder}/reboot
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,nohold_on_prolog_fail
@@ -43,9 +42,9 @@ SlurmdParameters=config_overrides
 BatchStartTimeout=120
 MessageTimeout=60
 StateSaveLocation={folder}/saved
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool{per_node}
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 Prolog={folder}/prolog
 Epilog={folder}/epilog
 GresTypes=gpu
@@ -84,8 +83,11 @@ class Cluster:
         self._slurmd = self._exporter = None
         self._slurmd_flags = ["-N", "n1"]
 
-    def start(self, *lines, is_dynamic=False):
-        """`lines` are added to slurm.conf. A dynamic node is not in that file, and slurmd describes it instead."""
+    def start(self, *lines, is_dynamic=False, can_reboot=True, neighbours=()):
+        """`lines` are added to slurm.conf. A dynamic node is not in that file, and slurmd describes it instead.
+
+        `neighbours` are the names of more nodes besides n1, each with a slurmd of its own.
+        """
         if os.geteuid() != 0:
             missing("root")
         if self.release == NEWEST and not (UNPACKED / "unpacked-at").exists():
@@ -94,7 +96,10 @@ class Cluster:
         if is_dynamic:
             self._slurmd_flags += ["-Z", "--conf", f"{GPUS} NodeAddr={ADDRESS}"]
         node = "MaxNodeCount=2" if is_dynamic else f"NodeName=n1 NodeHostname={HOST} NodeAddr={ADDRESS} CPUs=2 {GPUS}"
-        self._write_files([node, *lines])
+        lines = [node, *lines, *[f"RebootProgram={folder}/reboot"] * can_reboot]
+        for place, name in enumerate(neighbours, 1):
+            lines.append(f"NodeName={name} NodeAddr=127.0.3.{place} Port={7000 + place} CPUs=2 {GPUS}")
+        self._write_files(lines, per_node="-%n" if neighbours else "")
         holder = self._spawn("unshare", "--net", "sleep", "infinity")
         soon(lambda: os.readlink(f"/proc/{holder.pid}/ns/net") != os.readlink("/proc/self/ns/net"))
         self.inside = [need("nsenter"), f"--net=/proc/{holder.pid}/ns/net"]
@@ -108,7 +113,9 @@ class Cluster:
         self._spawn("slurmctld", "-D")
         soon(lambda: self.run("ss", "--no-header", "--listening", "--tcp"))  # Slurm's clients wait long to try again.
         self.start_slurmd()
-        soon(lambda: self.states() - {"dynamic_norm"} == {"idle"})
+        for name in neighbours:
+            self._spawn("slurmd", "-D", "-d", self.find("slurmstepd"), "-N", name, log=f"slurmd-{name}")
+        soon(lambda: all(self.states(name) - {"dynamic_norm"} == {"idle"} for name in ("n1", *neighbours)))
 
     def set_hooks(self, node, file=None, **changes):
         """Writes the hooks' settings, with a known numbering, and with waits that don't depend on the machine."""
@@ -156,13 +163,14 @@ class Cluster:
         self.start_slurmd("-b")
         soon(lambda: self.boot_time() > stopped and not self.states() & {"not_responding", "reboot_issued"})
 
-    def _write_files(self, lines):
+    def _write_files(self, lines, per_node):
         folder = self.folder
         if self.release == NEWEST:
             lines = [*lines, f"PluginDir={UNPACKED}/usr/lib/x86_64-linux-gnu/slurm-wlm"]
             (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
         (folder / "spool").mkdir()
-        (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, host=HOST, more="\n".join(lines)))
+        config = CONFIG.format(folder=folder, host=HOST, per_node=per_node, more="\n".join(lines))
+        (folder / "slurm.conf").write_text(config)
         (folder / "gres.conf").write_text(GRES.format(folder=folder))
         for name in ("nvidia0", "nvidia1"):
             (folder / name).symlink_to(os.devnull)
@@ -276,7 +284,7 @@ class Cluster:
 
     def close(self):
         try:
-            if (self.folder / "slurmd.pid").exists():  # a job's processes are not slurmd's descendants
+            if any(self.folder.glob("slurmd-*.pid")):  # a job's processes are not slurmd's descendants
                 self.run("scancel", "--partition=all")
                 becomes(self.jobs, [])
         finally:

@@ -147,7 +147,8 @@ class SlurmNode:
         done = self._run(*command, timeout=timeout)
         if done.returncode:
             output = done.stderr.strip() or done.stdout.strip()  # scontrol reports an unknown node on standard output.
-            last_line = output.rpartition("\n")[2]
+            # After "RebootProgram isn't defined", scontrol adds a line that tells nothing.
+            last_line = re.sub(r"\n.*Unspecified error$", "", output).rpartition("\n")[2]
             raise CannotTell(printable(last_line) or f"{command[0]} exited with {done.returncode}")
         return done.stdout
 

@@ -1,5 +1,5 @@
 /*
- * Stands in for NVIDIA's kernel module: its device numbers, its files in /proc, its kernel lines and its hangs.
+ * Stands in for NVIDIA's kernel module: its device numbers, its files in /proc, its kernel lines, its hangs and its resets.
  * Like the real one, it makes no device file. The tests steer it through /sys/module/nvidia/parameters.
  */
 #include <linux/fs.h>
@@ -20,6 +20,11 @@ static struct {
 	struct pid *owner;
 } contexts[MAX_CONTEXTS];
 static DEFINE_MUTEX(contexts_lock);
+static atomic_t open_files[CONTROL_MINOR + 1];
+
+/* How often each minor number was reset. */
+static unsigned int resets[MAX_CARDS];
+module_param_array(resets, uint, &cards.count, 0444);
 
 /* A driver that is loaded again may number the same cards in another order. */
 static bool reverse_order;
@@ -98,7 +103,7 @@ static long make_context(struct file *file)
 	return place < MAX_CONTEXTS ? 0 : -ENOMEM;
 }
 
-static int end_contexts(struct inode *inode, struct file *file)
+static int end_contexts(struct file *file)
 {
 	int place;
 
@@ -110,6 +115,16 @@ static int end_contexts(struct inode *inode, struct file *file)
 		}
 	}
 	mutex_unlock(&contexts_lock);
+	return 0;
+}
+
+static long reset(unsigned int minor)
+{
+	if (!capable(CAP_SYS_ADMIN))
+		return -EPERM;
+	if (atomic_read(&open_files[minor]) > 1)
+		return -EBUSY;
+	resets[minor]++;
 	return 0;
 }
 
@@ -130,18 +145,29 @@ static long nvidia_ioctl(struct file *file, unsigned int request, unsigned long 
 		stay_in_driver(&hung_contexts, minor);
 		return make_context(file);
 	case END_CONTEXT:
-		return end_contexts(NULL, file);
+		return end_contexts(file);
+	case RESET:
+		return reset(minor);
 	}
 	return -EINVAL;
 }
 
 static int nvidia_open(struct inode *inode, struct file *file)
 {
-	return iminor(inode) == CONTROL_MINOR || iminor(inode) < cards.count ? 0 : -ENODEV;
+	if (iminor(inode) != CONTROL_MINOR && iminor(inode) >= cards.count)
+		return -ENODEV;
+	atomic_inc(&open_files[iminor(inode)]);
+	return 0;
+}
+
+static int nvidia_release(struct inode *inode, struct file *file)
+{
+	atomic_dec(&open_files[iminor(inode)]);
+	return end_contexts(file);
 }
 
 static const struct file_operations operations = {
-	.owner = THIS_MODULE, .open = nvidia_open, .release = end_contexts, .unlocked_ioctl = nvidia_ioctl
+	.owner = THIS_MODULE, .open = nvidia_open, .release = nvidia_release, .unlocked_ioctl = nvidia_ioctl
 };
 
 static int add_card(struct pci_dev *card, const struct pci_device_id *id)

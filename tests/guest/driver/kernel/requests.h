@@ -24,3 +24,5 @@ struct contexts {
 #define QUERY _IOR('F', 2, struct contexts)
 #define MAKE_CONTEXT _IO('F', 3)
 #define END_CONTEXT _IO('F', 4)
+/* It needs root, and fails with EBUSY unless the caller's file is the only one that has the GPU open. */
+#define RESET _IO('F', 5)
