@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 # The tests need no other pytest plugins, and loading them would cost each process several seconds.
 PYTEST := $(BIN)/pytest -q --disable-plugin-autoload -p xdist
 
-.PHONY: run test test-slow test-heavy lint dev environment generate dist rpm deb lock realcard bench bench-archive bench-controller bench-fleet soak
+.PHONY: run test test-slow test-heavy lint dev environment generate dist rpm deb lock realcard bench bench-archive bench-controller bench-fleet bench-repair soak
 
 # ARGS are passed to the daemon, for example: make run ARGS=--web.listen-address=127.0.0.1:9723
 run: $(VENV)/.installed
@@ -61,6 +61,9 @@ bench-controller: dev
 
 bench-fleet: dev
 	$(BIN)/python -m tools.bench.fleet $(ARGS)
+
+bench-repair: dev
+	$(BIN)/python -m tools.bench.repair $(ARGS)
 
 soak: dev
 	$(BIN)/python -m tools.bench.soak $(ARGS)
