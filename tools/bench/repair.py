@@ -134,7 +134,7 @@ def _health_check_rows(size: Size) -> Iterator[Row]:
         yield Row("health check, waiting for a place (ms)", median)
 
 
-def _repair_rows(size: Size, path: str, interval: float) -> Iterator[Row]:
+def _repair_rows(size: Size, path: str, interval: float, is_verbose: bool) -> Iterator[Row]:
     fault, steps = PATHS[path]
     with _running_node(size) as node:
         job_may_end = threading.Event()
@@ -147,6 +147,9 @@ def _repair_rows(size: Size, path: str, interval: float) -> Iterator[Row]:
         kinds = [event.kind for event in node.events]
         if [kind for kind in kinds if kind in _STEP_BEGINS] != [*steps, "test_began"] or "test_passed" not in kinds:
             raise RuntimeError(f"the repair did not take the path {path!r}")
+        if is_verbose:
+            print(*(f"{at - node.events[0].at:7.2f} {kind}" for at, kind in node.events), sep="\n", file=sys.stderr)
+            print(node.software.hooks_log.read_text(), file=sys.stderr)
         times = split_time(node.events[kinds.index("job_ended") : kinds.index("resumed") + 1])
     yield Row(f"{path}: intervals used", sum(times) / interval, target=TARGET)
     yield Row(f"{path}: of that, waiting for Slurm (s)", times.waiting)
@@ -158,6 +161,7 @@ def main() -> int:
     parser.add_argument("--interval", type=float, default=20, help="HealthCheckInterval (default: %(default)s)")
     parser.add_argument("--size", choices=SIZES, help="measure only this size")
     parser.add_argument("--path", choices=PATHS, help="measure only this repair, and no single health checks")
+    parser.add_argument("--verbose", action="store_true", help="print each repair's events and the hooks' log")
     arguments = parser.parse_args()
     if not 1 <= arguments.interval <= 3600:
         parser.error("--interval must be from 1 to 3600 seconds")
@@ -166,7 +170,7 @@ def main() -> int:
     missed = 0
     for size in [SIZES[arguments.size]] if arguments.size else SIZES.values():
         print(f"{size}:", flush=True)
-        parts = [_repair_rows(size, path, arguments.interval) for path in PATHS if arguments.path in (None, path)]
+        parts = [_repair_rows(size, path, arguments.interval, arguments.verbose) for path in PATHS if arguments.path in (None, path)]
         for row in itertools.chain(*parts, () if arguments.path else _health_check_rows(size)):
             target = f"  target {row.target:.0f}{'  missed' * row.missed}" if row.target else ""
             print(f"  {row.name:58}{row.value:8.{0 if row.name.endswith('(ms)') else 2}f}{target}", flush=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
 from gpu_health.simulator.node import SimulatedNode
+from gpu_health.slurm.settings import HookSettings
 from tests.support.daemon_process import PATIENCE, until
 from tools.bench.slurm_node.faults import Fault
 from tools.bench.slurm_node.programs import Call, Programs, Refused
@@ -39,6 +40,7 @@ class Hardware:
     reset_fails: bool = False
     boot_time: float = 1.0
     registration_time: float = 0.5  # from the end of slurmd's first health check
+    boot_grace: float = HookSettings.boot_grace
 
 
 class SlurmNode:
@@ -189,7 +191,7 @@ class SlurmNode:
             self.is_testing = False
             self.gpus.reboot()
             self._end_faults(range(len(self.gpus.gpus)), ("reset", "reboot"))
-        self.software.begin_boot_grace()
+        self.software.begin_boot_grace(self.hardware.boot_grace)
         self.software.start_daemon()
         self._note("slurmd_started")
         self.run_hook("healthcheck")  # slurmd runs a health check when it starts, and registers only after that.

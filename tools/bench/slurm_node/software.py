@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from gpu_health.simulator.node import SimulatedNode
 from tests.support import processes
@@ -27,7 +28,6 @@ status=$?
 test-ended $status
 exit $status
 """
-_BOOT_GRACE = 300  # the default of the hooks
 
 
 class Software:
@@ -43,14 +43,15 @@ class Software:
         (folder / "exporter").write_text(_EXPORTER.format(program=program, log=shlex.quote(str(self.hooks_log))))
         (folder / "exporter").chmod(0o755)
         count = len(gpus.gpus)
-        (folder / "slurm.conf").write_text(f"TaskPlugin=task/cgroup\nNodeName={NAME} Gres=gpu:{count}\n")
+        self._slurm_conf = folder / "slurm.conf"
+        self._slurm_conf.write_text(f"TaskPlugin=task/cgroup\nNodeName={NAME} Gres=gpu:{count}\n")
         (folder / "cgroup.conf").write_text("ConstrainDevices=yes\n")
         (folder / "gres.conf").write_text(f"Name=gpu File=/dev/nvidia[0-{count - 1}]\n")
         self._file = folder / "slurm-hooks.conf"
         self._settings: dict[str, object] = {
             "exporter": folder / "exporter",
             "path": f"{folder}/bin:/usr/bin:/bin",
-            "slurm-conf": folder / "slurm.conf",
+            "slurm-conf": self._slurm_conf,
             "daemon-flags": shlex.join(self._flags),
             "accept-demo": "yes",
             "boot-grace": 0,
@@ -69,12 +70,12 @@ class Software:
         self.configure({"url": f"http://127.0.0.1:{self.daemon.port}"})
         return self.daemon
 
-    def begin_boot_grace(self) -> None:
+    def begin_boot_grace(self, seconds: float) -> None:
         """Makes the hooks treat the node as just booted. They read the real uptime, which does not restart."""
-        self.configure({"boot-grace": int(time.clock_gettime(time.CLOCK_BOOTTIME)) + _BOOT_GRACE})
+        self.configure({"boot-grace": int(time.clock_gettime(time.CLOCK_BOOTTIME) + seconds)})
 
     def start_hook(self, hook: str, job: Job | None = None) -> subprocess.Popen[bytes]:
-        environment = {"SLURMD_NODENAME": NAME}
+        environment = {"SLURMD_NODENAME": NAME, "SLURM_CONF": str(self._slurm_conf)}
         if job:
             number = str(self._gpus.gpus[job.slot]["minor"])
             environment |= {"SLURM_JOB_ID": str(job.id), "SLURM_JOB_UID": str(os.getuid()), "SLURM_JOB_GPUS": number}
@@ -82,13 +83,18 @@ class Software:
             return subprocess.Popen([ROOT / "slurm" / hook, self._file], env=environment, stderr=log)
 
     def processes(self) -> dict[int, list[str]]:
-        """Returns the command line of each process that the daemon or a hook of this node has started.
+        """Returns the command line of each hook of this node, and of each command that a hook has started.
 
-        A background command has left its parent, so it is known by the node's own temporary folder in its arguments.
+        A background command has left its parent. It is known by the node's temporary folder, which is both in its
+        arguments and in the SLURM_CONF that it has inherited from the hook.
         """
-        commands = {int(name): processes.command(int(name)) for name in os.listdir("/proc") if name.isdecimal()}
-        own = f"{self._gpus.folder}/"
-        return {pid: command.split("\0")[:-1] for pid, command in commands.items() if own in command}
+        found = {}
+        for pid in (int(name) for name in os.listdir("/proc") if name.isdecimal()):
+            if f"{self._gpus.folder}/" in (command := processes.command(pid)):
+                with contextlib.suppress(OSError):
+                    if os.fsencode(f"SLURM_CONF={self._slurm_conf}\0") in Path(f"/proc/{pid}/environ").read_bytes():
+                        found[pid] = command.split("\0")[:-1]
+        return found
 
     def power_off(self) -> None:
         """Kills the daemon, the hooks and all that they have started."""
@@ -100,7 +106,9 @@ class Software:
 
         until(kill_the_rest, "the node's processes to end")
         if self.daemon:
+            family = processes.family(self.daemon.pid) if self.daemon.process.poll() is None else []
             self.daemon.kill()
+            until(lambda: not any(map(processes.alive, family)), "the daemon's children to end")
 
 
 def kill(pids: Sequence[int]) -> None:

@@ -2,10 +2,9 @@
 
 import contextlib
 import itertools
-import random
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -13,6 +12,7 @@ from typing import TypeVar
 from tools.bench.soak import history
 from tools.bench.soak.faults import FAULTS, Fault
 from tools.bench.soak.footprint import Footprint, check_flat
+from tools.bench.soak.order import Progress, shuffled_forever
 from tools.bench.soak.page import Seen, Violation
 from tools.bench.soak.stage import Stage
 from tools.bench.soak.upsets import UPSETS, Upset
@@ -21,8 +21,6 @@ from tools.bench.soak.upsets import UPSETS, Upset
 SPARED_FROM = {"daemon": 0.4, "worker": 0.75, "": float("inf")}
 
 Item = TypeVar("Item", Fault, Upset)
-# A function that takes the steps and the seconds so far, and returns the share of the run that is done.
-Progress = Callable[[int, float], float]
 
 
 @dataclass
@@ -41,13 +39,6 @@ class Outcome:
     # each process's samples, keyed by role and pid
     lives: dict[tuple[str, int], list[Footprint]] = field(default_factory=dict)
     violations: list[str] = field(default_factory=list)
-
-
-def _shuffled_forever(items: Sequence[Item], seed: str) -> Iterator[Item]:
-    """Yields the items in random order without end. Every item comes once before any item comes again."""
-    shuffler = random.Random(seed)
-    while True:
-        yield from shuffler.sample(items, len(items))
 
 
 def _next_allowed(items: Iterator[Item], done: float) -> Item:
@@ -101,7 +92,7 @@ def soak(
 ) -> Outcome:
     """Runs the soak. It stops at the first violation, so that the files in the folder show the cause."""
     outcome, began, doing = Outcome(), time.monotonic(), "the start"
-    faults, upsets = _shuffled_forever(FAULTS, f"faults {seed}"), _shuffled_forever(UPSETS, f"upsets {seed}")
+    faults, upsets = shuffled_forever(FAULTS, f"faults {seed}"), shuffled_forever(UPSETS, f"upsets {seed}")
 
     @contextlib.contextmanager
     def noting_violations() -> Iterator[None]:

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterator
 
 from tools.bench.soak.faults import FAULTS
+from tools.bench.soak.repairs import run as repairs
 from tools.bench.soak.run import Outcome
 from tools.bench.soak.stage import SPEED
 from tools.bench.soak.upsets import UPSETS
@@ -36,5 +37,17 @@ def lines(outcome: Outcome, seed: int, gpus: int) -> Iterator[str]:
         median, (worst, after) = statistics.median(each[0] for each in outcome.delays), max(outcome.delays)
         yield f"Time to the right verdict: median {median:.1f} s, at worst {worst:.1f} s ({after})."
     yield from _footprints(outcome)
-    yield f"Violations: {len(outcome.violations)}."
-    yield from (f"  {each}" for each in outcome.violations)
+
+
+def repair_lines(outcome: repairs.Outcome, seed: int) -> Iterator[str]:
+    events = outcome.events
+    yield (
+        f"Repairs, seed {seed}: {outcome.incidents} incidents in {outcome.seconds / 60:.1f} minutes, "
+        f"with a health check every {repairs.INTERVAL} s."
+    )
+    yield _paragraph("Caused", [f"{name} x{count}" for name, count in sorted(outcome.caused.items()) if count])
+    yield f"Back in service: {outcome.returned}. Rightly left to an admin: {outcome.left_to_an_admin}."
+    yield (
+        f"Jobs: {events['job_started']}. Resets: {events['reset_began']}. Reboots: {events['slurmd_started']}. "
+        f"Tests passed: {events['test_passed']} of {events['test_began']}."
+    )
