@@ -189,6 +189,16 @@ def test_a_lost_gpu_gets_one_reboot_in_a_day(site):
     assert (site.is_rebooting(), site.standing()) == (False, ("gave_up", True))
 
 
+def test_the_health_check_at_the_start_of_slurmd_is_enough_to_end_a_repair(site):
+    site.lose()
+    site.check()
+    site.boot()
+    (site.folder / "state").write_text("down+drain+reboot_issued\n")
+    assert site.run("healthcheck") == []
+    (site.folder / "state").write_text("idle+drain\n")  # slurmd has registered.
+    becomes(site.reason, "none")
+
+
 @pytest.mark.parametrize("is_mended", [True, False])
 def test_a_node_without_a_disk_knows_from_its_reason_that_it_was_rebooted(site, node, is_mended):
     site.lose()

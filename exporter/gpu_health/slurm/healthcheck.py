@@ -84,6 +84,8 @@ def _check_drained_node(hook: Hook, before: SlurmNodeState, drain: Drain) -> Non
         return
     if repair := progress.advance(hook, before, drain, hold):
         reporting.note_waiting(hook, repair.needs_admin, repair.stage)
+        if repair.stage == "checking" and (before.awaits_slurmd or not hold.status["ready"]):
+            steps.check_again_soon(hook)
         return
     if not hold.keeps_reason:
         drains.replace_findings(hook, before, hold.found, hold.status, Note(hold.note))

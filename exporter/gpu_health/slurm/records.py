@@ -51,6 +51,7 @@ class Records:
     def __init__(self, folder: StateFolder, boot_id: str, on_error: Callable[[str], None]) -> None:
         self._folder, self.boot_id, self._on_error = folder, boot_id, on_error
         self.required_test, self.reset = BackgroundRunner(folder, "trial"), BackgroundRunner(folder, "reset")
+        self.recheck = BackgroundRunner(folder, "recheck")  # the wait before an extra health check
 
     def drain(self) -> Drain | None:
         return self._read(_DRAIN, Drain)

@@ -1,4 +1,4 @@
-"""Starts a reset or a reboot, and waits for the exporter after a reset."""
+"""Starts a reset or a reboot, and waits for the exporter or for slurmd afterwards."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _PAUSE_OUTLASTS_RESET = 10.0  # seconds; a reset that runs out of time is killed
 _RESET_IS_RECENT = 60.0
 _SHARE_FOR_WAITING = 1 / 3  # the share of the health check's time for which it waits for the GPUs' first readings
 _STATUS_INTERVAL = 0.2
+_RECHECK_DELAY, _MOST_RECHECKS = 2, 15  # the seconds before an extra health check, and the most such checks in one boot
 
 
 def start(hook: Hook, node_state: SlurmNodeState, hold: Hold, need: Need) -> None:
@@ -50,6 +51,26 @@ def _start_reset(hook: Hook, planned: IncidentEvent, need: Need) -> None:
         FollowUp(hook.exporter.health_check_command(), after_a_failure=True),
     )
     hook.log.warning(f"started {shlex.join(reset)}; its output goes to {runner.log}")
+
+
+def check_again_soon(hook: Hook) -> None:
+    """Starts another health check in a moment, because the node has booted and is not ready for its test yet.
+
+    slurmd registers only after its first health check has ended, so that check can't wait for the registration. Slurm's
+    next health check may be a whole interval away.
+    """
+    runner, boot_id, now = hook.records.recheck, hook.records.boot_id, time.time()
+    last = run if (run := runner.last()) and run.boot_id == boot_id else None
+    if last and (last.is_running or last.tries >= _MOST_RECHECKS):
+        return
+    wait = ["sleep", str(_RECHECK_DELAY)]
+    runner.start(
+        BackgroundRun(shlex.join(wait), now, boot_id, now, tries=last.tries + 1 if last else 1),
+        wait,
+        hook.node.environment,
+        2 * _RECHECK_DELAY,
+        FollowUp(hook.exporter.health_check_command(), after_a_failure=True),
+    )
 
 
 def get_status(hook: Hook) -> Status:
