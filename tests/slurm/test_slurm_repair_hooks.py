@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpu_health.sources import slurm_hooks
+from processes import command
 from rig import JOB, becomes, soon
 from slurm_stand_ins import Site, drain, ours
 
@@ -249,6 +250,15 @@ def test_a_reset_that_is_killed_is_not_repeated(site):
     becomes(site.background, [])
     site.check()
     assert (len(site.resets()), site.is_rebooting()) == (1, True)
+
+
+def test_a_reset_does_not_outlive_its_pause(site, node):
+    site.wear()
+    site.start_reset()
+    starts_with_python = (pid for pid in site.background("\0pause\0") if command(pid).startswith(node.program[0]))
+    os.kill(next(starts_with_python), signal.SIGKILL)
+    becomes(site.background, [])
+    assert site.events() == "reset_started reset_failed reboot_started"
 
 
 def test_a_job_does_not_start_during_a_reset_on_a_node_that_an_admin_has_resumed(site):

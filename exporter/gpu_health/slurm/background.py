@@ -26,7 +26,12 @@ from gpu_health.state.folder import StateFolder, read_with_lock
 TIMED_OUT = 124  # the exit status of the `timeout` program when the time runs out
 # `timeout` gives the command its own process group. It passes SIGTERM on to the whole group, and sends SIGKILL 3 s
 # later. Standard output is the file of the run, so closing it releases the lock.
-_SHELL = 'timeout --kill-after=3 "$@" >&2 & echo $!; wait $!; status=$?; echo $status; exec >/dev/null 2>&1'
+# If a signal ends the command or `timeout`, the rest of the group is killed. Otherwise a reset could go on after its
+# pause has ended, or after its record says that it has ended.
+_SHELL = (
+    'timeout --kill-after=3 "$@" >&2 & echo $!; wait $!; status=$?; '
+    '[ "$status" -le 128 ] || kill -s KILL -- -$! 2>/dev/null; echo $status; exec >/dev/null 2>&1'
+)
 
 
 class BackgroundRun(NamedTuple):
