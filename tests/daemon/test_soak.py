@@ -29,4 +29,5 @@ def test_a_short_soak_breaks_no_promise():
     summary = " ".join(done.stdout.split())
     thrown = summary.partition("Not caused")[0]
     assert [fault for fault in FAULTS if fault not in thrown] == []
+    assert "Repairs, seed 39725: 1 incidents" in summary
     assert "Violations: 0." in summary

@@ -170,7 +170,11 @@ def main() -> int:
     missed = 0
     for size in [SIZES[arguments.size]] if arguments.size else SIZES.values():
         print(f"{size}:", flush=True)
-        parts = [_repair_rows(size, path, arguments.interval, arguments.verbose) for path in PATHS if arguments.path in (None, path)]
+        parts = [
+            _repair_rows(size, path, arguments.interval, arguments.verbose)
+            for path in PATHS
+            if arguments.path in (None, path)
+        ]
         for row in itertools.chain(*parts, () if arguments.path else _health_check_rows(size)):
             target = f"  target {row.target:.0f}{'  missed' * row.missed}" if row.target else ""
             print(f"  {row.name:58}{row.value:8.{0 if row.name.endswith('(ms)') else 2}f}{target}", flush=True)

@@ -103,7 +103,11 @@ class SlurmNode:
 
     def check_every(self, interval: float) -> None:
         """Makes Slurm send health checks at this interval. The next one is a whole interval from now."""
-        self._interval, self._next_check = interval, time.monotonic() + interval
+        self._interval = interval
+        self.put_off_next_check()
+
+    def put_off_next_check(self) -> None:
+        self._next_check = time.monotonic() + self._interval
 
     def run_hook(self, hook: str, job: Job | None = None) -> bool:
         """Runs a hook, and returns whether it exited with 0."""

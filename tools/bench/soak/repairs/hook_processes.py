@@ -36,7 +36,8 @@ def find(node: SlurmNode, victim: Victim) -> list[int]:
     return [pid for pid, words in found if _MATCHES[victim](words) and not (spares_prolog and "prolog" in words)]
 
 
-def are_hooks_at_rest(node: SlurmNode) -> bool:
-    """Says whether no hook is between reading the node's state and acting on it."""
+def bring_to_rest(node: SlurmNode) -> bool:
+    """Puts off the next health check, and returns whether no hook is between reading the node's state and acting."""
+    node.put_off_next_check()  # On a slow machine, one health check would follow another without a gap.
     commands = node.software.processes().values()
     return not any(_is_hook(words) or ("pause" in words and not node.is_resetting) for words in commands)

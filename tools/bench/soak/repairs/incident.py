@@ -54,7 +54,7 @@ class Incident:
     def play(self, slot: int, patience: float) -> bool:
         """Returns whether the node is back in service."""
         node, script, chance = self._node, self._script, self._chance
-        reset_time = _HANG if script.reset == "hangs" else chance.uniform(1, 4)
+        reset_time = _HANG if script.reset == "hangs" else chance.uniform(1, 6)
         node.hardware = Hardware(
             reset_time,
             reset_fails=script.reset != "works",
@@ -127,7 +127,7 @@ class Incident:
             return False
         if self._has_aged:
             return True
-        if hook_processes.are_hooks_at_rest(node):
+        if hook_processes.bring_to_rest(node):
             let_a_day_pass(node, self._rules)
             self._has_aged, self._stuck_since = True, checks - 1
         return False
@@ -189,7 +189,7 @@ class Incident:
         if not self._admin or "drain" not in node.slurm.flags or node.slurm.is_down:
             return
         act, moment = self._admin
-        is_at_rest = functools.partial(hook_processes.are_hooks_at_rest, node)
+        is_at_rest = functools.partial(hook_processes.bring_to_rest, node)
         has_come: dict[Moment, Callable[[], bool]] = {
             "after the drain": is_at_rest,
             # The health check that has just asked for a place waits for the other nodes, and then looks again.
@@ -209,3 +209,4 @@ class Incident:
         else:
             node.slurm.resume()
             rules.steps_of_the_drain.clear()
+            self._next_job = 0

@@ -83,6 +83,6 @@ def soak(folder: Path, seed: int, patience: float, progress: Progress, say: Call
 
 
 def _age_if_at_rest(node: SlurmNode, rules: Rules) -> bool:
-    if is_at_rest := hook_processes.are_hooks_at_rest(node):
+    if is_at_rest := hook_processes.bring_to_rest(node):
         let_a_day_pass(node, rules)
     return is_at_rest
