@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpu_health.sources import slurm_hooks
+from processes import command
 from rig import JOB, becomes, soon
 from slurm_stand_ins import Site, drain, ours
 
@@ -189,6 +190,16 @@ def test_a_lost_gpu_gets_one_reboot_in_a_day(site):
     assert (site.is_rebooting(), site.standing()) == (False, ("gave_up", True))
 
 
+def test_the_health_check_at_the_start_of_slurmd_is_enough_to_end_a_repair(site):
+    site.lose()
+    site.check()
+    site.boot()
+    (site.folder / "state").write_text("down+drain+reboot_issued\n")
+    assert site.run("healthcheck") == []
+    (site.folder / "state").write_text("idle+drain\n")  # slurmd has registered.
+    becomes(site.reason, "none")
+
+
 @pytest.mark.parametrize("is_mended", [True, False])
 def test_a_node_without_a_disk_knows_from_its_reason_that_it_was_rebooted(site, node, is_mended):
     site.lose()
@@ -239,6 +250,15 @@ def test_a_reset_that_is_killed_is_not_repeated(site):
     becomes(site.background, [])
     site.check()
     assert (len(site.resets()), site.is_rebooting()) == (1, True)
+
+
+def test_a_reset_does_not_outlive_its_pause(site, node):
+    site.wear()
+    site.start_reset()
+    starts_with_python = (pid for pid in site.background("\0pause\0") if command(pid).startswith(node.program[0]))
+    os.kill(next(starts_with_python), signal.SIGKILL)
+    becomes(site.background, [])
+    assert site.events() == "reset_started reset_failed reboot_started"
 
 
 def test_a_job_does_not_start_during_a_reset_on_a_node_that_an_admin_has_resumed(site):
