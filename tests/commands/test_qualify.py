@@ -491,6 +491,31 @@ def test_a_card_that_failed_by_losing_links_needs_them_back(lone):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("readings", [{"nvlinks_up": 0}, {"nvlinks_up": 12}, {"pcie_width": 8}], ids=str)
+def test_a_card_that_lacks_links_from_the_start_is_slow(qualify, readings):
+    qualify.node.read(1, **readings)
+    assert qualify() == ["passed", "slow speed"]
+    assert "a GPU of the same model has" in qualify.gpus[1]["message"]
+
+
+@pytest.mark.slow
+def test_a_bridge_that_lost_links_lets_neither_end_pass_until_clear(qualify):
+    def change():
+        for slot in range(2):
+            qualify.node.read(slot, nvlinks_up=12)
+
+    for slot in range(2):
+        qualify.node.read(slot, fabric_state=0)
+    assert qualify.during(change) == ["cant_tell peer_link"] * 2
+    qualify.node.run(0, JOB, 600)
+    assert qualify() == ["cant_tell in_use", "cant_tell peer_link"]
+    qualify.node.set(0, processes=[])
+    assert qualify() == ["cant_tell peer_link"] * 2
+    assert qualify.node.command("clear").returncode == 0
+    assert qualify() == ["passed"] * 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--gpus=0,2",)], ids=["both ends tested", "one end tested"])
 def test_a_bridge_that_goes_bad_condemns_neither_end(make_qualify, flags):
     def change():
@@ -528,7 +553,7 @@ def test_a_counter_that_can_no_longer_be_read_is_no_good_news(qualify):
         ({"speed": 0.18}, {}, None, "that its bus is rated for"),
         ({"link_speed": 1 / 16}, {"pcie_width": 1}, 16, "1 lane of the 16"),
         ({"link_speed": 1 / 16}, {"pcie_width": 1}, 1, ""),
-        ({"speed": 0.2}, {"clock_events": 0x4, "sm_mhz": 400}, None, ""),
+        ({"speed": 0.2}, {"clock_events": 0x4, "sm_mhz": 400, "power_limit_mw": 200_000}, None, ""),
     ],
     ids=["power brake", "slow memory", "x1 in a x16 slot", "x1 in a x1 slot", "low power limit"],
 )
@@ -548,6 +573,11 @@ def test_one_slow_pair_of_peers_shows(make_qualify):
     qualify.node.set(0, peer_speeds={"2": 0.5})
     assert qualify() == ["slow speed", "passed", "slow speed"]
     assert "50% from GPU 0 to GPU 2" in qualify.gpus[2]["message"]
+    assert (
+        qualify("--gpus=0,2") == ["cant_tell incomplete"] * 2
+    )  # A pair that is alone has nothing to be compared with.
+    qualify.node.set(0, peer_speeds={})
+    assert qualify() == ["passed"] * 3
 
 
 # What it refuses

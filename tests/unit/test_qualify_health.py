@@ -97,7 +97,10 @@ def test_a_burn_in_neither_adds_up_harmless_errors_nor_hides_a_burst():
     [
         (REPLAYS, (2**32 - 5, 7), "passed"),
         (REPLAYS, (10**6, 0, 900), "failed pcie"),
-        (REPLAYS, (10**6, 900), "failed pcie"),
+        (REPLAYS, (10**6, 900), "cant_tell unwatched"),
+        (REPLAYS, (5000, 0, 5000), "passed"),
+        ("gpu_ecc_lifetime_errors_total:corrected", (50_000, 49_999), "cant_tell unwatched"),
+        ("gpu_row_remap_exhausted_banks", (2, 1), "cant_tell unwatched"),
         (REPLAYS, (0, 900, 0), "failed pcie"),
         (CRC, (10**6, 0), "passed"),
         (CRC, (10**6, 900_000), "cant_tell unwatched"),  # One of the links may have been reset.
@@ -137,6 +140,10 @@ def test_lost_links_are_remembered_only_for_the_same_slot():
     failure = Qualification(gpu.uuid, gpu.address, "failed", lost_links={NVLINKS: 18})
     assert counted(NVLINKS, 12, lost_links=health.lost_links(Gpu(gpu, qualify_findings=(failure,)))) == "failed nvlink"
     assert not health.lost_links(Gpu(replace(gpu, address="0000:99:00.0"), qualify_findings=(failure,)))
+
+
+def test_links_that_were_lost_earlier_must_be_seen_again():
+    assert counted(NVLINKS, None, lost_links={NVLINKS: 18}) == "cant_tell unwatched"
 
 
 @pytest.mark.parametrize(
@@ -205,6 +212,7 @@ def below_floor(polls, slot=(None, None), machine=None, **more):
     return floor.why_below(target(readings=readings, **more))
 
 
+LOW_LIMIT = {"gpu_power_limit_watts": 200}
 SLOW_MEMORY = replace(H200_MEMORY, rate=0.18 * 4.51e12, copy_rate=0.18 * 4.26e12)
 
 
@@ -217,7 +225,9 @@ SLOW_MEMORY = replace(H200_MEMORY, rate=0.18 * 4.51e12, copy_rate=0.18 * 4.26e12
         ({SM: 356e6}, {}, "clock ran at 18%"),
         ({SM: 356e6} | event("sw_thermal"), {}, "clock ran at 18%"),
         ({SM: 700e6} | event("sw_thermal"), {}, ""),
-        ({SM: 356e6} | event("sw_power_cap"), {"memory": SLOW_MEMORY}, ""),
+        ({SM: 356e6} | event("sw_power_cap") | LOW_LIMIT, {"memory": SLOW_MEMORY}, ""),
+        ({SM: 356e6} | event("sw_power_cap"), {}, "clock ran at 18%"),
+        ({SM: 450e6} | event("sw_power_cap"), {}, ""),
         ({SM: 356e6} | event("application_clocks"), {"memory": SLOW_MEMORY}, ""),
         ({SM: 1860e6} | event("sw_power_cap"), {"memory": SLOW_MEMORY}, "The memory reached 17%"),
         ({MEMORY_CLOCK: 405e6}, {}, "memory clock ran at 13%"),
@@ -231,6 +241,8 @@ SLOW_MEMORY = replace(H200_MEMORY, rate=0.18 * 4.51e12, copy_rate=0.18 * 4.26e12
         ({LANES: 1}, {"slot": (1, 5)}, ""),
         ({LANES: 2, "gpu_pcie_link_max_width": 8}, {"slot": (16, 5)}, ""),
         ({LANES: 1}, {"machine": {"guest": True}}, ""),
+        ({LANES: 1}, {"machine": {"guest": True}, "slot": (32, 4)}, ""),
+        ({LANES: 1}, {"machine": {"guest": True}, "slot": (16, 4)}, "1 lane of the 16"),
         ({LANES: 1, GENERATION: 1}, {"machine": {"unified_memory": True}}, ""),
         ({LANES: 1, SM: 356e6}, {"machine": {"vgpu": True}}, ""),
         ({GENERATION: 1}, {}, "stayed at generation 1"),
@@ -249,6 +261,24 @@ def test_neither_rest_nor_a_moment_is_below_the_floor():
     assert not below_floor([IDLE] * 9) and not below_floor([asleep] * 9)
     assert not below_floor([asleep, braked, LOADED, LOADED, asleep, asleep, asleep, asleep])
     assert below_floor([IDLE | event("power_brake")] * 2)
+
+
+@pytest.mark.parametrize("changes", [event("power_brake"), {SM: 356e6}, {GENERATION: 1}])
+def test_a_card_is_slow_if_it_was_below_the_floor_for_most_of_a_burn_in_or_ended_there(changes):
+    good, bad = [LOADED], [LOADED | changes]
+    assert below_floor(good * 5000 + bad * 12)
+    assert below_floor(bad * 5000 + good * 3000)
+    assert not below_floor(good * 5000 + bad * 12 + good * 12)
+
+
+def test_one_poll_under_a_setting_does_not_lower_the_floor_of_the_memory():
+    held = LOADED | event("application_clocks") | {SM: 210e6}
+    assert "The memory reached" in below_floor([held] + [LOADED] * 20, memory=SLOW_MEMORY)
+
+
+def test_low_clocks_are_not_judged_if_the_driver_does_not_say_what_holds_them():
+    without_events = {key: value for key, value in LOADED.items() if "clock_event" not in key}
+    assert not below_floor([without_events | {SM: 356e6}] * 5, memory=SLOW_MEMORY)
 
 
 def test_a_card_that_was_only_below_the_floor_passes_once_it_is_above():

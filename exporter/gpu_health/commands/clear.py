@@ -33,7 +33,7 @@ from gpu_health.verdict import history_rules
 
 def _has_qualify_findings(folder: StateFolder) -> bool:
     with contextlib.suppress(ValueError):  # The file is damaged, so `check` reports no results from it either.
-        return any(result.outcome in ("failed", "slow") for result in qualify_results.read(folder))
+        return any(result.is_finding for result in qualify_results.read(folder))
     return False
 
 

@@ -383,7 +383,7 @@ class Gpu:
     has_recurred: bool = False  # whether those faults raised `fault_recurring`; they then count however old they are
     qualifying: Mapping[str, QualifyRun] = field(default_factory=dict)  # by target
     qualified: Mapping[str, Qualification] = field(default_factory=dict)  # each target's last result, of any boot
-    qualify_findings: tuple[Qualification, ...] = ()  # the failed and slow results that still apply, oldest first
+    qualify_findings: tuple[Qualification, ...] = ()  # the results that found something that stands, oldest first
 
     def qualify_run(self, target: str) -> QualifyRun | None:
         return self.qualifying.get(target) or self.qualifying.get(WHOLE_GPU)

@@ -55,6 +55,7 @@ class Qualification:
     # If the card lost PCIe lanes or NVLinks: how many it had before, by the reading's key. It needs as many to pass.
     lost_links: Mapping[str, float] = field(default_factory=dict)
     is_only_below_floor: bool = False  # whether a slow card was slow only against its own ratings
+    is_in_slow_pair: bool = False  # whether copies between a slow card and a peer were slower than other pairs' copies
     # The fields below are filled in when the result is recorded.
     number: int = 0  # rises with each result of the node, even if the clock goes back
     unix: float = 0
@@ -66,6 +67,11 @@ class Qualification:
     def proves(self) -> bool:
         """Says whether the test showed that the device computes correctly."""
         return self.outcome in ("passed", "slow")
+
+    @property
+    def is_finding(self) -> bool:
+        """Says whether the test found something that stands until the device passes, or until `clear`."""
+        return self.outcome in ("failed", "slow") or bool(self.lost_links)
 
 
 @dataclass(frozen=True)

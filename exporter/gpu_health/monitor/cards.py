@@ -21,20 +21,20 @@ def last_number(card: Card) -> int:
 
 
 def findings(card: Card) -> tuple[Qualification, ...]:
-    """Returns the card's failed and slow `qualify` results that `clear` has not ended."""
-    found = (result for result in card.qualified if result.outcome in ("failed", "slow"))
-    return tuple(result for result in found if result.number > card.cleared_through)
+    """Returns the card's `qualify` results that found something, and that `clear` has not ended."""
+    return tuple(result for result in card.qualified if result.is_finding and result.number > card.cleared_through)
 
 
 def with_result(card: Card, result: Qualification) -> Card:
     """Returns the card with a new `qualify` result added.
 
     The new result replaces the earlier results for the same target. But a "can't tell" result replaces only an earlier
-    "can't tell".
+    "can't tell", and only if that loses no record of lost links.
     """
 
     def is_kept(old: Qualification) -> bool:
-        return old.target != result.target or (result.outcome == "cant_tell" and old.outcome != "cant_tell")
+        says_more = old.outcome != "cant_tell" or not old.lost_links.keys() <= result.lost_links.keys()
+        return old.target != result.target or (result.outcome == "cant_tell" and says_more)
 
     kept = list(filter(is_kept, card.qualified))
     if len(kept) >= _MAX_RESULTS:

@@ -13,13 +13,13 @@ from typing import NamedTuple
 from gpu_health.model.facts import Poll
 from gpu_health.model.reading_keys import ReadingKey
 from gpu_health.model.readings import has_stepped_down
-from gpu_health.qualify.model import CounterFindings, Excess, Part
+from gpu_health.qualify.model import CardPart, CounterFindings, Excess
 from gpu_health.verdict import trends
 from gpu_health.verdict.hardware_rules import MEMORY_FLAGS
 
 
 class Limit(NamedTuple):
-    part: Part
+    part: CardPart
     # The most that the counter may grow in any one minute. So a burn-in neither adds up harmless errors, nor hides a
     # burst in its average. A shorter run is allowed as much as a whole minute.
     per_minute: int
@@ -53,9 +53,12 @@ LIMITS: dict[ReadingKey, Limit] = {
     "gpu_nvlink_errors_total:symbol": Limit("nvlink", 0, "NVLink symbol errors"),
 }
 _LANES: ReadingKey = "gpu_pcie_link_width"
-_NVLINKS: ReadingKey = "gpu_nvlinks:up"
+NVLINKS: ReadingKey = "gpu_nvlinks:up"
 # These readings may not fall.
-_LINKS: dict[ReadingKey, tuple[Part, str]] = {_LANES: ("pcie", "PCIe lanes"), _NVLINKS: ("nvlink", "working NVLinks")}
+_LINKS: dict[ReadingKey, tuple[CardPart, str]] = {
+    _LANES: ("pcie", "PCIe lanes"),
+    NVLINKS: ("nvlink", "working NVLinks"),
+}
 # A card that gave one of these readings must still give it after the test.
 _NEEDED = dict.fromkeys([*LIMITS, *_LINKS, *(key for _, key, _ in MEMORY_FLAGS)])
 _REPLAYS: ReadingKey = "gpu_pcie_replays_total"
@@ -66,29 +69,32 @@ class _Growth:
     """The growth of one counter: in all, and in its worst minute."""
 
     def __init__(self, value: float, at: float) -> None:
-        self.value, self._at = value, at
+        self.value, self._highest, self._at = value, value, at
         self.total = self.worst_minute = 0.0
         self._steps: deque[tuple[float, float]] = deque()  # the time and size of each step in the last minute
 
-    def note(self, value: float, at: float, step: float) -> None:
-        if step:
+    def note(self, value: float, at: float) -> None:
+        # A counter that falls and then is back at its old value was only misread, so its return is not growth.
+        step = value - (self._highest if value >= self._highest else self.value)
+        if step > 0:
             self.total += step
             # A step that took more than a minute counts as spread evenly over its time.
             self._steps.append((at, step * _MINUTE / max(_MINUTE, at - self._at)))
             while self._steps[0][0] <= at - _MINUTE:
                 self._steps.popleft()
             self.worst_minute = max(self.worst_minute, sum(size for _, size in self._steps))
-        self.value, self._at = value, at
+        self.value, self._highest, self._at = value, max(value, self._highest), at
 
 
 class CounterLog:
     """Follows the error counters and the links of one card, in memory that doesn't grow with the run's length."""
 
     def __init__(self, before: Poll, lost_links: Mapping[str, float]) -> None:
-        """`lost_links` has the lanes and NVLinks that the card had before it failed an earlier run by losing some."""
+        """`lost_links` has the lanes and NVLinks that the card had before it lost some in an earlier run."""
         self._erred_before, self._latest = before.erring, before
         self._growth: dict[ReadingKey, _Growth] = {}
-        self._given: set[ReadingKey] = set()
+        # The links that were lost earlier must be seen again, unless MIG has turned the NVLinks off.
+        self._given = {key for key in _LINKS if key in lost_links and not (key == NVLINKS and before.mig)}
         self._unclear: set[ReadingKey] = set()  # the counters whose growth may be more than was seen
         self._most = {key: lost_links.get(key, 0) for key in _LINKS}
         self._fell_to: dict[ReadingKey, float] = {}
@@ -97,7 +103,7 @@ class CounterLog:
 
     @property
     def had_nvlinks(self) -> bool:
-        return self._most[_NVLINKS] > 0
+        return self._most[NVLINKS] > 0
 
     def note(self, poll: Poll) -> None:
         if poll.at != self._latest.at:
@@ -113,7 +119,7 @@ class CounterLog:
         if lanes == self._last_lanes or not has_stepped_down(poll.telemetry):
             self._follow(_LANES, lanes)
         self._last_lanes = lanes
-        self._follow(_NVLINKS, None if poll.mig else poll.telemetry.get(_NVLINKS))  # MIG turns the links off
+        self._follow(NVLINKS, None if poll.mig else poll.telemetry.get(NVLINKS))  # MIG turns the links off
 
     def _count(self, key: ReadingKey, value: float, at: float) -> None:
         limit, growth = LIMITS[key], self._growth.get(key)
@@ -121,14 +127,11 @@ class CounterLog:
             self._growth[key] = _Growth(value, at)
             if key in self._erred_before and value > limit.per_minute:  # These errors may be old or new.
                 self._unclear.add(key)
-        elif value >= growth.value:
-            growth.note(value, at, value - growth.value)
-        elif limit.part != "nvlink":  # The counter wrapped or was reset, so all that it shows is new.
-            growth.note(value, at, value)
-        else:  # This is a sum over the links. If only one link was reset, the rest of the sum is old.
-            growth.note(value, at, 0)
-            if value > limit.per_minute:
-                self._unclear.add(key)
+            return
+        # A counter falls when it wraps, or when it or a part of it is reset. What it then shows may be old or new.
+        if limit.per_minute < value < growth.value:
+            self._unclear.add(key)
+        growth.note(value, at)
 
     def _follow(self, key: ReadingKey, count: float | None) -> None:
         if count is None:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gpu_health.common.text import listed
 from gpu_health.model.facts import Gpu, Identity
-from gpu_health.qualify.model import PARTS, Doubt, Evidence, Part, QualifyTarget
+from gpu_health.qualify.counters import NVLINKS
+from gpu_health.qualify.model import PARTS, CardPart, Doubt, Evidence, QualifyTarget
 
 
 def marks_of_replacement(target: QualifyTarget) -> Iterator[Evidence]:
@@ -48,26 +49,30 @@ def find_doubt(target: QualifyTarget) -> Doubt | None:
 
 
 def other_end(target: QualifyTarget, troubled: Sequence[Identity], in_job: bool) -> str:
-    """Names a GPU that may be the cause of the target's NVLink trouble, or returns "" if there is none.
+    """Names a device that may be the cause of the target's NVLink trouble, or returns "" if there is none.
 
     A bad link shows at both of its ends. `troubled` are the node's GPUs that have NVLink trouble, or whose links
     can't be seen any more.
     """
-    if target.is_on_switches:
-        return ""
-    others = (str(gpu) for gpu in troubled if gpu.address != target.gpu.address)
-    return next(others, "a GPU outside this job" if in_job else "")
+    ends = []
+    if not target.is_on_switches:
+        ends += [str(gpu) for gpu in troubled if gpu.address != target.gpu.address]
+        ends += ["a GPU outside this job"] * in_job
+    # Links that stay down prove no more than they did in the run in which they went down.
+    if any(result.outcome == "cant_tell" and NVLINKS in result.lost_links for result in target.uncleared_results):
+        ends.append("a GPU or switch that had trouble in an earlier test")
+    return next(iter(ends), "")
 
 
 def lost_links(gpu: Gpu) -> dict[str, float]:
-    """Returns the lanes and NVLinks that the card had in this slot, if it has failed by losing some."""
+    """Returns the lanes and NVLinks that the card had in this slot, before it lost some in an earlier run."""
     in_this_slot = (result for result in gpu.qualify_findings if result.address == gpu.identity.address)
     return {key: count for result in in_this_slot for key, count in result.lost_links.items()}
 
 
-def _said_of(part: Part, target: QualifyTarget) -> str:
+def _said_of(part: CardPart, target: QualifyTarget) -> str:
     return " ".join(excess.message for excess in target.readings.counters.excesses if excess.part == part)
 
 
-def _lacks(part: Part) -> Callable[[QualifyTarget], bool]:
+def _lacks(part: CardPart) -> Callable[[QualifyTarget], bool]:
     return lambda other: other.was_loaded and not _said_of(part, other)

@@ -34,7 +34,8 @@ _NOT_THE_GPU = {
     *(217, 711, 702),  # the machine's layout, or a display's watchdog
 }
 _UNTRIED_LINKS = (
-    "This GPU last failed in copies with its peers, so it must be tested with them. Run qualify without --gpus."
+    "An earlier test found bad or slow copies between this GPU and its peers, so it must be tested with them. "
+    "Run qualify without --gpus."
 )
 _OTHERS_CATCH_UP = 15.0  # if the test itself is at fault, the other cards show the same error within this many seconds
 
@@ -85,6 +86,7 @@ def judge(run: RunResult) -> list[JudgedTarget]:
             target.setting,
             lost_links=target.readings.counters.lost_links,
             is_only_below_floor=outcome == "slow" and not lags,
+            is_in_slow_pair=target.uuid in slow_pairs,
         )
 
     return [JudgedTarget(target, result(target)) for target in run.targets]
@@ -180,15 +182,16 @@ def _may_be_common_cause(
 
 
 def _has_untried_links(target: QualifyTarget, run: RunResult) -> bool:
-    """Says whether an earlier link failure is still untested.
+    """Says whether an earlier link failure or slow pair is still untested.
 
-    A link failure clears only after a test with two peers, or with all GPUs of the node.
+    A test with all GPUs of the node clears both. A test with two peers clears a link failure too.
     """
     had_bad_links = any(
         (result.outcome, result.cause) == ("failed", "peer_link") for result in target.uncleared_results
     )
     peers = sum(bool(link.transfer) for link in target.measured.peers)
-    return had_bad_links and peers < 2 and not speed.all_peers_were_tested(run)
+    was_in_slow_pair = any(result.is_in_slow_pair for result in target.uncleared_results)
+    return (was_in_slow_pair or (had_bad_links and peers < 2)) and not speed.all_peers_were_tested(run)
 
 
 def _judge_speed(target: QualifyTarget, lags: str, healthy: Sequence[QualifyTarget], run: RunResult) -> Finding:

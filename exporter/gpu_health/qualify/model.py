@@ -13,8 +13,8 @@ from gpu_health.model.reading_keys import ReadingKey
 from gpu_health.model.verdicts import Condition
 
 # The parts of a card that have error counters. Each name is also the cause of a failure.
-Part = Literal["ecc", "memory_wear", "pcie", "nvlink"]
-PARTS: tuple[Part, ...] = get_args(Part)
+CardPart = Literal["ecc", "memory_wear", "pcie", "nvlink"]
+PARTS: tuple[CardPart, ...] = get_args(CardPart)
 
 
 class Refusal(NamedTuple):
@@ -32,7 +32,7 @@ class SeenXid(NamedTuple):
 class Excess(NamedTuple):
     """A counter that grew past its limit, or links that were lost."""
 
-    part: Part
+    part: CardPart
     message: str
 
 
@@ -83,8 +83,9 @@ class QualifyTarget:
     # The conditions that make the target unfit and that a pass does not end, before the test and at its end.
     unfit_before: tuple[Condition, ...] = ()
     unfit: tuple[Condition, ...] = ()
+    degraded_links: tuple[Condition, ...] = ()  # the conditions about missing lanes or NVLinks at the test's end
     earlier_passes: tuple[Qualification, ...] = ()  # the results of earlier runs that this target passed
-    # Earlier "failed" and "slow" results, which are cleared if the target passes now.
+    # Earlier results that found something, which are cleared if the target passes now.
     uncleared_results: tuple[Qualification, ...] = ()
     least_memory: int = 0  # the fewest bytes that must be tested, where the GPU uses the host's memory
     is_vgpu: bool = False

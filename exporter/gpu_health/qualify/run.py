@@ -269,7 +269,8 @@ class PassRunner:
             is_at_work = self._stages.get(uuid, "start") != "start" and not measured.ended_early
             target = surroundings.with_busy_cards(target, self._setup.watch.busy_cards)
             target = replace(target, measured=measured, readings=readings[uuid], is_at_work=is_at_work)
-            target = replace(target, unfit=conditions.unfit(target, verdict))
+            unfit, degraded_links = conditions.unfit(target, verdict), conditions.degraded_links(target, verdict)
+            target = replace(target, unfit=unfit, degraded_links=degraded_links)
             if any(judge.find_evidence(target)):
                 target = replace(target, faulty_for=now - self._faulty_since.setdefault(uuid, now))
             targets.append(target)

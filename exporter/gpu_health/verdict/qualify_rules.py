@@ -43,14 +43,14 @@ def results(gpu: Gpu, target: str) -> Iterator[Condition]:
             fixes.exporter("If you trust the card without a test, clear the result", "clear", name),
             since=failed.at,
         )
-    elif findings:
+    elif slow := next((result for result in findings if result.outcome == "slow"), None):
         yield condition(
             "qualify_slow",
-            _describe(findings[0], "The GPU was slow in the qualify test"),
+            _describe(slow, "The GPU was slow in the qualify test"),
             Step("Check the card's cooling and power cables, and that it sits firmly in its slot", repair="hands_on"),
             fixes.exporter("Then test the card again, together with the node's other idle GPUs", "qualify"),
             fixes.exporter("If the card is meant to be slower, clear the result", "clear", name),
-            since=findings[0].at,
+            since=slow.at,
         )
 
 
