@@ -73,7 +73,7 @@ groups:
             {{ humanizeDuration $value | reReplaceAll " [0-9]+s$" "" }}. It gets no jobs.
           fix: >-
             Run sinfo -R -o '%N %E' to see why, and gpu-health-exporter history on the node to see what was tried.
-            Then repair the node by hand.
+            Give the node a drain reason of yours, so that the hooks leave it alone. Then repair the node by hand.
           runbook_url: *needs_admin
 
       # The whole fleet gets one page, and each node has its own alert for what makes it unfit. A fault that clears

@@ -122,5 +122,5 @@ tests:
               description: The Slurm hooks gave up their repair, and the node has waited for an admin for 3m. It gets no jobs.
               fix: >-
                 Run sinfo -R -o '%N %E' to see why, and gpu-health-exporter history on the node to see what was tried.
-                Then repair the node by hand.
+                Give the node a drain reason of yours, so that the hooks leave it alone. Then repair the node by hand.
               runbook_url: http://n/docs/runbooks/slurm_needs_admin.md

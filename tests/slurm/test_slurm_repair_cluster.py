@@ -197,7 +197,7 @@ def test_a_reboot_that_an_admin_has_cancelled_is_not_asked_for_again(cluster, no
     cluster.run("scontrol", "cancel_reboot", "n1")
     cluster.start_slurmd()
     becomes(cluster.states, {"idle"})  # Slurm ends the drain together with the request.
-    assert cluster.check_health().startswith(f"drained {LOST}; not resumed: the node had a reboot at ")
+    assert cluster.check_health().startswith(f"drained {LOST}; not resumed: the hooks try no reboot until ")
     assert steps(node) == ["reboot_started", "returned_by_admin", "gave_up"]
     assert cluster.states() == {"idle", "drain"}
     assert not was_rebooted(cluster)

@@ -1,8 +1,10 @@
 """Repairs by the real hooks and daemon on a simulated node. Slurm's commands and nvidia-smi are stand-ins."""
 
 import contextlib
+import fcntl
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,7 @@ pytestmark = pytest.mark.slow
 WORN, LOST = "GPU 1: row_remap_pending", "GPU 1: gpu_lost"
 ADMIN = ", so an admin must decide"
 REBOOTING = "Slurm is rebooting the node"
+STILL_RESETTING = "repairing (reset): the reset has not ended yet"
 # The reset lasts until the test gives it an exit status.
 NVIDIA_SMI = """\
 #!/bin/sh
@@ -186,7 +189,7 @@ def test_a_lost_gpu_gets_one_reboot_in_a_day(site):
     assert site.check() == "none"
     assert site.events() == "reboot_started reboot_done test_started test_passed returned_after_repair"
     site.lose()
-    assert f"{LOST}; not resumed: the node had a reboot at 2" in site.check()
+    assert f"{LOST}; not resumed: the hooks try no reboot until 2" in site.check()
     assert (site.is_rebooting(), site.standing()) == (False, ("gave_up", True))
 
 
@@ -208,7 +211,10 @@ def test_a_node_without_a_disk_knows_from_its_reason_that_it_was_rebooted(site, 
         file.unlink()
     site.boot()
     if is_mended:
-        assert (site.check(), site.events()) == ("none", "test_started test_passed returned_after_repair")
+        assert site.check() == "none"
+        assert site.events() == "reboot_started reboot_done test_started test_passed returned_after_repair"
+        site.lose()
+        assert "the hooks try no reboot until" in site.check()
     else:
         site.lose()
         assert site.check() == ours(f"{LOST}; not resumed after reboot: the fault is still there{ADMIN}")
@@ -217,7 +223,7 @@ def test_a_node_without_a_disk_knows_from_its_reason_that_it_was_rebooted(site, 
 def test_a_log_that_is_damaged_or_cannot_be_written_allows_no_step(site, node):
     site.lose()
     (log := node.state / slurm_hooks.INCIDENTS_FILE).write_text("{")
-    assert "the node had a reboot at" in site.check()
+    assert "the hooks try no reboot until" in site.check()
     log.unlink()
     (node.state / f".{log.name}.draft").mkdir()
     assert "the reboot did not start: the step can't be saved" in site.check()
@@ -230,8 +236,29 @@ def test_a_reboot_that_slurm_refuses_is_asked_for_again(site):
     site.program("scontrol", working.replace("reboot:n1)", "reboot:n1) echo RebootProgram is not defined; exit 1;"))
     assert site.check() == ours(f"{LOST}; not resumed: the reboot did not start: RebootProgram is not defined")
     assert site.standing() == ("gave_up", True)
+    since = site.report().waiting_since
+    site.check()
+    assert site.report().waiting_since == since
     site.program("scontrol", working)
     assert (site.check(), site.events()) == (ours(f"{LOST}; repairing (reboot): {REBOOTING}"), "gave_up reboot_started")
+
+
+def test_a_reboot_that_slurm_carries_out_after_an_error_counts(site):
+    site.lose()
+    working = (site.folder / "scontrol").read_text()
+    site.program("scontrol", working.replace("reboot:n1)", "reboot:n1) echo Socket timed out; exit 1;"))
+    site.check()
+    site.stands("idle+drain+reboot_requested", ours(f"{LOST}; repairing (reboot): {REBOOTING}"))
+    site.check()
+    assert site.events() == "gave_up reboot_started"
+
+
+def test_a_health_check_that_hangs_keeps_no_other_from_draining_the_node(site, node):
+    site.lose()
+    with (node.state / "slurm-healthcheck.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert site.check(check_timeout=12) == ours(LOST)
+    site.assert_untouched()
 
 
 def test_a_reset_that_hangs_is_killed_and_a_reboot_follows(site, node):
@@ -266,10 +293,19 @@ def test_a_job_does_not_start_during_a_reset_on_a_node_that_an_admin_has_resumed
     site.start_reset()
     site.stands("mixed")
     assert site.run("healthcheck") == []
-    assert site.run("prolog", 1, prolog_timeout=4) == drain("GPU 1: reset_required; not resumed after reset")
+    assert site.run("prolog", 1, prolog_timeout=4) == drain(f"GPU 1: reset_required; {STILL_RESETTING}")
     (site.folder / "state").write_text("idle+drain\n")
     site.end_reset()
     assert site.events() == "reset_started reset_done test_started test_passed returned_after_repair"
+
+
+def test_a_job_does_not_start_during_a_reset_whose_log_is_lost(site, node):
+    site.wear()
+    site.start_reset()
+    (node.state / slurm_hooks.INCIDENTS_FILE).unlink()
+    site.stands("mixed")
+    site.run("prolog", 1, prolog_timeout=4)
+    assert "job 77 may not start: reset_required" in site.log
 
 
 def test_a_node_is_left_alone_while_anyone_uses_it(site, node):
@@ -353,7 +389,8 @@ def test_a_repair_waits_for_a_place(site):
     assert (site.check(), site.standing()) == (waiting, ("waiting", False))
     # Another node asks for the place just before this node does.
     site.has_other_nodes("none", "none")
-    rival = f"""echo 'o9|1|idle+drain|gpu:2|{ours(f"{LOST}; repairing: about to start")}' >"$here/others"\n"""
+    claim = f"o9|{int(time.time()) - 60}|idle+drain|gpu:2|" + ours(f"{LOST}; repairing: about to start")
+    rival = f"""echo '{claim}' >"$here/others"\n"""
     site.program("scontrol", (site.folder / "scontrol").read_text() + f'[ -z "$*" ] || {rival}')
     assert site.check() == waiting
     site.assert_untouched()

@@ -103,7 +103,7 @@ def test_a_lost_card_that_had_to_be_replaced_still_has_to_be():
         (RESET, BOTH, BOTH, {}, f"the fault is still there{ADMIN}"),
         (RESET, ["reset"], ["reset"], {}, f"the fault is still there and the setting repair allows no reboot{ADMIN}"),
         (Need("reboot"), ["reset"], [], {}, f"the setting repair allows no reboot{ADMIN}"),
-        (Need("reboot"), BOTH, [], {"reboot": 1}, f"the node had a reboot at 1970-01-10T23:00Z{ADMIN}"),
+        (Need("reboot"), BOTH, [], {"reboot": 1}, f"the hooks try no reboot until 1970-01-11T23:00Z{ADMIN}"),
     ],
 )
 def test_each_step_is_taken_once_in_a_drain_and_once_in_a_day(need, allowed, in_this_drain, hours_ago, chosen):
@@ -175,15 +175,22 @@ def test_every_node_finds_the_same_queue():
         listed("gave-up", Note("no", False, BOTH)),
     ]
     for order in itertools.permutations(nodes):
-        assert limit.queue(order, NOW) == ["began", "asked-first", "a", "b"]
+        assert limit.queue(order, NOW, longest_test=3600) == ["began", "asked-first", "a", "b"]
 
 
 @pytest.mark.parametrize(
     ("states", "minutes", "has_place"),
-    [("down+drain+reboot_issued", 30, True), ("down+drain+not_responding", 90, False), ("idle+drain", 600, True)],
+    [
+        ("down+drain+reboot_issued", 30, True),
+        ("down+drain+not_responding", 90, False),
+        ("idle+drain+invalid_reg", 90, False),
+        ("idle+drain", 90, True),
+        ("idle+drain", 150, False),
+    ],
 )
 def test_a_node_that_does_not_come_back_loses_its_place(states, minutes, has_place):
-    assert bool(limit.queue([listed("a", Note("x", True), NOW - 60 * minutes, states)], NOW)) == has_place
+    holder = listed("a", Note("x", True), NOW - 60 * minutes, states)
+    assert bool(limit.queue([holder], NOW, longest_test=3600)) == has_place
 
 
 @pytest.mark.parametrize(("line", "nodes", "places"), [("", 4, 1), ("", 100, 5), ("10%", 100, 10), ("3", 100, 3)])

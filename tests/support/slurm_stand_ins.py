@@ -3,6 +3,7 @@
 import os
 import shlex
 import subprocess
+import time
 
 import pytest
 
@@ -73,7 +74,8 @@ class Site:
     def has_other_nodes(self, *reasons):
         """Adds a GPU node for each reason. It is drained, unless the reason is "none"."""
         states = {"none": "idle"}
-        rows = (f"o{n}|1|{states.get(reason, 'idle+drain')}|gpu:2|{reason}\n" for n, reason in enumerate(reasons))
+        now = int(time.time())
+        rows = (f"o{n}|{now}|{states.get(reason, 'idle+drain')}|gpu:2|{reason}\n" for n, reason in enumerate(reasons))
         (self.folder / "others").write_text("".join(rows))
 
     def stands(self, state, reason="none"):

@@ -189,7 +189,9 @@ def _drain(hook: Hook, node_state: SlurmNodeState, found: Sequence[Finding], sta
     Nothing changes if someone else has taken the node out of service.
     """
     earlier = own_drain(hook, node_state)
-    tried = incidents.tried_steps(hook, node_state) if earlier or incidents.is_resetting(hook) else ()
+    if (is_resetting := incidents.is_resetting(hook)) and note == NO_NOTE:
+        note = Note("the reset has not ended yet", is_repairing=True)
+    tried = incidents.tried_steps(hook, node_state) if earlier or is_resetting else ()
     reason = drain_reason.write(found, note._replace(tried=tried))
     if node_state.is_out_of_service and not earlier:
         hook.log.info(f"keeping the reason {node_state.reason!r}, which someone else set, instead of {reason!r}")

@@ -25,6 +25,7 @@ from gpu_health.state import pauses, qualify_runs
 from gpu_health.state.folder import StateFolder
 from gpu_health.status.findings import Finding
 
+_TIME_FOR_SLURM = 13.0  # the seconds that a health check has after `check-timeout`, as in slurm/run-hook
 _NOT_SETTINGS = ("-h", "--help", "--version")  # With these flags, argparse would exit with 0 as if the hook had run.
 _SIMULATED = "the answer is about simulated GPUs; see the setting accept-demo"
 
@@ -162,7 +163,9 @@ class Exporter(NodeClient):
         return [*self._program, "pause", *self._daemon.flags, f"--for={longest:.0f}", "--", *command]
 
     def health_check_command(self) -> list[str]:
-        return [*self._program, "slurm", "healthcheck", *([str(self._file)] if self._file else [])]
+        """Returns a health check that the hooks start. It has a time limit, because Slurm can't kill it."""
+        limit = ["timeout", "--foreground", "--signal=KILL", f"{self._hook_settings.check_timeout + _TIME_FOR_SLURM:f}"]
+        return [*limit, *self._program, "slurm", "healthcheck", *([str(self._file)] if self._file else [])]
 
     def tell_daemon(self) -> None:
         """Makes a running daemon read the state folder now, so that its next status is up to date."""

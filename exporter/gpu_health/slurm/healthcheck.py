@@ -31,6 +31,8 @@ def run(hook: Hook) -> None:
     with hook.records.lock("healthcheck", (hook.deadline - time.monotonic()) * _SHARE_FOR_WAITING) as has_lock:
         if has_lock:
             _check(hook)
+        elif not (before := hook.node.read_state()).is_out_of_service and not incidents.is_resetting(hook):
+            _check_node_in_service(hook, before)  # The other health check may hang, and a drain must not wait for it.
         else:
             hook.log.info("leaving the node to the health check that is still running")
 

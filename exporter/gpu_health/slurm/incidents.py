@@ -112,6 +112,8 @@ def catch_up(hook: Hook, node_state: SlurmNodeState) -> None:
 
     def completed(log: IncidentLog) -> IncidentLog:
         log = _with_planned_step(log, hook, node_state)
+        if "reboot" in tried and not any(event.kind == "reboot_started" for event in log.open_events):
+            log = log.with_event(_unlogged_reboot(hook, node_state))
         if not is_resetting(hook):
             log = _with_end_of_run(log, hook, hook.records.reset, _OF_A_RESET)
         reboot = log.last("reboot_started", "reboot_done")
@@ -136,6 +138,16 @@ def _with_planned_step(log: IncidentLog, hook: Hook, node_state: SlurmNodeState)
         is_named = "reboot" in drain_reason.parse_note(node_state.reason).tried
         has_started = is_named or planned.boot_id != hook.records.boot_id
     return replace(log.with_event(planned) if has_started else log, planned=None)
+
+
+def _unlogged_reboot(hook: Hook, node_state: SlurmNodeState) -> IncidentEvent:
+    """Returns the start of a reboot that only the drain reason tells of.
+
+    Slurm has carried out a request that seemed to fail, or the node has lost its log in the reboot.
+    """
+    if "REBOOT_REQUESTED" in node_state.states:
+        return _event(hook, "reboot_started")
+    return IncidentEvent("reboot_started", time.time() - time.clock_gettime(time.CLOCK_BOOTTIME))
 
 
 def _with_end_of_run(log: IncidentLog, hook: Hook, runner: BackgroundRunner, kinds: _RunEvents) -> IncidentLog:

@@ -6,7 +6,7 @@ It also pauses the routine probes of these GPUs while the job starts.
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpu_health.client.control import ProbeAnswer
@@ -43,12 +43,10 @@ class _Checked(NamedTuple):
 def run(hook: Hook, job: Job) -> bool:
     """Runs the Prolog, and returns whether the job may start."""
     _stop_required_test(hook, job)
-    being_reset = _wait_for_reset(hook)
+    reset_has_ended = _wait_for_reset(hook)
     status = hook.exporter.get_status(hook.deadline)
-    if being_reset:  # The exporter is paused, but a job that started now could lose its GPU.
-        gpus = [gpu for gpu in status["gpus"] if gpu["pci_bus_id"] in being_reset]
-        cards = [Card.of(gpu) for gpu in gpus] or [Card(address, address=address) for address in being_reset]
-        return _conclude(hook, job, JobGpus(), status, [Finding("reset_required", card) for card in cards])
+    if not reset_has_ended:  # The exporter is paused, but a job that started now could lose its GPU.
+        return _conclude(hook, job, JobGpus(), status, _findings_of_reset(hook, status))
     try:
         job_gpus = hook.find_gpus(job, status, hook.deadline)
     except CannotTell as error:
@@ -89,19 +87,23 @@ def _stop_required_test(hook: Hook, job: Job) -> None:
         hook.log.warning(f"stopping the require-pass test, because job {job.id} is about to start")
 
 
-def _wait_for_reset(hook: Hook) -> Sequence[str]:
-    """Waits for a reset of the hooks, during which someone has resumed the node.
-
-    Returns the PCI addresses of the GPUs that are still being reset after the wait.
-    """
+def _wait_for_reset(hook: Hook) -> bool:
+    """Waits for a reset of the hooks, during which someone has resumed the node. Returns False if the reset goes on."""
     until = time.monotonic() + 2 * _time_for_waiting(hook)
     while incidents.is_resetting(hook):
         if time.monotonic() >= until:
-            log = hook.records.incidents()
-            reset = log.planned or log.last("reset_started")
-            return reset.gpus if reset else ()
+            return False
         time.sleep(_RESET_CHECK_INTERVAL)
-    return ()
+    return True
+
+
+def _findings_of_reset(hook: Hook, status: Status) -> list[Finding]:
+    """Returns a finding for each GPU that is being reset, or one for the node if the log of incidents is lost."""
+    log = hook.records.incidents()
+    addresses = reset.gpus if (reset := log.planned or log.last("reset_started")) else ()
+    gpus = [gpu for gpu in status["gpus"] if gpu["pci_bus_id"] in addresses]
+    cards = [Card.of(gpu) for gpu in gpus] or [Card(address, address=address) for address in addresses]
+    return [Finding("reset_required", card) for card in cards] or [Finding("reset_required")]
 
 
 def _pause_probes(hook: Hook, job_gpus: JobGpus, seconds: float | None) -> None:

@@ -19,8 +19,9 @@ from gpu_health.slurm.slurm_conf import count_gpus
 from gpu_health.slurm.way_back import Hold
 
 CLAIM = "about to start"  # the note of a node that has asked for a place, and does not know yet whether it has one
-# A node that does not come back from its reboot can't give its place up. It loses the place after this many seconds.
-_LONGEST_ABSENCE = 3600.0
+# A node that gets no health check can't give its place up. It loses the place when its reason has not changed for this
+# many seconds. A node that may be running its test has the test's time too.
+_LONGEST_SILENCE = 3600.0
 
 
 def count_places(nodes: Sequence[ListedNode], limit: RepairLimit) -> int:
@@ -28,7 +29,7 @@ def count_places(nodes: Sequence[ListedNode], limit: RepairLimit) -> int:
     return limit.nodes or fitness.most_nodes_to_take_out(gpu_nodes, limit.share)
 
 
-def queue(nodes: Sequence[ListedNode], now: float) -> list[str]:
+def queue(nodes: Sequence[ListedNode], now: float, longest_test: float) -> list[str]:
     """Returns the names of the nodes that have a place or ask for one, in the order in which they get one.
 
     Slurm has no conditional update, so several nodes can ask for the last place at the same moment. Each of them then
@@ -37,8 +38,8 @@ def queue(nodes: Sequence[ListedNode], now: float) -> list[str]:
     ranked = []
     for node in nodes:
         note = drain_reason.parse_note(node.state.reason)
-        is_absent = "DOWN" in node.state.states or node.state.awaits_slurmd
-        has_lapsed = is_absent and now - node.reason_time > _LONGEST_ABSENCE
+        is_absent = node.state.states & {"DOWN", "INVALID_REG"} or node.state.awaits_slurmd
+        has_lapsed = now - node.reason_time > _LONGEST_SILENCE + (0 if is_absent else longest_test)
         if node.state.is_drained_by_hooks and note.is_repairing and not has_lapsed:
             ranked.append((note.text == CLAIM, node.reason_time, node.name))
     return [name for *_, name in sorted(ranked)]
@@ -51,12 +52,12 @@ def has_a_place(reason: str) -> bool:
 
 def take_a_place(hook: Hook, before: SlurmNodeState, hold: Hold) -> bool:
     """Asks for a place if one is free, and returns whether this node has got it."""
-    nodes, name = hook.node.list_nodes(), hook.node.name
+    nodes, name, longest_test = hook.node.list_nodes(), hook.node.name, hook.settings.require_pass_timeout
     places = count_places(nodes, hook.settings.repair_limit)
-    if len(set(queue(nodes, time.time())) - {name}) >= places:
+    if len(set(queue(nodes, time.time(), longest_test)) - {name}) >= places:
         return False
     drains.replace_findings(hook, before, hold.found, hold.status, Note(CLAIM, is_repairing=True))
     if len(nodes) <= places:  # Every node could have a place.
         return True
     time.sleep(drains.WAIT_FOR_OTHER_DRAINS)
-    return name not in queue(hook.node.list_nodes(), time.time())[places:]
+    return name not in queue(hook.node.list_nodes(), time.time(), longest_test)[places:]

@@ -109,7 +109,7 @@ def _why_not(option: Need, allowed: Collection[RepairStep], past: Past, may_have
         return "a reset would delete the MIG instances"
     # A start in the future means that the clock was set back.
     if step in past.last_started and abs(now - past.last_started[step]) < DAY:
-        return f"the node had a {step} at {iso_time(past.last_started[step], 'minutes')}"
+        return f"the hooks try no {step} until {iso_time(past.last_started[step] + DAY, 'minutes')}"
     return ""
 
 

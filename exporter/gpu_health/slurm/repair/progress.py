@@ -143,6 +143,7 @@ def _start(hook: Hook, before: SlurmNodeState, hold: Hold, step: Need) -> tuple[
 
     started = Standing("resetting", f"resetting GPU {listed(map(gpu_label, step.gpus))}")
     started = Standing("rebooting") if step.step == "reboot" else started
+    report = hook.records.report()
     reporting.note_waiting(hook, False, started.stage)  # The reboot may end this process at any moment.
     why_not = "Slurm did not take the request"
     try:
@@ -150,8 +151,10 @@ def _start(hook: Hook, before: SlurmNodeState, hold: Hold, step: Need) -> tuple[
     except UserError as error:
         why_not = printable(error, _LONGEST_ERROR)
     incidents.catch_up(hook, after := hook.node.read_state())
-    has_started = step.step in incidents.tried_steps(hook, after)
-    return node_state, started if has_started else _gave_up(f"the {step.step} did not start: {why_not}")
+    if step.step in incidents.tried_steps(hook, after):
+        return node_state, started
+    hook.records.save_report(report)  # The node has waited for an admin since the first refusal.
+    return node_state, _gave_up(f"the {step.step} did not start: {why_not}")
 
 
 def _gave_up(why: str) -> Standing:
