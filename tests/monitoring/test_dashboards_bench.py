@@ -22,10 +22,6 @@ def test_the_benchmark_gives_its_rules_and_panels_data_to_work_on():
         "Sources that don't work",
         "Drained by the Slurm hooks",
         "Over the drain limit",
-        "Under repair",
-        "Repairs that gave up",
         "Time from fault to return",
-        "Returns to service",
-        "Steps of repairs",
         "Firing alerts",  # from the reload of the rules until their next evaluation
     }

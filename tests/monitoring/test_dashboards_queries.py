@@ -199,8 +199,6 @@ def the_fleet_adds_up(fleet):
     becomes(lambda: fleet.shown("fleet", "Firing alerts", "instance", "gpu", "reason").items() >= alerts.items(), True)
     lost_to = {"probe_failed", "gpu_lost", "driver_not_loaded"}
     becomes(lambda: set(fleet.shown("fleet", "GPU-hours lost", "reason")), lost_to)  # it takes a sample every 15 s
-    waited = fleet.shown("fleet", "Drained by the Slurm hooks", "instance")
-    assert {node: float(seconds) // 3600 for node, seconds in waited.items()} == {sick: 2}
     assert set(fleet.shown("fleet", "Over the drain limit", "instance")) == {driverless}
     assert fleet.shown("fleet", "In a dry run") == {"": "1"}
     assert fleet.shown("fleet", "GPUs by namespace", "pod_namespace") == {"ml": "3"}
@@ -214,15 +212,15 @@ def the_fleet_adds_up(fleet):
 
 def the_repairs_add_up(fleet):
     sick, *_, rebooting = fleet.nodes.values()
-    assert set(fleet.shown("fleet", "Under repair", "instance", "stage")) == {f"{rebooting} rebooting"}
-    waited = fleet.shown("fleet", "Repairs that gave up", "instance")
-    assert {node: float(seconds) // 3600 for node, seconds in waited.items()} == {sick: 2}
+    assert fleet.shown("fleet", "Under repair") == fleet.shown("fleet", "Repairs that gave up") == {"": "1"}
+    waited = fleet.shown("fleet", "Drained by the Slurm hooks", "instance", "stage")
+    assert float(waited.pop(f"{sick} gave_up")) // 3600 == 2
+    assert waited == {f"{rebooting} rebooting": "not waiting yet"}
     # The return by an admin came before the first scrape, so it is not in the time range.
     means = {how: float(seconds) for how, seconds in fleet.shown("fleet", "Time from fault to return", "how").items()}
     assert means == pytest.approx({"after_repair": 1200, "by_itself": 700})
     # increase() overshoots while a series has only a few samples.
-    becomes(lambda: fleet.shown("fleet", "Returns to service", "how"), {"after_repair": "2", "by_itself": "1"})
-    assert fleet.shown("fleet", "Steps of repairs", "event") == {"gave_up": "1"}
+    becomes(lambda: fleet.shown("fleet", "Repaired"), {"": "2"})
 
 
 def the_node_tells_its_story(fleet):

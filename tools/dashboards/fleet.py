@@ -4,11 +4,11 @@ from grafana_foundation_sdk.models import units
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from gpu_health.model.verdicts import STATES
-from tools.dashboards import board, tables
+from tools.dashboards import board, slurm, tables
 from tools.dashboards.board import Panel, Row
 from tools.dashboards.panels import Line, chart, figure, fixed_colour, state_counts, tally
 from tools.dashboards.promql import JOB, copied, exporters_down, firing, mig_mode, ranked_problems, recent_xids, seen
-from tools.dashboards.states import COLOURS, EFFECTS, MIG_MODES, PROBLEMS, REPAIR_STAGES, RETURNS, Look, ranks
+from tools.dashboards.states import COLOURS, EFFECTS, MIG_MODES, PROBLEMS, ranks
 from tools.dashboards.tables import VALUE, Column, table
 
 MAX_PROBLEMS = 500
@@ -23,8 +23,7 @@ def dashboard() -> Dashboard:
     frame.with_variable(board.runbook_base(JOB))
     rows = [
         Row("Now", [*_counts(), _problems(), _alerts()]),
-        Row("Slurm", _slurm(), collapsed=True),
-        Row("Slurm repairs", [*_repairs(), *_returns()], collapsed=True),
+        Row("Slurm", slurm.panels(MAX_PROBLEMS), collapsed=True),
         Row("Over time", [*_history(), _hours_lost(), _reasons()]),
         Row("Use", _use()),
         Row("Xids", _xids()),
@@ -80,113 +79,6 @@ def _alerts() -> Panel:
         width=24,
         order=[tables.URGENCY, tables.NODE, tables.GPU],
     )
-
-
-def _slurm() -> list[Panel]:
-    drained, waiting = (f"gpu_slurm_{name}_since_timestamp_seconds{{{JOB}}}" for name in ("drained", "waiting"))
-    return [
-        table(
-            "Drained by the Slurm hooks",
-            f"The {MAX_PROBLEMS} nodes that have waited longest for an admin. A node does not wait yet while it runs "
-            "its last jobs or a test. Run sinfo -R to see the reasons.",
-            f"topk({MAX_PROBLEMS}, time() - {waiting} or 0 * {drained})",
-            tables.NODE,
-            Column(VALUE, "Waiting for", 150, units.DurationSeconds, looks={0: Look("not waiting yet")}),
-            empty="No node is drained by the hooks",
-            width=12,
-            height=6,
-        ),
-        table(
-            "Over the drain limit",
-            f"Up to {MAX_PROBLEMS} unfit nodes that the Slurm hooks leave in service, because drain-limit is reached.",
-            f"topk({MAX_PROBLEMS}, gpu_slurm_over_drain_limit{{{JOB}}})",
-            tables.NODE,
-            empty="No node is over the limit",
-            width=8,
-            height=6,
-            order=[tables.NODE],
-        ),
-        figure(
-            "In a dry run",
-            "Nodes on which the Slurm hooks only log what they would do.",
-            f"count(gpu_slurm_dry_run{{{JOB}}}) or 0 * count(gpu_exporter_build_info{{{JOB}}})",
-            width=4,
-            colour=COLOURS["degraded"],
-        ).height(6),
-    ]
-
-
-def _repairs() -> list[Panel]:
-    # The exporter's own series show without the alert rules. The rules add the nodes that are down for their reboot.
-    def nodes(stages: str) -> str:
-        return f"(gpu_slurm_repair_stage{{{JOB}, {stages}}} or gpu_node:slurm:repair_stage{{{JOB}, {stages}}})"
-
-    under_repair, gave_up = nodes('stage!="gave_up"'), nodes('stage="gave_up"')
-    waiting = f"gpu_slurm_waiting_since_timestamp_seconds{{{JOB}}} or gpu_node:slurm:waiting_since{{{JOB}}}"
-    return [
-        table(
-            "Under repair",
-            f"Up to {MAX_PROBLEMS} nodes that the Slurm hooks are repairing, or waiting to repair. A node whose "
-            "exporter is down shows its last known stage, if the alert rules are loaded.",
-            f"topk({MAX_PROBLEMS}, max by (job, instance, stage) {under_repair})",
-            tables.NODE,
-            Column("stage", "Stage", 150, looks=REPAIR_STAGES),
-            empty="No node is under repair",
-            height=6,
-            order=[tables.NODE],
-        ),
-        table(
-            "Repairs that gave up",
-            f"The {MAX_PROBLEMS} nodes that have waited longest for an admin after their repair gave up. Run sinfo -R "
-            "to see the reasons.",
-            f"topk({MAX_PROBLEMS}, time() - ({waiting}) and on (job, instance) {gave_up})",
-            tables.NODE,
-            Column(VALUE, "Waiting for", 150, units.DurationSeconds),
-            empty="No repair that gave up is waiting",
-            height=6,
-        ),
-    ]
-
-
-def _returns() -> list[Panel]:
-    def growth(metric: str, label: str) -> str:
-        return f"sum by ({label}) (increase({metric}{{{JOB}}}[$__range]))"
-
-    returns, how = growth("gpu_slurm_returns_total", "how"), Column("how", "Returned", looks=RETURNS)
-    step, no_return = Column("event", "Step"), "No node returned in this time range"
-    return [
-        table(
-            "Time from fault to return",
-            "The mean time from a fault until the drained node was back in service, for the returns in the time "
-            "range. It includes the wait for the node's last jobs.",
-            f"{growth('gpu_slurm_outage_seconds_total', 'how')} / ({returns} > 0)",
-            how,
-            Column(VALUE, "Mean time", 200, units.DurationSeconds, decimals=1),
-            empty=no_return,
-            width=9,
-            order=[how],
-        ),
-        table(
-            "Returns to service",
-            "How often a node that the Slurm hooks had drained came back in the time range.",
-            f"round({returns}) > 0",
-            how,
-            Column(VALUE, "Count", 90, units.LocaleFormat),
-            empty=no_return,
-            width=7,
-            order=[how],
-        ),
-        table(
-            "Steps of repairs",
-            "How often each step of a repair happened in the time range.",
-            f"round({growth('gpu_slurm_repair_events_total', 'event')}) > 0",
-            step,
-            Column(VALUE, "Count", 90, units.LocaleFormat),
-            empty="No repair in this time range",
-            width=8,
-            order=[step],
-        ),
-    ]
 
 
 def _reasons() -> Panel:

@@ -44,12 +44,13 @@ SEVERITIES = {
     2: Look("warning", COLOURS["degraded"]),
     3: Look("critical", COLOURS["unavailable"]),
 }
-# The stages of a repair by the Slurm hooks that has not given up.
+# The stages of a repair by the Slurm hooks.
 REPAIR_STAGES = {
     "waiting": Look("waiting to start", GREY),
     "resetting": Look("resetting a GPU", TEAL),
     "rebooting": Look("rebooting", TEAL),
     "checking": Look("checking", TEAL),
+    "gave_up": Look("gave up", COLOURS["unavailable"]),
 }
 # The ways in which a node that the Slurm hooks drained returns to service.
 RETURNS = {

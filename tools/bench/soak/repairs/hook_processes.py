@@ -39,5 +39,8 @@ def find(node: SlurmNode, victim: Victim) -> list[int]:
 def bring_to_rest(node: SlurmNode) -> bool:
     """Puts off the next health check, and returns whether no hook is between reading the node's state and acting."""
     node.put_off_next_check()  # On a slow machine, one health check would follow another without a gap.
+    # Slurm drains a node just after its Prolog has failed. After a resume in between, that drain would be Slurm's own.
+    if any(job.state == "RUNNING" and not job.has_steps for job in node.slurm.jobs):
+        return False
     commands = node.software.processes().values()
     return not any(_is_hook(words) or ("pause" in words and not node.is_resetting) for words in commands)
