@@ -371,6 +371,15 @@ def test_a_node_with_a_card_to_replace_is_not_repaired(site, node):
     site.assert_untouched()
 
 
+def test_a_card_to_replace_gets_no_reboot_when_it_is_lost_before_a_health_check_sees_it(site, node):
+    node.read(1, remap_failed=1)
+    site.exporter = site.start_daemon()
+    soon(lambda: site.exporter.condition("row_remap_failed"))
+    site.lose()
+    assert site.check().endswith(f"not resumed: GPU 1 must be replaced{ADMIN} (auto)")
+    site.assert_untouched()
+
+
 def test_a_card_that_keeps_failing_is_not_repaired(site):
     for _ in range(2):
         site.lose()

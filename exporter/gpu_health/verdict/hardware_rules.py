@@ -63,6 +63,11 @@ def conditions(gpu: Gpu, poll: Poll) -> Iterator[Condition]:
         )
 
 
+def marks_of_replacement(gpu: Gpu, last_poll: Poll) -> list[Condition]:
+    """Returns the conditions that the card stores for life. They still hold after the GPU has stopped answering."""
+    return [found for found in _memory(gpu, last_poll) if found.traits.action == "replace"]
+
+
 def _memory(gpu: Gpu, poll: Poll) -> Iterator[Condition]:
     reported = set()
     for reason, key, message in MEMORY_FLAGS:

@@ -129,6 +129,8 @@ def _own_conditions(
         own += mode_rules.configuration(gpu, poll, facts.machine, policy)
         own += hardware_rules.conditions(gpu, poll)
         own += link_rules.conditions(gpu, poll, neighbours, facts, policy)
+    elif gpu.poll and any(found.final_action in REPAIR_ACTIONS for found in own):  # A repair may be in vain.
+        own += hardware_rules.marks_of_replacement(gpu, gpu.poll)
     of_qualify = list(qualify_rules.results(gpu, WHOLE_GPU))
     own += [found for found in of_qualify if found.reason == "qualify_failed"]
     # Alone, `qualify_slow` or `fault_recurring` would make a GPU that has not answered look usable.
