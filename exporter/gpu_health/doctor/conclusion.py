@@ -172,6 +172,7 @@ def _for_error(error: KnownError, diagnosis: Diagnosis, seen: Environment, xids:
     """Explains the error that the user gave, when CUDA works now."""
     xid = recent_xids.likeliest(xids, recent_xids.SHOWN_FOR) if error.after_xid else None
     found = next(_for_reasons(error.reasons, diagnosis, seen), None)
+    meaning, step = f"{error.meaning} {error.if_cuda_works}".rstrip(), error.step_if_cuda_works or error.step
     if xid and xid.blame == "hardware" and (not found or found.reason != "exclusive_mode"):
         answer = _for_xid(xid)
     elif "device_out_of_range" in error.reasons and diagnosis.absent:
@@ -180,12 +181,12 @@ def _for_error(error: KnownError, diagnosis: Diagnosis, seen: Environment, xids:
         answer = found
     elif limit := next(filter(None, (start_rules.limit_behind(code, seen) for code in error.codes)), None):
         answer = Explanation(
-            f"{error.meaning} A resource limit can cause this error too. {limit.message}",
-            (limit.step, error.step),
+            f"{meaning} A resource limit can cause this error too. {limit.message}",
+            (limit.step, step),
             limit=limit,
         )
     else:
-        answer = Explanation(" ".join([error.meaning, *_error_details(error, diagnosis, seen, xid)]), (error.step,))
+        answer = Explanation(" ".join([meaning, *_error_details(error, diagnosis, seen, xid)]), (step,))
     return answer._replace(cause=f"About '{error.name}': {answer.cause}")
 
 

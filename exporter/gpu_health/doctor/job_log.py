@@ -43,8 +43,9 @@ _COMMON_WORDS_AFTER_CUDA = re.compile(
 class ReportedErrors(NamedTuple):
     """The known errors that were found in the text and the logs that the user gave."""
 
-    errors: tuple[KnownError, ...]  # The likeliest root cause comes first.
+    errors: tuple[KnownError, ...]  # the errors that may have ended the job, likeliest root cause first
     gaps: tuple[str, ...] = ()  # sentences that say which parts of a log were not read
+    survived: tuple[KnownError, ...] = ()  # the errors that the job outlived
 
 
 def _squeeze(data: bytes) -> bytes:
@@ -112,7 +113,7 @@ def from_file(path: str) -> ReportedErrors:
 
 def combined(reports: Iterable[ReportedErrors]) -> ReportedErrors:
     """Joins the errors from several texts and logs, without repeats."""
-    errors, gaps = zip(*reports, strict=True)
+    errors, gaps, _ = zip(*reports, strict=True)
     in_order = dict.fromkeys(error for some in errors for error in some)
     return ReportedErrors(tuple(sorted(in_order, key=lambda error: error.secondary)), sum(gaps, ()))
 
