@@ -12,7 +12,7 @@ from gpu_health.doctor import daemon_knowledge, environment, job_log, pytorch
 from gpu_health.doctor.conclusion import conclude
 from gpu_health.doctor.diagnosis import diagnose
 from gpu_health.doctor.known_errors import KNOWN_ERRORS
-from gpu_health.doctor.observations import Environment, Limit, Scheduler, Torch, VisibleDevice
+from gpu_health.doctor.observations import Environment, Limit, Scheduler, TensorTry, Torch, VisibleDevice
 from gpu_health.model.facts import (
     MIB,
     Driver,
@@ -47,6 +47,13 @@ NO_DRIVER = Driver(Trouble("error", "nvmlInit", 12))
 HANG = Trouble("hung", "nvmlDeviceGetPowerUsage", since=NOW - 60)
 BUSY = "RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable"
 ILLEGAL = "CUDA error: an illegal memory access was encountered"
+ECC, OOM = "CUDA error: uncorrectable ECC error encountered", "CUDA out of memory"
+ON_LOGIN_NODE = {"gpus": 0, "driver": NO_DRIVER, "bus": Bus({}), "scheduler": LOGIN}
+A100S = {"capabilities": ((8, 0), (8, 0))}
+
+
+def tensor(result, error=""):
+    return {"tensors": (TensorTry(0, result, error),)}
 
 
 def fails(code, phase="init"):
@@ -63,7 +70,7 @@ def torch(version="2.5.0", cuda="12.4", count=2, available=True, **rest):
 
 def answer(
     gpus=2, shown=None, mask=None, usage=IDLE, telemetry=None, xids=(), device=None, driver=None, machine=None,
-    known=None, error=None, notes=(), **seen,
+    known=None, error=None, notes=(), job=None, **seen,
 ):  # fmt: skip
     """`shown` has the GPUs that CUDA lists, `device` the fields of each, and `xids` are GPU 0's."""
     poll = Poll(NOW, usage, telemetry=telemetry or {})
@@ -76,7 +83,8 @@ def answer(
     shown = shown if shown is not None else () if "failure" in seen else range(gpus)
     fields = {"tried": True} | (device or {})
     devices = tuple(VisibleDevice(n, IDS[index].uuid, IDS[index], **fields) for n, index in enumerate(shown))
-    found = Environment({} if mask is None else {"CUDA_VISIBLE_DEVICES": mask}, devices, **seen)
+    variables = {"CUDA_VISIBLE_DEVICES": mask, "SLURM_JOB_ID": job}
+    found = Environment({name: value for name, value in variables.items() if value is not None}, devices, **seen)
     diagnosis = diagnose(facts, found, known or Findings(), Policy(), NOW)
     return conclude(diagnosis, found, None if error is None else job_log.from_text(error), UNIX)
 
@@ -179,6 +187,52 @@ CASES = {
     "error: a neighbour's memory": (
         {"error": "out of memory", "usage": replace(IDLE, processes=(Process(42),))}, True, "pid 42 leaves", "admin"),
     "no error in it": ({"error": "loss 0.3"}, True, "no CUDA error", "About"),
+    "a survived error": (
+        {"error": f"WARNING: {OOM}\nCANCELLED DUE TO TIME LIMIT"}, True, "time limit.*NEXT.*more time", "batch"),
+    "login node: --job": (ON_LOGIN_NODE, False, "no NVIDIA GPU.*doctor --job ID", "About"),
+    "login node: the program's error": (ON_LOGIN_NODE | {"error": OOM}, False, "smaller batch", "NVIDIA GPU|--job"),
+    "login node: the hardware's error": (ON_LOGIN_NODE | {"error": ECC}, False, "hardware.*--job ID", "NVIDIA GPU"),
+    "login node: an error from here": (ON_LOGIN_NODE | {"error": "35"}, False, "this machine.*srun", "NVIDIA GPU"),
+    "login node: no known error": (ON_LOGIN_NODE | {"error": "loss"}, False, "no CUDA error.*--job ID", "NVIDIA GPU"),
+    "login node that keeps its GPUs for jobs": (
+        {"gpus": 0, "failure": fails(100), "scheduler": LOGIN, "error": OOM}, False, "smaller batch", "only jobs"),
+    "a GPU node without its driver": (
+        {"gpus": 0, "driver": NO_DRIVER, "bus": Bus({IDS[0].address: PciDevice(IDS[0].address, "")}), "error": "100"},
+        False, "driver", "About|--job"),
+    "program's Xid beside a dead link": (
+        {"xids": [xid(31)], "known": daemon_says(0, "nvlink_down", "Down.")}, True, "nvlink_down.*either", "bug|sanit"),
+    "error and Xid beside a dead link": (
+        {"error": ILLEGAL, "xids": [xid(31)], "known": daemon_says(0, "nvlink_down", "Down.")}, True,
+        "Xid 31.*nvlink_down.*either", "bug|sanit"),
+    "error beside a dead link": (
+        {"error": ILLEGAL, "known": daemon_says(1, "nvlink_down", "Down.")}, True, "nvlink_down.*either", "usual"),
+    "this job's Xid": ({"xids": [xid(31, job="77")], "job": "77"}, True, "Xid 31.*compute-sanitizer", "not this"),
+    "another job's Xid": ({"xids": [xid(31, job="77")], "job": "78"}, True, "Nothing here stops", "bug"),
+    "another job's hardware Xid": ({"xids": [xid(94, job="77")], "job": "78"}, True, "Xid 94.*not this job", "bug"),
+    "another user's Xid": (
+        {"xids": [replace(xid(31), owner=Owner(user="ann"))], "user": "bob"}, True, "Nothing here stops", "bug"),
+    "an Xid on a shared GPU": (
+        {"xids": [xid(31)], "job": "78", "usage": replace(IDLE, processes=(Process(42, owner=Owner("77")),))}, True,
+        "may have raised the Xid.*either", "bug"),
+    "PyTorch's own error": (
+        {"torch": torch(cuda="13.0", count=0, available=False, start_error="Error 999: odd")}, False,
+        "says: Error 999: odd.*torch.cuda.init", "Install"),
+    "PyTorch with no reason": ({"torch": torch(available=False)}, False, "cause is unknown", "Install"),
+    "PyTorch that can't be imported": ({"torch": torch(problem="no libtorch")}, True, "import torch", "Install"),
+    "PyTorch for a newer minor version": (
+        {"torch": torch(cuda="13.1", **tensor("failed", "CUDA_ERROR_UNSUPPORTED_PTX_VERSION"))}, False,
+        "13.0 or older", "unknown"),
+    "a newer PyTorch that works": ({"torch": torch(cuda="14.0", **tensor("works"))}, True, "Nothing", "PyTorch"),
+    "PyTorch without code": (
+        {"torch": torch(architectures=("sm_90",), **A100S, **tensor("failed", "no kernel image is available"))}, False,
+        "capability is 8.0.*only for sm_90.*NEXT.*sm_80", "or older"),
+    "PyTorch without code, not tried": ({"torch": torch(architectures=("sm_90",), **A100S)}, False, "no code", "says"),
+    "a tensor counts before the list": (
+        {"torch": torch(architectures=("sm_90",), **A100S, **tensor("works"))}, True, "Nothing", "PyTorch"),
+    "a tensor that fails oddly": ({"torch": torch(**tensor("failed", "Odd"))}, False, "Odd.*torch.ones", "Install"),
+    "a tensor on failing memory": ({"torch": torch(**tensor("failed", ECC))}, False, "hardware.*admin", "Install"),
+    "a tensor on a full GPU": ({"torch": torch(**tensor("failed", OOM))}, True, "Nothing", "PyTorch"),
+    "a tensor on a held GPU": ({"torch": torch(**tensor("failed", BUSY))}, True, "Nothing", "PyTorch"),
 }
 # fmt: on
 
@@ -195,6 +249,15 @@ def test_every_command_can_be_pasted():
     commands = {step.command for step in (*steps, *(error.step for error in KNOWN_ERRORS)) if step.command}
     assert len(commands) > 5
     assert subprocess.run(["sh", "-n"], input="\n".join(commands), text=True).returncode == 0
+
+
+@pytest.mark.parametrize("error", KNOWN_ERRORS, ids=lambda error: error.name)
+def test_a_login_node_claims_nothing_that_it_did_not_try(error):
+    found = answer(**ON_LOGIN_NODE, error=error.spellings[0])
+    words = " ".join([found.answer.cause, as_one_line(found.answer.steps), *found.advice])
+    assert found.from_log_only and error.meaning in words
+    assert not re.search(r"(works|starts|happen|devices|hung) here|\bnow\b", words)
+    assert ("--job ID" in words) == (error.blame != "program" or error.after_xid)
 
 
 def test_an_untried_device_is_no_proof():

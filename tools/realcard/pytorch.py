@@ -56,6 +56,8 @@ def try_doctor(session: Session) -> None:
         session.lines.append(f"{name}: PyTorch {torch['version']} counts {torch['count']}, and CUDA {devices}. {cause}")
         if finished.status:
             raise Failed(f"{name}: doctor gave exit status {finished.status}")
+        tensors = ", ".join(f"cuda:{tried['cuda']} {tried['result']}" for tried in torch["tensors"])
+        session.lines.append(f"{name}: PyTorch's test tensor: {tensors or 'not tried'}")
         return dict(document)
 
     for device in ask_doctor("as it is", {})["devices"][:1]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import contextlib
+import functools
 import json
 import os
 import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 
 from gpu_health.children.launcher import Launcher
@@ -130,29 +132,32 @@ async def _examine(
     # Another driver call would only leave another stuck process.
     if hang := daemon_knowledge.certain_hang(known, seen):
         return diagnosis.without_the_driver(hang, policy, time.monotonic()), seen
-    facts, seen, now = await _try_cuda(node, variables, seen, known)
-    found = diagnosis.diagnose(facts, seen, known, policy, now)
-
-    # Without --python, skip PyTorch if it could hang in a faulty driver, or would only repeat CUDA's error.
-    is_worth_asking = seen.devices and not any(cause.needs_admin for cause in found.causes)
-    by_default = is_worth_asking and not (arguments.no_python or demo)  # A real PyTorch can't see the demo's GPUs.
-    if python := arguments.python or (by_default and pytorch.active_python(variables)):
-        torch = await pytorch.ask(python, bool(arguments.python), variables, settings.probe_timeout)
-        seen = replace(seen, torch=torch)
+    async with _device_check(node, variables, seen, known) as (device_check, cuda_timeout):
+        seen = await device_check.try_devices(await device_check.list_devices(cuda_timeout))
+        facts, now = device_check.facts(), time.monotonic()
         found = diagnosis.diagnose(facts, seen, known, policy, now)
+
+        # Without --python, skip PyTorch if it could hang in a faulty driver, or would only repeat CUDA's error.
+        is_worth_asking = seen.devices and not any(cause.needs_admin for cause in found.causes)
+        by_default = is_worth_asking and not (arguments.no_python or demo)  # A real PyTorch can't see the demo's GPUs.
+        if python := arguments.python or (by_default and pytorch.active_python(variables)):
+            # The demo's devices are not the ones that a real PyTorch would open.
+            permission = None if demo else functools.partial(device_check.devices_for_a_tensor, seen)
+            torch = await pytorch.ask(python, bool(arguments.python), variables, settings.probe_timeout, permission)
+            seen = replace(seen, torch=torch)
+            found = diagnosis.diagnose(facts, seen, known, policy, now)
     return found, seen
 
 
-async def _try_cuda(
+@contextlib.asynccontextmanager
+async def _device_check(
     node: NodeSetup, variables: Mapping[str, str], seen: Environment, known: Findings
-) -> tuple[Facts, Environment, float]:
-    """Starts CUDA and tries each device. Returns the facts, the environment with the results, and the current time."""
+) -> AsyncIterator[tuple[try_devices.DeviceCheck, float]]:
+    """Watches the GPUs for the block. Gives the check of the devices, and the time that CUDA may take to start."""
     settings, timeout = node.settings, node.settings.probe_timeout
     nvml_timeout, cuda_timeout = settings.poll_timeout + _WORKER_START, timeout
     if daemon_knowledge.may_meet_a_hang(known, seen):
         nvml_timeout, cuda_timeout = _NVML_TIMEOUT_AFTER_HANG, min(timeout, _CUDA_TIMEOUT_AFTER_HANG)
     async with watching(node, nvml_timeout, daemon_knowledge.named_uuids(seen)) as monitor:
         options = try_devices.DeviceCheckOptions(monitor, node.launcher, variables, timeout, settings.state_path, known)
-        device_check = try_devices.DeviceCheck(options, seen)
-        seen = await device_check.try_devices(await device_check.list_devices(cuda_timeout))
-        return device_check.facts(), seen, time.monotonic()
+        yield try_devices.DeviceCheck(options, seen), cuda_timeout

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpu_health.common.text import counted, describe_process, listed, size
-from gpu_health.doctor import known_errors, mask_rules, recent_xids, start_rules
+from gpu_health.doctor import log_answers, log_ranking, mask_rules, recent_xids, start_rules
 from gpu_health.doctor.diagnosis import Diagnosis, PossibleCause, usage_of
 from gpu_health.doctor.job_log import ReportedErrors
 from gpu_health.doctor.known_errors import KnownError
@@ -34,13 +34,15 @@ _FOLLOW_THE_ADVICE = Step(
 _TELL_ADMIN = Step("Use another GPU or node, and send your admin the lines above")
 # A user can work around these conditions, but only an admin can fix them.
 _ALSO_FOR_ADMIN: tuple[ReasonName, ...] = ("exclusive_mode", "cuda_init_failed", "no_visible_devices")
+_ERRORS_WITHOUT_A_GPU = {34, 35, 100}  # the codes for a stub library, no driver, and no device
+_EITHER = "the cause may be either your program or the GPU."
 _BY_BLAME = {
     "hardware": (
         "If your job failed at that time, the hardware ended it, not your program.",
         Step("Run the job again, and send your admin the lines above. If the job fails again, use another GPU"),
     ),
     "either": (
-        "If your job failed at that time, the cause may be either your program or the GPU.",
+        f"If your job failed at that time, {_EITHER}",
         Step("Run the job on another GPU. If it works there, send your admin the lines above"),
     ),
     "program": (
@@ -59,6 +61,12 @@ class Explanation(NamedTuple):
     limit: start_rules.LimitAdvice | None = None  # the resource limit that the cause names
 
 
+_NOTHING_HERE = Explanation(
+    "Nothing here stops CUDA work.",
+    (Step("If your program still fails, run doctor again with --error 'ITS MESSAGE' or --log FILE"),),
+)
+
+
 class Conclusion(NamedTuple):
     """What `doctor` tells the user at the end of its report."""
 
@@ -67,23 +75,33 @@ class Conclusion(NamedTuple):
     answer: Explanation
     advice: tuple[str, ...]
     for_admin: tuple[str, ...]
+    from_log_only: bool = False  # whether the answer is only about the user's text, since there is no GPU to try
 
 
 def conclude(diagnosis: Diagnosis, seen: Environment, reported: ReportedErrors | None, unix: float) -> Conclusion:
     """Draws the conclusion from the diagnosis, the recent Xids, and the errors that the user gave."""
-    xids = recent_xids.of((gpu.gpu for gpu in diagnosis.verdict.gpus), unix)
-    error = known_errors.explained(reported.errors[0], diagnosis.policy) if reported and reported.errors else None
+    xids = recent_xids.of(diagnosis.verdict, seen, unix)
+    reported = reported and log_ranking.at_site(reported, diagnosis.policy)
+    error = reported.errors[0] if reported and reported.errors else None
     if diagnosis.facts.paused:
         return _during_a_pause(diagnosis, error)
+    has_no_gpu = bool(diagnosis.causes) and start_rules.has_no_gpu_to_try(seen, diagnosis.facts)
+    if reported and has_no_gpu:
+        answer = _without_a_gpu(reported, _for_cause(diagnosis.causes[0], seen, ()))
+        return Conclusion(False, False, answer, tuple(log_answers.remarks(reported)), (), from_log_only=True)
     if diagnosis.causes:
         cause = _best_cause(diagnosis.causes, error)
         if cause.condition.reason == "device_out_of_range" and diagnosis.absent:
             cause = PossibleCause(diagnosis.absent[0])
         answer = _for_cause(cause, seen, xids)
+        if has_no_gpu:
+            answer = answer._replace(cause=f"{answer.cause} {start_rules.ASK_ABOUT_A_JOB.text}.")
     else:
         answer = _for_error(error, diagnosis, seen, xids) if error else next(_remarks(diagnosis, seen, xids))
     if reported and not error:
-        answer = answer._replace(cause=f"{answer.cause} The text that you gave has no CUDA error that doctor knows.")
+        step = log_answers.step_for_the_ending(reported) if answer == _NOTHING_HERE else None
+        cause_text = f"{answer.cause} {log_answers.without_a_cause(reported)}"
+        answer = answer._replace(cause=cause_text, steps=(step,) if step else answer.steps)
     return Conclusion(
         not diagnosis.causes,
         not diagnosis.causes and all(device.tried for device in seen.asked_devices),
@@ -100,6 +118,21 @@ def _during_a_pause(diagnosis: Diagnosis, error: KnownError | None) -> Conclusio
     admin_steps = (step.with_text(f"For the admin: {step.text}") for step in paused.steps)
     advice = (f"About '{error.name}': {error.meaning}",) if error else ()
     return Conclusion(False, False, Explanation(cause, (wait, *admin_steps), "paused"), advice, ())
+
+
+def _without_a_gpu(reported: ReportedErrors, here: Explanation) -> Explanation:
+    """Explains the user's text on a machine such as a login node. `here` says why CUDA does not work on it."""
+    ask = start_rules.ASK_ABOUT_A_JOB
+    if not reported.errors:
+        step = log_answers.step_for_the_ending(reported)
+        return Explanation(log_answers.without_a_cause(reported), (step, ask) if step and step != ask else (ask,))
+    error = reported.errors[0]
+    cause = f"About '{error.name}': {error.meaning}"
+    steps = [error.step, ask] if error.blame != "program" or error.after_xid else [error.step]
+    if set(error.codes) & _ERRORS_WITHOUT_A_GPU:
+        cause += " The program also gets this error if it runs on this machine, which has no GPU for it."
+        steps += [step.with_text(f"If it ran here: {step.text}") for step in here.steps[:1]]
+    return Explanation(cause, tuple(steps))
 
 
 # Explanations for when CUDA work would fail
@@ -179,6 +212,8 @@ def _for_error(error: KnownError, diagnosis: Diagnosis, seen: Environment, xids:
         answer = _for_cause(PossibleCause(diagnosis.absent[0]), seen, ())
     elif found:
         answer = found
+    elif error.after_xid and error.blame != "hardware" and (doubt := _doubt(diagnosis, seen, xid)):
+        answer = Explanation(f"{doubt}. So {_EITHER}", (_BY_BLAME["either"][1],))
     elif limit := next(filter(None, (start_rules.limit_behind(code, seen) for code in error.codes)), None):
         answer = Explanation(
             f"{meaning} A resource limit can cause this error too. {limit.message}",
@@ -188,6 +223,16 @@ def _for_error(error: KnownError, diagnosis: Diagnosis, seen: Environment, xids:
     else:
         answer = Explanation(" ".join([meaning, *_error_details(error, diagnosis, seen, xid)]), (step,))
     return answer._replace(cause=f"About '{error.name}': {answer.cause}")
+
+
+def _doubt(diagnosis: Diagnosis, seen: Environment, xid: RecentXid | None) -> str:
+    """Returns why the program can't be blamed for an error that a GPU's fault can cause too, or else nothing."""
+    if xid and xid.doubt:
+        return str(xid)
+    asked = {device.gpu.address for device in seen.asked_devices if device.gpu}
+    gpus = (gpu for gpu in diagnosis.verdict.gpus if gpu.gpu.key in asked)
+    found = next((trouble for gpu in gpus for trouble in recent_xids.troubles(gpu, diagnosis.verdict)), "")
+    return found and f"A fault of a GPU can cause this error, as a bug can. {found}"
 
 
 def _error_details(error: KnownError, diagnosis: Diagnosis, seen: Environment, xid: RecentXid | None) -> Iterator[str]:
@@ -241,8 +286,7 @@ def _remarks(diagnosis: Diagnosis, seen: Environment, xids: Sequence[RecentXid])
     yield from _for_reasons(degraded, diagnosis, seen)
     if seen.asked is None and mask_rules.hides_gpus(seen, diagnosis.facts):
         yield from _for_reasons(("visible_devices_masks",), diagnosis, seen)
-    step = Step("If your program still fails, run doctor again with --error 'ITS MESSAGE' or --log FILE")
-    yield Explanation("Nothing here stops CUDA work.", (step,))
+    yield _NOTHING_HERE
 
 
 # The advice and the lines for the admin, which are printed above the conclusion
@@ -262,12 +306,9 @@ def _advice(
     if not diagnosis.causes and (limit := start_rules.limit_behind(None, seen)) and limit != answer.limit:
         yield f"{limit.message} CUDA worked just now, but a larger program may reach the limit."
     if reported:
-        yield from reported.gaps
         if reported.errors and diagnosis.causes and answer.reason not in reported.errors[0].reasons:
             yield f"Your error is '{reported.errors[0].name}'. Fix the cause below first."
-        if later := reported.errors[1:]:
-            names = listed(repr(error.name) for error in later)
-            yield f"The log also has these errors, probably caused by the first: {names}."
+        yield from log_answers.remarks(reported)
 
 
 def _for_admin(diagnosis: Diagnosis, seen: Environment, xids: Sequence[RecentXid]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpu_health.doctor import daemon_knowledge, mask_rules, own_gpus, pytorch, start_rules
+from gpu_health.doctor import daemon_knowledge, mask_rules, own_gpus, pytorch_rules, start_rules
 from gpu_health.doctor.observations import Environment, VisibleDevice
 from gpu_health.model.facts import Facts, Fault, Gpu, Identity, ProbeRecord, Usage
 from gpu_health.model.policy import Policy
@@ -197,7 +197,7 @@ def _visible_device_conditions(seen: Environment, mask: Mask | None, facts: Fact
         yield found
     if count and seen.asked is not None and seen.asked >= count:
         yield mask_rules.out_of_range(seen, facts, seen.asked)
-    if seen.torch and (found := pytorch.judge(seen.torch, seen, facts)):
+    if seen.torch and (found := pytorch_rules.judge(seen.torch, seen, facts)):
         yield found
 
 

@@ -11,10 +11,10 @@ from dataclasses import replace
 
 from typing_extensions import TypedDict
 
-from gpu_health.doctor import recent_xids
+from gpu_health.doctor import pytorch_rules, recent_xids
 from gpu_health.doctor.conclusion import Conclusion
 from gpu_health.doctor.job_log import ReportedErrors
-from gpu_health.doctor.observations import Environment, Torch, VisibleDevice
+from gpu_health.doctor.observations import Environment, TensorTry, Torch, VisibleDevice
 from gpu_health.model.reasons import ReasonName
 from gpu_health.model.snapshot import Snapshot
 from gpu_health.model.status import Status, StepStatus
@@ -32,6 +32,12 @@ class CudaDeviceStatus(TypedDict):
     result: str
 
 
+class TensorStatus(TypedDict):
+    cuda: int
+    result: str  # "works", "failed", "timed_out" or "not_tried"
+    error: str
+
+
 class TorchStatus(TypedDict):
     python: str
     version: str
@@ -40,6 +46,9 @@ class TorchStatus(TypedDict):
     available: bool
     problem: str
     timed_out: bool
+    start_error: str
+    architectures: list[str]
+    tensors: list[TensorStatus]
 
 
 class DiagnosisStatus(TypedDict):
@@ -51,7 +60,9 @@ class DiagnosisStatus(TypedDict):
     steps: list[StepStatus]
     advice: list[str]
     for_admin: list[str]
-    errors: list[str]  # the names of the errors found by --error and --log
+    errors: list[str]  # the names of the errors found by --error and --log, the cause first
+    survived: list[str]  # those among `errors` that the job outlived
+    from_log_only: bool  # whether the answer is only about the given text, because this machine has no GPU to try
 
 
 class DoctorStatus(Status):
@@ -92,7 +103,9 @@ def document(
             "steps": list(map(status_document.step_status, answer.steps)),
             "advice": list(conclusion.advice),
             "for_admin": [heading, *conclusion.for_admin] if conclusion.for_admin else [],
-            "errors": [error.name for error in reported.errors] if reported else [],
+            "errors": [error.name for error in reported.all_errors] if reported else [],
+            "survived": [error.name for error in reported.survived] if reported else [],
+            "from_log_only": conclusion.from_log_only,
         },
     }
 
@@ -129,12 +142,24 @@ def _torch(torch: Torch) -> TorchStatus:
         "available": torch.available,
         "problem": torch.problem,
         "timed_out": torch.timed_out,
+        "start_error": torch.start_error,
+        "architectures": list(torch.architectures),
+        "tensors": list(map(_tensor, torch.tensors)),
     }
+
+
+def _tensor(tried: TensorTry) -> TensorStatus:
+    result = "not_tried" if pytorch_rules.was_crowded_out(tried) else tried.result
+    return {"cuda": tried.cuda, "result": result, "error": tried.error}
 
 
 def report(status: DoctorStatus) -> Iterator[str]:
     """Yields the lines of the text report."""
     diagnosis = status["diagnosis"]
+    if diagnosis["from_log_only"]:
+        yield from map(terminal.paragraph, diagnosis["advice"])
+        yield from _conclusion(diagnosis)
+        return
     yield from _environment(status)
     yield from _devices(status)
     yield from terminal.findings(status, with_fixes=False)
@@ -163,6 +188,11 @@ def _environment(status: DoctorStatus) -> Iterator[str]:
         yield "CUDA_VISIBLE_DEVICES is not set."
     if torch := status["torch"]:
         yield terminal.line(f"PyTorch: {torch['version'] or torch['problem']} ({torch['python']})")
+        for tensor in torch["tensors"]:
+            result = ": ".join(filter(None, (tensor["result"].replace("_", " "), tensor["error"])))
+            yield terminal.line(f"PyTorch's test tensor on cuda:{tensor['cuda']}: {result}")
+        if torch["available"] and not torch["tensors"]:
+            yield "PyTorch's test tensor was not tried on any device."
 
 
 def _devices(status: DoctorStatus) -> Iterator[str]:
@@ -178,12 +208,15 @@ def _devices(status: DoctorStatus) -> Iterator[str]:
 def _conclusion(diagnosis: DiagnosisStatus) -> Iterator[str]:
     if diagnosis["reason"] == "paused":
         yield terminal.paint("doctor can't tell now whether CUDA works here.", "unknown")
+    elif diagnosis["from_log_only"]:
+        yield terminal.paint("No GPU can be tried here, so this answer comes only from your text.", "unknown")
     elif not diagnosis["works"]:
         yield terminal.paint("CUDA work would fail here.", "unavailable")
     elif diagnosis["proven"]:
         yield terminal.paint("CUDA works here.", "ready")
     else:
         yield terminal.paint("CUDA starts here, but not every device could be tried.", "unknown")
-    yield terminal.paragraph(diagnosis["cause"] if diagnosis["works"] else f"Cause: {diagnosis['cause']}")
+    is_plain = diagnosis["works"] or diagnosis["from_log_only"]
+    yield terminal.paragraph(diagnosis["cause"] if is_plain else f"Cause: {diagnosis['cause']}")
     # This line is never wrapped, so that its command can be pasted.
     yield terminal.line(f"Next step: {diagnosis['next_step']}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pwd
 import resource
 import shutil
 from collections.abc import Iterable, Mapping
@@ -52,7 +53,15 @@ def read(variables: Mapping[str, str], procfs: Path, sysfs: Path, asked: int | N
         scheduler=scheduler(variables, host.in_slurm_job(procfs)),
         limits=low_limits(),
         bus=PciScanner(sysfs).scan(),
+        user=_user_name(),
     )
+
+
+def _user_name() -> str:
+    try:
+        return printable(pwd.getpwuid(os.getuid()).pw_name)
+    except KeyError:
+        return ""
 
 
 def scheduler(variables: Mapping[str, str], in_slurm_cgroup: bool) -> Scheduler:

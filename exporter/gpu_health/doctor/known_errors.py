@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Literal, NamedTuple
 
 from gpu_health.model import xids
@@ -31,6 +32,7 @@ class KnownError(NamedTuple):
     reasons: tuple[ReasonName, ...] = ()
     after_xid: bool = False  # whether a GPU fault during a job can cause this error
     secondary: bool = False  # This error usually follows another one, so any other error in the log is explained first.
+    from_another_rank: bool = False  # whether a rank gets this secondary error when another rank has ended
     # CUDA's text for the error, if other programs print the same words. The words match only when the log marks them as
     # a CUDA error.
     common_words: str = ""
@@ -226,7 +228,7 @@ KNOWN_ERRORS = (
         "invalid access of peer GPU memory over NVLink or a hardware error", "either",
         ("Invalid access of peer GPU memory over nvlink", "CUDA_ERROR_CONTAINED"), (226,),
         "Either a peer GPU's memory went away (for example, because another rank died), or a GPU or link failed.",
-        _TELL_ADMIN, ("nvswitch_fault", "nvlink_down"), after_xid=True, secondary=True),
+        _TELL_ADMIN, ("nvswitch_fault", "nvlink_down"), after_xid=True, secondary=True, from_another_rank=True),
     KnownError(
         "device doesn't have valid Grid license", "node",
         ("have valid Grid license", "CUDA_ERROR_DEVICE_NOT_LICENSED"), (102,),
@@ -264,11 +266,12 @@ KNOWN_ERRORS = (
          "Watchdog caught collective operation timeout"), (),
         "One rank failed or fell behind, or the network failed. Look for the cause in the rank that failed first.",
         Step("Run the job again with NCCL_DEBUG=INFO, and run doctor on each of the job's nodes"),
-        ("nvswitch_fault", "nvlink_down", "fabric_degraded"), after_xid=True, secondary=True),
+        ("nvswitch_fault", "nvlink_down", "fabric_degraded"), after_xid=True, secondary=True, from_another_rank=True),
 )
 # fmt: on
 
 
+@functools.cache
 def of_xid(number: int, is_fatal: bool) -> KnownError:
     """Returns the error for an Xid that a user gave, as the default settings judge it."""
     return explained(KnownError(f"Xid {number}", "either", (), (), "", _TELL_ADMIN, xid=number, xid_is_fatal=is_fatal))

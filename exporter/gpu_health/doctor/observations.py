@@ -29,6 +29,14 @@ class VisibleDevice:
     works_without_mps: bool = False
 
 
+class TensorTry(NamedTuple):
+    """What happened when PyTorch was told to compute with a tiny tensor on one device."""
+
+    cuda: int
+    result: Literal["works", "failed", "timed_out", "not_tried"]
+    error: str = ""
+
+
 @dataclass(frozen=True)
 class Torch:
     """What the user's PyTorch reports."""
@@ -41,6 +49,13 @@ class Torch:
     timed_out: bool = False
     python: str = ""
     requested: bool = True  # True if --python named the interpreter, False if it is the first on the PATH
+    start_error: str = ""  # PyTorch's own words for why CUDA is not available
+    architectures: tuple[str, ...] = ()  # what the build has code for, such as sm_90 and compute_90
+    capabilities: tuple[tuple[int, int], ...] = ()  # each device's compute capability; empty if unknown
+    tensors: tuple[TensorTry, ...] = ()
+
+    def capability_of(self, cuda: int) -> tuple[int, int] | None:
+        return self.capabilities[cuda] if cuda < len(self.capabilities) else None
 
     @property
     def is_missing(self) -> bool:
@@ -93,6 +108,7 @@ class Environment:
     limits: Mapping[LimitName, Limit] = field(default_factory=dict)
     # The PCI bus. It is used only to explain why CUDA fails, and never to count a job's GPUs as missing.
     bus: Bus | None = None
+    user: str = ""  # the name of the user who runs `doctor`, if known
 
     @property
     def mask(self) -> str | None:

@@ -1,38 +1,46 @@
-"""Asks the user's own Python what its PyTorch sees, and judges the answer."""
+"""Asks the user's own Python what its PyTorch sees, and has that PyTorch compute with a tiny tensor."""
 
 from __future__ import annotations
 
 import ast
 import asyncio
 import contextlib
-import math
-import re
+import os
 import shutil
+import signal
 import subprocess
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
+from typing import Any
 
 from gpu_health.children.channel import PROBE_NAME
-from gpu_health.common.text import counted, duration, printable
-from gpu_health.doctor.observations import Environment, Torch
-from gpu_health.model.facts import Facts
-from gpu_health.model.verdicts import Condition, Step, condition
+from gpu_health.common.files import memory_file
+from gpu_health.common.text import duration, printable
+from gpu_health.doctor.observations import TensorTry, Torch
 from gpu_health.sources.child import GRACE
-from gpu_health.sources.external_command import ExternalCommand
 
-_ANSWER_PREFIX = b"torch answers: "
-_CHECK_EVERY = 0.02  # the seconds between two checks for whether Python has ended
-# This script creates no CUDA context. It removes the current folder, which -c adds to sys.path, because another user
-# could have put a harmful torch.py there.
-# The script imports only torch and built-in modules, because the job's PYTHONPATH may replace any other module.
+# Given what PyTorch sees, this gives the devices on which PyTorch may make a context, for as long as it is open.
+Permission = Callable[[Torch], AbstractAsyncContextManager[Sequence[int]]]
+
+_ANSWER, _TENSOR = "torch answers: ", "torch tried: "
+_CHECK_EVERY = 0.02  # the seconds between two checks for an answer
+_MOST_OUTPUT = 2**18
+_LONGEST_ERROR = 400
+# This script first says what PyTorch sees, which creates no CUDA context. It then reads the numbers of the devices on
+# which it may create one.
+# It removes the current folder, which -c adds to sys.path, because another user could have put a harmful torch.py
+# there. It imports only torch, built-in modules and one that torch needs, because the job's PYTHONPATH may replace any
+# other module.
 # PyTorch opens the driver. So, like a probe, the script takes a name that `pause` looks for, and ends when `doctor`
 # ends or is suspended.
 _SCRIPT = f"""
-import sys
+import sys, posix
 if sys.path[:1] == [""]:
     del sys.path[0]
 try:
-    import _thread, posix, time
+    import _thread, time
     def stat(pid):
         with open("/proc/%s/stat" % pid, "rb") as file:
             return file.read().rpartition(b") ")[2].split()
@@ -45,13 +53,61 @@ try:
         file.write({PROBE_NAME!r})
 except Exception:
     pass
+
+def say(prefix, answer):
+    print("\\n" + prefix + ascii(answer), flush=True)
+
+def describe(error):
+    return ("%s: %s" % (type(error).__name__, error))[:2000]
+
+def or_else(default, question):
+    try:
+        return question()
+    except Exception:
+        return default
+
+def why_unavailable(warned):
+    try:
+        torch.cuda.init()
+    except AttributeError:
+        pass
+    except Exception as error:
+        warned.append(describe(error))
+    return " ".join(dict.fromkeys(text.partition("(Triggered internally")[0] for text in warned))
+
+warned = []
 try:
+    import warnings
+    warnings.showwarning = lambda message, *_, **__: warned.append(str(message)[:2000])
     import torch
-    count = int(torch.cuda.device_count())
-    answer = [str(torch.__version__), str(torch.version.cuda or ""), count, bool(torch.cuda.is_available()), ""]
+    warned[:] = [text for text in warned if "CUDA" in text]
+    warnings.simplefilter("always", UserWarning)
+    count, available = int(torch.cuda.device_count()), bool(torch.cuda.is_available())
+    answer = dict(version=str(torch.__version__), cuda=str(torch.version.cuda or ""), count=count, available=available)
+    if available:
+        answer["architectures"] = or_else([], lambda: [str(name) for name in torch.cuda.get_arch_list()])
+        answer["capabilities"] = or_else(
+            [], lambda: [[int(part) for part in torch.cuda.get_device_capability(n)] for n in range(count)])
+    else:
+        answer["error"] = why_unavailable(warned)
 except BaseException as error:
-    answer = ["", "", 0, False, "%s: %s" % (type(error).__name__, error)]
-print("\\n" + {_ANSWER_PREFIX.decode()!r} + ascii(answer), flush=True)
+    answer = dict(problem=describe(error))
+say({_ANSWER!r}, answer)
+
+for number in map(int, sys.stdin.readline().split()):
+    try:
+        # Some versions of PyTorch also make a context on the current device, which is cuda:0 until it is set.
+        if hasattr(torch.cuda, "set_device"):
+            torch.cuda.set_device(number)
+        (torch.ones(1, device="cuda:%d" % number) + 1).item()
+        say({_TENSOR!r}, [number, "works", ""])
+    except (AttributeError, TypeError) as error:
+        # These come from a changed or incomplete torch module, and say nothing about CUDA.
+        say({_TENSOR!r}, [number, "not_tried", describe(error)])
+    except BaseException as error:
+        say({_TENSOR!r}, [number, "failed", describe(error)])
+        break
+posix._exit(0)
 """
 
 
@@ -62,93 +118,120 @@ def active_python(variables: Mapping[str, str]) -> str | None:
     return next(filter(None, found), None)
 
 
-async def ask(python: str, requested: bool, variables: Mapping[str, str], timeout: float) -> Torch:
-    """Asks this Python what its PyTorch sees. The job's variables are passed on unchanged, PYTHONPATH included."""
-    return replace(await _answer(python, variables, timeout), python=printable(python), requested=requested)
+async def ask(
+    python: str, requested: bool, variables: Mapping[str, str], timeout: float, permission: Permission | None = None
+) -> Torch:
+    """Asks this Python what its PyTorch sees, and tries a tensor where `permission` allows it.
 
-
-async def _run_script(python: str, variables: Mapping[str, str], timeout: float) -> tuple[int | None, bytes]:
-    """Returns the script's exit status, or None if it timed out, and the end of its output. Cancelling kills it."""
-    with contextlib.closing(ExternalCommand([python, "-c", _SCRIPT], variables)) as script:
-        try:
-            status = await _status_within(script.process, timeout)
-        finally:
-            if script.process.poll() is None:
-                script.kill()
-                await _status_within(script.process, GRACE)
-        return status, script.end_of_output()
-
-
-async def _status_within(child: subprocess.Popen[bytes], timeout: float) -> int | None:
-    for _ in range(math.ceil(timeout / _CHECK_EVERY)):
-        if child.poll() is not None:
-            break
-        await asyncio.sleep(_CHECK_EVERY)
-    return child.poll()
-
-
-async def _answer(python: str, variables: Mapping[str, str], timeout: float) -> Torch:
+    The job's variables are passed on unchanged, PYTHONPATH included. Cancelling kills the Python.
+    """
     try:
-        status, output = await _run_script(python, variables, timeout)
+        with memory_file("output") as output:  # A stuck child would keep a pipe open, so a file is used.
+            torch = await _examine(_Script(python, variables, output.fileno()), timeout, permission)
     except OSError as error:
-        return Torch(problem=f"Python can't be run: {error.strerror}")
-    _, marked, answer = output.rpartition(_ANSWER_PREFIX)
-    with contextlib.suppress(ValueError, TypeError, SyntaxError):
-        if marked:
-            version, cuda_version, count, available, problem = ast.literal_eval(answer.partition(b"\n")[0].decode())
-            return Torch(printable(version), printable(cuda_version), int(count), bool(available), printable(problem))
+        torch = Torch(problem=f"Python can't be run: {error.strerror}")
+    return replace(torch, python=printable(python), requested=requested)
+
+
+class _Script:
+    """The script, running in the user's Python."""
+
+    def __init__(self, python: str, variables: Mapping[str, str], output: int) -> None:
+        self._output = output
+        self.process = subprocess.Popen(
+            [python, "-c", _SCRIPT],
+            bufsize=0,
+            env=variables,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def answers(self, prefix: str) -> list[Any]:
+        """Returns the whole answers with this prefix that the script has given so far."""
+        text = os.pread(self._output, _MOST_OUTPUT, max(0, os.fstat(self._output).st_size - _MOST_OUTPUT))
+        answers = []
+        for line in text.decode(errors="replace").split("\n")[:-1]:
+            if line.startswith(prefix):
+                with contextlib.suppress(ValueError, SyntaxError):
+                    answers.append(ast.literal_eval(line.removeprefix(prefix)))
+        return answers
+
+    def allow(self, devices: Sequence[int]) -> None:
+        """Tells the script on which devices to try a tensor. It can be told only once."""
+        if (pipe := self.process.stdin) and not pipe.closed:
+            with contextlib.suppress(OSError), pipe:
+                pipe.write(f"{' '.join(map(str, devices))}\n".encode())
+
+    async def wait(self, timeout: float, for_prefix: str = "") -> None:
+        """Waits until the script has ended, or has given an answer with the prefix."""
+        deadline = time.monotonic() + timeout
+        while self.process.poll() is None and time.monotonic() < deadline:
+            if for_prefix and self.answers(for_prefix):
+                return
+            await asyncio.sleep(_CHECK_EVERY)
+
+    async def end(self) -> None:
+        self.allow(())
+        if self.process.poll() is None:
+            with contextlib.suppress(OSError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            await self.wait(GRACE)
+
+
+async def _examine(script: _Script, timeout: float, permission: Permission | None) -> Torch:
+    async with contextlib.AsyncExitStack() as held:
+        try:
+            await script.wait(timeout, _ANSWER)
+            torch = _first_answer(script, timeout)
+            if not (permission and torch.available and torch.cuda_version):
+                return torch
+            devices = await held.enter_async_context(permission(torch))
+            script.allow(devices)
+            await script.wait(timeout if devices else 0)
+            return replace(torch, tensors=_tensors(script, devices, timeout))
+        finally:
+            await script.end()  # The contexts end before the permission does.
+
+
+def _short(error: object) -> str:
+    """Puts PyTorch's error on one line, without the general hints that follow every CUDA error."""
+    text = str(error)
+    for hint in ("\nSearch for `", "\nCUDA kernel errors might", "\nException raised from"):
+        text = text.partition(hint)[0]
+    return printable(" ".join(text.split()), _LONGEST_ERROR).rstrip(".")
+
+
+def _first_answer(script: _Script, timeout: float) -> Torch:
+    status = script.process.poll()
+    with contextlib.suppress(ValueError, TypeError, AttributeError, IndexError):
+        answer = script.answers(_ANSWER)[-1]
+        return Torch(
+            printable(answer.get("version", "")),
+            printable(answer.get("cuda", "")),
+            int(answer.get("count", 0)),
+            bool(answer.get("available")),
+            _short(answer.get("problem", "")),
+            start_error=_short(answer.get("error", "")),
+            architectures=tuple(map(printable, answer.get("architectures", ()))),
+            capabilities=tuple((int(major), int(minor)) for major, minor in answer.get("capabilities", ())),
+        )
     if status is None:
         return Torch(problem=f"Python did not answer within {duration(timeout)}", timed_out=True)
     return Torch(problem=f"Python ended with status {status} and no answer")
 
 
-def judge(torch: Torch, seen: Environment, facts: Facts) -> Condition | None:
-    """Returns a condition if PyTorch can't use CUDA, or counts a different number of devices than the driver."""
-    count, supported = len(seen.devices), facts.driver.cuda_version
-    newest = f"CUDA {supported}" if supported else "the driver's CUDA version"
-    install = Step(f"Install a PyTorch built for {newest} or older into that Python")
-    if torch.problem or not torch.cuda_version:
-        found = _without_cuda(torch, install)
-        # Without --python, the job may not use PyTorch at all.
-        return found if torch.requested else None if torch.is_missing else replace(found, effect="notice")
-    if supported and _major(torch.cuda_version) > _major(supported) and "compat" not in seen.library:
-        built = f"PyTorch {torch.version} is built for CUDA {torch.cuda_version}"
-        return condition("torch_without_cuda", f"{built}, but the driver supports only {supported}.", install)
-    if torch.count != count:
-        return _miscounts(torch, seen)
-    message = f"PyTorch {torch.version} counts the devices, but torch.cuda.is_available() is false."
-    return condition("torch_without_cuda", message, install) if count and not torch.available else None
-
-
-def _major(version: str) -> int:
-    return int(found[0]) if (found := re.match(r"\d{1,4}", version)) else 0
-
-
-def _without_cuda(torch: Torch, install: Step) -> Condition:
-    if not torch.problem:
-        message = f"PyTorch {torch.version} in {torch.python} is a build without CUDA."
-        return condition("torch_without_cuda", message, install)
-    step = Step("Run doctor again with a longer --probe.timeout") if torch.timed_out else install
-    return condition("torch_without_cuda", f"PyTorch in {torch.python} can't be checked: {torch.problem}.", step)
-
-
-def _miscounts(torch: Torch, seen: Environment) -> Condition:
-    devices = counted(torch.count, "device")
-    message = f"PyTorch {torch.version} counts {devices}, but the driver counts {len(seen.devices)}."
-    if not (torch.version.startswith("1.13") and "-" in (seen.mask or "")):
-        message += " PyTorch gets its count from NVML, which can list other devices than CUDA does."
-        return condition("torch_miscounts", message, Step("Fix the other problems listed here, or upgrade PyTorch"))
-    message += " PyTorch 1.13 misreads UUIDs and negative numbers in CUDA_VISIBLE_DEVICES."
-    upgrade = Step("Upgrade to PyTorch 2.0 or later")
-    indices = [device.gpu.index if device.gpu and not device.target else None for device in seen.devices]
-    if not indices or None in indices:
-        return condition("torch_miscounts", message, upgrade)
-    # NVML numbers the GPUs that this process may open in bus order.
-    numbers = f"export CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={','.join(map(str, indices))}"
-    if seen.scheduler.name:  # In a job, the GPU indices may be the host's numbers, which could name another job's GPU.
-        return condition(
-            "torch_miscounts",
-            message,
-            Step(f"{upgrade.text}, or ask your admin to have the scheduler name the GPUs by number"),
-        )
-    return condition("torch_miscounts", message, Step(f"{upgrade.text}. Until then, name the GPUs by number", numbers))
+def _tensors(script: _Script, devices: Sequence[int], timeout: float) -> tuple[TensorTry, ...]:
+    """Returns the script's tries. If it stopped in the middle, the try that it did not finish comes last."""
+    status, tries = script.process.poll(), []
+    with contextlib.suppress(ValueError, TypeError):
+        tries = [TensorTry(int(cuda), result, _short(error)) for cuda, result, error in script.answers(_TENSOR)]
+    if len(tries) >= len(devices) or any(tried.result == "failed" for tried in tries):
+        return tuple(tries)
+    cuda = devices[len(tries)]
+    if status is None:
+        return (*tries, TensorTry(cuda, "timed_out", f"Python did not answer within {duration(timeout)}"))
+    # A Python that someone else killed has not failed. Nor has one whose wrapper did not pass its input on.
+    has_crashed = status not in (0, -signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGKILL, 128 + signal.SIGTERM)
+    return (*tries, TensorTry(cuda, "failed" if has_crashed else "not_tried", f"Python ended with status {status}"))

@@ -18,6 +18,9 @@ OUT_OF_MEMORY, DEVICE_UNAVAILABLE, INVALID_DEVICE, REFUSED, UNKNOWN = 2, 46, 101
 _WSL_LIBRARIES = "/usr/lib/wsl/"
 _BYPASS_MPS = Step("To bypass MPS, use an empty pipe folder", 'export CUDA_MPS_PIPE_DIRECTORY="$(mktemp -d)"')
 _START_WITH_GPUS = Step("Start the container with its GPUs: docker run --gpus all, or nvidia.com/gpu for a pod")
+ASK_ABOUT_A_JOB = Step(
+    "To learn whether the hardware failed under a Slurm job, run gpu-health-exporter doctor --job ID"
+)
 
 
 class _LimitRule(NamedTuple):
@@ -224,8 +227,8 @@ def for_this_user(found: Condition, seen: Environment, facts: Facts) -> Conditio
 
 def _no_gpu_here(found: Condition, seen: Environment, facts: Facts) -> Condition | None:
     """Rewords "the driver is not loaded" for a machine that has no NVIDIA GPU at all, such as a login node."""
-    scheduler, bus = seen.scheduler, seen.bus
-    if not bus or bus.gpus or bus.passed_through or facts.machine.wsl or facts.driver.module_version:
+    scheduler = seen.scheduler
+    if not _has_no_gpu(seen, facts):
         return None
     if scheduler.on_submit_host:
         where = "This shell is still on the login node, which is normal after salloc."
@@ -240,3 +243,22 @@ def _no_gpu_here(found: Condition, seen: Environment, facts: Facts) -> Condition
     else:
         where, step = "", Step("Use a machine with a GPU. If this is a cluster's login node, run doctor inside a job")
     return replace(found, message=f"This machine has no NVIDIA GPU. {where}".rstrip(), steps=(step,))
+
+
+def _has_no_gpu(seen: Environment, facts: Facts) -> bool:
+    bus = seen.bus
+    return bool(bus and not (bus.gpus or bus.passed_through or facts.machine.wsl or facts.driver.module_version))
+
+
+def has_no_gpu_to_try(seen: Environment, facts: Facts) -> bool:
+    """Says whether this is a machine such as a login node, whose state says nothing about why a job failed.
+
+    It has no GPU, or it keeps its GPUs for jobs and this process is in none.
+    """
+    if seen.devices or (facts.gpus and not facts.driver.trouble):
+        return False
+    if seen.bus and not (seen.bus.gpus or seen.bus.passed_through or facts.machine.wsl):
+        return True
+    is_outside_a_job = seen.scheduler.on_submit_host or bool(seen.scheduler.launch_command and not seen.scheduler.name)
+    has_no_driver = facts.driver.trouble is not None and facts.driver.trouble.code == driver.LIBRARY_NOT_FOUND
+    return (is_outside_a_job and facts.driver.count == 0) or (not seen.bus and has_no_driver)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from gpu_health.children.launcher import Launcher
 from gpu_health.doctor import daemon_knowledge, environment
-from gpu_health.doctor.observations import Environment, VisibleDevice
+from gpu_health.doctor.observations import Environment, Torch, VisibleDevice
 from gpu_health.model.facts import Facts, Gpu, ProbeFailure, Usage
 from gpu_health.monitor.monitor import Monitor
 from gpu_health.monitor.probing import context_lock
@@ -98,6 +98,39 @@ class DeviceCheck:
 
     async def try_devices(self, seen: Environment) -> Environment:
         return replace(seen, devices=tuple(await asyncio.gather(*map(self._try, seen.devices))))
+
+    @contextlib.asynccontextmanager
+    async def devices_for_a_tensor(self, seen: Environment, torch: Torch) -> AsyncIterator[Sequence[int]]:
+        """Gives one device of each compute capability on which PyTorch may make a context, and holds their locks.
+
+        Only a device on which `doctor`'s own kernel worked is given, and an idle one is preferred.
+        """
+        # If the counts differ, PyTorch's cuda:N may be another device than ours.
+        worked = [device for device in seen.devices if device.tried and not device.failure]
+        worked = worked if torch.count == len(seen.devices) else []
+        worked.sort(key=lambda device: (bool((usage := self._usage(device)) and usage.in_use), device.uuid))
+        chosen: dict[tuple[int, int] | None, int] = {}
+        options = self._options
+        async with contextlib.AsyncExitStack() as held:
+            # Every `doctor` takes its locks in this order, so that two of them never wait for each other.
+            for device in sorted(worked, key=lambda device: torch.capability_of(device.cuda) or ()):
+                if (capability := torch.capability_of(device.cuda)) in chosen:
+                    continue
+                async with contextlib.AsyncExitStack() as lock:
+                    await lock.enter_async_context(
+                        context_lock.turn_on(device.uuid, options.state_folder, options.timeout)
+                    )
+                    if self._has_place_for_pytorch(device, await self._poll_now(device)):
+                        chosen[capability] = device.cuda
+                        held.push_async_exit(lock.pop_all())
+            yield list(chosen.values())
+
+    def _has_place_for_pytorch(self, device: VisibleDevice, usage: Usage | None) -> bool:
+        if (gpu := self._gpu(device)) and gpu.qualify_run(device.target):
+            return False
+        if not (usage and (usage.in_use or usage.other_probe)):
+            return True
+        return probe_safety.has_room(usage) and usage.mode != "exclusive_process"
 
     def facts(self) -> Facts:
         facts = self._options.monitor.refresh()
