@@ -189,6 +189,7 @@ CASES = {
     "no error in it": ({"error": "loss 0.3"}, True, "no CUDA error", "About"),
     "a survived error": (
         {"error": f"WARNING: {OOM}\nCANCELLED DUE TO TIME LIMIT"}, True, "time limit.*NEXT.*more time", "batch"),
+    "a survived fault": ({"error": ECC + "\nstep 1" * 2000}, True, "went on after.*ECC.*NEXT.*admin", "About"),
     "login node: --job": (ON_LOGIN_NODE, False, "no NVIDIA GPU.*doctor --job ID", "About"),
     "login node: the program's error": (ON_LOGIN_NODE | {"error": OOM}, False, "smaller batch", "NVIDIA GPU|--job"),
     "login node: the hardware's error": (ON_LOGIN_NODE | {"error": ECC}, False, "hardware.*--job ID", "NVIDIA GPU"),

@@ -42,9 +42,15 @@ def _names(errors: Iterable[KnownError]) -> str:
     return listed(repr(error.name) for error in errors)
 
 
+def _survived_hardware(reported: ReportedErrors) -> list[KnownError]:
+    return [error for error in reported.survived if error.blame == "hardware"]
+
+
 def without_a_cause(reported: ReportedErrors) -> str:
     """Says what the text shows, when none of its known errors can have ended the job."""
-    if reported.all_errors:
+    if (of_hardware := _survived_hardware(reported)) and not reported.ending:
+        found = f"The log does not show how the job ended. It went on after {_names(of_hardware)}, a hardware fault."
+    elif reported.all_errors:
         found = "No CUDA error that doctor knows ended the job."
     else:
         found = "The text that you gave has no CUDA error that doctor knows."
@@ -53,17 +59,21 @@ def without_a_cause(reported: ReportedErrors) -> str:
 
 def step_for_the_ending(reported: ReportedErrors) -> Step | None:
     """Returns what to do about a job that no known error ended, if the log shows that."""
-    return _ENDINGS[reported.ending].step if reported.ending else None
+    if reported.ending:
+        return _ENDINGS[reported.ending].step
+    return Step("Tell your admin on which node the job ran, and when") if _survived_hardware(reported) else None
 
 
 def remarks(reported: ReportedErrors) -> Iterator[str]:
     """Yields what was not read, and the errors that are not the root cause."""
     yield from reported.gaps
+    if reported.handled:
+        yield f"The program only warned about {_names(reported.handled)}, but the text shows no other failure."
     if later := reported.errors[1:]:
         yield f"The log also has these errors, probably caused by '{reported.errors[0].name}': {_names(later)}."
     if reported.effects:
         yield f"Other ranks got these errors when the job ended, so they are not the cause: {_names(reported.effects)}."
     if reported.survived:
         yield f"The job went on after these errors, so they did not end it: {_names(reported.survived)}."
-    if of_hardware := [error for error in reported.survived if error.blame == "hardware"]:
+    if of_hardware := _survived_hardware(reported):
         yield f"Only the hardware gives {_names(of_hardware)}, so tell your admin about that all the same."

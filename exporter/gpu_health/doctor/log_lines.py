@@ -21,18 +21,23 @@ class _SignRule(NamedTuple):
     pattern: bytes = b""
 
 
-_EXCEPTION = rb"(?:^|[ \]:|])[a-z_][\w.]*(?:error|exception|interrupt)(?::|\s*$)|(?:^|: )exception:"
+_EXCEPTION = (
+    rb"(?:^|[ \]:|])(?:[a-z_][\w.]*(?:error|exception|interrupt|(?:error|exception)s\.\w+)|exception|stopiteration)"
+    rb"(?::|\s*$)"
+)
 # A launcher or a rank raises these exceptions because another process failed, or after too many errors of one kind.
 _SECOND_HAND = (
     rb"childfailed|process(?:raised|exited)|calledprocess|signalexception|dist(?:backend|network|store)|brokenpipe"
     rb"|eoferror|connection ?(?:reset|closed|refused)|by peer|actor(?:died|error)|enginedead|engine core|nccl|gloo"
     rb"|caught \w+ in |killed by signal: (?:term|abort)|executable batch size|\boom\b"
+    rb"|giving up|gave up|after [0-9]+ (?:attempts|retries|tries)"
 )
 _GOES_ON = (
     rb"\b(?:retrying|will retry|retry #?[0-9]|trying (?:again|with|batch|a smaller|[0-9])|skipping|falling back"
-    rb"|(?:reduc|halv|decreas|lower)ing (?:the )?(?:micro.?)?batch|attempting to recover|recovered|continuing)"
+    rb"|(?:reduc|halv|decreas|lower)ing (?:the )?(?:micro.?)?batch|attempting to recover|recovered|continuing"
+    rb"|ignoring|using batch.size|batch.size[ =:]+[0-9]+:? (?:succeeded|fits|works|ok)\b)"
 )
-_EXCEPTION_WORDS = (b"error", b"exception", b"interrupt")
+_EXCEPTION_WORDS = (b"error", b"exception", b"interrupt", b"stopiteration")
 # The first rule that fits a line gives its sign.
 _SIGN_RULES = (
     _SignRule("time_limit", (b"due to time limit", b"job killed: walltime", b"term_runlimit")),
@@ -43,7 +48,7 @@ _SIGN_RULES = (
     _SignRule("traceback", (b"traceback (most recent",)),
     _SignRule("chained", (b"the above exception",)),
     _SignRule("second_hand", _EXCEPTION_WORDS, rb"^(?=.*(?:%b)).*(?:%b)" % (_SECOND_HAND, _EXCEPTION)),
-    _SignRule("retry", (b"try", b"ing batch", b"ing the batch", b"skipping", b"falling back", b"recover"),
+    _SignRule("retry", (b"try", b"batch", b"skipping", b"falling back", b"recover", b"continuing"),
               rb"^(?!.*(?:nccl|wandb|socket|connect|http)).*" + _GOES_ON),
     _SignRule("exception", _EXCEPTION_WORDS, _EXCEPTION),
     _SignRule("normal", (b"complete", b"finished", b"done"),
@@ -52,6 +57,9 @@ _SIGN_RULES = (
 )  # fmt: skip
 SIGN_WORDS = tuple(dict.fromkeys(word for rule in _SIGN_RULES for word in rule.words))
 
+_WARNING = rb"\bwarn(?:ing)?\b|[a-z]warning: |(?:^|\[|: )w(?:[0-9]{4})? "
+# The last part fits a line of source code in a traceback, which only tests for the error.
+_CAUGHT = rb"\bcaught:? (?:an? )?(?:oom|cuda|exception|error|out of)|\battempt [0-9]|in str\("
 _RAISED = rb"[a-z](?:error|exception): |what\(\):"
 # The first pattern that fits an error's line says how the error was handled. NCCL calls its fatal errors warnings, and
 # PyTorch prints a "CUDA warning" where it may not raise an exception, so those words do not show a harmless error.
@@ -59,7 +67,7 @@ _HANDLINGS: tuple[tuple[Handling, re.Pattern[bytes]], ...] = (
     ("printed", re.compile(rb"nccl warn|cuda warning")),
     ("start_warning", re.compile(rb"warning: cuda initialization")),
     ("fatal", re.compile(rb"\[rank[0-9]+\]: ?[\w.]+(?:error|exception): ")),
-    ("handled", re.compile(rb"\bwarn(?:ing)?\b|[a-z]warning: |(?:^|\[|: )w(?:[0-9]{4})? |in str\(|" + _GOES_ON)),
+    ("handled", re.compile(rb"%b|%b|%b" % (_WARNING, _CAUGHT, _GOES_ON))),
     ("raised", re.compile(_RAISED)),
 )
 

@@ -33,19 +33,21 @@ class _Proof(NamedTuple):
     """How much progress after an error proves that the job outlived it."""
 
     before_a_new_failure: int  # if a failure follows that the error can't have caused
+    before_the_time_limit: int
     before_any_mark: int
     before_the_end: int
 
 
 # Progress can follow a fatal error too: other ranks go on for a while, and a dying process writes out its buffer.
 _PROOFS: dict[Handling, _Proof] = {
-    "handled": _Proof(LITTLE_PROGRESS, LITTLE_PROGRESS, LITTLE_PROGRESS),
-    "start_warning": _Proof(LITTLE_PROGRESS, LITTLE_PROGRESS, LITTLE_PROGRESS),
-    "printed": _Proof(SOME_PROGRESS, SOME_PROGRESS, MUCH_PROGRESS),
-    "raised": _Proof(SOME_PROGRESS, MUCH_PROGRESS, MUCH_PROGRESS),
-    "fatal": _Proof(SOME_PROGRESS, SURE_PROGRESS, SURE_PROGRESS),
+    "handled": _Proof(LITTLE_PROGRESS, LITTLE_PROGRESS, LITTLE_PROGRESS, LITTLE_PROGRESS),
+    "start_warning": _Proof(LITTLE_PROGRESS, LITTLE_PROGRESS, LITTLE_PROGRESS, LITTLE_PROGRESS),
+    "printed": _Proof(LITTLE_PROGRESS, SOME_PROGRESS, SOME_PROGRESS, MUCH_PROGRESS),
+    "raised": _Proof(SOME_PROGRESS, SOME_PROGRESS, MUCH_PROGRESS, MUCH_PROGRESS),
+    "fatal": _Proof(SOME_PROGRESS, SURE_PROGRESS, SURE_PROGRESS, SURE_PROGRESS),
 }
-_FOR_HARDWARE = _Proof(MUCH_PROGRESS, SURE_PROGRESS, SURE_PROGRESS)
+_FOR_HARDWARE = _Proof(MUCH_PROGRESS, SURE_PROGRESS, SURE_PROGRESS, SURE_PROGRESS)
+_FOR_HANDLED_HARDWARE = _Proof(SOME_PROGRESS, SOME_PROGRESS, SOME_PROGRESS, MUCH_PROGRESS)
 _HANDLED: tuple[Handling, ...] = ("handled", "start_warning")
 # These endings hit one rank first, and the other ranks then fail too. The order of their lines shows nothing.
 _ENDS_ONE_RANK: tuple[Ending, ...] = ("node_failure", "host_memory", "other_error")
@@ -66,14 +68,15 @@ def _is_a_new_failure(mark: Mark) -> bool:
 def _final_marks(log: SearchedLog) -> list[Mark]:
     """Returns the marks that too little progress follows to show that the job went on."""
     final: list[Mark] = []
-    at_new_failure = at_any_mark = 0
+    at_new_failure = at_time_limit = at_any_mark = 0
     for mark in reversed(log.marks):
         proof = _PROOFS["handled" if mark.what == "normal" else mark.handling]
         if _is_hardware(mark.what):
-            proof = _PROOFS["printed"] if mark.handling in _HANDLED else _FOR_HARDWARE
-        reached = (at_new_failure, at_any_mark, log.progress)
+            proof = _FOR_HANDLED_HARDWARE if mark.handling in _HANDLED else _FOR_HARDWARE
+        reached = (at_new_failure, at_time_limit, at_any_mark, log.progress)
         if all(progress - mark.progress < needed for progress, needed in zip(reached, proof, strict=True)):
             final.append(mark)
+        at_time_limit = max(at_time_limit, mark.progress if mark.what == "time_limit" else 0)
         at_any_mark = max(at_any_mark, mark.progress)
         at_new_failure = max(at_new_failure, mark.progress if _is_a_new_failure(mark) else 0)
     return final[::-1]
