@@ -60,6 +60,9 @@
 ## Serve user and process names over HTTP too.
 # owners.names: false
 
+## Serve no job id, pod or pid over HTTP, for a site that hides users' jobs from each other.
+# owners.hide: false
+
 ## The kubelet's pod-resources socket, which says which pod was given which GPU. Needs the kubernetes extra.
 ## The value below is an example.
 # owners.pod-resources: /var/lib/kubelet/pod-resources/kubelet.sock

@@ -1,6 +1,7 @@
 """The history, `history` and `bundle`, through the real program."""
 
 import json
+import resource
 import shutil
 import signal
 import sqlite3
@@ -131,6 +132,7 @@ def test_damaged_history_is_set_aside_and_a_first_releases_counts_are_carried(no
     assert (node.state / "history.damaged").read_bytes() == b"junk" * 500
     carried = [(event["xid"], event["uuid"]) for event in served(exporter)["events"] if event["kind"] != "state"]
     assert carried == [(13, node.gpus[0]["uuid"]), (95, node.gpus[1]["uuid"])]
+    assert served(exporter, "job=77")["unknown_reason"] == "damaged"
 
 
 def test_history_that_is_damaged_under_the_daemon_begins_again_with_this_boots_counts(node):
@@ -154,3 +156,72 @@ def test_the_demos(tmp_path):
     assert run("history", "--demo", "--job=4650").stdout.splitlines()[-1].startswith("Job 4650's own code")
     done = run("bundle", "--demo", "--gpus=6", f"--output={tmp_path}/no/such/folder")
     assert (done.returncode, "No such file" in done.stderr) == (1, True)
+
+
+def test_a_job_is_not_cleared_while_its_fault_waits_for_a_full_disk(node):
+    exporter = node.start()
+    exporter.after_polls()
+    node.process(JOB, "python", JOB_77)
+    node.run(1, JOB, 9000)
+    becomes(lambda: served(exporter, "job=77")["finding"], "nothing")
+    resource.prlimit(exporter.process.pid, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+    node.xid(1, 79)
+    becomes(lambda: exporter.verdict(1), "unavailable gpu_lost")
+    from_the_file = json.loads(node.command("history", "--job=77", "--format=json").stdout)
+    assert [each["unknown_reason"] for each in (from_the_file, served(exporter, "job=77"))] == ["unwritten"] * 2
+    resource.prlimit(exporter.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    becomes(lambda: served(exporter, "job=77")["finding"], "hardware")
+
+
+def test_the_xids_of_earlier_boots_stay_on_the_page_and_in_the_bundles_summary(node, tmp_path):
+    job_dies_of_xid_79(node).stop()
+    node.reboot()
+    exporter = node.start()
+    status = exporter.status()
+    assert (status["recent_xids"], [(each["xid"], each["slurm_job"]) for each in status["earlier_xids"]]) == (
+        [],
+        [(79, "77")],
+    )
+    assert "Xid 79: critical" in exporter.get("/").body.decode()
+    for job in range(40):
+        node.process(JOB + job, "python", JOB_77.replace("77", str(job)))
+        node.log(node.xid_line(1, 31).replace("4242", str(JOB + job)))
+    becomes(lambda: sum(event["xid"] == 31 for event in served(exporter)["events"]), 40)
+    assert "): 79, pid=" in node.command("bundle", "--gpus=1", f"--output={tmp_path / 'b.tar.gz'}").stdout
+
+
+def test_one_setting_keeps_jobs_pods_and_pids_off_every_route(node, tmp_path):
+    pod, job, pid = "7f3c2a10-5b1e-4c8d-9a42-0e6d1b2c3f45", "8675309", 3999991
+    node.process(pid, "secret", JOB_77.replace("77", job))
+    node.process(pid + 1, "secret", f"0::/kubepods/burstable/pod{pod}/{'0' * 64}")
+    node.set(0, mode="exclusive_process", processes=[(pid, 81_400, None)])
+    node.set(1, mig=True, instances=2, processes=[(pid + 1, 6000, 1)])
+    (mapping := tmp_path / "jobs").mkdir()
+    (mapping / "0").write_text(f"{job}\n")
+    flags = ("--owners.names", "--compat.dcgm", f"--owners.job-mapping-dir={mapping}")
+    routes = (
+        "/",
+        "/metrics",
+        "/status.json",
+        "/history.json",
+        f"/history.json?job={job}&since=1h",
+        f"/history.json?pod={pod}",
+    )
+
+    def shown(exporter):
+        for slot in (0, 1):
+            node.log(node.xid_line(slot, 13).replace("4242", str(pid + slot)))
+        node.log(f"watchdog: BUG: soft lockup - CPU#44 stuck for 23s! [nvidia-smi:{pid}]")
+        becomes(lambda: (exporter.value("gpu_xid_errors_total"), exporter.node_reasons()), (2, {"driver_lockup"}))
+        text = "".join(exporter.get(route).body.decode() for route in routes)
+        return [word for word in (pod, job, f"pid {pid}", f'"pid": {pid + 1}', "secret", str(pid)) if word in text]
+
+    open_to_all = node.start(*flags)
+    assert len(shown(open_to_all)) == 6
+    open_to_all.stop()
+    # The history of the earlier boot still has everything.
+    node.reboot()
+    hiding = node.start(*flags, "--owners.hide")
+    assert shown(hiding) == []
+    assert (hiding.value("gpu_processes", gpu=0), hiding.condition("exclusive_held")["effect"]) == (1, "busy")
+    assert job in node.command("history").stdout

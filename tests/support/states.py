@@ -7,7 +7,7 @@ assert state.verdicts() == ["ready", "degraded row_remap_pending"]
 
 from dataclasses import replace
 
-from gpu_health.model.facts import MIB, Driver, Identity, Memory, PciDevice, Process, Trouble
+from gpu_health.model.facts import MIB, Driver, Identity, Memory, Owner, PciDevice, Process, Trouble
 from gpu_health.model.policy import Policy
 from gpu_health.monitor import state_format
 from gpu_health.monitor.faults import Moment
@@ -46,7 +46,12 @@ class State:
     ):
         self.now, self.policy, self.name = START, Policy(**policy), name
         host = HostProcesses(not in_container, lambda pid: pid == PROBE_PID, lambda pid: pid != GONE_PID)
-        helpers = PollHelpers(self.policy, host, lambda gpu, instance, pid, size: Process(pid, size), lambda pid: None)
+        self.owners = {}  # by pid; a pid that is not here can't be read
+
+        def describe(gpu, instance, pid, size):
+            return Process(pid, size, self.owners.get(pid, Owner()))
+
+        helpers = PollHelpers(self.policy, host, describe, self.owners.get)
         saved = saved or state_format.Saved(1, "boot", START)
         self.node = NodeState(saved, helpers, in_job, lambda gpu: self.policy.probes, lambda gpu, poll: {}, START)
         self._lines, self._answers = KernelLines(), {}

@@ -30,7 +30,7 @@ MAY_IMPORT = {
     "outputs": {"status", "history", "config"},
     "web": {"status", "history", "config", "outputs"},
     "client": CORE | {"simulator"},
-    "doctor": CORE | {"client"},
+    "doctor": CORE | {"client", "simulator"},
     "slurm": CORE | {"client"},
     "kubernetes": CORE | {"client"},
     "qualify": CORE | {"client", "slurm"},
@@ -45,7 +45,9 @@ qualify/judge.py qualify/speed.py qualify/readings.py qualify/counters.py qualif
 qualify/floor.py qualify/health.py qualify/pairs.py slurm/repair/plan.py
 monitor/probing/plan.py monitor/probing/records.py monitor/node.py monitor/inventory.py monitor/faults.py
 monitor/gpu_state.py monitor/usage.py monitor/xid_merger.py monitor/tenants.py monitor/cards.py
-history/pending.py history/changes.py history/answer.py history/incidents.py""".split()  # noqa: SIM905
+history/pending.py history/changes.py history/answer.py history/incidents.py history/findings.py
+history/fleet.py monitor/node_tenants.py monitor/job_recording.py outputs/anonymous.py
+doctor/job/runs.py doctor/job/conclusion.py""".split()  # noqa: SIM905
 HARMLESS = """__future__ bisect collections csv dataclasses datetime functools itertools math pathlib re shlex
 statistics typing typing_extensions msgspec zlib gpu_health""".split()  # noqa: SIM905
 

@@ -84,6 +84,7 @@ class Machine:
 
     def clock(self, days):
         self.unix += float(days) * DAY
+        self.cards.follow_clock(self.unix - self.now)
 
     def reboot(self, days_down=0):
         saved = Saved(1, "old", 0, cards=self.cards.saved(), unix_offset=self.unix - self.now, saved_at=self.now)
@@ -128,6 +129,15 @@ class Machine:
         ("fault reboot up fault reboot up fault upgrade wait:7 well", False),
         ("fault reboot up fault reboot up fault upgrade well wait:7", True),
         ("fault clear well clock:365 fault reboot up clock:-730 fault reboot up", True),
+        # For one boot, or for a part of it, the clock is 30 days ahead or years behind.
+        ("fault reboot up fault reboot:30 up reboot:-30 up fault", True),
+        ("fault reboot up fault reboot:30 up fault reboot:-30 up", True),
+        ("fault reboot up fault reboot:30 up clock:-30 fault", True),
+        ("fault reboot up fault reboot up fault reboot:30 up reboot:-30 up", True),
+        ("fault reboot up fault reboot:-9000 up reboot:9000 up fault", True),
+        ("fault reboot up fault reboot:30 up fault", False),
+        ("fault reboot up fault reboot:30 up wait:8 reboot:-30 up fault", False),
+        ("fault reboot up fault reboot:30 up clear_recurring reboot:-30 up fault", False),
         ("fault reboot up fault reboot:-365 up wait:7 fault", False),
         ("fault reboot up fault reboot up fault reboot swap up", False),
         ("fault reboot up fault reboot up fault reboot move up", True),

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from gpu_health.config.values import parse_size
 from gpu_health.history import database, query, reader, writer
-from gpu_health.history.answer import xid_entry
-from gpu_health.history.entries import Batch, Entry, WatchedPeriod
+from gpu_health.history.entries import Batch, Entry, JobStay, WatchedPeriod
+from gpu_health.history.findings import xid_entry
 from gpu_health.history.query import Query
 from gpu_health.model.facts import Identity, Owner
 from gpu_health.model.xids import XIDS
@@ -81,16 +81,22 @@ def test_narrowing(path, asked, found):
         ([xid(79, B, A), xid(13, A), xid(45, A)], "hardware", "The hardware failed while job 1 was using it: Xid 79"),
         ([xid(94, A)], "hardware", "Xid 94"),
         ([xid(13, A), xid(45, A), xid(79, B)], "own_code", "Job 1's own code raised an Xid: Xid 13"),
-        ([xid(13, A, B)], "unclear", "Either job 1 or another job on the same GPU"),
+        ([xid(13, A, B)], "unclear", "Either job 1 or another process on the same GPU"),
         ([xid(109, A)], "unclear", "may have affected it"),
         ([xid(159, A), xid(13, A)], "unclear", "Xid 159"),
-        ([xid(45, A)], "nothing", "No fault was recorded for job 1 while the daemon was watching"),
-        ([xid(79)], "nothing", "Nothing was recorded for job 1 while the daemon was watching"),
+        ([xid(45, A)], "nothing", "No fault was recorded for job 1, and the daemon was watching all the time"),
+        ([xid(79)], "nothing", "No fault was recorded for job 1"),
     ],
 )
 def test_the_answer_whatever_the_limit(path, entries, finding, words):
     later = [Entry("state", 1, "", owners=(A,))] * 3 * (finding != "nothing")
-    write(path, *entries, *later, watches=[WatchedPeriod("a", 60, 2000, "stopped")])
+    write(
+        path,
+        *entries,
+        *later,
+        watches=[WatchedPeriod("a", 60, 2000, "stopped")],
+        stays=[JobStay("s", A, "", 100, 1500)],
+    )
     document = read(path, job="1", limit=1)
     assert document["finding"] == finding
     assert words in document["answer"]
@@ -106,22 +112,22 @@ def test_the_answer_whatever_the_limit(path, entries, finding, words):
         (
             {"job": "7_2"},
             " Array jobs and heterogeneous jobs are recorded under their raw id."
-            " Ask again with the job's raw id. This command prints the id: sacct -X -n -o JobIDRaw -j 7_2",
+            " This command finds that id by itself: gpu-health-exporter doctor --job 7_2",
         ),
     ],
 )
 def test_finding_nothing_is_doubted_where_nothing_could_be_found(path, asked, doubt):
     write(path, xid(79, A), watches=[WatchedPeriod("a", 60, 2000, "stopped")])
-    assert read(path, **asked)["answer"].partition("while the daemon was watching.")[2] == doubt
+    assert read(path, **asked)["answer"].partition(".")[2] == doubt
 
 
 def test_the_answer_is_cant_tell_where_the_daemon_never_watched(path):
-    assert list(history_text.report(read(path))) == [
+    assert list(history_text.report(read(path), [])) == [
         *("Not watching:", "  the whole time: no history was kept", ""),
-        "Can't tell: the daemon was not watching at any time.",
+        "Can't tell: no history was kept.",
     ]
     write(path, xid(79, A), watches=[WatchedPeriod("a", 60, 2000, "stopped")])
-    assert read(path, since=2500)["answer"] == "Can't tell: the daemon was not watching at any time in that period."
+    assert read(path, since=2500)["answer"] == "Can't tell: the daemon was not running."
 
 
 @pytest.mark.parametrize(
@@ -194,6 +200,46 @@ def test_users_xids_do_not_push_a_fault_out_of_a_full_file(path):
     assert xids(path, job="1") == [79]
 
 
+def test_stays_and_entries_for_jobs_do_not_fill_the_file_or_push_a_fault_out(path):
+    bounds = ROOMY._replace(size=2**18)
+    write(path, xid(79, A))
+    for first in range(0, 4000, 200):
+        jobs = [Owner(f"9{number}") for number in range(first, first + 200)]
+        entries = [Entry("job", 1, "", NEW, owners=(job,), finding="hardware") for job in jobs]
+        write(path, *entries, stays=[JobStay(job.slurm_job, job, "", 1, 2) for job in jobs], bounds=bounds)
+    assert path.stat().st_size <= bounds.size
+    assert (xids(path), read(path, job="93999")["was_seen"], read(path, job="90")["was_seen"]) == ([79], True, False)
+
+
+def test_the_file_is_searched_once_however_many_gpus_are_named(path):
+    write(path, xid(79, A), xid(13, card=OTHER))
+
+    def statements(names):
+        with database.reading(path) as db:
+            db.set_trace_callback((seen := []).append)
+            assert len(reader.read(db, Query(gpus=("0", *names)), True, None, 0)["events"]) == 1
+        return len(seen)
+
+    many = [name for number in range(2, 66) for name in (f"{number}", f"/dev/nvidia{number}", f"GPU-{number}")]
+    assert statements(many) == statements([])
+
+
+def test_a_slow_reader_of_an_export_does_not_lock_the_writer_out(path, monkeypatch):
+    monkeypatch.setattr(database, "_WAIT_FOR_LOCK", 0)
+    write(path, *[xid(13)] * 2500)
+    with database.reading(path) as db:
+        events = reader.stream(db, reader.select(db, Query(limit=9999), True, None, 0).ids, Query(), True)
+        next(events)
+        write(path, xid(79))
+        assert sum(1 for _ in events) == 2499
+
+
+def test_a_bundle_has_a_fault_that_is_older_than_its_limit(path):
+    write(path, xid(79, A), *[xid(13, B)] * 5)
+    with database.reading(path) as db:
+        assert [event["xid"] for event in reader.with_old_faults(db, Query(limit=2), 0)["events"]] == [79, 13, 13]
+
+
 def test_write_that_a_kill_cut_short_is_not_read(path, tmp_path):
     write(path, xid(79))
     killed = tmp_path / "killed"
@@ -209,7 +255,7 @@ def test_write_that_a_kill_cut_short_is_not_read(path, tmp_path):
 @pytest.mark.parametrize(
     ("script", "cause"),
     [("PRAGMA user_version = 2", "version is 2"), ("PRAGMA application_id = 1", "another program"),
-     ("DROP TABLE boots", "no such table"), ("UPDATE events SET time = 'noon'", "not supported")],
+     ("DROP TABLE boots", "no such table"), ("UPDATE events SET time = 'noon'", "supported")],
 )  # fmt: skip
 def test_damage_is_told_from_passing_trouble(path, script, cause):
     write(path, xid(79))
@@ -243,7 +289,9 @@ def test_another_users_file_is_one_to_set_aside(tmp_path, monkeypatch):
 def test_version_1_opens_and_takes_more(path):
     with closing(sqlite3.connect(path)) as db:
         db.executescript(VERSION_1.read_text())
-    write(path, xid(31))
+    assert [read(path, job=job)["finding"] for job in ("77", "78")] == ["hardware", "unknown"]
+    write(path, xid(31), stays=[JobStay("s", A, "", 100, 1500)])
+    assert read(path, job="1")["was_seen"]
     [cause, fault] = read(path, job="77")["events"]
     assert (cause["xid"], cause["serial"], fault["reason"]) == (79, "1654000000001", "gpu_lost")
     assert cause["line"].endswith("name=python, Ch 00000008")
@@ -260,7 +308,7 @@ def test_bad_query_names_its_parameter(text):
 
 @given(st.from_regex(r"[a-z0-9&=/%+#?]{1,20}", fullmatch=True), st.integers(0, 2**31), st.integers(1, 1000))
 def test_query_survives_the_url(name, since, limit):
-    asked = Query(name, name, ("0", "0000:18:00.0"), since, limit)
+    asked = Query(name, name, ("0", "0000:18:00.0"), since, limit, since + 5, name)
     assert query.from_url(asked.as_url(), 0) == asked
 
 

@@ -22,13 +22,13 @@ from gpu_health.sources.slurm_hooks import INCIDENTS_FILE, SlurmHooks, read_inci
 from slurm_incidents import add_events
 
 SLOT, OTHER_SLOT = "0000:18:00.0", "0000:28:00.0"
-NODE = SimpleNamespace(card_in=lambda address: (Identity(address), False))
+NODE = SimpleNamespace(card_in=lambda address: (Identity(address), False), tenants=SimpleNamespace(by_address={}))
 RESET = IncidentLog().with_event(IncidentEvent("reset_done", 5, gpus=(SLOT, OTHER_SLOT)))
 LIMITS = writer.HistoryLimits(1000, 2**24)
 
 
 def recorder(resumed=True):
-    recording = HistoryRecorder(NODE, Saved(1, "now", 0), "k")
+    recording = HistoryRecorder(NODE, Saved(1, "now", 0), "k", 30)
     if resumed:
         recording.resume({}, [], None, 0)
     return recording

@@ -16,7 +16,7 @@ STALE_AFTER = 35
 
 def tenants(*polls):
     """Each poll is a time, its processes by pid, and perhaps its allocations."""
-    made = Tenants((), STALE_AFTER)
+    made = Tenants((), STALE_AFTER, 0)
     for at, processes, *allocations in polls:
         made.update(tuple(Process(pid, owner=owner) for pid, owner in processes.items()), allocations, at)
     return made
@@ -44,11 +44,11 @@ def tenants(*polls):
 )
 def test_whom_an_xid_hit(polls, when, pid, is_critical, hit):
     known = tenants(*polls)
-    assert known.hit_by(when, known.owner_of(pid) if pid else None, is_critical) == hit
+    assert known.hit_by(when, pid, known.owner_of(pid) if pid else None, is_critical).owners == hit
 
 
 def test_job_that_ended_while_no_daemon_ran_is_known_only_by_its_pid():
-    restarted = Tenants(tenants((0, {1: A, 2: B})).saved(), STALE_AFTER)
+    restarted = Tenants(tenants((0, {1: A, 2: B})).saved(), STALE_AFTER, 500)
     restarted.resume([B], stopped_at=10, now=500)
     assert (restarted.at(5), restarted.at(300), restarted.owner_of(1)) == ((A, B), (B,), A)
 

@@ -12,11 +12,20 @@ from gpu_health.model.facts import Facts, Gpu, Identity, KernelLine, KernelRecor
 from gpu_health.model.snapshot import Snapshot
 from gpu_health.model.verdicts import GpuVerdict, Step, Verdict, condition
 from gpu_health.monitor.faults import ReceivedXid
+from gpu_health.monitor.node_tenants import NodeTenants
 from gpu_health.monitor.recording import MAX_CHANGES, HistoryRecorder
 from gpu_health.monitor.state_format import Saved, SavedErrors
 
 CARD, A, B = Identity("0000:18:00.0", 0, "GPU-a"), Owner("1"), Owner("2")
-NODE = SimpleNamespace(card_in=lambda address: (CARD, False), tenants_at=lambda address, when: (A,))
+
+
+def recorder(saved, key_prefix):
+    """Job A has the card."""
+    tenants = NodeTenants(saved, 35, lambda pid: None, 0)
+    tenants.of(CARD.address).hold(A, 0)
+    return HistoryRecorder(
+        SimpleNamespace(card_in=lambda address: (CARD, False), tenants=tenants), saved, key_prefix, 30
+    )
 
 
 def state(count, boot="b"):
@@ -26,7 +35,7 @@ def state(count, boot="b"):
 
 def started(counted=0, after=None, earlier=None):
     """With that count in the state file, and what that recording has left in the history."""
-    recording = HistoryRecorder(NODE, state(counted), "k")
+    recording = recorder(state(counted), "k")
     stored = {boot: BootProgress(**json.loads(text)) for boot, text in (after.progress() if after else {}).items()}
     for progress in stored.values():
         progress.states = {key: tuple(value) for key, value in progress.states.items()}
@@ -89,7 +98,7 @@ def test_run_of_records_that_is_partly_in_the_history():
 
 
 def test_daemon_that_takes_the_folder_over_adds_only_what_the_last_one_missed():
-    first, second = started(), HistoryRecorder(NODE, state(0), "l")
+    first, second = started(), recorder(state(0), "l")
     for number in range(1, 6):
         hear(second, number)
     for number in range(1, 4):
@@ -117,7 +126,8 @@ def judge(recording, *reasons, since=1, ready=True):
     conditions = tuple(replace(condition(reason, "", Step("")), since=since) for reason in reasons)
     gpu = GpuVerdict(Gpu(CARD), "unavailable" if reasons else "ready", None, conditions, None)
     recording.judged(Snapshot(Facts(), Verdict((), (gpu,), True, {}), 9, 9, ready))
-    return [(entry.kind, entry.finding, entry.owners) for _, entry in recording.pending.take().entries()]
+    entries = (entry for _, entry in recording.pending.take().entries() if entry.kind != "job")
+    return [(entry.kind, entry.finding, entry.owners) for entry in entries]
 
 
 @pytest.mark.parametrize(("effect", "makes_unfit"), [("unavailable", True), ("notice", False)])
@@ -126,7 +136,7 @@ def test_an_entry_keeps_the_fitness_that_the_site_gave_its_condition(effect, mak
     conditions = (replace(condition("compute_prohibited", "", Step("")), effect=effect),)
     gpu = GpuVerdict(Gpu(CARD), "ready", None, conditions, None)
     recording.judged(Snapshot(Facts(), Verdict((), (gpu,), True, {}), 9, 9, True))
-    _, entry = recording.pending.take().entries()[-1]
+    entry = next(entry for _, entry in recording.pending.take().entries() if entry.reason)
     assert (entry.reason, entry.makes_unfit) == ("compute_prohibited", makes_unfit)
 
 
@@ -140,16 +150,16 @@ def test_restart_repeats_no_fault():
     assert judge(second, "xid_fault", since=8) == [("fault", "hardware", (A,))]
 
 
-@pytest.mark.parametrize(("counts", "finding"), [((0, 2), "hardware"), ((2,), "unclear"), ((None, 2), "unclear")])
-def test_memory_errors_that_we_found_may_be_older_than_the_job(counts, finding):
+@pytest.mark.parametrize(("counts", "kind"), [((0, 2), "fault"), ((2,), "job"), ((None, 2), "job")])
+def test_memory_errors_that_we_found_may_be_older_than_the_job(counts, kind):
     recording = started()
     for count in counts:
         gpu = Gpu(CARD, Poll(9, telemetry={} if count is None else {"gpu_ecc_errors_total:uncorrected": count}))
         conditions = (condition("ecc_uncorrectable", "", Step(""), since=9),) if count else ()
         verdict = GpuVerdict(gpu, "degraded" if count else "ready", True, conditions, gpu.poll)
         recording.judged(Snapshot(Facts((gpu,)), Verdict((), (verdict,), True, {}), 9, 9, True))
-    _, entry = recording.pending.take().entries()[-1]
-    assert (entry.kind, entry.finding, entry.owners) == ("fault", finding, (A,))
+    entries = (entry for _, entry in recording.pending.take().entries() if entry.owners)
+    assert [(entry.kind, entry.finding, entry.owners) for entry in entries] == [(kind, "hardware", (A,))]
 
 
 def test_the_list_of_changes_is_bounded():

@@ -10,8 +10,8 @@ from gpu_health.doctor import job_log
 from gpu_health.doctor.conclusion import conclude
 from gpu_health.doctor.diagnosis import diagnose
 from gpu_health.doctor.observations import Environment, VisibleDevice
-from gpu_health.history.answer import xid_entry
 from gpu_health.history.entries import FINDINGS_BY_WEIGHT
+from gpu_health.history.findings import xid_entry
 from gpu_health.model import xids
 from gpu_health.model.facts import Driver, Facts, Gpu, Identity, Owner, Poll, Severity, Usage, XidHit
 from gpu_health.model.policy import Policy

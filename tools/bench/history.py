@@ -13,8 +13,8 @@ from pathlib import Path
 
 from gpu_health.config.settings import Settings
 from gpu_health.history import database, reader, writer
-from gpu_health.history.answer import xid_entry
 from gpu_health.history.entries import Batch
+from gpu_health.history.findings import xid_entry
 from gpu_health.history.query import Query
 from gpu_health.model.facts import Identity, Owner
 from gpu_health.simulator.node import SimulatedNode

@@ -17,6 +17,7 @@ from gpu_health.model.facts import Claim
 from gpu_health.model.history import HistoryDocument
 from gpu_health.model.status import Status
 from gpu_health.sources import host
+from gpu_health.state import socket_client
 from gpu_health.state.folder import StateFolder
 
 _DAEMON_SHARE = 0.25  # The daemon's share of the time. The rest is kept for a check without the daemon.
@@ -37,6 +38,7 @@ class NodeClient:
         self.folder = StateFolder(settings.state_path)
         self._from_daemon: Status | None = None
         self._from_here: Status | None = None
+        self._port_hides_owners = False
 
     @property
     def is_inside_job(self) -> bool:
@@ -56,7 +58,13 @@ class NodeClient:
         if self._endpoint:
             try:
                 timeout = min((deadline - time.monotonic()) * _DAEMON_SHARE, _LONGEST_WAIT_FOR_DAEMON)
-                self._from_daemon = remote.fetch_status(self._endpoint, timeout)
+                self._from_daemon = status = remote.fetch_status(self._endpoint, timeout)
+                # The daemon's socket serves the jobs and pids that its port hides.
+                self._port_hides_owners = status.get("hides_owners", False)
+                if self._port_hides_owners and (
+                    answer := socket_client.ask_once(self.folder, {"do": "status"}, timeout)
+                ):
+                    self._from_daemon = answer["status"]
                 return self._from_daemon
             except CannotTell as error:
                 self._warn(f"checking without the daemon: {error}")
@@ -76,12 +84,13 @@ class NodeClient:
         return answer
 
     def history(self, query: Query, deadline: float) -> HistoryDocument:
+        """Returns the answer to a query. Its list of events may be empty."""
         from gpu_health.client import history  # It loads SQLite, which a Prolog does not need.
 
-        if self._endpoint:
+        if self._endpoint and not self._port_hides_owners:
             return history.fetch(self._endpoint, query, deadline - time.monotonic())
         try:
-            return history.read(self.folder, query)
+            return history.read(self.folder, query).document
         except PermissionError as error:
             raise CannotTell(f"the history can't be read: {error.strerror}") from None
 

@@ -91,7 +91,7 @@ def add_flags(parser: argparse.ArgumentParser, many: bool = False) -> None:
     help = "The daemon's address, such as http://127.0.0.1:9723."
     if many:
         group.add_argument("--url", dest="urls", action="append", default=[], metavar="URL",
-                           help=f"{help} Repeat the flag to get a row for each daemon.")  # fmt: skip
+                           help=f"{help} Repeat the flag to ask several daemons.")  # fmt: skip
     else:
         group.add_argument("--url", type=_one_url, help=help)
     add_credential_flags(group)

@@ -1,4 +1,4 @@
-"""Turns the flags --url, --nodes and --nodes.file into the list of daemons that `check` asks."""
+"""Turns the flags --url, --nodes and --nodes.file into the list of daemons that a command asks."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class DaemonTarget(NamedTuple):
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("asking many daemons, with a row for each node")
+    group = parser.add_argument_group("asking many daemons")
     group.add_argument("--nodes", action="append", default=[], metavar="LIST",
                        help="A Slurm host list, such as 'gpu[01-16,20]'. "
                        "An entry may also be host:port or a URL.")  # fmt: skip
@@ -48,7 +48,7 @@ def _has_ranges(url: str) -> bool:
 
 
 def is_fleet(arguments: argparse.Namespace) -> bool:
-    """Says whether `check` prints a row for each node.
+    """Says whether the command answers as for many nodes.
 
     The answer depends on the flags and not on the number of nodes, so a script gets the same format from a list that
     has only one node.
@@ -60,7 +60,9 @@ def is_fleet(arguments: argparse.Namespace) -> bool:
 
 def targets(arguments: argparse.Namespace) -> list[DaemonTarget]:
     """Returns the daemons that the flags name, without duplicates. Raises BadSetting."""
-    pattern = _pattern(arguments)
+    if arguments.node_url is not None and not is_fleet(arguments):
+        raise BadSetting("--nodes.url: this flag needs --nodes or --nodes.file")
+    pattern = url_pattern(arguments)
     found: dict[str, DaemonTarget] = {}
 
     def add(source: str, new: Iterable[DaemonTarget]) -> None:
@@ -85,20 +87,23 @@ def targets(arguments: argparse.Namespace) -> list[DaemonTarget]:
     return list(found.values())
 
 
-def _pattern(arguments: argparse.Namespace) -> str:
+def url_pattern(arguments: argparse.Namespace, port: int = DEFAULT_PORT) -> str:
     """Returns the pattern of a node's URL, with {} in place of the node's name."""
     scheme = "https" if arguments.ca_file or arguments.cert_file else "http"
     pattern: str | None = arguments.node_url
     if pattern is None:
-        return f"{scheme}://{{}}:{DEFAULT_PORT}"
-    if not is_fleet(arguments):
-        raise BadSetting("--nodes.url: this flag needs --nodes or --nodes.file")
+        return f"{scheme}://{{}}:{port}"
     try:
         if "{}" in pattern and parse_url(pattern.replace("{}", "node")):
             return pattern if "://" in pattern else f"{scheme}://{pattern}"
     except ValueError:
         pass
     raise BadSetting("--nodes.url: expected an address with {} for the node's name, such as https://{}:9723")
+
+
+def of_node(name: str, address: str, pattern: str) -> DaemonTarget:
+    """Returns the daemon of a node whose address is known. Raises ValueError for a bad address."""
+    return DaemonTarget(name, parse_url(pattern.replace("{}", f"[{address}]" if ":" in address else address)))
 
 
 def _of_address(address: str) -> DaemonTarget:

@@ -30,7 +30,7 @@ from gpu_health.common.threads import in_background
 from gpu_health.config import loading
 from gpu_health.config.arguments import Parser
 from gpu_health.config.settings import Settings
-from gpu_health.history import database, reader
+from gpu_health.history import database, reader, selecting
 from gpu_health.history.entries import without_names
 from gpu_health.history.query import Query
 from gpu_health.model import selection
@@ -152,11 +152,21 @@ def _card_summary(card: CardReport) -> Iterator[str]:
         counts = {f"Xid {xid['xid']} ({xid['severity']})": xid["count"] for xid in status["xids"]}
         yield from ("", "Xids in this boot:", *_fields(counts, "  "))
     if card.history:
-        notable = [event for event in events if event["kind"] != "state"][-_EVENTS_IN_SUMMARY:]
+        notable = _most_notable(events)
         yield from ("", terminal.line(f"History: {card.history['answer']}"))
-        yield from history_text.table(notable) if notable else ()
+        yield from history_text.table(notable)
         if lines := list(_kernel_lines(notable)):
             yield from ("", "Kernel lines:", *lines)
+
+
+def _most_notable(events: Sequence[HistoryEvent]) -> list[HistoryEvent]:
+    """Returns the events for the summary, in their order. The Xids that programs cause only fill the remaining room."""
+
+    def importance(place: int) -> tuple[bool, bool, int]:
+        return events[place]["finding"] == "hardware", events[place]["severity"] not in ("application", "info"), place
+
+    places = (place for place, event in enumerate(events) if event["kind"] != "state")
+    return [events[place] for place in sorted(sorted(places, key=importance)[-_EVENTS_IN_SUMMARY:])]
 
 
 def _counters(readings: Mapping[str, float]) -> dict[str, str]:
@@ -259,7 +269,7 @@ def _known_cards(folder: StateFolder) -> list[Identity]:
     """Returns the cards that the history and the state file know. The most recent cards come last."""
     cards: list[Identity] = []
     with contextlib.suppress(OSError, database.Damaged), database.reading(folder.path / database.FILE_NAME) as db:
-        cards += reader.cards(db)
+        cards += selecting.cards(db)
     with contextlib.suppress(OSError, ValueError):
         saved = state_file.read(folder)
         cards += [card.identity for card in sorted(saved.cards if saved else (), key=lambda card: card.is_seated)]
@@ -298,7 +308,7 @@ def _histories(
     try:
         with database.reading(folder / database.FILE_NAME) as db:
             queries = (Query(gpus=(card.uuid or card.address or str(card.index),), limit=_MAX_EVENTS) for card in cards)
-            histories = [reader.read(db, query, names=False, now_gap=None, unix=time.time()) for query in queries]
+            histories = [reader.with_old_faults(db, query, time.time()) for query in queries]
             return histories, reader.of_the_node(db, _MAX_EVENTS)
     except (OSError, database.Damaged) as error:
         hint = "; run this as root" if isinstance(error, PermissionError) else ""

@@ -10,7 +10,7 @@ import time
 
 from gpu_health.children.launcher import Launcher
 from gpu_health.client import remote, targets
-from gpu_health.client.fleet import ask_fleet
+from gpu_health.client.fleet import Patience, ask_fleet
 from gpu_health.common.errors import CannotTell
 from gpu_health.common.text import printable
 from gpu_health.config import loading
@@ -71,7 +71,8 @@ def run(argv: list[str], launcher: Launcher) -> int:
         )
     credentials = remote.credential_files(arguments)
     if targets.is_fleet(arguments):
-        rows = ask_fleet(daemons, credentials, arguments.gpus, arguments.fail_on, arguments.node_timeout, deadline)
+        patience = Patience(arguments.node_timeout, deadline)
+        rows = ask_fleet(daemons, credentials, arguments.gpus, arguments.fail_on, patience)
         return _report_fleet(rows, arguments)
     status = remote.fetch_status(remote.Endpoint(daemons[0].url, credentials), deadline - time.monotonic())
     try:

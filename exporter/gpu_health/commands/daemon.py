@@ -42,6 +42,10 @@ async def answer_request(monitor: Monitor, demo: bool, request: Request) -> Answ
             "held_by": probed.held_by,
             "status": status_document.document(snapshot, demo),
         }
+    if request["do"] == "status":
+        return {"status": status_document.document(monitor.snapshot, demo)}
+    if request["do"] == "write_history":
+        return {"saved": await monitor.write_history()}
     if request["do"] == "heed_qualify":
         return {"held_by": await monitor.release_driver(_CHILDREN_END_WITHIN)}
     facts, names = monitor.refresh(), request.get("gpus", [])
@@ -112,7 +116,7 @@ async def _serve(node_setup: NodeSetup, service: WebService) -> None:
         if folder.claim() or not folder.contested:
             break
         time.sleep(0.02)
-    routes = Routes(demo=launcher.simulated, dcgm=settings.compat_dcgm)
+    routes = Routes(demo=launcher.simulated, dcgm=settings.compat_dcgm, hides_owners=settings.owners_hide)
     findings_publisher = daemon_findings.Publisher(folder)
 
     def publish(snapshot: Snapshot) -> None:
@@ -123,7 +127,7 @@ async def _serve(node_setup: NodeSetup, service: WebService) -> None:
     monitor = Monitor(settings, launcher, folder, publish, node_setup.role)
     routes.publish(monitor.snapshot)
     routes.expect_scrape = monitor.expect_scrape
-    routes.history = HistoryRoute(monitor.history.answer)
+    routes.history = HistoryRoute(monitor.answer_history)
     monitor.url = service.start_serving(routes, demo="true" if launcher.simulated else "")
     if not monitor.snapshot.facts.sees_host_processes:
         log.warning(HIDDEN_PROCESSES)

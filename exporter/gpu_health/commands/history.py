@@ -1,14 +1,18 @@
-"""The `history` command, which shows what happened to a GPU, a job or a pod. It reads the file or asks a daemon."""
+"""The `history` command, which shows what happened to a GPU, a job or a pod. It reads the file or asks daemons."""
 
 from __future__ import annotations
 
-import json
+import sys
 import time
 
 from gpu_health.children.launcher import Launcher
-from gpu_health.client import history, remote
+from gpu_health.client import history, remote, targets
+from gpu_health.client.fleet import Patience
+from gpu_health.client.history import History
+from gpu_health.common.errors import CannotTell
 from gpu_health.config import loading
 from gpu_health.config.arguments import Parser, checked
+from gpu_health.history import fleet
 from gpu_health.history.query import USUAL_LIMIT, Query, parse_job, parse_limit, parse_owner, parse_since
 from gpu_health.outputs import history_text
 
@@ -17,7 +21,7 @@ def _parser() -> Parser:
     parser = Parser(
         "history",
         epilog="If you may not read the history file, the command asks this node's daemon over HTTP.\n"
-        "Exit status: 0 on success; 2 for bad flags; 3 if the history can't be read.",
+        "Exit status: 0 on success; 2 for bad flags; 3 if the history can't be read, or no node answers.",
     )
     parser.add_argument("--job", type=checked(parse_job), metavar="ID", help="Only this Slurm job's events.")
     parser.add_argument("--pod", type=checked(parse_owner), metavar="POD",
@@ -31,7 +35,8 @@ def _parser() -> Parser:
                         f"Default: {USUAL_LIMIT}, which is also the most that a daemon returns.")  # fmt: skip
     parser.add_timeout()
     parser.add_format()
-    remote.add_flags(parser)
+    remote.add_flags(parser, many=True)
+    targets.add_flags(parser)
     loading.add_flags(parser, shown=False)
     return parser
 
@@ -40,9 +45,18 @@ def run(argv: list[str], launcher: Launcher) -> int:
     arguments = _parser().parse_args(argv)
     settings, credentials = loading.load(arguments), remote.credential_files(arguments)
     query = Query(arguments.job or "", arguments.pod or "", tuple(arguments.gpus), arguments.since, arguments.limit)
-    if arguments.url:
-        document = history.fetch(remote.Endpoint(arguments.url, credentials), query, arguments.timeout)
+    daemons, is_unanswered = targets.targets(arguments), False
+    if targets.is_fleet(arguments):
+        patience = Patience(arguments.node_timeout, time.monotonic() + arguments.timeout)
+        answers = history.fetch_many([(daemon, query) for daemon in daemons], credentials, patience)
+        joined = fleet.joined(query, [(daemon.name, each) for daemon, each in zip(daemons, answers, strict=True)])
+        found = History(joined, joined["events"])
+        is_unanswered = all(each["unknown_reason"] == "no_answer" for each in answers)
+    elif daemons:
+        document = history.fetch(remote.Endpoint(daemons[0].url, credentials), query, arguments.timeout)
+        found = History(document, document["events"])
     else:
-        document = history.of_this_node(settings, credentials, query, arguments.timeout)
-    print(json.dumps(document, indent=2) if arguments.format == "json" else "\n".join(history_text.report(document)))
-    return 0
+        found = history.of_this_node(settings, credentials, query, arguments.timeout)
+    write = history_text.as_json if arguments.format == "json" else history_text.report
+    sys.stdout.writelines(f"{line}\n" for line in write(*found))
+    return CannotTell.status if is_unanswered else 0

@@ -20,12 +20,15 @@ EXAMPLES: dict[str, dict[str, str]] = {
         "": "serve metrics and a status page on port 9723",
         "--demo": "do the same on eight simulated GPUs",
         "doctor": "find out why your CUDA job fails; needs no root",
+        "doctor --job 4711": "find out why a Slurm job died",
         "check": "see which of this node's GPUs can be used",
     },
     "doctor": {
         "": "run it in the job, container and shell where CUDA fails",
         "--log slurm-4711.out": "also explain the error in that log",
+        "--job 4711": "say why this Slurm job died, from a login node",
         "--demo": "see what it does, with no GPU",
+        "--demo --job 4702": "see the answer for a job, with no Slurm",
     },
     "check": {
         "": "check this node",
@@ -34,6 +37,7 @@ EXAMPLES: dict[str, dict[str, str]] = {
     },
     "history": {
         "--job 4711": "see whether the hardware made this job fail",
+        "--job 4711 --nodes 'gpu[01-16]'": "ask many nodes, and name the first cause",
         "--gpus 3 --since 7d": "show the last week of one card",
     },
     "explain": {
@@ -135,13 +139,13 @@ class Parser(argparse.ArgumentParser):
         names = checked(lambda text: parse_names(text, instances))
         self.add_argument("--gpus", action="extend", type=names, default=[], metavar="GPUS", help=help)
 
-    def add_timeout(self, default: float = 45) -> None:
+    def add_timeout(self, default: float = 45, subject: str = "the command") -> None:
         self.add_argument(
             "--timeout",
             type=checked(parse_timeout),
             default=default,
             metavar="DURATION",
-            help=f"How long the command may take. Default: {default:g}s.",
+            help=f"How long {subject} may take. Default: {default:g}s.",
         )
 
     def add_format(self) -> None:

@@ -157,6 +157,9 @@ class Settings(BaseModel):
         "expect.mig", None, "MODE", "The MIG mode that GPUs should have: enabled or disabled.")
     owners_names: Switch = _setting(
         "owners.names", False, "", "Serve user and process names over HTTP too.")
+    owners_hide: Switch = _setting(
+        "owners.hide", False, "",
+        "Serve no job id, pod or pid over HTTP, for a site that hides users' jobs from each other.")
     owners_pod_resources: File | None = _setting(
         "owners.pod-resources", None, "SOCKET",
         "The kubelet's pod-resources socket, which says which pod was given which GPU. Needs the kubernetes extra.")

@@ -26,6 +26,7 @@ from gpu_health.doctor import daemon_knowledge, diagnosis, environment, job_log,
 from gpu_health.doctor.conclusion import conclude
 from gpu_health.doctor.diagnosis import Diagnosis
 from gpu_health.doctor.document import document, report
+from gpu_health.doctor.job import command as job_command
 from gpu_health.doctor.observations import Environment
 from gpu_health.model.facts import Facts
 from gpu_health.model.snapshot import Snapshot
@@ -57,9 +58,11 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser = Parser(
         "doctor",
         epilog="Run doctor where your program fails: in the same job, container and shell. It needs no root.\n"
+        "With --job, run it on any machine that has Slurm's commands. It then exits with 0, or 3 if it can't tell.\n"
         "The daemon's settings apply. Exit status: 0 if CUDA works here, 1 if CUDA work would fail, 2 for bad flags,\n"
         "3 if it can't tell, as while the exporter is paused.",
     )
+    job_command.add_job_flag(parser)
     parser.add_argument("--device", type=checked(_device), metavar="N", help="Check only cuda:N.")
     parser.add_argument("--error", action="append", default=[], metavar="TEXT", help="Explain this error message.")
     parser.add_argument(
@@ -75,8 +78,11 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     )
     python.add_argument("--no-python", action="store_true", help="Do not check PyTorch.")
     parser.add_format()
+    job_command.add_node_flags(parser)
     loading.add_flags(parser, shown=False)
-    return parser.parse_args(argv)
+    arguments = parser.parse_args(argv)
+    job_command.refuse_stray_flags(arguments)
+    return arguments
 
 
 def run(argv: list[str], launcher: Launcher) -> int:
@@ -85,6 +91,8 @@ def run(argv: list[str], launcher: Launcher) -> int:
     # name processes.
     settings = loading.load(arguments).model_copy(update={"probe_interval": 0, "owners_names": True})
     reports = [*map(job_log.from_text, arguments.error), *map(job_log.from_file, arguments.log)]
+    if arguments.job:
+        return job_command.run(arguments, settings, reports)
     reported = job_log.combined(reports) if reports else None
     with set_up_node(settings, launcher, DOCTOR) as node:
         try:

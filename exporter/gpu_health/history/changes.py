@@ -35,8 +35,12 @@ class Change(NamedTuple):
 
     @property
     def serious(self) -> list[Condition]:
-        """Returns the new conditions, except notices, "busy" conditions and intended conditions such as a pause."""
-        return [found for found in self.new if found.effect not in ("notice", "busy") and not found.traits.requested]
+        return list(filter(is_serious, self.new))
+
+
+def is_serious(found: Condition) -> bool:
+    """Says whether a condition is a problem. Notices, "busy" conditions and intended ones such as a pause are not."""
+    return found.effect not in ("notice", "busy") and not found.traits.requested
 
 
 def find_changes(verdict: Verdict, known: Known, is_ready: bool = True) -> Iterator[Change]:

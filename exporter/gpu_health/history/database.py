@@ -46,6 +46,12 @@ CREATE TABLE owners (
     PRIMARY KEY (event, place)) WITHOUT ROWID;
 COMMIT;
 """
+# Files from the first releases lack this table. The format's version is the same, because a program that does not know
+# the table can still use the file.
+_STAYS = """TABLE IF NOT EXISTS stays (
+    id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, age_clock REAL NOT NULL, began REAL NOT NULL, until REAL,
+    slurm_job TEXT NOT NULL, sluid TEXT NOT NULL, pod_uid TEXT NOT NULL, pod_namespace TEXT NOT NULL,
+    pod_name TEXT NOT NULL)"""
 
 
 class Damaged(Exception):
@@ -125,6 +131,7 @@ def writing(path: Path) -> Iterator[sqlite3.Connection]:
             path.chmod(0o600)
         connection.execute("PRAGMA foreign_keys = ON")
         connection.execute("BEGIN IMMEDIATE")
+        connection.execute(f"CREATE {_STAYS}")
         yield connection
         connection.execute("COMMIT")
         if pragma(connection, "freelist_count"):
@@ -157,6 +164,8 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
             connection = stack.enter_context(contextlib.closing(sqlite3.connect(":memory:")))
             connection.row_factory = sqlite3.Row
             connection.executescript(_SCHEMA)
+        if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'stays'").fetchone():
+            connection.execute(f"CREATE TEMP {_STAYS}")
         yield connection
 
 

@@ -9,17 +9,21 @@ from typing import Literal, NamedTuple, get_args
 
 from gpu_health.model.facts import Identity, Owner
 
-Kind = Literal["xid", "kernel", "fault", "state", "probe", "repair", "qualify"]
+Kind = Literal["xid", "kernel", "fault", "state", "probe", "repair", "qualify", "job", "prolog"]
+# Entries of these kinds tell one job what it met. They say nothing new about a card, so only a job's query shows them.
+KINDS_FOR_JOBS: tuple[Kind, ...] = ("job", "prolog")
 # What an entry means for a job that it is tied to. The file stores the finding's position in this list.
-Finding = Literal["nothing", "unclear", "own_code", "hardware"]
+Finding = Literal["nothing", "unclear", "own_code", "hardware", "unknown"]
 FINDINGS: tuple[Finding, ...] = get_args(Finding)
 # The findings from the weakest to the strongest. A job's finding is the strongest finding among its entries, so the
 # job's own code is blamed only if nothing else can be the cause.
-FINDINGS_BY_WEIGHT: tuple[Finding, ...] = ("nothing", "own_code", "unclear", "hardware")
+FINDINGS_BY_WEIGHT: tuple[Finding, ...] = ("nothing", "unknown", "own_code", "unclear", "hardware")
 # The column `severity` holds an Xid's severity. For a change of conditions, it holds one of these two words.
 UNFIT, FIT = "unfit", "fit"
 # The reasons why the daemon was not watching for a time.
-Gap = Literal["not_started", "dropped", "stopped", "reboot", "paused", "no_source", "unwritten"]
+Gap = Literal["not_started", "damaged", "dropped", "stopped", "reboot", "paused", "no_source", "unwritten"]
+# The reasons why a finding is "unknown". The last is given by a command that asks many nodes.
+UnknownReason = Literal[Gap, "never_seen", "unseen_gpu", "hidden", "no_answer"]
 OWNER_KEYS = ("slurm_job", "pod_uid", "pod_namespace", "pod_name")
 
 # Matches a process name in a kernel line. A name has at most 15 characters, and may itself contain the comma or the
@@ -69,6 +73,16 @@ class WatchedPeriod(NamedTuple):
     ended_by: Gap | None = None
 
 
+class JobStay(NamedTuple):
+    """The time that a job or pod spent on the node's GPUs."""
+
+    key: str
+    owner: Owner
+    sluid: str
+    began: float
+    until: float | None  # None if the end has not been seen
+
+
 @dataclass
 class BootProgress:
     """How far the history has got in recording the events of one boot.
@@ -96,3 +110,5 @@ class Batch(NamedTuple):
     watches: Sequence[WatchedPeriod] = ()
     progress: Mapping[str, str] = {}  # as JSON, by boot id
     cards: str = ""  # a copy of the state file's record of the cards
+    stays: Sequence[JobStay] = ()
+    follows_damage: bool = False  # whether the file replaces a damaged file that was set aside

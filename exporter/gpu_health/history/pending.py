@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
-from gpu_health.history.entries import Entry, Gap, WatchedPeriod
+from gpu_health.history.entries import Entry, Gap, JobStay, WatchedPeriod
 from gpu_health.model.facts import Identity
 
 # The usual limit on the entries that wait to be written. It is reached only if the disk can't be written.
@@ -29,7 +29,7 @@ class RepeatedEntry:
 
 
 class PendingEntries:
-    """The entries, identified cards and watched periods that wait to be written."""
+    """The entries, identified cards, stays and watched periods that wait to be written."""
 
     def __init__(self, prefix: str) -> None:
         """`prefix` starts each entry's key, so that the keys differ from those of every other process."""
@@ -38,15 +38,17 @@ class PendingEntries:
         self._unwritten: dict[str, RepeatedEntry] = {}
         self._named: dict[str, Identity] = {}
         self._watches: dict[str, WatchedPeriod] = {}
+        self._stays: dict[str, JobStay] = {}
         self._watch: WatchedPeriod | None = None
         self._heartbeat_at = 0.0
+        self._has_lost_something = False  # whether an entry or its owners were left out since the last call of `watch`
 
     @property
     def is_full(self) -> bool:
         return len(self._unwritten) >= MAX_PENDING
 
     def __bool__(self) -> bool:
-        return bool(self._unwritten or self._named or self._watches)
+        return bool(self._unwritten or self._named or self._watches or self._stays)
 
     def add(self, entry: Entry, key: str = "") -> RepeatedEntry:
         """Adds an entry. If `key` is given, the entry is stored only once, however often it is added.
@@ -58,6 +60,7 @@ class PendingEntries:
             routine = (other for other in self._unwritten.values() if other.entry.kind in ("state", "probe", "kernel"))
             if spare := next(routine, None):
                 del self._unwritten[spare.key]
+        self._has_lost_something |= self.is_full
         if not self.is_full or (entry.kind == "xid" and len(self._unwritten) < 2 * MAX_PENDING):
             self._unwritten[run.key] = run
         return run
@@ -107,6 +110,11 @@ class PendingEntries:
         """Notes which card is in a slot, so that this boot's entries which only guessed the card are corrected."""
         self._named[card.address] = card
 
+    def stay(self, stay: JobStay) -> None:
+        """Adds or changes a stay. A job whose stay is lost gets the finding "unknown", so new stays may be left out."""
+        if stay.key in self._stays or len(self._stays) < MAX_PENDING:
+            self._stays[stay.key] = stay
+
     def stop_merging_repeats(self) -> None:
         """Stops adding repeats to the existing entries, so that the next event starts a new entry."""
         self._runs.clear()
@@ -116,6 +124,8 @@ class PendingEntries:
 
     def watch(self, gap: Gap | None, now: float, unix: float) -> None:
         """Notes that the daemon is watching now or, if `gap` is given, why it is not."""
+        if self._has_lost_something or self.is_full:
+            gap, self._has_lost_something = gap or "unwritten", False
         if not (watch := self._watch):
             if gap:
                 return
@@ -127,8 +137,8 @@ class PendingEntries:
 
     def take(self) -> TakenEntries:
         """Removes and returns everything that waits, for a write."""
-        taken = TakenEntries(self._unwritten, self._named, self._watches)
-        self._unwritten, self._named, self._watches = {}, {}, {}
+        taken = TakenEntries(self._unwritten, self._named, self._watches, self._stays)
+        self._unwritten, self._named, self._watches, self._stays = {}, {}, {}, {}
         return taken
 
     def put_back(self, taken: TakenEntries) -> None:
@@ -136,6 +146,7 @@ class PendingEntries:
         self._unwritten = taken.runs | self._unwritten
         self._named = taken.named | self._named
         self._watches = taken.watches | self._watches
+        self._stays = taken.stays | self._stays
 
 
 @dataclass
@@ -145,6 +156,7 @@ class TakenEntries:
     runs: dict[str, RepeatedEntry]
     named: dict[str, Identity]
     watches: dict[str, WatchedPeriod]
+    stays: dict[str, JobStay]
 
     def entries(self) -> list[tuple[str, Entry]]:
         return [(key, replace(run.entry, count=run.count, last_unix=run.last_unix)) for key, run in self.runs.items()]

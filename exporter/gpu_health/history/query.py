@@ -23,6 +23,13 @@ class Query(NamedTuple):
     gpus: tuple[str, ...] = ()
     since: float = 0
     limit: int = USUAL_LIMIT  # the most events to return; the newest are kept
+    until: float = 0
+    sluid: str = ""  # the job's other name, which its processes have since Slurm 26.05
+
+    @property
+    def subject(self) -> str:
+        """Names the job or pod that the query is about. It is empty if the query is about the node or its cards."""
+        return f"job {self.job}" if self.job else f"pod {self.pod}" if self.pod else ""
 
     def as_url(self) -> str:
         given = {
@@ -31,6 +38,8 @@ class Query(NamedTuple):
             "gpus": ",".join(self.gpus),
             "since": iso_time(self.since, "milliseconds") if self.since else "",
             "limit": min(self.limit, USUAL_LIMIT),
+            "until": iso_time(self.until, "milliseconds") if self.until else "",
+            "sluid": self.sluid,
         }
         return urlencode({name: value for name, value in given.items() if value})
 
@@ -83,6 +92,8 @@ def from_url(text: str, unix_now: float) -> Query:
         "gpus": _parse_gpus,
         "since": lambda text: parse_since(text, unix_now),
         "limit": lambda text: parse_limit(text, USUAL_LIMIT),
+        "until": lambda text: parse_since(text, unix_now),
+        "sluid": parse_owner,
     }
     given: dict[str, object] = {}
     for name, value in parse_qsl(text, keep_blank_values=True):

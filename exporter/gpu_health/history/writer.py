@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from gpu_health.history.database import number, pragma
 from gpu_health.history.entries import FINDINGS, FIT, OWNER_KEYS, UNFIT, Batch, Entry
+from gpu_health.history.selecting import IS_HARDWARE_FAULT
 
 _PRUNE_EVERY = 3600.0
 _HIGH_WATER = 0.95  # the share of the size limit that the file may use; the rest is for SQLite's journal
 _SHARE_DROPPED = 0.05  # the share of the events that is deleted at a time to make room
 _MAX_BOOTS_WITH_PROGRESS, _MAX_WATCHES = 4, 2000
-_HARDWARE = FINDINGS.index("hardware")
+SIZE_PER_STAY = 1024  # One stay is kept for so many bytes of the size limit. Stays then take about a seventh of it.
 
 
 class HistoryLimits(NamedTuple):
@@ -39,6 +40,15 @@ def write(db: sqlite3.Connection, batch: Batch, elapsed: float, limits: HistoryL
     for watch in batch.watches:
         values = {**watch._asdict(), "boot": boot, "age_clock": clock}
         _update_or_insert(db, "watches", values, ("until", "ended_by", "age_clock"))
+    for stay in batch.stays:
+        owner = {name: getattr(stay.owner, name) for name in OWNER_KEYS}
+        times = {"age_clock": clock, "began": stay.began, "until": stay.until}
+        if newest := _update_or_insert(
+            db, "stays", {"key": stay.key, "sluid": stay.sluid, **owner, **times}, (*times,)
+        ):
+            db.execute("DELETE FROM stays WHERE id <= ? AND until IS NOT NULL", [newest - limits.size // SIZE_PER_STAY])
+    if batch.follows_damage:
+        _set(db, "follows_damage", 1)
     for boot_id, progress in batch.progress.items():
         db.execute("UPDATE boots SET progress = ? WHERE id = ?", (progress, _boot(db, boot_id)))
     if batch.cards:
@@ -115,6 +125,7 @@ def _drop(db: sqlite3.Connection, where: str, *values: float) -> int:
 
 def _drop_old(db: sqlite3.Connection, before: float, this_boot: int) -> None:
     _drop(db, "age_clock < ?", before)
+    db.execute("DELETE FROM stays WHERE age_clock < ?", [before])
     db.execute(
         "DELETE FROM watches WHERE age_clock < ? OR id <= (SELECT max(id) FROM watches) - ?", (before, _MAX_WATCHES)
     )
@@ -132,7 +143,7 @@ def _make_room(db: sqlite3.Connection) -> bool:
     Any user can fill the history with Xids, and that must not push out the hardware faults. So those faults are spared
     as long as they are less than half of all events.
     """
-    total, faults = db.execute("SELECT count(*), total(finding = ?) FROM events", [_HARDWARE]).fetchone()
-    spared = _HARDWARE if faults < total / 2 else -1
-    oldest = "id IN (SELECT id FROM events WHERE finding != ? ORDER BY id LIMIT ?)"
-    return _drop(db, oldest, spared, int(total * _SHARE_DROPPED) + 1) > 0
+    total, faults = db.execute(f"SELECT count(*), total({IS_HARDWARE_FAULT}) FROM events").fetchone()
+    spared = IS_HARDWARE_FAULT if faults < total / 2 else "0"
+    oldest = f"id IN (SELECT id FROM events WHERE NOT ({spared}) ORDER BY id LIMIT ?)"
+    return _drop(db, oldest, int(total * _SHARE_DROPPED) + 1) > 0

@@ -49,6 +49,7 @@ class Reason:
     refuses_work: bool = False  # the effect becomes "unavailable" if probes fail too
     users_own: bool = False  # in `doctor`, a user can fix this without an admin
     symptom: bool = False  # in `doctor`, a broken GPU would explain this condition
+    names_processes: bool = False  # the message or the fix may name a user's process, job or pod
 
 
 # fmt: off
@@ -59,11 +60,11 @@ REASONS: dict[ReasonName, Reason] = {
     "exclusive_held": Reason(
         "gpu", "busy", "none", "The GPU is in exclusive-process mode, and a process is using it.",
         "Wait for that process, end it, or use another GPU.",
-        users_own=True),
+        users_own=True, names_processes=True),
     "memory_full": Reason(
         "gpu", "busy", "none", "Running jobs leave too little memory for a new CUDA context.",
         "Wait for those jobs, end them, or use another GPU.",
-        users_own=True),
+        users_own=True, names_processes=True),
     "compute_prohibited": Reason(
         "gpu", "unavailable", "configure", "Compute mode is prohibited, so no process may use the GPU.",
         "Set the default mode with nvidia-smi -c 0."),
@@ -199,7 +200,8 @@ REASONS: dict[ReasonName, Reason] = {
     "driver_lockup": Reason(
         "node", "degraded", "investigate", "The kernel has reported a lockup or a hung task in NVIDIA code, less "
                                            "than fault.hold ago.",
-        "Read the stack trace in the kernel log. Reboot if this happens again."),
+        "Read the stack trace in the kernel log. Reboot if this happens again.",
+        names_processes=True),
     "nvswitch_fault": Reason(
         "node", "degraded", "reboot", "An NVSwitch logged a fatal SXid.",
         "Drain the node and reboot it."),

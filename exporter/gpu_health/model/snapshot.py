@@ -39,6 +39,8 @@ class Snapshot:
     changes_cut_short: bool = False  # older changes were dropped
     slurm: SlurmReport | None = None  # None if the Slurm hooks have nothing to report
     incidents: IncidentLog | None = None  # None if the Slurm hooks have never run, or their log is damaged
+    earlier_xids: tuple[Event, ...] = ()  # the Xids of earlier boots
+    hides_owners: bool = False  # whether the jobs, pods and pids have been removed
 
     def unix_time(self, moment: float) -> float:
         """Converts a time on the monotonic clock to Unix time."""

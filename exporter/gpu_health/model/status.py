@@ -200,6 +200,8 @@ class Status(TypedDict):
     gpus: list[GpuStatus]
     history: list[EventStatus]
     recent_xids: list[XidEventStatus]
+    earlier_xids: NotRequired[list[XidEventStatus]]  # the same for earlier boots; absent if there are none
+    hides_owners: NotRequired[bool]  # present if `owners.hide` has removed the jobs, pods and pids
     recent_probes: list[EventStatus]
     slurm: NotRequired[SlurmStatus]
 

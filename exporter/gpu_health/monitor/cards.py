@@ -8,7 +8,7 @@ from dataclasses import replace
 from gpu_health.model.facts import MAX_GPUS, WHOLE_GPU, Gpu, Identity
 from gpu_health.model.qualification import Qualification
 from gpu_health.model.verdicts import GpuVerdict
-from gpu_health.monitor.state_format import Card, Saved
+from gpu_health.monitor.state_format import Card, FaultDate, Saved
 from gpu_health.verdict import history_rules
 
 _MAX_RESULTS = 64  # the most `qualify` results kept for one card; a limit is needed because MIG instances come and go
@@ -64,7 +64,28 @@ def with_targets(card: Card, targets: Collection[str]) -> Card:
 
 def with_faults(card: Card, faults: tuple[float, ...]) -> Card:
     """Returns the card with only these of its faults. If too few are left, `fault_recurring` ends."""
-    return replace(card, faults=faults, has_recurred=card.has_recurred and len(faults) >= history_rules.FAULTS_TO_RECUR)
+    dates = tuple(date for began, date in zip(card.faults, card.fault_dates, strict=False) if began in faults)
+    has_recurred = card.has_recurred and len(faults) >= history_rules.FAULTS_TO_RECUR
+    return replace(card, faults=faults, fault_dates=dates, has_recurred=has_recurred)
+
+
+def _on_clock(card: Card, unix_offset: float) -> Card:
+    """Returns the card with the faults of earlier boots at the times that the wall clock now gives them.
+
+    Only the wall clock shows how long the node was down. If that clock is behind, no time is added.
+    """
+    earlier = tuple(min(date.latest, date.unix - unix_offset) for date in card.fault_dates)
+    return replace(card, faults=(*earlier, *card.faults[len(earlier) :]))
+
+
+def _without_old_faults(card: Card, now: float) -> Card:
+    """Returns the card without the faults that can never count again.
+
+    A fault that is old only by the wall clock is kept, because that clock may be ahead and be corrected later.
+    """
+    latest = [*(date.latest for date in card.fault_dates), *card.faults[len(card.fault_dates) :]]
+    recent = history_rules.counting(latest, card.has_recurred, now)[-_MAX_FAULTS:]
+    return with_faults(card, tuple(began for began, at in zip(card.faults, latest, strict=False) if at in recent))
 
 
 def recurs(card: Card, now: float) -> bool:
@@ -76,21 +97,25 @@ def in_this_boot(saved: Saved, boot_id: str, now: float, unix: float) -> tuple[C
     """Returns the cards of a state file. If an earlier boot wrote the file, times are moved to this boot's clock."""
     if saved.boot_id == boot_id:
         return saved.cards
-    # Only the wall clock shows how long the node was down. If that clock went backwards, no time is added.
-    shift = min(saved.unix_offset - (unix - now), now - saved.saved_at)
-    moved = (
-        Card(
+    without_downtime = now - saved.saved_at
+    shift = min(saved.unix_offset - (unix - now), without_downtime)
+
+    def moved(card: Card) -> Card:
+        undated = card.faults[len(card.fault_dates) :]
+        dates = (*card.fault_dates, *(FaultDate(began + saved.unix_offset, began) for began in undated))
+        card = Card(
             card.identity,
             card.is_seated,
-            history_rules.counting((began + shift for began in card.faults), card.has_recurred, now),
             is_awaited=card.is_awaited or (card.had_fault and card.is_seated),
             qualified=tuple(replace(result, at=result.at + shift) for result in card.qualified),
             cleared_through=card.cleared_through,
             has_recurred=card.has_recurred,
+            fault_dates=tuple(replace(date, latest=date.latest + without_downtime) for date in dates),
         )
-        for card in saved.cards
-    )
-    return tuple(card for card in moved if card.is_seated or card.faults or card.is_awaited or card.qualified)
+        return _without_old_faults(_on_clock(card, unix - now), now)
+
+    cards = map(moved, saved.cards)
+    return tuple(card for card in cards if card.is_seated or card.faults or card.is_awaited or card.qualified)
 
 
 class Cards:
@@ -106,6 +131,10 @@ class Cards:
     def recover(self, cards: Iterable[Card]) -> None:
         """Adds the cards from the copy in the history file, for when the state file is lost."""
         self._cards |= {_key(card.identity): card for card in cards}
+
+    def follow_clock(self, unix_offset: float) -> None:
+        """Dates the faults of earlier boots again, after the wall clock has been set."""
+        self._cards = {key: _on_clock(card, unix_offset) for key, card in self._cards.items()}
 
     def in_slot(self, address: str) -> Card | None:
         """Returns the last card that was seen at the PCI address."""
@@ -150,8 +179,8 @@ class Cards:
                     and _was_given_to_this_process(gpu)
                 )
                 if is_new and not history_rules.is_bystander(verdict, verdicts):
-                    faults = (*history_rules.counting(card.faults, card.has_recurred, now), now)[-_MAX_FAULTS:]
-                    card, counted = replace(card, faults=faults, failing_since=now, is_repaired=False), True
+                    card = replace(card, faults=(*card.faults, now), failing_since=now, is_repaired=False)
+                    card, counted = _without_old_faults(card, now), True
                 self._put(card)
             if not card or card.failing_since is None or history_rules.has_hardware_fault(verdict):
                 continue
@@ -160,7 +189,8 @@ class Cards:
                 self._put(replace(card, failing_since=None))
         for card in self.saved():
             if card.faults and not card.has_recurred and recurs(card, now):
-                self._put(replace(card, faults=history_rules.counting(card.faults, False, now), has_recurred=True))
+                counting = with_faults(card, history_rules.counting(card.faults, False, now))
+                self._put(replace(counting, has_recurred=True))
         return counted
 
     def take_results(

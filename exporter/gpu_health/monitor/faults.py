@@ -51,6 +51,7 @@ class ReceivedXid(NamedTuple):
     counted: XidCount | None
     owners: tuple[Owner, ...] = ()
     times: int = 1
+    is_certain: bool = True  # False if a process of someone other than `owners` may have raised the Xid
 
 
 @dataclass

@@ -19,19 +19,21 @@ from gpu_health.common.tasks import Tasks
 from gpu_health.common.text import printable
 from gpu_health.common.threads import in_background
 from gpu_health.config.settings import Settings
-from gpu_health.history import database, reader, writer
-from gpu_health.history.entries import Batch, BootProgress
+from gpu_health.history import anonymous, database, reader, rows, writer
+from gpu_health.history.entries import Batch, BootProgress, Gap
 from gpu_health.history.query import Query
 from gpu_health.model.facts import SourceStatus
 from gpu_health.model.snapshot import Event
 from gpu_health.monitor import state_format
 from gpu_health.monitor.cards import Cards, in_this_boot
+from gpu_health.monitor.changes import MAX_XIDS
 from gpu_health.monitor.recording import MAX_CHANGES, HistoryRecorder
 from gpu_health.monitor.state_format import Saved
 from gpu_health.state.folder import StateFolder
 
 _RETRY_AFTER = 2.0  # seconds until a failed write is tried again
 _OVERDUE_AFTER = 10.0  # seconds until an unfinished write is reported as a failure
+_WAIT_FOR_A_QUERY = 0.7  # seconds for which a query waits for a write
 _PROGRESS = TypeAdapter(BootProgress)
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,7 @@ class _Stored(NamedTuple):
     progress: dict[str, BootProgress]
     changes: list[Event]
     cards: Saved | None
+    earlier_xids: list[Event]
 
 
 class HistoryFile:
@@ -61,9 +64,11 @@ class HistoryFile:
         self._folder, self._path = folder, folder.path / database.FILE_NAME
         self._limits = writer.HistoryLimits(settings.history_max_age, settings.history_max_size)
         self._names, self._recording = settings.owners_names, recording
+        self._hides_owners = settings.owners_hide
         self._cards, self._last_state, self._on_change = cards, last_state, on_change
         self.status = SourceStatus(True)
         self.errors = 0
+        self.earlier_xids: tuple[Event, ...] = ()
         self._damage = ""  # a description of the damage that this process has found, if any
         self._found_by_reader = ""  # damage that a query has found, and that the next write must handle
         self._is_open = self._has_written = False
@@ -111,12 +116,28 @@ class HistoryFile:
         self._writing.add_done_callback(ended)
         await asyncio.wait([self._writing], timeout=timeout)
 
-    async def answer(self, query: Query) -> bytes:
+    async def catch_up(self) -> bool:
+        """Writes what is pending, and says whether the file then has everything that was known before the call."""
+        asked_at = time.monotonic()
+
+        def is_behind() -> bool:
+            return self._written_at < asked_at and bool(self._writing or self._recording.pending)
+
+        if self.status.up and self._writing:
+            await asyncio.wait([self._writing], timeout=_WAIT_FOR_A_QUERY)
+        if self.status.up and is_behind():
+            await self.save(_WAIT_FOR_A_QUERY)
+        return self.status.up and not is_behind()
+
+    async def answer(self, query: Query, now_gap: Gap | None) -> bytes:
         """Returns the history document for the query, as JSON. Raises OSError if the file can't be read."""
 
         def read() -> bytes:
             with database.reading(self._path) as db:
-                document = reader.read(db, query, self._names, None if self.status.up else "unwritten", time.time())
+                if self._hides_owners:
+                    document = anonymous.read(db, query, now_gap, time.time())
+                else:
+                    document = reader.read(db, query, self._names, now_gap, time.time())
             return json.dumps(document).encode() + b"\n"
 
         try:
@@ -162,8 +183,9 @@ class HistoryFile:
         taken, now = recording.pending.take(), time.monotonic()
         cards = Saved(1, recording.boot_id, now, cards=self._cards.saved(), unix_offset=time.time() - now, saved_at=now)
         copy = state_format.encode(cards).decode() if cards.cards != self._written_cards else ""
-        named, watches = list(taken.named.values()), list(taken.watches.values())
-        batch = Batch(recording.boot_id, taken.entries(), named, watches, recording.progress(), copy)
+        named, watches, stays = list(taken.named.values()), list(taken.watches.values()), list(taken.stays.values())
+        progress = recording.progress()
+        batch = Batch(recording.boot_id, taken.entries(), named, watches, progress, copy, stays, self._is_new)
 
         def write() -> None:
             with database.writing(self._path) as db:
@@ -191,7 +213,7 @@ class HistoryFile:
         self._recording.resume(stored.progress, stored.changes, earlier, time.time())
         if stored.cards and not (last and last.cards):
             self._cards.recover(in_this_boot(stored.cards, boot_id, time.monotonic(), time.time()))
-        self._is_open = True
+        self._is_open, self.earlier_xids = True, tuple(stored.earlier_xids)
         self._on_change()
 
     def _load(self) -> _Stored:
@@ -200,11 +222,12 @@ class HistoryFile:
         The file is opened for writing, so that SQLite can undo a write that a killed daemon left unfinished.
         """
         with database.writing(self._path) as db, database.checked_rows():
-            rows = db.execute("SELECT boot_id, progress FROM boots WHERE progress != '{}'")
-            progress = {boot_id: _PROGRESS.validate_json(text) for boot_id, text in rows}
+            boots = db.execute("SELECT boot_id, progress FROM boots WHERE progress != '{}'")
+            progress = {boot_id: _PROGRESS.validate_json(text) for boot_id, text in boots}
             cards = database.meta(db, "cards")
-            changes = reader.last_changes(db, MAX_CHANGES + 1, self._names)
-            return _Stored(progress, changes, state_format.decode(str(cards).encode()) if cards else None)
+            changes = rows.last_changes(db, MAX_CHANGES + 1, self._names)
+            xids = rows.xids_of_other_boots(db, self._recording.boot_id, MAX_XIDS)
+            return _Stored(progress, changes, state_format.decode(str(cards).encode()) if cards else None, xids)
 
     async def _set_aside(self, error: database.Damaged) -> None:
         aside = await in_background(lambda: database.set_aside(self._path))

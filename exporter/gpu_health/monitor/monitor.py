@@ -13,6 +13,7 @@ from gpu_health.children.launcher import Launcher
 from gpu_health.common import logs
 from gpu_health.common.tasks import Tasks
 from gpu_health.config.settings import Settings
+from gpu_health.history.query import Query
 from gpu_health.model import selection
 from gpu_health.model.facts import Claim, Facts, Gpu, SourceStatus
 from gpu_health.model.snapshot import Snapshot
@@ -183,6 +184,16 @@ class Monitor:
         answer = await on_demand.probe(self._probes, names, claim, deadline)
         return answer, await self.publish()
 
+    async def write_history(self) -> bool:
+        """Brings the history file up to date before a query, and returns whether that has worked."""
+        if self._observer.read_notices():
+            await self.publish()
+        return await self.history.catch_up()
+
+    async def answer_history(self, query: Query) -> bytes:
+        """Returns the history document for the query, as JSON. Raises OSError if the file can't be read."""
+        return await self.history.answer(query, None if await self.write_history() else "unwritten")
+
     async def final_snapshot(self) -> Snapshot:
         """Publishes and returns the last snapshot of a command whose time is up, judged on what is known so far."""
         self.policy = replace(self.policy, out_of_time=True)
@@ -258,6 +269,8 @@ class Monitor:
         # The history is saved first, because saving the state file marks the kernel log's records as read.
         await self.history.save(_WAIT_FOR_DISK)
         await self._state_file.save(saved, _WAIT_FOR_DISK)
+        if self.history.status.up:
+            self._observer.tidy_notices()
         if snapshot.at >= self.snapshot.at:
             self.snapshot = snapshot
             self._on_snapshot(snapshot)
@@ -310,10 +323,11 @@ class Monitor:
 
     def _take_snapshot(self) -> Snapshot:
         self._probes.follow_stuck()
-        facts, now = self.refresh(), time.monotonic()
         # Small changes of the offset are ignored, or timestamps would differ from scrape to scrape.
-        if abs(time.time() - now - self._unix_offset) > 0.25:
-            self._unix_offset = time.time() - now
+        if abs((unix_offset := time.time() - time.monotonic()) - self._unix_offset) > 0.25:
+            self._unix_offset = unix_offset
+            self._observer.node.cards.follow_clock(unix_offset)
+        facts, now = self.refresh(), time.monotonic()
         own = {"state": self._disk_status(), "cuda": None if facts.paused else self._probes.status(facts)}
         own["slurm_hooks"], slurm_report, incidents = self._slurm_hooks.read(now)
         facts = replace(
@@ -344,6 +358,7 @@ class Monitor:
             },
             slurm=slurm_report,
             incidents=incidents,
+            earlier_xids=self.history.earlier_xids,
         )
         # Changes are recorded only after `run` has read the history file, so that no change is recorded twice.
         if self._has_begun:

@@ -21,18 +21,16 @@ from gpu_health.monitor.faults import ErrorCounts, FaultTracker, Moment, Receive
 from gpu_health.monitor.gpu_state import GpuState, PollHelpers
 from gpu_health.monitor.hangs import HangTracker
 from gpu_health.monitor.inventory import Inventory, SourceData
+from gpu_health.monitor.node_tenants import NodeTenants
 from gpu_health.monitor.probing import plan
 from gpu_health.monitor.probing.records import ProbeRecords, ProbeResult, TargetKey
 from gpu_health.monitor.state_format import Saved, SavedGpu
-from gpu_health.monitor.tenants import Tenants
 from gpu_health.sources.nvml_messages import RawPoll
 from gpu_health.verdict import clearing, cuda_rules, fault_rules, memory
 
 # The most unpaired Xid reports to save, so that the state file stays small during a flood of Xids. A report is unpaired
 # while only NVML or only the kernel log has reported the error.
 _MAX_UNPAIRED = 2000
-# The pid in a kernel record that is older than this may now belong to another process.
-_PID_IS_FRESH = 60.0
 _NO_ERRORS = ErrorCounts()
 
 
@@ -59,11 +57,8 @@ class NodeState:
         # Each GPU comes with the reason why NVML has no answer for it, or None.
         self._gpus: list[tuple[GpuState, Trouble | None]] = []
         self.records = ProbeRecords()
-        self._tenants: dict[str, Tenants] = {}  # by PCI address
+        self.tenants = NodeTenants(saved, self._policy.stale_after, helpers.owner_of, now)
         for gpu in saved.gpus:
-            tenants = self._tenants[gpu.identity.address] = Tenants(gpu.tenants, self._policy.stale_after)
-            running = (tenant.owner for tenant in gpu.tenants if any(map(helpers.owner_of, tenant.pids)))
-            tenants.resume(running, saved.saved_at, now)
             for target, failure in gpu.failing.items():
                 self.records.restore(
                     TargetKey(gpu.identity.address, target), failure, gpu.failed_at.get(target, saved.first_start)
@@ -78,7 +73,7 @@ class NodeState:
         if was_swapped := self._inventory.identify(identity):
             self._faults.forget_card(identity.address)
             self.records.forget_card(identity.address)
-            self._tenants.pop(identity.address, None)
+            self.tenants.by_address.pop(identity.address, None)
         return was_swapped
 
     def polled(
@@ -91,10 +86,8 @@ class NodeState:
         poll = gpu.update(raw, contexts, runs, self._helpers, now)
         for target in gpu.follow_job_starts(poll, self._policy):
             self.records.job_worked(TargetKey(address, target))
-        if address not in self._tenants:
-            self._tenants[address] = Tenants((), self._policy.stale_after)
         given = [owner for owners in self._allocations(gpu.identity, poll).values() for owner in owners]
-        self._tenants[address].update(poll.usage.processes or (), given, poll.at)
+        self.tenants.polled(address, poll.usage.processes or (), given, poll.at)
 
     def nvml_xid(self, address: str, xid: int, earliest: float, moment: Moment) -> ReceivedXid | None:
         """Records an Xid event from NVML. Returns the Xid with its owners, or None if it was already counted."""
@@ -116,18 +109,10 @@ class NodeState:
         return received and self._tie_to_owners(received, moment.now)
 
     def _tie_to_owners(self, xid: ReceivedXid, now: float) -> ReceivedXid:
-        record, is_critical = xid.record, xid.severity == "critical"
-        xid = xid._replace(owners=self._owners_hit(record, is_critical, now))
-        self._faults.of(record.address).note_hits(xid)
+        owners, is_certain = self.tenants.hit_by(xid.record, xid.severity == "critical", now)
+        xid = xid._replace(owners=owners, is_certain=is_certain)
+        self._faults.of(xid.record.address).note_hits(xid)
         return xid
-
-    def _owners_hit(self, record: KernelRecord, is_critical: bool, now: float) -> tuple[Owner, ...]:
-        """Returns the jobs or pods that an Xid hit."""
-        culprit = None
-        tenants = self._tenants.get(record.address) or Tenants((), 0)
-        if record.pid and (culprit := tenants.owner_of(record.pid)) is None and now - record.at < _PID_IS_FRESH:
-            culprit = self._helpers.owner_of(record.pid)  # the process may have started since the last poll
-        return tenants.hit_by(record.at, culprit, hits_everyone=is_critical)
 
     def probed(self, key: TargetKey, result: ProbeResult, now: float) -> None:
         """Records a fault if the probe computed a wrong result. If the probe passed, records that a context worked."""
@@ -258,9 +243,6 @@ class NodeState:
         card = self.cards.in_slot(address)
         return card.identity if card else gpu.identity if gpu else Identity(address), True
 
-    def tenants_at(self, address: str, when: float) -> tuple[Owner, ...]:
-        return self._tenants[address].at(when) if address in self._tenants else ()
-
     def polls(self) -> dict[Identity, Poll]:
         return {gpu.identity: gpu.poll for gpu in self._inventory.known.values() if gpu.poll}
 
@@ -365,7 +347,7 @@ class NodeState:
                 stuck[target] = record.stuck_pid
             if record.failure and cuda_rules.is_confirmed(record, self._policy) and record.excuse != "condition":
                 failing[target], failed_at[target] = record.failure, record.failed_at or 0
-        tenants = self._tenants.get(gpu.identity.address)
+        tenants = self.tenants.by_address.get(gpu.identity.address)
         stays = tenants.saved() if tenants else ()
         return gpu.saved(failing=failing, failed_at=failed_at, stuck_probes=stuck, tenants=stays)
 

@@ -39,6 +39,7 @@ from gpu_health.sources.pci import Bus, PciScanner
 from gpu_health.sources.stuck_processes import StuckChildren
 from gpu_health.state import pauses
 from gpu_health.state.folder import StateFolder
+from gpu_health.state.job_notices import NoticeReader
 
 # The PATH of sudo on Red Hat systems, which does not even include /usr/local/bin.
 _SUDOS_PATH = "/sbin:/bin:/usr/sbin:/usr/bin"
@@ -107,7 +108,8 @@ class Observer:
         self.node = NodeState(
             saved, helpers, not role.sees_whole_node, is_probed, self._ownership.allocations, time.monotonic()
         )
-        self.recording = HistoryRecorder(self.node, saved, key_prefix=os.urandom(6).hex())
+        self.recording = HistoryRecorder(self.node, saved, os.urandom(6).hex(), settings.probe_timeout)
+        self._notices = NoticeReader(folder, saved.boot_id) if role.is_daemon else None
         self.left_behind = StuckChildren(procfs, daemon_uid, settings.poll_timeout, settings.probe_timeout)
         interval, timeout = settings.poll_interval, settings.poll_timeout
         self.nvml = NvmlSupervisor(
@@ -207,9 +209,11 @@ class Observer:
         return count and max(0, count - len(poll.instances))
 
     def heard_xid(self, address: str, xid: int, earliest: float) -> None:
+        self.read_notices()
         self._pass_on(self.node.nvml_xid(address, xid, earliest, _moment()), None)
 
     def _on_kernel_record(self, record: KernelRecord, line: KernelLine) -> None:
+        self.read_notices()
         record, moment = self.node.with_full_address(record), _moment()
         if record.kind != "xid":
             self.recording.kernel_record(record, line, moment)
@@ -232,6 +236,20 @@ class Observer:
     def new_round(self) -> None:
         self._polled_in_round.clear()
 
+    def read_notices(self) -> bool:
+        """Learns from the Slurm hooks which jobs have begun or ended. Returns whether there was any news."""
+        moment = _moment()
+        notices = self._notices.new_notices(moment.now) if self._notices else []
+        for notice in notices:
+            self.node.tenants.take(notice)
+            self.recording.jobs.stopped(notice, moment)
+        return bool(notices)
+
+    def tidy_notices(self) -> None:
+        """Removes the notices about jobs that have ended. The history must have recorded these jobs."""
+        if self._notices:
+            self._notices.tidy(lambda notice: self.node.tenants.running.get(notice.job) == notice, time.monotonic())
+
     def read_pauses(self) -> tuple[Pause, ...]:
         found = pauses.current(self._folder, tidy=self._folder.claimed)
         if found != self._pauses:
@@ -244,6 +262,7 @@ class Observer:
         for card, result in self.node.cards.take_results(self.qualify.results(), self.recording.boot_id, *_moment()):
             self.recording.qualified(card, result)
         facts = self.node.advance(self._read_sources(), time.monotonic())
+        self.read_notices()
         if any(gpu.faults for gpu in facts.gpus) and (reset := self._last_reset()):
             self.node.was_reset(reset.gpus, reset.seconds_since_boot)
             return self.node.facts()

@@ -52,14 +52,17 @@ class Ownership:
         return Process(pid, memory, owner, mps_server, is_identified)
 
     def owner_of(self, pid: int) -> Owner | None:
-        """Returns the job or pod of a process, or None if the process is in neither.
+        """Returns the job or pod of a process, or None if the process can't be read.
 
-        The exporter's own job or pod also gives None, so that it is never reported as hit by an Xid.
+        The owner is empty if the process is in no job or pod. The exporter's own job or pod gives None, so that it is
+        never reported as hit by an Xid.
         """
-        if not self._owners.pids.is_that_host_process(pid):
+        if not (self._owners.pids.is_that_host_process(pid) and (cgroup := read_text(f"{self._procfs}/{pid}/cgroup"))):
             return None
-        job, pod = parse_cgroup(read_text(f"{self._procfs}/{pid}/cgroup"))
-        return _with_names(Owner(job, pod), self._pod(pod)) if (job or pod) and (job, pod) != self._own_cgroup else None
+        job, pod = parse_cgroup(cgroup)
+        if not (job or pod):
+            return Owner()
+        return None if (job, pod) == self._own_cgroup else _with_names(Owner(job, pod), self._pod(pod))
 
     def allocations(self, gpu: Identity, poll: Poll | None) -> dict[str, tuple[Owner, ...]]:
         """Returns the jobs or pods to which each target of the GPU is allocated."""

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gpu_health.history import answer, incidents
+from gpu_health.history import findings, incidents
 from gpu_health.history.changes import Change, find_changes
 from gpu_health.history.entries import FINDINGS_BY_WEIGHT, BootProgress, Entry, Gap
 from gpu_health.history.pending import PendingEntries, RepeatedEntry
@@ -28,13 +28,14 @@ from gpu_health.model.qualification import Qualification
 from gpu_health.model.snapshot import Event, Snapshot
 from gpu_health.model.verdicts import Condition
 from gpu_health.monitor.faults import Moment, ReceivedXid
+from gpu_health.monitor.job_recording import JobRecorder
 from gpu_health.monitor.node import NodeState
 from gpu_health.monitor.state_format import Saved
-from gpu_health.monitor.tenants import MAX_OWNERS
 from gpu_health.verdict import cuda_rules, history_rules
 from gpu_health.verdict.hardware_rules import MEMORY_FLAGS
 
 MAX_CHANGES = 200
+_LOST_RECORDS = "gpu_exporter_kmsg_lost_records_total"
 _MAX_INCIDENT_EVENTS = 100  # more than the Slurm hooks ever keep in their log
 # Repeats that are at most this many seconds apart become one entry. The first number is for Xids and kernel records,
 # and the second is for failed probes.
@@ -58,10 +59,12 @@ def _counts_towards(counter: str, entry: Entry) -> bool:
 class HistoryRecorder:
     """Builds the history entries, and keeps them in `pending` until they are written."""
 
-    def __init__(self, node: NodeState, at_start: Saved, key_prefix: str) -> None:
+    def __init__(self, node: NodeState, at_start: Saved, key_prefix: str, longest_start: float) -> None:
         self._node, self._at_start, self.boot_id = node, at_start, at_start.boot_id
         self.pending = PendingEntries(key_prefix)
+        self.jobs = JobRecorder(node, self.pending, self.boot_id, longest_start)
         self._progress = BootProgress()
+        self._lost_records = 0.0  # how many records of the kernel log had been lost at the last snapshot
         self._earlier_progress: dict[str, BootProgress] = {}
         # The entries for NVML events whose kernel records may still arrive.
         self._unmatched: dict[tuple[str, int], RepeatedEntry] = {}
@@ -110,6 +113,7 @@ class HistoryRecorder:
         self._unmatched.clear()
         self.pending.stop_merging_repeats()
         self.pending.forget_watches()
+        self.jobs.start_over()
 
     def _drop_overlap(self, stored: BootProgress) -> None:
         """Drops the pending Xids that the history file already has.
@@ -134,7 +138,7 @@ class HistoryRecorder:
                     continue
                 progress.xids[_counter_name(address, count)] = count.count
                 xid, card = int(count.xid) if count.xid.isdecimal() else None, cards.get(address, Identity(address))
-                entry = answer.xid_entry(xid, count.severity, count.last_unix, card, not card.uuid, ())
+                entry = findings.xid_entry(xid, count.severity, count.last_unix, card, not card.uuid, ())
                 detail = f"{entry.detail} {_COUNTED_WITHOUT_HISTORY}.".strip()
                 self.pending.add(replace(entry, detail=detail, reason="carried", count=missing, boot_id=saved.boot_id))
 
@@ -166,6 +170,8 @@ class HistoryRecorder:
         record, progress, times = xid.record, self._progress, xid.times
         place, code = (record.address, record.code), record.code if self._has_own_row(xid) else None
         owners = () if self.pending.is_full and xid.severity != "critical" else xid.owners
+        finding = findings.of_xid(code or 0, xid.severity, len(owners), xid.is_certain)
+        self.jobs.xid(xid)
         if xid.counted:
             counter = _counter_name(record.address, xid.counted)
             # The previous daemon may have been killed after it saved this Xid in the history, but before it saved the
@@ -176,7 +182,7 @@ class HistoryRecorder:
                 return
             progress.xids[counter] = xid.counted.count
         elif (event := self._unmatched.get(place)) and event.count and line:
-            if (event.entry.owners, event.entry.severity) == (owners, xid.severity):
+            if (event.entry.owners, event.entry.severity, event.entry.finding) == (owners, xid.severity, finding):
                 if not event.entry.line:
                     self.pending.amend(event, replace(event.entry, line=line.text, pid=record.pid), event.count)
                 return
@@ -184,9 +190,10 @@ class HistoryRecorder:
             self.pending.amend(event, event.entry, event.count - 1)
         else:
             return
-        repeat_key = (record.address, code, xid.severity, owners)
+        repeat_key = (record.address, code, xid.severity, owners, finding)
         if not (run := self.pending.repeat(repeat_key, _STORM_GAP, record.at, xid.unix, times)):
-            entry = answer.xid_entry(code, xid.severity, xid.unix, *self._node.card_in(record.address), owners)
+            card, is_guess = self._node.card_in(record.address)
+            entry = findings.xid_entry(code, xid.severity, xid.unix, card, is_guess, owners, xid.is_certain)
             run = self.pending.begin(repeat_key, replace(entry, pid=record.pid, count=times), record.at)
         if line and not run.entry.line:
             self.pending.amend(run, replace(run.entry, line=line.text, pid=record.pid), run.count)
@@ -226,7 +233,7 @@ class HistoryRecorder:
             self.pending.begin(repeat_key, entry, moment.now)
 
     def qualified(self, card: Identity, result: Qualification) -> None:
-        self.pending.add(answer.qualify_entry(card, result), key=f"qualify {result.number}")
+        self.pending.add(findings.qualify_entry(card, result), key=f"qualify {result.number}")
 
     def cleared(self, addresses: Sequence[str] | None, unix: float, recurring: bool = False) -> None:
         # An event after a repair is not a repeat of an event before the repair.
@@ -269,7 +276,10 @@ class HistoryRecorder:
         for gpu in snapshot.facts.gpus:
             if gpu.poll:
                 self._read_before.update((gpu.key, key) for _, key, _ in MEMORY_FLAGS if key in gpu.poll.telemetry)
-        self.pending.watch(_gap(snapshot.facts), snapshot.at, snapshot.unix)
+        self.jobs.judged(snapshot)
+        lost_before, self._lost_records = self._lost_records, snapshot.counters.get(_LOST_RECORDS, 0)
+        gap = _gap(snapshot.facts, has_lost_records=self._lost_records > lost_before)
+        self.pending.watch(gap, snapshot.at, snapshot.unix)
 
     def _change_entry(self, change: Change, snapshot: Snapshot) -> Entry:
         """Returns the entry for a change. For a new serious condition, the entry names the jobs that were affected."""
@@ -288,15 +298,15 @@ class HistoryRecorder:
         if not new_conditions:
             return entry
         undated = self._found_at_first_reading(gpu)
-        worst = max(
-            new_conditions,
-            key=lambda found: (FINDINGS_BY_WEIGHT.index(answer.of_condition(found, 1)), found.reason not in undated),
-        )
-        began = snapshot.at if worst.since is None else worst.since
-        tenants = (owner for one in gpus for owner in self._node.tenants_at(one.identity.address, began))
-        owners = tuple(dict.fromkeys(tenants))[: 4 * MAX_OWNERS]
-        finding = "unclear" if owners and worst.reason in undated else answer.of_condition(worst, len(owners))
-        entry = replace(_with_condition(worst, entry), owners=owners if finding != "nothing" else (), finding=finding)
+
+        def weight(found: Condition) -> tuple[int, bool]:
+            return FINDINGS_BY_WEIGHT.index(findings.of_condition(found, gpu)), found.reason not in undated
+
+        finding = findings.of_condition(worst := max(new_conditions, key=weight), gpu)
+        # A condition that may be older than the jobs does not name them. They get entries of their own.
+        owners = () if finding == "nothing" or worst.reason in undated else self.jobs.hit_by(worst, gpu, snapshot)
+        self.jobs.note_tied(owners, gpu.identity.address if gpu else NODE, (found.reason for found in new_conditions))
+        entry = replace(_with_condition(worst, entry), owners=owners, finding=finding)
         if not history_rules.is_fault(worst):
             return entry
         readings = gpu.poll.telemetry if gpu and gpu.poll else {}
@@ -324,9 +334,9 @@ def _names_someone(text: str, gpus: Sequence[Gpu]) -> bool:
     return any(name and name in text for owner in owners for name in (owner.user, owner.process))
 
 
-def _gap(facts: Facts) -> Gap | None:
+def _gap(facts: Facts, has_lost_records: bool) -> Gap | None:
     """Returns the reason why an Xid or a fault could go unnoticed now, or None if the daemon would notice."""
     if facts.paused:
         return "paused"
-    sources = (facts.sources.get(name) for name in ("kmsg", "nvml_events"))
+    sources = map(facts.sources.get, ["nvml_events"] if has_lost_records else ["kmsg", "nvml_events"])
     return None if any(source and source.up for source in sources) else "no_source"

@@ -69,6 +69,14 @@ class SavedErrors:
 
 
 @dataclass(frozen=True)
+class FaultDate:
+    """What two clocks say about when a fault of an earlier boot began."""
+
+    unix: float
+    latest: float  # the time on this boot's clock if the node had never been down; the fault can't be more recent
+
+
+@dataclass(frozen=True)
 class Card:
     """What is saved about one physical card.
 
@@ -86,6 +94,7 @@ class Card:
     qualified: tuple[Qualification, ...] = ()
     cleared_through: int = 0  # `clear` has ended the `qualify` results up to this number
     has_recurred: bool = False  # whether `faults` raised `fault_recurring`; they then count however old they are
+    fault_dates: tuple[FaultDate, ...] = ()  # for the first of `faults`, which are those of earlier boots
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,20 @@
 """Tracks the tenants of a GPU: the jobs and pods that are on the GPU, or have just left it.
 
-Tenants that have left matter because an Xid often ends its process before the kernel's record is read.
+A Slurm job is a tenant from its Prolog to its Epilog. Any job or pod is also a tenant while it has a process on the
+GPU, or has been allocated the GPU. Tenants that have left matter because an Xid often ends its process before the
+kernel's record is read.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from gpu_health.model.facts import Owner, Process
+from gpu_health.monitor.job_starts import SMALLEST_CONTEXT
 from gpu_health.monitor.state_format import SavedTenant
 
 MAX_OWNERS = 16  # the most jobs or pods that one event is tied to
@@ -26,21 +31,37 @@ def job_or_pod(owner: Owner) -> Owner:
 
 
 @dataclass
-class _Stay:
+class Stay:
     """The time that one tenant has spent on the GPU."""
 
     since: float
     pids: tuple[int, ...] = ()  # the tenant's latest pids; empty if it was allocated the GPU but ran nothing
     until: float | None = None
+    gone_by: float = 0  # If the tenant left while no daemon ran, `until` is a guess, and this is the latest time.
+    is_listed: bool = False  # whether the last poll showed a process or an allocation of the tenant
+    is_allocated: bool = False  # whether the GPU was given to the tenant
+    is_held: bool = False  # whether the job's Prolog has begun, and its Epilog has not
+    is_released: bool = False  # whether the job's Epilog has begun, so that `until` is exact
+    has_context: bool = False  # whether a process of the tenant has had enough memory for a whole CUDA context
+    starting_since: float | None = None  # since when the tenant has had only processes without a whole context
+
+
+class XidOwners(NamedTuple):
+    """The jobs or pods that an Xid hit."""
+
+    owners: tuple[Owner, ...] = ()
+    is_certain: bool = True  # False if a process of someone else may have raised the Xid
 
 
 class Tenants:
     """The current and recent tenants of one GPU."""
 
-    def __init__(self, saved: Iterable[SavedTenant], stale_after: float) -> None:
-        self._stays = {tenant.owner: _Stay(tenant.since, tenant.pids) for tenant in saved}
+    def __init__(self, saved: Iterable[SavedTenant], stale_after: float, now: float) -> None:
+        self.stays = {tenant.owner: Stay(tenant.since, tenant.pids, is_listed=True) for tenant in saved}
         self._stale_after = stale_after
-        self._seen_at: float | None = None
+        self.polled_at = self.polled_before = now  # the times of the last two polls
+        self._has_been_polled = False
+        self._mps_servers: set[int] = set()
         self._last: tuple[Sequence[Process], Sequence[Owner]] | None = None
 
     def resume(self, still_running: Iterable[Owner], stopped_at: float, now: float) -> None:
@@ -49,68 +70,113 @@ class Tenants:
         A tenant that has ended meanwhile is assumed to have left at `stopped_at`, when the previous daemon stopped.
         """
         running = set(still_running)
-        for owner, stay in self._stays.items():
-            stay.until = None if owner in running else stopped_at
-        self._seen_at = now
+        for owner, stay in self.stays.items():
+            if owner not in running:
+                stay.until, stay.gone_by, stay.is_listed = stopped_at, now, False
 
     def update(self, processes: Sequence[Process], allocations: Sequence[Owner], at: float) -> None:
         """Records who is on the GPU at a poll, from the GPU's processes and allocations."""
-        before, self._seen_at = at if self._seen_at is None else self._seen_at, at
+        before = self.polled_before = self.polled_at
+        # Whoever is there at the first poll came at an unknown time, so the stay must not begin after the daemon did.
+        came_after = max(before, at - self._stale_after) if self._has_been_polled else min(before, at)
+        self.polled_at, self._has_been_polled = at, True
         if (processes, allocations) == self._last:
             return
         self._last = processes, allocations
-        present: dict[Owner, list[int]] = {}
-        for process in processes:
-            if not process.mps_server:  # an MPS server works for all of its clients, so it is not a tenant
-                present.setdefault(job_or_pod(process.owner), []).append(process.pid)
+        # An MPS server works for all of its clients, so it is not a tenant.
+        self._mps_servers = {process.pid for process in processes if process.mps_server} or self._mps_servers
+        smallest_context = 0 if self._mps_servers else SMALLEST_CONTEXT  # The server holds its clients' contexts.
+        present: dict[Owner, list[Process]] = {}
+        for process in (process for process in processes if not process.mps_server):
+            present.setdefault(job_or_pod(process.owner), []).append(process)
         for given in map(job_or_pod, allocations):
             if not any(_is_same(given, owner) for owner in present):
                 present[given] = []
-        for owner, stay in list(self._stays.items()):
+        for owner, stay in list(self.stays.items()):
             if owner in present:
                 continue
-            if stay.until is None:
+            stay.is_listed, stay.starting_since = False, None
+            if stay.until is None and not stay.is_held:
                 stay.until = min(at, before + self._stale_after)
             # The same pod appears as a new owner once the kubelet has given the pod's name.
-            is_renamed = any(_is_same(owner, other) for other in present)
-            if is_renamed or at - stay.until > _REMEMBERED_FOR or len(self._stays) > _MAX_STAYS:
-                del self._stays[owner]
-        for owner, pids in itertools.islice(present.items(), _MAX_STAYS):
-            stay = self._stays.setdefault(owner, _Stay(max(before, at - self._stale_after)))
+            if any(_is_same(owner, other) for other in present):
+                del self.stays[owner]
+        self._forget_old_stays(at)
+        for owner, own in itertools.islice(present.items(), _MAX_STAYS):
+            stay, pids = self.stays.setdefault(owner, Stay(came_after)), [process.pid for process in own]
             departed = [pid for pid in stay.pids if pid not in pids]
-            stay.pids, stay.until = tuple(departed + pids)[-_MAX_PIDS:], None
+            stay.pids, stay.until, stay.is_listed = tuple(departed + pids)[-_MAX_PIDS:], None, True
+            stay.is_allocated |= any(_is_same(job_or_pod(given), owner) for given in allocations)
+            stay.has_context |= any(each.memory is None or each.memory >= smallest_context for each in own)
+            stay.starting_since = None if stay.has_context or not own else stay.starting_since or at
+
+    def hold(self, job: Owner, at: float) -> None:
+        """Records that the job's Prolog began at this time."""
+        self._forget_old_stays(at)
+        stay = self.stays.get(job)
+        if not stay or (stay.until is not None and stay.until < at):  # A requeued job may come to the same GPU again.
+            stay = self.stays[job] = Stay(at)
+        stay.since, stay.until, stay.gone_by = min(stay.since, at), None, 0
+        stay.is_allocated, stay.is_held, stay.is_released = True, True, False
+
+    def release(self, job_id: str, at: float) -> None:
+        """Records that the job had ended at this time. A process that the job has left behind stays a tenant."""
+        for owner, stay in self.stays.items():
+            if owner.slurm_job == job_id and stay.since <= at and not stay.is_released:
+                stay.until = max(at, self.polled_at) if stay.is_listed and self._has_been_polled else at
+                stay.is_held, stay.is_released, self._last = False, True, None
+
+    def _forget_old_stays(self, now: float) -> None:
+        for owner, stay in list(self.stays.items()):
+            if stay.until is not None and (now - stay.until > _REMEMBERED_FOR or len(self.stays) > _MAX_STAYS):
+                del self.stays[owner]
 
     def owner_of(self, pid: int) -> Owner | None:
         """Returns the owner of a pid: NOBODY if the process is in no job or pod, and None if it was never seen."""
-        return next((owner for owner, stay in reversed(self._stays.items()) if pid in stay.pids), None)
+        return next((owner for owner, stay in reversed(self.stays.items()) if pid in stay.pids), None)
 
-    def at(self, when: float) -> tuple[Owner, ...]:
-        """Returns the tenants at the given time. If there were none, returns the tenants that had just left."""
+    def _ends(self, when: float) -> Iterator[tuple[Owner, float]]:
+        """Yields each tenant that had come by the given time, and when that tenant left."""
         # If the GPU stops answering, nothing shows when a tenant leaves. So the current tenants count as present only
         # until `stale_after` seconds after the last poll.
-        known_until = (self._seen_at or 0) + self._stale_after
-        ends = {
-            owner: known_until if stay.until is None else stay.until
-            for owner, stay in self._stays.items()
-            if owner != NOBODY and stay.since <= when
-        }
-        present = [owner for owner, end in ends.items() if when <= end]
-        return tuple(present or [owner for owner, end in ends.items() if when <= end + JUST_LEFT])[:MAX_OWNERS]
+        known_until = self.polled_at + self._stale_after
+        for owner, stay in self.stays.items():
+            if stay.since <= when:
+                yield owner, math.inf if stay.is_held else known_until if stay.until is None else stay.until
 
-    def hit_by(self, when: float, culprit: Owner | None, hits_everyone: bool) -> tuple[Owner, ...]:
-        """Returns the tenants that an Xid hit. `culprit` owns the process that the kernel's record names, if any."""
-        if culprit is None:
-            return self.at(when)
-        # Only the culprit is hit. If the culprit's cgroup shows no job or pod, the Xid is tied to the tenants that were
-        # allocated the GPU and have no known process.
-        if not hits_everyone:
-            given = (owner for owner in self.at(when) if not self._stays[owner].pids)
-            return tuple(given) if culprit == NOBODY else (culprit,)
-        others = (owner for owner in self.at(when) if not _is_same(owner, culprit))
-        return tuple(owner for owner in (culprit, *others) if owner != NOBODY)[:MAX_OWNERS]
+    def present(self, when: float) -> list[Owner]:
+        """Returns the jobs and pods that were on the GPU at the given time."""
+        return [owner for owner, end in self._ends(when) if when <= end and owner != NOBODY]
+
+    def at(self, when: float, earliest: float = math.inf) -> tuple[Owner, ...]:
+        """Returns the tenants that an event hit. If there were none, returns the tenants that had just left.
+
+        `earliest` is given for an event whose time is not exact: it happened between that time and `when`.
+        """
+        ends = {owner: end for owner, end in self._ends(when) if owner != NOBODY}
+        present = [owner for owner, end in ends.items() if when <= end or earliest < end]
+        just_left = (owner for owner, end in ends.items() if when <= end + JUST_LEFT)
+        return tuple(present or [owner for owner in just_left if not self.stays[owner].is_released])[:MAX_OWNERS]
+
+    def hit_by(self, when: float, pid: int | None, culprit: Owner | None, hits_everyone: bool) -> XidOwners:
+        """Returns the tenants that an Xid hit. `culprit` owns the process `pid` of the kernel's record, if known."""
+        tenants = self.at(when)
+        if culprit is None or pid in self._mps_servers:
+            has_strangers = any(owner == NOBODY and when <= end + JUST_LEFT for owner, end in self._ends(when))
+            # A process that no poll has seen is taken to be the tenant's only if the GPU was given to that tenant.
+            is_known = not pid or pid in self._mps_servers or all(self.stays[each].is_allocated for each in tenants)
+            return XidOwners(tenants, is_certain=not tenants or (is_known and not has_strangers))
+        if hits_everyone:
+            others = (owner for owner in tenants if not _is_same(owner, culprit))
+            return XidOwners(tuple(owner for owner in (culprit, *others) if owner != NOBODY)[:MAX_OWNERS])
+        if culprit != NOBODY:
+            return XidOwners((culprit,))
+        # The culprit's cgroup shows no job or pod. It may still belong to a tenant that has no known process.
+        unseen = tuple(owner for owner in tenants if not self.stays[owner].pids)
+        return XidOwners(unseen, is_certain=not unseen)
 
     def saved(self) -> tuple[SavedTenant, ...]:
-        stays = ((owner, stay) for owner, stay in self._stays.items() if stay.until is None and owner != NOBODY)
+        stays = ((owner, stay) for owner, stay in self.stays.items() if stay.until is None and owner != NOBODY)
         return tuple(SavedTenant(owner, stay.since, stay.pids) for owner, stay in stays)
 
 

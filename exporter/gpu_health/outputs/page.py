@@ -85,6 +85,7 @@ def render(status: Status) -> str:
         tag("section", *(page_gpus.card(gpu, status) for gpu in gpus), id="gpus"),
         _events("History", status["history"], status, cut_short=status["history_cut_short"]),
         _events("Recent Xids", status["recent_xids"], status, cut_short=has_older_xids, are_counts=True),
+        "earlier_xids" in status and _events("Xids of earlier boots", status["earlier_xids"], status),
         _events("Recent probes", status["recent_probes"], status),
         tag(
             "footer.faint",

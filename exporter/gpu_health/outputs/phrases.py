@@ -144,6 +144,7 @@ def notes(status: Status) -> list[str]:
         "This is a demo: the GPUs are simulated.": status["demo"],
         "The exporter is still waiting for the driver's first answers.": not status["ready"],
         HIDDEN_PROCESSES: not status["sees_host_processes"] and "diagnosis" not in status,
+        "The setting owners.hide is on, so no process, job or pod is named.": status.get("hides_owners"),
         "Probes are paused.": status["probes_paused"],
         f"Probes are paused on GPU {listed(paused, most=8)}.": paused and not status["probes_paused"],
         f"GPU {listed(unprobed, most=8)} can't be probed: the driver doesn't show who uses its memory, as on WSL2, "

@@ -54,6 +54,10 @@ def document(snapshot: Snapshot, demo: bool) -> Status:
         "recent_xids": [_xid_event(event) for event in reversed(snapshot.recent_xids)],
         "recent_probes": _events(snapshot.recent_probes),
     }
+    if snapshot.earlier_xids:
+        status["earlier_xids"] = [_xid_event(event) for event in reversed(snapshot.earlier_xids)]
+    if snapshot.hides_owners:
+        status["hides_owners"] = True
     if snapshot.slurm:
         status["slurm"] = _slurm(snapshot.slurm)
     return status

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import shutil
@@ -26,12 +27,19 @@ _COLOURS = {
 _HEADLINE_STATES = {FINE: "ready", FAILED: "unavailable", CANNOT_TELL: "unknown"}
 _LONGEST_LINE = 4096
 _WIDEST = 110
+_ROWS_THAT_SET_WIDTHS = 20_000
 
 
 def paint(text: str, state: str) -> str:
     """Returns the text in the colour of the state, if the output is a terminal that wants colour."""
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    return f"\033[{_COLOURS[state]}m{text}\033[0m" if coloured and state in _COLOURS else text
+    if (
+        state not in _COLOURS
+        or not sys.stdout.isatty()
+        or os.environ.get("NO_COLOR")
+        or os.environ.get("TERM") == "dumb"
+    ):
+        return text
+    return f"\033[{_COLOURS[state]}m{text}\033[0m"
 
 
 def line(text: object) -> str:
@@ -55,9 +63,11 @@ def paragraph(text: str, indent: str = "") -> str:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
-    cells = [list(headings), *([line("-" if cell in (None, "") else cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
+    """Yields the lines of a table. Only the first rows decide the widths, so that any number of rows can be printed."""
+    cells = ([line("-" if cell in (None, "") else cell) for cell in row] for row in rows)
+    first = [list(headings), *itertools.islice(cells, _ROWS_THAT_SET_WIDTHS)]
+    widths = [*(max(map(len, column)) for column in list(zip(*first, strict=True))[:-1]), 0]
+    for row in itertools.chain(first, cells):
         yield "  ".join(
             paint(cell, cell) + " " * (width - len(cell)) for cell, width in zip(row, widths, strict=True)
         ).rstrip()

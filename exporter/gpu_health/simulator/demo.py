@@ -57,6 +57,13 @@ class Demo:
         demo_past.write(self._state, self.node, _POD)
         return self._state
 
+    def past_of(self, node_name: str) -> Path:
+        """Returns the state folder of a node on which the demo's jobs ran. `with_past` must have been called."""
+        if node_name == demo_past.THIS_NODE:
+            return self._state
+        demo_past.write_neighbour(folder := self._state.with_name(node_name), self.node, node_name)
+        return folder
+
     def for_qualify(self, settings: Settings) -> Settings:
         """Makes the node idle, with faults that only `qualify` finds, and returns the settings for testing it.
 

@@ -11,10 +11,11 @@ import re
 import time
 
 from gpu_health.common.errors import CannotTell, UserError
+from gpu_health.history.entries import KINDS_FOR_JOBS
 from gpu_health.history.query import Query
 from gpu_health.model.history import HistoryEvent
 from gpu_health.model.status import gpu_label
-from gpu_health.slurm import drains, leftovers
+from gpu_health.slurm import drains, leftovers, notices
 from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.job import Job
 from gpu_health.status.devices import named
@@ -39,16 +40,17 @@ def _comment_on_failure(hook: Hook, job: Job) -> None:
     """
     since = job.started or time.time() - _LONGEST_JOB
     try:
-        for name in filter(None, (job.id, job.sluid)):
-            history = hook.exporter.history(Query(job=name, since=since, limit=1), _within(hook, _HISTORY_TIMEOUT))
-            if history["finding"] == "hardware" and history["evidence"]:
-                comment = _comment_text(history["evidence"], hook.node.name)
-                if hook.settings.dry_run:
-                    hook.log.warning(f"dry run: would add to the AdminComment of job {job.id}: {comment}")
-                else:
-                    hook.log.info(f"adding to the AdminComment of job {job.id}: {comment}")
-                    hook.node.add_admin_comment(job.id, comment)
-                return
+        query = Query(job=job.id, sluid=job.sluid, since=since, limit=1)
+        history = hook.exporter.history(query, _within(hook, _HISTORY_TIMEOUT))
+        evidence = history["evidence"]
+        # The entries that are only for jobs tell of a fault that was there before the job.
+        if evidence and history["finding"] == "hardware" and evidence["kind"] not in KINDS_FOR_JOBS:
+            comment = _comment_text(evidence, hook.node.name)
+            if hook.settings.dry_run:
+                hook.log.warning(f"dry run: would add to the AdminComment of job {job.id}: {comment}")
+            else:
+                hook.log.info(f"adding to the AdminComment of job {job.id}: {comment}")
+                hook.node.add_admin_comment(job.id, comment)
     except UserError as error:
         hook.log.warning(f"the AdminComment of job {job.id} was not changed: {error}")
 
@@ -67,6 +69,7 @@ def _comment_text(evidence: HistoryEvent, node: str) -> str:
 
 def run(hook: Hook, job: Job) -> None:
     """Runs the Epilog for a job that has ended."""
+    notices.job_has_ended(hook, job)
     try:
         _drain_if_needed(hook, job)
     finally:  # The note comes last, so that the daemon has had time to notice the fault.

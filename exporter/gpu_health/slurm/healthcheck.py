@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 
-from gpu_health.slurm import drains, incidents, reporting, way_back
+from gpu_health.slurm import drains, incidents, reporting, user_messages, way_back
 from gpu_health.slurm.drain_reason import Note
 from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.node_state import SlurmNodeState
@@ -73,6 +73,7 @@ def _check_node_in_service(hook: Hook, before: SlurmNodeState) -> bool:
         hook.log.info(f"not draining, because {why_not}: {findings.describe(faults)}")
         return False
     drains.replace_findings(hook, before, faults, status)
+    user_messages.about_failures(hook, status, faults)
     if hook.settings.dry_run and not before.is_out_of_service:
         progress.rehearse(hook, before, status, faults)
     return bool(progress.find_need(hook, status, faults))
@@ -84,6 +85,8 @@ def _check_drained_node(hook: Hook, before: SlurmNodeState, drain: Drain) -> Non
         drains.resume(hook, before)
         reporting.note_waiting(hook, is_waiting=not before.runs_jobs)  # In a dry run, the node is still drained.
         return
+    if before.runs_jobs:
+        user_messages.about_failures(hook, hold.status, hook.faults(hold.status))
     if repair := progress.advance(hook, before, drain, hold):
         reporting.note_waiting(hook, repair.needs_admin, repair.stage)
         if repair.stage == "checking" and (before.awaits_slurmd or not hold.status["ready"]):

@@ -114,6 +114,25 @@ class SlurmNode:
     def reboot(self, reason: str) -> None:
         self._output_of("scontrol", "reboot", f"Reason={reason}", self.name)
 
+    def notify(self, job: str, message: str) -> None:
+        """Shows a message where the job's srun or salloc runs, or in a running batch job's standard error."""
+        self._output_of("scontrol", "notify", job, message)
+
+    def comment_of(self, job: str) -> tuple[str, str]:
+        """Returns the name by which this one job can be changed, and the job's Comment.
+
+        The id of an array's last task also means the whole array, and the id of a heterogeneous job's first part means
+        all parts. Their names, such as 4711_3 and 4711+0, do not.
+        """
+        output = self._output_of("squeue", "--all", "--noheader", "--states=all", f"--jobs={job}", "--format=%A %i %k")
+        if not (found := re.search(rf"^{job} ({job}|[0-9]+[_+][0-9]+) (.*)", output, re.MULTILINE)):
+            raise CannotTell("the controller does not list the job")
+        return found[1], "" if found[2] == "(null)" else found[2]
+
+    def set_comment(self, job: str, comment: str) -> None:
+        """Sets a job's Comment. The controller refuses that for a job that has ended."""
+        self._output_of("scontrol", "update", f"JobId={job}", f"Comment={comment}")
+
     def add_admin_comment(self, job: str, note: str) -> None:
         """Appends a note to a job's AdminComment.
 

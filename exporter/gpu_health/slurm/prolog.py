@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gpu_health.client.control import ProbeAnswer
 from gpu_health.common.errors import CannotTell, UserError
 from gpu_health.model.status import Outcome, Status
-from gpu_health.slurm import drains, incidents, watchdog
+from gpu_health.slurm import drains, incidents, notices, user_messages, watchdog
 from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.job import Job, JobGpus, Trial
 from gpu_health.slurm.leftovers import Baseline
@@ -53,6 +53,7 @@ def run(hook: Hook, job: Job) -> bool:
         hook.log.warning(f"the GPUs of job {job.id} are not known: {error}")
         job_gpus = JobGpus()
     _warn_about_numbering(hook, job_gpus)
+    notices.job_begins(hook, job, job_gpus, status)
 
     def go_by_first_status() -> int:
         hook.log.warning(f"the check of the GPUs of job {job.id} did not end within Slurm's time limit")
@@ -72,6 +73,9 @@ def _conclude(hook: Hook, job: Job, job_gpus: JobGpus, status: Status, found: li
     if found and drains.add_findings(hook, found, status, stops_job=True):
         outcome = f"dry run: would stop job {job.id}" if hook.settings.dry_run else f"job {job.id} may not start"
         hook.log.warning(f"{outcome}: {findings.describe(found)}")
+        if not hook.settings.dry_run:
+            notices.job_was_stopped(hook, job, found, status)
+            user_messages.about_stop(hook, job.id, found)
         return hook.settings.dry_run
     _pause_probes(hook, job_gpus, hook.settings.probe_pause)
     return True

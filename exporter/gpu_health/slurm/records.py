@@ -32,6 +32,7 @@ _MAX_SIZE = 2**20
 _LOCK_WAIT = 0.5
 _DRAIN = "slurm-drain.json"
 _FAULT_SEEN = "slurm-fault-seen"
+_TOLD_JOBS, _MAX_TOLD_JOBS = "slurm-told-jobs", 1000
 
 T = TypeVar("T")
 
@@ -116,10 +117,26 @@ class Records:
         self._remove(name)
         return start if start and start.boot_id == self.boot_id else None
 
+    def running_jobs(self) -> dict[str, JobGpus]:
+        """Returns the GPUs of each job whose Prolog has run in this boot, and whose Epilog has not."""
+        starts = {path.stem.rpartition("-")[2]: self._read(path.name, JobStart) for path in self._job_files()}
+        return {job: start.allotment for job, start in starts.items() if start and start.boot_id == self.boot_id}
+
+    def is_first_message(self, job: str) -> bool:
+        """Notes that a job is told about a fault, and says whether that is the first time in this boot."""
+        boot_id, *told = read_text(self._path(_TOLD_JOBS)).split() or [""]
+        told = told[-_MAX_TOLD_JOBS:] if boot_id == self.boot_id else []
+        return job not in told and not self._write(_TOLD_JOBS, " ".join([self.boot_id, *told, job]))
+
+    def _job_files(self) -> list[Path]:
+        with contextlib.suppress(OSError):
+            return list(self._folder.path.glob("slurm-job-*.json"))
+        return []
+
     def forget_jobs(self, older_than: float) -> None:
         """Deletes old job records. A record stays behind if the job's Epilog never ran."""
         with contextlib.suppress(OSError):
-            for path in self._folder.path.glob("slurm-job-*.json"):
+            for path in self._job_files():
                 if path.lstat().st_mtime < time.time() - older_than:
                     self._remove(path.name)
 

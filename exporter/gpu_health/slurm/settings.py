@@ -77,6 +77,7 @@ class HookSettings:
     held_wait: float = 3.0
     probe_pause: float = 60.0
     leftover_wait: float = 60.0
+    tell_users: bool = True
     admin_comment: bool = False
     accept_demo: bool = False
     # This is not a key of the file. It is False if a mistake may hide a setting that keeps a node drained.
@@ -222,6 +223,7 @@ _PARSERS: dict[str, Callable[[list[str]], Any]] = {
     "held-wait": _seconds,
     "probe-pause": _seconds,
     "leftover-wait": _seconds,
+    "tell-users": _switch,
     "admin-comment": _switch,
     "accept-demo": _switch,
 }

@@ -53,7 +53,19 @@ class QualifyChanged(TypedDict):
     do: Literal["heed_qualify"]
 
 
-Request = PausesChanged | Clear | Probe | QualifyChanged
+class WriteHistory(TypedDict):
+    """Asks the daemon to write what is pending, because a command is about to read the history file."""
+
+    do: Literal["write_history"]
+
+
+class GetStatus(TypedDict):
+    """Asks for the status document with its jobs, pods and pids, which `owners.hide` keeps off the port."""
+
+    do: Literal["status"]
+
+
+Request = PausesChanged | Clear | Probe | QualifyChanged | WriteHistory | GetStatus
 
 
 class Answer(TypedDict, total=False):
@@ -120,10 +132,16 @@ def ask_to_probe(folder: StateFolder, request: Probe) -> Answer | None:
         return None
 
 
+def ask_once(folder: StateFolder, request: Request, timeout: float) -> Answer | None:
+    """Sends the request, and returns the answer. Returns None if no daemon answers in time, for whatever reason."""
+    try:
+        with _send(folder, request, timeout) as (_, lines):
+            answer: Answer = json.loads(lines.readline())
+            return answer
+    except (OSError, ValueError):
+        return None
+
+
 def notify_qualify_changed(folder: StateFolder, timeout: float) -> bool:
     """Notifies the daemon of a change in the runs or results of `qualify`. Returns whether a daemon confirmed."""
-    try:
-        with _send(folder, {"do": "heed_qualify"}, timeout) as (_, lines):
-            return bool(lines.readline())
-    except OSError:
-        return False
+    return ask_once(folder, {"do": "heed_qualify"}, timeout) is not None

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from gpu_health.common.text import printable
 from gpu_health.history import query
 from gpu_health.model.snapshot import Snapshot
-from gpu_health.outputs import page, status_document
+from gpu_health.outputs import anonymous, page, status_document
 from gpu_health.outputs.exposition import OPENMETRICS, TEXT
 from gpu_health.web import runbook_pages
 from gpu_health.web.messages import Request, Response
@@ -75,8 +75,8 @@ def _quality(header: bytes, name: bytes) -> float:
 
 
 class Routes:
-    def __init__(self, demo: bool, dcgm: bool) -> None:
-        self._demo = demo
+    def __init__(self, demo: bool, dcgm: bool, hides_owners: bool = False) -> None:
+        self._demo, self._hides_owners = demo, hides_owners
         self._metrics = MetricsPage(demo, dcgm)
         self._runbooks = runbook_pages.RunbookPages()
         self.history: HistoryRoute | None = None
@@ -85,6 +85,8 @@ class Routes:
         self._bodies: dict[Form, bytes] = {}
 
     def publish(self, snapshot: Snapshot) -> None:
+        if self._hides_owners:
+            snapshot = anonymous.without_owners(snapshot)
         self._snapshot, self._bodies = snapshot, {}
         self._metrics.publish(snapshot)
 

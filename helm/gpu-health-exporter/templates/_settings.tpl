@@ -2,7 +2,7 @@
 {{- define "exporter.settings" -}}
 web_listen_address web_config_file poll_interval poll_timeout probe_interval probe_timeout probe_settle
 probe_exclusive probe_in_use fault_hold xid_severity_* condition_effect_* condition_action_*
-expect_gpus expect_nvlinks expect_compute_mode expect_mig owners_names owners_pod_resources owners_container_logs owners_job_mapping_dir
+expect_gpus expect_nvlinks expect_compute_mode expect_mig owners_names owners_hide owners_pod_resources owners_container_logs owners_job_mapping_dir
 compat_dcgm kmsg_path path_procfs path_sysfs state_dir history_max_age history_max_size log_level log_format
 demo
 {{- end }}

@@ -1,0 +1,87 @@
+"""Turns a query into the SQL that selects its events and its stays."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpu_health.history.entries import FINDINGS, KINDS_FOR_JOBS
+from gpu_health.history.query import Query
+from gpu_health.model import selection
+from gpu_health.model.facts import Identity
+
+IS_ABOUT_A_CARD = f"kind NOT IN {KINDS_FOR_JOBS!r}"
+IS_HARDWARE_FAULT = f"finding = {FINDINGS.index('hardware')} AND {IS_ABOUT_A_CARD}"
+# Since Slurm 26.05, a job has two names. The stays show which names belong together.
+_IS_THE_JOB = """slurm_job != '' AND slurm_job IN (
+    SELECT :job UNION SELECT :sluid
+    UNION SELECT CASE slurm_job WHEN :job THEN sluid ELSE slurm_job END FROM stays WHERE :job IN (slurm_job, sluid))"""
+_IS_THE_POD = ":pod IN (pod_uid, pod_name, pod_namespace || '/' || pod_name)"
+
+
+class Where(NamedTuple):
+    """An SQL WHERE clause, and the values of its parameters."""
+
+    clause: str
+    values: dict[str, object]
+    unknown_gpus: tuple[str, ...] = ()  # the names in the query that match no card in the history
+
+
+def _owner_clauses(query: Query) -> list[str]:
+    return [clause for clause, name in ((_IS_THE_JOB, query.job), (_IS_THE_POD, query.pod)) if name]
+
+
+def _values(query: Query) -> dict[str, object]:
+    times = {"since": query.since, "until": query.until or float("inf")}
+    return {"job": query.job, "sluid": query.sluid, "pod": query.pod, **times}
+
+
+def stays(query: Query) -> Where:
+    """Selects the stays of the query's job or pod."""
+    return Where(
+        " AND ".join(["began <= :until", "ifnull(until, :since) >= :since", *_owner_clauses(query)]), _values(query)
+    )
+
+
+def events(db: sqlite3.Connection, query: Query, of_every_job: bool = False) -> Where:
+    """Selects the query's events. With `of_every_job`, the entries that are meant for any one job are included."""
+    clauses, values = ["last_time >= :since", *["time <= :until"] * bool(query.until)], _values(query)
+    clauses += [f"events.id IN (SELECT event FROM owners WHERE {owner})" for owner in _owner_clauses(query)]
+    if not (query.subject or of_every_job):
+        clauses.append(IS_ABOUT_A_CARD)
+    if not query.gpus:
+        return Where(" AND ".join(clauses), values)
+    # The history is searched once, however many GPUs the query names.
+    known = cards(db)
+    chosen = {name: _columns_and_values(known, name) for name in query.gpus}
+    choices = []
+    for column in ("uuid", "pci_bus_id"):
+        wanted = {value for pairs in chosen.values() for each, value in pairs if each == column}
+        parameters = {f"{column}{place}": value for place, value in enumerate(wanted)}
+        choices.append(f"{column} IN ({', '.join(f':{name}' for name in parameters)})")
+        values |= parameters
+    unknown = tuple(name for name, pairs in chosen.items() if not pairs)
+    return Where(" AND ".join([*clauses, f"({' OR '.join(choices)})"]), values, unknown)
+
+
+def cards(db: sqlite3.Connection) -> list[Identity]:
+    """Returns one identity for each card, slot, index and device file in the history. The latest comes last."""
+    latest = "SELECT max(id) FROM events WHERE pci_bus_id != '' GROUP BY pci_bus_id, gpu, minor, uuid"
+    return [card_of(row) for row in db.execute(f"SELECT * FROM events WHERE id IN ({latest}) ORDER BY id")]
+
+
+def card_of(row: sqlite3.Row) -> Identity:
+    return Identity(row["pci_bus_id"], row["gpu"], row["uuid"], serial=row["serial"], minor=row["minor"])
+
+
+def _columns_and_values(known: Sequence[Identity], name: str) -> list[tuple[str, str]]:
+    """Returns the values of the columns `uuid` and `pci_bus_id` that select the events for a GPU's name.
+
+    An index or a device file selects the card that last had that index or file. A PCI address selects the slot.
+    """
+    matching = [card for card in known if selection.matches(card, name)]
+    if selection.address_start(name):
+        return [("pci_bus_id", card.address) for card in matching]
+    chosen = matching if name.lower().startswith("gpu-") else matching[-1:]
+    return [("uuid", card.uuid) if card.uuid else ("pci_bus_id", card.address) for card in chosen]
