@@ -165,9 +165,7 @@ def test_the_runs_that_are_explained(current, stored, expected):
 )
 def test_the_logs_of_a_job_are_found(tmp_path, patterns, changes, expected):
     (folder := tmp_path / "work [1]").joinpath("logs").mkdir(parents=True)
-    names = (
-        "slurm-7.out slurm-77.out slurm-5_2.out a[b]-ann-0007.out logs/7.err rank-7-0.out rank-7-1.out n0.out n1.out"
-    )
+    names = "slurm-7.out slurm-77.out slurm-5_7.out slurm-7_1.out slurm-5_2.out a[b]-ann-0007.out logs/7.err rank-7-0.out rank-7-1.out n0.out n1.out"
     for name in [*names.split(), "100%%%j.out"]:
         (folder / name).write_text(LOGS["oom"])
     logs = log_files.read(Run((replace(FAILED, work_dir=str(folder), log_patterns=patterns, end=None, **changes),)))

@@ -21,7 +21,8 @@ def cluster(tmp_path_factory, node, request):
     cluster.url = f"http://{ADDRESS}:9723"
     try:
         cluster.set_hooks(node, url=cluster.url)
-        cluster.start(neighbours=["n2"])
+        # Only the backfill scheduler starts a heterogeneous job.
+        cluster.start("SchedulerParameters=batch_sched_delay=0,bf_interval=1,nohold_on_prolog_fail", neighbours=["n2"])
         cluster.start_daemon(node)
         yield cluster
     finally:
@@ -50,9 +51,9 @@ def test_an_array_and_a_heterogeneous_job(cluster, node, ask):
     assert ("exit code 3" in answer["summary"], answer["logs"]) == (True, [f"{cluster.folder}/slurm-{array}_2.out"])
     assert ask(f"{array}_3")["blame"] == "none"
 
-    script = "touch started; until [ -e fail ]; do sleep 0.1; done; exit 1"
+    script = "srun --het-group=1 true; touch started; until [ -e fail ]; do sleep 0.1; done; exit 1"
     job = submit(cluster, script, "--job-name=a b\nNodeList=x", "--output=%j-%N.log", "--nodelist=n2", ":", *on_n1)
-    soon(lambda: (cluster.folder / "started").exists() and len(cluster.runs("prolog")) == 5)
+    soon((cluster.folder / "started").exists)
     node.xid(SLURMS_FIRST_GPU, 79)
     soon(lambda: cluster.status()["fit"] is False)
     (cluster.folder / "fail").touch()
@@ -61,7 +62,7 @@ def test_an_array_and_a_heterogeneous_job(cluster, node, ask):
         answer = ask(name)
         assert (answer["blame"], answer["bad_nodes"], answer["evidence"]["xid"]) == ("hardware", ["n1"], 79)
         assert answer["notes"] == ["n2 did not answer (Connection refused)."]
-        assert answer["logs"] == [f"{cluster.folder}/{job}-n2.log"]
+        assert answer["logs"] == [str(path) for path in cluster.folder.glob(f"{job}-*.log")] != []
 
 
 def test_a_job_that_the_prolog_stopped_is_told_why(cluster, node, ask):

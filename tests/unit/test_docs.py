@@ -95,7 +95,7 @@ def test_make_targets_exist():
 
 def test_doctor_knows_each_message_that_troubleshooting_has_a_place_for():
     sections, _, table = PAGES[ROOT / "docs/troubleshooting.md"].partition("## Other errors")
-    headings = re.findall(r"(?m)^## (.*)", sections.partition("## Ask it")[2])
+    headings = re.findall(r"(?m)^## (.*)", sections.partition("## Ask why CUDA fails here")[2])
     messages = [*"; ".join(headings).split("; "), *re.findall(r"(?m)^\| `([^`]+)`", table)]
     assert [message for message in messages if not job_log.from_text(message).errors] == []
 
@@ -107,7 +107,8 @@ def test_what_has_been_tested_stands_once():
 @pytest.mark.parametrize("page", ["README.md", "docs/troubleshooting.md", "docs/history.md"])
 def test_the_output_that_is_shown_is_what_the_demo_prints(page):
     """An ellipsis stands for what is left out, or differs from run to run."""
-    (session,) = (body for language, body in BLOCK.findall(PAGES[ROOT / page]) if language == "console")
-    command, _, shown = session.partition("\n")
-    printed = run(*shlex.split(command.removeprefix("$ gpu-health-exporter "))).stdout
-    assert re.fullmatch(".*".join(map(re.escape, shown.split("…"))), printed, re.DOTALL), printed
+    sessions = [body for language, body in BLOCK.findall(PAGES[ROOT / page]) if language == "console"]
+    assert sessions
+    for command, _, shown in (session.partition("\n") for session in sessions):
+        printed = run(*shlex.split(command.removeprefix("$ gpu-health-exporter "))).stdout
+        assert re.fullmatch(".*".join(map(re.escape, shown.split("…"))), printed, re.DOTALL), printed

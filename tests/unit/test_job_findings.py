@@ -7,7 +7,7 @@ from gpu_health.history.entries import Batch, Entry
 from gpu_health.history.pending import MAX_PENDING
 from gpu_health.history.query import Query
 from gpu_health.model.facts import KernelLine, Owner, ProbeFailure, SourceStatus
-from gpu_health.model.job_notices import JobNotice, Obstacle
+from gpu_health.model.job_notices import JobNotice, StopCause
 from gpu_health.model.snapshot import Snapshot
 from gpu_health.monitor.changes import ConditionStartTimes
 from gpu_health.monitor.faults import Moment
@@ -86,7 +86,7 @@ class Story:
         self._notice("prolog", job, gpus=(address(0), address(1)))
 
     def stopped(self, job, reason):
-        self._notice("stopped", job, obstacles=(Obstacle(reason, address(0)),))
+        self._notice("stopped", job, causes=(StopCause(reason, address(0)),))
 
     def epilog(self, job):
         self._notice("epilog", job)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from gpu_health.config.settings import Settings
 from gpu_health.history import database, reader, writer
-from gpu_health.history.entries import Batch
+from gpu_health.history.entries import Batch, JobStay
 from gpu_health.history.findings import xid_entry
 from gpu_health.history.query import Query
 from gpu_health.model.facts import Identity, Owner
@@ -26,7 +27,13 @@ STORM, RUNS = 100_000, 5
 _BATCH, _DAYS = 5000, 90
 _QUERY_MS, _MEMORY_MIB = 300, 50
 _SCRAPE_MS = 50  # A scrape that takes longer than this was blocked by something.
-_QUERIES = {"by job": "job=7777", "by card": "gpus=3", "of everything": "limit=1000"}
+_QUERIES = {
+    "by job": "job=7777",
+    "by card": "gpus=3",
+    "by 256 GPUs, 255 unknown": f"gpus=3,{','.join(map(str, range(8, 263)))}",
+    "of everything": "limit=1000",
+}
+_EXPORT_MIB = 100
 
 
 def _fill(simulator: SimulatedNode, path: Path) -> int:
@@ -42,9 +49,13 @@ def _fill(simulator: SimulatedNode, path: Path) -> int:
             slot, owners = pick.randrange(len(cards)), (Owner(str(number // 4)),)
             entry = xid_entry(13, "application", began + 50 * number, cards[slot], False, owners)
             entries.append((f"{number:016x}", replace(entry, pid=4242, line=simulator.xid_line(slot, 13))))
+        stays = [
+            JobStay(f"{job}", Owner(str(job)), "", began + 200 * job, began + 200 * job + 199)
+            for job in range(written // 4, (written + _BATCH) // 4)
+        ]
         written += _BATCH
         with database.writing(path) as db:
-            writer.write(db, Batch("earlier", entries), 0, bounds)
+            writer.write(db, Batch("earlier", entries, stays=stays), 0, bounds)
             if (kept := db.execute("SELECT count(*) FROM events").fetchone()[0]) < written:
                 return int(kept)
 
@@ -88,6 +99,19 @@ def _storm(simulator: SimulatedNode, exporter: Subject, path: Path) -> Iterator[
     yield Row(f"  scrape meanwhile, worst of {len(scrapes)} (ms)", max(scrapes), target=_SCRAPE_MS)
 
 
+def _export(command: list[str]) -> tuple[float, float]:
+    """Runs the command, and returns its seconds and the most memory that it had when it printed something."""
+    began, peak_kib = time.monotonic(), 0
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        while process.stdout.read(2**20):
+            peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+            peak_kib = int(peak[1]) if peak else peak_kib
+    if process.returncode:
+        raise RuntimeError(f"the export ended with status {process.returncode}")
+    return time.monotonic() - began, peak_kib / 1024
+
+
 def rows(folder: Path) -> Iterator[Row]:
     simulator = nodes.busy(folder / "history", 8)
     path = simulator.folder / "state" / database.FILE_NAME
@@ -104,6 +128,10 @@ def rows(folder: Path) -> Iterator[Row]:
     command = [sys.executable, "-m", "gpu_health", "history", "--job=7777", *paths_of(simulator)]
     took = _median_ms(lambda: subprocess.run(command, check=True, capture_output=True))
     yield Row("history --job, from its start to its exit (ms)", took, target=_QUERY_MS)
+    for form in ("json", "text"):
+        seconds, mib = _export([*command[:4], "--limit=1000000", f"--format={form}", *paths_of(simulator)])
+        yield Row(f"the whole history as {form} (s)", seconds)
+        yield Row("  peak memory (MiB)", mib, target=_EXPORT_MIB)
 
 
 def main() -> int:

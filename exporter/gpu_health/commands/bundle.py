@@ -269,7 +269,7 @@ def _known_cards(folder: StateFolder) -> list[Identity]:
     """Returns the cards that the history and the state file know. The most recent cards come last."""
     cards: list[Identity] = []
     with contextlib.suppress(OSError, database.Damaged), database.reading(folder.path / database.FILE_NAME) as db:
-        cards += selecting.cards(db)
+        cards += reversed(list(selecting.cards(db)))
     with contextlib.suppress(OSError, ValueError):
         saved = state_file.read(folder)
         cards += [card.identity for card in sorted(saved.cards if saved else (), key=lambda card: card.is_seated)]

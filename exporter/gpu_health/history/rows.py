@@ -10,7 +10,7 @@ from typing import cast
 from gpu_health.common.text import iso_time
 from gpu_health.history.entries import FINDINGS, FIT, OWNER_KEYS, UNFIT, without_names
 from gpu_health.history.query import Query
-from gpu_health.history.selecting import card_of
+from gpu_health.history.selecting import IS_HARDWARE_FAULT, card_of
 from gpu_health.model import fitness
 from gpu_health.model.facts import Owner
 from gpu_health.model.history import HistoryEvent
@@ -44,10 +44,12 @@ def last_changes(db: sqlite3.Connection, limit: int, names: bool) -> list[Event]
 
 def xids_of_other_boots(db: sqlite3.Connection, boot_id: str, limit: int) -> list[Event]:
     """Returns the last time that each GPU had each Xid before this boot, oldest first, for the status page."""
-    latest = """SELECT max(id) FROM events WHERE kind = 'xid' AND xid IS NOT NULL
-        AND boot NOT IN (SELECT id FROM boots WHERE boot_id = ?) GROUP BY pci_bus_id, xid"""
-    select = f"""SELECT * FROM events LEFT JOIN owners ON event = id AND place = 0 WHERE id IN ({latest})
-        ORDER BY finding = {FINDINGS.index("hardware")} DESC, id DESC LIMIT ?"""
+    earlier = """SELECT pci_bus_id, xid, id FROM events WHERE kind = 'xid' AND xid IS NOT NULL
+        AND boot NOT IN (SELECT id FROM boots WHERE boot_id = ?) ORDER BY id"""
+    # GROUP BY would sort all rows in memory, and the daemon's memory is limited.
+    latest = {(address, xid): event_id for address, xid, event_id in db.execute(earlier, [boot_id])}
+    select = f"""SELECT * FROM events LEFT JOIN owners ON event = id AND place = 0
+        WHERE id IN ({",".join(map(str, latest.values()))}) ORDER BY ({IS_HARDWARE_FAULT}) DESC, id DESC LIMIT ?"""
     return [
         Event(
             float(row["last_time"]),
@@ -57,7 +59,7 @@ def xids_of_other_boots(db: sqlite3.Connection, boot_id: str, limit: int) -> lis
             int(row["xid"]),
             Owner(*(str(row[key] or "") for key in OWNER_KEYS)),
         )
-        for row in sorted(db.execute(select, [boot_id, limit]), key=lambda row: row["id"])
+        for row in sorted(db.execute(select, [limit]), key=lambda row: row["id"])
     ]
 
 

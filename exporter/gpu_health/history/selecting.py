@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpu_health.history.entries import FINDINGS, KINDS_FOR_JOBS
@@ -52,10 +52,7 @@ def events(db: sqlite3.Connection, query: Query, of_every_job: bool = False) -> 
         clauses.append(IS_ABOUT_A_CARD)
     if not query.gpus:
         return Where(" AND ".join(clauses), values)
-    # The history is searched once, however many GPUs the query names.
-    known = cards(db)
-    chosen = {name: _columns_and_values(known, name) for name in query.gpus}
-    choices = []
+    chosen, choices = _chosen_cards(db, query.gpus), []
     for column in ("uuid", "pci_bus_id"):
         wanted = {value for pairs in chosen.values() for each, value in pairs if each == column}
         parameters = {f"{column}{place}": value for place, value in enumerate(wanted)}
@@ -65,23 +62,31 @@ def events(db: sqlite3.Connection, query: Query, of_every_job: bool = False) -> 
     return Where(" AND ".join([*clauses, f"({' OR '.join(choices)})"]), values, unknown)
 
 
-def cards(db: sqlite3.Connection) -> list[Identity]:
-    """Returns one identity for each card, slot, index and device file in the history. The latest comes last."""
-    latest = "SELECT max(id) FROM events WHERE pci_bus_id != '' GROUP BY pci_bus_id, gpu, minor, uuid"
-    return [card_of(row) for row in db.execute(f"SELECT * FROM events WHERE id IN ({latest}) ORDER BY id")]
+def cards(db: sqlite3.Connection) -> Iterator[Identity]:
+    """Yields one identity for each card, slot, index and device file in the history. The latest comes first."""
+    columns = "pci_bus_id, gpu, minor, uuid, serial"
+    return map(card_of, db.execute(f"SELECT DISTINCT {columns} FROM events WHERE pci_bus_id != '' ORDER BY id DESC"))
 
 
 def card_of(row: sqlite3.Row) -> Identity:
     return Identity(row["pci_bus_id"], row["gpu"], row["uuid"], serial=row["serial"], minor=row["minor"])
 
 
-def _columns_and_values(known: Sequence[Identity], name: str) -> list[tuple[str, str]]:
-    """Returns the values of the columns `uuid` and `pci_bus_id` that select the events for a GPU's name.
+def _chosen_cards(db: sqlite3.Connection, names: Sequence[str]) -> dict[str, list[tuple[str, str]]]:
+    """Returns, for each GPU's name, the values of the columns `uuid` and `pci_bus_id` that select its events.
 
     An index or a device file selects the card that last had that index or file. A PCI address selects the slot.
+    The history is searched at most once, however many names there are.
     """
-    matching = [card for card in known if selection.matches(card, name)]
-    if selection.address_start(name):
-        return [("pci_bus_id", card.address) for card in matching]
-    chosen = matching if name.lower().startswith("gpu-") else matching[-1:]
-    return [("uuid", card.uuid) if card.uuid else ("pci_bus_id", card.address) for card in chosen]
+    chosen: dict[str, list[tuple[str, str]]] = {name: [] for name in names}
+    open_names = set(names)
+    for card in cards(db):
+        for name in [name for name in open_names if selection.matches(card, name)]:
+            is_slot = bool(selection.address_start(name))
+            chosen[name].append(("uuid", card.uuid) if card.uuid and not is_slot else ("pci_bus_id", card.address))
+            # Only the start of a UUID can match another card too.
+            if not name.lower().startswith("gpu-") or len(name) == len(card.uuid):
+                open_names.remove(name)
+        if not open_names:
+            break
+    return chosen

@@ -9,7 +9,7 @@ from gpu_health.model.facts import NODE
 
 
 @dataclass(frozen=True)
-class Obstacle:
+class StopCause:
     """A reason why the Prolog did not let a job start."""
 
     reason: str
@@ -30,4 +30,4 @@ class JobNotice:
     gpus: tuple[str, ...] = ()  # the PCI addresses of the GPUs that the job has, or may have
     is_certain: bool = False  # whether the job has all of these GPUs
     is_alone: bool = False  # whether no other job can have any part of these GPUs
-    obstacles: tuple[Obstacle, ...] = ()
+    causes: tuple[StopCause, ...] = ()

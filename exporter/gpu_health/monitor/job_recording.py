@@ -26,7 +26,7 @@ from gpu_health.monitor.node import NodeState
 from gpu_health.monitor.tenants import MAX_OWNERS, NOBODY, Stay
 from gpu_health.verdict import cuda_rules
 
-_MAX_OBSTACLES, _LONGEST_MESSAGE = 16, 1024
+_MAX_STOP_CAUSES, _LONGEST_MESSAGE = 16, 1024
 
 
 class _Subject(NamedTuple):
@@ -80,14 +80,14 @@ class JobRecorder:
 
     def stopped(self, notice: JobNotice, moment: Moment) -> None:
         """Records why the Prolog did not let a job start."""
-        for obstacle in notice.obstacles[:_MAX_OBSTACLES]:
-            reason, address = printable(obstacle.reason, 64), printable(obstacle.address, 32)
+        for cause in notice.causes[:_MAX_STOP_CAUSES]:
+            reason, address = printable(cause.reason, 64), printable(cause.address, 32)
             entry = Entry(
                 "prolog",
                 moment.unix - moment.now + notice.at,
                 "The Prolog did not let the job start",
                 *self._node.card_in(address),
-                detail=printable(obstacle.message, _LONGEST_MESSAGE),
+                detail=printable(cause.message, _LONGEST_MESSAGE),
                 reason=reason,
                 owners=(Owner(notice.job),),
                 finding=findings.of_reason(reason),

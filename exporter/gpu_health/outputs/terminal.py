@@ -27,7 +27,7 @@ _COLOURS = {
 _HEADLINE_STATES = {FINE: "ready", FAILED: "unavailable", CANNOT_TELL: "unknown"}
 _LONGEST_LINE = 4096
 _WIDEST = 110
-_ROWS_THAT_SET_WIDTHS = 20_000
+_ROWS_THAT_SET_WIDTHS = 5000
 
 
 def paint(text: str, state: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpu_health.model.facts import NODE
-from gpu_health.model.job_notices import JobNotice, Obstacle
+from gpu_health.model.job_notices import JobNotice, StopCause
 from gpu_health.model.status import Status
 from gpu_health.slurm.hook import Hook
 from gpu_health.slurm.job import Job, JobGpus
@@ -41,17 +41,17 @@ def job_begins(hook: Hook, job: Job, job_gpus: JobGpus, status: Status) -> None:
 
 
 def job_was_stopped(hook: Hook, job: Job, found: Sequence[Finding], status: Status) -> None:
-    obstacles = tuple(_obstacle(finding, status) for finding in found)
-    _send(hook, replace(_notice(hook, job), kind="stopped", obstacles=obstacles))
+    causes = tuple(_stop_cause(finding, status) for finding in found)
+    _send(hook, replace(_notice(hook, job), kind="stopped", causes=causes))
 
 
 def job_has_ended(hook: Hook, job: Job) -> None:
     _send(hook, _notice(hook, job))
 
 
-def _obstacle(finding: Finding, status: Status) -> Obstacle:
+def _stop_cause(finding: Finding, status: Status) -> StopCause:
     gpu = finding.card.find(status["gpus"]) if finding.card else None
     # The message of a "busy" condition names another user's process, so it is left out.
     conditions = (each for each in (gpu or status)["conditions"] if each["effect"] != "busy")
     message = next((each["message"] for each in conditions if each["reason"] == finding.what), "")
-    return Obstacle(finding.what, finding.card.address if finding.card else NODE, message)
+    return StopCause(finding.what, finding.card.address if finding.card else NODE, message)

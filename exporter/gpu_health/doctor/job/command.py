@@ -136,8 +136,7 @@ def _find_runs(slurm: Slurm, job: str, has_nodes: bool) -> list[Run]:
         return runs.of_records(current, stored)
     if has_nodes:
         return [Run((JobRecord(job),))]
-    why = f" ({'; '.join(dict.fromkeys(problems))})" if problems else ""
-    raise CannotTell(
-        f"job {job} was not found in Slurm{why}. Without an accounting database, Slurm forgets a job a few minutes "
-        "after its end. If you know the job's nodes, add --nodes LIST, and --log FILE for its log"
-    )
+    forgets = "Without an accounting database, Slurm forgets a job a few minutes after its end"
+    why = f" ({'; '.join(dict.fromkeys(problems))}). {forgets}" if problems else ""
+    advice = "If you know the job's nodes, add --nodes LIST, and --log FILE for its log"
+    raise CannotTell(f"job {job} was not found in Slurm{why}. {advice}")

@@ -88,7 +88,7 @@ def conclude(inquiry: Inquiry) -> Conclusion:
 def _describe(event: HistoryEvent) -> str:
     place, detail = answer.place_of(event), event["detail"]
     if event["kind"] == "prolog":
-        return f"The Prolog did not let the job start, because {place} had {event['reason']}. {detail}".strip()
+        return f"{event['reason']} on {place}. {detail}".strip()
     if event["kind"] == "job":
         return f"{event['summary']}: {place} at {event['time']}. {detail}".strip()
     return f"{answer.describe(event)}. {'' if event['xid'] else detail}".strip()
@@ -114,8 +114,15 @@ def _avoid(case: _Case, nodes: tuple[str, ...]) -> tuple[Step, ...]:
     return Step("Send this answer to your admin"), again
 
 
+def _was_stopped(case: _Case) -> bool:
+    """Says whether the Prolog kept the job from starting."""
+    return any(event["kind"] == "prolog" for event in (case.inquiry.history["events"] if case.inquiry.history else ()))
+
+
 def _blaming(blame: Blame, case: _Case, event: HistoryEvent, before: str = "") -> Conclusion:
     nodes = (event["node"],)
+    if _was_stopped(case):
+        before = "The Prolog did not let the job start. It found this:"
     return Conclusion(blame, f"{before} {_describe(event)}".strip(), _avoid(case, nodes), nodes, event)
 
 

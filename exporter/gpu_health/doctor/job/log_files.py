@@ -65,10 +65,12 @@ def _candidates(record: JobRecord) -> Iterator[str]:
                 yield from sorted(glob.glob(wanted := as_glob(pattern, record))) or [re.sub(r"\[(.)\]", r"\1", wanted)]
         return
     # An older database does not store the logs' names, so look for files that have the job's id in their name.
-    ids = "|".join({record.raw_id, record.id} - {record.array_id})
+    ids = f"{record.raw_id}|{re.escape(record.id)}"
+    # A number after another number and "_" is a task of some array.
+    name = re.compile(rf"(?<![0-9])(?<![0-9]_)({ids})(?![0-9]|_[0-9]).*\.(out|err|log)$")
     for folder in ("", "*[Ll]og*/") if record.work_dir else ():
-        paths = glob.iglob(f"{glob.escape(record.work_dir)}/{folder}*[0-9]*.[oel][uro][trg]")
-        yield from (path for path in paths if re.search(rf"(?<![0-9])({ids})(?![0-9])", os.path.basename(path)))
+        paths = glob.iglob(f"{glob.escape(record.work_dir)}/{folder}*")
+        yield from (path for path in paths if name.search(os.path.basename(path)))
 
 
 def _why_not_read(path: str, record: JobRecord) -> str:
@@ -92,7 +94,7 @@ def read(run: Run) -> Logs:
     if run.requeued_as and run.requeued_as.start:
         return Logs(problems=("The log was not read, because it now belongs to a later run of the job.",))
     record = run.parts[0]  # The first part of a heterogeneous job runs the batch script.
-    if not (record.start or run.requeued_as):
+    if not (record.node_list or run.requeued_as):
         return Logs()
     paths, reports, problems = [], [], []
     for path in itertools.islice(dict.fromkeys(_candidates(record)), MAX_FILES):

@@ -23,7 +23,7 @@ _WHOSE_FAULT: dict[Blame, str] = {
     "unclear": "Unclear. It may be your program's or the node's.",
     "program": "Your program's, or that of the job's settings.",
     "unknown": "Can't tell.",
-    "scheduler": "Slurm ended the job.",
+    "scheduler": "Nobody's. Slurm ended the job.",
     "none": "Nobody's.",
 }
 _WHAT_HAPPENED = {
