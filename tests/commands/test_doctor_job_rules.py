@@ -19,6 +19,7 @@ FAILED = JobRecord(
     "7", "FAILED", node_list="n0", node_count=1, start=50, end=110, exit_status=1, name="a[b]", user="ann"
 )
 STEPS = "step 1 loss 0.5\n" * 50
+TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1, in <module>\n'
 LOGS = {
     "none": "",
     "oom": "torch.OutOfMemoryError: CUDA out of memory.\n",
@@ -27,7 +28,10 @@ LOGS = {
     "illegal": "RuntimeError: CUDA error: an illegal memory access was encountered\n",
     "nccl": "Watchdog caught collective operation timeout\n",
     "fabric": "RuntimeError: CUDA error: system not yet initialized\n",
-    "python": 'Traceback (most recent call last):\n  File "a.py", line 1, in <module>\nKeyError: 3\n',
+    "dmesg": "[Mon Dec  7 03:12:40 2026] NVRM: Xid (PCI:0000:18:00): 79, GPU has fallen off the bus.\n",
+    "nfs": f"{TRACEBACK}OSError: [Errno 116] Stale file handle\n",
+    "launcher": f"NCCL WARN ncclRemoteError\n{TRACEBACK}elastic.rendezvous.api.RendezvousClosedError\n",
+    "python": f"{TRACEBACK}KeyError: 3\n",
 }
 
 
@@ -49,21 +53,21 @@ def said(found):
     [
         ("xid43 xid79", "nccl", "FAILED", "hardware", "n1", "Xid 79"),
         ("xid43 xid79", "illegal", "TIMEOUT", "hardware", "n1", "--exclude=n1"),
-        ("xid79", "none", "RUNNING", "hardware", "n0", "Cancel the job"),
+        ("xid79", "none", "RUNNING", "hardware", "n0", "If the job has stopped working"),
         ("old_ecc", "none", "FAILED", "hardware", "n0", "ecc_uncorrectable"),
         ("old_ecc", "oom", "FAILED", "unclear", "n0", "smaller batch"),
         ("old_loss", "oom", "FAILED", "hardware", "n0", "gpu_lost"),
         ("silent", "ecc", "FAILED", "hardware", "n0", "n0 did not answer"),
         ("xid43 silent", "ecc", "FAILED", "hardware", "n1", "probably on n1"),
         ("fine fine", "ecc", "FAILED", "hardware", "", "No node's history"),
-        ("fine hidden", "ecc", "FAILED", "hardware", "n1", "probe_failed"),
+        ("fine hidden", "ecc", "FAILED", "hardware", "n1", "ecc_uncorrectable"),
         ("xid43 silent", "nccl", "NODE_FAIL", "node", "n1", "a node failed"),
         ("fine rebooted", "none", "NODE_FAIL", "node", "n1", "probably n1"),
         ("silent silent", "none", "NODE_FAIL", "node", "", "a node failed"),
         ("fine stopped", "none", "FAILED", "node", "n1", "The Prolog did not let the job start"),
         ("no_mig", "python", "FAILED", "node", "n0", "mig_no_instances"),
         ("leaked", "oom", "FAILED", "node", "n0", "memory_unaccounted"),
-        ("hidden", "none", "FAILED", "unclear", "n0", "probe_failed"),
+        ("hidden", "none", "FAILED", "unclear", "n0", "ecc_uncorrectable"),
         ("fine", "fabric", "FAILED", "node", "n0", "fabric"),
         ("links silent", "oom", "FAILED", "program", "", "Also recorded on n0"),
         ("fine", "nccl", "OUT_OF_MEMORY", "program", "", "--mem"),
@@ -77,9 +81,24 @@ def said(found):
         ("fine fine", "python", "FAILED", "program", "", "exception"),
         ("fine silent", "python", "FAILED", "unclear", "", "n1 did not answer"),
         ("fine", "warned", "TIMEOUT", "scheduler", "", "time limit"),
-        ("fine", "warned", "COMPLETED", "none", "", "has not failed"),
+        ("fine", "warned", "COMPLETED", "none", "", "shows no failure"),
         ("fine", "none", "CANCELLED", "scheduler", "", "cancelled"),
-        ("fine", "none", "FAILED", "program", "", "No GPU fault was recorded"),
+        ("fine", "none", "FAILED", "unknown", "", "No GPU fault was recorded"),
+        ("unseen", "none", "FAILED", "unknown", "", "never seen on a GPU"),
+        ("silent", "python", "FAILED", "unclear", "", "can't rule out"),
+        ("fine", "nfs", "FAILED", "unclear", "", "about a file"),
+        ("fine fine", "launcher", "FAILED", "unclear", "", "NCCL"),
+        ("links silent", "ecc", "FAILED", "hardware", "n1", "probably on n1"),
+        ("fine", "dmesg", "FAILED", "unclear", "", "may be older"),
+        ("silent", "dmesg", "FAILED", "hardware", "n0", "probably on n0"),
+        ("crowded", "oom", "FAILED", "unclear", "n0", "memory_full"),
+        ("fine", "python", "CANCELLED", "scheduler", "", "also has an exception"),
+        ("fine", "illegal", "TIMEOUT", "scheduler", "", "time limit"),
+        ("fine", "oom", "TIMEOUT", "program", "", "smaller batch"),
+        ("xid43", "illegal", "TIMEOUT", "program", "", "Xid 43"),
+        ("links", "none", "RUNNING", "none", "", "Also recorded on n0"),
+        ("old_ecc", "none", "COMPLETED", "none", "", "Also recorded on n0"),
+        ("fine", "oom", "COMPLETED", "unknown", "", "If the work has failed, use a smaller batch"),
         ("fine unseen", "none", "FAILED", "unknown", "", "On n1, the job or pod was never seen"),
     ],
 )
@@ -105,13 +124,17 @@ def test_no_answer_is_long_or_more_confident_than_its_evidence(kinds, log, state
         assert "No node recorded" not in text
 
 
+def test_an_xid_from_the_kill_at_the_time_limit_is_not_the_cause():
+    assert conclude(inquire([answer("xid43", FAILED.end + 2)], "illegal", "TIMEOUT")).blame == "scheduler"
+
+
 def test_a_node_that_missed_a_part_of_the_job_does_not_clear_it():
     def finding(since, until):
         gap = {"since": f"1970-01-01T00:{since}Z", "until": until and f"1970-01-01T00:{until}Z", "reason": "stopped"}
         return inquire([answer("fine") | {"unwatched": [gap]}]).history["finding"]
 
-    gaps = [("00:10", "00:50"), ("00:10", "00:55"), ("01:40", None), ("01:55", None)]
-    assert [finding(*gap) for gap in gaps] == ["nothing", "unknown", "unknown", "nothing"]
+    gaps = [("00:10", "00:50"), ("00:10", "00:55"), ("01:40", None), ("01:55", None), ("00:10", "59:00")]
+    assert [finding(*gap) for gap in gaps] == ["nothing", "unknown", "unknown", "nothing", "nothing"]
 
 
 def test_a_search_of_the_partition_keeps_only_the_nodes_that_know_the_job():
@@ -155,6 +178,7 @@ def test_the_runs_that_are_explained(current, stored, expected):
     [
         (("", ""), {}, ["slurm-7.out"]),
         (("", ""), {"array_id": "5", "task": "2"}, ["slurm-5_2.out"]),
+        (("n0.out", ""), {"array_id": "5", "task": "2"}, []),
         (("%x-%u-%4j.out", "logs/%j.err"), {}, ["a[b]-ann-0007.out", "logs/7.err"]),
         (("rank-%j-%t.out", ""), {}, ["rank-7-0.out", "rank-7-1.out"]),
         (("%N.out", ""), {}, ["n0.out"]),
@@ -165,8 +189,8 @@ def test_the_runs_that_are_explained(current, stored, expected):
 )
 def test_the_logs_of_a_job_are_found(tmp_path, patterns, changes, expected):
     (folder := tmp_path / "work [1]").joinpath("logs").mkdir(parents=True)
-    names = "slurm-7.out slurm-77.out slurm-5_7.out slurm-7_1.out slurm-5_2.out a[b]-ann-0007.out logs/7.err rank-7-0.out rank-7-1.out n0.out n1.out"
-    for name in [*names.split(), "100%%%j.out"]:
+    names = "slurm-7.out slurm-77.out slurm-5_7.out slurm-7_1.out slurm-5_2.out a[b]-ann-0007.out logs/7.err"
+    for name in [*names.split(), "rank-7-0.out", "rank-7-1.out", "n0.out", "n1.out", "100%%%j.out"]:
         (folder / name).write_text(LOGS["oom"])
     logs = log_files.read(Run((replace(FAILED, work_dir=str(folder), log_patterns=patterns, end=None, **changes),)))
     assert sorted(os.path.relpath(path, folder) for path in logs.paths) == sorted(expected)

@@ -17,8 +17,9 @@ ANSWERS = {
     "old_loss": ("hardware", {"kind": "job", "reason": "gpu_lost"}),
     "no_mig": ("unclear", {"kind": "job", "reason": "mig_no_instances"}),
     "leaked": ("unclear", {"kind": "job", "reason": "memory_unaccounted"}),
+    "crowded": ("nothing", {"kind": "job", "reason": "memory_full"}),
     "stopped": ("unclear", {"kind": "prolog", "reason": "exclusive_held"}),
-    "hidden": ("unclear", {"kind": "state", "reason": "probe_failed", "slurm_job": ""}),
+    "hidden": ("unclear", {"kind": "state", "reason": "ecc_uncorrectable", "finding": "hardware", "slurm_job": ""}),
 }
 
 
@@ -42,4 +43,11 @@ def answer(name, unix=100):
         "summary": f"The GPU had {more.get('reason') or more['xid']}",
         **more,
     }
-    return document | {"finding": finding, "unknown_reason": "", "was_seen": True, "evidence": event, "events": [event]}
+    evidence = None if finding == "nothing" else event
+    return document | {
+        "finding": finding,
+        "unknown_reason": "",
+        "was_seen": True,
+        "evidence": evidence,
+        "events": [event],
+    }

@@ -47,7 +47,7 @@ monitor/probing/plan.py monitor/probing/records.py monitor/node.py monitor/inven
 monitor/gpu_state.py monitor/usage.py monitor/xid_merger.py monitor/tenants.py monitor/cards.py
 history/pending.py history/changes.py history/answer.py history/incidents.py history/findings.py
 history/fleet.py monitor/node_tenants.py monitor/job_recording.py outputs/anonymous.py
-doctor/job/runs.py doctor/job/conclusion.py""".split()  # noqa: SIM905
+doctor/job/runs.py doctor/job/case.py doctor/job/conclusion.py""".split()  # noqa: SIM905
 HARMLESS = """__future__ bisect collections csv dataclasses datetime functools itertools math pathlib re shlex
 statistics typing typing_extensions msgspec zlib gpu_health""".split()  # noqa: SIM905
 

@@ -94,7 +94,7 @@ def test_the_answer_whatever_the_limit(path, entries, finding, words):
         path,
         *entries,
         *later,
-        watches=[WatchedPeriod("a", 60, 2000, "stopped")],
+        watches=[WatchedPeriod("a", 60, 2000, "stopped", 60, 2000)],
         stays=[JobStay("s", A, "", 100, 1500)],
     )
     document = read(path, job="1", limit=1)
@@ -198,6 +198,34 @@ def test_users_xids_do_not_push_a_fault_out_of_a_full_file(path):
         write(path, *[replace(xid(13, B), line="x" * 500)] * 200, bounds=bounds)
     assert bounds.size / 2 < path.stat().st_size <= bounds.size
     assert xids(path, job="1") == [79]
+
+
+def test_a_wrong_clock_neither_makes_a_gap_nor_hides_one(path):
+    def boot(name, offset, job, *watched):
+        watches = [WatchedPeriod(f"{name}{a}", a + offset, b + offset, "paused", a, b) for a, b in watched]
+        write(path, boot=name, watches=watches, stays=[JobStay(name, Owner(job), "", 20 + offset, 80 + offset, offset)])
+
+    boot("right", 1000, "1", (10, 90))
+    boot("ahead", 30 * DAY, "2", (10, 40), (50, 90))
+    boot("right again", 2000, "3", (10, 90))
+    assert [read(path, job=job)["unknown_reason"] for job in "123"] == ["", "paused", ""]
+
+
+def test_a_job_whose_events_were_dropped_stays_unknown_when_an_older_fault_is_dropped(path):
+    watch = WatchedPeriod("a", 0, 9000, None, 0, 9000)
+    write(path, xid(79, B, unix=10), watches=[watch], elapsed=1)
+    write(path, *[replace(xid(13, A), line="x" * 500)] * 10, stays=[JobStay("s", A, "", 900, 1100)], elapsed=DAY)
+    write(path, *[replace(xid(13, B, unix=2000), line="x" * 500)] * 600, bounds=ROOMY._replace(size=2**18))
+    write(path, watches=[watch], elapsed=89.5 * DAY)
+    assert (79 in xids(path), read(path, job="1")["unknown_reason"]) == (False, "dropped")
+
+
+def test_a_run_that_a_crash_ended_is_not_mixed_with_the_next_run(path):
+    for boot, began, until in (("crashed", 100, None), ("next", 5000, 5100)):
+        watch = WatchedPeriod(boot, began - 50, began + 500, None, began - 50, began + 500)
+        write(path, boot=boot, watches=[watch], stays=[JobStay(boot, A, "", began, until)])
+    asked = ({"since": 40, "until": 700}, {"since": 4900, "until": 5200})
+    assert [read(path, job="1", **times)["unknown_reason"] for times in asked] == ["reboot", ""]
 
 
 def test_stays_and_entries_for_jobs_do_not_fill_the_file_or_push_a_fault_out(path):

@@ -14,6 +14,7 @@ from gpu_health.model.facts import Identity, KernelRecord, Owner, XidCount
 from gpu_health.model.incidents import EventKind, IncidentEvent, IncidentLog
 from gpu_health.model.slurm_report import RepairStage
 from gpu_health.monitor.faults import ReceivedXid
+from gpu_health.monitor.node_tenants import NodeTenants
 from gpu_health.monitor.recording import HistoryRecorder
 from gpu_health.monitor.state_format import Saved
 from gpu_health.outputs import phrases
@@ -22,7 +23,9 @@ from gpu_health.sources.slurm_hooks import INCIDENTS_FILE, SlurmHooks, read_inci
 from slurm_incidents import add_events
 
 SLOT, OTHER_SLOT = "0000:18:00.0", "0000:28:00.0"
-NODE = SimpleNamespace(card_in=lambda address: (Identity(address), False), tenants=SimpleNamespace(by_address={}))
+NODE = SimpleNamespace(
+    card_in=lambda address: (Identity(address), False), tenants=NodeTenants(Saved(1, "now", 0), 35, {}.get, 0)
+)
 RESET = IncidentLog().with_event(IncidentEvent("reset_done", 5, gpus=(SLOT, OTHER_SLOT)))
 LIMITS = writer.HistoryLimits(1000, 2**24)
 

@@ -75,15 +75,18 @@ class Story:
         self.recording.jobs.stopped(notice, Moment(self.state.now, self.state.now))
 
     def prolog(self, job, sluid=""):
-        self._notice("prolog", job, gpus=(address(0),), is_certain=True, is_alone=True, sluid=sluid)
+        self._notice("prolog", job, gpus=(address(0),), is_certain=True, sluid=sluid)
         if sluid:
             self.state.owners[int(job)] = Owner(sluid)
 
     def shared_prolog(self, job):
-        self._notice("prolog", job, gpus=(address(0),), is_certain=True)
+        self._notice("prolog", job, gpus=(address(0),), is_certain=True, is_shared=True)
 
-    def unsure_prolog(self, job):
-        self._notice("prolog", job, gpus=(address(0), address(1)))
+    def unsure_prolog(self, job, count=1, is_shared=False):
+        self._notice("prolog", job, gpus=(address(0), address(1)), count=int(count), is_shared=bool(is_shared))
+
+    def blind_prolog(self, job):
+        self._notice("prolog", job)
 
     def stopped(self, job, reason):
         self._notice("stopped", job, causes=(StopCause(reason, address(0)),))
@@ -179,6 +182,16 @@ def story(tmp_path):
         ("unsure_prolog:1 xid:79", "unclear", "unknown"),
         ("unsure_prolog:1 xid:79 elsewhere:1", "nothing", "unknown"),
         ("poll run:2 unsure_prolog:1 xid:79", "nothing", "hardware"),
+        ("poll run:2 unsure_prolog:1:1:shared xid:79", "unclear", "hardware"),
+        ("unsure_prolog:1:2 xid:79 elsewhere:1", "unclear", "unknown"),
+        ("unsure_prolog:1 elsewhere:1 poll xid:79", "nothing", "unknown"),
+        ("unsure_prolog:1 links:10 links:12 epilog:1", "unclear", "unknown"),
+        ("unsure_prolog:1 xid:109:555 epilog:1", "unclear", "unknown"),
+        ("unsure_prolog:1 xid:31:555 epilog:1", "unclear", "unknown"),
+        ("unsure_prolog:1 probe_cut_short epilog:1", "unclear", "unknown"),
+        ("unsure_prolog:1 refuse:4 epilog:1", "unknown", "unknown"),
+        ("xid:79 blind_prolog:1 epilog:1", "unclear", "unknown"),
+        ("blind_prolog:1 epilog:1", "nothing", "unknown"),
         # Whose Xid it is
         ("poll run:1 xid:13:1", "own_code", "unknown"),
         ("poll run:1 event:13", "own_code", "unknown"),
@@ -245,6 +258,28 @@ def test_an_earlier_run_with_the_same_id_is_left_out_by_its_time(story):
     assert [told.ask("1", **times)["finding"] for times in asked] == ["own_code", "nothing"]
 
 
+def test_a_job_that_is_requeued_at_once_meets_a_standing_fault_again(story):
+    told = story("sxid prolog:1 run:1 exit:1 epilog:1 wait:130 prolog:1 epilog:1")
+    assert told.ask("1", since=START + 100)["finding"] == "hardware"
+
+
+def test_the_whole_stay_counts_although_the_askers_clock_differs(story):
+    told = story("prolog:1 wait:300 xid:79 epilog:1")
+    assert told.ask("1", since=START - 200, until=START + 100)["finding"] == "hardware"
+
+
+@pytest.mark.parametrize(
+    ("words", "is_noted"),
+    [("poll run:9:70000 run:1:900", True), ("poll run:9:500 run:1:70000", False), ("prolog:1 run:9:70000", False)],
+)
+def test_memory_that_others_took_is_noted_but_is_no_fault(story, words, is_noted):
+    answer = story(words).ask("1")
+    assert (answer["finding"], [event["reason"] for event in answer["events"]]) == (
+        "nothing",
+        ["memory_full"] * is_noted,
+    )
+
+
 def test_entries_for_jobs_stay_out_of_a_cards_history(story):
     told = story("xid:79 prolog:1 stopped:1:gpu_lost")
     assert {event["kind"] for event in told.ask("")["events"]} == {"state", "xid", "fault"}
@@ -253,7 +288,7 @@ def test_entries_for_jobs_stay_out_of_a_cards_history(story):
 
 @pytest.mark.parametrize(
     ("words", "since", "finding"),
-    [("prolog:1 xid:79:1", 0, "unknown"), ("prolog:1 xid:79:1", 2, "unclear"), ("prolog:1 epilog:1", 2, "nothing")],
+    [("prolog:1 xid:79:1", 0, "unknown"), ("prolog:1 xid:79:1", 2, "unclear"), ("prolog:1 epilog:1", 2, "unknown")],
 )
 def test_a_hidden_history_answers_the_same_for_every_job(story, words, since, finding):
     told = story(words)

@@ -28,6 +28,10 @@ _ENDINGS: dict[Ending, _Words] = {
         "The program ended with an exception that doctor does not know.",
         Step("Read the first traceback of the failure at the log's end"),
     ),
+    "outside_error": _Words(
+        "The program ended with an exception that a file system, the network or a GPU may have caused.",
+        Step("Read the first traceback of the failure at the log's end. If the program is not at fault, run it again"),
+    ),
     "time_limit": _Words(
         "The log says that the job reached its time limit.",
         Step("If the job was still making progress, ask for more time, or go on from a checkpoint"),

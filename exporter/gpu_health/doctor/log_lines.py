@@ -12,7 +12,7 @@ from gpu_health.doctor.log_marks import STEP, Ending, Handling
 
 LONGEST_LINE = 1024  # Only this many bytes of a line are looked at. No line of the kernel log is longer.
 # "chained" says that the next exception came from the one before it. "retry" says that the program goes on.
-Sign = Ending | Literal["traceback", "chained", "exception", "second_hand", "retry"]
+Sign = Ending | Literal["traceback", "chained", "exception", "outside_exception", "second_hand", "retry"]
 
 
 class _SignRule(NamedTuple):
@@ -31,6 +31,13 @@ _SECOND_HAND = (
     rb"|eoferror|connection ?(?:reset|closed|refused)|by peer|actor(?:died|error)|enginedead|engine core|nccl|gloo"
     rb"|caught \w+ in |killed by signal: (?:term|abort)|executable batch size|\boom\b"
     rb"|giving up|gave up|after [0-9]+ (?:attempts|retries|tries)"
+    rb"|keyboardinterrupt|sigterm|rendezvous|trainingfailed|exited unexpectedly"
+)
+# These words in an exception show that the program may have met a failure that was not its own.
+_FROM_OUTSIDE = (
+    rb"stale file handle|input/output error|transport endpoint|no space left|quota exceeded|read-only file system"
+    rb"|time[d ]*out|deadline.exceeded|unreachable|no route to host|connection|network|socket|\bucx\b|http"
+    rb"|cuda(?: driver| runtime)?[ _]error|cu(?:blas|dnn|fft|solver|sparse)_"
 )
 _GOES_ON = (
     rb"\b(?:retrying|will retry|retry #?[0-9]|trying (?:again|with|batch|a smaller|[0-9])|skipping|falling back"
@@ -50,6 +57,7 @@ _SIGN_RULES = (
     _SignRule("second_hand", _EXCEPTION_WORDS, rb"^(?=.*(?:%b)).*(?:%b)" % (_SECOND_HAND, _EXCEPTION)),
     _SignRule("retry", (b"try", b"batch", b"skipping", b"falling back", b"recover", b"continuing"),
               rb"^(?!.*(?:nccl|wandb|socket|connect|http)).*" + _GOES_ON),
+    _SignRule("outside_exception", _EXCEPTION_WORDS, rb"^(?=.*(?:%b)).*(?:%b)" % (_FROM_OUTSIDE, _EXCEPTION)),
     _SignRule("exception", _EXCEPTION_WORDS, _EXCEPTION),
     _SignRule("normal", (b"complete", b"finished", b"done"),
               rb"\b(?:(?:training|run|job|simulation) (?:is |has |was )?(?:complete|finished|done)"

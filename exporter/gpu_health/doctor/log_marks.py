@@ -6,9 +6,12 @@ from typing import Literal, NamedTuple
 
 from gpu_health.doctor.known_errors import KnownError
 
-# How a job ended, other than by a known error. "other_error" is an exception that `doctor` does not know, and "crash"
-# is a signal such as a segmentation fault. The order is the order in which they count as the reason for the end.
-Ending = Literal["node_failure", "host_memory", "other_error", "time_limit", "cancelled", "crash", "normal"]
+# How a job ended, other than by a known error. "other_error" is an exception that `doctor` does not know.
+# "outside_error" is such an exception that a file system, the network or a GPU may have caused. "crash" is a signal
+# such as a segmentation fault. The order is the order in which they count as the reason for the end.
+Ending = Literal[
+    "node_failure", "host_memory", "other_error", "outside_error", "time_limit", "cancelled", "crash", "normal"
+]
 
 # What the program did with an error, as far as the error's own line shows:
 # - "handled": it gave a warning, or said that it would try again.

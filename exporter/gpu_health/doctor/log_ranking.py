@@ -60,7 +60,7 @@ def _is_hardware(what: KnownError | Ending) -> bool:
 def _is_a_new_failure(mark: Mark) -> bool:
     """Says whether the mark is a failure that an earlier error can't have caused."""
     if not isinstance(mark.what, KnownError):
-        return mark.what == "other_error"
+        return mark.what in ("other_error", "outside_error")
     may_follow = mark.what.secondary or (mark.what.blame == "either" and mark.what.after_xid)
     return not may_follow and mark.handling not in _HANDLED
 
@@ -97,7 +97,7 @@ def of_log(log: SearchedLog, gaps: tuple[str, ...] = ()) -> ReportedErrors:
     for what, handling, _ in final:
         if not isinstance(what, KnownError):
             endings.append(what)
-        elif what.from_another_rank and set(endings) - {"normal"}:
+        elif what.from_another_rank and set(endings) - {"normal", "outside_error"}:
             effects.append(what)
         elif handling in _HANDLED and not (_is_hardware(what) or (handling == "start_warning" and lacks_a_device)):
             handled.append(what)

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from gpu_health.doctor import log_lines, log_spellings
 from gpu_health.doctor.known_errors import KnownError
 from gpu_health.doctor.log_lines import Sign
-from gpu_health.doctor.log_marks import SURE_PROGRESS, Handling, Mark, SearchedLog
+from gpu_health.doctor.log_marks import SURE_PROGRESS, Ending, Handling, Mark, SearchedLog
 
 _MOST_MARKS = 10_000
 _OVERLAP = 256  # the bytes of one piece that are searched again with the next, for an error that spans both
@@ -124,11 +124,12 @@ class LogSearch:
             self._is_chained = True
         elif sign == "retry":
             self._note_retry()
-        elif sign in ("exception", "second_hand"):
+        elif sign in ("exception", "outside_exception", "second_hand"):
             handling = log_lines.handling_of(shape)
             is_fatal = handling == "fatal" or (self._in_traceback and handling in ("raised", "printed"))
-            if sign == "exception" and is_fatal and not self._is_chained:
-                self._add(mark := Mark("other_error", "fatal" if handling == "fatal" else "raised", self._progress))
+            if sign != "second_hand" and is_fatal and not self._is_chained:
+                ending: Ending = "other_error" if sign == "exception" else "outside_error"
+                self._add(mark := Mark(ending, "fatal" if handling == "fatal" else "raised", self._progress))
                 self._recent = {mark: self._line_number}
             if is_fatal:
                 self._in_traceback = self._is_chained = False

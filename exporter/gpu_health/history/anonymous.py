@@ -55,11 +55,8 @@ def _for_some_job(db: sqlite3.Connection, query: Query, now_gap: Gap | None, uni
         event: HistoryEvent = {**found[0], "kind": "state"} if found[0]["kind"] in ("job", "prolog") else found[0]
         words = f"In that time there was {answer.describe(event)}, but {answer.why_unknown('hidden')}."
         return {**document, "finding": "unclear", "answer": words, "evidence": event, "events": [event]}
-    if unwatched:
-        reason = unwatched[0]["reason"]
-        return {**document, "answer": f"Can't tell: {answer.why_unknown(reason)}.", "unknown_reason": reason}
-    words = "No fault was recorded on the node in that time, and the daemon was watching all the time."
-    return {**document, "finding": "nothing", "answer": words, "unknown_reason": ""}
+    # A fault from before that time may still have stood, so even a quiet time clears no job.
+    return {**document, "answer": f"Can't tell: no fault began in that time, but {answer.why_unknown('hidden')}."}
 
 
 def _without_owners(event: HistoryEvent) -> HistoryEvent:

@@ -46,12 +46,15 @@ CREATE TABLE owners (
     PRIMARY KEY (event, place)) WITHOUT ROWID;
 COMMIT;
 """
-# Files from the first releases lack this table. The format's version is the same, because a program that does not know
-# the table can still use the file.
-_STAYS = """TABLE IF NOT EXISTS stays (
-    id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, age_clock REAL NOT NULL, began REAL NOT NULL, until REAL,
+# Files from the first releases lack this table, and two columns of `watches`. The format's version is the same, because
+# a program that does not know them can still use the file. The columns that end in `_at` are on the boot's monotonic
+# clock. `first_age` is the `age_clock` at which the row was first written.
+_STAYS = """TABLE stays (
+    id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, boot INTEGER NOT NULL, age_clock REAL NOT NULL,
+    first_age REAL NOT NULL, began REAL NOT NULL, until REAL, began_at REAL NOT NULL, until_at REAL,
     slurm_job TEXT NOT NULL, sluid TEXT NOT NULL, pod_uid TEXT NOT NULL, pod_namespace TEXT NOT NULL,
     pod_name TEXT NOT NULL)"""
+_ADD_STAYS = (f"CREATE {_STAYS}", *(f"ALTER TABLE watches ADD COLUMN {name} REAL" for name in ("began_at", "until_at")))
 
 
 class Damaged(Exception):
@@ -107,6 +110,10 @@ def _is_set_up(connection: sqlite3.Connection) -> bool:
     return True
 
 
+def _has_stays(connection: sqlite3.Connection) -> bool:
+    return bool(connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'stays'").fetchone())
+
+
 def pragma(connection: sqlite3.Connection, name: str) -> int:
     return int(connection.execute(f"PRAGMA {name}").fetchone()[0])
 
@@ -131,7 +138,8 @@ def writing(path: Path) -> Iterator[sqlite3.Connection]:
             path.chmod(0o600)
         connection.execute("PRAGMA foreign_keys = ON")
         connection.execute("BEGIN IMMEDIATE")
-        connection.execute(f"CREATE {_STAYS}")
+        for statement in () if _has_stays(connection) else _ADD_STAYS:
+            connection.execute(statement)
         yield connection
         connection.execute("COMMIT")
         if pragma(connection, "freelist_count"):
@@ -164,7 +172,7 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
             connection = stack.enter_context(contextlib.closing(sqlite3.connect(":memory:")))
             connection.row_factory = sqlite3.Row
             connection.executescript(_SCHEMA)
-        if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'stays'").fetchone():
+        if not _has_stays(connection):
             connection.execute(f"CREATE TEMP {_STAYS}")
         yield connection
 

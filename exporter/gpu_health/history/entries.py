@@ -71,6 +71,8 @@ class WatchedPeriod(NamedTuple):
     began: float
     until: float
     ended_by: Gap | None = None
+    began_at: float = 0  # the same times on the monotonic clock
+    until_at: float = 0
 
 
 class JobStay(NamedTuple):
@@ -81,6 +83,7 @@ class JobStay(NamedTuple):
     sluid: str
     began: float
     until: float | None  # None if the end has not been seen
+    unix_offset: float = 0  # the wall clock minus the monotonic clock
 
 
 @dataclass

@@ -129,10 +129,10 @@ class PendingEntries:
         if not (watch := self._watch):
             if gap:
                 return
-            watch = WatchedPeriod(next(self._keys), unix, unix)
+            watch = WatchedPeriod(next(self._keys), unix, unix, began_at=now)
         elif not gap and now < self._heartbeat_at + HEARTBEAT:
             return
-        self._watches[watch.key] = watch._replace(until=unix, ended_by=gap)
+        self._watches[watch.key] = watch._replace(until=unix, ended_by=gap, until_at=now)
         self._watch, self._heartbeat_at = None if gap else watch, now
 
     def take(self) -> TakenEntries:

@@ -53,7 +53,8 @@ def stream(db: sqlite3.Connection, ids: Sequence[int], query: Query, names: bool
 
 def select(db: sqlite3.Connection, query: Query, names: bool, now_gap: Gap | None, unix: float) -> Selection:
     """Finds the answer to a query, and the events that belong to it. The answer does not depend on the limit."""
-    where, covered = selecting.events(db, query), coverage.of_query(db, query, now_gap, unix)
+    covered = coverage.of_query(db, query, now_gap, unix)
+    where = selecting.events(db, covered.query)
     finding, evidence_id = _first_cause(db, where) if query.subject else _latest_cause(db, where)
     unknown_reason: UnknownReason | None = None
     if finding == "unknown" or (finding == "nothing" and covered.hole):

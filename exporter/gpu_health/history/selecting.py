@@ -33,15 +33,13 @@ def _owner_clauses(query: Query) -> list[str]:
 
 
 def _values(query: Query) -> dict[str, object]:
-    times = {"since": query.since, "until": query.until or float("inf")}
-    return {"job": query.job, "sluid": query.sluid, "pod": query.pod, **times}
+    return {name: getattr(query, name) for name in ("job", "sluid", "pod", "since", "until")}
 
 
-def stays(query: Query) -> Where:
-    """Selects the stays of the query's job or pod."""
-    return Where(
-        " AND ".join(["began <= :until", "ifnull(until, :since) >= :since", *_owner_clauses(query)]), _values(query)
-    )
+def stays(db: sqlite3.Connection, query: Query) -> list[sqlite3.Row]:
+    """Returns every stay of the query's job or pod, at whatever time, oldest first."""
+    clause = " AND ".join(_owner_clauses(query))
+    return db.execute(f"SELECT * FROM stays WHERE {clause} ORDER BY id", _values(query)).fetchall()
 
 
 def events(db: sqlite3.Connection, query: Query, of_every_job: bool = False) -> Where:

@@ -7,7 +7,7 @@ import sqlite3
 from typing import NamedTuple
 
 from gpu_health.history.database import number, pragma
-from gpu_health.history.entries import FINDINGS, FIT, OWNER_KEYS, UNFIT, Batch, Entry
+from gpu_health.history.entries import FINDINGS, FIT, OWNER_KEYS, UNFIT, Batch, Entry, JobStay
 from gpu_health.history.selecting import IS_HARDWARE_FAULT
 
 _PRUNE_EVERY = 3600.0
@@ -39,13 +39,9 @@ def write(db: sqlite3.Connection, batch: Batch, elapsed: float, limits: HistoryL
         )
     for watch in batch.watches:
         values = {**watch._asdict(), "boot": boot, "age_clock": clock}
-        _update_or_insert(db, "watches", values, ("until", "ended_by", "age_clock"))
+        _update_or_insert(db, "watches", values, ("until", "until_at", "ended_by", "age_clock"))
     for stay in batch.stays:
-        owner = {name: getattr(stay.owner, name) for name in OWNER_KEYS}
-        times = {"age_clock": clock, "began": stay.began, "until": stay.until}
-        if newest := _update_or_insert(
-            db, "stays", {"key": stay.key, "sluid": stay.sluid, **owner, **times}, (*times,)
-        ):
+        if newest := _store_stay(db, stay, boot, clock):
             db.execute("DELETE FROM stays WHERE id <= ? AND until IS NOT NULL", [newest - limits.size // SIZE_PER_STAY])
     if batch.follows_damage:
         _set(db, "follows_damage", 1)
@@ -111,15 +107,26 @@ def _store(db: sqlite3.Connection, key: str, entry: Entry, boot: int, clock: flo
         )
 
 
+def _store_stay(db: sqlite3.Connection, stay: JobStay, boot: int, clock: float) -> int | None:
+    """Stores a stay, and returns its row's id if the row is new."""
+    until_at = None if stay.until is None else stay.until - stay.unix_offset
+    times = {"began": stay.began, "until": stay.until, "began_at": stay.began - stay.unix_offset, "until_at": until_at}
+    values = {name: getattr(stay.owner, name) for name in OWNER_KEYS} | times
+    values |= {"key": stay.key, "sluid": stay.sluid, "boot": boot, "age_clock": clock, "first_age": clock}
+    return _update_or_insert(db, "stays", values, (*times, "age_clock"))
+
+
 def _bytes_used(db: sqlite3.Connection) -> int:
     return (pragma(db, "page_count") - pragma(db, "freelist_count")) * pragma(db, "page_size")
 
 
 def _drop(db: sqlite3.Connection, where: str, *values: float) -> int:
     """Deletes events, and returns how many. The time of the latest is stored, so that a query can report the gap."""
-    latest = db.execute(f"SELECT last_time FROM events WHERE {where} ORDER BY id DESC LIMIT 1", values).fetchone()
-    if latest:
-        _set(db, "dropped_until", latest[0])
+    newest = f"SELECT last_time, age_clock FROM events WHERE {where} ORDER BY age_clock DESC, id DESC LIMIT 1"
+    latest = db.execute(newest, values).fetchone()
+    if latest and latest["age_clock"] >= number(db, "dropped_age"):  # A spared fault goes after newer events have.
+        _set(db, "dropped_until", latest["last_time"])
+        _set(db, "dropped_age", latest["age_clock"])
     return db.execute(f"DELETE FROM events WHERE {where}", values).rowcount
 
 
@@ -132,9 +139,8 @@ def _drop_old(db: sqlite3.Connection, before: float, this_boot: int) -> None:
     # Entries of earlier boots may be recorded late, so this boot's row is not always the newest.
     old_boots = f"id <= (SELECT max(id) FROM boots) - {_MAX_BOOTS_WITH_PROGRESS} AND id != {this_boot}"
     db.execute(f"UPDATE boots SET progress = '{{}}' WHERE {old_boots}")
-    db.execute(
-        f"DELETE FROM boots WHERE {old_boots} AND id NOT IN (SELECT boot FROM events UNION SELECT boot FROM watches)"
-    )
+    used = " UNION ".join(f"SELECT boot FROM {table}" for table in ("events", "watches", "stays"))
+    db.execute(f"DELETE FROM boots WHERE {old_boots} AND id NOT IN ({used})")
 
 
 def _make_room(db: sqlite3.Connection) -> bool:

@@ -29,5 +29,6 @@ class JobNotice:
     sluid: str = ""  # the name that the job has in cgroups since Slurm 26.05
     gpus: tuple[str, ...] = ()  # the PCI addresses of the GPUs that the job has, or may have
     is_certain: bool = False  # whether the job has all of these GPUs
-    is_alone: bool = False  # whether no other job can have any part of these GPUs
+    count: int = 0  # how many GPUs Slurm gave the job
+    is_shared: bool = False  # whether other jobs may have parts of the job's GPUs, as under MIG, MPS or shards
     causes: tuple[StopCause, ...] = ()

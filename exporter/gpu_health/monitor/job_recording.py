@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from gpu_health.common.text import printable
+from gpu_health.common.text import printable, size
 from gpu_health.history import findings
 from gpu_health.history.changes import is_serious
 from gpu_health.history.entries import Entry, Finding, JobStay
@@ -27,6 +27,7 @@ from gpu_health.monitor.tenants import MAX_OWNERS, NOBODY, Stay
 from gpu_health.verdict import cuda_rules
 
 _MAX_STOP_CAUSES, _LONGEST_MESSAGE = 16, 1024
+_LARGE_SHARE = 0.1  # of the memory of a GPU
 
 
 class _Subject(NamedTuple):
@@ -35,7 +36,9 @@ class _Subject(NamedTuple):
     owner: Owner
     address: str
     reason: str
-    is_doubt: bool = False  # A doubt's entry is withdrawn if the doubt ends while the tenant is still there.
+    # An entry about the "start" is withdrawn if the doubt ends while the tenant is still there. An entry about a GPU
+    # that "may" be the job's is withdrawn once the job turns out to have other GPUs.
+    doubt: Literal["", "start", "may"] = ""
 
 
 class _Encounter(NamedTuple):
@@ -95,14 +98,17 @@ class JobRecorder:
             self._pending.add(entry, f"prolog {self._boot_id} {notice.at!r} {address} {reason}")
 
     def xid(self, xid: ReceivedXid) -> None:
-        """Records a warning Xid for the GPU's other tenants, because the warning may have affected them too."""
-        record, tenants = xid.record, self._node.tenants.by_address.get(xid.record.address)
-        if not (tenants and xids.casts_doubt(xid.severity)):
-            return
-        for owner in (owner for owner in tenants.present(record.at) if owner not in xid.owners):
-            summary = f"Another process on the GPU had Xid {record.code}"
-            subject = _Subject(owner, record.address, f"xid_{record.code}")
-            self._add(_Encounter(subject, "unclear", summary, f"{xids.summary(record.code)}."), xid.unix)
+        """Records an Xid for the jobs that it is not tied to, but that it may have affected."""
+        record, tenants = xid.record, self._node.tenants
+        address, reason, detail = record.address, f"xid_{record.code}", f"{xids.summary(record.code)}."
+        if xids.casts_doubt(xid.severity) and address in tenants.by_address:
+            for owner in (owner for owner in tenants.of(address).present(record.at) if owner not in xid.owners):
+                summary = f"Another process on the GPU had Xid {record.code}"
+                self._add(_Encounter(_Subject(owner, address, reason), "unclear", summary, detail), xid.unix)
+        is_someone_elses = xid.severity == "application" and xid.owners and record.pid and xid.is_certain
+        for owner in () if xid.severity == "info" or is_someone_elses else tenants.unplaced(address, record.at):
+            found = _Encounter(_Subject(owner, address, reason), "unclear", f"The GPU had Xid {record.code}", detail)
+            self._add(_on_possible_gpu(found), xid.unix)
 
     def judged(self, snapshot: Snapshot) -> None:
         self._record_stays(snapshot)
@@ -112,19 +118,26 @@ class JobRecorder:
         for found in current.values():
             self._add(found, snapshot.unix)
         for subject, run in list(self._recorded.items()):
-            is_here = subject.owner in self._stays and self._stays[subject.owner][2] == math.inf
-            if run and subject.is_doubt and subject not in current and is_here and snapshot.ready:
+            if run and subject.doubt and snapshot.ready and self._is_settled(subject, subject in current):
                 self._pending.amend(run, run.entry, 0)
                 del self._recorded[subject]
 
+    def _is_settled(self, subject: _Subject, is_current: bool) -> bool:
+        """Says whether a doubt has turned out to be unfounded."""
+        owner, tenants = subject.owner, self._node.tenants
+        if subject.doubt == "start":
+            return not is_current and owner in self._stays and self._stays[owner][2] == math.inf
+        notice, gpus = tenants.running.get(owner.slurm_job), tenants.gpus_of(owner)
+        return bool(notice and len(gpus) >= max(1, notice.count) and subject.address not in gpus)
+
     def _add(self, found: _Encounter, unix: float) -> None:
-        owner, address, reason, is_doubt = subject = found.subject
+        owner, address, reason, doubt = subject = found.subject
         if subject not in self._recorded:
             card, is_guess = self._node.card_in(address)
             entry = Entry("job", unix, found.summary, card, is_guess, found.detail, reason=reason)
             entry = replace(entry, owners=(owner,), finding=found.finding)
             # With this key, a restarted daemon finds the same entry.
-            key = f"job {self._stays[owner][0]} {address} {reason} {is_doubt}" if owner in self._stays else ""
+            key = f"job {self._stays[owner][0]} {address} {reason} {doubt}" if owner in self._stays else ""
             self._recorded[subject] = self._pending.add(entry, key)
 
     def _record_stays(self, snapshot: Snapshot) -> None:
@@ -136,9 +149,11 @@ class JobRecorder:
                 end = math.inf if stay.until is None else max(stay.until, stay.gone_by)
                 spans[owner] = min(since, stay.since), max(until, end)
         spans.pop(NOBODY, None)
-        if self._stays.keys() - spans.keys():
-            self._recorded = {subject: run for subject, run in self._recorded.items() if subject.owner in spans}
-        recorded, self._stays = self._stays, {}
+        # A tenant that comes again after its stay has ended, such as a requeued job, starts afresh.
+        recorded = {owner: stay for owner, stay in self._stays.items() if owner in spans and spans[owner][0] <= stay[2]}
+        if len(recorded) < len(self._stays):
+            self._recorded = {subject: run for subject, run in self._recorded.items() if subject.owner in recorded}
+        self._stays = {}
         for owner, (since, until) in spans.items():
             name = owner.slurm_job or owner.pod_uid or owner.pod_name
             key, first, _ = before = recorded.get(owner) or (f"{self._boot_id[:8]} {name} {since:.3f}", since, 0)
@@ -146,7 +161,9 @@ class JobRecorder:
             if self._stays[owner] != before:
                 began, end = snapshot.unix_time(min(first, since)), snapshot.unix_time(until)
                 sluid = self._node.tenants.sluid_of(owner.slurm_job)
-                self._pending.stay(JobStay(key, owner, sluid, began, end if until < math.inf else None))
+                self._pending.stay(
+                    JobStay(key, owner, sluid, began, end if until < math.inf else None, snapshot.unix - snapshot.at)
+                )
 
     def _encounters(self, snapshot: Snapshot) -> Iterator[_Encounter]:
         """Yields what each current tenant has on its GPUs and on the node."""
@@ -156,23 +173,29 @@ class JobRecorder:
             for address, owners in present.items():
                 for owner in owners:
                     yield from _of_condition(found, None, owner, tenants.of(address).stays[owner])
-        seen = {owner for address, owners in present.items() if address != NODE for owner in owners}
-        for gpu in verdict.gpus:
+        for gpu in (gpu for gpu in verdict.gpus if gpu.gpu.identity.address):
             address = gpu.gpu.identity.address
-            for owner in present.get(address, ()) if address else ():
-                stay = tenants.of(address).stays[owner]
-                for found in filter(is_serious, gpu.conditions):
-                    yield from _of_condition(found, gpu.gpu, owner, stay)
-                yield from self._doubts_about_start(gpu.gpu, owner, stay, snapshot.at)
-            for owner in () if present.get(address) else present.get(NODE, ()):
-                if owner not in seen and (notice := tenants.running.get(owner.slurm_job)) and address in notice.gpus:
-                    yield from _of_possible_gpu(gpu, owner)
+            for owner in present.get(address, ()):
+                yield from self._on_gpu(gpu, owner, tenants.of(address).stays[owner], snapshot.at)
+            for owner in tenants.unplaced(address, snapshot.at):
+                yield from map(_on_possible_gpu, self._on_gpu(gpu, owner, tenants.of(NODE).stays[owner], snapshot.at))
+
+    def _on_gpu(self, judged: GpuVerdict, owner: Owner, stay: Stay, now: float) -> Iterator[_Encounter]:
+        gpu = judged.gpu
+        for found in filter(is_serious, judged.conditions):
+            yield from _of_condition(found, gpu, owner, stay)
+        memory = judged.poll.usage.memory if judged.poll and not judged.poll.mig else None
+        others = self._node.tenants.of(gpu.identity.address).memory_of_others(stay)
+        if memory and others > _LARGE_SHARE * memory.total:
+            # A shared GPU is no fault, but it can explain why a job ran out of memory.
+            subject = _Subject(owner, gpu.identity.address, "memory_full")
+            yield _Encounter(subject, "nothing", f"Processes of others used {size(others)} of the GPU's memory")
+        if not stay.has_context:
+            yield from self._doubts_about_start(gpu, owner, stay, now)
 
     def _doubts_about_start(self, gpu: Gpu, owner: Owner, stay: Stay, now: float) -> Iterator[_Encounter]:
-        """Yields the signs that the tenant could not make a CUDA context, until the tenant has one."""
-        if stay.has_context:
-            return
-        hung = _Subject(owner, gpu.identity.address, "no_context", is_doubt=True)
+        """Yields the signs that a tenant without a CUDA context could not make one."""
+        hung = _Subject(owner, gpu.identity.address, "no_context", "start")
         subject = hung._replace(reason="no_probe_context")
         # This doubt stays after the process has been killed.
         if hung in self._recorded or now - (stay.starting_since or now) > self._longest_start:
@@ -187,15 +210,12 @@ def _of_condition(found: Condition, gpu: Gpu | None, owner: Owner, stay: Stay) -
     if (finding := findings.for_tenant(found, gpu)) != "nothing":
         was_there = found.since is not None and found.since < stay.since
         summary = f"The {'GPU' if gpu else 'node'} {'already had' if was_there else 'had'} {found.reason}"
-        yield _Encounter(_Subject(owner, gpu.identity.address if gpu else NODE, found.reason), finding, summary,
-                         found.message)  # fmt: skip
+        subject = _Subject(owner, gpu.identity.address if gpu else NODE, found.reason)
+        yield _Encounter(subject, finding, summary, found.message)
 
 
-def _of_possible_gpu(gpu: GpuVerdict, owner: Owner) -> Iterator[_Encounter]:
-    """Yields the conditions of a GPU that may be the job's, for a job that has not been seen on any GPU yet."""
-    for found in filter(is_serious, gpu.conditions):
-        if findings.for_tenant(found, gpu.gpu) in ("hardware", "unclear"):
-            subject = _Subject(owner, gpu.gpu.identity.address, f"maybe_{found.reason}", is_doubt=True)
-            yield _Encounter(
-                subject, "unclear", f"A GPU that may have been the job's had {found.reason}", found.message
-            )
+def _on_possible_gpu(found: _Encounter) -> _Encounter:
+    """Rewords an encounter for a GPU that is not known to be the job's."""
+    subject = found.subject._replace(reason=f"maybe_{found.subject.reason}", doubt=found.subject.doubt or "may")
+    finding = "unclear" if found.finding == "hardware" else found.finding
+    return _Encounter(subject, finding, f"{found.summary}, and the GPU may have been the job's", found.detail)

@@ -49,10 +49,13 @@ class NodeTenants:
             return
         # Slurm gives a whole GPU to one job at a time. So an earlier job there has ended, even if no Epilog said so.
         for earlier in list(self.running.values()):
-            is_replaced = notice.is_alone and earlier.is_certain and not set(earlier.gpus).isdisjoint(notice.gpus)
+            are_exact = notice.is_certain and earlier.is_certain and not notice.is_shared
+            is_replaced = are_exact and not set(earlier.gpus).isdisjoint(notice.gpus)
             if (is_replaced and earlier.job != notice.job) or len(self.running) >= _MAX_JOBS:
                 self._end(earlier.job, notice.at)
         self.running[notice.job] = notice
+        for tenants in self.by_address.values():
+            tenants.forget_earlier_run(Owner(notice.job), notice.at)
         for address in (notice.gpus[:MAX_GPUS] if notice.is_certain else ()) or [NODE]:
             self.of(address).hold(Owner(notice.job), notice.at)
 
@@ -67,6 +70,23 @@ class NodeTenants:
 
     def sluid_of(self, job_id: str) -> str:
         return next((sluid for sluid, job in reversed(self._job_ids.items()) if job == job_id), "")
+
+    def unplaced(self, address: str, when: float) -> list[Owner]:
+        """Returns the jobs that may have this GPU: the Prolog could not tell, and their processes have not shown it."""
+        here, found = self.by_address.get(address), []
+        for owner in self.by_address[NODE].present(when) if NODE in self.by_address else ():
+            notice = self.running.get(owner.slurm_job)
+            if not notice or (notice.gpus and address not in notice.gpus) or (here and owner in here.stays):
+                continue
+            # Another job on the GPU rules this job out, unless the two can share the GPU.
+            is_taken = here and here.present(when) and not notice.is_shared
+            if not is_taken and len(self.gpus_of(owner)) < max(1, notice.count):
+                found.append(owner)
+        return found
+
+    def gpus_of(self, owner: Owner) -> list[str]:
+        """Returns the addresses of the GPUs on which the tenant has been."""
+        return [address for address, tenants in self.by_address.items() if address != NODE and owner in tenants.stays]
 
     def hit_by(self, record: KernelRecord, is_critical: bool, now: float) -> XidOwners:
         """Returns the jobs or pods that an Xid hit."""

@@ -43,6 +43,7 @@ class Stay:
     is_held: bool = False  # whether the job's Prolog has begun, and its Epilog has not
     is_released: bool = False  # whether the job's Epilog has begun, so that `until` is exact
     has_context: bool = False  # whether a process of the tenant has had enough memory for a whole CUDA context
+    memory: int = 0  # the bytes that the tenant's processes used at the last poll
     starting_since: float | None = None  # since when the tenant has had only processes without a whole context
 
 
@@ -62,6 +63,7 @@ class Tenants:
         self.polled_at = self.polled_before = now  # the times of the last two polls
         self._has_been_polled = False
         self._mps_servers: set[int] = set()
+        self._memory = 0  # the bytes that all tenants used at the last poll
         self._last: tuple[Sequence[Process], Sequence[Owner]] | None = None
 
     def resume(self, still_running: Iterable[Owner], stopped_at: float, now: float) -> None:
@@ -95,17 +97,19 @@ class Tenants:
         for owner, stay in list(self.stays.items()):
             if owner in present:
                 continue
-            stay.is_listed, stay.starting_since = False, None
+            stay.is_listed, stay.starting_since, stay.memory = False, None, 0
             if stay.until is None and not stay.is_held:
                 stay.until = min(at, before + self._stale_after)
             # The same pod appears as a new owner once the kubelet has given the pod's name.
             if any(_is_same(owner, other) for other in present):
                 del self.stays[owner]
         self._forget_old_stays(at)
+        self._memory = sum(each.memory or 0 for own in present.values() for each in own)
         for owner, own in itertools.islice(present.items(), _MAX_STAYS):
             stay, pids = self.stays.setdefault(owner, Stay(came_after)), [process.pid for process in own]
             departed = [pid for pid in stay.pids if pid not in pids]
             stay.pids, stay.until, stay.is_listed = tuple(departed + pids)[-_MAX_PIDS:], None, True
+            stay.memory = sum(each.memory or 0 for each in own)
             stay.is_allocated |= any(_is_same(job_or_pod(given), owner) for given in allocations)
             stay.has_context |= any(each.memory is None or each.memory >= smallest_context for each in own)
             stay.starting_since = None if stay.has_context or not own else stay.starting_since or at
@@ -113,11 +117,14 @@ class Tenants:
     def hold(self, job: Owner, at: float) -> None:
         """Records that the job's Prolog began at this time."""
         self._forget_old_stays(at)
-        stay = self.stays.get(job)
-        if not stay or (stay.until is not None and stay.until < at):  # A requeued job may come to the same GPU again.
-            stay = self.stays[job] = Stay(at)
+        stay = self.stays.setdefault(job, Stay(at))
         stay.since, stay.until, stay.gone_by = min(stay.since, at), None, 0
         stay.is_allocated, stay.is_held, stay.is_released = True, True, False
+
+    def forget_earlier_run(self, job: Owner, at: float) -> None:
+        """Forgets the job's stay if it ended before this time, because a requeued job may come to the node again."""
+        if (stay := self.stays.get(job)) and stay.until is not None and max(stay.until, stay.gone_by) < at:
+            del self.stays[job]
 
     def release(self, job_id: str, at: float) -> None:
         """Records that the job had ended at this time. A process that the job has left behind stays a tenant."""
@@ -134,6 +141,12 @@ class Tenants:
     def owner_of(self, pid: int) -> Owner | None:
         """Returns the owner of a pid: NOBODY if the process is in no job or pod, and None if it was never seen."""
         return next((owner for owner, stay in reversed(self.stays.items()) if pid in stay.pids), None)
+
+    def memory_of_others(self, stay: Stay) -> int:
+        """Returns the bytes that processes use which certainly do not belong to the tenant of this stay."""
+        # A process in no job may be the tenant's own, unless the tenant's processes can be recognised.
+        doubtful = self.stays[NOBODY].memory if NOBODY in self.stays and not stay.pids else 0
+        return self._memory - stay.memory - doubtful
 
     def _ends(self, when: float) -> Iterator[tuple[Owner, float]]:
         """Yields each tenant that had come by the given time, and when that tenant left."""

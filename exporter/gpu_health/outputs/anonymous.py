@@ -64,7 +64,12 @@ def _poll(poll: Poll | None) -> Poll | None:
 
 
 def _gpu(gpu: Gpu) -> Gpu:
-    return replace(gpu, poll=_poll(gpu.poll), allocations={}, xid_hits=())
+    # A run of `qualify` that a job has interrupted names that job.
+    qualified = {
+        target: replace(result, message=WITHHELD) if result.outcome == "cant_tell" else result
+        for target, result in gpu.qualified.items()
+    }
+    return replace(gpu, poll=_poll(gpu.poll), allocations={}, xid_hits=(), qualified=qualified)
 
 
 def _judged_gpu(judged: GpuVerdict) -> GpuVerdict:

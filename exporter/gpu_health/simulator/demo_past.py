@@ -55,6 +55,10 @@ def _stays(node_name: str, now: float) -> list[JobStay]:
     ]
 
 
+def _watch(key: str, began: float, until: float) -> WatchedPeriod:
+    return WatchedPeriod(key, began, until, began_at=began, until_at=until)
+
+
 def _store(state: Path, batch: Batch) -> None:
     state.mkdir(exist_ok=True)
     with database.writing(state / database.FILE_NAME) as db:
@@ -66,7 +70,7 @@ def write_neighbour(state: Path, node: SimulatedNode, node_name: str) -> None:
     now, card = time.time(), Identity(node.gpus[5]["address"], 5)
     unix = now - JOBS["4702"].failed_hours_ago * _HOUR + 2
     entries = [("xid", xid_entry(43, xids.XIDS[43].severity, unix, card, False, (Owner("4702"),)))]
-    watch = WatchedPeriod("week", now - 168 * _HOUR, now)
+    watch = _watch("week", now - 168 * _HOUR, now)
     _store(state, Batch("demo", entries if node_name == "gpu03" else (), watches=[watch], stays=_stays(node_name, now)))
 
 
@@ -107,6 +111,7 @@ def write(state: Path, node: SimulatedNode, pod_uid: str) -> None:
     )
     starts, ends = (168, *_REBOOTS), (*(hours + _DOWN_FOR for hours in _REBOOTS), 0)
     for boot, (entries, start, end) in enumerate(zip(boots, starts, ends, strict=True)):
-        watch = WatchedPeriod(f"{boot}", now - start * _HOUR, now - end * _HOUR)
+        watch = _watch(f"{boot}", now - start * _HOUR, now - end * _HOUR)
         keyed = [(f"{boot} {place}", entry) for place, entry in enumerate(entries)]
-        _store(state, Batch(f"demo-{boot}", keyed, watches=[watch], stays=_stays(THIS_NODE, now)))
+        stays = [stay for stay in _stays(THIS_NODE, now) if watch.began < stay.began < watch.until]
+        _store(state, Batch(f"demo-{boot}", keyed, watches=[watch], stays=stays))

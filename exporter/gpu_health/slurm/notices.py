@@ -29,13 +29,14 @@ def _send(hook: Hook, notice: JobNotice) -> None:
 
 def job_begins(hook: Hook, job: Job, job_gpus: JobGpus, status: Status) -> None:
     devices = named(status["gpus"], job_gpus.names)
-    is_shared = job.uses_mps or hook.conf.shares_gpus or any(device.instance for device in devices)
+    is_shared = job.uses_mps or hook.conf.shares_gpus or any(device.gpu["mig_instances"] for device in devices)
     notice = replace(
         _notice(hook, job),
         kind="prolog",
         gpus=tuple(dict.fromkeys(device.gpu["pci_bus_id"] for device in devices)),
         is_certain=job_gpus.is_certain,
-        is_alone=job_gpus.is_certain and not is_shared,
+        count=len(job.uuids or job.numbers),
+        is_shared=is_shared,
     )
     _send(hook, notice)
 

@@ -18,8 +18,8 @@ from gpu_health.history.query import Query
 from gpu_health.model.history import HistoryDocument
 
 # Slurm reuses ids, so only the job's own time is asked for. These seconds are added before and after, because clocks
-# differ, and because a fault may be noticed after the job has ended. Slurm waits 2 minutes before it reruns a job.
-BEFORE_THE_START, AFTER_THE_END = 60.0, 110.0
+# differ. They are fewer than the 2 minutes that Slurm waits before it runs a requeued job again.
+BEFORE_THE_START, AFTER_THE_END = 60.0, 60.0
 LOOK_BACK = 30 * 86400.0  # how far back the history is searched for a run whose time is not known
 _EVENTS_PER_NODE = 20
 
@@ -89,11 +89,8 @@ def _for_whole_run(answer: HistoryDocument, run: Run) -> HistoryDocument:
     Without the Slurm hooks, the node knows only the time in which it saw a process of the job.
     """
     start, end = run.main.start, run.main.end or math.inf
-    for gap in answer["unwatched"] if answer["finding"] == "nothing" else ():
-        since, until = (
-            parse_time(gap["since"]) if gap["since"] else 0,
-            parse_time(gap["until"]) if gap["until"] else math.inf,
-        )
-        if start and start < until and since < end:
+    for gap in answer["unwatched"] if start and answer["finding"] == "nothing" else ():
+        # The node has seen the job, so a gap can't span the whole run. Such a gap comes from a wrong clock.
+        if any((start or 0) < parse_time(moment) < end for moment in (gap["since"], gap["until"]) if moment):
             return {**answer, "finding": "unknown", "unknown_reason": gap["reason"]}
     return answer

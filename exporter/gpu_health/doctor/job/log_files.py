@@ -81,6 +81,10 @@ def _why_not_read(path: str, record: JobRecord) -> str:
         return error.strerror or "it can't be read"
     if not stat.S_ISREG(file.st_mode):
         return "it is not a plain file"
+    if record.task and not re.search(
+        rf"(?<![0-9])0*({record.task}|{record.raw_id})(?![0-9])", path.removeprefix(record.work_dir)
+    ):
+        return "all tasks of the array write to it"
     if record.start and file.st_mtime < record.start - _CLOCKS_DIFFER_BY:
         return "it is older than the job"
     # Many jobs can write to a file whose name has no job id.

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from gpu_health.common.text import counted, duration, iso_time, listed, printable
 from gpu_health.doctor import log_answers
-from gpu_health.doctor.job.conclusion import Blame, Conclusion
+from gpu_health.doctor.job.case import Blame, Conclusion
 from gpu_health.doctor.job.model import Inquiry, JobRecord, Run
 from gpu_health.history import fleet
 from gpu_health.model.history import HistoryEvent, NodeFinding
@@ -20,7 +20,7 @@ from gpu_health.outputs import status_document, terminal
 _WHOSE_FAULT: dict[Blame, str] = {
     "hardware": "The hardware's, not your program's.",
     "node": "The node's, not your program's.",
-    "unclear": "Unclear. It may be your program's or the node's.",
+    "unclear": "Unclear. It may be your program's or the cluster's.",
     "program": "Your program's, or that of the job's settings.",
     "unknown": "Can't tell.",
     "scheduler": "Nobody's. Slurm ended the job.",
