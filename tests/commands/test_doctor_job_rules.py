@@ -198,15 +198,23 @@ def test_the_logs_of_a_job_are_found(tmp_path, patterns, changes, expected):
 
 
 @pytest.mark.parametrize(
-    ("changed_at", "problem"),
-    [(10_050, ""), (100, "older than the job"), (20_000, "changed after the job"), (None, "not a plain file")],
+    ("name", "changed_at", "problem"),
+    [
+        ("train.out", 10_050, ""),
+        ("train.out", 100, "older than the job"),
+        ("train.out", 20_000, "changed after the job"),
+        ("train-2027.out", 20_000, "changed after the job"),
+        ("train-007.out", 20_000, ""),
+        ("train.out", None, "not a plain file"),
+    ],
 )
-def test_another_jobs_log_is_not_read(tmp_path, changed_at, problem):
+def test_another_jobs_log_is_not_read(tmp_path, name, changed_at, problem):
+    (folder := tmp_path / "run-7").mkdir()  # The job's id in the working directory's name does not make a log its own.
     if changed_at:
-        (tmp_path / "train.out").write_text(LOGS["oom"])
-        os.utime(tmp_path / "train.out", (changed_at, changed_at))
+        (folder / name).write_text(LOGS["oom"])
+        os.utime(folder / name, (changed_at, changed_at))
     else:
-        os.mkfifo(tmp_path / "train.out")
-    job = replace(FAILED, work_dir=str(tmp_path), log_patterns=("train.out",), start=10_000, end=10_050)
+        os.mkfifo(folder / name)
+    job = replace(FAILED, work_dir=str(folder), log_patterns=(name,), start=10_000, end=10_050)
     logs = log_files.read(Run((job,)))
     assert (bool(logs.paths), problem in " ".join(logs.problems)) == (not problem, True)

@@ -200,8 +200,8 @@ KNOWN_ERRORS = (
         _FIND_THE_KERNEL),
     KnownError(
         "an illegal memory access was encountered", "program",
-        ("an illegal memory access was encountered", "CUDA_ERROR_ILLEGAL_ADDRESS",
-         "an illegal instruction was encountered", "CUDA_ERROR_ILLEGAL_INSTRUCTION",
+        ("illegal memory access was encountered", "CUDA_ERROR_ILLEGAL_ADDRESS",
+         "illegal instruction was encountered", "CUDA_ERROR_ILLEGAL_INSTRUCTION",
          "CUDA_ERROR_MISALIGNED_ADDRESS", "cudaErrorIllegalAddress"), (700, 715, 716),
         "A kernel used an invalid address or instruction. A bug in the program is the usual cause.",
         _FIND_THE_KERNEL, after_xid=True, common_words="misaligned address"),

@@ -19,6 +19,7 @@ MAX_FILES = 8
 _CLOCKS_DIFFER_BY = 300.0  # seconds; a file server's clock may differ from the controller's, and its cache adds a delay
 _SYMBOL = re.compile(r"%([0-9]{0,2})([A-Za-z%])")
 _NAMES_THE_JOB = re.compile(r"%[0-9]{0,2}[jJAS]")
+_NUMBER = re.compile(r"0*([0-9]+)")  # a whole number, without the zeros that pad it
 _NO_TASK = "4294967294"  # what Slurm writes for %a in a job that is not part of an array
 _GIVE_THE_LOG = "Name the log with --log FILE."
 
@@ -81,14 +82,14 @@ def _why_not_read(path: str, record: JobRecord) -> str:
         return error.strerror or "it can't be read"
     if not stat.S_ISREG(file.st_mode):
         return "it is not a plain file"
-    if record.task and not re.search(
-        rf"(?<![0-9])0*({record.task}|{record.raw_id})(?![0-9])", path.removeprefix(record.work_dir)
-    ):
+    numbers = set(_NUMBER.findall(path.removeprefix(record.work_dir)))
+    if record.task and numbers.isdisjoint({record.task, record.raw_id}):
         return "all tasks of the array write to it"
     if record.start and file.st_mtime < record.start - _CLOCKS_DIFFER_BY:
         return "it is older than the job"
     # Many jobs can write to a file whose name has no job id.
-    if record.end and file.st_mtime > record.end + _CLOCKS_DIFFER_BY and (record.array_id or record.raw_id) not in path:
+    is_shared = numbers.isdisjoint({record.array_id, record.raw_id})
+    if is_shared and record.end and file.st_mtime > record.end + _CLOCKS_DIFFER_BY:
         return "it was changed after the job ended"
     return ""
 

@@ -34,6 +34,12 @@ _WHAT_HAPPENED = {
     "FAILED": "failed",
     "CANCELLED": "was cancelled",
     "REQUEUED": "was requeued",
+    "PREEMPTED": "was preempted",
+    "TIMEOUT": "ran out of time",
+    "DEADLINE": "ran out of time",
+    "OUT_OF_MEMORY": "ran out of memory",
+    "NODE_FAIL": "lost a node",
+    "BOOT_FAIL": "lost a node",
 }
 
 
