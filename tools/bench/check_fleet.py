@@ -79,8 +79,9 @@ async def measure(states: list[str], documents: dict[str, bytes], runs: int, nod
     return seconds
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def prepare(description: str | None) -> argparse.Namespace:
+    """Returns the options of a benchmark that serves many nodes, and allows this process enough open files for them."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
         "--nodes", type=int, default=1000, help=f"The number of nodes, at most {MAX_NODES}. Default: 1000."
     )
@@ -90,7 +91,11 @@ def main() -> int:
         parser.error(f"--nodes: expected 1 to {MAX_NODES}")
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each node needs a listening socket.
+    return arguments
 
+
+def main() -> int:
+    arguments = prepare(__doc__)
     answering = ["ready" if place % SICK_ONE_IN else "unavailable" for place in range(arguments.nodes)]
     some_silent = ["unreachable" if place % SILENT_ONE_IN == 99 else state for place, state in enumerate(answering)]
     missed = False

@@ -4,11 +4,9 @@ Each node is an address in 127.0.0.0/8 that serves the history of one of the dem
 Slurm's commands are stand-ins that answer at once, and the job's log has 40 MB of training steps.
 """
 
-import argparse
 import asyncio
 import json
 import os
-import resource
 import statistics
 import sys
 import tempfile
@@ -19,7 +17,7 @@ from gpu_health.client.history import read_whole
 from gpu_health.history.query import Query
 from gpu_health.simulator import demo_past
 from gpu_health.simulator.demo import open_demo
-from tools.bench.check_fleet import MAX_NODES, SILENT_ONE_IN, Node
+from tools.bench.check_fleet import SILENT_ONE_IN, Node, prepare
 from tools.bench.slurm_node.programs import Call, Programs
 
 BUDGET = 5.0  # seconds, for 1,000 nodes
@@ -93,14 +91,7 @@ async def _measure(count: int, has_silent_nodes: bool, runs: int, folder: Path) 
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, default=1000, help=f"At most {MAX_NODES}. Default: 1000.")
-    parser.add_argument("--runs", type=int, choices=range(1, 10), default=3)
-    arguments = parser.parse_args()
-    if not 1 <= arguments.nodes <= MAX_NODES:
-        parser.error(f"--nodes: expected 1 to {MAX_NODES}")
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each node needs a listening socket.
+    arguments = prepare(__doc__)
     missed = False
     for name, has_silent_nodes in {"all answer": False, "one in 100 never answers": True}.items():
         with tempfile.TemporaryDirectory() as path:
