@@ -15,6 +15,7 @@ from tools.bench.slurm_node.programs import Refused
 NAME = "n1"
 
 Change = Literal["drained", "reason_changed", "resumed", "reboot_requested"]
+_SQUEUE_ROWS = {"--format=%A": "{0.id}", "--format=%T": "{0.state}", "--format=%A %i %k": "{0.id} {0.id} {0.comment}"}
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Job:
     slot: int
     state: Literal["RUNNING", "SUSPENDED", "COMPLETING"] = "RUNNING"
     has_steps: bool = False  # A job has no step during its Prolog and its Epilog.
+    comment: str = "(null)"
 
 
 class Slurmctld:
@@ -91,8 +93,8 @@ class Slurmctld:
         raise NotImplementedError(f"sinfo {arguments}")
 
     def squeue(self, arguments: Sequence[str]) -> str:
-        field = {"--format=%A": "id", "--format=%T": "state"}[arguments[-1]]
-        return "".join(f"{getattr(job, field)}\n" for job in self.jobs)
+        row = _SQUEUE_ROWS[arguments[-1]]
+        return "".join(f"{row.format(job)}\n" for job in self.jobs)
 
     def scontrol(self, arguments: Sequence[str]) -> str:
         values = dict(word.split("=", 1) for word in arguments if "=" in word)
@@ -110,6 +112,10 @@ class Slurmctld:
                     self._on_command("reboot_requested")
                     self.flags.add("reboot_requested")
                     self._set_reason(values["Reason"])
+            case ["notify", job_id, _], None:
+                self._running_job(job_id)
+            case ["update"], None if values.keys() == {"JobId", "Comment"}:
+                self._running_job(values["JobId"]).comment = values["Comment"]
             case ["update"], "DRAIN":
                 self._on_command("reason_changed" if "drain" in self.flags else "drained")
                 self.drain(values["Reason"])
@@ -121,6 +127,13 @@ class Slurmctld:
             case _:
                 raise NotImplementedError(f"scontrol {arguments}")
         return ""
+
+    def _running_job(self, job_id: str) -> Job:
+        """Returns the job with this id. Slurm accepts no message and no comment for a job that has ended."""
+        for job in self.jobs:
+            if str(job.id) == job_id and job.state != "COMPLETING":
+                return job
+        raise Refused("Job/step already completing or completed")
 
     def _state(self) -> str:
         """Returns the node's state and its flags. A suspended job does not show in them."""
