@@ -80,7 +80,7 @@ class Cluster:
         self.environment = {"PATH": self.path, "SLURM_CONF": str(folder / "slurm.conf")}
         self.inside = []  # a prefix for commands
         self._processes = []
-        self._slurmd = self._exporter = None
+        self._controller = self._slurmd = self._exporter = None
         self._slurmd_flags = ["-N", "n1"]
 
     def start(self, *lines, is_dynamic=False, can_reboot=True, neighbours=()):
@@ -110,7 +110,7 @@ class Cluster:
         files = {"key-file": "key", "socket": "sock", "pid-file": "pid", "seed-file": "seed"}
         self._spawn("munged", "-F", "--force", *(f"--{flag}={folder}/munge.{x}" for flag, x in files.items()))
         soon((folder / "munge.sock").exists)
-        self._spawn("slurmctld", "-D")
+        self._controller = self._spawn("slurmctld", "-D")
         soon(lambda: self.run("ss", "--no-header", "--listening", "--tcp"))  # Slurm's clients wait long to try again.
         self.start_slurmd()
         for name in neighbours:
@@ -160,7 +160,17 @@ class Cluster:
         # Slurm keeps whole seconds, and works the boot time out from the node's uptime, which can lose one of them.
         stopped = int(time.time())
         soon(lambda: time.time() >= stopped + 2)
-        self.start_slurmd("-b")
+        # A real node registers long after its boot. If both were in one second, the same rounding could later put the
+        # boot after the registration, and Slurm would take that for a second, unexpected reboot.
+        self._controller.send_signal(signal.SIGSTOP)
+        try:
+            (pid_file := self.folder / "slurmd-n1.pid").unlink(missing_ok=True)
+            self.start_slurmd("-b")
+            soon(pid_file.exists)
+            started = int(time.time())
+            soon(lambda: time.time() >= started + 1.1)
+        finally:
+            self._controller.send_signal(signal.SIGCONT)
         soon(lambda: self.boot_time() > stopped and not self.states() & {"not_responding", "reboot_issued"})
 
     def _write_files(self, lines, per_node):
