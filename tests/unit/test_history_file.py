@@ -283,7 +283,7 @@ def test_write_that_a_kill_cut_short_is_not_read(path, tmp_path):
 @pytest.mark.parametrize(
     ("script", "cause"),
     [("PRAGMA user_version = 2", "version is 2"), ("PRAGMA application_id = 1", "another program"),
-     ("DROP TABLE boots", "no such table"), ("UPDATE events SET time = 'noon'", "supported")],
+     ("DROP TABLE boots", "no such table"), ("UPDATE events SET time = 'noon'", "unsupported operand")],
 )  # fmt: skip
 def test_damage_is_told_from_passing_trouble(path, script, cause):
     write(path, xid(79))

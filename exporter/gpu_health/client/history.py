@@ -42,6 +42,11 @@ class History(NamedTuple):
     document: HistoryDocument
     events: Iterable[HistoryEvent]
 
+    @classmethod
+    def of(cls, document: HistoryDocument) -> History:
+        """Returns the history for a document that already has its events."""
+        return cls(document, document["events"])
+
 
 def _history_url(url: SplitResult, query: Query) -> SplitResult:
     base = url.path.removesuffix("/status.json").removesuffix("/history.json")
@@ -117,7 +122,7 @@ def of_this_node(settings: Settings, credentials: CredentialFiles, query: Query,
         from gpu_health.simulator.demo import open_demo
 
         with open_demo() as demo:
-            return History(document := read_whole(demo.with_past(), query), document["events"])
+            return History.of(read_whole(demo.with_past(), query))
     folder = StateFolder(settings.state_path)
     path = folder.path / database.FILE_NAME
     try:
@@ -128,10 +133,9 @@ def of_this_node(settings: Settings, credentials: CredentialFiles, query: Query,
     except PermissionError as error:
         reason = f"{printable(path, 4096)}: {error.strerror}"
     try:
-        document = fetch(Endpoint(_local_url(settings, folder), credentials), query, timeout)
+        return History.of(fetch(Endpoint(_local_url(settings, folder), credentials), query, timeout))
     except CannotTell as error:
         raise CannotTell(f"{reason}, and {error}; give the daemon's --url or its --state.dir") from None
-    return History(document, document["events"])
 
 
 def _local_url(settings: Settings, folder: StateFolder) -> SplitResult:

@@ -49,12 +49,11 @@ def run(argv: list[str], launcher: Launcher) -> int:
     if targets.is_fleet(arguments):
         patience = Patience(arguments.node_timeout, time.monotonic() + arguments.timeout)
         answers = history.fetch_many([(daemon, query) for daemon in daemons], credentials, patience)
-        joined = fleet.joined(query, [(daemon.name, each) for daemon, each in zip(daemons, answers, strict=True)])
-        found = History(joined, joined["events"])
+        by_node = [(daemon.name, each) for daemon, each in zip(daemons, answers, strict=True)]
+        found = History.of(fleet.joined(query, by_node))
         is_unanswered = all(each["unknown_reason"] == "no_answer" for each in answers)
     elif daemons:
-        document = history.fetch(remote.Endpoint(daemons[0].url, credentials), query, arguments.timeout)
-        found = History(document, document["events"])
+        found = History.of(history.fetch(remote.Endpoint(daemons[0].url, credentials), query, arguments.timeout))
     else:
         found = history.of_this_node(settings, credentials, query, arguments.timeout)
     write = history_text.as_json if arguments.format == "json" else history_text.report

@@ -12,6 +12,8 @@ from gpu_health.doctor.log_ranking import ReportedErrors
 from gpu_health.doctor.start_rules import ASK_ABOUT_A_JOB
 from gpu_health.model.verdicts import Step
 
+ASK_FOR_MORE_TIME = Step("If the job was still making progress, ask for more time, or go on from a checkpoint")
+
 
 class _Words(NamedTuple):
     sentence: str
@@ -32,10 +34,7 @@ _ENDINGS: dict[Ending, _Words] = {
         "The program ended with an exception that a file system, the network or a GPU may have caused.",
         Step("Read the first traceback of the failure at the log's end. If the program is not at fault, run it again"),
     ),
-    "time_limit": _Words(
-        "The log says that the job reached its time limit.",
-        Step("If the job was still making progress, ask for more time, or go on from a checkpoint"),
-    ),
+    "time_limit": _Words("The log says that the job reached its time limit.", ASK_FOR_MORE_TIME),
     "cancelled": _Words("The log says that the job was cancelled."),
     "crash": _Words("The log says that a process crashed or was killed.", Step("Read the log's last lines")),
     "normal": _Words("The log shows a normal end."),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import asyncio
 import contextlib
-import os
 import shutil
 import signal
 import subprocess
@@ -16,17 +15,16 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_health.children.channel import PROBE_NAME
-from gpu_health.common.files import memory_file
 from gpu_health.common.text import duration, printable
 from gpu_health.doctor.observations import TensorTry, Torch
 from gpu_health.sources.child import GRACE
+from gpu_health.sources.external_command import ExternalCommand
 
 # Given what PyTorch sees, this gives the devices on which PyTorch may make a context, for as long as it is open.
 Permission = Callable[[Torch], AbstractAsyncContextManager[Sequence[int]]]
 
 _ANSWER, _TENSOR = "torch answers: ", "torch tried: "
 _CHECK_EVERY = 0.02  # the seconds between two checks for an answer
-_MOST_OUTPUT = 2**18
 _LONGEST_ERROR = 400
 # This script first says what PyTorch sees, which creates no CUDA context. It then reads the numbers of the devices on
 # which it may create one.
@@ -126,33 +124,23 @@ async def ask(
     The job's variables are passed on unchanged, PYTHONPATH included. Cancelling kills the Python.
     """
     try:
-        with memory_file("output") as output:  # A stuck child would keep a pipe open, so a file is used.
-            torch = await _examine(_Script(python, variables, output.fileno()), timeout, permission)
+        with contextlib.closing(_Script(python, variables)) as script:
+            torch = await _examine(script, timeout, permission)
     except OSError as error:
         torch = Torch(problem=f"Python can't be run: {error.strerror}")
     return replace(torch, python=printable(python), requested=requested)
 
 
-class _Script:
+class _Script(ExternalCommand):
     """The script, running in the user's Python."""
 
-    def __init__(self, python: str, variables: Mapping[str, str], output: int) -> None:
-        self._output = output
-        self.process = subprocess.Popen(
-            [python, "-c", _SCRIPT],
-            bufsize=0,
-            env=variables,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+    def __init__(self, python: str, variables: Mapping[str, str]) -> None:
+        super().__init__([python, "-c", _SCRIPT], variables, stdin=subprocess.PIPE)
 
     def answers(self, prefix: str) -> list[Any]:
         """Returns the whole answers with this prefix that the script has given so far."""
-        text = os.pread(self._output, _MOST_OUTPUT, max(0, os.fstat(self._output).st_size - _MOST_OUTPUT))
         answers = []
-        for line in text.decode(errors="replace").split("\n")[:-1]:
+        for line in self.end_of_output().decode(errors="replace").split("\n")[:-1]:
             if line.startswith(prefix):
                 with contextlib.suppress(ValueError, SyntaxError):
                     answers.append(ast.literal_eval(line.removeprefix(prefix)))
@@ -175,8 +163,7 @@ class _Script:
     async def end(self) -> None:
         self.allow(())
         if self.process.poll() is None:
-            with contextlib.suppress(OSError):
-                os.killpg(self.process.pid, signal.SIGKILL)
+            self.kill()
             await self.wait(GRACE)
 
 

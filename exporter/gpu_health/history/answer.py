@@ -9,7 +9,7 @@ from gpu_health.common.text import listed
 from gpu_health.history.entries import UnknownReason
 from gpu_health.history.query import Query
 from gpu_health.model import xids
-from gpu_health.model.history import HistoryEvent
+from gpu_health.model.history import HistoryDocument, HistoryEvent
 from gpu_health.model.status import gpu_label
 
 # Why the history has nothing to say about some time, or about a job.
@@ -32,6 +32,20 @@ _WHY_UNKNOWN: dict[UnknownReason, str] = {
 def why_unknown(reason: str) -> str:
     """Returns a reason in words. A newer daemon may send a reason that this release does not know."""
     return next((words for name, words in _WHY_UNKNOWN.items() if name == reason), reason)
+
+
+def unknown(reason: UnknownReason, words: str) -> HistoryDocument:
+    """Returns a document that has no events, and can't tell for this reason."""
+    return {
+        "finding": "unknown",
+        "answer": words,
+        "unknown_reason": reason,
+        "was_seen": False,
+        "evidence": None,
+        "cut_short": False,
+        "events": [],
+        "unwatched": [],
+    }
 
 
 def place_of(event: HistoryEvent) -> str:

@@ -15,16 +15,7 @@ _WEIGHTS: dict[str, int] = {finding: weight for weight, finding in enumerate(FIN
 
 def without_answer(cause: str) -> HistoryDocument:
     """Returns the document that stands for a node which gave no answer."""
-    return {
-        "finding": "unknown",
-        "answer": f"No answer: {cause}.",
-        "unknown_reason": "no_answer",
-        "was_seen": False,
-        "evidence": None,
-        "cut_short": False,
-        "events": [],
-        "unwatched": [],
-    }
+    return answer.unknown("no_answer", f"No answer: {cause}.")
 
 
 def joined(query: Query, documents: Sequence[tuple[str, HistoryDocument]]) -> FleetHistoryDocument:

@@ -55,7 +55,7 @@ def select(db: sqlite3.Connection, query: Query, names: bool, now_gap: Gap | Non
     """Finds the answer to a query, and the events that belong to it. The answer does not depend on the limit."""
     covered = coverage.of_query(db, query, now_gap, unix)
     where = selecting.events(db, covered.query)
-    finding, evidence_id = _first_cause(db, where) if query.subject else _latest_cause(db, where)
+    finding, evidence_id = first_cause(db, where) if query.subject else _latest_cause(db, where)
     unknown_reason: UnknownReason | None = None
     if finding == "unknown" or (finding == "nothing" and covered.hole):
         finding, unknown_reason = "unknown", covered.hole or "unseen_gpu"
@@ -96,7 +96,7 @@ def newest_ids(db: sqlite3.Connection, where: Where, limit: int) -> list[int]:
     return [event_id for _, event_id in ordered]
 
 
-def _first_cause(db: sqlite3.Connection, where: Where) -> tuple[Finding, int | None]:
+def first_cause(db: sqlite3.Connection, where: Where) -> tuple[Finding, int | None]:
     """Returns the finding of a job or pod, and the id of the earliest event that has this finding.
 
     Something that was already there when the job came is the cause only if nothing as serious began under the job.

@@ -86,7 +86,7 @@ def _check_drained_node(hook: Hook, before: SlurmNodeState, drain: Drain) -> Non
         reporting.note_waiting(hook, is_waiting=not before.runs_jobs)  # In a dry run, the node is still drained.
         return
     if before.runs_jobs:
-        user_messages.about_failures(hook, hold.status, hook.faults(hold.status))
+        user_messages.about_failures(hook, hold.status, hold.faults)
     if repair := progress.advance(hook, before, drain, hold):
         reporting.note_waiting(hook, repair.needs_admin, repair.stage)
         if repair.stage == "checking" and (before.awaits_slurmd or not hold.status["ready"]):

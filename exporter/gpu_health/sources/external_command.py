@@ -16,7 +16,7 @@ _MAX_OUTPUT_BYTES = 2**18
 class ExternalCommand:
     """A running program and its output. The caller must call `close`, which frees the output."""
 
-    def __init__(self, command: list[str], environment: Mapping[str, str]) -> None:
+    def __init__(self, command: list[str], environment: Mapping[str, str], stdin: int = subprocess.DEVNULL) -> None:
         """Starts the program. Raises OSError if it can't be started."""
         with contextlib.ExitStack() as stack:
             # A stuck child would keep a pipe open, so a file is used.
@@ -24,7 +24,7 @@ class ExternalCommand:
             self.process = subprocess.Popen(
                 command,
                 env=environment,
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=self._output,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
@@ -37,8 +37,9 @@ class ExternalCommand:
             os.killpg(self.process.pid, signal.SIGKILL)
 
     def end_of_output(self) -> bytes:
-        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - _MAX_OUTPUT_BYTES))
-        return self._output.read(_MAX_OUTPUT_BYTES)
+        # The file's position is not moved, because a program that is still running writes at that position.
+        output = self._output.fileno()
+        return os.pread(output, _MAX_OUTPUT_BYTES, max(0, os.fstat(output).st_size - _MAX_OUTPUT_BYTES))
 
     def close(self) -> None:
         self._output.close()

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from gpu_health.common.text import listed
 from gpu_health.doctor.job.model import Inquiry, JobRecord
 from gpu_health.doctor.known_errors import KnownError
+from gpu_health.doctor.log_answers import ASK_FOR_MORE_TIME
 from gpu_health.history import answer
 from gpu_health.model.history import HistoryEvent, NodeFinding
 from gpu_health.model.verdicts import Step
@@ -17,17 +18,13 @@ from gpu_health.model.verdicts import Step
 Blame = Literal["hardware", "node", "unclear", "program", "unknown", "scheduler", "none"]
 # The states of a job that Slurm has ended, with the cause and the step for each.
 ENDED_BY_SLURM: dict[str, tuple[str, Step]] = {
-    "TIMEOUT": (
-        "The job reached its time limit.",
-        Step("If the job was still making progress, ask for more time, or go on from a checkpoint"),
-    ),
+    "TIMEOUT": ("The job reached its time limit.", ASK_FOR_MORE_TIME),
     "DEADLINE": ("The job reached its deadline.", Step("Submit the job again with a later deadline")),
     "PREEMPTED": ("Slurm preempted the job for another job.", Step("Submit the job again")),
     "CANCELLED": ("Someone cancelled the job.", Step("Submit the job again if you still need it")),
 }
-_KILL_BEGINS_WITHIN = (
-    5.0  # Slurm's signals reach a job at most so many seconds before the time that it gives as the end.
-)
+# Slurm's signals reach a job at most so many seconds before the time that it gives as the end.
+_KILL_BEGINS_WITHIN = 5.0
 _MOST_EXCLUDED = 16
 
 

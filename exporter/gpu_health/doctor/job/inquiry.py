@@ -64,7 +64,7 @@ def _for_part(part: JobRecord, run: Run, slurm: Slurm) -> Iterator[Question]:
         yield from (Question(listed[name], query, is_guess=True) for name in sorted(listed.keys() - set(names)))
     elif names:
         with contextlib.suppress(CannotTell):  # Without Slurm's addresses, a node's name is its address.
-            listed = {node.name: node for node in slurm.nodes([part.node_list])}
+            listed = {node.name: node for node in slurm.nodes(part.node_list)}
     yield from (Question(listed.get(name) or SlurmNode(name, name, has_gpus=True), query) for name in names)
 
 

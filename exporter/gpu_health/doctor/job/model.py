@@ -76,7 +76,6 @@ class SlurmNode(NamedTuple):
     address: str
     has_gpus: bool = False
     is_out_of_service: bool = False
-    reason: str = ""
 
 
 class Logs(NamedTuple):

@@ -23,7 +23,7 @@ _SACCT_FIELDS = (
     "WorkDir",
 )  # fmt: skip
 _NEWER_SACCT_FIELDS = ("StdOut", "StdErr", "OriginalSLUID")
-_SINFO_FIELDS = ("NodeList", "NodeAddr", "Gres", "StateLong", "Reason")
+_SINFO_FIELDS = ("NodeList", "NodeAddr", "Gres", "StateLong")
 _NO_VALUE = ("N/A", "n/a", "(null)", "None", "none", "None assigned", "Unknown")
 
 Row = Mapping[str, str]
@@ -60,10 +60,10 @@ class Slurm:
         output = self._run(["sacct", *flags, f"--jobs={job}", f"--format={','.join(fields)}"])
         return list(map(_from_sacct, self._rows(output, fields)))
 
-    def nodes(self, node_lists: Sequence[str] = (), partitions: str = "") -> list[SlurmNode]:
-        """Returns the nodes of these lists, or else of these partitions."""
-        choice = f"--nodes={','.join(node_lists)}" if node_lists else f"--partition={partitions}"
-        rows = self._table(["sinfo", "--noheader", "--Node", *["--all"] * bool(node_lists), choice], _SINFO_FIELDS)
+    def nodes(self, node_list: str = "", partitions: str = "") -> list[SlurmNode]:
+        """Returns the nodes of this list, or else of these partitions."""
+        choice = ["--all", f"--nodes={node_list}"] if node_list else [f"--partition={partitions}"]
+        rows = self._table(["sinfo", "--noheader", "--Node", *choice], _SINFO_FIELDS)
         return list({row["NodeList"]: _from_sinfo(row) for row in rows}.values())
 
     def _table(self, command: Sequence[str], fields: Sequence[str]) -> list[Row]:
@@ -160,4 +160,4 @@ def _with_ending(record: JobRecord, start: str, end: str, exit_code: str) -> Job
 def _from_sinfo(row: Row) -> SlurmNode:
     has_gpus = bool(re.search(r"\bgpu\b", row["Gres"]))
     is_out = row["StateLong"].startswith(("drain", "down", "fail"))
-    return SlurmNode(row["NodeList"], row["NodeAddr"] or row["NodeList"], has_gpus, is_out, row["Reason"])
+    return SlurmNode(row["NodeList"], row["NodeAddr"] or row["NodeList"], has_gpus, is_out)
